@@ -1,0 +1,29 @@
+"""Losses and their diagnostics. Inputs are [minibatch] and results are scalars."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """-mean(min(r A, clamp(r, 1 - clip, 1 + clip) A)) (Schulman et al., 2017, equation 7)."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+
+
+def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip: float | None) -> Tensor:
+    """Mean squared error. With `clip`, a value gains nothing by moving further from `old_value`."""
+    error = (value - target).square()
+    if clip is None:
+        return error.mean()
+    held_back = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum(error, (held_back - target).square()).mean()
+
+
+def ratio_diagnostics(log_ratio: Tensor, clip: float) -> dict[str, Tensor]:
+    """How far the policy has moved. mean(r - 1 - log r) estimates KL(old, new) without bias."""
+    ratio = log_ratio.exp()
+    return {
+        "ratio": ratio.mean(),
+        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "clip_fraction": ((ratio - 1).abs() > clip).float().mean(),
+    }

@@ -1,0 +1,45 @@
+"""Means and variances that can be merged over batches and ranks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Moments(NamedTuple):
+    """The size, mean and population variance of some samples, in float64 on the CPU."""
+
+    samples: int
+    mean: Tensor
+    variance: Tensor
+
+    @property
+    def std(self) -> Tensor:
+        return self.variance.sqrt()
+
+
+def no_moments(shape: tuple[int, ...] = ()) -> Moments:
+    """The moments of no samples. They scale nothing, and carry no weight in a merge."""
+    zeros = torch.zeros(shape, dtype=torch.float64)
+    return Moments(0, zeros, zeros + 1)
+
+
+def moments_of(samples: Tensor) -> Moments:
+    """Moments over the first dimension."""
+    if len(samples) == 0:
+        return no_moments(samples.shape[1:])
+    samples = samples.cpu().double()
+    mean = samples.mean(0)
+    return Moments(len(samples), mean, (samples - mean).square().mean(0))
+
+
+def merge_moments(first: Moments, second: Moments) -> Moments:
+    """The moments of both sets of samples together (Chan, Golub and LeVeque, 1979)."""
+    samples = first.samples + second.samples
+    if samples == 0:
+        return first
+    share = second.samples / samples
+    shift = second.mean - first.mean
+    within = (1 - share) * first.variance + share * second.variance
+    between = share * (1 - share) * shift.square()
+    return Moments(samples, first.mean + share * shift, within + between)

@@ -1,0 +1,1 @@
+"""Encoders, action heads and the networks made of them."""

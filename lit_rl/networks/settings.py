@@ -1,0 +1,27 @@
+"""What a network looks like, apart from its spaces and layer sizes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+from lit_rl.errors import check_choice, check_range
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+
+
+@dataclass(frozen=True)
+class Network:
+    """The shape of the network.
+
+    Args:
+        activation: The function after each hidden layer.
+        log_std_init: Log of the starting spread of Box actions, whose bounds count as -1 and 1.
+    """
+
+    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
+    log_std_init: float = -0.5
+
+    def __post_init__(self) -> None:
+        check_choice("model.network.activation", self.activation, ACTIVATIONS)
+        check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)

@@ -1,0 +1,17 @@
+"""The `lit_rl` logger: one-line notices on standard error."""
+
+import logging
+import sys
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up on each write, because notebooks replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("lit_rl")
+log.setLevel(logging.INFO)
+log.addHandler(_StandardError())
+log.propagate = False

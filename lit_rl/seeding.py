@@ -1,0 +1,22 @@
+"""Independent random streams, all spawned from the run's one seed."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    WEIGHTS = 0
+    RANK = 1
+    ENVS = 2
+    EVALUATION = 3
+    SCORING = 4  # `evaluate`: never the episodes that chose the best checkpoint
+
+
+def spawn_seed(seed: int, stream: Stream, *position: int) -> int:
+    """The seed at one position (a rank, an env, an episode) of a stream.
+
+    It has 31 bits, because some simulators take a signed 32-bit integer.
+    """
+    sequence = np.random.SeedSequence(seed, spawn_key=(stream, *position))
+    return int(sequence.generate_state(1)[0] >> 1)

@@ -1,0 +1,56 @@
+"""Turning config values into objects: groups of settings, and classes named by path."""
+
+import dataclasses
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, TypeVar
+
+from lit_rl.errors import InputError, first_line, suggestion
+
+T = TypeVar("T")
+
+
+def as_group(kind: type[T], value: T | Mapping[str, Any]) -> T:
+    """A settings dataclass, from itself or from a dict of some of its fields."""
+    if not isinstance(value, Mapping):
+        return value
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for key in value:
+        if key not in known:
+            raise InputError(f"Unknown {kind.__name__} setting {key}.{suggestion(key, known)}")
+    return kind(**value)
+
+
+def as_data(value: Any) -> Any:
+    """A copy made of dicts, lists and primitives, for YAML and for checkpoints."""
+    if dataclasses.is_dataclass(value):
+        return as_data(vars(value))
+    if isinstance(value, Mapping):
+        return {as_data(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return f"<{path_of(value)}>"
+
+
+def path_of(value: Any) -> str:
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def import_class(path: str, base: type[T]) -> type[T]:
+    """The class at `package.module.Name`.
+
+    It must derive from `base`, so that a checkpoint can't name an arbitrary function to call.
+    """
+    module, _, name = path.rpartition(".")
+    try:
+        found = getattr(import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Can't import {path}: {first_line(error)}") from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{path} is not a subclass of {path_of(base)}")
+    return found
