@@ -1,0 +1,1 @@
+"""Building and stepping a batch of environments. Nothing here imports torch."""

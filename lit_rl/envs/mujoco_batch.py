@@ -1,0 +1,75 @@
+"""The native MuJoCo back end: all simulations advance in one call, on threads."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from lit_rl.envs.batch import EnvBatch, Step, numbers_in
+from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
+from lit_rl.envs.recipe import EnvRecipe, find_spec
+from lit_rl.spaces.actions import BoxAction
+from lit_rl.spaces.observations import Arrays
+
+
+def native_obstacle(recipe: EnvRecipe) -> str | None:
+    """Why these envs can't be stepped natively, or None if they can."""
+    if not isinstance(recipe.env, str):
+        return "the env comes from a function"
+    spec = find_spec(recipe.env)
+    if str(spec.entry_point) not in TASKS:
+        return f"{spec.id} has no native version"
+    if recipe.wrappers or spec.additional_wrappers:
+        return "the native path can't apply wrappers"
+    if others := sorted({*spec.kwargs, *recipe.kwargs} - HONOURED_KWARGS):
+        return f"the native path can't honour {', '.join(others)}"
+    return None
+
+
+class MujocoEnvs(EnvBatch):
+    def __init__(self, recipe: EnvRecipe, num_envs: int, threads: int) -> None:
+        made: Any = recipe.make()
+        threads = min(threads, num_envs)
+        self.num_envs = num_envs
+        self.summary = f"stepped natively on {threads} thread{'s' * (threads > 1)}"
+        self.observation_space, self.action_space = made.observation_space, made.action_space
+        self._env = made.unwrapped
+        self._task = TASKS[made.spec.entry_point](self._env, num_envs, threads)
+        self._actions = BoxAction(made.action_space)
+        self._time_limit = made.spec.max_episode_steps or math.inf
+        self._elapsed = np.zeros(num_envs, dtype=np.int64)
+        self._generators: list[np.random.Generator] = []
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        self._generators = [np.random.default_rng(seed) for seed in seeds]
+        return {"observation": np.stack([self._reset(index) for index in range(self.num_envs)])}
+
+    def step(self, samples: np.ndarray) -> Step:
+        action = self._actions.decode(samples)
+        self._task.ctrl[:] = action
+        self._task.batch.step(nstep=self._env.frame_skip)
+        reached, reward, terminated, info = self._task.outcome(action)
+        self._elapsed += 1
+        truncated = self._elapsed >= self._time_limit
+        latest, final_info = reached.copy(), {}
+        for index in (terminated | truncated).nonzero()[0].tolist():
+            final_info[index] = numbers_in({key: values[index] for key, values in info.items()})
+            latest[index] = self._reset(index)
+        observations = {"observation": latest}, {"observation": reached}
+        return Step(*observations, reward, terminated, truncated, final_info)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _reset(self, index: int) -> np.ndarray:
+        """Let Gymnasium's own env draw the starting state, and copy it into the batch."""
+        env, task = self._env, self._task
+        env.np_random = self._generators[index]
+        observation, _ = env.reset()
+        whole_state = mujoco.mjtState.mjSTATE_INTEGRATION
+        mujoco.mj_getState(env.model, env.data, task.batch.state[index], whole_state)
+        task.position[index] = task.position_in(env.data)
+        self._elapsed[index] = 0
+        return observation

@@ -1,0 +1,186 @@
+"""Observations, rewards and terminations of Gymnasium's v5 MuJoCo tasks, for a whole batch.
+
+Each task repeats Gymnasium's arithmetic in the same order and precision, and tests hold the two
+equal bit for bit.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch
+
+
+class Outcome(NamedTuple):
+    observation: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    info: dict[str, np.ndarray]
+
+
+class Task(ABC):
+    """One task's rules, over `num_envs` simulations of a Gymnasium env's model."""
+
+    keeps_data = False  # whether each simulation needs an MjData of its own
+
+    def __init__(self, env: Any, num_envs: int, threads: int) -> None:
+        parameters = inspect.signature(type(env)).parameters.values()
+        self.options = {item.name: item.default for item in parameters} | env.spec.kwargs
+        self.env = env
+        self.batch = Batch(env.model, num_envs, threads, persistent=self.keeps_data)
+        self.qpos, self.qvel, self.ctrl = map(self.batch.bind, ("qpos", "qvel", "ctrl"))
+        # Where each robot stood after its last step; velocities are measured from here.
+        self.position = np.zeros((num_envs, *self.position_in(env.data).shape))
+
+    @abstractmethod
+    def outcome(self, action: np.ndarray) -> Outcome:
+        """The result of the step that the batch has just simulated."""
+
+    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+        return data.qpos[0]
+
+    def velocity(self, position: np.ndarray) -> np.ndarray:
+        velocity = (position - self.position) / self.env.dt
+        self.position[:] = position
+        return velocity
+
+    def control_cost(self, action: np.ndarray) -> np.ndarray:
+        return self.options["ctrl_cost_weight"] * np.square(action).sum(1)
+
+    def visible_qpos(self, world_coordinates: int) -> np.ndarray:
+        hidden = self.options["exclude_current_positions_from_observation"]
+        return self.qpos[:, world_coordinates:] if hidden else self.qpos
+
+    def within(self, values: np.ndarray, option: str) -> np.ndarray:
+        low, high = self.options[option]
+        return (low < values) & (values < high)
+
+
+class HalfCheetah(Task):
+    def outcome(self, action: np.ndarray) -> Outcome:
+        velocity = self.velocity(self.qpos[:, 0])
+        forward, cost = self.options["forward_reward_weight"] * velocity, self.control_cost(action)
+        info = {
+            "x_position": self.position,
+            "x_velocity": velocity,
+            "reward_forward": forward,
+            "reward_ctrl": -cost,
+        }
+        observation = np.concatenate([self.visible_qpos(1), self.qvel], axis=1)
+        return Outcome(observation, forward - cost, np.zeros(len(action), dtype=bool), info)
+
+
+class Walker2d(Task):
+    def healthy(self) -> np.ndarray:
+        standing = self.within(self.qpos[:, 1], "healthy_z_range")
+        return standing & self.within(self.qpos[:, 2], "healthy_angle_range")
+
+    def outcome(self, action: np.ndarray) -> Outcome:
+        velocity, healthy = self.velocity(self.qpos[:, 0]), self.healthy()
+        forward, cost = self.options["forward_reward_weight"] * velocity, self.control_cost(action)
+        survive = healthy * self.options["healthy_reward"]
+        info = {
+            "x_position": self.position,
+            "z_distance_from_origin": self.qpos[:, 1] - self.env.init_qpos[1],
+            "x_velocity": velocity,
+            "reward_forward": forward,
+            "reward_ctrl": -cost,
+            "reward_survive": survive,
+        }
+        observation = np.concatenate([self.visible_qpos(1), self.qvel.clip(-10, 10)], axis=1)
+        terminated = ~healthy & bool(self.options["terminate_when_unhealthy"])
+        return Outcome(observation, forward + survive - cost, terminated, info)
+
+
+class Hopper(Walker2d):
+    def healthy(self) -> np.ndarray:
+        state = np.concatenate([self.qpos[:, 2:], self.qvel], axis=1)
+        return super().healthy() & self.within(state, "healthy_state_range").all(1)
+
+
+class Ant(Task):
+    keeps_data = True
+
+    def __init__(self, env: Any, num_envs: int, threads: int) -> None:
+        super().__init__(env, num_envs, threads)
+        self._xpos = self.batch.bind("xpos")
+        self._torso = env.model.body(self.options["main_body"]).id
+        self._scratch = mujoco.MjData(env.model)
+
+    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+        return data.body(self.options["main_body"]).xpos[:2]
+
+    def contact_forces(self) -> np.ndarray:
+        """The batch leaves these at zero, so derive them from a copy of each simulation."""
+        forces = np.empty((len(self.qpos), *self._scratch.cfrc_ext.shape))
+        for index in range(len(forces)):
+            self.batch.get_data(index, self._scratch)
+            mujoco.mj_rnePostConstraint(self.env.model, self._scratch)
+            forces[index] = self._scratch.cfrc_ext
+        return forces.clip(*self.options["contact_force_range"]).reshape(len(forces), -1)
+
+    def healthy(self) -> np.ndarray:
+        low, high = self.options["healthy_z_range"]
+        finite = np.isfinite(self.qpos).all(1) & np.isfinite(self.qvel).all(1)
+        return finite & (low <= self.qpos[:, 2]) & (self.qpos[:, 2] <= high)
+
+    def outcome(self, action: np.ndarray) -> Outcome:
+        velocity, healthy = self.velocity(self._xpos[:, self._torso, :2]), self.healthy()
+        forces, control = self.contact_forces(), self.control_cost(action)
+        contact = self.options["contact_cost_weight"] * np.square(forces).sum(1)
+        forward = self.options["forward_reward_weight"] * velocity[:, 0]
+        survive = healthy * self.options["healthy_reward"]
+        info = {
+            "x_position": self.qpos[:, 0],
+            "y_position": self.qpos[:, 1],
+            "distance_from_origin": np.linalg.norm(self.qpos[:, :2], axis=1),
+            "x_velocity": velocity[:, 0],
+            "y_velocity": velocity[:, 1],
+            "reward_forward": forward,
+            "reward_ctrl": -control,
+            "reward_contact": -contact,
+            "reward_survive": survive,
+        }
+        seen = [self.visible_qpos(2), self.qvel]
+        if self.options["include_cfrc_ext_in_observation"]:
+            seen.append(forces[:, 6:])  # the first body is the world
+        terminated = ~healthy & bool(self.options["terminate_when_unhealthy"])
+        reward = forward + survive - (control + contact)
+        return Outcome(np.concatenate(seen, axis=1), reward, terminated, info)
+
+
+class InvertedPendulum(Task):
+    def outcome(self, action: np.ndarray) -> Outcome:
+        observation = np.concatenate([self.qpos, self.qvel], axis=1)
+        upright = np.isfinite(observation).all(1) & (np.abs(observation[:, 1]) <= 0.2)
+        reward = upright.astype(float)
+        return Outcome(observation, reward, ~upright, {"reward_survive": reward})
+
+
+TASKS: dict[str, type[Task]] = {
+    "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": HalfCheetah,
+    "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": Walker2d,
+    "gymnasium.envs.mujoco.hopper_v5:HopperEnv": Hopper,
+    "gymnasium.envs.mujoco.ant_v5:AntEnv": Ant,
+    "gymnasium.envs.mujoco.inverted_pendulum_v5:InvertedPendulumEnv": InvertedPendulum,
+}
+
+HONOURED_KWARGS = {
+    "contact_cost_weight",
+    "contact_force_range",
+    "ctrl_cost_weight",
+    "exclude_current_positions_from_observation",
+    "forward_reward_weight",
+    "frame_skip",
+    "healthy_angle_range",
+    "healthy_reward",
+    "healthy_state_range",
+    "healthy_z_range",
+    "include_cfrc_ext_in_observation",
+    "main_body",
+    "max_episode_steps",
+    "reset_noise_scale",
+    "terminate_when_unhealthy",
+}
