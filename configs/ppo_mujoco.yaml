@@ -1,0 +1,26 @@
+seed_everything: 1
+total_steps: 1000000
+eval_every: 100000
+eval_episodes: 10
+
+model:
+  class_path: lit_rl.PPO
+  init_args:
+    lr: 3.0e-4
+    gamma: 0.99
+    hidden_sizes: [64, 64]
+    rollout_steps: 32
+    minibatch_size: 64
+    epochs: 10
+    objective: {clip: 0.2, value_coef: 0.25, entropy_coef: 0.0}
+    advantages: {gae_lambda: 0.95, recompute: true, normalize: false}
+    normalize: {observations: true, rewards: false, value_targets: true}
+    optimizer: {max_grad_norm: 0.5, final_lr_factor: 0.667}
+    network: {activation: tanh, log_std_init: -0.5}
+
+data:
+  env: HalfCheetah-v5
+  num_envs: 64
+
+trainer:
+  accelerator: cpu # networks this small run faster there than on a GPU

@@ -1,0 +1,49 @@
+"""Reinforcement learning for any Gymnasium environment, on Lightning and TorchRL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_rl.algorithms.ppo import PPO
+    from lit_rl.cli.fit import train
+    from lit_rl.data.datamodule import EnvDataModule
+    from lit_rl.errors import InputError
+    from lit_rl.policy.evaluation import evaluate
+    from lit_rl.policy.policy import Policy, load
+    from lit_rl.runs.folder import Run
+    from lit_rl.trainer import Trainer
+
+__all__ = [
+    "PPO",
+    "EnvDataModule",
+    "InputError",
+    "Policy",
+    "Run",
+    "Trainer",
+    "evaluate",
+    "load",
+    "train",
+]
+
+# Imported on first use: torch takes seconds to load, and `--help` must not wait for it.
+_HOMES = {
+    "PPO": "algorithms.ppo",
+    "EnvDataModule": "data.datamodule",
+    "InputError": "errors",
+    "Policy": "policy.policy",
+    "Run": "runs.folder",
+    "Trainer": "trainer",
+    "evaluate": "policy.evaluation",
+    "load": "policy.policy",
+    "train": "cli.fit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lit_rl' has no attribute {name!r}")
+    return getattr(import_module(f"lit_rl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""One LightningModule for each algorithm, and the update step that they share."""

@@ -1,0 +1,97 @@
+"""What the trainer and its callbacks need from an algorithm."""
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from gymnasium import Space
+from lightning import LightningModule
+from tensordict import TensorDictBase
+
+from lit_rl.algorithms.settings import Optimizer
+from lit_rl.algorithms.update import Compile, Update
+from lit_rl.cores import torch_threads, useful_threads
+from lit_rl.networks.actor_critic import Tensors
+from lit_rl.policy.evaluation import check_spaces
+from lit_rl.policy.policy import Policy
+from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.settings import as_data, path_of
+
+if TYPE_CHECKING:
+    from lit_rl.trainer import Trainer
+
+
+class Algorithm(LightningModule):
+    """Owns a policy, its optimiser and the step counters.
+
+    One `training_step` is one collected batch, and returns `{"metrics": row}`. A subclass keeps
+    each constructor argument in an attribute of the same name.
+    """
+
+    trainer: "Trainer"  # type: ignore[override]
+    policy: Policy
+    update: Update
+    rollout_steps: int
+    minibatch_size: int
+
+    def __init__(self, lr: float, optimizer: Optimizer, compile: Compile) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.lr, self.optimizer, self.compile_mode = lr, optimizer, compile
+        self.env_steps = 0  # summed over ranks
+        self.updates = 0
+
+    def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
+        raise NotImplementedError
+
+    def loss(self, minibatch: Any) -> Tensors:
+        """Scalars to log. The one named `loss` is minimised."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """The `model` section of the run's config."""
+        values = vars(self) | {"compile": self.compile_mode}
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, Algorithm)]
+        names = [name for kind in kinds for name in inspect.signature(kind).parameters]
+        path = path_of(self)
+        return {
+            "class_path": f"lit_rl.{type(self).__name__}" if path.startswith("lit_rl.") else path,
+            "init_args": as_data({name: values[name] for name in names if name in values}),
+        }
+
+    def setup(self, stage: str) -> None:
+        envs = self.trainer.data.envs
+        if hasattr(self, "policy"):  # fitted before: carry on
+            check_spaces(self.policy, envs)
+            return
+        with torch.random.fork_rng(devices=[]), torch_threads(1):
+            torch.manual_seed(spawn_seed(self.trainer.seed, Stream.WEIGHTS))
+            self.policy = self.build_policy(envs.observation_space, envs.action_space).eval()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
+        fused = self.trainer.precision != "16-mixed"
+        return torch.optim.Adam(self.parameters(), self.lr, eps=self.optimizer.eps, fused=fused)
+
+    def on_fit_start(self) -> None:
+        self.update = Update(self)
+
+    def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
+        first_step = self.env_steps
+        self.env_steps += batch.numel() * self.trainer.world_size
+        factor = self.optimizer.lr_factor(first_step, self.env_steps, self.trainer.total_steps)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.lr * factor
+        torch.set_num_threads(self.threads_for(self.minibatch_size))
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.update.clip_gradients()  # Lightning has unscaled them by now
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Adds to the batch's row. Lightning itself would log it against optimiser steps."""
+        super().log(*args, **kwargs | {"logger": False})
+
+    def threads_for(self, samples: int) -> int:
+        """Torch threads that pay for a forward pass over this many samples."""
+        weights = sum(parameter.numel() for parameter in self.parameters())
+        return useful_threads(weights * samples, self.trainer.cores)

@@ -1,0 +1,160 @@
+"""A whole minibatch step as one compiled graph.
+
+`torch.compile` on a loss alone gains nothing with small networks, where the time goes on
+dispatch around it. Here `make_fx` traces the loss together with its gradient and the optimiser,
+and Inductor compiles that graph directly, which also spares the guards of `torch.compile`.
+"""
+
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from lit_rl.networks.actor_critic import Tensors
+
+if TYPE_CHECKING:
+    from lit_rl.algorithms.base import Algorithm
+
+
+def compiler_obstacle(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"the device is {device.type}"
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", usual)
+    return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"
+
+
+def spread_non_finite(loss: Tensor) -> Tensor:
+    """The same loss, but with a NaN gradient if it is not finite.
+
+    DDP's average then carries the fault to every rank, and all of them skip the step.
+    """
+    return loss * torch.where(loss.detach().isfinite(), 1.0, torch.nan)
+
+
+class _Loss(nn.Module):
+    """Gives `functional_call` a module whose forward pass is the loss."""
+
+    def __init__(self, algorithm: "Algorithm") -> None:
+        super().__init__()
+        self.algorithm = algorithm
+
+    def forward(self, minibatch: Any) -> Tensors:
+        return self.algorithm.loss(minibatch)
+
+
+class CompiledStep:
+    """Works in place on the algorithm's own weights and Adam's own state."""
+
+    def __init__(
+        self, algorithm: "Algorithm", samples: Any, indices: Tensor, includes_optimizer: bool
+    ) -> None:
+        self.includes_optimizer = includes_optimizer
+        self._loss = _Loss(algorithm)
+        self._weights = {n: p for n, p in self._loss.named_parameters() if p.requires_grad}
+        self._max_grad_norm = algorithm.optimizer.max_grad_norm
+        self._adam = algorithm.trainer.optimizers[0]
+        self._layout = tree_flatten(samples)[1]
+        self._names: list[str] = []  # of the logged terms, learnt while tracing
+        if includes_optimizer:
+            self._graph = _compile(self._trace_step, self._step_inputs(samples), indices)
+        else:
+            self._graph = _compile(self._trace_gradient, self._gradient_inputs(samples), indices)
+
+    def steps(self, samples: Any, minibatches: Tensor) -> Tensors:
+        inputs = tree_leaves(self._step_inputs(samples))
+        with torch.no_grad():
+            logged = torch.stack([self._graph(*inputs, indices)[0] for indices in minibatches])
+        return dict(zip([*self._names, "grad_norm"], logged.T, strict=True))
+
+    def gradient(self, samples: Any, indices: Tensor) -> tuple[Tensors, list[Tensor]]:
+        with torch.no_grad():
+            logged, *gradients = self._graph(*tree_leaves(self._gradient_inputs(samples)), indices)
+        return dict(zip(self._names, logged, strict=True)), gradients
+
+    def _gradient_inputs(self, samples: Any) -> list[Any]:
+        weights = [weight.detach() for weight in self._weights.values()]
+        return [weights, [leaf.contiguous() for leaf in tree_leaves(samples)]]
+
+    def _step_inputs(self, samples: Any) -> list[Any]:
+        states = [self._adam_state(weight) for weight in self._weights.values()]
+        lr = torch.tensor(self._adam.param_groups[0]["lr"], device=states[0][0].device)
+        return [*self._gradient_inputs(samples), states, lr]
+
+    def _adam_state(self, weight: Tensor) -> list[Tensor]:
+        state = self._adam.state[weight]
+        if not state:
+            state["step"] = weight.new_zeros(())
+            state["exp_avg"], state["exp_avg_sq"] = (
+                torch.zeros_like(weight),
+                torch.zeros_like(weight),
+            )
+        return [state["step"], state["exp_avg"], state["exp_avg_sq"]]
+
+    def _trace_gradient(
+        self, weights: list[Tensor], leaves: list[Tensor], indices: Tensor
+    ) -> list[Tensor]:
+        minibatch = tree_unflatten([leaf[indices] for leaf in leaves], self._layout)
+
+        def loss(weights: list[Tensor]) -> tuple[Tensor, Tensors]:
+            named = dict(zip(self._weights, weights, strict=True))
+            terms = torch.func.functional_call(self._loss, named, (minibatch,))
+            return spread_non_finite(terms["loss"]), terms
+
+        gradients, terms = torch.func.grad(loss, has_aux=True)(weights)
+        self._names = list(terms)
+        return [torch.stack(list(terms.values())), *gradients]
+
+    def _trace_step(
+        self,
+        weights: list[Tensor],
+        leaves: list[Tensor],
+        states: list[list[Tensor]],
+        lr: Tensor,
+        indices: Tensor,
+    ) -> list[Tensor]:
+        logged, *gradients = self._trace_gradient(weights, leaves, indices)
+        norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+        limit, finite = self._max_grad_norm, norm.isfinite()
+        scale = 1.0 if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0)
+        (beta1, beta2), eps = (self._adam.param_groups[0][key] for key in ("betas", "eps"))
+        count = states[0][0].double() + 1
+        # Stacked so that Inductor computes them once, and not again for each weight.
+        first_bias, second_bias = torch.stack([1 - beta1**count, (1 - beta2**count).sqrt()]).float()
+        for weight, gradient, (step, first, second) in zip(weights, gradients, states, strict=True):
+            clipped = gradient * scale
+            new_first = first.lerp(clipped, 1 - beta1)
+            new_second = beta2 * second + (1 - beta2) * clipped.square()
+            change = lr / first_bias * new_first / (new_second.sqrt() / second_bias + eps)
+            for old, new in ((weight, weight - change), (first, new_first), (second, new_second)):
+                old.copy_(torch.where(finite, new, old))
+            step.add_(finite)
+        return [torch.cat([logged, norm[None]])]
+
+
+def _compile(
+    function: Callable[..., list[Tensor]], inputs: list[Any], indices: Tensor
+) -> Callable[..., list[Tensor]]:
+    """Compile `function(*inputs, indices)` into a function of the flattened inputs."""
+    from torch._inductor import compile as inductor_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    leaves, layout = tree_flatten([*inputs, indices.clone()])
+    options = {
+        "cpp_wrapper": indices.device.type == "cpu",
+        "cpp.threads": torch.get_num_threads(),
+        "compile_threads": 1,  # a pool of workers would each import torch
+    }
+    with isolate_rng(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trace = make_fx(lambda *flat: function(*tree_unflatten(flat, layout)), tracing_mode="fake")
+        graph = trace(*leaves)
+        with torch.no_grad():
+            return inductor_compile(graph, leaves, options)

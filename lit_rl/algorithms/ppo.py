@@ -1,0 +1,181 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_steps
+from lit_rl.algorithms.rollout import Rollout, raw_observations
+from lit_rl.algorithms.settings import Advantages, Normalize, Objective, Optimizer
+from lit_rl.algorithms.update import Compile
+from lit_rl.errors import check_range
+from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
+from lit_rl.functional.returns import episode_sums, generalized_advantages
+from lit_rl.networks.actor_critic import Tensors
+from lit_rl.networks.normalizer import global_moments
+from lit_rl.networks.settings import Network
+from lit_rl.policy.policy import Policy
+from lit_rl.settings import as_group
+
+
+class Samples(NamedTuple):
+    """What the loss sees. Each tensor has one row a sample."""
+
+    observation: Tensors  # normalised
+    action: Tensor
+    old_log_prob: Tensor
+    old_value: Tensor  # in the critic's own units, as `value_target` is
+    value_target: Tensor
+    advantage: Tensor
+
+
+class PPO(Algorithm):
+    """Proximal policy optimisation. Override `loss` to change what it minimises.
+
+    Args:
+        lr: Adam's learning rate, before its schedule.
+        gamma: The discount.
+        hidden_sizes: Widths of the hidden layers, in the actor and in the critic.
+        rollout_steps: Steps that each env takes for one batch.
+        minibatch_size: Samples in one gradient step, on each rank.
+        epochs: Passes over each batch.
+        target_kl: Leave a batch after an epoch whose mean approximate KL is higher; null: never.
+        objective: The terms of the loss.
+        advantages: How advantages are estimated.
+        normalize: What is scaled by running statistics.
+        optimizer: Adam, and the schedule of its learning rate.
+        network: The shape of the network.
+        compile: `auto` compiles the update unless it holds code of yours; true tries even then.
+    """
+
+    reward_sums: Tensor  # each env's discounted sum of rewards, for `normalize.rewards`
+
+    def __init__(
+        self,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        hidden_sizes: Sequence[int] = (64, 64),
+        rollout_steps: int = 128,
+        minibatch_size: int = 64,
+        epochs: int = 10,
+        target_kl: float | None = None,
+        objective: Objective = Objective(),
+        advantages: Advantages = Advantages(),
+        normalize: Normalize = Normalize(),
+        optimizer: Optimizer = Optimizer(),
+        network: Network = Network(),
+        compile: Compile = "auto",
+    ) -> None:
+        super().__init__(lr, as_group(Optimizer, optimizer), compile)
+        check_range("model.lr", lr, above=0)
+        check_range("model.gamma", gamma, at_least=0, at_most=1)
+        check_range("model.rollout_steps", rollout_steps, at_least=1)
+        check_range("model.minibatch_size", minibatch_size, at_least=1)
+        check_range("model.epochs", epochs, at_least=1)
+        check_range("model.target_kl", target_kl, above=0)
+        for size in hidden_sizes:
+            check_range("model.hidden_sizes", size, at_least=1, at_most=16_384)
+        self.gamma, self.hidden_sizes = gamma, hidden_sizes
+        self.rollout_steps, self.minibatch_size = rollout_steps, minibatch_size
+        self.epochs, self.target_kl = epochs, target_kl
+        self.objective = as_group(Objective, objective)
+        self.advantages = as_group(Advantages, advantages)
+        self.normalize = as_group(Normalize, normalize)
+        self.network = as_group(Network, network)
+
+    def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
+        normalized = self.normalize.observations
+        return Policy(observation_space, action_space, self.hidden_sizes, self.network, normalized)
+
+    def loss(self, minibatch: Samples) -> Tensors:
+        objective = self.objective
+        distribution, value = self.policy.network(minibatch.observation)
+        log_ratio = distribution.log_prob(minibatch.action) - minibatch.old_log_prob
+        actor = clipped_policy_loss(log_ratio, minibatch.advantage, objective.clip)
+        critic = value_loss(
+            value, minibatch.value_target, minibatch.old_value, objective.value_clip
+        )
+        entropy = distribution.entropy().mean()
+        return {
+            "loss": actor + objective.value_coef * critic - objective.entropy_coef * entropy,
+            "policy_loss": actor,
+            "value_loss": critic,
+            "entropy": entropy,
+            **ratio_diagnostics(log_ratio, objective.clip),
+        }
+
+    def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
+        # The normalisers change only after the update, so that it starts from the very policy that
+        # acted. The first batch can't wait, but a new policy barely looks at its input.
+        observations, is_new = raw_observations(batch, self.policy), self.policy.is_new
+        if is_new:
+            self.policy.update_normalizers(observations)
+        metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
+        if not is_new:
+            self.policy.update_normalizers(observations)
+        return {"metrics": metrics}
+
+    def improve(self, rollout: Rollout) -> dict[str, float]:
+        """Run the epochs of minibatch steps on one rollout, and return their metrics."""
+        old_log_prob = rollout.log_probs()
+        value, advantage = self.estimate(rollout)
+        metrics = batch_statistics(rollout.reward.flatten(), value, advantage)
+        old_value, epochs = value / self.value_unit, []
+        if self.normalize.value_targets:
+            self.policy.value_scale.update(value + advantage)
+        for epoch in range(self.epochs):
+            if epoch > 0 and self.advantages.recompute:
+                value, advantage = self.estimate(rollout)
+            samples = Samples(
+                rollout.observation,
+                rollout.action,
+                old_log_prob,
+                old_value,
+                value_target=(value + advantage) / self.value_unit,
+                advantage=standardize(advantage) if self.advantages.normalize else advantage,
+            )
+            epochs.append(self.update.steps(samples, rollout.minibatches(self.minibatch_size)))
+            self.updates += len(epochs[-1]["loss"])
+            if self.target_kl and mean_over_steps(epochs[-1:])["approx_kl"] > self.target_kl:
+                break
+        return mean_over_steps(epochs) | metrics | {"epochs": len(epochs)}
+
+    def estimate(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Each sample's value and advantage, in the units of the rollout's rewards."""
+        value, next_value = (output * self.value_unit for output in rollout.values())
+        advantage = generalized_advantages(
+            rollout.reward,
+            value,
+            next_value,
+            rollout.terminated,
+            rollout.done,
+            self.gamma,
+            self.advantages.gae_lambda,
+        )
+        return value.flatten(), advantage.flatten()
+
+    @property
+    def value_unit(self) -> float:
+        """The return that a critic output of 1 stands for."""
+        return self.policy.value_scale.std.item()
+
+    def scaled_rewards(self, batch: TensorDictBase) -> Tensor:
+        reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
+        if not self.normalize.rewards:
+            return reward
+        sums, self.reward_sums = episode_sums(reward, done, self.reward_sums, self.gamma)
+        self.policy.reward_scale.update(sums.flatten())
+        return reward / self.policy.reward_scale.std
+
+    def on_train_start(self) -> None:
+        self.reward_sums = torch.zeros(self.trainer.data.num_envs, dtype=torch.float64)
+
+
+def standardize(advantage: Tensor) -> Tensor:
+    moments = global_moments(advantage)
+    return (advantage - moments.mean.item()) / (moments.std.item() + 1e-8)

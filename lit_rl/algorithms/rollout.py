@@ -1,0 +1,76 @@
+"""A collected batch in the shape that an on-policy update works on."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from lit_rl.networks.actor_critic import Tensors
+from lit_rl.policy.policy import Policy
+
+_CHUNK = 2048  # samples in one forward pass, which bounds the memory for activations
+
+
+def raw_observations(batch: TensorDictBase, policy: Policy) -> Tensors:
+    return {key: batch[key].flatten(0, 1) for key in policy.observations.keys}
+
+
+class Rollout:
+    """An [envs, steps] batch on the policy's device, with observations and actions flattened."""
+
+    def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor) -> None:
+        self.network = policy.network
+        device, following = policy.network.value_head.weight.device, batch["next"]
+        self.observation = policy.prepare(raw_observations(batch, policy))
+        self.action = batch["action"].flatten(0, 1).to(device)
+        self.reward = reward.float().to(device)
+        self.terminated = following["terminated"][..., 0].to(device)
+        self.done = following["done"][..., 0].to(device)
+        # Elsewhere, the observation that follows a step is the next step's own.
+        breaks = following["done"][..., 0].clone()
+        breaks[:, -1] = True
+        finals = {key: following[key][breaks] for key in policy.observations.keys}
+        self._breaks, self._after_breaks = breaks.to(device), policy.prepare(finals)
+
+    def __len__(self) -> int:
+        return len(self.action)
+
+    def log_probs(self) -> Tensor:
+        """The present policy's log-probability [samples] of each action."""
+        return _in_chunks(
+            lambda rows: self.network.distribution(_take(self.observation, rows)).log_prob(
+                self.action[rows]
+            ),
+            len(self),
+        )
+
+    def values(self) -> tuple[Tensor, Tensor]:
+        """The critic's output [envs, steps] before and after each step."""
+        value = self._critic(self.observation).view_as(self.reward)
+        next_value = value.roll(-1, dims=1)
+        next_value[self._breaks] = self._critic(self._after_breaks)
+        return value, next_value
+
+    def minibatches(self, size: int) -> Tensor:
+        """Shuffled indices [minibatches, size] that cover every sample.
+
+        The last row is filled up with repeats, so no step rests on a handful of samples and the
+        compiled update sees one shape.
+        """
+        size = min(size, len(self))
+        order = torch.randperm(len(self))
+        return torch.cat([order, order[: -len(self) % size]]).view(-1, size).to(self.action.device)
+
+    def _critic(self, observation: Tensors) -> Tensor:
+        count = len(next(iter(observation.values())))
+        return _in_chunks(lambda rows: self.network.value(_take(observation, rows)), count)
+
+
+def _take(tensors: Tensors, rows: slice) -> Tensors:
+    return {key: tensor[rows] for key, tensor in tensors.items()}
+
+
+@torch.no_grad()
+def _in_chunks(function: Callable[[slice], Tensor], count: int) -> Tensor:
+    return torch.cat([function(slice(start, start + _CHUNK)) for start in range(0, count, _CHUNK)])

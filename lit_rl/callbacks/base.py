@@ -1,0 +1,40 @@
+"""What our callbacks have in common."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning import Callback
+from tensordict import TensorDictBase
+
+if TYPE_CHECKING:
+    from lit_rl.trainer import Trainer
+
+Row = dict[str, float]
+
+
+class RunCallback(Callback):
+    """Acts after each batch, on that batch's row of metrics.
+
+    The row is the `metrics` entry of what `training_step` returned. Callbacks run in order, and
+    each sees what the earlier ones added.
+    """
+
+    trainer: "Trainer"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.trainer = trainer
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.after_batch(outputs["metrics"], batch)
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        """Read or add to the row."""
+
+    def close(self) -> None:
+        """Release what is held. Called however the fit ends."""
+
+
+def crossed(every: int, before: int, now: int) -> bool:
+    """Whether a multiple of `every` lies in (before, now]. Batches rarely land on one."""
+    return every > 0 and now // every > before // every

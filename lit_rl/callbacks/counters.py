@@ -1,0 +1,61 @@
+"""The columns that every algorithm's row has: steps, time and recent episodes."""
+
+import time
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from lit_rl import ranks
+from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.policy.evaluation import Episode, mean_info
+
+_WINDOW = 100
+
+
+class Counters(RunCallback):
+    def __init__(self) -> None:
+        self._episodes = 0
+        self._elapsed = 0.0
+        self._recent: deque[Episode] = deque(maxlen=_WINDOW)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._clock = time.perf_counter()
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        trainer, algorithm = self.trainer, self.trainer.algorithm
+        ended = [item for rank in ranks.gather(_ended_episodes(batch)) for item in rank]
+        self._recent.extend(episode for _, episode in sorted(ended, key=lambda item: item[0]))
+        self._episodes += len(ended)
+        before, self._clock = self._clock, time.perf_counter()
+        self._elapsed += self._clock - before
+        recent, nan = self._recent, float("nan")
+        counters = {
+            "env_steps": algorithm.env_steps,
+            "elapsed_s": self._elapsed,
+            "sps": batch.numel() * trainer.world_size / (self._clock - before),
+            "episodes": self._episodes,
+            "return_mean": fmean(item.total_reward for item in recent) if recent else nan,
+            "length_mean": fmean(item.length for item in recent) if recent else nan,
+            "lr": trainer.optimizers[0].param_groups[0]["lr"],
+            "updates": algorithm.updates,
+            "world_size": trainer.world_size,
+        }
+        info = mean_info(episode.info for episode in recent)
+        merged = counters | row | {f"info/{key}": mean for key, mean in info.items()}
+        row.clear()  # so that the counters are the first columns
+        row.update(merged)
+
+
+def _ended_episodes(batch: TensorDictBase) -> list[tuple[int, Episode]]:
+    """The episodes that ended in the batch, each with the step at which it did."""
+    following = batch["next"]
+    returns, lengths = following["episode_return"].numpy(), following["episode_length"].numpy()
+    info = {key: values.numpy() for key, values in following.get("info", {}).items()}
+    ended = []
+    for env, step in np.argwhere(following["done"][..., 0].numpy()).tolist():
+        numbers = {k: float(v[env, step]) for k, v in info.items() if not np.isnan(v[env, step])}
+        ended.append((step, Episode(float(returns[env, step]), int(lengths[env, step]), numbers)))
+    return ended

@@ -1,0 +1,56 @@
+"""Evaluation during training, on envs of its own."""
+
+from statistics import fmean
+from typing import Any
+
+from lightning.pytorch.utilities.seed import isolate_rng
+from tensordict import TensorDictBase
+
+from lit_rl import ranks
+from lit_rl.callbacks.base import Row, RunCallback, crossed
+from lit_rl.cores import torch_threads
+from lit_rl.envs.batch import EnvBatch
+from lit_rl.policy.evaluation import MAX_ENVS, check_spaces, play, summarize
+from lit_rl.seeding import Stream, spawn_seed
+
+
+class Evaluation(RunCallback):
+    """Plays the same seeds each time, shared out among the ranks, and adds `eval_` columns."""
+
+    def __init__(self, every: int, episodes: int, max_steps: int) -> None:
+        self.every, self.episodes, self.max_steps = every, episodes, max_steps
+        self._envs: EnvBatch | None = None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
+        mine = range(trainer.global_rank, self.episodes, trainer.world_size)
+        self._seeds = [spawn_seed(trainer.seed, Stream.EVALUATION, episode) for episode in mine]
+        with isolate_rng():
+            count = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
+            self._envs = envs = trainer.data.open_eval_envs(count)
+        check_spaces(pl_module.policy, envs)
+        self._evaluated_at = pl_module.env_steps
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        algorithm = self.trainer.algorithm
+        due = crossed(self.every, self._evaluated_at, algorithm.env_steps)
+        if self._envs is None or not (due or self.trainer.finished):
+            return
+        # An env may draw on the global generators, and training must not feel that.
+        with isolate_rng(), torch_threads(algorithm.threads_for(self._envs.num_envs)):
+            mine = play(algorithm.policy, self._envs, self._seeds, self.max_steps)
+        result = summarize([episode for rank in ranks.gather(mine) for episode in rank])
+        self._evaluated_at = algorithm.env_steps
+        row.update(
+            eval_return_mean=result["return_mean"],
+            eval_return_std=result["return_std"],
+            eval_return_min=min(result["returns"]),
+            eval_return_max=max(result["returns"]),
+            eval_length_mean=fmean(result["lengths"]),
+        )
+        row.update({f"eval_info/{key}": mean for key, mean in result["info"].items()})
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None

@@ -1,0 +1,50 @@
+"""Writing each row to `metrics.csv`, to TensorBoard and to the trainer's own loggers."""
+
+import math
+import time
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensordict import TensorDictBase
+
+from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.runs.metrics_file import MetricsFile
+
+
+class Logs(RunCallback):
+    def __init__(self, tensorboard: bool) -> None:
+        self.tensorboard = tensorboard
+        self._events: EventFileWriter | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        self._file = MetricsFile(trainer.run.metrics_file)
+        if self.tensorboard:
+            self._events = EventFileWriter(str(trainer.run.dir), flush_secs=5)
+        for logger in trainer.loggers:
+            logger.log_hyperparams(trainer.config)
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        # What a subclass or a callback passed to `self.log` joins the row.
+        row.update({name: value.item() for name, value in self.trainer.callback_metrics.items()})
+        self._file.append({name: "" if math.isnan(x) else x for name, x in row.items()})
+        known = {name: value for name, value in row.items() if not math.isnan(value)}
+        step = int(row["env_steps"])
+        if self._events is not None:
+            # One event for the row: TensorBoardLogger writes one for each number.
+            values = [Summary.Value(tag=name, simple_value=x) for name, x in known.items()]
+            summary = Summary(value=values)
+            self._events.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        for logger in self.trainer.loggers:
+            logger.log_metrics(known, step)
+            logger.save()
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._events.close()
+            self._events = None

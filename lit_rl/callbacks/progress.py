@@ -1,0 +1,67 @@
+"""Progress: a bar on a terminal or in a notebook, and plain lines in a log."""
+
+import math
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from tensordict import TensorDictBase
+from tqdm import tqdm
+
+from lit_rl.callbacks.base import Row, RunCallback
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress(RunCallback):
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluation = ""
+        self._line_time = -math.inf
+        self._start: tuple[float, int] | None = None
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        if "eval_return_mean" in row:
+            self._evaluation = f" | eval {_number(row['eval_return_mean'])}"
+        total, now = self.trainer.total_steps, time.monotonic()
+        steps = int(row["env_steps"])
+        # Speed counts from the end of the first batch, which includes the compilation.
+        start_time, start_steps = self._start = self._start or (now, steps)
+        speed = (steps - start_steps) / (now - start_time) if now > start_time else row["sps"]
+        left = timedelta(seconds=round(max(0, total - steps) / speed))
+        text = (
+            f"{steps:,}/{total:,} steps | {speed:,.0f}/s | return {_number(row['return_mean'])}"
+            f"{self._evaluation} | {left} left"
+        )
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            self._draw(text, min(steps, total))
+        elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.trainer.finished:
+            self._line_time = now
+            print(text, file=sys.stderr, flush=True)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _draw(self, text: str, steps: int) -> None:
+        if self._bar is None:
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            total = self.trainer.total_steps
+            self._bar = tqdm(desc=text, total=total, bar_format=layout, dynamic_ncols=True)
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update(steps - self._bar.n)
+
+
+def _number(value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,0 +1,103 @@
+"""`fit` and `lit_rl.train`: a config, through LightningCLI, to a finished run."""
+
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning
+from jsonargparse import ArgumentError
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.cli.config_files import find_config
+from lit_rl.cli.parse_errors import explain
+from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.errors import InputError
+from lit_rl.lightning_setup import SUPPORTED
+from lit_rl.runs.folder import Run
+from lit_rl.trainer import Trainer
+
+_RUN_KEYS = list(inspect.signature(Trainer).parameters)[:-1]
+
+
+def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
+    """Train as `fit --config` does, and return the run.
+
+    Args:
+        config: A YAML file, or a shipped config's name.
+        **overrides: Config keys, such as `total_steps=50_000` or `model={"lr": 1e-3}`.
+    """
+    return fit(["--config", os.fspath(config)], overrides)
+
+
+def fit(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> Run:
+    arguments, name = _with_configs_found(arguments)
+    try:
+        cli = _FitCLI(arguments, overrides or {})
+    except ArgumentError as error:
+        raise InputError(explain(error)) from None
+    trainer: Any = cli.trainer
+    trainer.run_name, trainer.parsed = name, cli.parsed_sections()
+    return trainer.fit(cli.model, cli.datamodule)
+
+
+def _with_configs_found(arguments: Sequence[str]) -> tuple[list[str], str]:
+    """The arguments with each config as a path, and the first config's name."""
+    found: list[str] = []
+    names = []
+    for argument in arguments:
+        for item in argument.split("=", 1) if argument.startswith("--config=") else [argument]:
+            if found[-1:] in (["--config"], ["-c"]):
+                item = str(find_config(item))
+                names.append(Path(item).stem)
+            found.append(item)
+    return found, names[0] if names else "run"
+
+
+class _FitCLI(LightningCLI):
+    """Builds the trainer, the algorithm and the data module, and leaves running them to us."""
+
+    def __init__(self, arguments: list[str], overrides: Mapping[str, Any]) -> None:
+        self._arguments, self._overrides = arguments, overrides
+        super().__init__(
+            Algorithm,
+            EnvDataModule,
+            trainer_class=Trainer,
+            subclass_mode_model=True,
+            run=False,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={"exit_on_error": False, "prog": "fit", "allow_abbrev": False},
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """The trainer's own arguments are the config's top-level keys."""
+        others = set(inspect.signature(lightning.Trainer).parameters)
+        parser.add_class_arguments(Trainer, skip=others, instantiate=False)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_subclass_arguments(Algorithm, "model", default={"class_path": "lit_rl.PPO"})
+        parser.add_class_arguments(EnvDataModule, "data")
+        unused = set(inspect.signature(lightning.Trainer).parameters) - set(SUPPORTED)
+        parser.add_class_arguments(lightning.Trainer, "trainer", skip=unused, instantiate=False)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._arguments, _skip_validation=bool(self._overrides))
+        if self._overrides:
+            self.config = parser.parse_object(dict(self._overrides), self.config)
+
+    def _set_seed(self) -> None:
+        """Each rank seeds itself later, from a stream of its own."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        run_settings = {key: self.config_init[key] for key in _RUN_KEYS}
+        return Trainer(**run_settings, **vars(self.config_init.trainer))
+
+    def parsed_sections(self) -> dict[str, Any]:
+        """These name their classes by path, which the finished objects can't."""
+        model = self.config.model.as_dict()
+        model["class_path"] = self.model.settings()["class_path"]
+        return {"model": model, "trainer": self.config.trainer.as_dict()}

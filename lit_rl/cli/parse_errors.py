@@ -1,0 +1,54 @@
+"""The parser's nested reports, each as one line that names the key."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator
+
+from lit_rl.algorithms.ppo import PPO
+from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.errors import suggestion
+from lit_rl.lightning_setup import REPLACED, SUPPORTED
+from lit_rl.trainer import Trainer
+
+_UNKNOWN_KEY = re.compile(
+    r"unrecognized arguments: -+(?P<flag>[^= \n]+)"
+    r"|Option '(?P<option>.+)' is not accepted"
+    r"|Group '(?P<group>.+)' does not accept option '(?P<member>.+)'"
+)
+_TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
+
+
+def explain(error: Exception) -> str:
+    report = str(error)
+    path = re.findall(r'Parser key "(.+?)":', report)
+    if unknown := _UNKNOWN_KEY.search(report):
+        key = ".".join([*path, *filter(None, unknown.groups())]).replace("init_args.", "")
+        if replacement := REPLACED.get(key.removeprefix("trainer.")):
+            return f"{key} does not apply here. Use {replacement}."
+        return f"Unknown key {key}.{_nearest(key)}"
+    skipped = ("Parser key", "Problem with", "Does not", "Subtypes", "Errors", "Given value type")
+    lines = [line.strip(" -") for line in report.splitlines()]
+    causes = [line for line in lines if line and not line.startswith(skipped)]
+    causes = [line for line in causes if "NoneType" not in line and "Expected a path" not in line]
+    cause = re.sub(
+        r"a <class '(.+?)'>", lambda m: _TYPE_NAMES.get(m[1], f"a {m[1]}"), "; ".join(causes)
+    )
+    cause = cause.replace("a typing.Literal", "one of ")[:500]
+    return f"{'.'.join(path)}: {cause}" if path else cause
+
+
+def _nearest(key: str) -> str:
+    """Prefers a key of the same name in another group, such as `model.objective.clip`."""
+    known = [*_keys(Trainer, ""), *_keys(PPO, "model."), *_keys(EnvDataModule, "data.")]
+    known += [f"trainer.{name}" for name in SUPPORTED]
+    namesakes = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)
+
+
+def _keys(kind: type, prefix: str) -> Iterator[str]:
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if dataclasses.is_dataclass(parameter.default):
+            yield from _keys(type(parameter.default), f"{prefix}{name}.")
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            yield prefix + name

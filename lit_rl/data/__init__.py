@@ -1,0 +1,1 @@
+"""Collectors, and the data module that serves their batches."""

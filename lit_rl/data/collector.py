@@ -1,0 +1,100 @@
+"""The default collector: a tight NumPy loop that builds one TensorDict a batch."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import BaseCollector
+
+from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.errors import InputError
+from lit_rl.policy.policy import Policy
+from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.spaces.observations import Arrays, stack
+
+
+class FastCollector(BaseCollector):
+    """Yields [envs, steps] batches in TorchRL's layout, without end.
+
+    A batch holds raw observations, the policy's unclipped `action`, and under `next` the
+    observation that followed, `reward`, `terminated`, `truncated` and `done`. The numbers in an
+    episode's last `info` are under `("next", "info")`, which is NaN at other steps.
+    """
+
+    def __init__(self, envs: EnvBatch, policy: Policy, steps: int) -> None:
+        super().__init__()
+        self.envs, self.policy, self.steps = envs, policy, steps
+        self.frames_per_batch = envs.num_envs * steps
+        self.total_frames = -1
+        self._steps_taken = 0
+        self._observation: Arrays = {}
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Start new episodes, each env on a stream of its own."""
+        seeds = [spawn_seed(seed, Stream.ENVS, index) for index in range(self.envs.num_envs)]
+        self._observation = self.envs.reset(seeds)
+        return seeds[-1]
+
+    def iterator(self) -> Iterator[TensorDict]:
+        while True:
+            yield self._collect()
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        """Nothing to do: the envs belong to the caller."""
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        return OrderedDict(steps_taken=self._steps_taken)
+
+    def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
+        self._steps_taken = state_dict["steps_taken"]
+
+    def _collect(self) -> TensorDict:
+        seen, actions, steps = [], [], []
+        for _ in range(self.steps):
+            self._check_finite(self._observation)
+            action = self.policy.choose(self._observation)
+            step = self.envs.step(action)
+            self._steps_taken += 1
+            self._check_finite({"reward": step.reward})
+            if step.final_info:
+                self._check_finite(step.next_observation)
+            seen.append(self._observation)
+            actions.append(action)
+            steps.append(step)
+            self._observation = step.observation
+        self._check_finite(self._observation)
+        return _as_batch(seen, actions, steps)
+
+    def _check_finite(self, arrays: Arrays) -> None:
+        for key, array in arrays.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                index = np.argwhere(~np.isfinite(array))[0, 0]
+                raise InputError(
+                    f"Env {index} gave a NaN or infinite {key} at its step {self._steps_taken}"
+                )
+
+
+def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> TensorDict:
+    shape = (len(actions[0]), len(steps))
+    following = stack([step.next_observation for step in steps], axis=1)
+    for name in ("reward", "terminated", "truncated"):
+        following[name] = np.stack([getattr(step, name) for step in steps], axis=1)[..., None]
+    following["done"] = following["terminated"] | following["truncated"]
+    info: Arrays = {}
+    for time, step in enumerate(steps):
+        for index, numbers in step.final_info.items():
+            for key, number in numbers.items():
+                if key not in info:
+                    info[key] = np.full(shape, np.nan)
+                info[key][index, time] = number
+
+    def tensordict(arrays: Arrays, **nested: TensorDict) -> TensorDict:
+        return TensorDict({key: torch.from_numpy(a) for key, a in arrays.items()} | nested, shape)
+
+    current = stack(seen, axis=1) | {"action": np.stack(actions, axis=1)}
+    return tensordict(current, next=tensordict(following, info=tensordict(info)))

@@ -1,0 +1,77 @@
+"""Fitting Lightning's Trainer to reinforcement learning: its arguments, and its chatter."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lit_rl.errors import InputError, suggestion
+
+# Lightning's other arguments count epochs or act on automatic optimisation, and would be ignored.
+SUPPORTED = (
+    "accelerator",
+    "devices",
+    "num_nodes",
+    "strategy",
+    "precision",
+    "logger",
+    "callbacks",
+    "plugins",
+    "enable_progress_bar",
+    "deterministic",
+    "benchmark",
+    "detect_anomaly",
+    "profiler",
+)
+REPLACED = {
+    "max_steps": "total_steps",
+    "max_epochs": "total_steps",
+    "gradient_clip_val": "model.optimizer.max_grad_norm",
+    "accumulate_grad_batches": "model.minibatch_size",
+    "val_check_interval": "eval_every",
+    "default_root_dir": "run_dir",
+}
+_FIXED = {
+    "max_epochs": -1,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+    "enable_autolog_hparams": False,
+    "use_distributed_sampler": False,
+    "log_every_n_steps": sys.maxsize,  # rows reach the loggers by env step, through a callback
+}
+
+
+def lightning_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for Lightning's constructor, from the user's."""
+    for name in given:
+        if name in REPLACED:
+            raise InputError(f"trainer.{name} does not apply here. Use {REPLACED[name]}.")
+        if name not in SUPPORTED:
+            raise InputError(f"Unknown key trainer.{name}.{suggestion(name, SUPPORTED)}")
+    logger, callbacks = given.get("logger"), given.get("callbacks") or []
+    return {
+        **given,
+        **_FIXED,
+        "logger": False if logger in (None, True) else logger,
+        "callbacks": list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks],
+    }
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide its banners, and its warnings about choices that we make on purpose."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            for expected in (".*in eval mode", ".*LeafSpec", ".*logging interval", "GPU available"):
+                warnings.filterwarnings("ignore", expected)
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,1 @@
+"""The trained artefact: load it, act with it, score it."""

@@ -1,0 +1,115 @@
+"""A policy: raw observation in, environment action out."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import nn
+
+from lit_rl.errors import InputError, first_line
+from lit_rl.networks.actor_critic import ActorCritic, Tensors
+from lit_rl.networks.normalizer import Normalizer
+from lit_rl.networks.settings import Network
+from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.runs.folder import find_checkpoint
+from lit_rl.settings import as_data
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.description import describe_space, rebuild_space
+from lit_rl.spaces.observations import Arrays, ObservationCodec, stack
+
+
+class Policy(nn.Module):
+    """A network with its spaces and normalisers. `lit_rl.load` returns one."""
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        hidden_sizes: Sequence[int],
+        network: Network,
+        normalize_observations: bool,
+    ) -> None:
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations = ObservationCodec(observation_space)
+        self.actions = ActionCodec(action_space)
+        self.description = {
+            "observation_space": describe_space(observation_space),
+            "action_space": describe_space(action_space),
+            "hidden_sizes": list(hidden_sizes),
+            "network": as_data(network),
+            "normalize_observations": normalize_observations,
+        }
+        self.network = ActorCritic(self.observations, self.actions, hidden_sizes, network)
+        self._normalized_keys = self.observations.keys if normalize_observations else []
+        self.normalizers = nn.ModuleList(
+            Normalizer(self.observations.space.shape) for _ in self._normalized_keys
+        )
+        self.reward_scale = Normalizer()  # of discounted sums of past rewards
+        self.value_scale = Normalizer()  # of the critic's targets
+        self.eval()
+
+    def act(self, observation: Any, *, greedy: bool = True) -> Any:
+        """The action for one raw observation: the likeliest, or with `greedy=False` a sample."""
+        batch = stack([self.observations.encode(observation)])
+        return self.actions.decode(self.choose(batch, greedy=greedy))[0]
+
+    @torch.inference_mode()
+    def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
+        """Action vectors [envs, width] for a batch of encoded observations."""
+        inputs = self.prepare({key: torch.from_numpy(item) for key, item in observations.items()})
+        distribution = self.network.distribution(inputs)
+        return (distribution.mode() if greedy else distribution.sample()).cpu().numpy()
+
+    def prepare(self, observations: Tensors) -> Tensors:
+        """Raw observations on the CPU as the network takes them: normalised, on its device."""
+        inputs = dict(observations)
+        for key, normalizer in zip(self._normalized_keys, self.normalizers, strict=True):
+            inputs[key] = normalizer(inputs[key])
+        device = self.network.value_head.weight.device
+        return {key: item.float().to(device) for key, item in inputs.items()}
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its observation normalisers have yet to see any data."""
+        return any(item.moments.samples == 0 for item in self.normalizers)  # type: ignore[union-attr]
+
+    def update_normalizers(self, observations: Tensors) -> None:
+        for key, normalizer in zip(self._normalized_keys, self.normalizers, strict=True):
+            normalizer.update(observations[key])  # type: ignore[operator]
+
+    def train(self, mode: bool = True) -> "Policy":
+        """Stays in evaluation mode: dropout would make a learner differ from the one that acted."""
+        return super().train(False)
+
+    def to_checkpoint(self) -> dict[str, Any]:
+        weights = {
+            name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
+            for name, item in self.state_dict().items()
+        }
+        return {"description": self.description, "weights": weights}
+
+    @classmethod
+    def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
+        try:
+            description = saved["description"]
+            with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's draws
+                policy = cls(
+                    rebuild_space(description["observation_space"]),
+                    rebuild_space(description["action_space"]),
+                    description["hidden_sizes"],
+                    Network(**description["network"]),
+                    description["normalize_observations"],
+                )
+            policy.load_state_dict(saved["weights"])
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
+        return policy
+
+
+def load(run_or_checkpoint: str | os.PathLike[str]) -> Policy:
+    """The policy in a checkpoint, on the CPU. A run folder means its best, or else its last."""
+    return Policy.from_checkpoint(read_checkpoint(find_checkpoint(run_or_checkpoint))["policy"])

@@ -1,0 +1,96 @@
+"""The layout of a run folder."""
+
+import itertools
+import os
+import platform
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_rl.errors import InputError
+from lit_rl.runs.files import write_atomically
+from lit_rl.runs.metrics_file import read_metrics
+
+_PACKAGES = (
+    "lit-rl torch lightning torchrl tensordict gymnasium mujoco ale-py torch-geometric numpy"
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, live or finished. It can stand wherever a path to one can."""
+
+    dir: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dir", Path(self.dir))
+
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
+    @property
+    def config_file(self) -> Path:
+        return self.dir / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.dir / "metrics.csv"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.dir / "checkpoints" / "last.ckpt"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.dir / "checkpoints" / "best.ckpt"
+
+    def config(self) -> dict[str, Any]:
+        return yaml.safe_load(self.config_file.read_bytes())
+
+    def metrics(self) -> list[dict[str, float]]:
+        """The rows of `metrics.csv` so far, without their empty cells."""
+        return read_metrics(self.metrics_file)
+
+
+def new_run(name: str) -> Run:
+    """Create `runs/<name>-<time>`, numbered if another job took that name in the same second."""
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute()
+        folder.parent.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return Run(folder)
+
+
+def record_setup(run: Run, config: dict[str, Any]) -> None:
+    """Write the resolved config and the package versions."""
+    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    write_atomically(run.config_file, text.encode())
+    lines = [f"# Python {platform.python_version()} on {platform.platform()}"]
+    for package in _PACKAGES.split():
+        try:
+            lines.append(f"{package}=={metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            lines.append(f"# {package} is not installed")
+    write_atomically(run.dir / "versions.txt", "\n".join([*lines, ""]).encode())
+
+
+def find_checkpoint(run_or_checkpoint: str | os.PathLike[str]) -> Path:
+    """The file itself, or a run folder's best checkpoint, or its last while there is no best."""
+    path = Path(run_or_checkpoint).expanduser()
+    if not path.exists():
+        raise InputError(f"There is no run or checkpoint at {path}")
+    if not path.is_dir():
+        return path
+    for candidate in (Run(path).best_checkpoint, Run(path).last_checkpoint):
+        if candidate.exists():
+            return candidate
+    raise InputError(f"{path} is not a run folder: it has no checkpoints/last.ckpt")

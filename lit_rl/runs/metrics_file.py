@@ -1,0 +1,42 @@
+"""`metrics.csv`, which can be read while the run goes on."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from lit_rl.runs.files import write_atomically
+
+
+def read_metrics(path: Path) -> list[dict[str, float]]:
+    """Each row's filled cells."""
+    _, rows = _read(path)
+    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._columns: list[str] = []
+
+    def append(self, row: Mapping[str, float | str]) -> None:
+        if new := [name for name in row if name not in self._columns]:
+            self._columns += new
+            self._rewrite(_read(self.path)[1])
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+
+    def _rewrite(self, rows: Iterable[Mapping[str, str]]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns)
+        writer.writeheader()
+        writer.writerows(rows)
+        write_atomically(self.path, text.getvalue().encode())
+
+
+def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
+    content = path.read_bytes() if path.exists() else b""
+    whole_lines = content[: content.rfind(b"\n") + 1]  # the last may be half written
+    reader = csv.DictReader(io.StringIO(whole_lines.decode("utf-8-sig"), newline=""))
+    rows = list(reader)
+    return list(reader.fieldnames or []), rows

@@ -1,0 +1,56 @@
+import pytest
+import torch
+from lightning import Callback
+
+import lit_rl
+from tests.helpers import assert_same_weights, curve, fit, weights
+
+EVERY_TERM = {
+    "hidden_sizes": [16],
+    "lr": 3e-3,
+    "objective": {"entropy_coef": 0.01, "value_clip": 0.2},
+    "optimizer": {"final_lr_factor": 0.1, "eps": 1e-5},
+}
+
+
+class Gradients(Callback):
+    def __init__(self):
+        self.steps = 0
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self.steps += 1
+
+
+@pytest.mark.parametrize(
+    ("env", "hooked"), [("Aim-v0", False), ("CartPole-v1", False), ("CartPole-v1", True)]
+)
+def test_the_compiled_update_equals_the_eager_one(env, hooked):
+    callbacks = [Gradients()] if hooked else []
+    eager, _ = fit(env, 640, model=EVERY_TERM)
+    compiled, ppo = fit(env, 640, model=EVERY_TERM | {"compile": "auto"}, callbacks=callbacks)
+    assert ppo.update.obstacle is None
+    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    for ours, expected in zip(curve(compiled), curve(eager), strict=True):
+        assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert all(callback.steps == 20 for callback in callbacks)
+
+
+def test_without_a_compiler_it_trains_eagerly_and_says_why(monkeypatch, notices):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run, _ = fit(model={"compile": "auto"})
+    assert "eager, because there is no C++ compiler" in notices.text
+    assert run.metrics()[-1]["updates"] == 8
+
+
+class Branching(lit_rl.PPO):
+    def loss(self, minibatch):
+        terms = super().loss(minibatch)
+        return terms | {"sign": torch.tensor(1.0 if terms["loss"] > 0 else -1.0)}
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("auto", "your loss"), (True, "compiling failed")])
+def test_a_loss_of_the_users_is_obeyed(mode, reason, notices):
+    run, _ = fit(algorithm=Branching, model={"compile": mode})
+    assert reason in notices.text
+    assert "sign" in run.metrics()[-1]
+    assert_same_weights(weights(run), weights(fit()[0]))

@@ -1,0 +1,161 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import lit_rl
+from lit_rl.cli.main import main
+from tests.helpers import ENVIRONMENT, ROOT, assert_same_weights, command, curve, fit, weights
+
+SMALL = ["--total_steps=128", "--data.num_envs=2", "--model.compile=false", "--eval_episodes=1"]
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    assert stop.value.code == 2
+    *_, message = capsys.readouterr().err.splitlines()
+    assert message.startswith("error: ")
+    return message
+
+
+def test_fit_then_evaluate():
+    trained = command("fit", "--config", ROOT / "configs/ppo_mujoco.yaml", *SMALL)
+    assert trained.returncode == 0, trained.stderr
+    assert os.listdir() == ["runs"]
+    (folder,) = Path("runs").glob("ppo_mujoco-*")
+    for name in ("config.yaml", "metrics.csv", "events.out.tfevents.*", "versions.txt"):
+        assert list(folder.glob(name))
+    assert sorted(os.listdir(folder / "checkpoints")) == ["best.ckpt", "last.ckpt"]
+    result = json.loads(command("evaluate", folder, "--episodes=2", "--seed=3", "--json").stdout)
+    assert list(result) == ["return_mean", "return_std", "returns", "lengths", "info"]
+    assert result["lengths"] == [1000, 1000]
+    assert result == lit_rl.evaluate(folder, 2, 3) != lit_rl.evaluate(folder, 2, 4)
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_each_shipped_config_trains_and_its_resolved_config_repeats_the_run(config):
+    first = lit_rl.train(
+        config.stem,
+        total_steps=128,
+        eval_every=0,
+        model={"compile": False, "rollout_steps": 16},
+        data={"num_envs": 4},
+        trainer={"devices": 1},
+    )
+    second = lit_rl.train(first.config_file, run_dir="again")
+    assert curve(second) == curve(first)
+    assert_same_weights(weights(second), weights(first))
+
+
+def test_a_run_made_in_python_has_a_config_that_fit_takes():
+    first, _ = fit(model={"objective": {"clip": 0.1}, "hidden_sizes": (8,)})
+    assert curve(lit_rl.train(first.config_file, run_dir="again")) == curve(first)
+
+
+def test_an_override_keeps_the_rest_of_its_group():
+    main(["fit", "--config=ppo_mujoco", *SMALL, "--model.advantages.gae_lambda=0.5", "--run_dir=a"])
+    advantages = lit_rl.Run("a").config()["model"]["init_args"]["advantages"]
+    assert (advantages["gae_lambda"], advantages["recompute"]) == (0.5, True)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["fit", "--help"], ["evaluate", "--help"]])
+def test_help_does_not_load_torch(arguments):
+    result = command(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    assert result.returncode == 0
+    assert "usage:" in result.stdout
+    assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("--total_step=5", "Unknown key total_step. Did you mean total_steps?"),
+        ("--model.gama=1", "Unknown key model.gama. Did you mean model.gamma?"),
+        ("--model.clip=1", "Did you mean model.objective.clip?"),
+        ("--trainer.max_steps=5", "Use total_steps"),
+        ("--data.env=HalfChetah-v5", "Did you mean HalfCheetah-v5?"),
+        ("--data.env=Hopper", "Did you mean Hopper-v5?"),
+        ("--data.env=nowhere:Env-v0", "Can't import nowhere"),
+        ("--data.env_kwargs.colour=red", "colour"),
+        ("--data.eval_env_kwargs.colour=red", "colour"),
+        ("--data.wrappers=[os.system]", "os.system is not a subclass"),
+        ("--data.num_envs=0", "data.num_envs must be at least 1"),
+        ("--model.gamma=1.5", "model.gamma must be at most 1"),
+        ("--model.lr=.nan", "model.lr must be a finite number"),
+        ("--model.lr=fast", "model.lr: Expected a number"),
+        ("--model.objective.clip=0", "model.objective.clip must be above 0"),
+        ("--model=lit_rl.PPX", "PPX"),
+        ("--total_steps=-1", "total_steps must be at least 1"),
+        ("--trainer.accelerator=abacus", "abacus"),
+        ("--config=ppo_mujco", "Did you mean ppo_mujoco?"),
+    ],
+)
+def test_a_bad_argument_is_named_and_leaves_nothing(argument, expected, capsys):
+    assert expected in refusal(capsys, "fit", "--config=ppo_mujoco", *SMALL, argument)
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("total_steps: 5\ndata: [\n", "bad.yaml, line 3: broken YAML"),
+        ("- a list\n", "must hold keys and values"),
+        ("data: {env: CartPole-v1, envs: 3}", "Unknown key data.envs"),
+        ("model: {class_path: lit_rl.PPO, init_args: {lrr: 3}}", "Unknown key model.lrr"),
+        ("total_steps: 5", "data.env"),
+    ],
+)
+def test_a_bad_config_is_named(text, expected, capsys):
+    Path("bad.yaml").write_text(text)
+    assert expected in refusal(capsys, "fit", "--config", "bad.yaml")
+    assert os.listdir() == ["bad.yaml"]
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("executed",)
+
+
+def test_a_bad_checkpoint_is_named(capsys):
+    good = fit()[0].last_checkpoint.read_bytes()
+    middle = len(good) // 2
+    Path("cut.ckpt").write_bytes(good[:middle])
+    Path("flipped.ckpt").write_bytes(good[:middle] + bytes(64) + good[middle + 64 :])
+    Path("empty.ckpt").touch()
+    torch.save({"state_dict": {}}, "foreign.ckpt")
+    torch.save({"format_version": 1, "policy": Payload()}, "code.ckpt")
+    os.mkdir("folder")
+    for name in ["missing.ckpt", "folder", *map(str, Path().glob("*.ckpt"))]:
+        assert name in refusal(capsys, "evaluate", name)
+    assert not Path("executed").exists()
+
+
+def test_a_policy_acts_alike_in_a_fresh_process_without_the_trainer():
+    run, ppo = fit("Pendulum-v1", 512)
+    observation = [0.6, 0.8, -3.0]
+    script = (
+        f"import sys, lit_rl; action = lit_rl.load({str(run.last_checkpoint)!r}).act({observation})"
+        "; assert 'lightning' not in sys.modules; print(action.tolist())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], env=ENVIRONMENT)
+    action = ppo.policy.act(np.float32(observation))
+    assert json.loads(printed) == action.tolist()
+    assert action in ppo.policy.action_space
+    assert ppo.policy.act(observation, greedy=False) != action
+
+
+def test_an_env_from_a_function_trains_and_must_be_passed_again():
+    def make():
+        return gym.make("Clock-v0")
+
+    run = lit_rl.Trainer(100).fit(lit_rl.PPO(compile=False), lit_rl.EnvDataModule(make))
+    assert lit_rl.evaluate(run, env=make)["return_mean"] == 5
+    with pytest.raises(lit_rl.InputError, match="Pass it again"):
+        lit_rl.evaluate(run)

@@ -1,0 +1,90 @@
+"""Tiny envs. Other processes reach them as `tests.envs:Name-v0`."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+def registered(max_episode_steps=None):
+    def register(kind):
+        gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=max_episode_steps)
+        return kind
+
+    return register
+
+
+@registered(max_episode_steps=5)
+class Clock(gym.Env):
+    """Pays 1 a step and shows the time. It terminates at `terminal`, if that comes in time."""
+
+    observation_space = spaces.Box(0, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, terminal=None):
+        self.terminal = terminal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.time += 1
+        info = {"time": self.time, "success": True, "note": "text"}
+        return np.float32([self.time]), 1.0, self.time == self.terminal, False, info
+
+
+@registered()
+class Endless(Clock):
+    pass
+
+
+@registered()
+class ShortOrLong(Clock):
+    """Lasts 10 or 1,000 steps, at random."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.terminal = self.np_random.choice([10, 1000])
+        return result
+
+
+@registered()
+class Aim(gym.Env):
+    """One step: hit a target that lies between uneven bounds. The best return is 0."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Box(10, 14, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.target, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.target, -abs(float(action[0] - 12 - self.target[0])), True, False, {}
+
+
+@registered(max_episode_steps=20)
+class Corridor(gym.Env):
+    """Leaving pays 0.1 at once; walking four steps to the end pays 1."""
+
+    observation_space = spaces.Box(0, 4, (1,))
+    action_space = spaces.Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.place += int(action)
+        reward = {-1: 0.1, 4: 1.0}.get(self.place, 0.0)
+        return np.float32([max(self.place, 0)]), reward, reward > 0, False, {}
+
+
+class GlobalNoise(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.float32(np.random.normal(scale=0.01))

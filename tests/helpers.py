@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from lightning import Callback
+
+import lit_rl
+
+ROOT = Path(__file__).parents[1]
+TRAIN = [sys.executable, str(ROOT / "train.py")]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+TIMINGS = ("elapsed_s", "sps")
+
+
+def fit(env="CartPole-v1", steps=256, *, model=None, data=None, algorithm=lit_rl.PPO, **trainer):
+    """A small eager run. Returns the run and the trained algorithm."""
+    if not isinstance(model, lit_rl.PPO):
+        model = algorithm(**{"rollout_steps": 32, "epochs": 2, "compile": False} | (model or {}))
+    envs = lit_rl.EnvDataModule(env, **{"num_envs": 4} | (data or {}))
+    defaults = {"eval_every": 0, "threads": 1, "accelerator": "cpu"}
+    return lit_rl.Trainer(steps, **defaults | trainer).fit(model, envs), model
+
+
+def command(*arguments, **environment):
+    return subprocess.run(
+        [*TRAIN, *map(str, arguments)],
+        env=ENVIRONMENT | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def curve(run):
+    """The run's metrics, without those that depend on the clock."""
+    return [{k: v for k, v in row.items() if k not in TIMINGS} for row in run.metrics()]
+
+
+def weights(run):
+    return lit_rl.load(run.last_checkpoint).state_dict()
+
+
+def assert_same_weights(first, second, tolerance=0):
+    torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
+
+
+class Batches(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.seen.append(batch.clone())
+
+
+class Watched(lit_rl.PPO):
+    """Keeps the samples and the per-step terms of every epoch."""
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.seen, step = [], self.update.steps
+
+        def watch(samples, minibatches):
+            terms = step(samples, minibatches)
+            self.seen.append((samples, terms))
+            return terms
+
+        self.update.steps = watch
