@@ -1,0 +1,1 @@
+"""Measurements that take too long to be tests. Run each as `python -m benchmarks.NAME`."""

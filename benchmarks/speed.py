@@ -1,0 +1,76 @@
+"""Time our `fit` and the peers in turn on each workload. Run it on an idle machine."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.processes import FIT, finish, start, steady_speed
+from benchmarks.workloads import WORKLOADS
+from lit_rl.cores import own_cores
+from lit_rl.runs.folder import Run
+
+
+class Measurement(NamedTuple):
+    speed: float
+    first_batch_seconds: float
+    peak_gb: float
+
+
+def measure_ours(workload: str, folder: Path) -> Measurement:
+    work, run, started = WORKLOADS[workload], Run(folder / "run"), time.time()
+    process = start([*FIT, *work.fit_arguments(), f"--run_dir={run.dir}"], folder)
+    peak = finish(process, folder)
+    rows = run.metrics()
+    first_batch_at = run.metrics_file.stat().st_mtime - rows[-1]["elapsed_s"] + rows[0]["elapsed_s"]
+    return Measurement(steady_speed(run, work.warm_steps), first_batch_at - started, peak)
+
+
+def measure_peer(workload: str, library: str, threads: int, folder: Path) -> Measurement:
+    command = [sys.executable, "-m", "benchmarks.peer", workload, library, str(threads)]
+    started = time.time()
+    peak = finish(start(command, folder), folder)
+    result = json.loads((folder / "stdout").read_text().splitlines()[-1])
+    return Measurement(result["speed"], result["first_batch_at"] - started, peak)
+
+
+def report(workload: str, results: dict[str, list[Measurement]]) -> None:
+    ours = median(item.speed for item in results["lit_rl"])
+    for name, runs in results.items():
+        speed, first_batch, peak = map(median, zip(*runs, strict=True))
+        each = ", ".join(f"{item.speed:.0f}" for item in runs)
+        cells = f"{speed:,.0f} ({each}) | {ours / speed:.2f} | {first_batch:.1f} | {peak:.2f}"
+        print(f"| {workload} | {name} | {cells} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if not find_spec("stable_baselines3"):
+        sys.exit("The peers are an extra: pip install '.[bench]'")
+    cores = own_cores()
+    peers = [("stable_baselines3", n) for n in sorted({1, 2, 4, 8, cores}) if n <= cores]
+    peers += [("sbx", cores)] if find_spec("sbx") else []
+    print("| Workload | Library | Steps/s (each run) | Our ratio | First batch, s | Peak GB |")
+    print("|---|---|---|---|---|---|")
+    for workload in options.workloads:
+        results = defaultdict(list)
+        for _ in range(options.repeats):
+            with tempfile.TemporaryDirectory() as folder:
+                results["lit_rl"].append(measure_ours(workload, Path(folder)))
+                for library, threads in peers:
+                    result = measure_peer(workload, library, threads, Path(folder))
+                    results[f"{library}, threads: {threads}"].append(result)
+        report(workload, results)
+
+
+if __name__ == "__main__":
+    main()
