@@ -1,3 +1,5 @@
+# PPO for Gymnasium's MuJoCo tasks. Scores are in docs/benchmarks.md.
+# It starts from Tianshou's recipe; the three comments below mark where it differs.
 seed_everything: 1
 total_steps: 1000000
 eval_every: 100000
@@ -10,12 +12,17 @@ model:
     gamma: 0.99
     hidden_sizes: [64, 64]
     rollout_steps: 32
-    minibatch_size: 64
+    minibatch_size: 128 # Tianshou: 64, with which late updates move Ant's policy too far
     epochs: 10
     objective: {clip: 0.2, value_coef: 0.25, entropy_coef: 0.0}
     advantages: {gae_lambda: 0.95, recompute: true, normalize: false}
-    normalize: {observations: true, rewards: false, value_targets: true}
-    optimizer: {max_grad_norm: 0.5, final_lr_factor: 0.667}
+    normalize:
+      observations: true
+      min_std: 0.3 # Tianshou: none, which magnifies Ant's rare contact forces tenfold
+      value_targets: true
+    optimizer:
+      max_grad_norm: 0.5
+      final_lr_factor: 0.0 # Tianshou: 2/3 at this budget
     network: {activation: tanh, log_std_init: -0.5}
 
 data:
@@ -23,4 +30,4 @@ data:
   num_envs: 64
 
 trainer:
-  accelerator: cpu # networks this small run faster there than on a GPU
+  accelerator: cpu # with networks this small, the time goes on the simulator and on dispatch

@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and the checks that raise them."""
+"""Errors that need no traceback, and the checks that raise them."""
 
 import difflib
 import math
@@ -7,6 +7,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A config, environment or file is wrong. The command line prints it and exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run can't go on, for a known cause. The command line prints it and exits with 1."""
 
 
 def check_range(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from lit_rl.devices import choose_devices
 from lit_rl.errors import InputError, suggestion
 
 # Lightning's other arguments count epochs or act on automatic optimisation, and would be ignored.
@@ -54,6 +55,7 @@ def lightning_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     logger, callbacks = given.get("logger"), given.get("callbacks") or []
     return {
         **given,
+        **choose_devices(given),
         **_FIXED,
         "logger": False if logger in (None, True) else logger,
         "callbacks": list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks],
@@ -69,7 +71,13 @@ def quiet_lightning() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            for expected in (".*in eval mode", ".*LeafSpec", ".*logging interval", "GPU available"):
+            for expected in (
+                ".*in eval mode",
+                ".*LeafSpec",
+                ".*logging interval",
+                "GPU available",
+                ".*length.* is zero",
+            ):
                 warnings.filterwarnings("ignore", expected)
             yield
     finally:

@@ -1,14 +1,17 @@
-"""The `lit_rl` logger: one-line notices on standard error."""
+"""The `lit_rl` logger: one-line notices on standard error, from the first rank only."""
 
 import logging
 import sys
+
+from lit_rl.launcher import is_first_rank
 
 
 class _StandardError(logging.Handler):
     """Looks the stream up on each write, because notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        if is_first_rank():
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("lit_rl")

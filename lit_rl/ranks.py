@@ -1,19 +1,54 @@
 """Agreement between ranks. Every rank must make the same calls; with one rank they cost nothing."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from lit_rl.errors import InputError, RunError
 
 T = TypeVar("T")
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order, so that all ranks derive the same bits from them."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if _alone():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def first_of(value: T | None) -> T | None:
+    """The value of the lowest rank that has one."""
+    return next(filter(None, gather(value)), None)
+
+
+def on_first(function: Callable[[], T]) -> T:
+    """Call the function on the first rank alone. Every rank gets its result, or its error."""
+    if _alone():
+        return function()
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = function()
+        except (InputError, RunError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether a collective failed because another rank has gone. Gloo says so only in words."""
+    signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+    in_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+    return in_gloo and any(sign in str(error) for sign in signs)
+
+
+def _alone() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
 
 
 def average(values: dict[str, float]) -> dict[str, float]:

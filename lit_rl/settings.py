@@ -1,6 +1,7 @@
 """Turning config values into objects: groups of settings, and classes named by path."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, TypeVar
@@ -23,12 +24,14 @@ def as_group(kind: type[T], value: T | Mapping[str, Any]) -> T:
 
 def as_data(value: Any) -> Any:
     """A copy made of dicts, lists and primitives, for YAML and for checkpoints."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | os.PathLike):
         return as_data(vars(value))
     if isinstance(value, Mapping):
         return {as_data(key): as_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_data(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
     if value is None or type(value) in (bool, int, float, str):

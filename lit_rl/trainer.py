@@ -3,16 +3,19 @@
 import os
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import Any, cast
 
 import lightning
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from lit_rl import ranks
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.base import RunCallback
 from lit_rl.callbacks.checkpoints import Checkpoints
 from lit_rl.callbacks.counters import Counters
+from lit_rl.callbacks.divergence import Divergence
 from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.callbacks.logs import Logs
 from lit_rl.callbacks.progress import Progress
@@ -20,11 +23,15 @@ from lit_rl.callbacks.start import Start
 from lit_rl.callbacks.stop import Stop
 from lit_rl.cores import own_cores, torch_threads
 from lit_rl.data.datamodule import EnvDataModule
-from lit_rl.errors import InputError, check_range, first_line
+from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
+from lit_rl.launcher import end_with_launcher, reap_ranks
 from lit_rl.lightning_setup import lightning_arguments, quiet_lightning
 from lit_rl.policy.evaluation import MAX_EPISODE_STEPS, MAX_EPISODES
+from lit_rl.runs.checkpoint import write_checkpoint
 from lit_rl.runs.folder import Run
 from lit_rl.settings import as_data
+from lit_rl.signals import Stopped, StopSignals
+from lit_rl.training_state import full_checkpoint
 
 
 class Trainer(lightning.Trainer):
@@ -35,10 +42,15 @@ class Trainer(lightning.Trainer):
     Args:
         total_steps: The budget in env steps, summed over ranks. The last batch may pass it.
         seed_everything: The one seed, from which every random stream is spawned.
-        run_dir: The run's folder; by default a new `runs/<config>-<time>`.
+        run_dir: The run's folder; by default a new `runs/<config>-<time>`. A folder that holds a
+            run is resumed.
+        init_from: A run or checkpoint whose weights and normalisers start this run.
         eval_every: Evaluate at this cadence in env steps, and at the end; 0 for never.
         eval_episodes: Episodes in each evaluation.
         eval_max_steps: An evaluation episode is cut short at this length, with a notice.
+        checkpoint_every: Save `last.ckpt` at this cadence in env steps; 0 for by time alone.
+        checkpoint_seconds: Also save it when it is this old.
+        keep_every: Keep a numbered checkpoint at this cadence in env steps; 0 for none.
         threads: The most threads that each rank uses; by default its share of the cores.
     """
 
@@ -51,9 +63,13 @@ class Trainer(lightning.Trainer):
         *,
         seed_everything: int = 0,
         run_dir: str | os.PathLike | None = None,
+        init_from: str | os.PathLike | None = None,
         eval_every: int = 100_000,
         eval_episodes: int = 10,
         eval_max_steps: int = MAX_EPISODE_STEPS,
+        checkpoint_every: int = 100_000,
+        checkpoint_seconds: float = 60.0,
+        keep_every: int = 0,
         threads: int | None = None,
         **lightning_args: Any,
     ) -> None:
@@ -62,9 +78,14 @@ class Trainer(lightning.Trainer):
         check_range("eval_every", eval_every, at_least=0)
         check_range("eval_episodes", eval_episodes, at_least=1, at_most=MAX_EPISODES)
         check_range("eval_max_steps", eval_max_steps, at_least=1)
+        check_range("checkpoint_every", checkpoint_every, at_least=0)
+        check_range("checkpoint_seconds", checkpoint_seconds, at_least=0)
+        check_range("keep_every", keep_every, at_least=0)
         check_range("threads", threads, at_least=1, at_most=1024)
         self.total_steps, self.seed, self._threads = total_steps, seed_everything, threads
-        self.run_dir = run_dir
+        self.run_dir, self.init_from = run_dir, init_from
+        self.signals = StopSignals()
+        self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
         self.run_name = "run"  # the stem of a default `run_dir`
         self.config: dict[str, Any] = {}
         self.parsed: dict[str, Any] = {}  # sections of the config that a parser knows better
@@ -72,29 +93,36 @@ class Trainer(lightning.Trainer):
             "seed_everything": seed_everything,
             "total_steps": total_steps,
             "run_dir": None,
+            "init_from": init_from,
             "eval_every": eval_every,
             "eval_episodes": eval_episodes,
             "eval_max_steps": eval_max_steps,
+            "checkpoint_every": checkpoint_every,
+            "checkpoint_seconds": checkpoint_seconds,
+            "keep_every": keep_every,
             "threads": threads,
             "trainer": lightning_args,
         }
         arguments = lightning_arguments(lightning_args)
+        score = "eval_return_mean" if eval_every else "return_mean"
         # The order matters: each callback sees what the earlier ones added to the row.
         arguments["callbacks"] = [
             Counters(),
+            Divergence(),
             *([Evaluation(eval_every, eval_episodes, eval_max_steps)] if eval_every else []),
             Start(),
             *arguments["callbacks"],
             Logs(tensorboard=lightning_args.get("logger") is not False),
             *([] if lightning_args.get("enable_progress_bar") is False else [Progress()]),
             Stop(),
-            Checkpoints(60, "eval_return_mean" if eval_every else "return_mean"),
+            Checkpoints(checkpoint_every, checkpoint_seconds, keep_every, score),
         ]
         try:
             with quiet_lightning():
                 super().__init__(**arguments)
         except (MisconfigurationException, ValueError) as error:
             raise InputError(f"trainer: {first_line(error)}") from None
+        check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed", "16-mixed"))
 
     @property
     def algorithm(self) -> Algorithm:
@@ -113,16 +141,34 @@ class Trainer(lightning.Trainer):
         return self._threads or own_cores()
 
     def fit(self, model: Algorithm, datamodule: EnvDataModule) -> Run:  # type: ignore[override]
-        """Train until the budget is spent, and return the run."""
+        """Train until the budget is spent, and return the run.
+
+        After a signal it saves, and then raises KeyboardInterrupt for SIGINT or SystemExit(143)
+        for SIGTERM and SIGUSR1. Calling it again goes on from there.
+        """
         sections = {"model": model.settings(), "data": datamodule.settings()}
         self.config = as_data(self._settings | sections | self.parsed)
-        self.should_stop = False
-        with ExitStack() as stack:
+        self.should_stop, self.stop_signal = False, None
+        end_with_launcher()
+        with self.signals, ExitStack() as stack:
+            stack.push(lambda kind, *_: reap_ranks(self.strategy.launcher, now=kind is not None))
             stack.enter_context(quiet_lightning())
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
             stack.callback(datamodule.close)
             for callback in self.callbacks:
                 if isinstance(callback, RunCallback):
                     stack.callback(callback.close)
-            super().fit(model, datamodule=datamodule)
+            try:
+                super().fit(model, datamodule=datamodule)
+            except RuntimeError as error:
+                if ranks.is_lost_peer(error):
+                    raise RunError("Another rank has died. The last checkpoint stands.") from None
+                raise
+            if self.stop_signal and not self.finished:
+                raise Stopped(self.stop_signal)
         return self.run
+
+    def save_checkpoint(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
+        """Write all that a resume needs. Every rank must call this, between batches."""
+        checkpoint = full_checkpoint(self)
+        ranks.on_first(lambda: write_checkpoint(Path(filepath), checkpoint))

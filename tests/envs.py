@@ -1,5 +1,7 @@
 """Tiny envs. Other processes reach them as `tests.envs:Name-v0`."""
 
+import os
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -88,3 +90,41 @@ class Corridor(gym.Env):
 class GlobalNoise(gym.ObservationWrapper):
     def observation(self, observation):
         return observation + np.float32(np.random.normal(scale=0.01))
+
+
+@registered()
+class Unrepeatable(Endless):
+    """Shows something that no seed decides, as a real device would."""
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return np.float32([np.random.default_rng().random()]), *rest
+
+
+@registered()
+class ByRank(Clock):
+    """Each rank sees other numbers, and only the second one's episodes ever end."""
+
+    def __init__(self):
+        self.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+        super().__init__(terminal=4 if self.rank == 1 else None)
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + 100 * self.rank, *rest
+
+
+@registered(max_episode_steps=7)
+class Dice(gym.Env):
+    """Random observations, rewards and terminations."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.normal(size=3).astype(np.float32), {}
+
+    def step(self, action):
+        observation, _ = self.reset()
+        return observation, float(observation[:2] @ action), observation[2] > 1, False, {}

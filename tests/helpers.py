@@ -67,3 +67,9 @@ class Watched(lit_rl.PPO):
             return terms
 
         self.update.steps = watch
+
+
+def snapshot(run):
+    """The contents of a run folder, but for its lock."""
+    files = [path for path in run.dir.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: path.read_bytes() for path in files}

@@ -1,21 +1,26 @@
 """What the trainer and its callbacks need from an algorithm."""
 
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from gymnasium import Space
 from lightning import LightningModule
 from tensordict import TensorDictBase
 
+from lit_rl.algorithms.compiled_actor import MAX_ENVS, CompiledActor
+from lit_rl.algorithms.compiler import Compile, Compiler
 from lit_rl.algorithms.settings import Optimizer
-from lit_rl.algorithms.update import Compile, Update
+from lit_rl.algorithms.update import Update
 from lit_rl.cores import torch_threads, useful_threads
 from lit_rl.networks.actor_critic import Tensors
 from lit_rl.policy.evaluation import check_spaces
 from lit_rl.policy.policy import Policy
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.settings import as_data, path_of
+from lit_rl.spaces.observations import Arrays
 
 if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
@@ -39,7 +44,9 @@ class Algorithm(LightningModule):
         self.automatic_optimization = False
         self.lr, self.optimizer, self.compile_mode = lr, optimizer, compile
         self.env_steps = 0  # summed over ranks
-        self.updates = 0
+        self.updates = self.skipped_updates = 0
+        self.compile_failure: str | None = None  # a run that has had one stays eager
+        self.episode_state: Tensors = {}  # this rank's; dropped when its episodes restart
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
         raise NotImplementedError
@@ -59,6 +66,20 @@ class Algorithm(LightningModule):
             "init_args": as_data({name: values[name] for name in names if name in values}),
         }
 
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint keeps, beside the weights."""
+        names = ("env_steps", "updates", "skipped_updates", "compile_failure")
+        return {name: getattr(self, name) for name in names}
+
+    def load_progress(self, saved: dict[str, Any]) -> None:
+        for name in self.progress():
+            setattr(self, name, saved[name])
+
+    def non_finite_weight(self) -> str | None:
+        return next(
+            (n for n, weight in self.named_parameters() if not weight.isfinite().all()), None
+        )
+
     def setup(self, stage: str) -> None:
         envs = self.trainer.data.envs
         if hasattr(self, "policy"):  # fitted before: carry on
@@ -74,7 +95,20 @@ class Algorithm(LightningModule):
         return torch.optim.Adam(self.parameters(), self.lr, eps=self.optimizer.eps, fused=fused)
 
     def on_fit_start(self) -> None:
-        self.update = Update(self)
+        self.compiler, self.update = Compiler(self), Update(self)
+        self._actor: CompiledActor | None = None
+
+    def actor(self, observations: Arrays) -> Callable[[Arrays], np.ndarray]:
+        """The function that chooses one batch's actions, given its first observations."""
+        if (
+            self._actor is None
+            and self.device.type == "cpu"
+            and self.trainer.data.num_envs <= MAX_ENVS
+        ):
+            self._actor = self.compiler.attempt(lambda: CompiledActor(self.policy, observations))
+        if self._actor is None or self.compiler.obstacle:
+            return self.policy.choose
+        return self._actor.for_batch()
 
     def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
         first_step = self.env_steps

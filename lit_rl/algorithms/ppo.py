@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from gymnasium import Space
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_steps
 from lit_rl.algorithms.rollout import Rollout, raw_observations
 from lit_rl.algorithms.settings import Advantages, Normalize, Objective, Optimizer
-from lit_rl.algorithms.update import Compile
 from lit_rl.errors import check_range
 from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.returns import episode_sums, generalized_advantages
@@ -53,8 +52,6 @@ class PPO(Algorithm):
         compile: `auto` compiles the update unless it holds code of yours; true tries even then.
     """
 
-    reward_sums: Tensor  # each env's discounted sum of rewards, for `normalize.rewards`
-
     def __init__(
         self,
         lr: float = 3e-4,
@@ -89,8 +86,8 @@ class PPO(Algorithm):
         self.network = as_group(Network, network)
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        normalized = self.normalize.observations
-        return Policy(observation_space, action_space, self.hidden_sizes, self.network, normalized)
+        scaling = self.normalize.observations, self.normalize.min_std
+        return Policy(observation_space, action_space, self.hidden_sizes, self.network, *scaling)
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective
@@ -140,7 +137,6 @@ class PPO(Algorithm):
                 advantage=standardize(advantage) if self.advantages.normalize else advantage,
             )
             epochs.append(self.update.steps(samples, rollout.minibatches(self.minibatch_size)))
-            self.updates += len(epochs[-1]["loss"])
             if self.target_kl and mean_over_steps(epochs[-1:])["approx_kl"] > self.target_kl:
                 break
         return mean_over_steps(epochs) | metrics | {"epochs": len(epochs)}
@@ -168,12 +164,10 @@ class PPO(Algorithm):
         reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
         if not self.normalize.rewards:
             return reward
-        sums, self.reward_sums = episode_sums(reward, done, self.reward_sums, self.gamma)
+        carried = self.episode_state.get("reward_sums", reward.new_zeros(len(reward)))
+        sums, self.episode_state["reward_sums"] = episode_sums(reward, done, carried, self.gamma)
         self.policy.reward_scale.update(sums.flatten())
         return reward / self.policy.reward_scale.std
-
-    def on_train_start(self) -> None:
-        self.reward_sums = torch.zeros(self.trainer.data.num_envs, dtype=torch.float64)
 
 
 def standardize(advantage: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keeping the last and the best checkpoint current."""
+"""Keeping the last, the best and any numbered checkpoints."""
 
 import math
 import time
@@ -6,33 +6,49 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl.callbacks.base import Row, RunCallback
-from lit_rl.runs.checkpoint import write_checkpoint
+from lit_rl import ranks
+from lit_rl.callbacks.base import Row, RunCallback, crossed
+from lit_rl.runs.checkpoint import read_checkpoint, write_checkpoint
+from lit_rl.training_state import policy_checkpoint
+
+_SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
 
 
 class Checkpoints(RunCallback):
-    def __init__(self, every_seconds: float, score: str) -> None:
-        self.every_seconds, self.score = every_seconds, score
-        self._best_score = -math.inf
+    def __init__(self, every: int, seconds: float, keep_every: int, score: str) -> None:
+        self.every, self.seconds, self.keep_every, self.score = every, seconds, keep_every, score
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._save_last()
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._best_score = ranks.on_first(self._saved_best_score)
+        self._unwritten_best: dict[str, Any] | None = None
+        self._steps = pl_module.env_steps
+        self._last_at, self._best_at = time.monotonic(), -math.inf
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if row.get(self.score, math.nan) > self._best_score:
+        trainer, now = self.trainer, time.monotonic()
+        before, self._steps = self._steps, trainer.algorithm.env_steps
+        if trainer.is_global_zero and row.get(self.score, math.nan) > self._best_score:
             self._best_score = row[self.score]
-            write_checkpoint(self.trainer.run.best_checkpoint, self._contents())
-        if self.trainer.finished or time.monotonic() - self._saved_at >= self.every_seconds:
-            self._save_last()
+            score = {self.score: self._best_score}
+            self._unwritten_best = policy_checkpoint(trainer) | {"score": score}
+        overdue = any(ranks.gather(now - self._last_at >= self.seconds))
+        due = trainer.should_stop or overdue or crossed(self.every, before, self._steps)
+        if due or now - self._best_at >= _SECONDS_BETWEEN_BESTS:
+            self._write_best()  # first, so that a resume never passes over a best that was lost
+        if crossed(self.keep_every, before, self._steps):
+            trainer.save_checkpoint(trainer.run.numbered_checkpoint(self._steps))
+        if due:
+            trainer.save_checkpoint(trainer.run.last_checkpoint)
+            self._last_at = time.monotonic()
 
-    def _contents(self) -> dict[str, Any]:
-        algorithm = self.trainer.algorithm
-        return {
-            "env_steps": algorithm.env_steps,
-            "config": self.trainer.config,
-            "policy": algorithm.policy.to_checkpoint(),
-        }
+    def _write_best(self) -> None:
+        if self._unwritten_best is not None:
+            write_checkpoint(self.trainer.run.best_checkpoint, self._unwritten_best)
+            self._unwritten_best, self._best_at = None, time.monotonic()
 
-    def _save_last(self) -> None:
-        write_checkpoint(self.trainer.run.last_checkpoint, self._contents())
-        self._saved_at = time.monotonic()
+    def _saved_best_score(self) -> float:
+        """From the file itself, which may be newer than the checkpoint that was resumed."""
+        run = getattr(self.trainer, "run", None)
+        if run is None or not run.best_checkpoint.exists():
+            return -math.inf
+        return read_checkpoint(run.best_checkpoint).get("score", {}).get(self.score, -math.inf)

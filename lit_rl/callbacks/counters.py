@@ -24,6 +24,13 @@ class Counters(RunCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._clock = time.perf_counter()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": self._episodes, "elapsed": self._elapsed, "recent": list(self._recent)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._episodes, self._elapsed = state_dict["episodes"], state_dict["elapsed"]
+        self._recent = deque((Episode(*item) for item in state_dict["recent"]), _WINDOW)
+
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         trainer, algorithm = self.trainer, self.trainer.algorithm
         ended = [item for rank in ranks.gather(_ended_episodes(batch)) for item in rank]

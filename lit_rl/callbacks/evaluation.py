@@ -1,5 +1,6 @@
 """Evaluation during training, on envs of its own."""
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +12,10 @@ from lit_rl.callbacks.base import Row, RunCallback, crossed
 from lit_rl.cores import torch_threads
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.policy.evaluation import MAX_ENVS, check_spaces, play, summarize
+from lit_rl.random_state import seed_globals
 from lit_rl.seeding import Stream, spawn_seed
+
+_SECONDS_AFTER_SIGNAL = 10
 
 
 class Evaluation(RunCallback):
@@ -29,18 +33,29 @@ class Evaluation(RunCallback):
             count = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
             self._envs = envs = trainer.data.open_eval_envs(count)
         check_spaces(pl_module.policy, envs)
-        self._evaluated_at = pl_module.env_steps
+        self._checked_at = pl_module.env_steps
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"checked_at": self._checked_at}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._checked_at = state_dict["checked_at"]
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        algorithm = self.trainer.algorithm
-        due = crossed(self.every, self._evaluated_at, algorithm.env_steps)
-        if self._envs is None or not (due or self.trainer.finished):
+        trainer, algorithm = self.trainer, self.trainer.algorithm
+        due = crossed(self.every, self._checked_at, algorithm.env_steps)
+        if self._envs is None or not (due or trainer.finished):
+            self._checked_at = algorithm.env_steps
             return
         # An env may draw on the global generators, and training must not feel that.
         with isolate_rng(), torch_threads(algorithm.threads_for(self._envs.num_envs)):
-            mine = play(algorithm.policy, self._envs, self._seeds, self.max_steps)
-        result = summarize([episode for rank in ranks.gather(mine) for episode in rank])
-        self._evaluated_at = algorithm.env_steps
+            seed_globals(spawn_seed(trainer.seed, Stream.EVALUATION))
+            mine = play(algorithm.policy, self._envs, self._seeds, self.max_steps, self._give_up())
+        episodes = [episode for rank in ranks.gather(mine) for episode in rank]
+        if len(episodes) < self.episodes:
+            return  # it stays due, for the first batch after the resume
+        result = summarize(episodes)
+        self._checked_at = algorithm.env_steps
         row.update(
             eval_return_mean=result["return_mean"],
             eval_return_std=result["return_std"],
@@ -54,3 +69,8 @@ class Evaluation(RunCallback):
         if self._envs is not None:
             self._envs.close()
             self._envs = None
+
+    def _give_up(self) -> Callable[[], bool]:
+        """After a signal, a slow evaluation must not use up the time that saving needs."""
+        signals, last = self.trainer.signals, self.trainer.finished
+        return lambda: not last and signals.seconds_pending() > _SECONDS_AFTER_SIGNAL

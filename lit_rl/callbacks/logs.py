@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from tensordict import TensorDictBase
@@ -16,19 +16,23 @@ from lit_rl.runs.metrics_file import MetricsFile
 class Logs(RunCallback):
     def __init__(self, tensorboard: bool) -> None:
         self.tensorboard = tensorboard
+        self._file: MetricsFile | None = None
         self._events: EventFileWriter | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             return
-        self._file = MetricsFile(trainer.run.metrics_file)
+        self._file = MetricsFile(trainer.run.metrics_file, pl_module.env_steps)
         if self.tensorboard:
             self._events = EventFileWriter(str(trainer.run.dir), flush_secs=5)
+            # Tells TensorBoard to drop what a killed job logged after its last checkpoint.
+            restart = SessionLog(status=SessionLog.START)
+            self._events.add_event(Event(step=pl_module.env_steps + 1, session_log=restart))
         for logger in trainer.loggers:
             logger.log_hyperparams(trainer.config)
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if not self.trainer.is_global_zero:
+        if self._file is None:
             return
         # What a subclass or a callback passed to `self.log` joins the row.
         row.update({name: value.item() for name, value in self.trainer.callback_metrics.items()})
@@ -44,7 +48,15 @@ class Logs(RunCallback):
             logger.log_metrics(known, step)
             logger.save()
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """A resume does not repeat the rows before its checkpoint, so they must be on disk."""
+        if self._file is not None:
+            self._file.sync()
+        if self._events is not None:
+            self._events.flush()
+
     def close(self) -> None:
+        self._file = None
         if self._events is not None:
             self._events.close()
             self._events = None

@@ -1,10 +1,29 @@
-"""Ending the fit."""
+"""Ending the fit, on every rank after the same batch."""
+
+from typing import Any
 
 from tensordict import TensorDictBase
 
+from lit_rl import ranks
 from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.notices import log
 
 
 class Stop(RunCallback):
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        trainer.signals.defer()  # only now, after Lightning has installed handlers of its own
+
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        self.trainer.should_stop |= self.trainer.finished
+        trainer = self.trainer
+        asked, signals = zip(
+            *ranks.gather((trainer.should_stop, trainer.signals.received)), strict=True
+        )
+        trainer.stop_signal = next(filter(None, signals), None)
+        trainer.should_stop = trainer.finished or any(asked) or any(signals)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.stop_signal and not trainer.finished:
+            log.info(
+                f"Stopped and saved at {pl_module.env_steps:,} steps. "
+                f"To go on, run it again with run_dir {trainer.run.dir}"
+            )

@@ -17,9 +17,11 @@ from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.lightning_setup import SUPPORTED
 from lit_rl.runs.folder import Run
+from lit_rl.settings import as_data
 from lit_rl.trainer import Trainer
 
 _RUN_KEYS = list(inspect.signature(Trainer).parameters)[:-1]
+_interrupted: dict[str, Any] = {}
 
 
 def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
@@ -29,18 +31,33 @@ def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
         config: A YAML file, or a shipped config's name.
         **overrides: Config keys, such as `total_steps=50_000` or `model={"lr": 1e-3}`.
     """
-    return fit(["--config", os.fspath(config)], overrides)
+    # A notebook cell that is stopped and run again goes on, even without a `run_dir`.
+    call = repr(as_data([os.path.abspath(config), overrides]))
+    trainer, model, datamodule = _build(["--config", os.fspath(config)], overrides)
+    trainer.run_dir = trainer.run_dir or _interrupted.pop(call, None)
+    try:
+        return trainer.fit(model, datamodule)
+    except KeyboardInterrupt:
+        _interrupted[call] = trainer.run_dir
+        raise
 
 
-def fit(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> Run:
+def fit(arguments: Sequence[str]) -> None:
+    trainer, model, datamodule = _build(arguments, {})
+    trainer.fit(model, datamodule)
+
+
+def _build(
+    arguments: Sequence[str], overrides: Mapping[str, Any]
+) -> tuple[Trainer, Algorithm, EnvDataModule]:
     arguments, name = _with_configs_found(arguments)
     try:
-        cli = _FitCLI(arguments, overrides or {})
+        cli = _FitCLI(arguments, overrides)
     except ArgumentError as error:
         raise InputError(explain(error)) from None
     trainer: Any = cli.trainer
     trainer.run_name, trainer.parsed = name, cli.parsed_sections()
-    return trainer.fit(cli.model, cli.datamodule)
+    return trainer, cli.model, cli.datamodule
 
 
 def _with_configs_found(arguments: Sequence[str]) -> tuple[list[str], str]:

@@ -7,13 +7,15 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, RunError
+from lit_rl.launcher import end_with_launcher
 
 _FIT_HELP = """\
 common keys (each is also a key of the config file):
   --total_steps N        budget in env steps, summed over ranks
   --seed_everything N    the one seed
-  --run_dir DIR          default: a new runs/<config>-<time>
+  --run_dir DIR          default: a new runs/<config>-<time>; a run in DIR is resumed
+  --init_from RUN        start a new run from these weights
   --eval_every N         evaluation cadence in env steps; 0 turns it off
   --eval_episodes N      episodes in each evaluation
   --data.env ID          a Gymnasium id, or module:Id
@@ -28,6 +30,7 @@ common keys (each is also a key of the config file):
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
+    end_with_launcher()
     sys.path.append(os.getcwd())  # for the user's own envs, wrappers and classes
     try:
         if argv[:1] == ["fit"] and argv[1:] and not {"-h", "--help"} & set(argv):
@@ -36,9 +39,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             fit(argv[1:])
         else:
             _evaluate(_parser().parse_args(argv))
-    except InputError as error:
+    except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
 

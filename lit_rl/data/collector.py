@@ -1,7 +1,7 @@
 """The default collector: a tight NumPy loop that builds one TensorDict a batch."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import CannotRestore, EnvBatch, Step
 from lit_rl.errors import InputError
-from lit_rl.policy.policy import Policy
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.observations import Arrays, stack
+
+Choose = Callable[[Arrays], np.ndarray]
 
 
 class FastCollector(BaseCollector):
@@ -24,9 +25,9 @@ class FastCollector(BaseCollector):
     episode's last `info` are under `("next", "info")`, which is NaN at other steps.
     """
 
-    def __init__(self, envs: EnvBatch, policy: Policy, steps: int) -> None:
+    def __init__(self, envs: EnvBatch, actor: Callable[[Arrays], Choose], steps: int) -> None:
         super().__init__()
-        self.envs, self.policy, self.steps = envs, policy, steps
+        self.envs, self.actor, self.steps = envs, actor, steps
         self.frames_per_batch = envs.num_envs * steps
         self.total_frames = -1
         self._steps_taken = 0
@@ -48,16 +49,25 @@ class FastCollector(BaseCollector):
         """Nothing to do: the envs belong to the caller."""
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        return OrderedDict(steps_taken=self._steps_taken)
+        return OrderedDict(
+            steps_taken=self._steps_taken,
+            observation=self._observation,
+            backend=self.envs.name,
+            envs=self.envs.state(),
+        )
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
-        self._steps_taken = state_dict["steps_taken"]
+        if state_dict["backend"] != self.envs.name:
+            raise CannotRestore("the envs now run on another back end")
+        self.envs.restore(state_dict["envs"])
+        self._steps_taken, self._observation = state_dict["steps_taken"], state_dict["observation"]
 
     def _collect(self) -> TensorDict:
         seen, actions, steps = [], [], []
+        choose = self.actor(self._observation)
         for _ in range(self.steps):
             self._check_finite(self._observation)
-            action = self.policy.choose(self._observation)
+            action = choose(self._observation)
             step = self.envs.step(action)
             self._steps_taken += 1
             self._check_finite({"reward": step.reward})

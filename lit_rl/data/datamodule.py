@@ -13,12 +13,11 @@ from lit_rl.cores import torch_threads
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.stock import stock_collector
 from lit_rl.envs.backends import Backend, open_envs
-from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.batch import CannotRestore, EnvBatch
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import check_choice, check_range
 from lit_rl.functional.returns import episode_sums
 from lit_rl.notices import log
-from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.settings import as_data
 
 if TYPE_CHECKING:
@@ -39,6 +38,8 @@ class EnvDataModule(LightningDataModule):
         wrappers: Gymnasium wrappers, innermost first: class paths, or `class_path` and `init_args`.
         backend: `auto` steps natively where it can; `in_process` always steps through Gymnasium.
         collector: `fast` is ours; `torchrl` is TorchRL's stock `Collector`.
+        restore_episodes: On resuming, replay the episodes in progress. Turn it off for an env
+            that acts on the world.
     """
 
     trainer: "Trainer"
@@ -52,6 +53,7 @@ class EnvDataModule(LightningDataModule):
         wrappers: list[Any] | None = None,
         backend: Backend = "auto",
         collector: CollectorKind = "fast",
+        restore_episodes: bool = True,
     ) -> None:
         super().__init__()
         check_range("data.num_envs", num_envs, at_least=1, at_most=MAX_ENVS)
@@ -60,6 +62,7 @@ class EnvDataModule(LightningDataModule):
         self.recipe = EnvRecipe(env, env_kwargs or {}, wrappers or [])
         self.eval_env_kwargs = eval_env_kwargs or {}
         self.num_envs, self.backend, self.collector_kind = num_envs, backend, collector
+        self.restore_episodes = restore_episodes
         self.envs: EnvBatch
         self.collector: BaseCollector
 
@@ -74,6 +77,7 @@ class EnvDataModule(LightningDataModule):
                 "wrappers": self.recipe.wrappers,
                 "backend": self.backend,
                 "collector": self.collector_kind,
+                "restore_episodes": self.restore_episodes,
             }
         )
 
@@ -85,19 +89,39 @@ class EnvDataModule(LightningDataModule):
         recipe = self.recipe.overlaid(self.eval_env_kwargs)
         return open_envs(recipe, num_envs, self.backend, self.trainer.cores)
 
-    def start_collector(self) -> None:
-        """Begin new episodes with the algorithm's policy."""
+    def open_collector(self) -> None:
         algorithm = self.trainer.algorithm
         policy, steps = algorithm.policy, algorithm.rollout_steps
         if self.collector_kind == "fast":
-            self.collector = FastCollector(self.envs, policy, steps)
+            self.collector = FastCollector(self.envs, algorithm.actor, steps)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
         else:
             self.collector = stock_collector(self.recipe, self.num_envs, policy, steps)
             log.info(f"Envs: {self.num_envs} stepped by TorchRL's stock collector.")
-        position = self.trainer.global_rank, algorithm.env_steps
-        self.collector.set_seed(spawn_seed(self.trainer.seed, Stream.ENVS, *position))
+
+    def start_episodes(self, seed: int) -> None:
+        self.collector.set_seed(seed)
         self._returns, self._lengths = torch.zeros(2, self.num_envs, dtype=torch.float64)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's episodes in progress."""
+        if self.collector_kind != "fast":
+            return {}
+        totals = {"returns": self._returns, "lengths": self._lengths}
+        return {"collector": self.collector.state_dict(), **totals}
+
+    def restore(self, state: dict[str, Any]) -> str | None:
+        """Go on with the episodes of a `state_dict`, or return why that can't be done."""
+        if not state:
+            return "TorchRL's collectors don't save their envs"
+        if not self.restore_episodes:
+            return "data.restore_episodes is false"
+        try:
+            self.collector.load_state_dict(state["collector"])
+        except CannotRestore as reason:
+            return str(reason)
+        self._returns, self._lengths = state["returns"], state["lengths"]
+        return None
 
     def train_dataloader(self) -> "_Batches":
         algorithm = self.trainer.algorithm

@@ -11,6 +11,10 @@ from gymnasium import Space
 from lit_rl.spaces.observations import Arrays
 
 
+class CannotRestore(Exception):
+    """Says why the saved episodes can't go on. The envs must be reset after it."""
+
+
 class Step(NamedTuple):
     """One step of every env. Each array is [envs, ...] and belongs to the caller."""
 
@@ -25,6 +29,7 @@ class Step(NamedTuple):
 class EnvBatch(ABC):
     """Copies of one env, stepped together. An env resets within the step that ends its episode."""
 
+    name: str  # back ends of one name can restore each other's state
     num_envs: int
     observation_space: Space
     action_space: Space
@@ -36,6 +41,14 @@ class EnvBatch(ABC):
     @abstractmethod
     def step(self, samples: np.ndarray) -> Step:
         """Apply the policy's action vectors [envs, width]."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """The episodes in progress, as arrays and primitives."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go back to a `state` of this back end, or raise `CannotRestore`."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from lit_rl.envs.batch import EnvBatch, Step, numbers_in
+from lit_rl.envs.batch import CannotRestore, EnvBatch, Step, numbers_in
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, find_spec
 from lit_rl.spaces.actions import BoxAction
@@ -29,6 +29,8 @@ def native_obstacle(recipe: EnvRecipe) -> str | None:
 
 
 class MujocoEnvs(EnvBatch):
+    name = "mujoco"
+
     def __init__(self, recipe: EnvRecipe, num_envs: int, threads: int) -> None:
         made: Any = recipe.make()
         threads = min(threads, num_envs)
@@ -60,8 +62,25 @@ class MujocoEnvs(EnvBatch):
         observations = {"observation": latest}, {"observation": reached}
         return Step(*observations, reward, terminated, truncated, final_info)
 
+    def state(self) -> dict[str, Any]:
+        arrays = {name: array.copy() for name, array in self._arrays().items()}
+        return arrays | {"generators": [item.bit_generator.state for item in self._generators]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, array in self._arrays().items():
+            if state[name].shape != array.shape:
+                raise CannotRestore("this version of MuJoCo lays its state out differently")
+            array[:] = state[name]
+        self._generators = [np.random.default_rng() for _ in range(self.num_envs)]
+        for generator, saved in zip(self._generators, state["generators"], strict=True):
+            generator.bit_generator.state = saved
+
     def close(self) -> None:
         self._env.close()
+
+    def _arrays(self) -> Arrays:
+        task = self._task
+        return {"physics": task.batch.state, "position": task.position, "elapsed": self._elapsed}
 
     def _reset(self, index: int) -> np.ndarray:
         """Let Gymnasium's own env draw the starting state, and copy it into the batch."""

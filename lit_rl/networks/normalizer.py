@@ -25,15 +25,18 @@ class Normalizer(nn.Module):
     the network moves: float32 loses a feature whose mean dwarfs its spread.
     """
 
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), min_std: float = 0.0) -> None:
         super().__init__()
+        self.min_std = min_std
         self._adopt(no_moments(shape))
 
     def update(self, samples: Tensor) -> None:
-        self._adopt(merge_moments(self.moments, global_moments(samples)))
+        merged = merge_moments(self.moments, global_moments(samples))
+        if merged.variance.isfinite().all():  # one NaN would otherwise stay for ever
+            self._adopt(merged)
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples - self.moments.mean) / self.std).float().clamp_(-_CLIP, _CLIP)
+        return ((samples - self.mean) / self.std).float().clamp_(-_CLIP, _CLIP)
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.moments._asdict()
@@ -42,7 +45,7 @@ class Normalizer(nn.Module):
         self._adopt(Moments(**state))
 
     def _adopt(self, moments: Moments) -> None:
-        self.moments = moments
+        self.moments, self.mean = moments, moments.mean
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
         floor = (1e-13 * moments.mean.abs()).clamp(min=_SMALLEST_STD)
-        self.std = torch.where(moments.std > floor, moments.std, 1.0)
+        self.std = torch.where(moments.std > floor, moments.std, 1.0).clamp(min=self.min_std)

@@ -17,7 +17,7 @@ from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.settings import as_data
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.description import describe_space, rebuild_space
+from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
 from lit_rl.spaces.observations import Arrays, ObservationCodec, stack
 
 
@@ -31,6 +31,7 @@ class Policy(nn.Module):
         hidden_sizes: Sequence[int],
         network: Network,
         normalize_observations: bool,
+        min_std: float,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -42,11 +43,12 @@ class Policy(nn.Module):
             "hidden_sizes": list(hidden_sizes),
             "network": as_data(network),
             "normalize_observations": normalize_observations,
+            "min_std": min_std,
         }
         self.network = ActorCritic(self.observations, self.actions, hidden_sizes, network)
         self._normalized_keys = self.observations.keys if normalize_observations else []
         self.normalizers = nn.ModuleList(
-            Normalizer(self.observations.space.shape) for _ in self._normalized_keys
+            Normalizer(self.observations.space.shape, min_std) for _ in self._normalized_keys
         )
         self.reward_scale = Normalizer()  # of discounted sums of past rewards
         self.value_scale = Normalizer()  # of the critic's targets
@@ -60,9 +62,12 @@ class Policy(nn.Module):
     @torch.inference_mode()
     def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
         """Action vectors [envs, width] for a batch of encoded observations."""
-        inputs = self.prepare({key: torch.from_numpy(item) for key, item in observations.items()})
-        distribution = self.network.distribution(inputs)
-        return (distribution.mode() if greedy else distribution.sample()).cpu().numpy()
+        tensors = {key: torch.from_numpy(item) for key, item in observations.items()}
+        return self.sample(tensors, greedy).cpu().numpy()
+
+    def sample(self, observations: Tensors, greedy: bool = False) -> torch.Tensor:
+        distribution = self.network.distribution(self.prepare(observations))
+        return distribution.mode() if greedy else distribution.sample()
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations on the CPU as the network takes them: normalised, on its device."""
@@ -92,6 +97,35 @@ class Policy(nn.Module):
         }
         return {"description": self.description, "weights": weights}
 
+    def load_weights(self, saved: Mapping[str, Any], *, same_spaces: bool) -> None:
+        """Take a checkpoint's weights and normalisers, or name what does not fit.
+
+        Unless `same_spaces` is set, the bounds of an observation may differ.
+        """
+        for name in ("observation_space", "action_space"):
+            theirs, ours = saved["description"][name], self.description[name]
+            if not same_spaces and name == "observation_space":
+                theirs, ours = without_bounds(theirs), without_bounds(ours)
+            if theirs != ours:
+                found = rebuild_space(saved["description"][name])
+                raise InputError(
+                    f"The checkpoint's {name} is {found}, but the env's is {getattr(self, name)}"
+                )
+        for name in ("normalize_observations", "min_std", "activation"):
+            theirs, ours = (
+                (d | d["network"])[name] for d in (saved["description"], self.description)
+            )
+            if theirs != ours:
+                raise InputError(f"The checkpoint's {name} is {theirs}, but the model's is {ours}")
+        theirs, ours = _shapes(saved["weights"]), _shapes(self.state_dict())
+        for name in ours | theirs:
+            if theirs.get(name) != ours.get(name):
+                raise InputError(
+                    f"The layer {name} is {theirs.get(name, 'missing')} in the checkpoint, "
+                    f"but {ours.get(name, 'missing')} in the model"
+                )
+        self.load_state_dict(saved["weights"])
+
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
         try:
@@ -103,11 +137,16 @@ class Policy(nn.Module):
                     description["hidden_sizes"],
                     Network(**description["network"]),
                     description["normalize_observations"],
+                    description["min_std"],
                 )
             policy.load_state_dict(saved["weights"])
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
         return policy
+
+
+def _shapes(weights: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(getattr(item, "shape", [])) for name, item in weights.items()}
 
 
 def load(run_or_checkpoint: str | os.PathLike[str]) -> Policy:

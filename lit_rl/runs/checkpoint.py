@@ -2,20 +2,23 @@
 
 import io
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, RunError
 from lit_rl.runs.files import write_atomically
 
 FORMAT_VERSION = 1
+_ARRAY = "__ndarray__"
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     buffer = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, **contents}, buffer)
+    torch.save({"format_version": FORMAT_VERSION, **_pack(contents, "")}, buffer)
     write_atomically(path, buffer.getvalue())
 
 
@@ -39,4 +42,31 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         )
     if version != FORMAT_VERSION or not {"policy", "config", "env_steps"} <= contents.keys():
         raise InputError(f"{path} is not a lit_rl checkpoint")
-    return contents
+    return _unpack(contents)
+
+
+def _pack(value: Any, where: str) -> Any:
+    """Only what `weights_only=True` loads. Anything else is refused now, and not on resuming."""
+    if value is None or type(value) in (bool, int, float, str) or torch.is_tensor(value):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {_ARRAY: torch.from_numpy(value.copy())}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return {_pack(key, where): _pack(item, f"{where}/{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_pack(item, where) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    raise RunError(
+        f"Can't save the {type(value).__name__} at {where}: "
+        "a checkpoint holds only tensors, arrays, numbers, text, lists and dicts"
+    )
+
+
+def _unpack(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _ARRAY in value:
+            return value[_ARRAY].numpy()
+        return {key: _unpack(item) for key, item in value.items()}
+    return type(value)(map(_unpack, value)) if isinstance(value, list | tuple) else value

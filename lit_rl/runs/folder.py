@@ -48,6 +48,9 @@ class Run:
     def best_checkpoint(self) -> Path:
         return self.dir / "checkpoints" / "best.ckpt"
 
+    def numbered_checkpoint(self, env_steps: int) -> Path:
+        return self.dir / "checkpoints" / f"step-{env_steps:010}.ckpt"
+
     def config(self) -> dict[str, Any]:
         return yaml.safe_load(self.config_file.read_bytes())
 
@@ -61,17 +64,21 @@ def new_run(name: str) -> Run:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute()
-        folder.parent.mkdir(exist_ok=True)
         try:
-            folder.mkdir()
+            folder.mkdir(parents=True)
         except FileExistsError:
             continue
+        except OSError as error:
+            raise InputError(f"Can't create {folder}: {error.strerror}. Give a run_dir.") from None
         break
     return Run(folder)
 
 
-def record_setup(run: Run, config: dict[str, Any]) -> None:
-    """Write the resolved config and the package versions."""
+def record_setup(run: Run, config: dict[str, Any], superseded_at: int | None) -> None:
+    """Write the resolved config and the package versions, and keep a config that they supersede."""
+    earlier = run.dir / f"config-until-{superseded_at}.yaml"
+    if superseded_at is not None and run.config_file.exists() and not earlier.exists():
+        write_atomically(earlier, run.config_file.read_bytes())
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     write_atomically(run.config_file, text.encode())
     lines = [f"# Python {platform.python_version()} on {platform.platform()}"]

@@ -2,10 +2,11 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lit_rl.runs.files import write_atomically
+from lit_rl.runs.files import write_atomically, writing
 
 
 def read_metrics(path: Path) -> list[dict[str, float]]:
@@ -15,16 +16,25 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
 
 
 class MetricsFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, env_steps: int) -> None:
+        """Go on from `env_steps`. Later rows, left by a killed job, are about to be run again."""
         self.path = path
-        self._columns: list[str] = []
+        self._columns, rows = _read(path)
+        if self._columns:
+            self._rewrite(row for row in rows if int(row["env_steps"]) <= env_steps)
 
     def append(self, row: Mapping[str, float | str]) -> None:
         if new := [name for name in row if name not in self._columns]:
             self._columns += new
             self._rewrite(_read(self.path)[1])
-        with self.path.open("a", newline="", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
+
+    def sync(self) -> None:
+        """Make the rows so far survive a power cut."""
+        if self._columns:
+            with writing(self.path), self.path.open("a") as file:
+                os.fsync(file.fileno())
 
     def _rewrite(self, rows: Iterable[Mapping[str, str]]) -> None:
         text = io.StringIO()

@@ -50,6 +50,7 @@ class ActionCodec:
             self.part = DiscreteAction(space)
         else:
             raise InputError(f"The action space must be a Box or a Discrete, not {space}")
+        self.width = self.part.width
 
     def decode(self, samples: np.ndarray) -> Any:
         """A sequence with the action for each row of `samples` [envs, width]."""

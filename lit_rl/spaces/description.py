@@ -27,6 +27,16 @@ def rebuild_space(description: dict[str, Any]) -> Space:
     raise InputError(f"{description} does not describe a space")
 
 
+def without_bounds(description: Any) -> Any:
+    """What a network's shape depends on."""
+    if isinstance(description, list):
+        return [without_bounds(item) for item in description]
+    if not isinstance(description, dict):
+        return description
+    ignored = ("low", "high", "dtype")
+    return {key: without_bounds(item) for key, item in description.items() if key not in ignored}
+
+
 def _compact(bound: np.ndarray) -> Any:
     """One number if all are alike, as an image's bounds are."""
     return bound.flat[0].item() if len(np.unique(bound)) == 1 else bound.tolist()

@@ -28,7 +28,7 @@ def test_the_compiled_update_equals_the_eager_one(env, hooked):
     callbacks = [Gradients()] if hooked else []
     eager, _ = fit(env, 640, model=EVERY_TERM)
     compiled, ppo = fit(env, 640, model=EVERY_TERM | {"compile": "auto"}, callbacks=callbacks)
-    assert ppo.update.obstacle is None
+    assert ppo.compiler.obstacle is None
     assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
     for ours, expected in zip(curve(compiled), curve(eager), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)

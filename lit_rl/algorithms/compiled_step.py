@@ -1,34 +1,16 @@
-"""A whole minibatch step as one compiled graph.
+"""A whole minibatch step as one compiled graph."""
 
-`torch.compile` on a loss alone gains nothing with small networks, where the time goes on
-dispatch around it. Here `make_fx` traces the loss together with its gradient and the optimiser,
-and Inductor compiles that graph directly, which also spares the guards of `torch.compile`.
-"""
-
-import os
-import shutil
-import sys
-import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from lit_rl.algorithms.compiler import Method, compile_graph
 from lit_rl.networks.actor_critic import Tensors
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
-
-
-def compiler_obstacle(device: torch.device) -> str | None:
-    if device.type not in ("cpu", "cuda"):
-        return f"the device is {device.type}"
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    compiler = os.environ.get("CXX", usual)
-    return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"
 
 
 def spread_non_finite(loss: Tensor) -> Tensor:
@@ -39,17 +21,6 @@ def spread_non_finite(loss: Tensor) -> Tensor:
     return loss * torch.where(loss.detach().isfinite(), 1.0, torch.nan)
 
 
-class _Loss(nn.Module):
-    """Gives `functional_call` a module whose forward pass is the loss."""
-
-    def __init__(self, algorithm: "Algorithm") -> None:
-        super().__init__()
-        self.algorithm = algorithm
-
-    def forward(self, minibatch: Any) -> Tensors:
-        return self.algorithm.loss(minibatch)
-
-
 class CompiledStep:
     """Works in place on the algorithm's own weights and Adam's own state."""
 
@@ -57,16 +28,19 @@ class CompiledStep:
         self, algorithm: "Algorithm", samples: Any, indices: Tensor, includes_optimizer: bool
     ) -> None:
         self.includes_optimizer = includes_optimizer
-        self._loss = _Loss(algorithm)
+        self._loss = Method(algorithm, "loss")
         self._weights = {n: p for n, p in self._loss.named_parameters() if p.requires_grad}
         self._max_grad_norm = algorithm.optimizer.max_grad_norm
         self._adam = algorithm.trainer.optimizers[0]
         self._layout = tree_flatten(samples)[1]
         self._names: list[str] = []  # of the logged terms, learnt while tracing
+        indices = indices.clone()
         if includes_optimizer:
-            self._graph = _compile(self._trace_step, self._step_inputs(samples), indices)
+            self._graph = compile_graph(self._trace_step, [*self._step_inputs(samples), indices])
         else:
-            self._graph = _compile(self._trace_gradient, self._gradient_inputs(samples), indices)
+            self._graph = compile_graph(
+                self._trace_gradient, [*self._gradient_inputs(samples), indices]
+            )
 
     def steps(self, samples: Any, minibatches: Tensor) -> Tensors:
         inputs = tree_leaves(self._step_inputs(samples))
@@ -137,24 +111,3 @@ class CompiledStep:
                 old.copy_(torch.where(finite, new, old))
             step.add_(finite)
         return [torch.cat([logged, norm[None]])]
-
-
-def _compile(
-    function: Callable[..., list[Tensor]], inputs: list[Any], indices: Tensor
-) -> Callable[..., list[Tensor]]:
-    """Compile `function(*inputs, indices)` into a function of the flattened inputs."""
-    from torch._inductor import compile as inductor_compile
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    leaves, layout = tree_flatten([*inputs, indices.clone()])
-    options = {
-        "cpp_wrapper": indices.device.type == "cpu",
-        "cpp.threads": torch.get_num_threads(),
-        "compile_threads": 1,  # a pool of workers would each import torch
-    }
-    with isolate_rng(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        trace = make_fx(lambda *flat: function(*tree_unflatten(flat, layout)), tracing_mode="fake")
-        graph = trace(*leaves)
-        with torch.no_grad():
-            return inductor_compile(graph, leaves, options)

@@ -1,0 +1,57 @@
+"""This process's place in a job of several ranks, as its launcher set it up."""
+
+import atexit
+import os
+import subprocess
+import threading
+import time
+from functools import cache
+from typing import Any
+
+# Read on import: Lightning sets these variables in the first rank too, when it starts the others.
+UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
+_STARTED_BY_LIGHTNING = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ
+_PARENT = os.getppid()
+
+
+def is_first_rank() -> bool:
+    """Known before the ranks have met."""
+    for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"):
+        if name in os.environ:
+            return os.environ[name] == "0"
+    return True
+
+
+@cache
+def end_with_launcher() -> None:
+    """Exit if the process that started this rank dies, even while waiting for other ranks."""
+
+    def watch() -> None:
+        while os.getppid() == _PARENT:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if UNDER_TORCHRUN or _STARTED_BY_LIGHTNING:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def reap_ranks(launcher: Any, *, now: bool) -> None:
+    """See to it that the ranks which Lightning started from this one end no later than it does."""
+    children: list[subprocess.Popen] = getattr(launcher, "procs", [])
+    children = [child for child in children if isinstance(child, subprocess.Popen)]
+    if children and now:
+        # Lightning's observer would answer a child's exit status by killing us with SIGKILL.
+        launcher.procs.clear()
+        _wait_or_kill(children)
+    elif children:  # they are running the same script, and may go on to another fit
+        atexit.register(_wait_or_kill, children)
+
+
+def _wait_or_kill(children: list[subprocess.Popen], seconds: float = 10) -> None:
+    deadline = time.monotonic() + seconds
+    for child in children:
+        try:
+            child.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()

@@ -1,0 +1,59 @@
+"""What may change when a run is resumed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lit_rl.errors import InputError
+from lit_rl.runs.folder import Run
+
+# These make it another run, or give the saved weights another meaning.
+_FIXED = (
+    "seed_everything",
+    "init_from",
+    "data.env",
+    "model.class_path",
+    "model.hidden_sizes",
+    "model.network",
+    "model.normalize",
+)
+
+Changes = dict[str, tuple[Any, Any]]
+
+
+def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Changes:
+    """The old and the new value of each key that differs. Where the job runs is left out."""
+    old, new = _flatten(saved), _flatten(given)
+    return {
+        key: (old[key], new[key])
+        for key in new
+        if key in old and old[key] != new[key] and not within(key, "run_dir", "threads", "trainer")
+    }
+
+
+def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
+    """Refuse any change that could not take effect."""
+    for key, (old, new) in changes.items():
+        if within(key, *_FIXED):
+            raise InputError(
+                f"{run.dir} holds a run with {key} {old}, which can't change to {new}. "
+                "Give a new run_dir, with init_from to keep the weights."
+            )
+        if finished and within(key, "model", "data"):
+            raise InputError(
+                f"{run.dir} is finished, so the new {key} would do nothing. "
+                "Raise total_steps, or give a new run_dir."
+            )
+
+
+def within(key: str, *groups: str) -> bool:
+    return any(key == group or key.startswith(f"{group}.") for group in groups)
+
+
+def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and not key.endswith(("kwargs", "encoders")):
+            flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
