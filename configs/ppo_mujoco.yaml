@@ -18,7 +18,7 @@ model:
     advantages: {gae_lambda: 0.95, recompute: true, normalize: false}
     normalize:
       observations: true
-      min_std: 0.3 # Tianshou: none, which magnifies Ant's rare contact forces tenfold
+      clip: 3.0 # Tianshou: 10, at which Ant's rare contact forces drown its other features
       value_targets: true
     optimizer:
       max_grad_norm: 0.5

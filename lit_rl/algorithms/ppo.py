@@ -86,7 +86,7 @@ class PPO(Algorithm):
         self.network = as_group(Network, network)
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        scaling = self.normalize.observations, self.normalize.min_std
+        scaling = self.normalize.observations, self.normalize.clip
         return Policy(observation_space, action_space, self.hidden_sizes, self.network, *scaling)
 
     def loss(self, minibatch: Samples) -> Tensors:

@@ -52,18 +52,18 @@ class Normalize:
 
     Args:
         observations: Shift and scale each feature.
-        min_std: Divide no feature by less than this, so that rare events are not magnified.
+        clip: Then limit it to this many standard deviations. Lower it for rare, spiky features.
         rewards: Divide rewards by the spread of each env's discounted sum of rewards.
         value_targets: Divide the critic's targets by their spread.
     """
 
     observations: bool = True
-    min_std: float = 0.0
+    clip: float = 10.0
     rewards: bool = False
     value_targets: bool = True
 
     def __post_init__(self) -> None:
-        check_range("model.normalize.min_std", self.min_std, at_least=0)
+        check_range("model.normalize.clip", self.clip, above=0)
 
 
 @dataclass(frozen=True)

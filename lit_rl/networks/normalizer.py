@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from lit_rl import ranks
 from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
 
-_CLIP = 10.0
 _SMALLEST_STD = 1e-8
 
 
@@ -25,9 +24,9 @@ class Normalizer(nn.Module):
     the network moves: float32 loses a feature whose mean dwarfs its spread.
     """
 
-    def __init__(self, shape: tuple[int, ...] = (), min_std: float = 0.0) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), clip: float = 10.0) -> None:
         super().__init__()
-        self.min_std = min_std
+        self.clip = clip
         self._adopt(no_moments(shape))
 
     def update(self, samples: Tensor) -> None:
@@ -36,7 +35,7 @@ class Normalizer(nn.Module):
             self._adopt(merged)
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples - self.mean) / self.std).float().clamp_(-_CLIP, _CLIP)
+        return ((samples - self.mean) / self.std).float().clamp_(-self.clip, self.clip)
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.moments._asdict()
@@ -48,4 +47,4 @@ class Normalizer(nn.Module):
         self.moments, self.mean = moments, moments.mean
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
         floor = (1e-13 * moments.mean.abs()).clamp(min=_SMALLEST_STD)
-        self.std = torch.where(moments.std > floor, moments.std, 1.0).clamp(min=self.min_std)
+        self.std = torch.where(moments.std > floor, moments.std, 1.0)

@@ -31,7 +31,7 @@ class Policy(nn.Module):
         hidden_sizes: Sequence[int],
         network: Network,
         normalize_observations: bool,
-        min_std: float,
+        observation_clip: float,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -43,12 +43,12 @@ class Policy(nn.Module):
             "hidden_sizes": list(hidden_sizes),
             "network": as_data(network),
             "normalize_observations": normalize_observations,
-            "min_std": min_std,
+            "observation_clip": observation_clip,
         }
         self.network = ActorCritic(self.observations, self.actions, hidden_sizes, network)
         self._normalized_keys = self.observations.keys if normalize_observations else []
         self.normalizers = nn.ModuleList(
-            Normalizer(self.observations.space.shape, min_std) for _ in self._normalized_keys
+            Normalizer(self.observations.space.shape, observation_clip) for _ in self._normalized_keys
         )
         self.reward_scale = Normalizer()  # of discounted sums of past rewards
         self.value_scale = Normalizer()  # of the critic's targets
@@ -111,7 +111,7 @@ class Policy(nn.Module):
                 raise InputError(
                     f"The checkpoint's {name} is {found}, but the env's is {getattr(self, name)}"
                 )
-        for name in ("normalize_observations", "min_std", "activation"):
+        for name in ("normalize_observations", "observation_clip", "activation"):
             theirs, ours = (
                 (d | d["network"])[name] for d in (saved["description"], self.description)
             )
@@ -137,7 +137,7 @@ class Policy(nn.Module):
                     description["hidden_sizes"],
                     Network(**description["network"]),
                     description["normalize_observations"],
-                    description["min_std"],
+                    description["observation_clip"],
                 )
             policy.load_state_dict(saved["weights"])
         except (KeyError, TypeError, RuntimeError) as error:
