@@ -18,10 +18,10 @@ def test_any_split_gives_the_true_mean_and_spread(seed):
     assert normalized.std(0, correction=0).tolist() == pytest.approx([1, 1, 0, 1], abs=1e-3)
 
 
-def test_min_std_limits_the_magnification():
-    normalizer = Normalizer((2,), min_std=0.5)
+def test_outliers_are_clipped():
+    normalizer = Normalizer((2,), clip=3)
     normalizer.update(torch.tensor([[0.1, 2], [-0.1, -2]]))
-    assert normalizer(torch.ones(1, 2)).tolist() == [[2, 0.5]]
+    assert normalizer(torch.ones(1, 2)).tolist() == [[3, 0.5]]
 
 
 def test_statistics_keep_their_precision_when_the_network_is_cast():

@@ -1,0 +1,165 @@
+"""Real training processes, and callbacks that do things to them from the inside."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+import yaml
+from lightning import Callback
+
+from tests.helpers import ENVIRONMENT, TRAIN
+
+
+def write_config(name="job", *, env="CartPole-v1", model=None, data=None, trainer=None, **keys):
+    """A small job that uses every piece of state. Its run folder is `name`."""
+    settings = {
+        "rollout_steps": 16,
+        "minibatch_size": 32,
+        "epochs": 2,
+        "hidden_sizes": [16],
+        "compile": False,
+        "normalize": {"rewards": True},
+        "optimizer": {"warmup_steps": 200, "final_lr_factor": 0.1},
+    }
+    config = {
+        "run_dir": name,
+        "total_steps": 1536,
+        "eval_every": 300,
+        "eval_episodes": 3,
+        "eval_max_steps": 50,
+        "checkpoint_every": 256,
+        "threads": 1,
+        "model": {"class_path": "lit_rl.PPO", "init_args": settings | (model or {})},
+        "data": {"env": env, "num_envs": 4} | (data or {}),
+        "trainer": {"accelerator": "cpu"} | (trainer or {}),
+    }
+    Path(f"{name}.yaml").write_text(yaml.safe_dump(config | keys))
+    return f"{name}.yaml"
+
+
+def with_callback(kind, **arguments):
+    entry = {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": arguments}
+    return f"--trainer.callbacks+={yaml.safe_dump(entry, default_flow_style=True, width=999)}"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*options):
+    return [sys.executable, "-m", "torch.distributed.run", *map(str, options), TRAIN[1]]
+
+
+class Job:
+    def __init__(self, process, log):
+        self.process, self._log, self._seen = process, log, {}
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, condition, seconds=200):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.output
+            self.descendants()
+            time.sleep(0.05)
+
+    def wait_for_rows(self, run, rows=2):
+        self.wait_for(lambda: len(run.metrics()) >= rows or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+
+    def descendants(self):
+        """Every process that this job has been seen to start."""
+        with suppress(psutil.NoSuchProcess):
+            if self.process.returncode is None:
+                found = psutil.Process(self.process.pid).children(recursive=True)
+                self._seen |= {child.pid: child for child in found}
+        return list(self._seen.values())
+
+    def survivors(self):
+        alive = []
+        for child in self.descendants():
+            with suppress(psutil.NoSuchProcess):
+                if child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(child)
+        return alive
+
+    def finish(self, seconds=200):
+        """The exit status, once the job and all that it started have gone."""
+        self.wait_for(lambda: self.process.poll() is not None and not self.survivors(), seconds)
+        return self.process.returncode
+
+
+@contextmanager
+def job(config, *arguments, launcher=TRAIN, cwd=".", **popen):
+    log = Path(f"{time.monotonic_ns()}.log")
+    environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments],
+            env=environment,
+            cwd=cwd,
+            stdout=file,
+            stderr=file,
+            process_group=0,
+            **popen,
+        )
+    running = Job(process, log)
+    try:
+        yield running
+    finally:
+        for leftover in [*running.survivors(), process]:
+            with suppress(psutil.NoSuchProcess):
+                leftover.kill()
+        process.wait()
+
+
+def run_job(config, *arguments, status=0, **options):
+    with job(config, *arguments, **options) as running:
+        assert running.finish() == status, running.output
+        return running.output
+
+
+class SendSignal(Callback):
+    """Signals one rank's own process, after the update that reaches `at` env steps."""
+
+    def __init__(self, name: str, at: int, rank: int = 0):
+        self.name, self.at, self.rank = name, at, rank
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        if pl_module.env_steps == self.at and trainer.global_rank == self.rank:
+            os.kill(os.getpid(), getattr(signal, self.name))
+
+
+class DumpRank(Callback):
+    """Leaves each rank's batches and final policy in `rank-N.pt`."""
+
+    def __init__(self):
+        self.batches = []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.batches.append(batch.to_dict())
+
+    def on_train_end(self, trainer, pl_module):
+        found = {
+            "weights": pl_module.policy.state_dict(),
+            "batches": self.batches,
+            "path": (trainer.datamodule.envs.name, pl_module.compiler.obstacle),
+            "cores": trainer.cores,
+        }
+        torch.save(found, f"rank-{trainer.global_rank}.pt")
+
+
+def dumps(*folders):
+    folders = folders or (".", ".")
+    return [torch.load(Path(folder, f"rank-{rank}.pt")) for rank, folder in enumerate(folders)]

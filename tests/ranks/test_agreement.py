@@ -1,0 +1,138 @@
+"""Ranks with their own envs must end with one policy."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+from tensordict import TensorDict
+
+import lit_rl
+from lit_rl.cores import own_cores
+from lit_rl.devices import within_gpus
+from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.jobs import (
+    DumpRank,
+    dumps,
+    free_port,
+    job,
+    run_job,
+    torchrun,
+    with_callback,
+    write_config,
+)
+
+TWO = {"devices": 2}
+
+
+class Replay(Callback):
+    """Puts the ranks' batches, joined, in place of the collected ones."""
+
+    def __init__(self, by_rank):
+        self.batches = zip(*(rank["batches"] for rank in by_rank), strict=True)
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        batch.update(torch.cat([TensorDict(part, [4, 16]) for part in next(self.batches)]))
+
+
+def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch():
+    model = {"minibatch_size": 128, "epochs": 4, "lr": 3e-3, "advantages": {"recompute": True}}
+    keys = {"env": "tests.envs:Dice-v0", "total_steps": 512, "eval_every": 0}
+    config = write_config(model=model | {"compile": True}, trainer=TWO, threads=None, **keys)
+    run_job(config, with_callback(DumpRank))
+    first, second = by_rank = dumps()
+    assert first["path"][1] is None  # compiled
+    assert first["cores"] == max(1, own_cores() // 2)
+    assert not torch.equal(*(rank["batches"][0]["observation"] for rank in by_rank))
+    assert not torch.allclose(*(rank["batches"][0]["action"] for rank in by_rank), atol=0.5)
+    assert_same_weights(first["weights"], second["weights"])
+
+    config = write_config("joined", model=model, data={"num_envs": 8}, **keys)
+    joined = lit_rl.train(config, trainer={"callbacks": [Replay(by_rank)]})
+    assert_same_weights(weights(joined), first["weights"], tolerance=1e-5)
+    for ours, expected in zip(curve(lit_rl.Run("job")), curve(joined), strict=True):
+        for column in expected.keys() - {"world_size", "grad_norm"}:
+            assert ours[column] == pytest.approx(expected[column], rel=1e-3, abs=1e-5), column
+
+
+class Lopsided(lit_rl.PPO):
+    """Only the second rank sees a NaN, in its second batch, and a large KL, in its third."""
+
+    def loss(self, minibatch):
+        terms = super().loss(minibatch)
+        if self.global_rank == 1 and self.env_steps == 256:
+            terms["loss"] = terms["loss"] * torch.nan
+        if self.global_rank == 1 and self.env_steps == 384:
+            terms["approx_kl"] = terms["approx_kl"] + 1
+        return terms
+
+
+def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
+    model = "--model=tests.ranks.test_agreement.Lopsided"
+    config = write_config(env="tests.envs:ByRank-v0", model={"target_kl": 0.1}, trainer=TWO)
+    run, seen = lit_rl.Run("job"), []
+    for steps in (384, 512):  # the second is a resume
+        run_job(config, model, f"--total_steps={steps}", with_callback(DumpRank))
+        first, second = dumps()
+        assert_same_weights(first["weights"], second["weights"])
+        seen += [batch["observation"].flatten() for batch in first["batches"] + second["batches"]]
+    rows = run.metrics()
+    assert [row["skipped_updates"] for row in rows] == [0, 4, 4, 4]
+    assert [row["epochs"] for row in rows] == [2, 2, 1, 2]
+    assert (rows[-1]["episodes"], rows[-1]["return_mean"]) == (64, 4)  # all from the second rank
+    assert rows[-1]["eval_return_mean"] == pytest.approx((50 + 4 + 50) / 3)
+    samples, mean, variance = lit_rl.load(run.last_checkpoint).normalizers[0].moments
+    seen = torch.cat(seen).double()
+    assert samples == 512
+    torch.testing.assert_close((mean[0], variance[0]), (seen.mean(), seen.var(correction=0)))
+
+    output = run_job(config, model, "--total_steps=576", "--trainer.devices=1")
+    assert "not exact: episodes restart, because the number of ranks changed" in output
+    assert [row["world_size"] for row in run.metrics()] == [2, 2, 2, 2, 1]
+
+
+def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():
+    model = {"rollout_steps": 32, "minibatch_size": 128, "epochs": 8, "lr": 2e-3, "optimizer": {}}
+    model["hidden_sizes"] = [64, 64]
+    keys = {"env": "InvertedPendulum-v5", "eval_every": 0, "checkpoint_every": 0}
+    config = write_config(model=model, data={"num_envs": 8}, **keys)
+    for node in "01":
+        os.mkdir(node)
+    for steps in (2048, 20480):
+        options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        arguments = config, f"--total_steps={steps}", with_callback(DumpRank)
+        with (
+            job(*arguments, launcher=torchrun(*options, "--node-rank=0"), cwd="0") as first,
+            job(*arguments, launcher=torchrun(*options, "--node-rank=1"), cwd="1") as second,
+        ):
+            assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
+    assert "Resuming" in first.output
+    assert "not exact" not in first.output
+    assert os.listdir("1") == ["rank-1.pt"]
+    one, other = dumps("0", "1")
+    assert one["path"][0] == other["path"][0] == "mujoco"
+    assert_same_weights(one["weights"], other["weights"])
+    assert lit_rl.evaluate(Path("0/job/checkpoints/last.ckpt"))["return_mean"] > 100
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_gpus_that_do_not_exist_warns_and_trains(notices):
+    run, _ = fit(accelerator="cuda", devices=4)
+    assert "Asked for 4 GPUs, but this machine has 0" in notices.text
+    assert run.metrics()[-1]["world_size"] == 1
+
+
+@pytest.mark.parametrize(
+    ("devices", "ranks_fixed", "expected"),
+    [
+        (2, False, {}),
+        ("auto", False, {}),
+        (4, False, {"devices": 2}),
+        ("4", False, {"devices": 2}),
+        ("1,3", False, {"devices": [1]}),
+        (4, True, {"accelerator": "cpu", "devices": 4}),
+    ],
+)
+def test_a_request_is_cut_down_to_two_gpus(devices, ranks_fixed, expected):
+    assert within_gpus("cuda", devices, 2, ranks_fixed) == expected

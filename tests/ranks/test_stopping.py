@@ -1,0 +1,70 @@
+"""However a job of several ranks ends, it ends soon and leaves no process behind."""
+
+import os
+import signal
+import time
+
+import pytest
+
+import lit_rl
+from lit_rl.runs.checkpoint import read_checkpoint
+from tests.helpers import TRAIN
+from tests.jobs import free_port, job, run_job, torchrun, write_config
+
+ENDLESS = {"total_steps": 10**9, "checkpoint_every": 0, "trainer": {"devices": 2}}
+
+
+def to_the_group(running):
+    os.killpg(running.process.pid, signal.SIGINT)
+
+
+def to_each_in_turn(running):
+    (second,) = running.survivors()
+    second.send_signal(signal.SIGUSR1)
+    time.sleep(0.01)
+    running.process.send_signal(signal.SIGTERM)
+
+
+def to_torchrun(running):
+    running.process.send_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("send", "status"), [(to_the_group, 130), (to_each_in_turn, 143), (to_torchrun, None)]
+)
+def test_a_signal_saves_and_stops_every_rank(send, status):
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    launcher, run = torchrun(*options) if send is to_torchrun else TRAIN, lit_rl.Run("job")
+    with job(write_config(**ENDLESS), launcher=launcher) as running:
+        running.wait_for_rows(run)
+        send(running)
+        found = running.finish(30)
+    assert status is None or found == status, running.output  # torchrun's status is its own
+    saved = read_checkpoint(run.last_checkpoint)
+    assert saved["env_steps"] == run.metrics()[-1]["env_steps"] > 0
+    assert len(saved["training"]["ranks"]) == 2
+
+
+def test_a_rank_that_dies_ends_the_job():
+    run = lit_rl.Run("job")
+    with job(write_config(**ENDLESS)) as running:
+        running.wait_for_rows(run)
+        (second,) = running.survivors()
+        second.kill()
+        assert running.finish(30) != 0
+    assert read_checkpoint(run.last_checkpoint)["env_steps"] == 0
+
+
+def test_a_first_rank_that_dies_before_the_ranks_meet_leaves_no_orphan():
+    with job(write_config(**ENDLESS)) as running:
+        running.wait_for(running.survivors)
+        time.sleep(1)
+        running.process.kill()
+        assert running.finish(30) == -signal.SIGKILL
+
+
+def test_an_error_that_only_the_first_rank_can_see_ends_all_with_status_2():
+    output = run_job(write_config(**ENDLESS), "--init_from=nowhere", status=2)
+    assert "There is no run or checkpoint at nowhere" in output
+    assert "Traceback" not in output
+    assert not os.path.exists("job")

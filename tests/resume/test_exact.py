@@ -1,0 +1,109 @@
+"""A broken run must end as an unbroken one does, bit for bit."""
+
+import signal
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lit_rl
+from lit_rl.runs.checkpoint import read_checkpoint
+from tests.helpers import assert_same_weights, curve, weights
+from tests.jobs import SendSignal, run_job, with_callback, write_config
+
+
+def assert_same_run(run, reference):
+    assert curve(run) == curve(reference)
+    assert_same_weights(weights(run), weights(reference))
+    assert_same_weights(lit_rl.load(run).state_dict(), lit_rl.load(reference).state_dict())
+    events = EventAccumulator(str(run.dir)).Reload().Scalars("loss")
+    assert [event.step for event in events] == [row["env_steps"] for row in run.metrics()]
+
+
+def interrupted(config, at):
+    with pytest.raises(KeyboardInterrupt):
+        lit_rl.train(config, trainer={"callbacks": [SendSignal("SIGINT", at)]})
+
+
+@pytest.mark.parametrize(
+    ("env", "compiled", "ranks"),
+    [("Hopper-v5", True, 1), ("CartPole-v1", False, 1), ("Hopper-v5", True, 2)],
+)
+def test_sigterm_then_kill_9(env, compiled, ranks):
+    settings = {"env": env, "model": {"compile": compiled}, "trainer": {"devices": ranks}}
+    train = lit_rl.train if ranks == 1 else run_job
+    train(write_config("unbroken", **settings))
+    config, run = write_config(**settings), lit_rl.Run("job")
+    last_rank = ranks - 1
+    run_job(config, with_callback(SendSignal, name="SIGTERM", at=384, rank=last_rank), status=143)
+    assert read_checkpoint(run.last_checkpoint)["env_steps"] == 384
+    killed = with_callback(SendSignal, name="SIGKILL", at=1024)
+    assert "not exact" not in run_job(config, killed, status=-signal.SIGKILL)
+    assert read_checkpoint(run.last_checkpoint)["env_steps"] == 768 < run.metrics()[-1]["env_steps"]
+    train(config)
+    assert_same_run(run, lit_rl.Run("unbroken"))
+    elapsed = [row["elapsed_s"] for row in run.metrics()]
+    assert elapsed == sorted(elapsed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "Ant-v5"},
+        {"env": "Ant-v5", "data": {"backend": "in_process"}},
+        {"env": "Pendulum-v1", "eval_every": 0},
+        {"env": "Pendulum-v1", "trainer": {"precision": "bf16-mixed"}},
+    ],
+    ids=str,
+)
+def test_resumed_twice(settings, notices):
+    reference = lit_rl.train(write_config("unbroken", **settings))
+    config = write_config(**settings)
+    interrupted(config, 128)
+    interrupted(config, 1088)
+    assert_same_run(lit_rl.train(config), reference)
+    assert "not exact" not in notices.text
+
+
+def test_three_ranks_round_alike_after_a_resume():
+    settings = {"trainer": {"devices": 3}, "model": {"optimizer": {}}, "eval_every": 0}
+    run_job(write_config(**settings), "--total_steps=768", "--keep_every=384")
+    run = lit_rl.Run("job")
+    expected = weights(run)
+    run.numbered_checkpoint(384).replace(run.last_checkpoint)
+    run_job("job.yaml", "--total_steps=768")
+    assert_same_weights(weights(run), expected)
+
+
+def test_a_run_that_began_without_a_compiler_stays_eager(monkeypatch, notices):
+    reference = lit_rl.train(write_config("unbroken"))
+    config = write_config(model={"compile": "auto"})
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        interrupted(config, 128)
+    assert_same_run(lit_rl.train(config), reference)
+    assert "this run began so" in notices.text
+
+
+def test_a_notebook_cell_that_is_stopped_and_run_again_goes_on():
+    reference = lit_rl.train(write_config("unbroken"))
+    config, handler = write_config(run_dir=None), signal.getsignal(signal.SIGINT)
+    interrupted(config, 128)
+    assert signal.getsignal(signal.SIGINT) is handler
+    run = lit_rl.train(config, trainer={"callbacks": [SendSignal("SIGINT", 128)]})
+    assert list(run.dir.parent.iterdir()) == [run.dir]
+    assert_same_run(run, reference)
+
+
+@pytest.mark.parametrize("same_trainer", [True, False])
+def test_a_stopped_model_stays_usable_and_trains_on(same_trainer):
+    def new_trainer():
+        return lit_rl.Trainer(512, eval_every=0, callbacks=[SendSignal("SIGINT", 256)])
+
+    ppo, trainer = lit_rl.PPO(rollout_steps=32, epochs=1, compile=False), new_trainer()
+    data = lit_rl.EnvDataModule("CartPole-v1", num_envs=4)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(ppo, data)
+    assert ppo.policy.act([0, 0, 0, 0]) in (0, 1)
+    run = (trainer if same_trainer else new_trainer()).fit(ppo, data)
+    steps = [row["env_steps"] for row in run.metrics()]
+    assert steps == ([128, 256, 384, 512] if same_trainer else [384, 512])

@@ -1,0 +1,124 @@
+"""Nothing that happens to a job may cost the run."""
+
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+
+import lit_rl
+from lit_rl.errors import RunError
+from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
+from tests.helpers import ROOT, fit, snapshot
+from tests.jobs import job, run_job, with_callback, write_config
+
+
+def saved_steps(run):
+    return read_checkpoint(run.last_checkpoint)["env_steps"]
+
+
+@pytest.mark.parametrize(
+    ("cadence", "expected"),
+    [
+        ({"checkpoint_every": 300}, [0, 0, 0, 384, 384, 640]),
+        ({"checkpoint_every": 0, "checkpoint_seconds": 0}, [0, 128, 256, 384, 512, 640]),
+    ],
+)
+def test_there_is_a_checkpoint_from_the_start_and_then_on_cadence(cadence, expected):
+    class Look(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            found.append(saved_steps(trainer.run))
+
+    found = []
+    run, _ = fit(steps=768, keep_every=500, callbacks=[Look()], **cadence)
+    assert found == expected
+    assert saved_steps(run) == 768
+    (numbered,) = run.dir.glob("checkpoints/step-*")
+    assert torch.load(numbered, weights_only=True)["env_steps"] == 512
+
+
+class FillDisk(Callback):
+    """From step 384, no file may pass 10 kB. With `fatal`, trying to kills the process."""
+
+    def __init__(self, fatal: bool):
+        self.fatal = fatal
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        if pl_module.env_steps == 384:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL if self.fatal else signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+
+
+@pytest.mark.parametrize(("fatal", "status"), [(False, 1), (True, -signal.SIGXFSZ)])
+def test_a_full_disk_or_a_kill_in_mid_save_leaves_the_previous_checkpoint(fatal, status):
+    config = write_config(env="Pendulum-v1", eval_every=0, trainer={"logger": False})
+    fault = with_callback(FillDisk, fatal=fatal).replace(__name__, "tests.resume.test_safety")
+    output, run = run_job(config, fault, status=status), lit_rl.Run("job")
+    assert fatal or ("Can't write" in output and "Traceback" not in output)
+    assert (run.dir / "checkpoints/.last.ckpt.partial").exists() == fatal
+    assert saved_steps(run) == 256
+    with run.metrics_file.open("a") as file:
+        file.write("57")  # a row that was cut off
+    assert [row["env_steps"] for row in lit_rl.train(config).metrics()] == [*range(64, 1537, 64)]
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
+@pytest.mark.parametrize("fault", ["corrupt", "Upgrade lit_rl"])
+def test_an_unreadable_checkpoint_is_reported_and_nothing_is_overwritten(name, fault):
+    run, _ = fit(run_dir="run")
+    path = run.dir / "checkpoints" / name
+    if fault == "corrupt":
+        path.write_bytes(path.read_bytes()[:-100])
+    else:
+        torch.save(torch.load(path) | {"format_version": FORMAT_VERSION + 1}, path)
+    before = snapshot(run)
+    with pytest.raises(lit_rl.InputError, match=f"{name}.*{fault}"):
+        fit(steps=512, run_dir="run")
+    assert snapshot(run) == before
+
+
+def test_a_run_without_its_last_checkpoint_is_not_overwritten():
+    run, _ = fit(run_dir="run")
+    run.last_checkpoint.unlink()
+    before = snapshot(run)
+    with pytest.raises(lit_rl.InputError, match="would overwrite"):
+        fit(run_dir="run")
+    assert snapshot(run) == before
+
+
+def test_state_that_could_not_be_loaded_is_refused_when_saved():
+    class Hoarder(Callback):
+        def state_dict(self):
+            return {"where": Path()}
+
+    with pytest.raises(RunError, match=r"Can't save the PosixPath at .*Hoarder/where"):
+        fit(callbacks=[Hoarder()])
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGUSR1", 143)])
+def test_a_second_job_is_refused_and_a_signal_saves_the_first(name, status):
+    config = write_config(total_steps=10**9, checkpoint_every=0)
+    run = lit_rl.Run("job")
+    with job(config) as first:
+        first.wait_for_rows(run)
+        with pytest.raises(lit_rl.InputError, match="Another job is using"):
+            lit_rl.train(config)
+        os.kill(first.process.pid, getattr(signal, name))
+        assert first.finish(30) == status
+    assert "Traceback" not in first.output
+    assert saved_steps(run) == run.metrics()[-1]["env_steps"]
+
+
+def test_a_run_folder_of_format_1_acts_and_resumes(notices):
+    run = lit_rl.Run(shutil.copytree(ROOT / "tests/fixtures/ppo-format-1", "run"))
+    action = lit_rl.load(run.last_checkpoint).act([0.6, 0.8, -1.0])
+    assert action.tolist() == pytest.approx([-0.0266776], abs=1e-6)
+    lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
+    assert [row["env_steps"] for row in run.metrics()] == [*range(64, 385, 64)]
+    assert run.metrics()[-1]["updates"] == 24
+    assert "Resuming" in notices.text

@@ -1,0 +1,40 @@
+import inspect
+import json
+import re
+
+import pytest
+import yaml
+
+import lit_rl
+from lit_rl.settings import as_data
+from tests.helpers import ROOT
+
+
+def documented_defaults():
+    text = (ROOT / "docs/configuration.md").read_text()
+    return dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", text, re.M))
+
+
+@pytest.mark.parametrize("kind", [lit_rl.Trainer, lit_rl.PPO, lit_rl.EnvDataModule])
+def test_the_reference_has_every_key_with_its_default(kind):
+    documented = documented_defaults()
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if parameter.default in (parameter.empty, None):
+            assert name in documented or parameter.kind is parameter.VAR_KEYWORD
+        elif isinstance(default := as_data(parameter.default), dict):
+            for key, value in default.items():
+                assert yaml.safe_load(documented[f"{name}.{key}"]) == value, key
+        else:
+            assert yaml.safe_load(documented[name]) == default, name
+
+
+def test_the_quick_start_notebook_runs(monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setenv("CXX", "none")  # a run this short does not repay compiling
+    cells = json.loads((ROOT / "notebooks/quick_start.ipynb").read_text())["cells"]
+    names = {}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+            names["STEPS"] = 4096
+    assert len(names["rows"]) == 2
