@@ -39,6 +39,7 @@ def main() -> None:
     finish(start([*fit, f"--run_dir={unbroken.dir}"], folder), folder)
     training_seconds = unbroken.metrics()[-1]["elapsed_s"]
     startup_seconds = time.monotonic() - started - training_seconds
+    broken.dir.mkdir()
     for kill in range(1, options.kills + 1):
         before = broken.metrics()[-1:]
         process = start([*fit, f"--run_dir={broken.dir}"], folder)

@@ -10,7 +10,7 @@ model:
     lr: 3.0e-4
     gamma: 0.99
     hidden_sizes: [256, 256]
-    rollout_steps: 512
+    rollout_steps: 512 # the usual 2,048 would leave only 92 batches in this budget
     minibatch_size: 512 # on each rank; large, because every step costs an all-reduce
     epochs: 10
     target_kl: 0.02

@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable
+from numbers import Real
 
 
 class InputError(ValueError):
@@ -24,8 +25,8 @@ def check_range(
     """Refuse a number that is not finite or lies outside the limits. None, for "off", passes."""
     if value is None:
         return
-    if not math.isfinite(value):
-        raise InputError(f"{name} must be a finite number, not {value}")
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}")
     if above is not None and value <= above:
         raise InputError(f"{name} must be above {above:,}, not {value}")
     if at_least is not None and value < at_least:

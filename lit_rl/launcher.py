@@ -14,12 +14,10 @@ _STARTED_BY_LIGHTNING = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not 
 _PARENT = os.getppid()
 
 
-def is_first_rank() -> bool:
+def launch_rank() -> int:
     """Known before the ranks have met."""
-    for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"):
-        if name in os.environ:
-            return os.environ[name] == "0"
-    return True
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
 
 
 @cache
@@ -35,8 +33,8 @@ def end_with_launcher() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def reap_ranks(launcher: Any, *, now: bool) -> None:
-    """See to it that the ranks which Lightning started from this one end no later than it does."""
+def reap_ranks(launcher: Any, *, now: bool) -> list[int | None]:
+    """End the ranks that Lightning started from this one, now or at exit; give their statuses."""
     children: list[subprocess.Popen] = getattr(launcher, "procs", [])
     children = [child for child in children if isinstance(child, subprocess.Popen)]
     if children and now:
@@ -45,6 +43,7 @@ def reap_ranks(launcher: Any, *, now: bool) -> None:
         _wait_or_kill(children)
     elif children:  # they are running the same script, and may go on to another fit
         atexit.register(_wait_or_kill, children)
+    return [child.returncode for child in children]
 
 
 def _wait_or_kill(children: list[subprocess.Popen], seconds: float = 10) -> None:

@@ -3,9 +3,11 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from lightning.pytorch import callbacks as lightning_callbacks
 
 from lit_rl.devices import choose_devices
 from lit_rl.errors import InputError, suggestion
@@ -34,6 +36,12 @@ REPLACED = {
     "val_check_interval": "eval_every",
     "default_root_dir": "run_dir",
 }
+_UNSUITABLE_CALLBACKS = {
+    lightning_callbacks.Checkpoint: "Use checkpoint_every and keep_every.",
+    lightning_callbacks.ProgressBar: "Progress is already shown, in env steps.",
+    lightning_callbacks.LearningRateMonitor: "The learning rate is already logged.",
+    lightning_callbacks.EarlyStopping: "It acts between epochs; set trainer.should_stop instead.",
+}
 _FIXED = {
     "max_epochs": -1,
     "enable_checkpointing": False,
@@ -45,20 +53,27 @@ _FIXED = {
 }
 
 
-def lightning_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments for Lightning's constructor, from the user's."""
+def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[str, Any]:
+    """Arguments for Lightning's constructor, from the user's. `own` are our Trainer's keys."""
     for name in given:
         if name in REPLACED:
             raise InputError(f"trainer.{name} does not apply here. Use {REPLACED[name]}.")
         if name not in SUPPORTED:
-            raise InputError(f"Unknown key trainer.{name}.{suggestion(name, SUPPORTED)}")
+            raise InputError(f"Unknown key trainer.{name}.{suggestion(name, [*SUPPORTED, *own])}")
     logger, callbacks = given.get("logger"), given.get("callbacks") or []
+    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    for callback in callbacks:
+        for kind, instead in _UNSUITABLE_CALLBACKS.items():
+            if isinstance(callback, kind):
+                raise InputError(
+                    f"trainer.callbacks: {type(callback).__name__} does not apply here. {instead}"
+                )
     return {
         **given,
         **choose_devices(given),
         **_FIXED,
         "logger": False if logger in (None, True) else logger,
-        "callbacks": list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks],
+        "callbacks": callbacks,
     }
 
 

@@ -3,14 +3,14 @@
 import logging
 import sys
 
-from lit_rl.launcher import is_first_rank
+from lit_rl.launcher import launch_rank
 
 
 class _StandardError(logging.Handler):
     """Looks the stream up on each write, because notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if is_first_rank():
+        if launch_rank() == 0:
             print(self.format(record), file=sys.stderr, flush=True)
 
 

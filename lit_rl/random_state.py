@@ -1,6 +1,8 @@
 """The global generators of Python, NumPy and torch, on which policies and some envs draw."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,16 @@ def global_state(device: torch.device) -> dict[str, Any]:
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+@contextmanager
+def globals_kept(device: torch.device) -> Iterator[None]:
+    """Undo whatever is drawn within. Lightning's `isolate_rng` leaves out MPS."""
+    state = global_state(device)
+    try:
+        yield
+    finally:
+        restore_globals(state, device)
 
 
 def restore_globals(state: dict[str, Any], device: torch.device) -> None:

@@ -84,6 +84,7 @@ class Trainer(lightning.Trainer):
         check_range("threads", threads, at_least=1, at_most=1024)
         self.total_steps, self.seed, self._threads = total_steps, seed_everything, threads
         self.run_dir, self.init_from = run_dir, init_from
+        self.diverging = False  # while it is, the last good checkpoint is not replaced
         self.signals = StopSignals()
         self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
         self.run_name = "run"  # the stem of a default `run_dir`
@@ -103,7 +104,7 @@ class Trainer(lightning.Trainer):
             "threads": threads,
             "trainer": lightning_args,
         }
-        arguments = lightning_arguments(lightning_args)
+        arguments = lightning_arguments(lightning_args, self._settings)
         score = "eval_return_mean" if eval_every else "return_mean"
         # The order matters: each callback sees what the earlier ones added to the row.
         arguments["callbacks"] = [
@@ -122,6 +123,15 @@ class Trainer(lightning.Trainer):
                 super().__init__(**arguments)
         except (MisconfigurationException, ValueError) as error:
             raise InputError(f"trainer: {first_line(error)}") from None
+        # Lightning's SIGTERM handler exits with 0 and saves nothing, and under DDP it can hang.
+        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        if getattr(self.strategy.launcher, "is_interactive_compatible", False) or "spawn" in str(
+            arguments.get("strategy")
+        ):
+            raise InputError(
+                "Ranks that are forked or spawned, as in a notebook, are not supported. "
+                "Use trainer.strategy ddp from a script or the command line."
+            )
         check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed", "16-mixed"))
 
     @property
@@ -146,12 +156,15 @@ class Trainer(lightning.Trainer):
         After a signal it saves, and then raises KeyboardInterrupt for SIGINT or SystemExit(143)
         for SIGTERM and SIGUSR1. Calling it again goes on from there.
         """
+        if not isinstance(model, Algorithm) or not isinstance(datamodule, EnvDataModule):
+            raise InputError("fit takes an algorithm and envs: fit(PPO(), EnvDataModule(env))")
         sections = {"model": model.settings(), "data": datamodule.settings()}
         self.config = as_data(self._settings | sections | self.parsed)
+        self.config["trainer"]["precision"] = self.precision
         self.should_stop, self.stop_signal = False, None
         end_with_launcher()
         with self.signals, ExitStack() as stack:
-            stack.push(lambda kind, *_: reap_ranks(self.strategy.launcher, now=kind is not None))
+            stack.push(self._reap_ranks)
             stack.enter_context(quiet_lightning())
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
             stack.callback(datamodule.close)
@@ -161,12 +174,17 @@ class Trainer(lightning.Trainer):
             try:
                 super().fit(model, datamodule=datamodule)
             except RuntimeError as error:
-                if ranks.is_lost_peer(error):
-                    raise RunError("Another rank has died. The last checkpoint stands.") from None
-                raise
+                if not ranks.is_lost_peer(error):
+                    raise
+                if 2 in reap_ranks(self.strategy.launcher, now=True):
+                    raise InputError("Another rank stopped on bad input, named above.") from None
+                raise RunError("Another rank has died. The last checkpoint stands.") from None
             if self.stop_signal and not self.finished:
                 raise Stopped(self.stop_signal)
         return self.run
+
+    def _reap_ranks(self, error_kind: type | None, *_: Any) -> None:
+        reap_ranks(self.strategy.launcher, now=error_kind is not None)
 
     def save_checkpoint(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
         """Write all that a resume needs. Every rank must call this, between batches."""

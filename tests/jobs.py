@@ -75,6 +75,7 @@ class Job:
             time.sleep(0.05)
 
     def wait_for_rows(self, run, rows=2):
+        self.wait_for(lambda: run.dir.exists() or self.process.poll() is not None)
         self.wait_for(lambda: len(run.metrics()) >= rows or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
 

@@ -18,6 +18,7 @@ from lit_rl.cores import torch_threads, useful_threads
 from lit_rl.networks.actor_critic import Tensors
 from lit_rl.policy.evaluation import check_spaces
 from lit_rl.policy.policy import Policy
+from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.settings import as_data, path_of
 from lit_rl.spaces.observations import Arrays
@@ -45,7 +46,8 @@ class Algorithm(LightningModule):
         self.lr, self.optimizer, self.compile_mode = lr, optimizer, compile
         self.env_steps = 0  # summed over ranks
         self.updates = self.skipped_updates = 0
-        self.compile_failure: str | None = None  # a run that has had one stays eager
+        self.compile_failure: str | None = None  # a run that began with one stays eager
+        self.unfinished_run: Run | None = None  # where another Trainer takes this model up again
         self.episode_state: Tensors = {}  # this rank's; dropped when its episodes restart
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
@@ -65,6 +67,12 @@ class Algorithm(LightningModule):
             "class_path": f"lit_rl.{type(self).__name__}" if path.startswith("lit_rl.") else path,
             "init_args": as_data({name: values[name] for name in names if name in values}),
         }
+
+    def hyperparameters(self) -> list[Any]:
+        """What a compiled step holds as constants. The learning rate is an input."""
+        groups = self.trainer.optimizers[0].param_groups
+        adam = [(group.get("betas"), group.get("eps")) for group in groups]
+        return [getattr(self, "objective", None), self.optimizer.max_grad_norm, adam]
 
     def progress(self) -> dict[str, Any]:
         """What a checkpoint keeps, beside the weights."""
@@ -91,7 +99,7 @@ class Algorithm(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
-        fused = self.trainer.precision != "16-mixed"
+        fused = self.trainer.precision != "16-mixed" or None
         return torch.optim.Adam(self.parameters(), self.lr, eps=self.optimizer.eps, fused=fused)
 
     def on_fit_start(self) -> None:
@@ -115,7 +123,7 @@ class Algorithm(LightningModule):
         self.env_steps += batch.numel() * self.trainer.world_size
         factor = self.optimizer.lr_factor(first_step, self.env_steps, self.trainer.total_steps)
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.lr * factor
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
         torch.set_num_threads(self.threads_for(self.minibatch_size))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -123,7 +131,8 @@ class Algorithm(LightningModule):
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         """Adds to the batch's row. Lightning itself would log it against optimiser steps."""
-        super().log(*args, **kwargs | {"logger": False})
+        kwargs["logger"] = False
+        super().log(*args, **kwargs)
 
     def threads_for(self, samples: int) -> int:
         """Torch threads that pay for a forward pass over this many samples."""

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lit_rl import ranks
 from lit_rl.errors import first_line
 from lit_rl.notices import log
+from lit_rl.random_state import globals_kept
 from lit_rl.signals import Stopped
 
 if TYPE_CHECKING:
@@ -45,11 +45,19 @@ class Compiler:
             # A signal to the process group kills the compiler too: no reason to go eager for good.
             if signal := ranks.first_of(failure and self._algorithm.trainer.signals.received):
                 raise Stopped(signal)
-            self.obstacle = self._algorithm.compile_failure = ranks.first_of(failure)
+            self.obstacle = ranks.first_of(failure)
+            if self._algorithm.updates == 0:
+                self._algorithm.compile_failure = self.obstacle
+            elif self.obstacle:
+                log.warning("The run goes on without compiling, so it will round differently.")
         if self.obstacle is None:
             return built
-        self._say(f"eager, because {self.obstacle}")
+        self.give_up(self.obstacle)
         return None
+
+    def give_up(self, reason: str) -> None:
+        self.obstacle = reason
+        self._say(f"eager, because {reason}")
 
     def _say(self, path: str) -> None:
         if path != self._said:
@@ -104,7 +112,7 @@ def compile_graph(
         "compile_threads": 1,  # a pool of workers would each import torch
         "fallback_random": True,  # draw what the eager path draws
     }
-    with isolate_rng(), warnings.catch_warnings():
+    with globals_kept(leaves[0].device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trace = make_fx(lambda *flat: function(*tree_unflatten(flat, layout)), tracing_mode="fake")
         graph = trace(*leaves)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning import Callback
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lit_rl.algorithms.compiled_step import CompiledStep, spread_non_finite
 from lit_rl.networks.actor_critic import Tensors
+from lit_rl.random_state import globals_kept
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
@@ -47,6 +47,9 @@ class Update:
         """
         if not self._started:
             self._start(samples, minibatches[0])
+        if self._compiled is not None and self.algorithm.hyperparameters() != self._compiled_for:
+            self.algorithm.compiler.give_up("a setting changed, and the graph holds its old value")
+            self._compiled = None
         if self._compiled is not None and self._compiled.includes_optimizer:
             terms = self._compiled.steps(samples, minibatches)
         else:
@@ -62,12 +65,12 @@ class Update:
 
     def clip_gradients(self) -> None:
         gradients = [item.grad for item in self.parameters if item.grad is not None]
-        self._grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        self._grad_norm = torch.nn.utils.get_total_norm(gradients)
         if not self._grad_norm.isfinite():
             # Optimisers pass over a parameter without a gradient, so this skips the step.
             self.algorithm.zero_grad()
         elif (limit := self.algorithm.optimizer.max_grad_norm) is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, limit, self._grad_norm, True)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, limit, self._grad_norm)
 
     def _step(self, samples: Any, indices: Tensor) -> Tensors:
         optimizer: Any = self.algorithm.optimizers()
@@ -91,13 +94,14 @@ class Update:
     def _start(self, samples: Any, indices: Tensor) -> None:
         self._started = True
         algorithm = self.algorithm
+        self._compiled_for = algorithm.hyperparameters()
         self._compiled = algorithm.compiler.attempt(
             lambda: CompiledStep(algorithm, samples, indices, self._can_fuse())
         )
         if algorithm.trainer.world_size > 1:
             # DDP rearranges its buckets after its first backward pass, which changes the order of
             # its sums. Get that over with, so that a resumed run rounds as an unbroken one does.
-            with isolate_rng():
+            with globals_kept(algorithm.device):
                 self._backward(samples, indices)
 
     def _can_fuse(self) -> bool:

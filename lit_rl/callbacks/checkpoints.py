@@ -2,13 +2,17 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 
 from lit_rl import ranks
 from lit_rl.callbacks.base import Row, RunCallback, crossed
-from lit_rl.runs.checkpoint import read_checkpoint, write_checkpoint
+from lit_rl.errors import InputError
+from lit_rl.notices import log
+from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint, write_checkpoint
+from lit_rl.runs.files import write_atomically
 from lit_rl.training_state import policy_checkpoint
 
 _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
@@ -19,6 +23,7 @@ class Checkpoints(RunCallback):
         self.every, self.seconds, self.keep_every, self.score = every, seconds, keep_every, score
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._other_best: Path | None = None  # where to keep a best that another measure chose
         self._best_score = ranks.on_first(self._saved_best_score)
         self._unwritten_best: dict[str, Any] | None = None
         self._steps = pl_module.env_steps
@@ -32,7 +37,8 @@ class Checkpoints(RunCallback):
             score = {self.score: self._best_score}
             self._unwritten_best = policy_checkpoint(trainer) | {"score": score}
         overdue = any(ranks.gather(now - self._last_at >= self.seconds))
-        due = trainer.should_stop or overdue or crossed(self.every, before, self._steps)
+        on_cadence = overdue or crossed(self.every, before, self._steps)
+        due = trainer.should_stop or (on_cadence and not trainer.diverging)
         if due or now - self._best_at >= _SECONDS_BETWEEN_BESTS:
             self._write_best()  # first, so that a resume never passes over a best that was lost
         if crossed(self.keep_every, before, self._steps):
@@ -43,6 +49,10 @@ class Checkpoints(RunCallback):
 
     def _write_best(self) -> None:
         if self._unwritten_best is not None:
+            if self._other_best is not None:
+                write_atomically(self._other_best, self.trainer.run.best_checkpoint.read_bytes())
+                log.info(f"The best is now by {self.score}. The old one is {self._other_best}")
+                self._other_best = None
             write_checkpoint(self.trainer.run.best_checkpoint, self._unwritten_best)
             self._unwritten_best, self._best_at = None, time.monotonic()
 
@@ -51,4 +61,10 @@ class Checkpoints(RunCallback):
         run = getattr(self.trainer, "run", None)
         if run is None or not run.best_checkpoint.exists():
             return -math.inf
-        return read_checkpoint(run.best_checkpoint).get("score", {}).get(self.score, -math.inf)
+        try:
+            best = read_checkpoint(run.best_checkpoint)
+        except CorruptCheckpoint as error:
+            raise InputError(f"{error}. Move it away to resume without it.") from None
+        if self.score not in best.get("score", {}):
+            self._other_best = run.best_checkpoint.with_name(f"best-at-{best['env_steps']}.ckpt")
+        return best.get("score", {}).get(self.score, -math.inf)

@@ -31,6 +31,7 @@ class Divergence(RunCallback):
             self._skipped_in_them += skipped
         else:
             self._bad_batches = self._skipped_in_them = 0
+        self.trainer.diverging = self._bad_batches > 0
         if name := algorithm.non_finite_weight():
             self._stop(f"{name} is not finite")
         if self._bad_batches >= _PATIENCE_BATCHES and self._skipped_in_them >= _PATIENCE_UPDATES:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from lightning.pytorch.utilities.seed import isolate_rng
 from tensordict import TensorDictBase
 
 from lit_rl import ranks
@@ -12,7 +11,7 @@ from lit_rl.callbacks.base import Row, RunCallback, crossed
 from lit_rl.cores import torch_threads
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.policy.evaluation import MAX_ENVS, check_spaces, play, summarize
-from lit_rl.random_state import seed_globals
+from lit_rl.random_state import globals_kept, seed_globals
 from lit_rl.seeding import Stream, spawn_seed
 
 _SECONDS_AFTER_SIGNAL = 10
@@ -29,7 +28,7 @@ class Evaluation(RunCallback):
         """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
         self._seeds = [spawn_seed(trainer.seed, Stream.EVALUATION, episode) for episode in mine]
-        with isolate_rng():
+        with globals_kept(pl_module.device):
             count = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
             self._envs = envs = trainer.data.open_eval_envs(count)
         check_spaces(pl_module.policy, envs)
@@ -48,7 +47,10 @@ class Evaluation(RunCallback):
             self._checked_at = algorithm.env_steps
             return
         # An env may draw on the global generators, and training must not feel that.
-        with isolate_rng(), torch_threads(algorithm.threads_for(self._envs.num_envs)):
+        with (
+            globals_kept(algorithm.device),
+            torch_threads(algorithm.threads_for(self._envs.num_envs)),
+        ):
             seed_globals(spawn_seed(trainer.seed, Stream.EVALUATION))
             mine = play(algorithm.policy, self._envs, self._seeds, self.max_steps, self._give_up())
         episodes = [episode for rank in ranks.gather(mine) for episode in rank]

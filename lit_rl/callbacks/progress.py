@@ -32,12 +32,15 @@ class Progress(RunCallback):
         steps = int(row["env_steps"])
         # Speed counts from the end of the first batch, which includes the compilation.
         start_time, start_steps = self._start = self._start or (now, steps)
-        speed = (steps - start_steps) / (now - start_time) if now > start_time else row["sps"]
-        left = timedelta(seconds=round(max(0, total - steps) / speed))
-        text = (
-            f"{steps:,}/{total:,} steps | {speed:,.0f}/s | return {_number(row['return_mean'])}"
-            f"{self._evaluation} | {left} left"
-        )
+        fields = [
+            f"{steps:,}/{total:,} steps",
+            f"return {_number(row['return_mean'])}{self._evaluation}",
+        ]
+        if steps > start_steps:
+            speed = (steps - start_steps) / (now - start_time)
+            fields.insert(1, f"{speed:,.0f}/s")
+            fields.append(f"{timedelta(seconds=round(max(0, total - steps) / speed))} left")
+        text = " | ".join(fields)
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             self._draw(text, min(steps, total))
         elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.trainer.finished:

@@ -9,8 +9,8 @@ from lit_rl import ranks
 from lit_rl.callbacks.base import RunCallback
 from lit_rl.errors import InputError
 from lit_rl.notices import log
-from lit_rl.runs.changes import Changes, changed_settings, check_resumable, within
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.runs.changes import Changes, changed_settings, check_resumable, check_same_units, within
+from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint
 from lit_rl.runs.folder import Run, find_checkpoint, new_run, record_setup
 from lit_rl.runs.lock import lock_run
 from lit_rl.training_state import restore_episodes, restore_learner, start_episodes
@@ -37,11 +37,16 @@ class Start(RunCallback):
             trainer.run = ranks.on_first(self._create_run)
             log.info(f"Run folder: {trainer.run.dir}")
         trainer.run_dir = trainer.config["run_dir"] = str(trainer.run.dir)
+        pl_module.unfinished_run = trainer.run
         # The checkpoint comes first: it is what makes the folder a run that can be resumed.
         if self._resumed_at is None:
             trainer.save_checkpoint(trainer.run.last_checkpoint)
         superseded_at = self._resumed_at if self._changes else None
         ranks.on_first(lambda: record_setup(trainer.run, trainer.config, superseded_at))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.finished:
+            pl_module.unfinished_run = None
 
     def close(self) -> None:
         if self._lock is not None:
@@ -49,7 +54,7 @@ class Start(RunCallback):
             self._lock = None
 
     def _chosen_run(self) -> Run | None:
-        folder = self.trainer.run_dir
+        folder = self.trainer.run_dir or self.trainer.algorithm.unfinished_run
         return Run(Path(folder).expanduser().absolute()) if folder else None
 
     def _find_run(self) -> tuple[Run | None, dict[str, Any] | None]:
@@ -57,7 +62,11 @@ class Start(RunCallback):
         if run is None or not run.last_checkpoint.exists():
             return run, None
         self._lock = lock_run(run)
-        saved = read_checkpoint(run.last_checkpoint)
+        try:
+            saved = read_checkpoint(run.last_checkpoint)
+        except CorruptCheckpoint as error:
+            remedy = "Copy a numbered checkpoint over it, or start a new run with init_from."
+            raise InputError(f"{error}. {remedy}") from None
         if "training" not in saved:
             raise InputError(f"{run.last_checkpoint} holds only a policy. Use it with init_from.")
         return run, saved
@@ -79,9 +88,10 @@ class Start(RunCallback):
         if trainer.finished:
             steps = trainer.algorithm.env_steps
             raise InputError(f"This model has already taken {steps:,} steps. Raise total_steps.")
-        if source := trainer.init_from:
-            saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source))["policy"])
-            trainer.algorithm.policy.load_weights(saved, same_spaces=False)
+        if (source := trainer.init_from) and trainer.algorithm.env_steps == 0:
+            saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))
+            trainer.algorithm.policy.load_weights(saved["policy"], same_spaces=False)
+            check_same_units(changed_settings(saved["config"], trainer.config))
             log.info(f"Starting from the weights of {source}.")
         trainer.data.open_collector()
         start_episodes(trainer)

@@ -10,8 +10,9 @@ from lit_rl.notices import log
 
 
 class Stop(RunCallback):
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        trainer.signals.defer()  # only now, after Lightning has installed handlers of its own
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        trainer.signals.defer()  # not sooner: a rank that waits for the others must stay killable
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         trainer = self.trainer

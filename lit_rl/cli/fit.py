@@ -50,27 +50,43 @@ def fit(arguments: Sequence[str]) -> None:
 def _build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    arguments, name = _with_configs_found(arguments)
+    arguments, configs = _with_configs_found(arguments)
     try:
         cli = _FitCLI(arguments, overrides)
     except ArgumentError as error:
         raise InputError(explain(error)) from None
     trainer: Any = cli.trainer
-    trainer.run_name, trainer.parsed = name, cli.parsed_sections()
+    _refuse_stale_run_dir(configs, trainer.run_dir, arguments, overrides)
+    trainer.run_name, trainer.parsed = configs[0].stem if configs else "run", cli.parsed_sections()
     return trainer, cli.model, cli.datamodule
 
 
-def _with_configs_found(arguments: Sequence[str]) -> tuple[list[str], str]:
-    """The arguments with each config as a path, and the first config's name."""
+def _with_configs_found(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
+    """The arguments with each config as a path, and those paths."""
     found: list[str] = []
-    names = []
+    configs = []
     for argument in arguments:
         for item in argument.split("=", 1) if argument.startswith("--config=") else [argument]:
             if found[-1:] in (["--config"], ["-c"]):
                 item = str(find_config(item))
-                names.append(Path(item).stem)
+                configs.append(Path(item))
             found.append(item)
-    return found, names[0] if names else "run"
+    return found, configs
+
+
+def _refuse_stale_run_dir(
+    configs: list[Path], run_dir: Any, arguments: Sequence[str], overrides: Mapping[str, Any]
+) -> None:
+    """The config in a copied or moved run folder still names the original."""
+    if not run_dir or "run_dir" in overrides or any(x.startswith("--run_dir") for x in arguments):
+        return
+    for config in configs:
+        run = Run(config.resolve().parent)
+        in_a_run = config.name == run.config_file.name and run.last_checkpoint.exists()
+        if in_a_run and run.dir != Path(run_dir).resolve():
+            raise InputError(
+                f"{config} lies in {run.dir}, but names {run_dir}. Choose with run_dir."
+            )
 
 
 class _FitCLI(LightningCLI):
@@ -108,6 +124,14 @@ class _FitCLI(LightningCLI):
 
     def _set_seed(self) -> None:
         """Each rank seeds itself later, from a stream of its own."""
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except InputError:
+            raise
+        except (ValueError, ImportError) as error:  # such as a logger whose package is missing
+            raise InputError(explain(error)) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         run_settings = {key: self.config_init[key] for key in _RUN_KEYS}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from lit_rl.errors import InputError, RunError
-from lit_rl.launcher import end_with_launcher
+from lit_rl.launcher import end_with_launcher, launch_rank
 
 _FIT_HELP = """\
 common keys (each is also a key of the config file):
@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             _evaluate(_parser().parse_args(argv))
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        where = f" on rank {launch_rank()}" if launch_rank() else ""
+        print(f"error{where}: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -30,11 +30,14 @@ def explain(error: Exception) -> str:
     skipped = ("Parser key", "Problem with", "Does not", "Subtypes", "Errors", "Given value type")
     lines = [line.strip(" -") for line in report.splitlines()]
     causes = [line for line in lines if line and not line.startswith(skipped)]
-    causes = [line for line in causes if "NoneType" not in line and "Expected a path" not in line]
+    noise = ("NoneType", "Expected a path", "abc.Iterable", "Namespace(")
+    causes = [line for line in causes if not any(word in line for word in noise)]
     cause = re.sub(
         r"a <class '(.+?)'>", lambda m: _TYPE_NAMES.get(m[1], f"a {m[1]}"), "; ".join(causes)
     )
     cause = cause.replace("a typing.Literal", "one of ")[:500]
+    cause = cause.replace("a collections.abc.Sequence", "a list, such as [64,64]")
+    cause = re.sub(r"(whole number). Got value: (\d+)\.0$", r"\1 in digits, such as \2", cause)
     return f"{'.'.join(path)}: {cause}" if path else cause
 
 

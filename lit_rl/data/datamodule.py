@@ -101,6 +101,8 @@ class EnvDataModule(LightningDataModule):
 
     def start_episodes(self, seed: int) -> None:
         self.collector.set_seed(seed)
+        if self.collector_kind == "torchrl":
+            self.collector.reset()  # or it would act on an observation from before the seeding
         self._returns, self._lengths = torch.zeros(2, self.num_envs, dtype=torch.float64)
 
     def state_dict(self) -> dict[str, Any]:

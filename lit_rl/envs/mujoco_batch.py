@@ -10,6 +10,7 @@ import numpy as np
 from lit_rl.envs.batch import CannotRestore, EnvBatch, Step, numbers_in
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, find_spec
+from lit_rl.errors import InputError, first_line
 from lit_rl.spaces.actions import BoxAction
 from lit_rl.spaces.observations import Arrays
 
@@ -28,11 +29,21 @@ def native_obstacle(recipe: EnvRecipe) -> str | None:
     return None
 
 
+def _try_a_step(env: Any, recipe: EnvRecipe) -> None:
+    """Gymnasium stores its arguments unchecked, so a bad one would surface only in training."""
+    try:
+        env.reset(seed=0)
+        env.step(np.zeros_like(env.action_space.low))
+    except (TypeError, ValueError, KeyError) as error:
+        raise InputError(f"{recipe.env} fails with {recipe.kwargs}: {first_line(error)}") from None
+
+
 class MujocoEnvs(EnvBatch):
     name = "mujoco"
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, threads: int) -> None:
         made: Any = recipe.make()
+        _try_a_step(made, recipe)
         threads = min(threads, num_envs)
         self.num_envs = num_envs
         self.summary = f"stepped natively on {threads} thread{'s' * (threads > 1)}"

@@ -21,14 +21,21 @@ class EnvRecipe:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
 
+    def __post_init__(self) -> None:
+        if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
+            raise InputError(
+                f"The env must be an id or a function that makes one, not {self.env!r:.60}. "
+                "Try `lambda: gym.make(...)`."
+            )
+        if isinstance(self.env, str) and self.env.startswith("<"):
+            raise InputError(
+                f"This run made its env with {self.env}, which a file can't hold. "
+                "Pass it again: lit_rl.evaluate(run, env=function), or data.env for training."
+            )
+
     @classmethod
     def recorded(cls, data: Mapping[str, Any], env: EnvSource | None = None) -> "EnvRecipe":
         """The recipe in the `data` section of a checkpoint's config."""
-        if env is None and data["env"].startswith("<"):
-            raise InputError(
-                f"This run made its env with {data['env']}, which a checkpoint can't hold. "
-                "Pass it again: lit_rl.evaluate(run, env=...)"
-            )
         return cls(env or data["env"], data["env_kwargs"], data["wrappers"])
 
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":

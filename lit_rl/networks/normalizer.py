@@ -48,3 +48,12 @@ class Normalizer(nn.Module):
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
         floor = (1e-13 * moments.mean.abs()).clamp(min=_SMALLEST_STD)
         self.std = torch.where(moments.std > floor, moments.std, 1.0)
+
+
+class Scale(Normalizer):
+    """The spread of returns, to divide by without centring."""
+
+    def _adopt(self, moments: Moments) -> None:
+        super()._adopt(moments)
+        # Returns that barely vary would otherwise be magnified without limit.
+        self.std = torch.maximum(self.std, 0.01 * moments.mean.abs())

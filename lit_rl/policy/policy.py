@@ -11,7 +11,7 @@ from torch import nn
 
 from lit_rl.errors import InputError, first_line
 from lit_rl.networks.actor_critic import ActorCritic, Tensors
-from lit_rl.networks.normalizer import Normalizer
+from lit_rl.networks.normalizer import Normalizer, Scale
 from lit_rl.networks.settings import Network
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
@@ -48,15 +48,19 @@ class Policy(nn.Module):
         self.network = ActorCritic(self.observations, self.actions, hidden_sizes, network)
         self._normalized_keys = self.observations.keys if normalize_observations else []
         self.normalizers = nn.ModuleList(
-            Normalizer(self.observations.space.shape, observation_clip) for _ in self._normalized_keys
+            Normalizer(self.observations.space.shape, observation_clip)
+            for _ in self._normalized_keys
         )
-        self.reward_scale = Normalizer()  # of discounted sums of past rewards
-        self.value_scale = Normalizer()  # of the critic's targets
+        self.reward_scale = Scale()  # of discounted sums of past rewards
+        self.value_scale = Scale()  # of the critic's targets
         self.eval()
 
     def act(self, observation: Any, *, greedy: bool = True) -> Any:
         """The action for one raw observation: the likeliest, or with `greedy=False` a sample."""
         batch = stack([self.observations.encode(observation)])
+        for key, array in batch.items():
+            if not np.isfinite(array).all():
+                raise InputError(f"{key} is NaN or infinite")
         return self.actions.decode(self.choose(batch, greedy=greedy))[0]
 
     @torch.inference_mode()

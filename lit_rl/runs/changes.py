@@ -17,16 +17,24 @@ _FIXED = (
     "model.normalize",
 )
 
+_PLACE = (
+    "run_dir",
+    "threads",
+    "trainer.callbacks",
+    "trainer.logger",
+    "trainer.enable_progress_bar",
+)
+
 Changes = dict[str, tuple[Any, Any]]
 
 
 def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Changes:
-    """The old and the new value of each key that differs. Where the job runs is left out."""
+    """The old and the new value of each key that differs. Those without effect are left out."""
     old, new = _flatten(saved), _flatten(given)
     return {
         key: (old[key], new[key])
         for key in new
-        if key in old and old[key] != new[key] and not within(key, "run_dir", "threads", "trainer")
+        if key in old and old[key] != new[key] and not within(key, *_PLACE)
     }
 
 
@@ -45,12 +53,19 @@ def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
             )
 
 
+def check_same_units(changes: Changes) -> None:
+    """For `init_from`: the critic's weights are of use only in the units that they learnt."""
+    for key, (old, new) in changes.items():
+        if within(key, "model.normalize"):
+            raise InputError(f"init_from was trained with {key} {old}, but this run has {new}")
+
+
 def within(key: str, *groups: str) -> bool:
     return any(key == group or key.startswith(f"{group}.") for group in groups)
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and not key.endswith(("kwargs", "encoders")):
             flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

@@ -16,6 +16,10 @@ FORMAT_VERSION = 1
 _ARRAY = "__ndarray__"
 
 
+class CorruptCheckpoint(InputError):
+    pass
+
+
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save({"format_version": FORMAT_VERSION, **_pack(contents, "")}, buffer)
@@ -33,7 +37,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Can't read {path}: {error.strerror}") from None
     except Exception:  # damage surfaces as almost any kind of error
-        raise InputError(f"{path} is corrupt, or is not a lit_rl checkpoint") from None
+        raise CorruptCheckpoint(f"{path} is corrupt, or is not a lit_rl checkpoint") from None
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(

@@ -56,6 +56,8 @@ class Run:
 
     def metrics(self) -> list[dict[str, float]]:
         """The rows of `metrics.csv` so far, without their empty cells."""
+        if not self.dir.is_dir():
+            raise InputError(f"There is no run at {self.dir}")
         return read_metrics(self.metrics_file)
 
 

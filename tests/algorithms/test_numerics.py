@@ -102,7 +102,8 @@ def test_a_non_finite_loss_with_a_finite_gradient_is_skipped_too():
 
 def test_lasting_divergence_stops_the_run_with_its_cause():
     with pytest.raises(RunError, match=r"diverged at 1,152 steps.*policy_loss"):
-        fit(steps=5000, callbacks=[Poison(range(256, 5000))], run_dir="run")
+        fit(steps=5000, callbacks=[Poison(range(256, 5000))], run_dir="run", checkpoint_every=1)
+    assert read_checkpoint(lit_rl.Run("run").last_checkpoint)["env_steps"] == 128
 
 
 def test_non_finite_weights_are_never_saved():

@@ -122,7 +122,23 @@ def test_the_first_minibatchs_ratio_is_one(env):
             policy.network.actor.append(nn.Dropout(0.5))
             return policy
 
+        def actor(self, observations):
+            def choose(observations):
+                inputs = self.policy.prepare({k: torch.tensor(x) for k, x in observations.items()})
+                distribution = self.policy.network.distribution(inputs)
+                action = distribution.sample().detach()
+                when_acting.append(distribution.log_prob(action).detach())
+                return action.numpy()
+
+            return choose
+
+    when_acting = []
     _, ppo = fit(env, 640, algorithm=WithDropout, model={"lr": 0.01})
+    acted = torch.stack(when_acting).view(5, 32, 4).transpose(1, 2).flatten(1)
+    learnt = torch.stack([samples.old_log_prob for samples, _ in ppo.seen[:: ppo.epochs]])
+    torch.testing.assert_close(learnt[1:], acted[1:])
+    # The first batch sets the normaliser up, while the policy barely depends on its input.
+    torch.testing.assert_close(learnt[0], acted[0], atol=0.1, rtol=0)
     for _, terms in ppo.seen[:: ppo.epochs]:
         assert terms["ratio"][0].item() == pytest.approx(1, abs=1e-6)
         assert terms["approx_kl"][0].abs() < 1e-7 < terms["approx_kl"][1]
@@ -150,6 +166,15 @@ def test_rewards_are_scaled_by_the_spread_of_discounted_sums():
     assert run.metrics()[-1]["reward_mean"] == pytest.approx(1 / spread)
     assert run.metrics()[-1]["return_mean"] == 5
     assert lit_rl.load(run.last_checkpoint).reward_scale.std.item() == pytest.approx(spread)
+
+
+def test_returns_that_barely_vary_are_not_magnified():
+    def with_noise(env):
+        return gym.wrappers.TransformObservation(env, lambda x: x + np.random.rand(1), None)
+
+    run, ppo = fit("Clock-v0", data={"env_kwargs": {"terminal": 1}, "wrappers": [with_noise]})
+    assert ppo.value_unit == pytest.approx(0.01)
+    assert run.metrics()[-1]["value_loss"] < 1e5
 
 
 def test_the_saved_normaliser_has_seen_each_observation_once():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from lightning import Callback
@@ -54,3 +56,14 @@ def test_a_loss_of_the_users_is_obeyed(mode, reason, notices):
     assert reason in notices.text
     assert "sign" in run.metrics()[-1]
     assert_same_weights(weights(run), weights(fit()[0]))
+
+
+def test_a_setting_that_changes_in_mid_run_is_obeyed(notices):
+    class Anneal(Callback):
+        def on_train_batch_end(self, trainer, pl_module, *_):
+            pl_module.objective = replace(pl_module.objective, entropy_coef=1.0)
+
+    run, _ = fit(model=EVERY_TERM | {"compile": "auto"}, callbacks=[Anneal()])
+    row = run.metrics()[-1]
+    assert row["loss"] == pytest.approx(row["policy_loss"] + row["value_loss"] / 4 - row["entropy"])
+    assert "eager, because a setting changed" in notices.text

@@ -94,6 +94,11 @@ def test_help_does_not_load_torch(arguments):
         ("--model=lit_rl.PPX", "PPX"),
         ("--total_steps=-1", "total_steps must be at least 1"),
         ("--trainer.accelerator=abacus", "abacus"),
+        ("--data.env_kwargs.ctrl_cost_weight=abc", "ctrl_cost_weight"),
+        ("--trainer.callbacks=ModelCheckpoint", "Use checkpoint_every"),
+        ("--trainer.strategy=ddp_spawn", "forked or spawned"),
+        ("--trainer.logger=lightning.pytorch.loggers.CometLogger", "comet"),
+        ("--model.hidden_sizes=32,32", "a list, such as [64,64]"),
         ("--config=ppo_mujco", "Did you mean ppo_mujoco?"),
     ],
 )

@@ -4,7 +4,7 @@ from lightning import Callback
 from torchrl.collectors import BaseCollector, Collector
 
 import lit_rl
-from tests.helpers import Batches, fit
+from tests.helpers import Batches, curve, fit
 
 
 @pytest.mark.parametrize("terminal", [None, 3])
@@ -63,3 +63,8 @@ def test_each_batch_is_drawn_from_the_policy_that_then_learns_from_it(collector)
     fit("Pendulum-v1", 512, algorithm=Checked, data={"collector": collector})
     assert gaps[0] > 1  # and the samples are stored unclipped
     assert max(gaps[1:]) < 1e-3
+
+
+def test_the_stock_collector_repeats_with_the_same_seed():
+    first, second = (fit("Pendulum-v1", data={"collector": "torchrl"})[0] for _ in range(2))
+    assert curve(first) == curve(second)

@@ -52,17 +52,24 @@ def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch():
     joined = lit_rl.train(config, trainer={"callbacks": [Replay(by_rank)]})
     assert_same_weights(weights(joined), first["weights"], tolerance=1e-5)
     for ours, expected in zip(curve(lit_rl.Run("job")), curve(joined), strict=True):
-        for column in expected.keys() - {"world_size", "grad_norm"}:
+        for column in expected.keys() - {"world_size"}:
             assert ours[column] == pytest.approx(expected[column], rel=1e-3, abs=1e-5), column
 
 
-class Lopsided(lit_rl.PPO):
-    """Only the second rank sees a NaN, in its second batch, and a large KL, in its third."""
+class Poisoned(lit_rl.PPO):
+    """Only the second rank sees a NaN, in its second batch."""
+
+    def improve(self, rollout):
+        if self.global_rank == 1 and self.env_steps == 256:
+            rollout.log_probs = lambda: torch.full([len(rollout)], torch.nan)
+        return super().improve(rollout)
+
+
+class Lopsided(Poisoned):
+    """It also sees a large KL, in its third."""
 
     def loss(self, minibatch):
         terms = super().loss(minibatch)
-        if self.global_rank == 1 and self.env_steps == 256:
-            terms["loss"] = terms["loss"] * torch.nan
         if self.global_rank == 1 and self.env_steps == 384:
             terms["approx_kl"] = terms["approx_kl"] + 1
         return terms
@@ -90,6 +97,16 @@ def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
     output = run_job(config, model, "--total_steps=576", "--trainer.devices=1")
     assert "not exact: episodes restart, because the number of ranks changed" in output
     assert [row["world_size"] for row in run.metrics()] == [2, 2, 2, 2, 1]
+
+
+def test_a_nan_on_one_rank_is_skipped_by_both_on_the_compiled_path():
+    model = {"minibatch_size": 128, "epochs": 4, "compile": True}
+    config = write_config(env="tests.envs:Dice-v0", model=model, trainer=TWO, total_steps=384)
+    run_job(config, "--model=tests.ranks.test_agreement.Poisoned", with_callback(DumpRank))
+    first, second = dumps()
+    assert first["path"][1] is None
+    assert_same_weights(first["weights"], second["weights"])
+    assert [row["skipped_updates"] for row in lit_rl.Run("job").metrics()] == [0, 4, 4]
 
 
 def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():

@@ -117,3 +117,16 @@ def test_init_from_names_a_mismatch_and_leaves_no_run(change, named, tmp_path):
     with pytest.raises(lit_rl.InputError, match=named):
         fit(init_from=source.last_checkpoint, run_dir="new", **change)
     assert not (tmp_path / "new").exists()
+
+
+def test_turning_evaluation_off_keeps_the_best_that_it_chose():
+    run, _ = fit("Clock-v0", run_dir="run", eval_every=128)
+    best = run.best_checkpoint.read_bytes()
+    fit("Clock-v0", 384, run_dir="run")
+    assert (run.dir / "checkpoints/best-at-128.ckpt").read_bytes() == best
+
+
+def test_a_change_of_precision_is_announced(notices):
+    fit(run_dir="run")
+    fit(steps=384, run_dir="run", precision="bf16-mixed")
+    assert "trainer.precision changes from 32-true to bf16-mixed" in notices.text

@@ -3,11 +3,13 @@
 import signal
 
 import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
-from tests.helpers import assert_same_weights, curve, weights
+from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import SendSignal, run_job, with_callback, write_config
 
 
@@ -96,14 +98,27 @@ def test_a_notebook_cell_that_is_stopped_and_run_again_goes_on():
 
 @pytest.mark.parametrize("same_trainer", [True, False])
 def test_a_stopped_model_stays_usable_and_trains_on(same_trainer):
-    def new_trainer():
-        return lit_rl.Trainer(512, eval_every=0, callbacks=[SendSignal("SIGINT", 256)])
+    def new_trainer(at=256):
+        return lit_rl.Trainer(512, init_from=source, callbacks=[SendSignal("SIGINT", at)])
 
-    ppo, trainer = lit_rl.PPO(rollout_steps=32, epochs=1, compile=False), new_trainer()
-    data = lit_rl.EnvDataModule("CartPole-v1", num_envs=4)
+    def new_model():
+        return lit_rl.PPO(rollout_steps=32, epochs=1, compile=False)
+
+    source, _ = fit()
+    ppo, trainer, data = new_model(), new_trainer(), lit_rl.EnvDataModule("CartPole-v1", 4)
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(ppo, data)
     assert ppo.policy.act([0, 0, 0, 0]) in (0, 1)
     run = (trainer if same_trainer else new_trainer()).fit(ppo, data)
-    steps = [row["env_steps"] for row in run.metrics()]
-    assert steps == ([128, 256, 384, 512] if same_trainer else [384, 512])
+    assert_same_run(run, new_trainer(at=-1).fit(new_model(), data))
+
+
+def test_the_fp16_loss_scale_is_resumed():
+    def train(name, steps):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+        return fit(steps=steps, run_dir=name, plugins=[MixedPrecision("16-mixed", "cpu", scaler)])[
+            0
+        ]
+
+    train("broken", 256)
+    assert curve(train("broken", 640)) == curve(train("unbroken", 640))

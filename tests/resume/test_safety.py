@@ -122,3 +122,21 @@ def test_a_run_folder_of_format_1_acts_and_resumes(notices):
     assert [row["env_steps"] for row in run.metrics()] == [*range(64, 385, 64)]
     assert run.metrics()[-1]["updates"] == 24
     assert "Resuming" in notices.text
+
+
+def test_sigterm_before_the_first_batch_saves_and_says_that_it_stopped():
+    class Early(Callback):
+        def on_fit_start(self, *_):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as stop:
+        fit(steps=512, run_dir="run", callbacks=[Early()])
+    assert (stop.value.code, saved_steps(lit_rl.Run("run"))) == (143, 128)
+
+
+def test_the_config_of_a_copied_run_does_not_lead_back_to_the_original():
+    original, _ = fit(run_dir="run")
+    copy, before = lit_rl.Run(shutil.copytree("run", "copy")), snapshot(original)
+    with pytest.raises(lit_rl.InputError, match="Choose with run_dir"):
+        lit_rl.train(copy.config_file, total_steps=384)
+    assert snapshot(original) == before
