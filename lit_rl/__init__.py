@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lit_rl.algorithms.ppo import PPO
     from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
+    from lit_rl.data.recorded import RecordedEpisodes
     from lit_rl.errors import InputError
     from lit_rl.policy.evaluation import evaluate
     from lit_rl.policy.policy import Policy, load
@@ -18,6 +19,7 @@ __all__ = [
     "EnvDataModule",
     "InputError",
     "Policy",
+    "RecordedEpisodes",
     "Run",
     "Trainer",
     "evaluate",
@@ -31,6 +33,7 @@ _HOMES = {
     "EnvDataModule": "data.datamodule",
     "InputError": "errors",
     "Policy": "policy.policy",
+    "RecordedEpisodes": "data.recorded",
     "Run": "runs.folder",
     "Trainer": "trainer",
     "evaluate": "policy.evaluation",

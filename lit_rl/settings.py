@@ -44,12 +44,21 @@ def path_of(value: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def class_entry(where: str, entry: Any) -> tuple[Any, dict[str, Any]]:
+    """What to call and with which arguments, from a name or from `class_path` and `init_args`."""
+    if isinstance(entry, str) or callable(entry):
+        return entry, {}
+    if not isinstance(entry, Mapping) or set(entry) - {"init_args"} != {"class_path"}:
+        raise InputError(f"{where}: {entry} needs class_path, and may have init_args")
+    return entry["class_path"], dict(entry.get("init_args") or {})
+
+
 def import_class(path: str, base: type[T]) -> type[T]:
     """The class at `package.module.Name`.
 
     It must derive from `base`, so that a checkpoint can't name an arbitrary function to call.
     """
-    module, _, name = path.rpartition(".")
+    module, _, name = path.strip("<>").rpartition(".")  # as `as_data` records a class
     try:
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:

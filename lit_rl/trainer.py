@@ -22,7 +22,7 @@ from lit_rl.callbacks.progress import Progress
 from lit_rl.callbacks.start import Start
 from lit_rl.callbacks.stop import Stop
 from lit_rl.cores import own_cores, torch_threads
-from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
 from lit_rl.launcher import end_with_launcher, reap_ranks
 from lit_rl.lightning_setup import lightning_arguments, quiet_lightning
@@ -105,7 +105,6 @@ class Trainer(lightning.Trainer):
             "trainer": lightning_args,
         }
         arguments = lightning_arguments(lightning_args, self._settings)
-        score = "eval_return_mean" if eval_every else "return_mean"
         # The order matters: each callback sees what the earlier ones added to the row.
         arguments["callbacks"] = [
             Counters(),
@@ -116,7 +115,7 @@ class Trainer(lightning.Trainer):
             Logs(tensorboard=lightning_args.get("logger") is not False),
             *([] if lightning_args.get("enable_progress_bar") is False else [Progress()]),
             Stop(),
-            Checkpoints(checkpoint_every, checkpoint_seconds, keep_every, score),
+            Checkpoints(checkpoint_every, checkpoint_seconds, keep_every, evaluated=eval_every > 0),
         ]
         try:
             with quiet_lightning():
@@ -139,7 +138,7 @@ class Trainer(lightning.Trainer):
         return cast(Algorithm, self.lightning_module)
 
     @property
-    def data(self) -> EnvDataModule:
+    def data(self) -> BatchSource:
         return self.datamodule  # type: ignore[attr-defined]
 
     @property
@@ -150,13 +149,13 @@ class Trainer(lightning.Trainer):
     def cores(self) -> int:
         return self._threads or own_cores()
 
-    def fit(self, model: Algorithm, datamodule: EnvDataModule) -> Run:  # type: ignore[override]
+    def fit(self, model: Algorithm, datamodule: BatchSource) -> Run:  # type: ignore[override]
         """Train until the budget is spent, and return the run.
 
         After a signal it saves, and then raises KeyboardInterrupt for SIGINT or SystemExit(143)
         for SIGTERM and SIGUSR1. Calling it again goes on from there.
         """
-        if not isinstance(model, Algorithm) or not isinstance(datamodule, EnvDataModule):
+        if not isinstance(model, Algorithm) or not isinstance(datamodule, BatchSource):
             raise InputError("fit takes an algorithm and envs: fit(PPO(), EnvDataModule(env))")
         sections = {"model": model.settings(), "data": datamodule.settings()}
         self.config = as_data(self._settings | sections | self.parsed)

@@ -1,7 +1,7 @@
 """What the trainer and its callbacks need from an algorithm."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,21 +10,29 @@ from gymnasium import Space
 from lightning import LightningModule
 from tensordict import TensorDictBase
 
+from lit_rl import ranks
 from lit_rl.algorithms.compiled_actor import MAX_ENVS, CompiledActor
 from lit_rl.algorithms.compiler import Compile, Compiler
+from lit_rl.algorithms.memory import estimate_bytes
 from lit_rl.algorithms.settings import Optimizer
 from lit_rl.algorithms.update import Update
 from lit_rl.cores import torch_threads, useful_threads
-from lit_rl.networks.actor_critic import Tensors
+from lit_rl.limits import check_memory
+from lit_rl.networks.readers import Tensors
 from lit_rl.policy.evaluation import check_spaces
 from lit_rl.policy.policy import Policy
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.settings import as_data, path_of
-from lit_rl.spaces.observations import Arrays
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.spaces.parts import Arrays
 
 if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
+
+# Roughly how often a forward pass uses each weight of these layers. Others are used once.
+_USES_A_SAMPLE: dict[type, int] = {torch.nn.Embedding: 0, torch.nn.Conv2d: 64}
 
 
 class Algorithm(LightningModule):
@@ -37,6 +45,7 @@ class Algorithm(LightningModule):
     trainer: "Trainer"  # type: ignore[override]
     policy: Policy
     update: Update
+    hidden_sizes: Sequence[int]
     rollout_steps: int
     minibatch_size: int
 
@@ -88,14 +97,26 @@ class Algorithm(LightningModule):
             (n for n, weight in self.named_parameters() if not weight.isfinite().all()), None
         )
 
+    def check_memory(self, observation_space: Space, action_space: Space, num_envs: int) -> int:
+        """Refuse settings that can't fit on this machine, or else return the bytes they need."""
+        actions, batch_size = ActionCodec(action_space), num_envs * self.rollout_steps
+        observations = ObservationCodec(observation_space, actions)
+        needed = estimate_bytes(
+            observations, actions, self.hidden_sizes, batch_size, self.minibatch_size
+        )
+        remedy = "Lower data.num_envs, model.rollout_steps, minibatch_size or hidden_sizes."
+        check_memory(f"The network and a batch of {batch_size:,} steps", needed, remedy)
+        return needed
+
     def setup(self, stage: str) -> None:
-        envs = self.trainer.data.envs
+        data = self.trainer.data
+        self.check_memory(data.observation_space, data.action_space, data.num_envs)
         if hasattr(self, "policy"):  # fitted before: carry on
-            check_spaces(self.policy, envs)
+            check_spaces(self.policy, data)
             return
         with torch.random.fork_rng(devices=[]), torch_threads(1):
             torch.manual_seed(spawn_seed(self.trainer.seed, Stream.WEIGHTS))
-            self.policy = self.build_policy(envs.observation_space, envs.action_space).eval()
+            self.policy = self.build_policy(data.observation_space, data.action_space).eval()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
@@ -120,7 +141,8 @@ class Algorithm(LightningModule):
 
     def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
         first_step = self.env_steps
-        self.env_steps += batch.numel() * self.trainer.world_size
+        self.env_steps += sum(ranks.gather(batch.numel()))
+        self.policy.masked |= MASK in batch and not batch[MASK].all()
         factor = self.optimizer.lr_factor(first_step, self.env_steps, self.trainer.total_steps)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
@@ -136,5 +158,9 @@ class Algorithm(LightningModule):
 
     def threads_for(self, samples: int) -> int:
         """Torch threads that pay for a forward pass over this many samples."""
-        weights = sum(parameter.numel() for parameter in self.parameters())
-        return useful_threads(weights * samples, self.trainer.cores)
+        work = sum(
+            weight.numel() * _USES_A_SAMPLE.get(type(module), 1)
+            for module in self.modules()
+            for weight in module.parameters(recurse=False)
+        )
+        return useful_threads(work * samples, self.trainer.cores)

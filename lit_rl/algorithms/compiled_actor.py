@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lit_rl.algorithms.compiler import Method, compile_graph
-from lit_rl.networks.actor_critic import Tensors
 from lit_rl.networks.normalizer import Normalizer
+from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.observations import Arrays
+from lit_rl.spaces.parts import Arrays
 
 MAX_ENVS = 16  # with more, the saving does not repay the compilation
 
@@ -20,6 +20,7 @@ class CompiledActor:
 
     def __init__(self, policy: Policy, example: Arrays) -> None:
         self._method, self._keys = Method(policy, "sample"), list(example)
+        self._eager = policy.choose
         observations = [torch.from_numpy(array) for array in example.values()]
         self._graph = compile_graph(self._trace, [self._tensors(), observations])
 
@@ -28,6 +29,8 @@ class CompiledActor:
         graph, keys, tensors = self._graph, self._keys, list(self._tensors().values())
 
         def choose(observations: Arrays) -> np.ndarray:
+            if len(observations) != len(keys):  # an env that gives a mask only now and then
+                return self._eager(observations)
             return graph(*tensors, *[torch.from_numpy(observations[k]) for k in keys])[0].numpy()
 
         return choose

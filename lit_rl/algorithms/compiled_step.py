@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from lit_rl.algorithms.compiler import Method, compile_graph
-from lit_rl.networks.actor_critic import Tensors
+from lit_rl.networks.readers import Tensors
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
@@ -41,6 +41,9 @@ class CompiledStep:
             self._graph = compile_graph(
                 self._trace_gradient, [*self._gradient_inputs(samples), indices]
             )
+
+    def fits(self, samples: Any) -> bool:
+        return tree_flatten(samples)[1] == self._layout
 
     def steps(self, samples: Any, minibatches: Tensor) -> Tensors:
         inputs = tree_leaves(self._step_inputs(samples))

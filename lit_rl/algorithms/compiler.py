@@ -79,8 +79,15 @@ class Compiler:
             return "model.compile is false"
         if algorithm.trainer.precision != "32-true":
             return f"the precision is {algorithm.trainer.precision}"
+        if not (algorithm.policy.observations.fixed_size and algorithm.trainer.data.has_envs):
+            return "its batches vary in shape"
         if algorithm.compile_mode is True:
             return None
+        for module in algorithm.policy.modules():
+            if isinstance(module, nn.Conv2d) or not module.__module__.startswith(
+                ("lit_rl.", "torch.")
+            ):
+                return f"the network has a {type(module).__name__} (see model.compile)"
         if not algorithm.loss.__module__.startswith("lit_rl."):
             return "a graph would freeze the Python values in your loss (see model.compile)"
         return algorithm.compile_failure and f"this run began so ({algorithm.compile_failure})"
@@ -114,8 +121,11 @@ def compile_graph(
     }
     with globals_kept(leaves[0].device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trace = make_fx(lambda *flat: function(*tree_unflatten(flat, layout)), tracing_mode="fake")
-        graph = trace(*leaves)
+        graph = make_fx(
+            lambda *flat: function(*tree_unflatten(flat, layout)),
+            tracing_mode="fake",
+            _allow_non_fake_inputs=True,  # buffers become constants
+        )(*leaves)
         with torch.no_grad():
             return inductor_compile(graph, leaves, options)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lit_rl import ranks
 from lit_rl.functional.moments import merge_moments, moments_of
-from lit_rl.networks.actor_critic import Tensors
+from lit_rl.networks.readers import Tensors
 
 
 def mean_over_steps(epochs: list[Tensors]) -> dict[str, float]:

@@ -15,8 +15,8 @@ from lit_rl.algorithms.settings import Advantages, Normalize, Objective, Optimiz
 from lit_rl.errors import check_range
 from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.returns import episode_sums, generalized_advantages
-from lit_rl.networks.actor_critic import Tensors
 from lit_rl.networks.normalizer import global_moments
+from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import Network
 from lit_rl.policy.policy import Policy
 from lit_rl.settings import as_group
@@ -109,12 +109,12 @@ class PPO(Algorithm):
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         # The normalisers change only after the update, so that it starts from the very policy that
         # acted. The first batch can't wait, but a new policy barely looks at its input.
-        observations, is_new = raw_observations(batch, self.policy), self.policy.is_new
+        observations, is_new = raw_observations(batch), self.policy.normalizers.is_new
         if is_new:
-            self.policy.update_normalizers(observations)
+            self.policy.normalizers.update(observations)
         metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
         if not is_new:
-            self.policy.update_normalizers(observations)
+            self.policy.normalizers.update(observations)
         return {"metrics": metrics}
 
     def improve(self, rollout: Rollout) -> dict[str, float]:

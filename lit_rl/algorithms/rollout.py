@@ -1,19 +1,22 @@
 """A collected batch in the shape that an on-policy update works on."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from lit_rl.networks.actor_critic import Tensors
+from lit_rl import ranks
+from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
+from lit_rl.spaces.observations import is_observation_key
 
 _CHUNK = 2048  # samples in one forward pass, which bounds the memory for activations
 
 
-def raw_observations(batch: TensorDictBase, policy: Policy) -> Tensors:
-    return {key: batch[key].flatten(0, 1) for key in policy.observations.keys}
+def raw_observations(batch: TensorDictBase) -> Tensors:
+    return {key: item.flatten(0, 1) for key, item in batch.items() if is_observation_key(key)}
 
 
 class Rollout:
@@ -22,7 +25,7 @@ class Rollout:
     def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor) -> None:
         self.network = policy.network
         device, following = policy.network.value_head.weight.device, batch["next"]
-        self.observation = policy.prepare(raw_observations(batch, policy))
+        self.observation = policy.prepare(raw_observations(batch))
         self.action = batch["action"].flatten(0, 1).to(device)
         self.reward = reward.float().to(device)
         self.terminated = following["terminated"][..., 0].to(device)
@@ -30,8 +33,9 @@ class Rollout:
         # Elsewhere, the observation that follows a step is the next step's own.
         breaks = following["done"][..., 0].clone()
         breaks[:, -1] = True
-        finals = {key: following[key][breaks] for key in policy.observations.keys}
+        finals = {key: item[breaks.flatten()] for key, item in raw_observations(following).items()}
         self._breaks, self._after_breaks = breaks.to(device), policy.prepare(finals)
+        self._longest = max(ranks.gather(len(self)))  # all ranks must take as many steps
 
     def __len__(self) -> int:
         return len(self.action)
@@ -58,9 +62,9 @@ class Rollout:
         The last row is filled up with repeats, so no step rests on a handful of samples and the
         compiled update sees one shape.
         """
-        size = min(size, len(self))
-        order = torch.randperm(len(self))
-        return torch.cat([order, order[: -len(self) % size]]).view(-1, size).to(self.action.device)
+        size = min(size, self._longest)
+        places = torch.arange(math.ceil(self._longest / size) * size) % len(self)
+        return torch.randperm(len(self))[places].view(-1, size).to(self.action.device)
 
     def _critic(self, observation: Tensors) -> Tensor:
         count = len(next(iter(observation.values())))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lit_rl.algorithms.compiled_step import CompiledStep, spread_non_finite
-from lit_rl.networks.actor_critic import Tensors
+from lit_rl.networks.readers import Tensors
 from lit_rl.random_state import globals_kept
 
 if TYPE_CHECKING:
@@ -49,6 +49,9 @@ class Update:
             self._start(samples, minibatches[0])
         if self._compiled is not None and self.algorithm.hyperparameters() != self._compiled_for:
             self.algorithm.compiler.give_up("a setting changed, and the graph holds its old value")
+            self._compiled = None
+        if self._compiled is not None and not self._compiled.fits(samples):
+            self.algorithm.compiler.give_up("its batches vary in shape")
             self._compiled = None
         if self._compiled is not None and self._compiled.includes_optimizer:
             terms = self._compiled.steps(samples, minibatches)

@@ -19,10 +19,14 @@ _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batc
 
 
 class Checkpoints(RunCallback):
-    def __init__(self, every: int, seconds: float, keep_every: int, score: str) -> None:
-        self.every, self.seconds, self.keep_every, self.score = every, seconds, keep_every, score
+    def __init__(self, every: int, seconds: float, keep_every: int, evaluated: bool) -> None:
+        self.every, self.seconds, self.keep_every = every, seconds, keep_every
+        self.evaluated = evaluated
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self.score = (
+            "eval_return_mean" if self.evaluated and trainer.data.has_envs else "return_mean"
+        )
         self._other_best: Path | None = None  # where to keep a best that another measure chose
         self._best_score = ranks.on_first(self._saved_best_score)
         self._unwritten_best: dict[str, Any] | None = None

@@ -22,7 +22,7 @@ class Counters(RunCallback):
         self._recent: deque[Episode] = deque(maxlen=_WINDOW)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._clock = time.perf_counter()
+        self._clock, self._steps = time.perf_counter(), pl_module.env_steps
 
     def state_dict(self) -> dict[str, Any]:
         return {"episodes": self._episodes, "elapsed": self._elapsed, "recent": list(self._recent)}
@@ -38,11 +38,12 @@ class Counters(RunCallback):
         self._episodes += len(ended)
         before, self._clock = self._clock, time.perf_counter()
         self._elapsed += self._clock - before
+        steps, self._steps = algorithm.env_steps - self._steps, algorithm.env_steps
         recent, nan = self._recent, float("nan")
         counters = {
             "env_steps": algorithm.env_steps,
             "elapsed_s": self._elapsed,
-            "sps": batch.numel() * trainer.world_size / (self._clock - before),
+            "sps": steps / (self._clock - before),
             "episodes": self._episodes,
             "return_mean": fmean(item.total_reward for item in recent) if recent else nan,
             "length_mean": fmean(item.length for item in recent) if recent else nan,

@@ -26,13 +26,15 @@ class Evaluation(RunCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
+        self._checked_at = pl_module.env_steps
+        if not trainer.data.has_envs:
+            return
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
         self._seeds = [spawn_seed(trainer.seed, Stream.EVALUATION, episode) for episode in mine]
         with globals_kept(pl_module.device):
             count = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
             self._envs = envs = trainer.data.open_eval_envs(count)
         check_spaces(pl_module.policy, envs)
-        self._checked_at = pl_module.env_steps
 
     def state_dict(self) -> dict[str, Any]:
         return {"checked_at": self._checked_at}

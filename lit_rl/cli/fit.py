@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-from jsonargparse import ArgumentError
+from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
@@ -33,7 +33,7 @@ def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
     """
     # A notebook cell that is stopped and run again goes on, even without a `run_dir`.
     call = repr(as_data([os.path.abspath(config), overrides]))
-    trainer, model, datamodule = _build(["--config", os.fspath(config)], overrides)
+    trainer, model, datamodule = build(["--config", os.fspath(config)], overrides)
     trainer.run_dir = trainer.run_dir or _interrupted.pop(call, None)
     try:
         return trainer.fit(model, datamodule)
@@ -43,14 +43,16 @@ def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
 
 
 def fit(arguments: Sequence[str]) -> None:
-    trainer, model, datamodule = _build(arguments, {})
+    trainer, model, datamodule = build(arguments, {})
     trainer.fit(model, datamodule)
 
 
-def _build(
+def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     arguments, configs = _with_configs_found(arguments)
+    # Wrappers and encoders are written as class_path entries, but it is for us to build them.
+    set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
         cli = _FitCLI(arguments, overrides)
     except ArgumentError as error:

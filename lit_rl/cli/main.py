@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from importlib import import_module
 
 from lit_rl.errors import InputError, RunError
 from lit_rl.launcher import end_with_launcher, launch_rank
@@ -33,10 +34,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     end_with_launcher()
     sys.path.append(os.getcwd())  # for the user's own envs, wrappers and classes
     try:
-        if argv[:1] == ["fit"] and argv[1:] and not {"-h", "--help"} & set(argv):
-            from lit_rl.cli.fit import fit
-
-            fit(argv[1:])
+        if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
+            getattr(import_module(f"lit_rl.cli.{argv[0]}"), argv[0])(argv[1:])
         else:
             _evaluate(_parser().parse_args(argv))
     except (InputError, RunError) as error:
@@ -50,14 +49,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Reinforcement learning on Gymnasium envs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    fit = commands.add_parser(
-        "fit",
-        help="train a policy",
-        usage="%(prog)s --config FILE [--key=value ...]",
-        epilog=_FIT_HELP,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    fit.add_argument("--config", required=True, help="a YAML file, or a shipped config's name")
+    for name, purpose in (
+        ("fit", "train a policy"),
+        ("check", "try a config's env, without training"),
+    ):
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            usage="%(prog)s --config FILE [--key=value ...]",
+            epilog=_FIT_HELP,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument("--config", required=True, help="a YAML file, or a shipped one's name")
     evaluate = commands.add_parser("evaluate", help="play episodes with a trained policy")
     evaluate.add_argument("run", help="a checkpoint, or a run folder for its best one")
     evaluate.add_argument("--episodes", type=int, default=20, help="default: %(default)s")

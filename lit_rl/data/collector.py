@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
-from lit_rl.envs.batch import CannotRestore, EnvBatch, Step
-from lit_rl.errors import InputError
+from lit_rl.data.layout import tensordict
+from lit_rl.envs.batch import CannotRestore, EnvBatch, Step, check_finite
 from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.spaces.observations import Arrays, stack
+from lit_rl.spaces.observations import stack
+from lit_rl.spaces.parts import Arrays
 
 Choose = Callable[[Arrays], np.ndarray]
 
@@ -81,12 +81,7 @@ class FastCollector(BaseCollector):
         return _as_batch(seen, actions, steps)
 
     def _check_finite(self, arrays: Arrays) -> None:
-        for key, array in arrays.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                index = np.argwhere(~np.isfinite(array))[0, 0]
-                raise InputError(
-                    f"Env {index} gave a NaN or infinite {key} at its step {self._steps_taken}"
-                )
+        check_finite(arrays, f"step {self._steps_taken} of the run")
 
 
 def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> TensorDict:
@@ -103,8 +98,6 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
                     info[key] = np.full(shape, np.nan)
                 info[key][index, time] = number
 
-    def tensordict(arrays: Arrays, **nested: TensorDict) -> TensorDict:
-        return TensorDict({key: torch.from_numpy(a) for key, a in arrays.items()} | nested, shape)
-
     current = stack(seen, axis=1) | {"action": np.stack(actions, axis=1)}
-    return tensordict(current, next=tensordict(following, info=tensordict(info)))
+    after = tensordict(following, shape, info=tensordict(info, shape))
+    return tensordict(current, shape, next=after)

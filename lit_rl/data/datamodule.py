@@ -1,48 +1,45 @@
-"""The LightningDataModule that owns the envs and serves collected batches."""
+"""The LightningDataModule that owns the envs and their collector."""
 
-import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
-import torch
-from lightning import LightningDataModule
 from tensordict import TensorDictBase
-from torchrl.collectors import BaseCollector
 
-from lit_rl.cores import torch_threads
+from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
-from lit_rl.data.stock import stock_collector
-from lit_rl.envs.backends import Backend, open_envs
+from lit_rl.data.stock import StockCollector
+from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batch import CannotRestore, EnvBatch
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import check_choice, check_range
-from lit_rl.functional.returns import episode_sums
+from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.notices import log
+from lit_rl.policy.evaluation import backend_for_scoring
 from lit_rl.settings import as_data
-
-if TYPE_CHECKING:
-    from lit_rl.trainer import Trainer
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
 
 
-class EnvDataModule(LightningDataModule):
+class EnvDataModule(BatchSource):
     """The environment to train on.
 
     Args:
-        env: A Gymnasium id, `module:Id` to import a module first, or a function that makes an env.
+        env: A Gymnasium id; `module:Name` for an id, class or function in a module; or a function.
+            A function may return a Gymnasium env or a TorchRL `EnvBase`.
         num_envs: Copies of the env on each rank.
         env_kwargs: Arguments for the env.
         eval_env_kwargs: Laid over `env_kwargs` for evaluation.
         wrappers: Gymnasium wrappers, innermost first: class paths, or `class_path` and `init_args`.
-        backend: `auto` steps natively where it can; `in_process` always steps through Gymnasium.
-        collector: `fast` is ours; `torchrl` is TorchRL's stock `Collector`.
+        ignore_keys: Parts of the observation that the policy does not see, such as `sensors/gps`.
+        backend: `auto` steps natively where it can; `workers` uses processes, for slow envs.
+        num_workers: Processes for `workers`; by default one for each env, up to 16.
+        step_timeout: Seconds that a worker may take over a step.
+        collector: `fast` is ours; `torchrl` is TorchRL's stock one, multi-process with `workers`.
         restore_episodes: On resuming, replay the episodes in progress. Turn it off for an env
             that acts on the world.
     """
 
-    trainer: "Trainer"
+    has_envs = True
 
     def __init__(
         self,
@@ -51,23 +48,26 @@ class EnvDataModule(LightningDataModule):
         env_kwargs: dict[str, Any] | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
-        backend: Backend = "auto",
+        ignore_keys: list[str | int] | None = None,
+        backend: BackendName = "auto",
+        num_workers: int | None = None,
+        step_timeout: float = STEP_TIMEOUT,
         collector: CollectorKind = "fast",
         restore_episodes: bool = True,
     ) -> None:
         super().__init__()
         check_range("data.num_envs", num_envs, at_least=1, at_most=MAX_ENVS)
-        check_choice("data.backend", backend, get_args(Backend))
         check_choice("data.collector", collector, get_args(CollectorKind))
-        self.recipe = EnvRecipe(env, env_kwargs or {}, wrappers or [])
+        ignored = [str(key) for key in ignore_keys or []]
+        self.recipe = EnvRecipe(env, env_kwargs or {}, wrappers or [], ignored)
         self.eval_env_kwargs = eval_env_kwargs or {}
-        self.num_envs, self.backend, self.collector_kind = num_envs, backend, collector
+        self.backend = Backend(backend, num_workers, step_timeout)
+        self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes = restore_episodes
         self.envs: EnvBatch
-        self.collector: BaseCollector
+        self.collector: FastCollector | StockCollector
 
     def settings(self) -> dict[str, Any]:
-        """The `data` section of the run's config."""
         return as_data(
             {
                 "env": self.recipe.env,
@@ -75,46 +75,66 @@ class EnvDataModule(LightningDataModule):
                 "env_kwargs": self.recipe.kwargs,
                 "eval_env_kwargs": self.eval_env_kwargs,
                 "wrappers": self.recipe.wrappers,
-                "backend": self.backend,
+                "ignore_keys": self.recipe.ignore_keys,
+                "backend": self.backend.name,
+                "num_workers": self.backend.num_workers,
+                "step_timeout": self.backend.step_timeout,
                 "collector": self.collector_kind,
                 "restore_episodes": self.restore_episodes,
             }
         )
 
     def setup(self, stage: str) -> None:
-        count = self.num_envs if self.collector_kind == "fast" else 1  # one, for its spaces
-        self.envs = open_envs(self.recipe, count, self.backend, self.trainer.cores)
+        if self.collector_kind == "fast":
+            self.envs = self.backend.open(self.recipe, self.num_envs, self.trainer.cores)
+            if self.envs.num_envs != self.num_envs:
+                size = self.envs.num_envs
+                raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
+        else:  # only for its spaces: the stock collector makes envs of its own
+            self.envs = Backend("in_process").open(self.recipe, 1, 1)
+            self.envs.close()
+        self.observation_space = self.envs.observation_space
+        self.action_space = self.envs.action_space
 
     def open_eval_envs(self, num_envs: int) -> EnvBatch:
-        recipe = self.recipe.overlaid(self.eval_env_kwargs)
-        return open_envs(recipe, num_envs, self.backend, self.trainer.cores)
+        backend = backend_for_scoring(self.settings())
+        return backend.open(
+            self.recipe.overlaid(self.eval_env_kwargs), num_envs, self.trainer.cores
+        )
 
     def open_collector(self) -> None:
         algorithm = self.trainer.algorithm
-        policy, steps = algorithm.policy, algorithm.rollout_steps
         if self.collector_kind == "fast":
-            self.collector = FastCollector(self.envs, algorithm.actor, steps)
+            self.collector = FastCollector(self.envs, algorithm.actor, algorithm.rollout_steps)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
-        else:
-            self.collector = stock_collector(self.recipe, self.num_envs, policy, steps)
-            log.info(f"Envs: {self.num_envs} stepped by TorchRL's stock collector.")
+            return
+        # Each of TorchRL's workers loads torch, so by default there are few.
+        workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
+        self.collector = StockCollector(
+            self.recipe,
+            getattr(self.envs, "translator", None),
+            algorithm.policy,
+            (self.num_envs, algorithm.rollout_steps),
+            workers if self.backend.name == "workers" else 0,
+        )
+        log.info(
+            f"Envs: {self.num_envs} stepped by TorchRL's {type(self.collector.inner).__name__}."
+        )
 
     def start_episodes(self, seed: int) -> None:
+        super().start_episodes(seed)
         self.collector.set_seed(seed)
-        if self.collector_kind == "torchrl":
-            self.collector.reset()  # or it would act on an observation from before the seeding
-        self._returns, self._lengths = torch.zeros(2, self.num_envs, dtype=torch.float64)
+
+    def batches(self) -> Iterator[TensorDictBase]:
+        return iter(self.collector)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's episodes in progress."""
-        if self.collector_kind != "fast":
+        if isinstance(self.collector, StockCollector):
             return {}
-        totals = {"returns": self._returns, "lengths": self._lengths}
-        return {"collector": self.collector.state_dict(), **totals}
+        return super().state_dict() | {"collector": self.collector.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        """Go on with the episodes of a `state_dict`, or return why that can't be done."""
-        if not state:
+        if isinstance(self.collector, StockCollector):
             return "TorchRL's collectors don't save their envs"
         if not self.restore_episodes:
             return "data.restore_episodes is false"
@@ -122,51 +142,10 @@ class EnvDataModule(LightningDataModule):
             self.collector.load_state_dict(state["collector"])
         except CannotRestore as reason:
             return str(reason)
-        self._returns, self._lengths = state["returns"], state["lengths"]
-        return None
-
-    def train_dataloader(self) -> "_Batches":
-        algorithm = self.trainer.algorithm
-        steps_a_batch = self.num_envs * algorithm.rollout_steps * self.trainer.world_size
-        remaining = self.trainer.total_steps - algorithm.env_steps
-        return _Batches(self._batches, max(0, math.ceil(remaining / steps_a_batch)))
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        """Batches stay on the CPU, where the policy normalises them before it moves them."""
-        return batch
+        return super().restore(state)
 
     def close(self) -> None:
         if (collector := vars(self).pop("collector", None)) is not None:
             collector.shutdown()
         if envs := vars(self).pop("envs", None):
             envs.close()
-
-    def _batches(self) -> Iterator[TensorDictBase]:
-        batches = iter(self.collector)
-        threads = self.trainer.algorithm.threads_for(self.num_envs)
-        while True:
-            with torch_threads(threads):
-                batch = self._with_episode_totals(next(batches))
-            yield batch
-
-    def _with_episode_totals(self, batch: TensorDictBase) -> TensorDictBase:
-        reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
-        returns, self._returns = episode_sums(reward, done, self._returns)
-        lengths, self._lengths = episode_sums(torch.ones_like(reward), done, self._lengths)
-        batch["next", "episode_return"], batch["next", "episode_length"] = returns, lengths
-        return batch
-
-
-class _Batches:
-    """Has a length, or else Lightning would fetch ahead and make each batch one update stale."""
-
-    def __init__(self, start: Callable[[], Iterator[TensorDictBase]], count: int) -> None:
-        self._start, self._count = start, count
-
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        return self._start()
-
-    def __len__(self) -> int:
-        return self._count

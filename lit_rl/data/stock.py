@@ -1,39 +1,170 @@
-"""TorchRL's stock `Collector` in place of ours."""
+"""TorchRL's stock collectors in place of ours."""
 
+import copy
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.collectors import Collector
-from torchrl.envs import GymWrapper, SerialEnv
+from torch import nn
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
+from lit_rl.data.layout import tensordict
+from lit_rl.envs.batch import check_finite
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.single import SingleEnv, codecs_for
+from lit_rl.envs.torchrl_envs import batched
+from lit_rl.envs.torchrl_specs import Translator
+from lit_rl.errors import InputError
+from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
+from lit_rl.spaces.observations import MASK, is_observation_key
+from lit_rl.spaces.parts import Arrays
 
 
-class _Actor:
-    """A policy as TorchRL calls one. The env gets `action`; PPO needs the unclipped `sample`."""
+class StockCollector:
+    """A `Collector`, or with workers a `MultiSyncCollector`, giving batches in our layout.
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    `translator` is that of a TorchRL env, and None for a Gymnasium env.
+    """
 
-    def __call__(self, step: TensorDictBase) -> TensorDictBase:
-        samples = self.policy.choose({"observation": step["observation"].numpy()})
-        step["sample"] = torch.from_numpy(samples)
-        step["action"] = torch.from_numpy(np.asarray(self.policy.actions.decode(samples)))
-        return step
+    def __init__(
+        self,
+        recipe: EnvRecipe,
+        translator: Translator | None,
+        policy: Policy,
+        shape: tuple[int, int],
+        workers: int,
+    ) -> None:
+        if not policy.observations.fixed_size:
+            raise InputError("TorchRL's collectors take no sets, graphs or lists of legal actions")
+        if workers and shape[0] % workers:
+            raise InputError(f"data.num_envs must be a multiple of data.num_workers, {workers}")
+        self._policy, self._shape = policy, shape
+        self._actor = _Actor(policy, translator or _Untranslated())
+        make = _torchrl_envs if translator else _gymnasium_envs
+        make_envs = partial(make, recipe.portable(), shape[0] // (workers or 1))
+        options: dict[str, Any] = {"frames_per_batch": shape[0] * shape[1], "trust_policy": True}
+        options["auto_register_policy_transforms"] = False
+        self.inner: Any = (
+            MultiSyncCollector([make_envs] * workers, self._actor, cat_results=0, **options)
+            if workers
+            else Collector(make_envs, self._actor, **options)
+        )
+
+    def set_seed(self, seed: int) -> None:
+        self.inner.set_seed(seed)
+        self.inner.reset()
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        batches = iter(self.inner)
+        while True:
+            self._actor.follow(self._policy)
+            if isinstance(self.inner, MultiSyncCollector):
+                self.inner.update_policy_weights_()
+            yield self._in_our_layout(next(batches))
+
+    def shutdown(self) -> None:
+        self.inner.shutdown()
+
+    def _in_our_layout(self, batch: TensorDictBase) -> TensorDictBase:
+        if batch.shape != self._shape:
+            raise InputError(f"The env is a batch of {batch.shape[0]}: set data.num_envs to that")
+
+        def arrays(steps: TensorDictBase, **columns: torch.Tensor) -> Arrays:
+            flat = self._actor.translator.read(steps)
+            flat |= {key: item.flatten(0, 1).cpu().numpy().copy() for key, item in columns.items()}
+            check_finite(flat, "in a batch of TorchRL's collector", self._shape[1])
+            return {key: item.reshape(*self._shape, *item.shape[1:]) for key, item in flat.items()}
+
+        after = batch["next"]
+        ends = {
+            key: after[key].reshape(*self._shape, 1) for key in ("reward", "done", "terminated")
+        }
+        following = arrays(after, truncated=ends["done"] & ~ends["terminated"], **ends)
+        current = arrays(batch, action=batch["sample"])
+        return tensordict(current, self._shape, next=tensordict(following, self._shape))
 
 
-def stock_collector(recipe: EnvRecipe, num_envs: int, policy: Policy, steps: int) -> Any:
-    def make_env() -> GymWrapper:
-        return GymWrapper(recipe.make(), categorical_action_encoding=True)
+class _Actor(nn.Module):
+    """A CPU copy of the policy, whose normalisers are buffers so that TorchRL sends them along."""
 
-    return Collector(
-        SerialEnv(num_envs, make_env),
-        _Actor(policy),
-        frames_per_batch=num_envs * steps,
-        trust_policy=True,
-        auto_register_policy_transforms=False,
-        postproc=lambda batch: batch.exclude("action").rename_key_("sample", "action"),
+    def __init__(self, policy: Policy, translator: Any) -> None:
+        super().__init__()
+        self.policy, self.translator = copy.deepcopy(policy).cpu(), translator
+        for module in self.policy.modules():
+            if isinstance(module, Normalizer):
+                for name in ("mean", "std"):
+                    module.register_buffer(name, vars(module).pop(name).clone())
+
+    @torch.no_grad()
+    def follow(self, policy: Policy) -> None:
+        for name, tensor in [*self.policy.named_parameters(), *self.policy.named_buffers()]:
+            owner, _, attribute = name.rpartition(".")
+            tensor.copy_(getattr(policy.get_submodule(owner), attribute))
+
+    def forward(self, steps: TensorDictBase) -> TensorDictBase:
+        observations = self.translator.read(steps, live=True)
+        check_finite(observations, "under TorchRL's collector")
+        samples = self.policy.choose(observations)
+        self.translator.write(steps, samples)
+        return steps.set("sample", torch.from_numpy(samples))
+
+
+class _Untranslated:
+    """For `_Encoded` envs, whose TensorDicts already hold our arrays."""
+
+    def read(self, steps: TensorDictBase, live: bool = False) -> Arrays:
+        keys = [key for key in steps.keys() if is_observation_key(key)]  # noqa: SIM118
+        return {key: steps[key].flatten(0, steps.ndim - 1).numpy().copy() for key in keys}
+
+    def write(self, steps: TensorDictBase, samples: np.ndarray) -> None:
+        steps["action"] = torch.from_numpy(samples)
+
+
+class _Encoded(gym.Env):
+    """A Gymnasium env that shows our arrays and takes the policy's vector."""
+
+    def __init__(self, recipe: EnvRecipe) -> None:
+        env = recipe.make()
+        observations, self._actions = codecs_for(env, recipe.ignore_keys)
+        self._env = SingleEnv(env, 0, observations, self._actions)
+        self.action_space = gym.spaces.Box(-np.inf, np.inf, (self._actions.width,))
+        example, _ = self.reset(seed=0)
+        self.observation_space = gym.spaces.Dict({k: _any_like(x) for k, x in example.items()})
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict]:
+        self._env.reset(seed)
+        return self._observation(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Arrays, float, bool, bool, dict]:
+        decoded = self._actions.decode(action.reshape(1, -1))[0]
+        reward, terminated, truncated, _ = self._env.step(decoded, action)
+        return self._observation(), reward, bool(terminated), bool(truncated), {}
+
+    def close(self) -> None:
+        self._env.env.close()
+
+    def _observation(self) -> Arrays:
+        """Specs are fixed, so an env with choices always has a mask."""
+        options = sum(self._actions.choices)
+        return ({MASK: np.ones(options, dtype=bool)} if options else {}) | self._env.observation
+
+
+def _any_like(array: np.ndarray) -> gym.spaces.Box:
+    low, high = (
+        (-np.inf, np.inf) if array.dtype.kind in "fi" else (0, 1 if array.dtype == bool else 255)
     )
+    return gym.spaces.Box(low, high, array.shape, array.dtype.type)
+
+
+def _gymnasium_envs(recipe: EnvRecipe, count: int) -> EnvBase:
+    return SerialEnv(count, lambda: GymWrapper(_Encoded(recipe)))
+
+
+def _torchrl_envs(recipe: EnvRecipe, count: int) -> EnvBase:
+    return batched(recipe, recipe.make_unwrapped(), count)

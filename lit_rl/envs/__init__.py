@@ -1,1 +1,1 @@
-"""Building and stepping a batch of environments. Nothing here imports torch."""
+"""Building and stepping a batch of environments. Only the TorchRL back end imports torch."""

@@ -1,19 +1,43 @@
 """Choosing a back end."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs, native_obstacle
-from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
+from lit_rl.envs.workers import WorkerEnvs
+from lit_rl.errors import check_choice, check_range
 
-Backend = Literal["auto", "in_process"]
+BackendName = Literal["auto", "in_process", "workers"]
+DEFAULT_WORKERS = 16
+STEP_TIMEOUT = 120.0
 
 
-def open_envs(recipe: EnvRecipe, num_envs: int, backend: Backend, cores: int) -> EnvBatch:
-    obstacle = native_obstacle(recipe) if backend == "auto" else f"data.backend is {backend}"
-    if obstacle is None:
-        return MujocoEnvs(recipe, num_envs, cores)
-    envs = InProcessEnvs(recipe, num_envs)
-    envs.summary += f", because {obstacle}"
-    return envs
+@dataclass(frozen=True)
+class Backend:
+    name: BackendName = "auto"
+    num_workers: int | None = None
+    step_timeout: float = STEP_TIMEOUT
+
+    def __post_init__(self) -> None:
+        check_choice("data.backend", self.name, get_args(BackendName))
+        check_range("data.num_workers", self.num_workers, at_least=1, at_most=256)
+        check_range("data.step_timeout", self.step_timeout, above=0)
+
+    def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:
+        if self.name == "workers":
+            workers = self.num_workers or DEFAULT_WORKERS
+            return WorkerEnvs(recipe, num_envs, workers, self.step_timeout)
+        obstacle = native_obstacle(recipe) if self.name == "auto" else "data.backend is in_process"
+        if obstacle is None:
+            return MujocoEnvs(recipe, num_envs, cores)
+        try:
+            envs = InProcessEnvs(recipe, num_envs)
+        except NotGymnasium as other:
+            from lit_rl.envs.torchrl_envs import TorchRLEnvs
+
+            return TorchRLEnvs(recipe, other.env, num_envs)
+        envs.summary += f", because {obstacle}"
+        return envs

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from lit_rl.spaces.observations import Arrays
+from lit_rl.errors import InputError
+from lit_rl.spaces.parts import Arrays
 
 
 class CannotRestore(Exception):
@@ -62,3 +63,10 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
         for key, value in info.items()
         if isinstance(value, numeric) and math.isfinite(value)
     }
+
+
+def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:
+    for key, array in arrays.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            index = np.argwhere(~np.isfinite(array))[0, 0] // rows_an_env
+            raise InputError(f"Env {index}, {when}: {key} is NaN or infinite")

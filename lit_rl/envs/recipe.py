@@ -3,16 +3,25 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.notices import log
-from lit_rl.settings import import_class
+from lit_rl.settings import class_entry, import_class
 
 EnvSource = str | Callable[..., Any]
+
+
+class NotGymnasium(Exception):
+    """Carries an env of another kind, which a back end of its own may take."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class EnvRecipe:
     env: EnvSource
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
+    ignore_keys: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
@@ -35,62 +45,87 @@ class EnvRecipe:
 
     @classmethod
     def recorded(cls, data: Mapping[str, Any], env: EnvSource | None = None) -> "EnvRecipe":
-        """The recipe in the `data` section of a checkpoint's config."""
-        return cls(env or data["env"], data["env_kwargs"], data["wrappers"])
+        """The recipe in the `data` section of a checkpoint's config, with `env` if it is given."""
+        recipe = cls(env or data["env"], data["env_kwargs"], data["wrappers"], data["ignore_keys"])
+        if env is None and not isinstance(maker := recipe.maker(), EnvSpec):
+            # Only an env's class may be called: a file must not be able to run any function.
+            bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
+            if not {"Env", "EnvBase"} & set(bases):
+                raise InputError(
+                    f"This run's env comes from the function {recipe.env}, which is not called "
+                    f"on a file's word. If you trust it, add --env {recipe.env}"
+                )
+        return recipe
 
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":
         return replace(self, kwargs={**self.kwargs, **kwargs})
 
+    def portable(self) -> "EnvRecipe":
+        """For another process, which lacks what this one has registered or defined in a cell."""
+        wrappers = [_wrapper(entry) for entry in self.wrappers]
+        return replace(self, env=_Maker(self.maker(), str(self.env)), wrappers=wrappers)
+
+    def maker(self) -> EnvSpec | Callable[..., Any]:
+        return self.env if callable(self.env) else _find(self.env)
+
     def make(self) -> gym.Env:
-        try:
-            env = self._make_unwrapped()
-        except (gym.error.Error, ImportError, TypeError, OSError) as error:
-            raise InputError(f"Can't make the env {self.env}: {first_line(error)}") from error
+        env = self.make_unwrapped()
         if not isinstance(env, gym.Env):
-            raise InputError(f"{self.env} gave {type(env).__name__}, which is not a Gymnasium env")
-        for wrapper in self.wrappers:
-            env = _wrap(env, wrapper)
+            raise NotGymnasium(env)
+        for entry in self.wrappers:
+            try:
+                env = _wrapper(entry)(env)
+            except (TypeError, ValueError, AssertionError) as error:
+                raise InputError(f"Can't apply the wrapper {entry}: {first_line(error)}") from error
         return env
 
-    def _make_unwrapped(self) -> Any:
-        if callable(self.env):
-            return self.env(**self.kwargs)
-        spec = find_spec(self.env)
-        with _mujoco_load_warnings_logged(spec):
-            return gym.make(spec, **{"disable_env_checker": True, **self.kwargs})
-
-
-def find_spec(name: str) -> gym.envs.registration.EnvSpec:
-    """The registration of `Id` or `module:Id`."""
-    module, _, env_id = name.rpartition(":")
-    if module := module or ("ale_py" if env_id.startswith("ALE/") else ""):
+    def make_unwrapped(self) -> Any:
         try:
-            import_module(module)
+            return _Maker(self.maker(), "")(**self.kwargs)
+        except (gym.error.Error, ImportError, TypeError, OSError) as error:
+            raise InputError(f"Can't make the env {self.env}: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class _Maker:
+    source: EnvSpec | Callable[..., Any]
+    name: str
+
+    def __call__(self, **kwargs: Any) -> Any:
+        if not isinstance(self.source, EnvSpec):
+            return self.source(**kwargs)
+        with _mujoco_load_warnings_logged(self.source):
+            return gym.make(self.source, **{"disable_env_checker": True, **kwargs})
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _find(name: str) -> EnvSpec | Callable[..., Any]:
+    """The registration of `Id` or `module:Id`, or else the module's class or function."""
+    path, _, env_id = name.rpartition(":")
+    module = None
+    if path := path or ("ale_py" if env_id.startswith("ALE/") else ""):
+        try:
+            module = import_module(path)
         except ImportError as error:
-            raise InputError(f"Can't import {module} for the env {name}: {error}") from None
-    if env_id not in gym.registry:
-        versions = [spec for spec in gym.registry.values() if spec.name == env_id.split("-v")[0]]
-        hint = f" Did you mean {versions[-1].id}?" if versions else suggestion(env_id, gym.registry)
-        raise InputError(f"Unknown env {name}.{hint}")
-    return gym.registry[env_id]
+            raise InputError(f"Can't import {path} for the env {name}: {error}") from None
+    if env_id in gym.registry:
+        return gym.registry[env_id]
+    if module is not None and callable(maker := getattr(module, env_id, None)):
+        return maker
+    versions = [spec for spec in gym.registry.values() if spec.name == env_id.split("-v")[0]]
+    hint = f" Did you mean {versions[-1].id}?" if versions else suggestion(env_id, gym.registry)
+    raise InputError(f"Unknown env {name}.{hint}")
 
 
-def _wrap(env: gym.Env, wrapper: Any) -> gym.Env:
-    """Apply a callable, a class path, or a dict of `class_path` and `init_args`."""
-    if callable(wrapper):
-        return wrapper(env)
-    entry: Any = {"class_path": wrapper} if isinstance(wrapper, str) else wrapper
-    if not isinstance(entry, Mapping) or set(entry) - {"init_args"} != {"class_path"}:
-        raise InputError(f"data.wrappers: {wrapper} needs class_path, and may have init_args")
-    kind = import_class(entry["class_path"], gym.Wrapper)
-    try:
-        return kind(env, **entry.get("init_args", {}))
-    except (TypeError, ValueError, AssertionError) as error:
-        raise InputError(f"Can't apply {entry['class_path']}: {first_line(error)}") from error
+def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:
+    kind, arguments = class_entry("data.wrappers", entry)
+    return partial(kind if callable(kind) else import_class(kind, gym.Wrapper), **arguments)
 
 
 @contextmanager
-def _mujoco_load_warnings_logged(spec: gym.envs.registration.EnvSpec) -> Iterator[None]:
+def _mujoco_load_warnings_logged(spec: EnvSpec) -> Iterator[None]:
     """Gymnasium's own models warn on each load, and MuJoCo then drops a file in the cwd."""
     if not str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         yield

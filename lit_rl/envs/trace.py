@@ -21,9 +21,8 @@ class EpisodeTrace:
     def before_reset(cls, env: gym.Env, seed: int | None) -> "EpisodeTrace":
         return cls(seed, generator_state(env) if seed is None else None)
 
-    def record(self, sample: np.ndarray, reward: float) -> None:
+    def record(self, sample: np.ndarray) -> None:
         self.steps += 1
-        self.total_reward += reward
         if self.steps <= MAX_STEPS:
             self.samples += sample.tobytes()
 

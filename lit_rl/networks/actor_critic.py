@@ -1,22 +1,21 @@
 """The policy network and the value network."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from lit_rl.networks.distributions import Distribution
-from lit_rl.networks.heads import action_head
+from lit_rl.networks.heads import ActionHead, CandidateHead
 from lit_rl.networks.layers import linear, mlp
+from lit_rl.networks.observation_encoder import ObservationEncoder
+from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, Network
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
 
-Tensors = dict[str, Tensor]
-
 
 class ActorCritic(nn.Module):
-    """Takes a batch of normalised observations."""
+    """Encoder, hidden layers and head, twice; or, if shared, once with two heads."""
 
     def __init__(
         self,
@@ -24,19 +23,38 @@ class ActorCritic(nn.Module):
         actions: ActionCodec,
         hidden_sizes: Sequence[int],
         settings: Network,
+        normalized: bool,
     ) -> None:
         super().__init__()
-        sizes = [math.prod(observations.space.shape), *hidden_sizes]
-        self.actor = mlp(sizes, ACTIVATIONS[settings.activation])
-        self.critic = mlp(sizes, ACTIVATIONS[settings.activation])
-        self.action_head = action_head(sizes[-1], actions, settings)
+        self.shared, activation = settings.shared, ACTIVATIONS[settings.activation]
+        self.actor_encoder = ObservationEncoder(observations, settings.encoders, normalized)
+        sizes = [self.actor_encoder.width, *hidden_sizes]
+        self.actor = mlp(sizes, activation)
+        if not self.shared:
+            self.critic_encoder = ObservationEncoder(observations, settings.encoders, normalized)
+            self.critic = mlp(sizes, activation)
+        self.action_head = (
+            CandidateHead(sizes[-1], actions)
+            if observations.has_candidates
+            else ActionHead(sizes[-1], actions, settings.log_std_init)
+        )
         self.value_head = linear(sizes[-1], 1)
 
     def distribution(self, observation: Tensors) -> Distribution:
-        return self.action_head(self.actor(observation["observation"].flatten(1)))
+        return self.action_head(self._actor_features(observation), observation)
 
     def value(self, observation: Tensors) -> Tensor:
-        return self.value_head(self.critic(observation["observation"].flatten(1)))[:, 0].float()
+        if self.shared:
+            return self._value(self._actor_features(observation))
+        return self._value(self.critic(self.critic_encoder(observation)))
 
     def forward(self, observation: Tensors) -> tuple[Distribution, Tensor]:
-        return self.distribution(observation), self.value(observation)
+        features = self._actor_features(observation)
+        distribution = self.action_head(features, observation)
+        return distribution, self._value(features) if self.shared else self.value(observation)
+
+    def _actor_features(self, observation: Tensors) -> Tensor:
+        return self.actor(self.actor_encoder(observation))
+
+    def _value(self, features: Tensor) -> Tensor:
+        return self.value_head(features)[:, 0].float()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+ILLEGAL = -1e30  # has probability 0, and unlike -inf keeps entropies and gradients finite
 
 
 class Distribution(Protocol):
@@ -39,17 +40,60 @@ class Gaussian(NamedTuple):
 
 
 class Categorical(NamedTuple):
-    logits: Tensor  # [batch, choices]
+    """Independent choices. An option that is illegal, or only padding, has the logit `ILLEGAL`."""
+
+    logits: Tensor  # [batch, choices, options]
 
     def sample(self) -> Tensor:
-        return torch.multinomial(self.logits.softmax(-1), 1).float()
+        drawn = torch.multinomial(self.logits.softmax(-1).flatten(0, 1), 1)
+        return drawn.view(self.logits.shape[:2]).float()
 
     def mode(self) -> Tensor:
-        return self.logits.argmax(-1, keepdim=True).float()
+        return self.logits.argmax(-1).float()
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self.logits.log_softmax(-1).gather(-1, action.long())[:, 0]
+        return self.logits.log_softmax(-1).gather(-1, action.long()[..., None]).sum((1, 2))
 
     def entropy(self) -> Tensor:
         log_probs = self.logits.log_softmax(-1)
-        return -(log_probs.exp() * log_probs).sum(-1)
+        return -(log_probs.exp() * log_probs).sum((1, 2))
+
+
+class Candidates(NamedTuple):
+    """A choice among listed ids. The action is the id, and not its place in the list."""
+
+    places: Categorical  # with one choice
+    ids: Tensor  # [batch, options]
+
+    def sample(self) -> Tensor:
+        return self.ids.gather(1, self.places.sample().long()).float()
+
+    def mode(self) -> Tensor:
+        return self.ids.gather(1, self.places.mode().long()).float()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        log_probs = self.places.logits[:, 0].log_softmax(-1)
+        return torch.where(self.ids == action.long(), log_probs, ILLEGAL).logsumexp(-1)
+
+    def entropy(self) -> Tensor:
+        return self.places.entropy()
+
+
+class Hybrid(NamedTuple):
+    """Numbers, then choices."""
+
+    numbers: Gaussian
+    choices: Categorical
+
+    def sample(self) -> Tensor:
+        return torch.cat([self.numbers.sample(), self.choices.sample()], dim=1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([self.numbers.mode(), self.choices.mode()], dim=1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        split = len(self.numbers.log_std)
+        return self.numbers.log_prob(action[:, :split]) + self.choices.log_prob(action[:, split:])
+
+    def entropy(self) -> Tensor:
+        return self.numbers.entropy() + self.choices.entropy()

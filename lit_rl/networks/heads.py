@@ -1,36 +1,73 @@
-"""The last layer of a policy: from features to a distribution over actions."""
+"""The last layer of a policy: from features to a distribution over the legal actions."""
 
 import torch
 from torch import Tensor, nn
 
-from lit_rl.networks.distributions import Categorical, Gaussian
+from lit_rl.networks.distributions import (
+    ILLEGAL,
+    Candidates,
+    Categorical,
+    Distribution,
+    Gaussian,
+    Hybrid,
+)
 from lit_rl.networks.layers import linear
-from lit_rl.networks.settings import Network
-from lit_rl.spaces.actions import ActionCodec, BoxAction
+from lit_rl.networks.readers import EMBEDDING_WIDTH, Tensors
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK
 
 _GAIN = 0.01  # a new policy barely depends on the observation, so it explores evenly
 
 
-class GaussianHead(nn.Module):
-    def __init__(self, features: int, width: int, log_std_init: float) -> None:
-        super().__init__()
-        self.mean = linear(features, width, _GAIN)
-        self.log_std = nn.Parameter(torch.full((width,), float(log_std_init)))
+class ActionHead(nn.Module):
+    """A Gaussian for the Box parts of an action, and a logit for every option of its choices."""
 
-    def forward(self, features: Tensor) -> Gaussian:
+    columns: Tensor
+    is_option: Tensor
+
+    def __init__(self, features: int, actions: ActionCodec, log_std_init: float) -> None:
+        super().__init__()
+        self.continuous, self.choices = actions.continuous, len(actions.choices)
+        if self.continuous:
+            self.mean = linear(features, self.continuous, _GAIN)
+            self.log_std = nn.Parameter(torch.full((self.continuous,), float(log_std_init)))
+        if self.choices:
+            self.logits = linear(features, sum(actions.choices), _GAIN)
+            sizes, options = (
+                torch.tensor(actions.choices)[:, None],
+                torch.arange(max(actions.choices)),
+            )
+            columns = sizes.cumsum(0) - sizes + torch.minimum(options, sizes - 1)
+            self.register_buffer("columns", columns, persistent=False)
+            self.register_buffer("is_option", options < sizes, persistent=False)
+
+    def forward(self, features: Tensor, observation: Tensors) -> Distribution:
+        if not self.choices:
+            return self._numbers(features)
+        logits = self.logits(features).float()
+        if MASK in observation:
+            logits = torch.where(observation[MASK], logits, ILLEGAL)
+        if self.choices == 1:
+            choices = Categorical(logits[:, None])
+        else:
+            choices = Categorical(torch.where(self.is_option, logits[:, self.columns], ILLEGAL))
+        return Hybrid(self._numbers(features), choices) if self.continuous else choices
+
+    def _numbers(self, features: Tensor) -> Gaussian:
         return Gaussian(self.mean(features).float(), self.log_std)
 
 
-class CategoricalHead(nn.Module):
-    def __init__(self, features: int, choices: int) -> None:
+class CandidateHead(nn.Module):
+    """Scores only the listed actions, each by a narrow learnt vector, so cost follows the list."""
+
+    def __init__(self, features: int, actions: ActionCodec) -> None:
         super().__init__()
-        self.logits = linear(features, choices, _GAIN)
+        self.query = linear(features, EMBEDDING_WIDTH, _GAIN)
+        self.actions = nn.Embedding(actions.choices[0], EMBEDDING_WIDTH)
+        nn.init.normal_(self.actions.weight, std=EMBEDDING_WIDTH**-0.5)
 
-    def forward(self, features: Tensor) -> Categorical:
-        return Categorical(self.logits(features).float())
-
-
-def action_head(features: int, actions: ActionCodec, settings: Network) -> nn.Module:
-    if isinstance(actions.part, BoxAction):
-        return GaussianHead(features, actions.part.width, settings.log_std_init)
-    return CategoricalHead(features, int(actions.part.space.n))
+    def forward(self, features: Tensor, observation: Tensors) -> Distribution:
+        ids = observation[CANDIDATES]
+        logits = (self.actions(ids) * self.query(features).float()[:, None]).sum(-1)
+        logits = torch.where(observation[CANDIDATE_PRESENT], logits, ILLEGAL)
+        return Candidates(Categorical(logits[:, None]), ids)

@@ -1,13 +1,17 @@
 """Running statistics that travel with the weights."""
 
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from lit_rl import ranks
 from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
+from lit_rl.networks.readers import Tensors
+from lit_rl.spaces.parts import Leaf
 
 _SMALLEST_STD = 1e-8
 
@@ -35,7 +39,7 @@ class Normalizer(nn.Module):
             self._adopt(merged)
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples - self.mean) / self.std).float().clamp_(-self.clip, self.clip)
+        return ((samples.double() - self.mean) / self.std).float().clamp_(-self.clip, self.clip)
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.moments._asdict()
@@ -48,6 +52,45 @@ class Normalizer(nn.Module):
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
         floor = (1e-13 * moments.mean.abs()).clamp(min=_SMALLEST_STD)
         self.std = torch.where(moments.std > floor, moments.std, 1.0)
+
+
+class ObservationNormalizers(nn.ModuleList):
+    """One for each Box of an observation, by feature; for a small image, by channel.
+
+    Larger images are only scaled, by their reader. Ids and flags are left alone.
+    """
+
+    def __init__(self, leaves: Iterable[Leaf], clip: float) -> None:
+        boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
+        self._leaves = [leaf for leaf in boxes if leaf.image is None or leaf.image.is_grid]
+        super().__init__(Normalizer(_statistics_shape(leaf), clip) for leaf in self._leaves)
+
+    @property
+    def is_new(self) -> bool:
+        return all(normalizer.moments.samples == 0 for _, normalizer in self._pairs())
+
+    def update(self, observations: Tensors) -> None:
+        for leaf, normalizer in self._pairs():
+            samples = observations[leaf.key]
+            if leaf.present is not None:
+                samples = samples[observations[leaf.present]]
+            elif leaf.image is not None:
+                channels = leaf.image.channel_axis
+                samples = samples if channels is None else samples.movedim(channels + 1, -1)
+                samples = samples.reshape(-1, *normalizer.mean.shape)
+            normalizer.update(samples)
+
+    def forward(self, observations: Tensors) -> Tensors:
+        return observations | {x.key: scale(observations[x.key]) for x, scale in self._pairs()}
+
+    def _pairs(self) -> Iterator[tuple[Leaf, Any]]:
+        return zip(self._leaves, self, strict=True)
+
+
+def _statistics_shape(leaf: Leaf) -> tuple[int, ...]:
+    if leaf.image is None:
+        return leaf.shape
+    return tuple(n if axis == leaf.image.channel_axis else 1 for axis, n in enumerate(leaf.shape))
 
 
 class Scale(Normalizer):

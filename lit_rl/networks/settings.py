@@ -1,7 +1,7 @@
 """What a network looks like, apart from its spaces and layer sizes."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from torch import nn
 
@@ -17,10 +17,15 @@ class Network:
     Args:
         activation: The function after each hidden layer.
         log_std_init: Log of the starting spread of Box actions, whose bounds count as -1 and 1.
+        shared: Whether actor and critic share their encoders and hidden layers.
+        encoders: By the name of a part of the observation, an encoder to replace its usual one:
+            a built-in's name or a class path, alone or as `class_path` with `init_args`.
     """
 
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     log_std_init: float = -0.5
+    shared: bool = False
+    encoders: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_choice("model.network.activation", self.activation, ACTIVATIONS)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_rl.cores import own_cores, torch_threads
-from lit_rl.envs.backends import open_envs
-from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
 from lit_rl.errors import InputError, check_range
 from lit_rl.notices import log
@@ -19,6 +19,7 @@ from lit_rl.policy.policy import Policy
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.spaces.description import describe_space
 
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
@@ -53,7 +54,9 @@ def play(
         for length in range(1, max_steps + 1):
             if interrupted():
                 return episodes
+            check_finite(observation, f"step {length - 1} of an evaluation")
             step = envs.step(policy.choose(observation, greedy=True))
+            check_finite({"reward": step.reward}, f"step {length} of an evaluation")
             observation = step.observation
             totals += step.reward
             for index, info in step.final_info.items():
@@ -115,18 +118,26 @@ def evaluate(
     checkpoint = read_checkpoint(find_checkpoint(run_or_checkpoint))
     policy = Policy.from_checkpoint(checkpoint["policy"])
     data = checkpoint["config"]["data"]
+    if data.get("recorded"):
+        raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
     max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
     recipe = EnvRecipe.recorded(data, env).overlaid(data["eval_env_kwargs"])
     num_envs = min(episodes, data["num_envs"], MAX_ENVS)
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
-    with closing(open_envs(recipe, num_envs, data["backend"], own_cores())) as envs:
+    with closing(backend_for_scoring(data).open(recipe, num_envs, own_cores())) as envs:
         check_spaces(policy, envs)
         with torch_threads(1):
             return summarize(play(policy, envs, seeds, max_steps))
 
 
-def check_spaces(policy: Policy, envs: EnvBatch) -> None:
+def backend_for_scoring(data: Mapping[str, Any]) -> Backend:
+    """That of the config's `data` section. A stock collector's workers are of no use here."""
+    name: Any = data["backend"] if data["collector"] == "fast" else "auto"
+    return Backend(name, data["num_workers"], data["step_timeout"])
+
+
+def check_spaces(policy: Policy, envs: Any) -> None:
     for name in ("observation_space", "action_space"):
         expected, found = getattr(policy, name), getattr(envs, name)
-        if expected != found:
+        if describe_space(expected) != describe_space(found):
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")

@@ -10,15 +10,17 @@ from gymnasium import Space
 from torch import nn
 
 from lit_rl.errors import InputError, first_line
-from lit_rl.networks.actor_critic import ActorCritic, Tensors
-from lit_rl.networks.normalizer import Normalizer, Scale
+from lit_rl.networks.actor_critic import ActorCritic
+from lit_rl.networks.normalizer import ObservationNormalizers, Scale
+from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import Network
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.settings import as_data
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
-from lit_rl.spaces.observations import Arrays, ObservationCodec, stack
+from lit_rl.spaces.observations import MASK, ObservationCodec, stack
+from lit_rl.spaces.parts import Arrays
 
 
 class Policy(nn.Module):
@@ -35,9 +37,9 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
-        self.observations = ObservationCodec(observation_space)
         self.actions = ActionCodec(action_space)
-        self.description = {
+        self.observations = ObservationCodec(observation_space, self.actions)
+        self.description: dict[str, Any] = {
             "observation_space": describe_space(observation_space),
             "action_space": describe_space(action_space),
             "hidden_sizes": list(hidden_sizes),
@@ -45,23 +47,29 @@ class Policy(nn.Module):
             "normalize_observations": normalize_observations,
             "observation_clip": observation_clip,
         }
-        self.network = ActorCritic(self.observations, self.actions, hidden_sizes, network)
-        self._normalized_keys = self.observations.keys if normalize_observations else []
-        self.normalizers = nn.ModuleList(
-            Normalizer(self.observations.space.shape, observation_clip)
-            for _ in self._normalized_keys
+        self.network = ActorCritic(
+            self.observations, self.actions, hidden_sizes, network, normalize_observations
         )
+        leaves = self.observations.leaves if normalize_observations else []
+        self.normalizers = ObservationNormalizers(leaves, observation_clip)
         self.reward_scale = Scale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
+        self.masked = False  # whether training has met a mask that forbade something
         self.eval()
 
-    def act(self, observation: Any, *, greedy: bool = True) -> Any:
-        """The action for one raw observation: the likeliest, or with `greedy=False` a sample."""
-        batch = stack([self.observations.encode(observation)])
-        for key, array in batch.items():
+    def act(self, observation: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
+        """The action for one raw observation: the likeliest, or with `greedy=False` a sample.
+
+        `action_mask` is for an env that gives its mask in `info` or from `action_masks()`.
+        """
+        arrays = self.observations.encode(observation, action_mask)
+        if self.masked and MASK not in arrays:
+            raise InputError("This policy learnt with masks: call act(observation, action_mask)")
+        self.observations.check_playable(arrays)
+        for key, array in arrays.items():
             if not np.isfinite(array).all():
                 raise InputError(f"{key} is NaN or infinite")
-        return self.actions.decode(self.choose(batch, greedy=greedy))[0]
+        return self.actions.decode(self.choose(stack([arrays]), greedy=greedy))[0]
 
     @torch.inference_mode()
     def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
@@ -75,20 +83,11 @@ class Policy(nn.Module):
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations on the CPU as the network takes them: normalised, on its device."""
-        inputs = dict(observations)
-        for key, normalizer in zip(self._normalized_keys, self.normalizers, strict=True):
-            inputs[key] = normalizer(inputs[key])
         device = self.network.value_head.weight.device
-        return {key: item.float().to(device) for key, item in inputs.items()}
-
-    @property
-    def is_new(self) -> bool:
-        """Whether its observation normalisers have yet to see any data."""
-        return any(item.moments.samples == 0 for item in self.normalizers)  # type: ignore[union-attr]
-
-    def update_normalizers(self, observations: Tensors) -> None:
-        for key, normalizer in zip(self._normalized_keys, self.normalizers, strict=True):
-            normalizer.update(observations[key])  # type: ignore[operator]
+        return {
+            key: item.to(device, torch.float32 if item.is_floating_point() else None)
+            for key, item in self.normalizers(observations).items()
+        }
 
     def train(self, mode: bool = True) -> "Policy":
         """Stays in evaluation mode: dropout would make a learner differ from the one that acted."""
@@ -99,7 +98,7 @@ class Policy(nn.Module):
             name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
             for name, item in self.state_dict().items()
         }
-        return {"description": self.description, "weights": weights}
+        return {"description": self.description, "weights": weights, "masked": self.masked}
 
     def load_weights(self, saved: Mapping[str, Any], *, same_spaces: bool) -> None:
         """Take a checkpoint's weights and normalisers, or name what does not fit.
@@ -129,6 +128,7 @@ class Policy(nn.Module):
                     f"but {ours.get(name, 'missing')} in the model"
                 )
         self.load_state_dict(saved["weights"])
+        self.masked = same_spaces and saved["masked"]
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
@@ -144,6 +144,7 @@ class Policy(nn.Module):
                     description["observation_clip"],
                 )
             policy.load_state_dict(saved["weights"])
+            policy.masked = saved["masked"]
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
         return policy

@@ -11,6 +11,7 @@ _FIXED = (
     "seed_everything",
     "init_from",
     "data.env",
+    "data.ignore_keys",
     "model.class_path",
     "model.hidden_sizes",
     "model.network",

@@ -1,41 +1,71 @@
 """The policy's actions as the env takes them.
 
-The policy emits one flat float32 vector: unbounded numbers for a Box, an index from 0 for a
-Discrete. Batches keep that vector, so a log-probability is always that of the unclipped sample.
+The policy emits one flat float32 vector: unbounded numbers for all Box parts, then an index from 0
+for each discrete choice. Batches keep that vector, so a log-probability is always that of the
+unclipped sample.
 """
 
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from lit_rl.errors import InputError
+from lit_rl.limits import check_size
+from lit_rl.spaces.nesting import assemble, children, name_of, pick, walk
+
+_UNBOUNDED = 1e30  # envs write "no bound" as the largest float32, too
 
 
 class BoxAction:
-    """Maps -1..1 onto finite bounds. Other dimensions are only clipped."""
+    """Maps -1..1 onto finite bounds, or to just inside a single bound, and clips."""
 
     def __init__(self, space: spaces.Box) -> None:
-        self.space = space
-        self.width = space.low.size
+        self.space, self.width = space, space.low.size
         self._low, self._high = (bound.astype(float).ravel() for bound in (space.low, space.high))
-        bounded = np.isfinite(self._low) & np.isfinite(self._high)
-        low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
+        self._whole = space.dtype.kind != "f"
+        has_low = space.bounded_below.ravel() & (self._low > -_UNBOUNDED)
+        has_high = space.bounded_above.ravel() & (self._high < _UNBOUNDED)
+        low = np.where(has_low, self._low, np.where(has_high, self._high - 2, -1))
+        high = np.where(has_high, self._high, low + 2)
         self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
         scaled = self._centre + self._radius * samples
         actions = np.minimum(np.maximum(scaled, self._low), self._high)
+        actions = actions.round() if self._whole else actions
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
 
-class DiscreteAction:
-    def __init__(self, space: spaces.Discrete) -> None:
+class ChoiceAction:
+    """A Discrete, MultiDiscrete or MultiBinary, as one or more independent choices."""
+
+    def __init__(self, space: Any) -> None:
         self.space = space
-        self.width = 1
+        if isinstance(space, spaces.MultiBinary):
+            sizes, start = np.full(space.shape, 2), 0
+        else:
+            sizes, start = (
+                space.n if isinstance(space, spaces.Discrete) else space.nvec,
+                space.start,
+            )
+        self.sizes: list[int] = np.ravel(sizes).tolist()
+        self.width = len(self.sizes)
+        self._start = np.ravel(start).astype(np.int64)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        return (samples[:, 0].astype(np.int64) + self.space.start).astype(self.space.dtype)
+        actions = samples.astype(np.int64) + self._start
+        return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
+
+    def encode(self, action: Any) -> np.ndarray:
+        indices = np.ravel(action) - self._start
+        if len(indices) != self.width or not all(
+            map(range.__contains__, map(range, self.sizes), indices.tolist())
+        ):
+            raise InputError(f"the action {action!r:.60} is not in {self.space}")
+        return indices
 
 
 class ActionCodec:
@@ -43,15 +73,71 @@ class ActionCodec:
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.part: BoxAction | DiscreteAction
-        if isinstance(space, spaces.Box):
-            self.part = BoxAction(space)
-        elif isinstance(space, spaces.Discrete):
-            self.part = DiscreteAction(space)
-        else:
-            raise InputError(f"The action space must be a Box or a Discrete, not {space}")
-        self.width = self.part.width
+        self._parts = {path: _part(name_of(("action", *path)), leaf) for path, leaf in walk(space)}
+        boxes = [part for part in self._parts.values() if isinstance(part, BoxAction)]
+        choices = [part for part in self._parts.values() if isinstance(part, ChoiceAction)]
+        self.continuous = sum(part.width for part in boxes)
+        self.choices = [size for part in choices for size in part.sizes]
+        self.width = self.continuous + len(self.choices)
+        if self.width == 0:
+            raise InputError(f"The action space {space} holds no action")
+        check_size(
+            "The action space", self.continuous + len(self.choices) * max(self.choices, default=0)
+        )
+        ordered: list[BoxAction | ChoiceAction] = [*boxes, *choices]
+        ends = accumulate(part.width for part in ordered)
+        self._columns = {x: slice(end - x.width, end) for x, end in zip(ordered, ends, strict=True)}
+        self._mask_starts = [0, *accumulate(self.choices[:-1])]
 
-    def decode(self, samples: np.ndarray) -> Any:
-        """A sequence with the action for each row of `samples` [envs, width]."""
-        return self.part.decode(samples)
+    def decode(self, samples: np.ndarray) -> Sequence[Any]:
+        """The action for each row of `samples` [envs, width]."""
+        decoded: list[Any] = [x.decode(samples[:, self._columns[x]]) for x in self._parts.values()]
+        if () in self._parts and self.space.shape:
+            return decoded[0]
+        # A Box of shape () must stay an array, whereas a Discrete is a scalar.
+        for index, part in enumerate(self._parts.values()):
+            if isinstance(part, BoxAction) and not part.space.shape:
+                decoded[index] = [np.asarray(value) for value in decoded[index]]
+        return [assemble(self.space, iter(values)) for values in zip(*decoded, strict=True)]
+
+    def encode(self, action: Any) -> np.ndarray:
+        """The vector of an action. Only choices have one: a Box action may have been clipped."""
+        parts = [(path, x) for path, x in self._parts.items() if isinstance(x, ChoiceAction)]
+        return np.concatenate([x.encode(pick(action, path)) for path, x in parts], dtype=np.float32)
+
+    def encode_mask(self, mask: Any) -> np.ndarray:
+        """One flag for each option of each choice, from a mask that is flat or nested."""
+        flags = _flags(mask, self.space)
+        if len(flags) != sum(self.choices):
+            options = f"{self.space} has {sum(self.choices)} options"
+            raise InputError(f"action_mask has {len(flags)} flags, but {options}")
+        return flags
+
+    def allows_any(self, mask: np.ndarray) -> bool:
+        return not self.choices or bool(np.logical_or.reduceat(mask, self._mask_starts).all())
+
+    def allows(self, mask: np.ndarray, sample: np.ndarray) -> bool:
+        return bool(mask[self._mask_starts + sample[self.continuous :].astype(int)].all())
+
+
+def _part(name: str, space: Space) -> BoxAction | ChoiceAction:
+    if isinstance(space, spaces.Box):
+        return BoxAction(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return ChoiceAction(space)
+    raise InputError(f"{name} is a {type(space).__name__} space, which is not supported")
+
+
+def _flags(mask: Any, space: Space | None) -> np.ndarray:
+    """Where a mask mirrors a Dict or Tuple space, a part that it leaves out is unrestricted."""
+    members = None if space is None else children(space)
+    if mask is None and space is not None:
+        parts = [_part("", leaf) for _, leaf in walk(space)]
+        return np.ones(sum(sum(x.sizes) for x in parts if isinstance(x, ChoiceAction)), dtype=bool)
+    if members and isinstance(mask, Mapping):
+        return np.concatenate([_flags(mask.get(key), child) for key, child in members])
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        parts_of: list[Space | None] = [child for _, child in members or []]
+        parts_of = parts_of if len(parts_of) == len(mask) else [None] * len(mask)
+        return np.concatenate(list(map(_flags, mask, parts_of)))
+    return np.ravel(mask) > 0

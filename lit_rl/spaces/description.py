@@ -15,6 +15,22 @@ def describe_space(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         sizes = {"n": int(space.n), "start": int(space.start)}
         return {"type": "Discrete", "dtype": str(space.dtype), **sizes}
+    if isinstance(space, spaces.MultiDiscrete):
+        lists = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **lists}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, spaces.Dict):
+        members = [[_plain_key(key), describe_space(item)] for key, item in space.items()]
+        return {"type": "Dict", "members": members}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "members": [describe_space(item) for item in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        item = describe_space(space.feature_space)
+        return {"type": "Sequence", "item": item, "stack": space.stack}
+    if isinstance(space, spaces.Graph):
+        edge = None if space.edge_space is None else describe_space(space.edge_space)
+        return {"type": "Graph", "node": describe_space(space.node_space), "edge": edge}
     raise InputError(f"{space} is not a supported space")
 
 
@@ -24,6 +40,18 @@ def rebuild_space(description: dict[str, Any]) -> Space:
             return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
         case {"type": "Discrete", "n": n, "start": start, "dtype": dtype}:
             return spaces.Discrete(n, start=start, dtype=dtype)
+        case {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}:
+            return spaces.MultiDiscrete(nvec, start=start, dtype=dtype)
+        case {"type": "MultiBinary", "n": n}:
+            return spaces.MultiBinary(n)
+        case {"type": "Dict", "members": members}:
+            return spaces.Dict([(key, rebuild_space(item)) for key, item in members])
+        case {"type": "Tuple", "members": members}:
+            return spaces.Tuple([rebuild_space(item) for item in members])
+        case {"type": "Sequence", "item": item, "stack": stack}:
+            return spaces.Sequence(rebuild_space(item), stack=stack)
+        case {"type": "Graph", "node": node, "edge": edge}:
+            return spaces.Graph(rebuild_space(node), edge and rebuild_space(edge))
     raise InputError(f"{description} does not describe a space")
 
 
@@ -40,3 +68,14 @@ def without_bounds(description: Any) -> Any:
 def _compact(bound: np.ndarray) -> Any:
     """One number if all are alike, as an image's bounds are."""
     return bound.flat[0].item() if len(np.unique(bound)) == 1 else bound.tolist()
+
+
+def _plain_key(key: Any) -> Any:
+    """A key that equals the given one, as an enum's value does, and that a checkpoint can hold."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    raise InputError(f"The Dict key {key!r} can't be saved: use text, integers or tuples of them")

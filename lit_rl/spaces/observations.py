@@ -1,5 +1,6 @@
 """Observations as a flat dict of arrays, which is how batches and networks hold them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,26 +8,142 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from lit_rl.errors import InputError
+from lit_rl.limits import MAX_SIZE, check_memory
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.nesting import Path, name_of, pick, walk
+from lit_rl.spaces.parts import (
+    FIXED_SIZE,
+    Arrays,
+    GraphPart,
+    Leaf,
+    Part,
+    SetPart,
+    Table,
+    unique_key,
+)
 
-Arrays = dict[str, np.ndarray]
+MASK = "action_mask"
+CANDIDATES = "legal_actions"
+CANDIDATE_PRESENT = f"{CANDIDATES}:present"
 
 
 class ObservationCodec:
-    """Turns members of an observation space into arrays."""
+    """Turns members of an observation space into arrays.
 
-    def __init__(self, space: Space) -> None:
-        if not isinstance(space, spaces.Box):
-            raise InputError(f"The observation space must be a Box, not {space}")
-        self.space = space
-        self.keys = ["observation"]
+    The top-level keys `action_mask` and `legal_actions` are not features: they go to the action
+    distribution, under the same names.
+    """
 
-    def encode(self, observation: Any) -> Arrays:
-        """Copies, because an env may write its next observation into the same array."""
-        array = np.array(observation, dtype=self.space.dtype)
-        if array.shape != self.space.shape:
-            raise InputError(f"observation has shape {array.shape}, not {self.space.shape}")
-        return {"observation": array}
+    def __init__(self, space: Space, actions: ActionCodec) -> None:
+        self.space, self._actions = space, actions
+        top = space.spaces if isinstance(space, spaces.Dict) else {}
+        self.has_mask = MASK in top
+        self._candidates = _candidate_table(top, actions) if CANDIDATES in top else None
+        self.has_candidates = self._candidates is not None
+        self.parts: list[Part] = []
+        for path, member in walk(space):
+            if path[:1] not in ((MASK,), (CANDIDATES,)):
+                taken = [item.key for part in self.parts for item in (part, *part.leaves)]
+                key = unique_key(name_of(("observation", *path)), taken)
+                self.parts.append(_part(key, path, member))
+        self.leaves = [leaf for part in self.parts for leaf in part.leaves]
+        self.fixed_size = not self.has_candidates and all(isinstance(x, Leaf) for x in self.parts)
+
+    def encode(self, observation: Any, mask: Any = None) -> Arrays:
+        """`mask` is an action mask that came beside the observation."""
+        arrays: Arrays = {}
+        key = "observation"
+        try:
+            for part in self.parts:
+                key = part.key
+                arrays |= part.encode(pick(observation, part.path))
+            if self._candidates is not None:
+                key = CANDIDATES
+                arrays |= self._candidates.encode(observation[CANDIDATES], stacked=True)
+            key = MASK
+            if self.has_mask:
+                mask = observation[MASK]
+            if mask is not None and not self.has_candidates:
+                arrays[MASK] = self._actions.encode_mask(mask)
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"{key} is missing, or does not have its space's form") from None
+        return arrays
+
+    def check_playable(self, arrays: Arrays) -> None:
+        """For a state in which the policy must act."""
+        if self.has_candidates and len(arrays[CANDIDATES]) == 0:
+            raise InputError(f"{CANDIDATES} is empty, but the episode has not ended")
+        if MASK in arrays and not self._actions.allows_any(arrays[MASK]):
+            raise InputError(f"{MASK} allows no action, but the episode has not ended")
+
+
+def is_observation_key(key: str) -> bool:
+    return key.startswith(("observation", CANDIDATES, MASK))
 
 
 def stack(items: Sequence[Arrays], axis: int = 0) -> Arrays:
-    return {key: np.stack([item[key] for item in items], axis) for key in items[0]}
+    return {key: np.stack(_alike(items, key), axis) for key in _keys(items)}
+
+
+def concatenate(batches: Sequence[Arrays]) -> Arrays:
+    return {key: np.concatenate(_alike(batches, key, first_axis=1)) for key in _keys(batches)}
+
+
+def _keys(items: Sequence[Arrays]) -> list[str]:
+    late_mask = MASK not in items[0] and any(MASK in item for item in items)
+    return [*items[0], MASK] if late_mask else list(items[0])
+
+
+def _alike(items: Sequence[Arrays], key: str, first_axis: int = 0) -> list[np.ndarray]:
+    """One key's arrays, padded with zeros to one shape. A missing mask allows everything."""
+    if key == MASK and not all(MASK in item for item in items):
+        example = next(item[MASK] for item in items if MASK in item)
+        rows = [next(iter(item.values())).shape[:first_axis] for item in items]
+        free = [np.ones(count + example.shape[first_axis:], dtype=bool) for count in rows]
+        return [item.get(MASK, allowed) for item, allowed in zip(items, free, strict=True)]
+    arrays = [item[key] for item in items]
+    shapes = {array.shape[first_axis:] for array in arrays}
+    if len(shapes) == 1:
+        return arrays
+    largest = tuple(map(max, *shapes))
+    if (size := len(arrays) * math.prod(largest)) > MAX_SIZE:
+        check_memory(
+            f"Padding {key} to {largest}", 2 * size * arrays[0].itemsize, "Use fewer steps."
+        )
+    padded = [np.zeros(array.shape[:first_axis] + largest, array.dtype) for array in arrays]
+    for target, array in zip(padded, arrays, strict=True):
+        target[tuple(map(slice, array.shape))] = array
+    return padded
+
+
+def _part(key: str, path: Path, space: Space) -> Part:
+    try:
+        if isinstance(space, FIXED_SIZE):
+            return Leaf(key, path, space)
+        if isinstance(space, spaces.Sequence):
+            return SetPart(key, path, space)
+        if isinstance(space, spaces.Graph):
+            return GraphPart(key, path, space)
+        raise InputError(f"{key} is a {type(space).__name__} space, which is not supported")
+    except InputError as error:
+        leave_out = (
+            f"Leave it out with data.ignore_keys: [{name_of(path)}], or convert"
+            if path
+            else "Convert"
+        )
+        raise InputError(f"{error}. {leave_out} it with a wrapper.") from None
+
+
+def _candidate_table(top: dict[str, Space], actions: ActionCodec) -> Table:
+    space = top[CANDIDATES]
+    ids = isinstance(space, spaces.Sequence) and isinstance(space.feature_space, spaces.Discrete)
+    if not ids or not isinstance(actions.space, spaces.Discrete):
+        raise InputError(
+            f"{CANDIDATES} must be a Sequence of Discrete ids, for a Discrete action space; "
+            f"it is {space}, for {actions.space}"
+        )
+    if MASK in top:
+        raise InputError(f"The observation has both {MASK} and {CANDIDATES}. Ignore one of them.")
+    return Table(CANDIDATES, actions.space)

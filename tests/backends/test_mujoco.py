@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lit_rl.envs.backends import open_envs
+from lit_rl.envs.backends import Backend
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
 
@@ -31,7 +31,7 @@ CASES = [
 @pytest.mark.parametrize(("env", "kwargs"), CASES)
 def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
     recipe = EnvRecipe(env, kwargs | {"max_episode_steps": 60})
-    native, plain = open_envs(recipe, 3, "auto", 2), open_envs(recipe, 3, "in_process", 1)
+    native, plain = Backend().open(recipe, 3, 2), Backend("in_process").open(recipe, 3, 1)
     assert isinstance(native, MujocoEnvs)
     assert not isinstance(plain, MujocoEnvs)
     np.testing.assert_equal(native.reset([5, 6, 7]), plain.reset([5, 6, 7]))
@@ -55,6 +55,6 @@ def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
     ],
 )
 def test_the_plain_path_says_why(recipe, reason):
-    envs = open_envs(recipe, 1, "auto", 1)
+    envs = Backend().open(recipe, 1, 1)
     assert not isinstance(envs, MujocoEnvs)
     assert reason in envs.summary

@@ -27,7 +27,8 @@ def test_both_collectors_lay_a_batch_out_alike(terminal):
 def test_the_collectors_are_torchrls():
     class Kind(Callback):
         def on_train_start(self, trainer, pl_module):
-            kinds.append(type(trainer.datamodule.collector))
+            collector = trainer.datamodule.collector
+            kinds.append(type(getattr(collector, "inner", collector)))
 
     kinds = []
     for kind in ("fast", "torchrl"):

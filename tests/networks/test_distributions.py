@@ -16,7 +16,7 @@ def test_gaussian_equals_torchs():
 
 def test_categorical_equals_torchs():
     logits = torch.randn(4).expand(20_000, 4)
-    ours, theirs = Categorical(logits), distributions.Categorical(logits=logits)
+    ours, theirs = Categorical(logits[:, None]), distributions.Categorical(logits=logits)
     action = ours.sample()
     assert_close(ours.log_prob(action), theirs.log_prob(action[:, 0]))
     assert_close(ours.entropy(), theirs.entropy())

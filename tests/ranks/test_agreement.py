@@ -1,6 +1,7 @@
 """Ranks with their own envs must end with one policy."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -153,3 +154,38 @@ def test_asking_for_gpus_that_do_not_exist_warns_and_trains(notices):
 )
 def test_a_request_is_cut_down_to_two_gpus(devices, ranks_fixed, expected):
     assert within_gpus("cuda", devices, 2, ranks_fixed) == expected
+
+
+def test_two_ranks_resume_exactly_on_a_dict_of_a_graph_a_set_and_candidates():
+    config = write_config(env="tests.space_envs:Everything", trainer=TWO, total_steps=512)
+    run, arguments = lit_rl.Run("job"), ["--keep_every=256", with_callback(DumpRank)]
+    run_job(config, *arguments)
+    first, second = dumps()
+    assert_same_weights(first["weights"], second["weights"])
+    expected = curve(run)
+    run.numbered_checkpoint(256).replace(run.last_checkpoint)
+    assert "not exact" not in run_job(config, *arguments)
+    assert curve(run) == expected
+    assert_same_weights(weights(run), first["weights"])
+
+
+UNEVEN_GAMES = """
+import os, torch, lit_rl
+from tests.data.test_recorded import ENV, play_games
+
+games = 3 if os.environ.get("LOCAL_RANK") == "1" else 40
+source = lit_rl.RecordedEpisodes(
+    lambda policy: play_games(policy, games), ENV.observation_space, ENV.action_space
+)
+trainer = lit_rl.Trainer(200, run_dir="job", accelerator="cpu", devices=2)
+trainer.fit(ppo := lit_rl.PPO(epochs=1), source)
+torch.save({"weights": ppo.policy.state_dict()}, f"rank-{trainer.global_rank}.pt")
+"""
+
+
+def test_ranks_may_record_different_numbers_of_steps():
+    Path("games.py").write_text(UNEVEN_GAMES)
+    run_job("unused", launcher=[sys.executable, "games.py"])
+    assert_same_weights(*(rank["weights"] for rank in dumps()))
+    rows = lit_rl.Run("job").metrics()
+    assert [(row["env_steps"], row["updates"]) for row in rows] == [(129, 2), (258, 4)]

@@ -53,6 +53,8 @@ def test_sigterm_then_kill_9(env, compiled, ranks):
         {"env": "Ant-v5"},
         {"env": "Ant-v5", "data": {"backend": "in_process"}},
         {"env": "Pendulum-v1", "eval_every": 0},
+        {"env": "Taxi-v4"},
+        {"env": "tests.space_envs:Everything"},
         {"env": "Pendulum-v1", "trainer": {"precision": "bf16-mixed"}},
     ],
     ids=str,

@@ -1,0 +1,41 @@
+"""A rough estimate of the memory that PPO needs, from the spaces and settings alone."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import ObservationCodec
+
+_ROWS = 16  # assumed for a set or a graph, whose real size no space states
+_ENCODED_WIDTH = 128
+_BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
+
+
+def estimate_bytes(
+    observations: ObservationCodec,
+    actions: ActionCodec,
+    hidden_sizes: Sequence[int],
+    batch_size: int,
+    minibatch_size: int,
+) -> int:
+    stored = inputs = weights = activations = 0
+    for leaf in observations.leaves:
+        rows, numbers = _ROWS if leaf.present else 1, math.prod(leaf.shape)
+        # Each step's arrays and the stacked ones, before and after the step; and a float copy.
+        stored += rows * numbers * (4 * leaf.dtype.itemsize + 4 * (leaf.image is None))
+        inputs += _ENCODED_WIDTH if leaf.image or leaf.present else feature_count(leaf)
+        activations += rows * feature_count(leaf) * (4 if leaf.image else 1)
+        if leaf.choices is not None and leaf.choices.max(initial=0) > MAX_ONE_HOT:
+            weights += 2 * int(leaf.choices.sum()) * EMBEDDING_WIDTH
+    sizes, outputs = [inputs, *hidden_sizes], actions.continuous + sum(actions.choices)
+    weights += 2 * sum(before * after for before, after in pairwise(sizes))
+    weights += outputs * (EMBEDDING_WIDTH if observations.has_candidates else sizes[-1])
+    activations += 4 * sum(hidden_sizes) + (0 if observations.has_candidates else 4 * outputs)
+    stored += 8 * actions.width + 128 + 4 * observations.has_mask * outputs
+    return (
+        batch_size * stored
+        + _BYTES_A_WEIGHT * weights
+        + 8 * min(minibatch_size, batch_size) * activations
+    )

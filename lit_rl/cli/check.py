@@ -1,0 +1,110 @@
+"""`check`: a first look at a config's env and network, with nothing trained or written."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from lit_rl.cli.fit import build
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.batch import EnvBatch, check_finite
+from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
+from lit_rl.networks.observation_encoder import part_name
+from lit_rl.policy.policy import Policy
+from lit_rl.random_state import seed_globals
+from lit_rl.spaces.nesting import pick, walk
+from lit_rl.spaces.observations import CANDIDATES, MASK
+from lit_rl.spaces.parts import Arrays
+
+_EPISODES = 20
+_SECONDS = 20
+_SLOW_STEP_SECONDS = 0.001
+
+
+def check(arguments: Sequence[str]) -> None:
+    trainer, model, data = build(arguments, {})
+    seed_globals(trainer.seed)
+    outside: set[str] = set()
+    with closing(Backend("in_process").open(_watched(data.recipe, outside), 1, 1)) as envs:
+        print(f"Observation space: {envs.observation_space}\nAction space: {envs.action_space}")
+        memory = model.check_memory(envs.observation_space, envs.action_space, data.num_envs)
+        policy = model.build_policy(envs.observation_space, envs.action_space)
+        print("Network:", *_describe(policy), sep="\n  ")
+        print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the batch and the network")
+        print(*_try_out(envs, policy, trainer.seed), sep="\n")
+    for name in sorted(outside):
+        print(f"Warning: {name} was not always a member of its space. Check its dtype and bounds.")
+
+
+def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:
+    """The same env, noting the parts of its observations that leave their spaces."""
+
+    class Watch(gym.ObservationWrapper):
+        def observation(self, observation: Any) -> Any:
+            for path, space in walk(self.observation_space):
+                try:
+                    inside = pick(observation, path) in space
+                except (LookupError, TypeError, ValueError):
+                    inside = False
+                if not inside:
+                    outside.add("/".join(map(str, ("observation", *path))))
+            return observation
+
+    def make() -> Any:
+        try:
+            return Watch(recipe.make())
+        except NotGymnasium as other:
+            return other.env
+
+    return replace(recipe, env=make, kwargs={}, wrappers=[])
+
+
+def _describe(policy: Policy) -> Iterator[str]:
+    network, description = policy.network, policy.description
+    encoder: Any = network.actor_encoder
+    for part, stages, width in zip(
+        policy.observations.parts, encoder.parts, encoder.widths, strict=True
+    ):
+        yield f"{part_name(part)}: {type(stages[1]).__name__}, giving {width} features"
+    sharing = "shared by" if network.shared else "separate for"
+    yield f"hidden layers {description['hidden_sizes']}, {sharing} actor and critic"
+    yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
+
+
+def _try_out(envs: EnvBatch, policy: Policy, seed: int) -> Iterator[str]:
+    """Play at random, within the legal actions, and report."""
+    observation = envs.reset([seed] * envs.num_envs)
+    legality = [key for key in (MASK, CANDIDATES) if key in observation]
+    yield f"Legal actions: {f'from {legality[0]}' if legality else 'all'}"
+    returns: list[float] = []
+    totals, steps, stepping = np.zeros(envs.num_envs), 0, 0.0
+    deadline = time.monotonic() + _SECONDS
+    while len(returns) < _EPISODES and time.monotonic() < deadline:
+        samples, started = _random_samples(policy, observation), time.perf_counter()
+        step = envs.step(samples)
+        stepping, steps = stepping + time.perf_counter() - started, steps + 1
+        observation, totals = step.observation, totals + step.reward
+        check_finite(step.next_observation | {"reward": step.reward}, f"step {steps}")
+        for index in step.final_info:
+            returns.append(totals[index])
+            totals[index] = 0
+    if returns:
+        score = f"{np.mean(returns):.4g} ± {np.std(returns):.4g}"
+        yield f"Random policy: return {score} over {len(returns)} episodes"
+    else:
+        yield f"Warning: no episode ended in {steps:,} steps. Does the env need a time limit?"
+    slow = ". Try data.backend: workers" if stepping / steps > _SLOW_STEP_SECONDS else ""
+    yield f"Speed: {steps / stepping:,.0f} steps a second for one env, checks included{slow}"
+
+
+def _random_samples(policy: Policy, observation: Arrays) -> np.ndarray:
+    """A new policy's choices are all but uniform; its numbers are redrawn to span the bounds."""
+    check_finite(observation, "after a reset")
+    samples, numbers = policy.choose(observation).copy(), policy.actions.continuous
+    samples[:, :numbers] = 2 * torch.rand(len(samples), numbers).numpy() - 1
+    return samples

@@ -1,0 +1,84 @@
+"""What the trainer needs from a source of batches."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from gymnasium import Space
+from lightning import LightningDataModule
+from tensordict import TensorDictBase
+
+from lit_rl.cores import torch_threads
+from lit_rl.functional.returns import episode_sums
+
+if TYPE_CHECKING:
+    from lit_rl.trainer import Trainer
+
+
+class BatchSource(LightningDataModule):
+    """Serves [envs, steps] batches, each collected with the policy as it is at that moment."""
+
+    trainer: "Trainer"
+    has_envs = False  # with them, batches have one size and the policy can be evaluated
+    num_envs: int
+    observation_space: Space  # both known after `setup`
+    action_space: Space
+
+    def settings(self) -> dict[str, Any]:
+        """The `data` section of the run's config."""
+        raise NotImplementedError
+
+    def batches(self) -> Iterator[TensorDictBase]:
+        raise NotImplementedError
+
+    def open_collector(self) -> None:
+        """Called once the policy has its weights."""
+
+    def start_episodes(self, seed: int) -> None:
+        self._returns, self._lengths = torch.zeros(2, self.num_envs, dtype=torch.float64)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's episodes in progress."""
+        return {"returns": self._returns, "lengths": self._lengths}
+
+    def restore(self, state: dict[str, Any]) -> str | None:
+        """Go on with the episodes of a `state_dict`, or return why that can't be done."""
+        self._returns, self._lengths = state["returns"], state["lengths"]
+        return None
+
+    def close(self) -> None:
+        """Release what is held. Called however the fit ends."""
+
+    def train_dataloader(self) -> "_Sized":
+        remaining = self.trainer.total_steps - self.trainer.algorithm.env_steps
+        return _Sized(self._batches_with_totals, at_most=max(0, remaining))
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        """Batches stay on the CPU, where the policy normalises them before it moves them."""
+        return batch
+
+    def _batches_with_totals(self) -> Iterator[TensorDictBase]:
+        batches, threads = self.batches(), self.trainer.algorithm.threads_for(self.num_envs)
+        while True:
+            with torch_threads(threads):
+                batch = next(batches)
+            reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
+            returns, self._returns = episode_sums(reward, done, self._returns)
+            lengths, self._lengths = episode_sums(torch.ones_like(reward), done, self._lengths)
+            batch["next", "episode_return"], batch["next", "episode_length"] = returns, lengths
+            yield batch
+
+
+class _Sized:
+    """Has a length, or else Lightning would fetch ahead and make each batch one update stale."""
+
+    def __init__(self, start: Callable[[], Iterator[TensorDictBase]], at_most: int) -> None:
+        self._start, self._at_most = start, at_most
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        return self._start()
+
+    def __len__(self) -> int:
+        return self._at_most

@@ -1,0 +1,99 @@
+"""Training on episodes from the user's own game loop."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from tensordict import TensorDictBase
+
+from lit_rl.data.base import BatchSource
+from lit_rl.data.layout import tensordict
+from lit_rl.errors import InputError
+from lit_rl.policy.policy import Policy
+from lit_rl.settings import as_data
+from lit_rl.spaces.observations import CANDIDATES, MASK, stack
+from lit_rl.spaces.parts import Arrays
+
+RecordedStep = Mapping[str, Any]
+
+
+class RecordedEpisodes(BatchSource):
+    """Batches of finished episodes, which need no log-probabilities and no env.
+
+    Args:
+        play: Called for each batch with the current policy. It returns a list of episodes, each a
+            list of steps. A step is a dict of `observation`, `action`, `reward` and `done`, and
+            may have an `action_mask`. An episode that was cut short ends on a step that is not
+            `done` and has a `next_observation`.
+        observation_space: With a `legal_actions` key, as an env's would have, for lists of ids.
+        action_space: Choices only: a recorded Box action may have been clipped.
+    """
+
+    num_envs = 1  # the episodes lie end to end, in one row
+
+    def __init__(
+        self,
+        play: Callable[[Policy], Iterable[Iterable[RecordedStep]]],
+        observation_space: Space,
+        action_space: Space,
+    ) -> None:
+        super().__init__()
+        self.play, self.observation_space, self.action_space = play, observation_space, action_space
+
+    def settings(self) -> dict[str, Any]:
+        return {"env": as_data(self.play), "recorded": True}
+
+    def open_collector(self) -> None:
+        if self.trainer.algorithm.policy.actions.continuous:
+            raise InputError("Recorded episodes can't have Box actions, which may be clipped")
+
+    def batches(self) -> Iterator[TensorDictBase]:
+        policy = self.trainer.algorithm.policy
+        while True:
+            rows: list[tuple[Arrays, Arrays]] = []
+            for number, episode in enumerate(self.play(policy) or []):
+                rows += _episode_rows(policy, number, list(episode))
+            if not rows:
+                raise InputError("play returned no steps")
+            current, following = (
+                {key: column[None] for key, column in stack(side).items()}
+                for side in zip(*rows, strict=True)
+            )
+            shape = (1, len(rows))
+            yield tensordict(current, shape, next=tensordict(following, shape))
+
+
+def _episode_rows(policy: Policy, number: int, steps: list[Any]) -> list[tuple[Arrays, Arrays]]:
+    """Each step's arrays, and those that belong under `next`."""
+    rows: list[tuple[Arrays, Arrays]] = []
+    for time in reversed(range(len(steps))):
+        try:
+            rows.append(_row(policy, steps[time], rows[-1][0] if rows else None))
+        except (InputError, KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"Episode {number}, step {time}: {cause}") from None
+    return rows[::-1]
+
+
+def _row(policy: Policy, step: RecordedStep, later: Arrays | None) -> tuple[Arrays, Arrays]:
+    if not isinstance(step, Mapping):
+        raise InputError("a step must be a dict of observation, action, reward and done")
+    seen = policy.observations.encode(step["observation"], step.get(MASK))
+    action, done, last = policy.actions.encode(step["action"]), bool(step["done"]), later is None
+    listed = CANDIDATES not in seen or action[0] in seen[CANDIDATES]
+    if not listed or (MASK in seen and not policy.actions.allows(seen[MASK], action)):
+        raise InputError(f"the action {step['action']} is not legal")
+    if done and not last:
+        raise InputError("it is done, but the episode goes on")
+    if later is None:
+        later = seen if done else policy.observations.encode(step["next_observation"])
+    ends = {"terminated": done, "truncated": last and not done, "done": last}
+    following = {key: array for key, array in later.items() if key != "action"}
+    following |= {
+        key: np.array([x]) for key, x in (ends | {"reward": float(step["reward"])}).items()
+    }
+    for key, array in [*seen.items(), *following.items()]:
+        if not np.isfinite(array).all():
+            raise InputError(f"{key} is NaN or infinite")
+    return seen | {"action": action}, following

@@ -1,0 +1,100 @@
+"""One Gymnasium env, seen through the codecs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from lit_rl.envs.batch import CannotRestore
+from lit_rl.envs.trace import MAX_STEPS, EpisodeTrace, generator_state
+from lit_rl.errors import InputError, first_line
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.nesting import without
+from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.spaces.parts import Arrays
+
+
+def codecs_for(env: Any, ignore_keys: Sequence[str]) -> tuple[ObservationCodec, ActionCodec]:
+    actions = ActionCodec(env.action_space)
+    return ObservationCodec(without(env.observation_space, ignore_keys), actions), actions
+
+
+class SingleEnv:
+    """Checks what the env gives, finds its action mask, and keeps a trace of its episode."""
+
+    observation: Arrays
+
+    def __init__(
+        self, env: gym.Env, index: int, observations: ObservationCodec, actions: ActionCodec
+    ) -> None:
+        self.env, self._index = env, index
+        self._observations, self._actions = observations, actions
+        offered = actions.choices and env.has_wrapper_attr("action_masks")
+        self._action_masks = env.get_wrapper_attr("action_masks") if offered else None
+
+    def reset(self, seed: int | None = None) -> None:
+        self._trace = EpisodeTrace.before_reset(self.env, seed)
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise self._fault("reset must return (observation, info)")
+        self._observe(*result, ended=False)
+
+    def step(self, action: Any, sample: np.ndarray) -> tuple[float, bool, bool, dict]:
+        """`action` is the decoded `sample`."""
+        result = self.env.step(action)
+        self._trace.record(sample)
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise self._fault("step must return (observation, reward, terminated, truncated, info)")
+        observation, reward, terminated, truncated, info = result
+        try:
+            reward = reward if isinstance(reward, float) else float(np.asarray(reward).item())
+        except (TypeError, ValueError):
+            raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
+        self._trace.total_reward += reward
+        self._observe(observation, info, ended=terminated or truncated)
+        return reward, terminated, truncated, info
+
+    def state(self) -> dict[str, Any]:
+        """The trace, and where it must lead."""
+        now = {"observation": self.observation, "np_random": generator_state(self.env)}
+        return self._trace.state() | now
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if saved["steps"] > MAX_STEPS:
+            raise CannotRestore(f"an episode is longer than {MAX_STEPS:,} steps")
+        try:
+            self._replay(saved)
+        except Exception as error:  # off its old course, an env may refuse the old actions
+            raise CannotRestore(f"replaying an episode failed: {first_line(error)}") from None
+        if not data_equivalence(self.state(), saved, exact=True):
+            raise CannotRestore("the env went another way when its actions were replayed")
+
+    def _replay(self, saved: dict[str, Any]) -> None:
+        if saved["generator"] is not None:
+            self.reset(0)  # some envs set themselves up in their first, seeded reset
+            self.env.unwrapped.np_random.bit_generator.state = saved["generator"]
+        self.reset(saved["seed"])
+        samples = saved["samples"].reshape(saved["steps"], self._actions.width)
+        for sample, action in zip(samples, self._actions.decode(samples), strict=True):
+            if MASK in self.observation and not self._actions.allows(
+                self.observation[MASK], sample
+            ):
+                raise RuntimeError("an action has become illegal")
+            if any(self.step(action, sample)[1:3]):
+                raise RuntimeError("it ended early")
+
+    def _observe(self, observation: Any, info: dict, ended: bool) -> None:
+        mask = info.get(MASK) if self._actions.choices else None
+        if mask is None and self._action_masks is not None and not ended:
+            mask = self._action_masks()
+        try:
+            self.observation = self._observations.encode(observation, mask)
+            if not ended:
+                self._observations.check_playable(self.observation)
+        except InputError as error:
+            raise self._fault(str(error)) from None
+
+    def _fault(self, cause: str) -> InputError:
+        return InputError(f"Env {self._index}, step {self._trace.steps} of its episode: {cause}")

@@ -1,0 +1,157 @@
+"""From a part's arrays to float features in the one form that its encoder takes.
+
+Each reader has a `space` that describes what it gives.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from lit_rl.spaces.images import ImageLayout
+from lit_rl.spaces.parts import GraphPart, Leaf, Part, SetPart, Table
+
+Tensors = dict[str, Tensor]
+
+MAX_ONE_HOT = 512
+EMBEDDING_WIDTH = 32
+
+
+class Sets(NamedTuple):
+    """A batch of sets, without padding."""
+
+    x: Tensor  # [items, features]
+    batch: Tensor  # [items]: the set that each belongs to
+    size: int  # of the batch; some sets may be empty
+
+
+class Graphs(NamedTuple):
+    """A batch of graphs as one graph, in torch-geometric's layout."""
+
+    x: Tensor  # [nodes, features]
+    edge_index: Tensor  # [2, edges]
+    edge_attr: Tensor | None  # [edges, features]
+    batch: Tensor  # [nodes]
+    size: int
+
+
+def features(*shape: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, shape)
+
+
+def feature_count(leaf: Leaf) -> int:
+    if leaf.choices is None:
+        return math.prod(leaf.shape)
+    embedded = leaf.choices.max(initial=0) > MAX_ONE_HOT
+    return leaf.choices.size * EMBEDDING_WIDTH if embedded else int(leaf.choices.sum())
+
+
+def channels_first(images: Tensor, layout: ImageLayout) -> Tensor:
+    if layout.channel_axis is not None:
+        images = images.movedim(layout.channel_axis + 1, -3)
+    return images.reshape(len(images), -1, layout.height, layout.width)
+
+
+class NumberReader(nn.Module):
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.key, self.space = leaf.key, features(*leaf.shape)
+
+    def forward(self, observation: Tensors) -> Tensor:
+        return observation[self.key].float()
+
+
+class ImageReader(nn.Module):
+    """Gives [batch, channels, height, width], scaled to 0..1 unless it is already normalised."""
+
+    def __init__(self, leaf: Leaf, layout: ImageLayout, normalized: bool) -> None:
+        super().__init__()
+        self.key, self.layout = leaf.key, layout
+        self.scale = 1.0 if normalized else 1 / max(1.0, float(leaf.space.high.max()))
+        channels = math.prod(leaf.shape) // (layout.height * layout.width)
+        self.space = features(channels, layout.height, layout.width)
+
+    def forward(self, observation: Tensors) -> Tensor:
+        return channels_first(observation[self.key], self.layout).float() * self.scale
+
+
+class IdReader(nn.Module):
+    """One-hot vectors side by side, or learnt ones where there are very many ids."""
+
+    offsets: Tensor
+
+    def __init__(self, leaf: Leaf, choices: np.ndarray) -> None:
+        super().__init__()
+        self.key, self.width, sizes = leaf.key, feature_count(leaf), torch.tensor(choices).flatten()
+        self.space = features(self.width)
+        self.register_buffer("offsets", sizes.cumsum(0) - sizes, persistent=False)
+        embedded = choices.max(initial=0) > MAX_ONE_HOT
+        self.embedding = nn.Embedding(int(sizes.sum()), EMBEDDING_WIDTH) if embedded else None
+
+    def forward(self, observation: Tensors) -> Tensor:
+        ids = observation[self.key]
+        ids = ids.reshape(len(ids), len(self.offsets)) + self.offsets
+        if self.embedding is not None:
+            return self.embedding(ids).flatten(1)
+        return torch.zeros(len(ids), self.width, device=ids.device).scatter(1, ids, 1.0)
+
+
+class TableReader(nn.Module):
+    """The features [rows, width] of the rows that are not padding."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__()
+        self.table = table
+        self.columns = nn.ModuleList(reader_for(leaf, False) for leaf in table.leaves)
+        self.widths = [feature_count(leaf) for leaf in table.leaves]
+        self.space = features(sum(self.widths))
+
+    def forward(self, observation: Tensors) -> Tensor:
+        present = observation[self.table.present]
+        rows = {leaf.key: observation[leaf.key][present] for leaf in self.table.leaves}
+        columns = zip((read(rows) for read in self.columns), self.widths, strict=True)
+        return torch.cat([column.reshape(len(column), width) for column, width in columns], dim=1)
+
+
+class SetReader(nn.Module):
+    def __init__(self, part: SetPart) -> None:
+        super().__init__()
+        self.items = TableReader(part.items)
+        self.space = spaces.Sequence(self.items.space)
+
+    def forward(self, observation: Tensors) -> Sets:
+        present = observation[self.items.table.present]
+        return Sets(self.items(observation), present.nonzero()[:, 0], len(present))
+
+
+class GraphReader(nn.Module):
+    """Joins padded graphs by offsetting their links, far faster than `Batch.from_data_list`."""
+
+    def __init__(self, part: GraphPart) -> None:
+        super().__init__()
+        self.part, self.nodes = part, TableReader(part.nodes)
+        self.edges = None if part.edges is None else TableReader(part.edges)
+        self.space = spaces.Graph(
+            self.nodes.space, None if self.edges is None else self.edges.space
+        )
+
+    def forward(self, observation: Tensors) -> Graphs:
+        present, linked = observation[self.part.nodes.present], observation[self.part.linked]
+        counts = present.sum(1)
+        links = observation[self.part.links] + (counts.cumsum(0) - counts)[:, None, None]
+        edges = None if self.edges is None else self.edges(observation)
+        batch = present.nonzero()[:, 0]
+        return Graphs(self.nodes(observation), links[linked].T, edges, batch, len(present))
+
+
+def reader_for(part: Part, normalized: bool) -> nn.Module:
+    if isinstance(part, SetPart):
+        return SetReader(part)
+    if isinstance(part, GraphPart):
+        return GraphReader(part)
+    if part.image is not None:
+        return ImageReader(part, part.image, normalized and part.image.is_grid)
+    return NumberReader(part) if part.choices is None else IdReader(part, part.choices)

@@ -1,0 +1,43 @@
+"""Telling an image from other arrays, and finding its channels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+_GRID_CELLS = 1024
+
+
+class ImageLayout(NamedTuple):
+    channel_axis: int | None  # None for grey; a fourth, leading axis counts as more channels
+    height: int
+    width: int
+
+    @property
+    def is_grid(self) -> bool:
+        """Small enough to be a map of symbols, whose bounds say little about their spread."""
+        return self.height * self.width <= _GRID_CELLS
+
+
+def layout_of(shape: tuple[int, ...]) -> ImageLayout:
+    """Two equal sides are the height and width; failing that, the shorter end is the channels."""
+    if len(shape) == 2:
+        return ImageLayout(None, *shape)
+    first, middle, last = shape[-3:]
+    if (middle == last != first) or (first != middle and first < last):
+        return ImageLayout(len(shape) - 3, middle, last)
+    return ImageLayout(len(shape) - 1, first, middle)
+
+
+def image_layout(space: spaces.Box) -> ImageLayout | None:
+    """An image has 2 to 4 axes, isn't tiny, and holds bytes, flags, 0..1 or 0..255."""
+    if not 2 <= len(space.shape) <= 4 or 0 in space.shape:
+        return None
+    layout = layout_of(space.shape)
+    if space.dtype in (np.uint8, np.bool_):
+        shortest = 8 if len(space.shape) == 2 else 5
+    elif (space.low == 0).all() and ((space.high == 1).all() or (space.high == 255).all()):
+        shortest = 24 if len(space.shape) == 2 else 5  # a small matrix is more often a table
+    else:
+        return None
+    return layout if min(layout.height, layout.width) >= shortest else None

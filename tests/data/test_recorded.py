@@ -1,0 +1,82 @@
+import math
+
+import pytest
+from gymnasium import spaces
+
+import lit_rl
+from tests.helpers import Watched
+from tests.space_envs import Legal
+
+
+def play_games(policy, games=32):
+    env, episodes = Legal("list"), []
+    for _ in range(games):
+        (observation, _), done, steps = env.reset(seed=next(SEEDS)), False, []
+        while not done:
+            action = policy.act(observation, greedy=False)
+            following, reward, done, _, _ = env.step(action)
+            steps.append(
+                {"observation": observation, "action": action, "reward": reward, "done": done}
+            )
+            observation = following
+        episodes.append(steps)
+    return episodes
+
+
+SEEDS = iter(range(10**9))
+ENV = Legal("list")
+
+
+def train(play, steps=1, **model):
+    ppo = Watched(**{"lr": 3e-3, "epochs": 4} | model)
+    source = lit_rl.RecordedEpisodes(play, ENV.observation_space, ENV.action_space)
+    return lit_rl.Trainer(steps, accelerator="cpu", threads=1).fit(ppo, source), ppo
+
+
+def step(action=2, reward=0, done=False, legal=(2, 5), **more):
+    observation = {"state": 0, "legal_actions": legal}
+    return {"observation": observation, "action": action, "reward": reward, "done": done, **more}
+
+
+def test_a_game_is_learnt_from_the_users_own_loop():
+    run, _ = train(play_games, 2000, gamma=0.5)
+    assert run.metrics()[0]["return_mean"] < 0.8 < 0.95 < run.metrics()[-1]["return_mean"]
+    assert lit_rl.load(run).act({"state": 1, "legal_actions": (3, 4, 5)}) == 4
+
+
+def test_log_probabilities_and_returns_by_hand():
+    cut = step(reward=8, next_observation={"state": 0, "legal_actions": ()})
+    episodes = [[step(reward=1, legal=(2, 3, 4, 5)), step(reward=2, done=True)], [cut]]
+    plain = {"advantages": {"gae_lambda": 1}, "normalize": {"value_targets": False}}
+    run, ppo = train(lambda _: episodes, gamma=0.5, **plain)
+    samples, _ = ppo.seen[0]
+    assert samples.old_log_prob.tolist() == pytest.approx(
+        [-math.log(n) for n in (4, 2, 2)], abs=0.02
+    )
+    assert samples.value_target.tolist() == pytest.approx(
+        [2, 2, 8 + samples.old_value[0].item() / 2]
+    )
+    assert (run.metrics()[0]["env_steps"], run.metrics()[0]["return_mean"]) == (3, 5.5)
+
+
+@pytest.mark.parametrize(
+    ("episode", "message"),
+    [
+        ([step(), step(action=3, done=True)], "step 1: the action 3 is not legal"),
+        ([step(action=99, done=True)], "step 0: the action 99 is not in"),
+        ([step(done=True), step(done=True)], "step 0: it is done, but"),
+        ([step()], "step 0: it has no 'next_observation'"),
+        ([step(reward=math.nan, done=True)], "reward is NaN"),
+        ([(0, (2, 5), 2, 0, True)], "must be a dict"),
+        ([], "no steps"),
+    ],
+)
+def test_a_bad_episode_is_named(episode, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        train(lambda _: [episode])
+
+
+def test_box_actions_are_refused():
+    source = lit_rl.RecordedEpisodes(list, spaces.Discrete(2), spaces.Box(0, 1))
+    with pytest.raises(lit_rl.InputError, match="Box actions"):
+        lit_rl.Trainer(1).fit(lit_rl.PPO(), source)

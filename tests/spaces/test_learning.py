@@ -1,0 +1,30 @@
+"""Each kind of observation, action and mask is learnt to near its best return, which is 1."""
+
+import pytest
+
+import lit_rl
+from tests.helpers import fit
+from tests.space_envs import ANSWERS, CLUES
+
+QUICK = {"lr": 2e-3, "epochs": 4, "hidden_sizes": [32], "gamma": 0.5}
+
+
+def score(env, steps, **kwargs):
+    run, _ = fit(f"tests.space_envs:{env}", steps, model=QUICK, data={"env_kwargs": kwargs})
+    return lit_rl.evaluate(run.last_checkpoint, episodes=100)["return_mean"]
+
+
+@pytest.mark.parametrize("clue", CLUES)
+def test_observations(clue):
+    steps = 4000 if clue == "graph edges" else 1500  # that answer is an XOR of node and edge
+    assert score("Quiz", steps, clue=clue) > 0.95
+
+
+@pytest.mark.parametrize("answer", ANSWERS)
+def test_actions(answer):
+    assert score("Quiz", 3000, answer=answer) > 0.9
+
+
+@pytest.mark.parametrize("way", ["key", "info", "method", "list"])
+def test_legal_actions(way):
+    assert score("Legal", 2000, way=way) > 0.95
