@@ -17,12 +17,11 @@ from benchmarks.processes import FIT, finish, start
 from lit_rl.cores import own_cores
 from lit_rl.envs.recipe import EnvRecipe
 
-EPISODES = 20
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5"]
 
 
-def trivial_score(env_id: str) -> float:
-    """The better of random play and a constant action: zero for a Box, or any of a Discrete."""
+def trivial_score(env_id: str, episodes: int) -> float:
+    """The best of random legal play and constant actions: zero for a Box, each of a Discrete."""
     env = EnvRecipe(env_id).make()
     space = env.action_space
     space.seed(0)
@@ -32,15 +31,16 @@ def trivial_score(env_id: str) -> float:
         constants = [np.zeros_like(space.sample())]
 
     def play(constant: object, seed: int) -> float:
-        env.reset(seed=seed)
+        _, info = env.reset(seed=seed)
         total, done = 0.0, False
         while not done:
-            _, reward, *ends, _ = env.step(space.sample() if constant is None else constant)
+            action = space.sample(info.get("action_mask")) if constant is None else constant
+            _, reward, *ends, info = env.step(action)
             total, done = total + float(reward), any(ends)
         return total
 
     policies = [None, *constants]
-    return max(fmean(play(policy, seed) for seed in range(EPISODES)) for policy in policies)
+    return max(fmean(play(policy, seed) for seed in range(episodes)) for policy in policies)
 
 
 def draw(runs: dict[str, dict[int, lit_rl.Run]], path: Path) -> None:
@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--config", default="ppo_mujoco")
     parser.add_argument("--envs", nargs="+", default=MUJOCO)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--episodes", type=int, default=20, help="for each score")
     parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=own_cores(), help="runs at a time")
     options, extra = parser.parse_known_args()
@@ -86,11 +87,12 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for env, by_seed in runs.items():
         checkpoints = [run.last_checkpoint for run in by_seed.values()]
-        scores = [lit_rl.evaluate(path, EPISODES)["return_mean"] for path in checkpoints]
+        scores = [lit_rl.evaluate(path, options.episodes)["return_mean"] for path in checkpoints]
         last_rows = [run.metrics()[-1] for run in by_seed.values()]
         print(
             f"| {env} | {fmean(scores):,.5g} | {' / '.join(f'{x:,.5g}' for x in scores)} "
-            f"| {fmean(row['return_mean'] for row in last_rows):,.5g} | {trivial_score(env):,.4g} "
+            f"| {fmean(row['return_mean'] for row in last_rows):,.5g} "
+            f"| {trivial_score(env, options.episodes):,.4g} "
             f"| {fmean(row['elapsed_s'] for row in last_rows) / 60:.1f} |"
         )
     draw(runs, root / "curves.png")

@@ -44,11 +44,14 @@ class Meter(Callback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--env", default="HalfCheetah-v5")
     parser.add_argument("--threads", type=int)
     options, meter = parser.parse_args(), Meter()
     with tempfile.TemporaryDirectory() as folder:
         keys = {"total_steps": options.steps, "threads": options.threads, "run_dir": folder}
-        run = lit_rl.train("ppo_mujoco", trainer={"callbacks": [meter]}, **keys)
+        run = lit_rl.train(
+            "ppo_mujoco", data={"env": options.env}, trainer={"callbacks": [meter]}, **keys
+        )
         elapsed = run.metrics()[-1]["elapsed_s"]
     for name, seconds in (meter.seconds | {"All": sum(meter.seconds.values())}).items():
         print(f"{name}: {seconds / elapsed:.2%} of {elapsed:.0f} s")
