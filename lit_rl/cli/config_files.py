@@ -26,4 +26,7 @@ def find_config(name: str) -> Path:
         raise InputError(f"Can't read {path} as UTF-8 YAML: {first_line(error)}") from None
     if not isinstance(contents, dict):
         raise InputError(f"{path} must hold keys and values, such as `total_steps: 100000`")
+    for section in ("model", "data", "trainer"):
+        if contents.get(section, {}) is None:
+            raise InputError(f"{path}: `{section}:` is empty. Fill it in, or remove the line.")
     return path

@@ -115,6 +115,7 @@ def test_a_bad_argument_is_named_and_leaves_nothing(argument, expected, capsys):
         ("data: {env: CartPole-v1, envs: 3}", "Unknown key data.envs"),
         ("model: {class_path: lit_rl.PPO, init_args: {lrr: 3}}", "Unknown key model.lrr"),
         ("total_steps: 5", "data.env"),
+        ("data: {env: CartPole-v1}\ntrainer:\n", "`trainer:` is empty"),
     ],
 )
 def test_a_bad_config_is_named(text, expected, capsys):
