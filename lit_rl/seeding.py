@@ -11,6 +11,7 @@ class Stream(IntEnum):
     ENVS = 2
     EVALUATION = 3
     SCORING = 4  # `evaluate`: never the episodes that chose the best checkpoint
+    CONSTRUCTION = 5  # for what envs draw from the global generators while they are made
 
 
 def spawn_seed(seed: int, stream: Stream, *position: int) -> int:

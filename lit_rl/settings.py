@@ -58,7 +58,7 @@ def import_class(path: str, base: type[T]) -> type[T]:
 
     It must derive from `base`, so that a checkpoint can't name an arbitrary function to call.
     """
-    module, _, name = path.strip("<>").rpartition(".")  # as `as_data` records a class
+    module, _, name = path.strip("<>").replace(":", ".").rpartition(".")  # see `as_data`
     try:
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -97,26 +97,29 @@ class Algorithm(LightningModule):
             (n for n, weight in self.named_parameters() if not weight.isfinite().all()), None
         )
 
-    def check_memory(self, observation_space: Space, action_space: Space, num_envs: int) -> int:
-        """Refuse settings that can't fit on this machine, or else return the bytes they need."""
+    def check_memory(
+        self, observation_space: Space, action_space: Space, num_envs: int, copies: int = 1
+    ) -> int:
+        """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
         actions, batch_size = ActionCodec(action_space), num_envs * self.rollout_steps
         observations = ObservationCodec(observation_space, actions)
         needed = estimate_bytes(
             observations, actions, self.hidden_sizes, batch_size, self.minibatch_size
         )
         remedy = "Lower data.num_envs, model.rollout_steps, minibatch_size or hidden_sizes."
-        check_memory(f"The network and a batch of {batch_size:,} steps", needed, remedy)
+        check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
         return needed
 
     def setup(self, stage: str) -> None:
         data = self.trainer.data
-        self.check_memory(data.observation_space, data.action_space, data.num_envs)
+        spaces = data.observation_space, data.action_space
+        self.check_memory(*spaces, data.num_envs, self.trainer.num_devices)
         if hasattr(self, "policy"):  # fitted before: carry on
             check_spaces(self.policy, data)
             return
         with torch.random.fork_rng(devices=[]), torch_threads(1):
             torch.manual_seed(spawn_seed(self.trainer.seed, Stream.WEIGHTS))
-            self.policy = self.build_policy(data.observation_space, data.action_space).eval()
+            self.policy = self.build_policy(*spaces).eval()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
@@ -141,8 +144,10 @@ class Algorithm(LightningModule):
 
     def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
         first_step = self.env_steps
-        self.env_steps += sum(ranks.gather(batch.numel()))
-        self.policy.masked |= MASK in batch and not batch[MASK].all()
+        masked = self.trainer.data.has_envs and MASK in batch and not batch[MASK].all()
+        for steps, met_a_mask in ranks.gather((batch.numel(), masked)):
+            self.env_steps += steps
+            self.policy.masked |= met_a_mask
         factor = self.optimizer.lr_factor(first_step, self.env_steps, self.trainer.total_steps)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor

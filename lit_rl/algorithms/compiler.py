@@ -90,7 +90,9 @@ class Compiler:
                 return f"the network has a {type(module).__name__} (see model.compile)"
         if not algorithm.loss.__module__.startswith("lit_rl."):
             return "a graph would freeze the Python values in your loss (see model.compile)"
-        return algorithm.compile_failure and f"this run began so ({algorithm.compile_failure})"
+        return (
+            algorithm.compile_failure and f"this run has been so far ({algorithm.compile_failure})"
+        )
 
 
 class Method(nn.Module):

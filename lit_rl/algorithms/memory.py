@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from lit_rl.algorithms.rollout import CHUNK
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
@@ -37,5 +38,10 @@ def estimate_bytes(
     return (
         batch_size * stored
         + _BYTES_A_WEIGHT * weights
-        + 8 * min(minibatch_size, batch_size) * activations
+        + _at_once(minibatch_size, batch_size) * activations
     )
+
+
+def _at_once(minibatch_size: int, batch_size: int) -> int:
+    """Bytes for each activation of a sample: with gradients in a minibatch, without in a chunk."""
+    return max(8 * min(minibatch_size, batch_size), 4 * min(CHUNK, batch_size))

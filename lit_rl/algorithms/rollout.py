@@ -12,7 +12,7 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.observations import is_observation_key
 
-_CHUNK = 2048  # samples in one forward pass, which bounds the memory for activations
+CHUNK = 2048  # samples in one forward pass, which bounds the memory for activations
 
 
 def raw_observations(batch: TensorDictBase) -> Tensors:
@@ -77,4 +77,4 @@ def _take(tensors: Tensors, rows: slice) -> Tensors:
 
 @torch.no_grad()
 def _in_chunks(function: Callable[[slice], Tensor], count: int) -> Tensor:
-    return torch.cat([function(slice(start, start + _CHUNK)) for start in range(0, count, _CHUNK)])
+    return torch.cat([function(slice(start, start + CHUNK)) for start in range(0, count, CHUNK)])

@@ -51,7 +51,8 @@ class Update:
             self.algorithm.compiler.give_up("a setting changed, and the graph holds its old value")
             self._compiled = None
         if self._compiled is not None and not self._compiled.fits(samples):
-            self.algorithm.compiler.give_up("its batches vary in shape")
+            self.algorithm.compile_failure = "its batches vary in shape"  # a resume keeps this
+            self.algorithm.compiler.give_up(self.algorithm.compile_failure)
             self._compiled = None
         if self._compiled is not None and self._compiled.includes_optimizer:
             terms = self._compiled.steps(samples, minibatches)

@@ -32,6 +32,7 @@ class Evaluation(RunCallback):
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
         self._seeds = [spawn_seed(trainer.seed, Stream.EVALUATION, episode) for episode in mine]
         with globals_kept(pl_module.device):
+            seed_globals(spawn_seed(trainer.seed, Stream.CONSTRUCTION, trainer.global_rank))
             count = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
             self._envs = envs = trainer.data.open_eval_envs(count)
         check_spaces(pl_module.policy, envs)

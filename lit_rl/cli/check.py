@@ -14,10 +14,11 @@ from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
-from lit_rl.networks.observation_encoder import part_name
+from lit_rl.networks.observation_encoder import BUILT_IN, part_name
+from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
 from lit_rl.random_state import seed_globals
-from lit_rl.spaces.nesting import pick, walk
+from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
 
@@ -44,16 +45,22 @@ def check(arguments: Sequence[str]) -> None:
 def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:
     """The same env, noting the parts of its observations that leave their spaces."""
 
-    class Watch(gym.ObservationWrapper):
-        def observation(self, observation: Any) -> Any:
+    class Watch(gym.Wrapper):
+        def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+            return self._look(self.env.reset(seed=seed))
+
+        def step(self, action: Any) -> Any:
+            return self._look(self.env.step(action))
+
+        def _look(self, result: Any) -> Any:
             for path, space in walk(self.observation_space):
                 try:
-                    inside = pick(observation, path) in space
+                    inside = pick(result[0], path) in space
                 except (LookupError, TypeError, ValueError):
                     inside = False
                 if not inside:
-                    outside.add("/".join(map(str, ("observation", *path))))
-            return observation
+                    outside.add(name_of(("observation", *path)))
+            return result
 
     def make() -> Any:
         try:
@@ -70,7 +77,14 @@ def _describe(policy: Policy) -> Iterator[str]:
     for part, stages, width in zip(
         policy.observations.parts, encoder.parts, encoder.widths, strict=True
     ):
-        yield f"{part_name(part)}: {type(stages[1]).__name__}, giving {width} features"
+        reader, kind = stages[0], type(stages[1])
+        name = next(
+            (key for key, (built_in, _) in BUILT_IN.items() if built_in is kind), kind.__name__
+        )
+        read = f"image of {reader.space.shape}, channels first, into " * isinstance(
+            reader, ImageReader
+        )
+        yield f"{part_name(part)}: {read}{name}, giving {width} features"
     sharing = "shared by" if network.shared else "separate for"
     yield f"hidden layers {description['hidden_sizes']}, {sharing} actor and critic"
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
@@ -79,8 +93,7 @@ def _describe(policy: Policy) -> Iterator[str]:
 def _try_out(envs: EnvBatch, policy: Policy, seed: int) -> Iterator[str]:
     """Play at random, within the legal actions, and report."""
     observation = envs.reset([seed] * envs.num_envs)
-    legality = [key for key in (MASK, CANDIDATES) if key in observation]
-    yield f"Legal actions: {f'from {legality[0]}' if legality else 'all'}"
+    keys = set(observation)
     returns: list[float] = []
     totals, steps, stepping = np.zeros(envs.num_envs), 0, 0.0
     deadline = time.monotonic() + _SECONDS
@@ -90,9 +103,11 @@ def _try_out(envs: EnvBatch, policy: Policy, seed: int) -> Iterator[str]:
         stepping, steps = stepping + time.perf_counter() - started, steps + 1
         observation, totals = step.observation, totals + step.reward
         check_finite(step.next_observation | {"reward": step.reward}, f"step {steps}")
+        keys |= observation.keys()
         for index in step.final_info:
             returns.append(totals[index])
             totals[index] = 0
+    yield f"Legal actions: {next((f'from {x}' for x in (MASK, CANDIDATES) if x in keys), 'all')}"
     if returns:
         score = f"{np.mean(returns):.4g} ± {np.std(returns):.4g}"
         yield f"Random policy: return {score} over {len(returns)} episodes"

@@ -14,6 +14,8 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.evaluation import backend_for_scoring
+from lit_rl.random_state import seed_globals
+from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.settings import as_data
 
 CollectorKind = Literal["fast", "torchrl"]
@@ -85,6 +87,7 @@ class EnvDataModule(BatchSource):
         )
 
     def setup(self, stage: str) -> None:
+        seed_globals(spawn_seed(self.trainer.seed, Stream.CONSTRUCTION, self.trainer.global_rank))
         if self.collector_kind == "fast":
             self.envs = self.backend.open(self.recipe, self.num_envs, self.trainer.cores)
             if self.envs.num_envs != self.num_envs:

@@ -12,7 +12,7 @@ from lit_rl.data.layout import tensordict
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
 from lit_rl.settings import as_data
-from lit_rl.spaces.observations import CANDIDATES, MASK, stack
+from lit_rl.spaces.observations import MASK, stack
 from lit_rl.spaces.parts import Arrays
 
 RecordedStep = Mapping[str, Any]
@@ -48,12 +48,20 @@ class RecordedEpisodes(BatchSource):
         if self.trainer.algorithm.policy.actions.continuous:
             raise InputError("Recorded episodes can't have Box actions, which may be clipped")
 
+    def restore(self, state: dict[str, Any]) -> str | None:
+        return "your game loop's own state is not saved"
+
     def batches(self) -> Iterator[TensorDictBase]:
         policy = self.trainer.algorithm.policy
         while True:
             rows: list[tuple[Arrays, Arrays]] = []
+            policy.ways_asked.clear()
             for number, episode in enumerate(self.play(policy) or []):
                 rows += _episode_rows(policy, number, list(episode))
+            if policy.ways_asked == {"greedy"}:
+                raise InputError(
+                    "PPO learns from sampled actions: play with act(..., greedy=False)"
+                )
             if not rows:
                 raise InputError("play returned no steps")
             current, following = (
@@ -66,34 +74,42 @@ class RecordedEpisodes(BatchSource):
 
 def _episode_rows(policy: Policy, number: int, steps: list[Any]) -> list[tuple[Arrays, Arrays]]:
     """Each step's arrays, and those that belong under `next`."""
-    rows: list[tuple[Arrays, Arrays]] = []
-    for time in reversed(range(len(steps))):
+    seen, actions, outcomes = [], [], []
+    for time, step in enumerate(steps):
         try:
-            rows.append(_row(policy, steps[time], rows[-1][0] if rows else None))
-        except (InputError, KeyError, TypeError, ValueError) as error:
+            arrays, action = _observation_and_action(policy, step)
+            seen.append(arrays)
+            actions.append({"action": action})
+            outcomes.append(_outcome(step, last=time == len(steps) - 1))
+            if outcomes[-1]["done"]:
+                cut_short = outcomes[-1]["truncated"]
+                seen.append(
+                    policy.observations.encode(step["next_observation"]) if cut_short else arrays
+                )
+            for key, array in [*arrays.items(), *seen[-1].items(), *outcomes[-1].items()]:
+                if not np.isfinite(array).all():
+                    raise InputError(f"{key} is NaN or infinite")
+        except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"Episode {number}, step {time}: {cause}") from None
-    return rows[::-1]
+    return [(seen[t] | actions[t], seen[t + 1] | outcomes[t]) for t in range(len(steps))]
 
 
-def _row(policy: Policy, step: RecordedStep, later: Arrays | None) -> tuple[Arrays, Arrays]:
+def _observation_and_action(policy: Policy, step: RecordedStep) -> tuple[Arrays, np.ndarray]:
     if not isinstance(step, Mapping):
-        raise InputError("a step must be a dict of observation, action, reward and done")
-    seen = policy.observations.encode(step["observation"], step.get(MASK))
-    action, done, last = policy.actions.encode(step["action"]), bool(step["done"]), later is None
-    listed = CANDIDATES not in seen or action[0] in seen[CANDIDATES]
-    if not listed or (MASK in seen and not policy.actions.allows(seen[MASK], action)):
+        raise InputError("play must return a list of episodes, each a list of dicts")
+    arrays = policy.observations.encode(step["observation"], step.get(MASK))
+    action = policy.actions.encode(step["action"])
+    if not policy.observations.allows(arrays, action):
         raise InputError(f"the action {step['action']} is not legal")
+    return arrays, action
+
+
+def _outcome(step: RecordedStep, last: bool) -> Arrays:
+    done = bool(step["done"])
     if done and not last:
         raise InputError("it is done, but the episode goes on")
-    if later is None:
-        later = seen if done else policy.observations.encode(step["next_observation"])
+    if last and not done and "next_observation" not in step:
+        raise InputError("the last step must be done, or have a next_observation")
     ends = {"terminated": done, "truncated": last and not done, "done": last}
-    following = {key: array for key, array in later.items() if key != "action"}
-    following |= {
-        key: np.array([x]) for key, x in (ends | {"reward": float(step["reward"])}).items()
-    }
-    for key, array in [*seen.items(), *following.items()]:
-        if not np.isfinite(array).all():
-            raise InputError(f"{key} is NaN or infinite")
-    return seen | {"action": action}, following
+    return {key: np.array([x]) for key, x in (ends | {"reward": float(step["reward"])}).items()}

@@ -83,7 +83,10 @@ class EnvRecipe:
         try:
             return _Maker(self.maker(), "")(**self.kwargs)
         except (gym.error.Error, ImportError, TypeError, OSError) as error:
-            raise InputError(f"Can't make the env {self.env}: {first_line(error)}") from error
+            limit = ". Use a TimeLimit wrapper" * ("argument 'max_episode_steps'" in str(error))
+            raise InputError(
+                f"Can't make the env {self.env}: {first_line(error)}{limit}"
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,8 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
         return maker
     versions = [spec for spec in gym.registry.values() if spec.name == env_id.split("-v")[0]]
     hint = f" Did you mean {versions[-1].id}?" if versions else suggestion(env_id, gym.registry)
+    if not hint and "." in env_id:
+        hint = f" Did you mean {':'.join(env_id.rsplit('.', 1))}?"
     raise InputError(f"Unknown env {name}.{hint}")
 
 

@@ -10,13 +10,16 @@ from gymnasium.utils.env_checker import data_equivalence
 from lit_rl.envs.batch import CannotRestore
 from lit_rl.envs.trace import MAX_STEPS, EpisodeTrace, generator_state
 from lit_rl.errors import InputError, first_line
+from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.nesting import without
-from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.spaces.nesting import walk, without
+from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
 from lit_rl.spaces.parts import Arrays
 
 
 def codecs_for(env: Any, ignore_keys: Sequence[str]) -> tuple[ObservationCodec, ActionCodec]:
+    if dropped := sorted({MASK, CANDIDATES} & set(ignore_keys)):
+        raise InputError(f"data.ignore_keys: without {dropped[0]}, illegal actions would be played")
     actions = ActionCodec(env.action_space)
     return ObservationCodec(without(env.observation_space, ignore_keys), actions), actions
 
@@ -31,15 +34,24 @@ class SingleEnv:
     ) -> None:
         self.env, self._index = env, index
         self._observations, self._actions = observations, actions
-        offered = actions.choices and env.has_wrapper_attr("action_masks")
-        self._action_masks = env.get_wrapper_attr("action_masks") if offered else None
+        self._has_mask_method = bool(actions.choices) and env.has_wrapper_attr("action_masks")
+        self._unchecked = index == 0 and bool(actions.choices)  # one env's warnings will do
+        self._expects_info_mask = False
 
     def reset(self, seed: int | None = None) -> None:
         self._trace = EpisodeTrace.before_reset(self.env, seed)
-        result = self.env.reset(seed=seed)
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error):
+                raise
+            raise self._fault(f"reset must take `seed` and `options`: {error}") from None
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise self._fault("reset must return (observation, info)")
         self._observe(*result, ended=False)
+        if self._unchecked:
+            self._unchecked = False
+            self._warn_of_unread_mask(result[1])
 
     def step(self, action: Any, sample: np.ndarray) -> tuple[float, bool, bool, dict]:
         """`action` is the decoded `sample`."""
@@ -78,23 +90,45 @@ class SingleEnv:
         self.reset(saved["seed"])
         samples = saved["samples"].reshape(saved["steps"], self._actions.width)
         for sample, action in zip(samples, self._actions.decode(samples), strict=True):
-            if MASK in self.observation and not self._actions.allows(
-                self.observation[MASK], sample
-            ):
+            if not self._observations.allows(self.observation, sample):
                 raise RuntimeError("an action has become illegal")
             if any(self.step(action, sample)[1:3]):
                 raise RuntimeError("it ended early")
 
     def _observe(self, observation: Any, info: dict, ended: bool) -> None:
         mask = info.get(MASK) if self._actions.choices else None
-        if mask is None and self._action_masks is not None and not ended:
-            mask = self._action_masks()
+        if mask is None and self._has_mask_method and not ended:
+            mask = self.env.get_wrapper_attr("action_masks")
+            mask = mask() if callable(mask) else mask
+        if mask is None and self._expects_info_mask and not ended:
+            self._expects_info_mask = False
+            log.warning(
+                f"The env gave info[{MASK!r}] on reset but not on a step, which allows all."
+            )
         try:
             self.observation = self._observations.encode(observation, mask)
             if not ended:
                 self._observations.check_playable(self.observation)
         except InputError as error:
             raise self._fault(str(error)) from None
+
+    def _warn_of_unread_mask(self, info: dict) -> None:
+        """An env that only penalises illegal actions would train without its mask unnoticed."""
+        self._expects_info_mask = MASK in info and not self._observations.has_mask
+        if MASK in self.observation or self._observations.has_candidates:
+            return
+        inner = self.env.unwrapped
+        keys = {
+            key
+            for path, _ in walk(getattr(inner, "observation_space", self.env.observation_space))
+            for key in path
+        }
+        for name in (MASK, "action_masks", CANDIDATES):
+            if name in keys or name in info or hasattr(inner, name):
+                log.warning(
+                    f"The env has something called {name}, but not where legal actions are read, "
+                    "so every action counts as legal. See docs/environments.md."
+                )
 
     def _fault(self, cause: str) -> InputError:
         return InputError(f"Env {self._index}, step {self._trace.steps} of its episode: {cause}")

@@ -30,10 +30,10 @@ class TorchRLEnvs(EnvBatch):
             raise InputError(f"The env is a {type(first).__name__}, not a Gymnasium or TorchRL env")
         if recipe.wrappers:
             raise InputError("data.wrappers are for Gymnasium envs. Give a TorchRL env transforms.")
-        if len(first.batch_size) > 1 or first.reward_keys != ["reward"]:
-            raise InputError(
-                "A TorchRL env must have one `reward`, and at most one batch dimension"
-            )
+        if len(first.batch_size) > 1:
+            raise InputError(f"A TorchRL env may have one batch dimension, not {first.batch_size}")
+        if first.reward_keys != ["reward"]:
+            raise InputError(f"A TorchRL env must have one `reward`, not {first.reward_keys}")
         self.translator = Translator(first, recipe.ignore_keys)
         self.observation_space = self.translator.observations.space
         self.action_space = self.translator.actions.space

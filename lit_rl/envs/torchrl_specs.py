@@ -84,6 +84,8 @@ def _space(spec: Any, one_hot_ids: bool = False) -> Space:
         return (
             spaces.Box(0, 255, shape, dtype)
             if dtype == np.uint8
-            else spaces.Box(-np.inf, np.inf, shape)
+            else spaces.Box(
+                -np.inf, np.inf, shape, np.float32 if dtype == np.float32 else np.float64
+            )
         )
     raise InputError(f"The TorchRL spec {type(spec).__name__} is not supported")

@@ -5,44 +5,60 @@ import pickle
 import random
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
 import numpy as np
+import psutil
 
 from lit_rl.envs.batch import CannotRestore
 from lit_rl.envs.in_process import InProcessEnvs
-from lit_rl.envs.recipe import NotGymnasium
+from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.errors import InputError, RunError
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.parts import Arrays
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class _Envs(InProcessEnvs):
     """Also looks after this process's global generators, on which some envs draw."""
 
+    def __init__(self, recipe: EnvRecipe, rows: slice, seed: int) -> None:
+        _seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rows.start))
+        super().__init__(recipe, rows.stop - rows.start, rows.start)
+
     def spaces(self) -> tuple[Any, Any]:
         return self.observation_space, self.action_space
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        seed = spawn_seed(seeds[0], Stream.RANK)
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            torch.manual_seed(seed)
+        _seed_globals(spawn_seed(seeds[0], Stream.RANK))
         return super().reset(seeds)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"globals": [random.getstate(), np.random.get_state(legacy=False)]}
+        state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if torch := sys.modules.get("torch"):
+            state["torch"] = torch.get_rng_state().numpy()
+        return super().state() | state
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        random.setstate(state["globals"][0])
-        np.random.set_state(state["globals"][1])
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        if "torch" in state and (torch := sys.modules.get("torch")):
+            torch.set_rng_state(torch.tensor(state["torch"]))
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):  # only if the env has loaded it
+        torch.manual_seed(seed)
 
 
 def serve(connection: Connection) -> None:
@@ -52,8 +68,10 @@ def serve(connection: Connection) -> None:
         try:
             method, arguments = pickle.loads(message)
             if envs is None:
-                envs, method, arguments = _Envs(*arguments), "spaces", ()
-            connection.send((getattr(envs, method)(*arguments), None))
+                envs = _Envs(*arguments)
+                connection.send_bytes(cloudpickle.dumps((envs.spaces(), None)))
+            else:
+                connection.send((getattr(envs, method)(*arguments), None))
         except NotGymnasium:
             connection.send((None, InputError("data.backend workers takes only Gymnasium envs")))
         except (InputError, CannotRestore) as error:
@@ -75,15 +93,19 @@ def _receive(connection: Connection) -> bytes | None:
 
 def _outlast_stop_signals() -> None:
     """A scheduler signals every process, but the trainer needs its envs until it has saved."""
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    for number in stops:
+    for number in _STOPS:
         signal.signal(number, lambda *_: None)  # unlike SIG_IGN, programs don't inherit this
-    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in stops])
+    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in _STOPS])
 
 
 def _end_with_trainer(trainer: int) -> None:
-    while os.getppid() == trainer:
-        time.sleep(0.5)
+    """In a process of its own: an env that is stuck in C code would block a thread."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(trainer)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     time.sleep(2)  # for the envs to close, if they aren't stuck
     os.killpg(0, signal.SIGKILL)
 
@@ -91,8 +113,10 @@ def _end_with_trainer(trainer: int) -> None:
 if __name__ == "__main__":
     descriptor, trainer = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
+    if os.fork() == 0:
+        os.close(descriptor)
+        _end_with_trainer(trainer)
     _outlast_stop_signals()
-    threading.Thread(target=_end_with_trainer, args=[trainer], daemon=True).start()
     try:
         serve(Connection(descriptor))
     finally:

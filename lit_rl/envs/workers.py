@@ -85,7 +85,8 @@ class WorkerEnvs(EnvBatch):
             for index in range(count):
                 rows = slice(index * num_envs // count, (index + 1) * num_envs // count)
                 self._workers.append(_Worker(rows))
-            shares = [(recipe, w.rows.stop - w.rows.start, w.rows.start) for w in self._workers]
+            seed = int(np.random.randint(2**31))  # the trainer has seeded this generator
+            shares = [(recipe, worker.rows, seed) for worker in self._workers]
             spaces = self._call("open", shares, seconds=_SECONDS_TO_START + timeout)
         except BaseException:
             self.close()

@@ -68,6 +68,8 @@ class CandidateHead(nn.Module):
 
     def forward(self, features: Tensor, observation: Tensors) -> Distribution:
         ids = observation[CANDIDATES]
-        logits = (self.actions(ids) * self.query(features).float()[:, None]).sum(-1)
-        logits = torch.where(observation[CANDIDATE_PRESENT], logits, ILLEGAL)
+        rows, places = observation[CANDIDATE_PRESENT].nonzero(as_tuple=True)  # not the padding
+        queries = self.query(features).float().index_select(0, rows)
+        scores = (self.actions(ids[rows, places]) * queries).sum(-1)
+        logits = scores.new_full(ids.shape, ILLEGAL).index_put((rows, places), scores)
         return Candidates(Categorical(logits[:, None]), ids)

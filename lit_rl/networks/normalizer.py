@@ -54,6 +54,13 @@ class Normalizer(nn.Module):
         self.std = torch.where(moments.std > floor, moments.std, 1.0)
 
 
+class _GridNormalizer(Normalizer):
+    """Squashes and does not clip: on a sparse map, every symbol is an outlier."""
+
+    def forward(self, samples: Tensor) -> Tensor:
+        return ((samples.double() - self.mean) / self.std).float().asinh()
+
+
 class ObservationNormalizers(nn.ModuleList):
     """One for each Box of an observation, by feature; for a small image, by channel.
 
@@ -63,7 +70,10 @@ class ObservationNormalizers(nn.ModuleList):
     def __init__(self, leaves: Iterable[Leaf], clip: float) -> None:
         boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
         self._leaves = [leaf for leaf in boxes if leaf.image is None or leaf.image.is_grid]
-        super().__init__(Normalizer(_statistics_shape(leaf), clip) for leaf in self._leaves)
+        super().__init__(
+            _GridNormalizer(_channel_shape(leaf)) if leaf.image else Normalizer(leaf.shape, clip)
+            for leaf in self._leaves
+        )
 
     @property
     def is_new(self) -> bool:
@@ -87,10 +97,9 @@ class ObservationNormalizers(nn.ModuleList):
         return zip(self._leaves, self, strict=True)
 
 
-def _statistics_shape(leaf: Leaf) -> tuple[int, ...]:
-    if leaf.image is None:
-        return leaf.shape
-    return tuple(n if axis == leaf.image.channel_axis else 1 for axis, n in enumerate(leaf.shape))
+def _channel_shape(leaf: Leaf) -> tuple[int, ...]:
+    channels = leaf.image and leaf.image.channel_axis
+    return tuple(n if axis == channels else 1 for axis, n in enumerate(leaf.shape))
 
 
 class Scale(Normalizer):

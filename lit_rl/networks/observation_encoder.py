@@ -73,7 +73,7 @@ def _build(where: str, choice: Any, part: Part, space: Any) -> tuple[nn.Module, 
             arguments = {"channels_known": part.image is not None, **arguments}
         kind = BUILT_IN[kind][0]
     elif isinstance(kind, str):
-        if "." not in kind:
+        if "." not in kind and ":" not in kind:
             raise InputError(
                 f"{where}: {kind} is neither a class path nor one of {', '.join(BUILT_IN)}"
             )

@@ -8,6 +8,7 @@ from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lit_rl.cores import own_cores, torch_threads
 from lit_rl.envs.backends import Backend
@@ -16,6 +17,7 @@ from lit_rl.envs.recipe import EnvRecipe, EnvSource
 from lit_rl.errors import InputError, check_range
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
+from lit_rl.random_state import globals_kept, seed_globals
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.seeding import Stream, spawn_seed
@@ -124,9 +126,10 @@ def evaluate(
     recipe = EnvRecipe.recorded(data, env).overlaid(data["eval_env_kwargs"])
     num_envs = min(episodes, data["num_envs"], MAX_ENVS)
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
-    with closing(backend_for_scoring(data).open(recipe, num_envs, own_cores())) as envs:
-        check_spaces(policy, envs)
-        with torch_threads(1):
+    with globals_kept(torch.device("cpu")), torch_threads(1):
+        seed_globals(spawn_seed(seed, Stream.SCORING))
+        with closing(backend_for_scoring(data).open(recipe, num_envs, own_cores())) as envs:
+            check_spaces(policy, envs)
             return summarize(play(policy, envs, seeds, max_steps))
 
 

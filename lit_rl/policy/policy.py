@@ -55,6 +55,7 @@ class Policy(nn.Module):
         self.reward_scale = Scale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
+        self.ways_asked: set[str] = set()  # of `act`; recorded episodes must not be all greedy
         self.eval()
 
     def act(self, observation: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
@@ -62,6 +63,7 @@ class Policy(nn.Module):
 
         `action_mask` is for an env that gives its mask in `info` or from `action_masks()`.
         """
+        self.ways_asked.add("greedy" if greedy else "sampled")
         arrays = self.observations.encode(observation, action_mask)
         if self.masked and MASK not in arrays:
             raise InputError("This policy learnt with masks: call act(observation, action_mask)")

@@ -26,8 +26,10 @@ class BoxAction:
         self.space, self.width = space, space.low.size
         self._low, self._high = (bound.astype(float).ravel() for bound in (space.low, space.high))
         self._whole = space.dtype.kind != "f"
-        has_low = space.bounded_below.ravel() & (self._low > -_UNBOUNDED)
-        has_high = space.bounded_above.ravel() & (self._high < _UNBOUNDED)
+        # Gymnasium stores an infinite bound of an integer Box as the limit of its dtype.
+        wide = space.dtype.kind in "iu" and space.dtype.itemsize >= 4
+        limit = float(np.iinfo(space.dtype.str).max) if wide else _UNBOUNDED
+        has_low, has_high = self._low > -limit, self._high < limit
         low = np.where(has_low, self._low, np.where(has_high, self._high - 2, -1))
         high = np.where(has_high, self._high, low + 2)
         self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
@@ -135,9 +137,14 @@ def _flags(mask: Any, space: Space | None) -> np.ndarray:
         parts = [_part("", leaf) for _, leaf in walk(space)]
         return np.ones(sum(sum(x.sizes) for x in parts if isinstance(x, ChoiceAction)), dtype=bool)
     if members and isinstance(mask, Mapping):
+        if unknown := [key for key in mask if key not in dict(members)]:
+            raise InputError(f"action_mask has the key {unknown[0]!r}, which the action has not")
         return np.concatenate([_flags(mask.get(key), child) for key, child in members])
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         parts_of: list[Space | None] = [child for _, child in members or []]
         parts_of = parts_of if len(parts_of) == len(mask) else [None] * len(mask)
         return np.concatenate(list(map(_flags, mask, parts_of)))
-    return np.ravel(mask) > 0
+    flags = np.ravel(mask)
+    if flags.dtype != bool and not ((flags == 0) | (flags == 1)).all():
+        raise InputError(f"action_mask must hold 1 for legal and 0 for illegal, not {mask!r:.60}")
+    return flags.astype(bool)

@@ -62,14 +62,28 @@ class ObservationCodec:
                 arrays |= self._candidates.encode(observation[CANDIDATES], stacked=True)
             key = MASK
             if self.has_mask:
-                mask = observation[MASK]
-            if mask is not None and not self.has_candidates:
-                arrays[MASK] = self._actions.encode_mask(mask)
+                self._restrict(arrays, observation[MASK])
+            if mask is not None:
+                self._restrict(arrays, mask)
         except InputError:
             raise
         except (LookupError, TypeError, ValueError):
             raise InputError(f"{key} is missing, or does not have its space's form") from None
         return arrays
+
+    def _restrict(self, arrays: Arrays, mask: Any) -> None:
+        """An action must pass every way in which the env tells legality."""
+        flags = self._actions.encode_mask(mask)
+        if self.has_candidates:
+            kept = flags[arrays[CANDIDATES]]
+            arrays |= {key: arrays[key][kept] for key in (CANDIDATES, CANDIDATE_PRESENT)}
+        else:
+            arrays[MASK] = flags & arrays.get(MASK, True)
+
+    def allows(self, arrays: Arrays, sample: np.ndarray) -> bool:
+        if self.has_candidates:
+            return sample[0] in arrays[CANDIDATES]
+        return MASK not in arrays or self._actions.allows(arrays[MASK], sample)
 
     def check_playable(self, arrays: Arrays) -> None:
         """For a state in which the policy must act."""
@@ -144,6 +158,4 @@ def _candidate_table(top: dict[str, Space], actions: ActionCodec) -> Table:
             f"{CANDIDATES} must be a Sequence of Discrete ids, for a Discrete action space; "
             f"it is {space}, for {actions.space}"
         )
-    if MASK in top:
-        raise InputError(f"The observation has both {MASK} and {CANDIDATES}. Ignore one of them.")
     return Table(CANDIDATES, actions.space)

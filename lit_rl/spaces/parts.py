@@ -40,10 +40,12 @@ class Leaf:
     def array(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         """Copies, because an env may write its next observation into the same array."""
         try:
-            array = np.array(value, dtype=self.dtype, order="C")
+            array = np.array(value, order="C")
+            if array.dtype != self.dtype:
+                array = _cast(array, self.dtype)
         except (TypeError, ValueError, OverflowError):
             raise InputError(
-                f"{self.key} is {value!r:.60}, which does not fit {self.space}"
+                f"{self.key} has values that do not fit the dtype of {self.space}"
             ) from None
         if array.shape != shape:
             if array.size or math.prod(shape):
@@ -121,6 +123,15 @@ class GraphPart:
 
 
 Part = Leaf | SetPart | GraphPart
+
+
+def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats may round, but a 0..1 image declared as bytes must not quietly turn black."""
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    if dtype.kind != "f" and not (cast == array).all():
+        raise ValueError
+    return cast
 
 
 def unique_key(name: str, taken: list[str]) -> str:

@@ -88,6 +88,8 @@ def faulty(fault):
         (lambda o, r: (o | {"position": [0, 0, 0]}, r), r"observation/position has shape \(3,\)"),
         (lambda o, r: (o | {"state": 2}, r), "observation/state is 2, which is outside"),
         (lambda o, r: ({"state": 0}, r), "observation/position is missing"),
+        (lambda o, r: (o | {"state": 0.7}, r), "observation/state has values that do not fit"),
+        (lambda o, r: (o | {"action_mask": np.full(12, -np.inf)}, r), "1 for legal"),
         (lambda o, r: (o, np.inf), "reward is NaN or infinite"),
         (lambda o, r: (o, [1.0, 2.0]), "the reward must be one number"),
     ],
@@ -122,6 +124,42 @@ def test_an_env_of_which_only_one_copy_may_be_open():
     for steps in (64, 128):
         run, _ = fit(Robot, steps, data={"num_envs": 1, "restore_episodes": False}, run_dir="run")
     assert (run.metrics()[-1]["env_steps"], Robot.opened, Robot.resets) == (128, 0, 2)
+
+
+def test_a_mask_that_would_go_unread_is_pointed_out(notices):
+    class Lenient(Legal):
+        def step(self, action):
+            return super().step(self.mask.argmax() + 1)
+
+    fit(lambda: gym.wrappers.FlattenObservation(Lenient("key")))
+    assert notices.text.count("every action counts as legal") == 1
+    with pytest.raises(lit_rl.InputError, match="illegal actions would be played"):
+        fit(lambda: Legal("key"), data={"ignore_keys": ["action_mask"]})
+
+
+class OldStep(Clock):
+    def step(self, action):
+        return super().step(action)[:4]
+
+
+class OldReset(Clock):
+    def reset(self):
+        return np.float32([0])
+
+
+@pytest.mark.parametrize("command", ["check", "fit"])
+@pytest.mark.parametrize(("env", "message"), [("OldStep", "step must"), ("OldReset", "reset must")])
+def test_the_old_gym_interface_is_named(command, env, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(
+            [
+                command,
+                "--config=ppo_default",
+                "--model.compile=false",
+                f"--data.env={__name__}:{env}",
+            ]
+        )
+    assert message in capsys.readouterr().err
 
 
 def test_a_success_flag_is_logged():
@@ -170,7 +208,7 @@ def test_check_reports_and_writes_nothing(capsys):
     report = capsys.readouterr().out
     for line in (
         "Observation space: Dict",
-        "set: SetEncoder",
+        "set: set, giving 129",
         "Memory: about",
         "from legal_actions",
     ):

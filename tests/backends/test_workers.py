@@ -78,6 +78,17 @@ def test_the_global_generator_differs_by_worker_and_repeats_by_seed():
     assert len(np.unique([first, other])) == 4
 
 
+@pytest.mark.parametrize("data", [{}, WORKERS], ids=str)
+def test_an_env_that_is_built_from_the_global_generator_repeats(data):
+    class Maze(Clock):
+        def __init__(self):
+            super().__init__(terminal=np.random.randint(2, 30))
+
+    assert curve(fit(Maze, data=data, eval_every=256)[0]) == curve(
+        fit(Maze, data=data, eval_every=256)[0]
+    )
+
+
 def test_slow_envs_wait_side_by_side():
     class Meeting(Clock):
         """Its step returns only once all four envs are in theirs."""
@@ -118,7 +129,7 @@ def test_workers_outlast_a_signal_but_not_the_trainer(name, status):
     with job(write_config(total_steps=10**9, eval_every=0, data=WORKERS)) as running:
         running.wait_for_rows(run)
         workers = running.survivors()
-        assert len(workers) == 2
+        assert len(workers) == 4  # with their watchdogs
         for process in [running.process, *(workers if name == "SIGTERM" else [])]:
             process.send_signal(getattr(signal, name))
         assert running.finish(30) == status, running.output

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import torch
 from gymnasium import spaces
 
 import lit_rl
@@ -65,15 +66,33 @@ def test_log_probabilities_and_returns_by_hand():
         ([step(), step(action=3, done=True)], "step 1: the action 3 is not legal"),
         ([step(action=99, done=True)], "step 0: the action 99 is not in"),
         ([step(done=True), step(done=True)], "step 0: it is done, but"),
-        ([step()], "step 0: it has no 'next_observation'"),
+        ([step()], "step 0: the last step must be done"),
         ([step(reward=math.nan, done=True)], "reward is NaN"),
-        ([(0, (2, 5), 2, 0, True)], "must be a dict"),
+        ([(0, (2, 5), 2, 0, True)], "list of dicts"),
         ([], "no steps"),
     ],
 )
 def test_a_bad_episode_is_named(episode, message):
     with pytest.raises(lit_rl.InputError, match=message):
         train(lambda _: [episode])
+
+
+def test_the_old_log_probability_is_that_of_the_recorded_action():
+    def play(policy):
+        torch.nn.init.normal_(policy.network.action_head.query.bias, std=2)
+        draws = [policy.act(step()["observation"], greedy=False) for _ in range(1000)]
+        shares.extend(draws.count(action) / 1000 for action in (5, 2))
+        return [[step(action=5), step(action=2, done=True)]]
+
+    shares = []
+    samples, _ = train(play)[1].seen[0]
+    assert abs(shares[0] - 0.5) > 0.1
+    assert samples.old_log_prob.exp().tolist() == pytest.approx(shares, abs=0.05)
+
+
+def test_greedy_play_is_refused():
+    with pytest.raises(lit_rl.InputError, match="greedy=False"):
+        train(lambda policy: [[step(action=policy.act(step()["observation"]), done=True)]])
 
 
 def test_box_actions_are_refused():

@@ -94,6 +94,15 @@ def test_both_channel_orders_give_the_same_features(side):
     torch.testing.assert_close(*found)
 
 
+def test_rare_symbols_on_a_grid_stay_apart():
+    policy = lit_rl.PPO().build_policy(spaces.Box(0, 255, (32, 32), np.uint8), ROW)
+    grid = torch.zeros(1, 32, 32, dtype=torch.uint8)
+    grid[0, 0, :3] = torch.tensor([1, 2, 3])
+    policy.normalizers.update({"observation": grid})
+    assert policy.prepare({"observation": grid})["observation"].unique().diff().min() > 0.3
+    assert len(policy.prepare({"observation": grid})["observation"].unique()) == 4
+
+
 def test_a_large_image_does_not_make_a_large_network():
     encoder = ImageEncoder(spaces.Box(0, 1, (3, 720, 1280)))
     assert sum(weight.numel() for weight in encoder.parameters()) < 3e6

@@ -85,7 +85,7 @@ def test_a_run_that_began_without_a_compiler_stays_eager(monkeypatch, notices):
         patch.setenv("CXX", "no-such-compiler")
         interrupted(config, 128)
     assert_same_run(lit_rl.train(config), reference)
-    assert "this run began so" in notices.text
+    assert "this run has been so far" in notices.text
 
 
 def test_a_notebook_cell_that_is_stopped_and_run_again_goes_on():

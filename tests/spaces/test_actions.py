@@ -101,6 +101,22 @@ def test_a_loaded_policy_asks_for_the_mask_that_it_learnt_with():
         policy.act(0)
 
 
+def test_a_mask_narrows_a_list_and_may_not_have_unknown_keys():
+    env = Legal("list")
+    policy = lit_rl.PPO().build_policy(env.observation_space, env.action_space)
+    for place in (2, 4):
+        assert (
+            policy.act({"state": 0, "legal_actions": (3, 5)}, np.arange(12) == place) == place + 1
+        )
+    with pytest.raises(lit_rl.InputError, match="'moves'"):
+        ActionCodec(spaces.Dict(move=spaces.Discrete(2))).encode_mask({"moves": [1, 0]})
+
+
+def test_an_unbounded_integer_action_starts_near_zero():
+    sent, _ = actions_sent(spaces.Box(-np.inf, np.inf, (1,), np.int64))
+    assert 0 < abs(sent).max() < 10
+
+
 def test_candidates_score_as_the_same_actions_would_among_all():
     env = Legal("list")
     network = lit_rl.PPO().build_policy(env.observation_space, env.action_space).network

@@ -25,6 +25,7 @@ def fixed_space(rng, images):
             -2, 5, shape, choose(rng, [np.float16, np.float32, np.float64, np.int8, np.int64])
         ),
         spaces.Box(0, 1, shape, np.bool_),
+        spaces.Box(0, np.inf, shape, np.int32),
         spaces.Box(choose(rng, [-np.inf, 3]), choose(rng, [np.inf, 4]), shape),
         spaces.Discrete(choose(rng, [1, 3, 600]), start=rng.integers(-3, 3)),
         spaces.MultiDiscrete(rng.integers(1, 5, shape or 1), start=rng.integers(-2, 2, shape or 1)),
