@@ -29,7 +29,7 @@ def curve(run: lit_rl.Run) -> list[dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--kills", type=int, default=30)
-    parser.add_argument("--steps", type=int, default=300_000)
+    parser.add_argument("--steps", type=int, default=120_000)
     parser.add_argument("--seed", type=int, default=0, help="of the moments to kill at")
     options, extra = parser.parse_known_args()
     rng, folder = random.Random(options.seed), Path(tempfile.mkdtemp(prefix="soak-"))
@@ -37,18 +37,22 @@ def main() -> None:
     fit = [*FIT, *SETTINGS, f"--total_steps={options.steps}", *extra]
     started = time.monotonic()
     finish(start([*fit, f"--run_dir={unbroken.dir}"], folder), folder)
-    training_seconds = unbroken.metrics()[-1]["elapsed_s"]
-    startup_seconds = time.monotonic() - started - training_seconds
+    rows = unbroken.metrics()
+    startup_seconds = time.monotonic() - started - rows[-1]["elapsed_s"]
+    batch_seconds = 1 / max(row["sps"] for row in rows) * rows[0]["env_steps"]
+    # Kills follow the rows and not the clock, so that the run can't finish before the last one.
+    targets = sorted(rng.sample(range(1, len(rows) * 9 // 10), options.kills))
     broken.dir.mkdir()
-    for kill in range(1, options.kills + 1):
+    for kill, target in enumerate(targets, 1):
         before = broken.metrics()[-1:]
         process = start([*fit, f"--run_dir={broken.dir}"], folder)
-        if rng.random() < 0.2:  # during start-up and the resume itself
-            time.sleep(rng.uniform(0.5, 1.2) * startup_seconds)
-        else:
-            while broken.metrics()[-1:] == before and process.poll() is None:
-                time.sleep(0.05)
-            time.sleep(rng.uniform(0, training_seconds / options.kills))
+        early = rng.random() < 0.2  # during start-up and the resume itself
+        deadline = time.monotonic() + (rng.uniform(0.5, 1) * startup_seconds if early else 600)
+        while process.poll() is None and time.monotonic() < deadline:
+            if len(logged := broken.metrics()) >= target and logged[-1:] != before:
+                time.sleep(rng.uniform(0, batch_seconds) * rng.choice([0.03, 1]))  # a save is next
+                break
+            time.sleep(0.01)
         if process.poll() is not None:
             sys.exit(f"The run ended by itself before kill {kill}: see {folder}")
         os.killpg(process.pid, signal.SIGKILL)

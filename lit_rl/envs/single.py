@@ -61,7 +61,7 @@ class SingleEnv:
             raise self._fault("step must return (observation, reward, terminated, truncated, info)")
         observation, reward, terminated, truncated, info = result
         try:
-            reward = reward if isinstance(reward, float) else float(np.asarray(reward).item())
+            reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())
         except (TypeError, ValueError):
             raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
         self._trace.total_reward += reward

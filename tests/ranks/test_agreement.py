@@ -131,7 +131,7 @@ def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():
     one, other = dumps("0", "1")
     assert one["path"][0] == other["path"][0] == "mujoco"
     assert_same_weights(one["weights"], other["weights"])
-    assert lit_rl.evaluate(Path("0/job/checkpoints/last.ckpt"))["return_mean"] > 100
+    assert lit_rl.evaluate("0/job/checkpoints/last.ckpt", max_steps=1000)["return_mean"] > 100
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
