@@ -24,6 +24,9 @@ class Logs(RunCallback):
             return
         self._file = MetricsFile(trainer.run.metrics_file, pl_module.env_steps)
         if self.tensorboard:
+            # TensorBoard reads files in the order of their names, which start with the second.
+            while any(trainer.run.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
+                time.sleep(0.05)
             self._events = EventFileWriter(str(trainer.run.dir), flush_secs=5)
             # Tells TensorBoard to drop what a killed job logged after its last checkpoint.
             restart = SessionLog(status=SessionLog.START)
