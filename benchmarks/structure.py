@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 import lit_rl
 from benchmarks.processes import steady_speed
+from lit_rl.notices import log
 
 
 class Synthetic(gym.Env):
@@ -78,7 +79,7 @@ def compare(title: str, first: Callable[[], float], second: Callable[[], float])
 
 
 def main() -> None:
-    logging.getLogger("lit_rl").setLevel(logging.WARNING)
+    log.setLevel(logging.WARNING)
     wide = {"hidden_sizes": [768, 768], "minibatch_size": 768, "rollout_steps": 96}
     compare(
         "20 legal actions of 1,000, and of 26,000",
