@@ -1,5 +1,6 @@
 """Limits on sizes, checked before anything of that size is allocated."""
 
+import shutil
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,15 @@ def check_memory(what: str, needed_bytes: float, remedy: str) -> None:
         raise InputError(
             f"{what} would take about {needed_bytes / 1e9:,.1f} GB, "
             f"and this machine has {memory / 1e9:,.1f} GB. {remedy}"
+        )
+
+
+def check_disk(what: str, needed_bytes: float, folder: Path, remedy: str) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if needed_bytes > (free := shutil.disk_usage(existing).free):
+        raise InputError(
+            f"{what} would take about {needed_bytes / 1e9:,.1f} GB, "
+            f"and {folder} has {free / 1e9:,.1f} GB free. {remedy}"
         )
 
 

@@ -12,6 +12,7 @@ class Stream(IntEnum):
     EVALUATION = 3
     SCORING = 4  # `evaluate`: never the episodes that chose the best checkpoint
     CONSTRUCTION = 5  # for what envs draw from the global generators while they are made
+    REPLAY = 6
 
 
 def spawn_seed(seed: int, stream: Stream, *position: int) -> int:

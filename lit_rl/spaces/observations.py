@@ -47,7 +47,10 @@ class ObservationCodec:
                 key = unique_key(name_of(("observation", *path)), taken)
                 self.parts.append(_part(key, path, member))
         self.leaves = [leaf for part in self.parts for leaf in part.leaves]
-        self.fixed_size = not self.has_candidates and all(isinstance(x, Leaf) for x in self.parts)
+        # For each array whose length varies, the key that tells its rows from padding.
+        self.padded = {key: x for part in self.parts for key, x in part.padded.items()}
+        self.padded |= self._candidates.padded if self._candidates else {}
+        self.fixed_size = not self.padded
 
     def encode(self, observation: Any, mask: Any = None) -> Arrays:
         """`mask` is an action mask that came beside the observation."""

@@ -12,6 +12,7 @@ from lit_rl.spaces.images import ImageLayout, image_layout
 from lit_rl.spaces.nesting import Path, name_of, pick, walk
 
 Arrays = dict[str, np.ndarray]
+ASSUMED_ROWS = 16  # of a set or a graph, for estimates: no space states their size
 FIXED_SIZE = (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)
 
 
@@ -33,6 +34,7 @@ class Leaf:
             self.image = image_layout(space)
         self.dtype = space.dtype if self.choices is None else np.dtype(np.int64)
         self.leaves = [self]
+        self.padded: dict[str, str] = {}
 
     def encode(self, value: Any) -> Arrays:
         return {self.key: self.array(value, self.shape)}
@@ -71,6 +73,8 @@ class Table:
             self.leaves.append(Leaf(name, path, space, self.present))
         if not self.leaves:
             raise InputError(f"{key}: its members have no features")
+        keys = [self.present, *(leaf.key for leaf in self.leaves)]
+        self.padded = dict.fromkeys(keys, self.present)
 
     def encode(self, rows: Any, stacked: bool) -> Arrays:
         arrays, count = {}, None
@@ -91,7 +95,7 @@ class SetPart:
     def __init__(self, key: str, path: Path, space: spaces.Sequence) -> None:
         self.key, self.path, self.space = key, path, space
         self.items = Table(key, space.feature_space)
-        self.leaves = self.items.leaves
+        self.leaves, self.padded = self.items.leaves, self.items.padded
 
     def encode(self, value: Any) -> Arrays:
         return self.items.encode(value, self.space.stack)
@@ -104,6 +108,8 @@ class GraphPart:
         self.edges = None if space.edge_space is None else Table(f"{key}:edges", space.edge_space)
         self.links, self.linked = f"{key}:links", f"{key}:edges:present"
         self.leaves = self.nodes.leaves + (self.edges.leaves if self.edges else [])
+        self.padded = self.nodes.padded | (self.edges.padded if self.edges else {})
+        self.padded |= dict.fromkeys([self.links, self.linked], self.linked)
 
     def encode(self, value: Any) -> Arrays:
         nodes, edges, links = value

@@ -1,0 +1,126 @@
+"""TorchRL's ReplayBuffer over our storage and sampler, and what a resume needs of it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer, RoundRobinWriter
+
+from lit_rl.errors import InputError
+from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
+from lit_rl.replay.records import as_records
+from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.storage import RecordStorage
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.parts import ASSUMED_ROWS, Arrays
+
+_BOOKKEEPING_BYTES = 32  # of a record: reward, flags, two links and a priority
+
+
+class TransitionBuffer(ReplayBuffer):
+    """Takes collected batches in, and gives n-step transitions out."""
+
+    storage: RecordStorage
+    sampler: ProportionalSampler
+
+    def __init__(self, storage: RecordStorage, sampler: ProportionalSampler) -> None:
+        writer = RoundRobinWriter(compilable=True)
+        super().__init__(storage=storage, sampler=sampler, writer=writer, collate_fn=_unchanged)
+        self.files: ReplayFiles | None = None
+        self._restored_from: list[str] = []
+
+    @property
+    def transitions(self) -> int:
+        return int(np.count_nonzero(self.sampler.tree.weights))
+
+    def store(self, batch: TensorDictBase, latest: np.ndarray) -> None:
+        """`latest` [envs] links one batch to the next. It starts as `NO_RECORD`."""
+        storage = self.storage
+        records = as_records(batch, latest, storage.written, storage.frames)
+        if (count := len(records["previous"])) > storage.max_size:
+            raise InputError(f"A batch takes {count:,} records, which exceeds model.buffer_size")
+        if self.files is not None:
+            self.files.keep_up(count)
+        self._append(records)
+
+    def save_to(self, folder: Path) -> None:
+        """From now on, keep a copy of the records there."""
+        self.files = ReplayFiles(folder, self.storage, self._restored_from)
+        self._restored_from = []
+
+    def stop_saving(self) -> None:
+        if self.files is not None:
+            self.files.close()
+            self.files = None
+
+    def checkpoint(self) -> dict[str, Any]:
+        """All but the records, which it puts on disk and names."""
+        storage, sampler = self.storage, self.sampler
+        if self.files is None and len(storage):
+            return {"files": None}
+        return {
+            "files": self.files.flush() if self.files else [],
+            "frames": storage.frames,
+            "generator": sampler.generator.bit_generator.state,
+            "alpha": sampler.alpha,
+            "highest": sampler.highest,
+            "weights": sampler.tree.weights[storage.slots(storage.oldest, storage.written)]
+            if sampler.alpha
+            else None,
+        }
+
+    def restore(self, saved: dict[str, Any], folder: Path) -> None:
+        """Fill a new buffer, of any size, from a `checkpoint`, or raise `MissingReplay`."""
+        storage, sampler, names = self.storage, self.sampler, saved["files"]
+        if names is None:
+            raise MissingReplay("model.replay.save was false")
+        if saved["frames"] != storage.frames:
+            raise MissingReplay("its frames were stacked in another way")
+        sampler.generator.bit_generator.state, sampler.highest = (
+            saved["generator"],
+            saved["highest"],
+        )
+        storage.oldest = storage.written = ids_of(names[0]).start if names else 0
+        self.writer.load_state_dict({"_cursor": storage.written % storage.max_size})
+        for name in names:
+            records = read_records(folder, name)
+            for start in range(0, len(records["previous"]), storage.max_size):
+                self._append(
+                    {key: x[start : start + storage.max_size] for key, x in records.items()}
+                )
+        self._restored_from = names
+        if saved["weights"] is not None and len(storage):
+            weights = saved["weights"][-len(storage) :]
+            slots = storage.slots(storage.written - len(weights), storage.written)
+            kept = (weights > 0) & storage.is_whole(slots)
+            sampler.tree.set(slots[kept], weights[kept] ** (sampler.alpha / saved["alpha"]))
+
+    def _append(self, records: Arrays) -> None:
+        storage = self.storage
+        slots = storage.slots(storage.written, storage.written + len(records["previous"]))
+        touched = np.concatenate([slots, storage.resting_on(slots)])
+        self.extend(records)
+        self.sampler.admit(touched, storage.is_whole(touched))
+
+
+def frames_kept_once(observations: ObservationCodec, stacked_frames: int) -> int:
+    """The depth of the stacks that the buffer takes apart; 1 if it stores observations whole."""
+    stacked = all(leaf.shape[:1] == (stacked_frames,) for leaf in observations.leaves)
+    return stacked_frames if stacked and observations.fixed_size else 1
+
+
+def record_bytes(observations: ObservationCodec, actions: ActionCodec, frames: int) -> int:
+    """An estimate where there are sets or graphs, whose size no space states."""
+    size = sum(
+        (ASSUMED_ROWS if leaf.present else 1) * math.prod(leaf.shape) * leaf.dtype.itemsize
+        for leaf in observations.leaves
+    )
+    mask = sum(actions.choices) * observations.has_mask
+    return size // frames + mask + 4 * actions.width + _BOOKKEEPING_BYTES
+
+
+def _unchanged(transitions: dict[str, Any]) -> dict[str, Any]:
+    return transitions

@@ -1,0 +1,93 @@
+"""A buffer's records on disk, in files that are each written once."""
+
+import io
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from lit_rl.replay.storage import RecordStorage
+from lit_rl.runs.files import write_atomically, writing
+from lit_rl.spaces.parts import Arrays
+
+_FILE_BYTES = 32_000_000  # also the most that a checkpoint has left to write
+
+
+class MissingReplay(Exception):
+    """Says why the saved records can't be read."""
+
+
+class ReplayFiles:
+    """Writes new records in the background. A name holds its file's ids and its checksum."""
+
+    def __init__(self, folder: Path, storage: RecordStorage, names: list[str]) -> None:
+        self._folder, self._storage, self._names = folder, storage, list(names)
+        self._saved = storage.written if names else storage.oldest
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: Future[str] | None = None
+
+    def keep_up(self, incoming: int) -> None:
+        """Write what is new, if it fills a file or the next records would overwrite it."""
+        storage = self._storage
+        unsaved = storage.written - self._saved
+        if unsaved >= self._records_a_file() or unsaved + incoming > storage.max_size:
+            self._write_new()
+
+    def flush(self) -> list[str]:
+        """The files that hold the buffer as it is now, once all are on disk."""
+        self._write_new()
+        self._wait()
+        self._names = [name for name in self._names if ids_of(name).stop > self._storage.oldest]
+        return list(self._names)
+
+    def remove_unused(self) -> None:
+        """Call this once the checkpoint that names the files of the last `flush` is safe."""
+        for path in self._folder.glob("*-*-*.records*"):
+            if path.name not in self._names:
+                path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _records_a_file(self) -> int:
+        size = sum(column[:1].nbytes for column in self._storage.columns.arrays.values())
+        return max(1, _FILE_BYTES // max(1, size))
+
+    def _write_new(self) -> None:
+        storage = self._storage
+        while (first := self._saved) < storage.written:
+            self._saved = min(storage.written, first + self._records_a_file() * 2)
+            slots = storage.slots(first, self._saved)
+            records = {key: column[slots] for key, column in storage.columns.arrays.items()}
+            self._wait()
+            self._pending = self._writer.submit(self._write, first, self._saved, records)
+
+    def _wait(self) -> None:
+        if self._pending is not None:
+            self._names.append(self._pending.result())
+            self._pending = None
+
+    def _write(self, first: int, end: int, records: Arrays) -> str:
+        content = io.BytesIO()
+        torch.save({key: torch.from_numpy(item) for key, item in records.items()}, content)
+        name = f"{first:012}-{end:012}-{zlib.crc32(content.getbuffer()):08x}.records"
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._folder / name, content.getvalue())
+        return name
+
+
+def ids_of(name: str) -> range:
+    return range(*map(int, name.split("-")[:2]))
+
+
+def read_records(folder: Path, name: str) -> Arrays:
+    path = folder / Path(name).name
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise MissingReplay(f"{path} can't be read ({error.strerror})") from None
+    if not name.endswith(f"-{zlib.crc32(content):08x}.records"):
+        raise MissingReplay(f"{path} is corrupt")
+    return {k: x.numpy() for k, x in torch.load(io.BytesIO(content), weights_only=True).items()}

@@ -1,0 +1,108 @@
+"""A ring of records, read back as n-step transitions.
+
+TorchRL's storages would keep each frame of a stack eight times, and its n-step transform leaves
+`terminated` unshifted.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torchrl.data import Storage
+
+from lit_rl.replay.columns import Columns
+from lit_rl.replay.records import NO_RECORD, is_stacked
+from lit_rl.spaces.observations import ObservationCodec, is_observation_key
+from lit_rl.spaces.parts import Arrays
+
+
+class RecordStorage(Storage):
+    """The record with id `i` lies in slot `i % max_size`, from `oldest` up to `written`."""
+
+    def __init__(
+        self,
+        capacity: int,
+        observations: ObservationCodec,
+        frames: int,
+        n_step: int,
+        gamma: float,
+        folder: Path | None,
+    ) -> None:
+        super().__init__(capacity, compilable=True)  # which spares it locks between processes
+        self.frames, self._n_step, self._gamma = frames, n_step, gamma
+        self._padded = observations.padded
+        self.columns = Columns(capacity, folder)
+        self.oldest = self.written = 0
+        self._following = np.full(capacity, NO_RECORD)  # the slot of each record's successor
+
+    def __len__(self) -> int:
+        return self.written - self.oldest
+
+    def set(self, cursor: Any, data: Arrays, *, set_cursor: bool = True) -> None:
+        slots, previous = np.asarray(cursor), data["previous"]
+        self.columns.write(slots, data)
+        self.written += len(slots)
+        self.oldest = max(self.oldest, self.written - self.max_size)
+        self._following[slots] = NO_RECORD
+        linked = previous >= self.oldest
+        self._following[previous[linked] % self.max_size] = slots[linked]
+
+    def get(self, index: Any) -> dict[str, Any]:
+        """The transitions whose first step is in these slots.
+
+        Each spans `n_step` steps, or as many as its episode has so far. `reward` is their
+        discounted sum, and `discount` multiplies the value of `next_observation`.
+        """
+        arrays, last = self.columns.arrays, np.asarray(index)
+        first, reward = last, arrays["reward"][last].astype(np.float64)
+        discount = np.full(len(last), float(self._gamma))
+        for _ in range(self._n_step - 1):
+            goes_on = self._following[last] != NO_RECORD
+            last = np.where(goes_on, self._following[last], last)
+            reward += goes_on * discount * arrays["reward"][last]
+            discount[goes_on] *= self._gamma
+        return {
+            "observation": self._observations(self._before(first)),
+            "action": arrays["action"][first],
+            "reward": reward.astype(np.float32),
+            "discount": (discount * ~arrays["terminated"][last]).astype(np.float32),
+            "next_observation": self._observations(last),
+        }
+
+    def is_whole(self, slots: np.ndarray) -> np.ndarray:
+        """Whether each is a step whose starting observation is still held, every frame of it."""
+        whole = self.columns.arrays["is_step"][slots]
+        for _ in range(self.frames):
+            whole &= self.columns.arrays["previous"][slots] >= self.oldest
+            slots = self._before(slots)
+        return whole
+
+    def resting_on(self, slots: np.ndarray) -> np.ndarray:
+        """The slots of the steps that can't be read without these."""
+        found = []
+        for _ in range(self.frames):
+            slots = self._following[slots]
+            slots = slots[slots != NO_RECORD]
+            found.append(slots)
+        return np.concatenate(found)
+
+    def slots(self, first_id: int, end_id: int) -> np.ndarray:
+        return np.arange(first_id, end_id) % self.max_size
+
+    def _before(self, slots: np.ndarray) -> np.ndarray:
+        return self.columns.arrays["previous"][slots] % self.max_size
+
+    def _observations(self, slots: np.ndarray) -> Arrays:
+        stack = [slots]
+        while len(stack) < self.frames:
+            stack.insert(0, self._before(stack[0]))
+        found = {
+            key: column[np.stack(stack, 1) if is_stacked(key, self.frames) else slots]
+            for key, column in self.columns.arrays.items()
+            if is_observation_key(key)
+        }
+        # A column is as wide as its longest row ever, which is mostly padding.
+        return found | {
+            key: found[key][:, : max(1, found[present].sum(1).max())]
+            for key, present in self._padded.items()
+        }

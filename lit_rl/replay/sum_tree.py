@@ -1,0 +1,37 @@
+"""Drawing slots in proportion to their weights, in logarithmic time."""
+
+import numpy as np
+
+_BRANCHES = 32  # a wide tree has few levels, and each level costs several NumPy calls
+
+
+class SumTree:
+    """Each node is summed afresh from its children, so no rounding error builds up."""
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[np.ndarray] = []  # from the leaves up, each [nodes above, branches]
+        while not self._levels or size > 1:
+            size = -(-size // _BRANCHES)
+            self._levels.append(np.zeros((size, _BRANCHES)))
+        self.weights = self._levels[0].reshape(-1)
+
+    def set(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
+        self.weights[slots] = weights
+        for below, above in zip(self._levels, self._levels[1:], strict=False):
+            slots = slots // _BRANCHES
+            if len(slots) > len(below):
+                slots = np.arange(len(below))
+            above.reshape(-1)[slots] = below[slots].sum(1)
+
+    def find(self, shares: np.ndarray) -> np.ndarray:
+        """The slot at which the running total passes each share, in [0, 1), of the whole."""
+        rows, nodes = np.arange(len(shares)), np.zeros(len(shares), np.int64)
+        rest = shares * self._levels[-1].sum()
+        for level in reversed(self._levels):
+            totals = level[nodes].cumsum(1)
+            # Rounding must not carry a draw past the last child that has any weight.
+            rest = np.minimum(rest, np.nextafter(totals[:, -1], 0))
+            child = (totals > rest[:, None]).argmax(1)
+            rest -= np.where(child > 0, totals[rows, child - 1], 0)
+            nodes = nodes * _BRANCHES + child
+        return nodes

@@ -1,0 +1,193 @@
+"""The buffer against a plain list of everything that it was given."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from lit_rl.data.layout import tensordict
+from lit_rl.replay import files
+from lit_rl.replay.buffer import TransitionBuffer
+from lit_rl.replay.records import NO_RECORD
+from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.storage import RecordStorage
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import ObservationCodec, stack
+
+GAMMA = 0.9
+
+
+def new_buffer(capacity, frames=1, n_step=1, folder=None, space=None):
+    codec = ObservationCodec(
+        space or spaces.Box(0, 1e6, (frames,)), ActionCodec(spaces.Discrete(3))
+    )
+    storage = RecordStorage(capacity, codec, frames, n_step, GAMMA, folder)
+    return TransitionBuffer(storage, ProportionalSampler(capacity, 0.6, seed=0))
+
+
+def as_batch(rows):
+    """From each env's list of (observation, action, next observation, reward, terminated, done)."""
+    steps, shape = [step for row in rows for step in row], (len(rows), len(rows[0]))
+    before = stack([step[0] | {"action": np.float32([step[1]])} for step in steps])
+    names = ("reward", "terminated", "done")
+    after = stack(
+        [x[2] | {k: np.array([y]) for k, y in zip(names, x[3:], strict=True)} for x in steps]
+    )
+    before, after = (
+        {k: x.reshape(shape + x.shape[1:]) for k, x in y.items()} for y in (before, after)
+    )
+    return tensordict(before, shape, next=tensordict(after, shape))
+
+
+class World:
+    """Random episodes whose every frame and action is a different number."""
+
+    def __init__(self, rng, envs, frames):
+        self.rng, self.frames, self.count = rng, frames, 0
+        self.episodes = []
+        self.latest, self.live = np.zeros(envs, int), [None] * envs
+        self.restart()
+
+    def number(self):
+        self.count += 1
+        return self.count
+
+    def restart(self):
+        self.latest[:], self.live = NO_RECORD, [None] * len(self.live)
+
+    def step(self, env):
+        if self.live[env] is None:
+            self.episodes.append([])
+            self.live[env] = self.episodes[-1], [self.number() for _ in range(self.frames)]
+        episode, seen = self.live[env]
+        seen.append(self.number())
+        before, after = ({"observation": np.float32(x[-self.frames :])} for x in (seen[:-1], seen))
+        terminated, truncated = self.rng.random(2) < 0.08
+        episode.append(
+            (before, self.number(), after, self.rng.normal(), terminated, terminated or truncated)
+        )
+        if terminated or truncated:
+            self.live[env] = None
+        return episode[-1]
+
+    def feed(self, buffer, steps):
+        rows = [[self.step(env) for _ in range(steps)] for env in range(len(self.live))]
+        buffer.store(as_batch(rows), self.latest)
+
+    def transitions(self, n_step):
+        found = {}
+        for episode in self.episodes:
+            for time, (before, action, *_) in enumerate(episode):
+                span = episode[time : time + n_step]
+                reward = sum(GAMMA**k * step[3] for k, step in enumerate(span))
+                discount = 0 if span[-1][4] else GAMMA ** len(span)
+                found[action] = [
+                    *before["observation"],
+                    reward,
+                    discount,
+                    *span[-1][2]["observation"],
+                ]
+        return found
+
+
+def contents(buffer):
+    """Each transition that can be drawn, by its action."""
+    drawn = buffer.storage.get(buffer.sampler.tree.weights.nonzero()[0])
+    before, after = (drawn[name]["observation"] for name in ("observation", "next_observation"))
+    table = np.column_stack([before, drawn["reward"], drawn["discount"], after])
+    return dict(zip(drawn["action"][:, 0].tolist(), table.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_n_step_returns_and_frame_stacks_equal_brute_force(seed):
+    rng = np.random.default_rng(seed)
+    envs, frames, n_step, steps = rng.integers(1, 5, 4).tolist()
+    capacity = envs * (steps + frames) * (1 + frames) + int(rng.integers(40))
+    buffer = new_buffer(capacity, frames, n_step, Path("mapped") if seed % 5 == 0 else None)
+    world = World(rng, envs, frames)
+    while buffer.storage.written < 3 * capacity:
+        if rng.random() < 0.05:
+            world.restart()
+        world.feed(buffer, steps)
+        held, expected = contents(buffer), world.transitions(n_step)
+        np.testing.assert_allclose(list(held.values()), [expected[x] for x in held], atol=1e-5)
+        # None is missing whose frames are all still there.
+        there = set(buffer.storage.columns.arrays["observation"].ravel())
+        assert set(held) == {k for k, x in expected.items() if {*x[:frames], x[-1]} <= there}
+
+
+def test_three_steps_by_hand_over_a_terminal():
+    seen = [{"observation": np.float32([time])} for time in range(5)]
+    steps = [(seen[t], t, seen[t + 1], 1.0, t == 3, t == 3) for t in range(4)]
+    buffer = new_buffer(10, n_step=3)
+    buffer.store(as_batch([steps]), np.array([NO_RECORD]))
+    targets = [reward + 100 * discount for _, reward, discount, _ in contents(buffer).values()]
+    assert targets == pytest.approx([2.71 + 72.9, 2.71, 1.9, 1])
+
+
+def test_sets_that_grow_and_a_mask_that_comes_late():
+    space, latest = spaces.Sequence(spaces.Box(0, 9, (1,))), np.array([NO_RECORD])
+    buffer = new_buffer(4, space=space)
+    codec = ObservationCodec(space, ActionCodec(spaces.Discrete(3)))
+    given = [(1, None), (0, None), (5, [0, 1, 0]), (2, None), (1, None), (3, None)]
+    seen = [codec.encode([[size]] * size, mask) for size, mask in given]
+    for time in range(5):
+        buffer.store(as_batch([[(seen[time], 0, seen[time + 1], 0.0, False, False)]]), latest)
+        drawn = buffer.storage.get(latest % 4)
+        for name, (size, mask) in zip(
+            ("observation", "next_observation"), given[time:], strict=False
+        ):
+            found = drawn[name]
+            assert found["observation"][found["observation:present"]].tolist() == [[size]] * size
+            assert found["observation"].shape[1] == max(1, size)
+            assert found.get("action_mask", np.ones((1, 3)))[0].tolist() == (mask or [1, 1, 1])
+
+
+def saved_buffer(monkeypatch):
+    monkeypatch.setattr(files, "_FILE_BYTES", 500)
+    buffer, world = new_buffer(120, 3, 2), World(np.random.default_rng(0), 3, 3)
+    buffer.save_to(Path("saved"))
+    for _ in range(30):
+        world.feed(buffer, 4)
+        slots = buffer.sample(8, return_info=True)[1]["index"]
+        buffer.update_priority(slots, slots % 7)
+    return buffer, world, buffer.checkpoint()
+
+
+def test_a_restored_buffer_holds_and_draws_the_same(monkeypatch):
+    buffer, _, saved = saved_buffer(monkeypatch)
+    buffer.files.remove_unused()
+    restored = new_buffer(120, 3, 2)
+    restored.restore(saved, Path("saved"))
+    assert contents(restored) == contents(buffer)
+    assert (restored.sampler.tree.weights == buffer.sampler.tree.weights).all()
+    assert (restored.sample(50)["action"] == buffer.sample(50)["action"]).all()
+
+
+@pytest.mark.parametrize("capacity", [11, 50, 1000])
+def test_a_buffer_of_another_size_keeps_the_newest(capacity, monkeypatch):
+    buffer, _, saved = saved_buffer(monkeypatch)
+    restored = new_buffer(capacity, 3, 2)
+    restored.restore(saved, Path("saved"))
+    smaller, larger = sorted([contents(restored), contents(buffer)], key=len)
+    assert smaller.items() <= larger.items()
+    assert len(restored) >= min(capacity, 120)
+
+
+def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
+    buffer, world, first = saved_buffer(monkeypatch)
+    buffer.files.remove_unused()
+    before = {path: path.stat().st_mtime_ns for path in Path("saved").iterdir()}
+    held, written = contents(buffer), buffer.storage.written
+    for _ in range(4):
+        world.feed(buffer, 4)
+    second = buffer.checkpoint()
+    new = [files.ids_of(name) for name in second["files"] if name not in first["files"]]
+    assert sum(map(len, new)) == buffer.storage.written - written
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    restored = new_buffer(120, 3, 2)
+    restored.restore(first, Path("saved"))
+    assert contents(restored) == held
+    buffer.files.remove_unused()
+    assert sorted(path.name for path in Path("saved").iterdir()) == second["files"]
