@@ -16,6 +16,7 @@ import lit_rl
 from benchmarks.processes import FIT, finish, start
 from lit_rl.cores import own_cores
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.policy.evaluation import MAX_EPISODE_STEPS
 
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5"]
 
@@ -32,11 +33,13 @@ def trivial_score(env_id: str, episodes: int) -> float:
 
     def play(constant: object, seed: int) -> float:
         _, info = env.reset(seed=seed)
-        total, done = 0.0, False
-        while not done:
+        total = 0.0
+        for _ in range(MAX_EPISODE_STEPS):
             action = space.sample(info.get("action_mask")) if constant is None else constant
             _, reward, *ends, info = env.step(action)
-            total, done = total + float(reward), any(ends)
+            total += float(reward)
+            if any(ends):
+                break
         return total
 
     policies = [None, *constants]
@@ -69,7 +72,10 @@ def main() -> None:
     options, extra = parser.parse_known_args()
     root = options.folder.absolute()
     runs = {
-        env: {seed: lit_rl.Run(root / f"{env}-{seed}" / "run") for seed in options.seeds}
+        env: {
+            seed: lit_rl.Run(root / f"{env.replace('/', '-')}-{seed}" / "run")
+            for seed in options.seeds
+        }
         for env in options.envs
     }
 

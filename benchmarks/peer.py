@@ -6,10 +6,19 @@ import time
 from importlib import import_module
 
 import torch
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def policy_and_envs(work: Workload) -> tuple[str, VecEnv]:
+    if work.env.startswith("ALE/"):
+        import_module("ale_py")
+        games = make_atari_env(work.env, work.num_envs, seed=0, env_kwargs={"frameskip": 1})
+        return "CnnPolicy", VecFrameStack(games, 4)
+    envs = make_vec_env(work.env, work.num_envs, seed=0)
+    return "MlpPolicy", VecNormalize(envs) if work.algorithm == "PPO" else envs
 
 
 def main() -> None:
@@ -20,17 +29,9 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     work = WORKLOADS[options.workload]
-    agent = import_module(options.library).PPO(
-        "MlpPolicy",
-        VecNormalize(make_vec_env(work.env, work.num_envs, seed=0)),
-        n_steps=work.rollout_steps,
-        batch_size=work.minibatch_size,
-        n_epochs=work.epochs,
-        policy_kwargs={"net_arch": work.hidden_sizes},
-        seed=0,
-        device="cpu",
-    )
-    agent.learn(1)  # one whole batch
+    algorithm = getattr(import_module(options.library), work.algorithm)
+    agent = algorithm(*policy_and_envs(work), seed=0, device="cpu", **work.theirs)
+    agent.learn(work.theirs.get("learning_starts", 0) + 1)  # up to the first update's end
     first_batch_at = time.time()
     agent.learn(work.warm_steps - agent.num_timesteps, reset_num_timesteps=False)
     steps, started = agent.num_timesteps, time.perf_counter()

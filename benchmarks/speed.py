@@ -12,7 +12,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.processes import FIT, finish, start, steady_speed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import VARIANTS, WORKLOADS, Workload
 from lit_rl.cores import own_cores
 from lit_rl.runs.folder import Run
 
@@ -23,8 +23,8 @@ class Measurement(NamedTuple):
     peak_gb: float
 
 
-def measure_ours(workload: str, folder: Path) -> Measurement:
-    work, run, started = WORKLOADS[workload], Run(folder / "run"), time.time()
+def measure_ours(work: Workload, folder: Path) -> Measurement:
+    run, started = Run(folder / "run"), time.time()
     process = start([*FIT, *work.fit_arguments(), f"--run_dir={run.dir}"], folder)
     peak = finish(process, folder)
     rows = run.metrics()
@@ -58,15 +58,17 @@ def main() -> None:
         sys.exit("The peers are an extra: pip install '.[bench]'")
     cores = own_cores()
     peers = [("stable_baselines3", n) for n in sorted({1, 2, 4, 8, cores}) if n <= cores]
-    peers += [("sbx", cores)] if find_spec("sbx") else []
     print("| Workload | Library | Steps/s (each run) | Our ratio | First batch, s | Peak GB |")
     print("|---|---|---|---|---|---|")
     for workload in options.workloads:
         results = defaultdict(list)
+        with_sbx = find_spec("sbx") and workload != "dqn-atari"  # which takes it ten minutes a run
         for _ in range(options.repeats):
             with tempfile.TemporaryDirectory() as folder:
-                results["lit_rl"].append(measure_ours(workload, Path(folder)))
-                for library, threads in peers:
+                results["lit_rl"].append(measure_ours(WORKLOADS[workload], Path(folder)))
+                for name, variant in VARIANTS.get(workload, {}).items():
+                    results[f"lit_rl, {name}"].append(measure_ours(variant, Path(folder, name)))
+                for library, threads in [*peers, ("sbx", cores)] if with_sbx else peers:
                     result = measure_peer(workload, library, threads, Path(folder))
                     results[f"{library}, threads: {threads}"].append(result)
         report(workload, results)

@@ -1,40 +1,71 @@
 """The workloads on which we and the peers are timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Workload:
+    algorithm: str
     env: str
     num_envs: int
-    rollout_steps: int
-    minibatch_size: int
-    hidden_sizes: list[int]
     warm_steps: int  # left out of the timing
     timed_steps: int
-    epochs: int = 10
+    theirs: dict[str, Any]  # arguments of the peer's algorithm
+    ours: dict[str, Any]  # the same network, updates and normalisation, as keys of our `fit`
 
     def fit_arguments(self) -> list[str]:
-        """The peer's network, updates and normalisation, as arguments of our `fit`."""
         settings = {
             "total_steps": self.warm_steps + self.timed_steps,
             "eval_every": 0,
             "trainer.accelerator": "cpu",
             "data.env": self.env,
             "data.num_envs": self.num_envs,
-            "model.rollout_steps": self.rollout_steps,
-            "model.minibatch_size": self.minibatch_size,
-            "model.epochs": self.epochs,
-            "model.hidden_sizes": self.hidden_sizes,
-            "model.network.log_std_init": 0,
-            "model.objective.value_coef": 0.5,
-            "model.normalize.rewards": "true",
-            "model.normalize.value_targets": "false",
         }
-        return [f"--{key}={value}" for key, value in settings.items()]
+        return [f"--{key}={value}" for key, value in (self.ours | settings).items()]
 
+
+def _ppo(steps: int, minibatch: int, hidden: list[int]) -> tuple[dict[str, Any], dict[str, Any]]:
+    theirs = {"n_steps": steps, "batch_size": minibatch, "n_epochs": 10}
+    return theirs | {"policy_kwargs": {"net_arch": hidden}}, {
+        "model.rollout_steps": steps,
+        "model.minibatch_size": minibatch,
+        "model.epochs": 10,
+        "model.hidden_sizes": hidden,
+        "model.network.log_std_init": 0,
+        "model.objective.value_coef": 0.5,
+        "model.normalize.rewards": "true",
+        "model.normalize.value_targets": "false",
+    }
+
+
+_FULL_DQN = Workload(
+    "DQN",
+    "ALE/SpaceInvaders-v5",
+    num_envs=8,
+    warm_steps=2000,
+    timed_steps=3000,
+    theirs={
+        "batch_size": 64,
+        "learning_starts": 1000,
+        "train_freq": 1,
+        "buffer_size": 20_000,
+        "exploration_initial_eps": 0.01,
+        "exploration_final_eps": 0.01,
+    },
+    ours={
+        "config": "dqn_atari",
+        "model.learning_starts": 1000,
+        "model.buffer_size": 20_000,
+        "model.epsilon_start": 0.01,
+    },
+)
+_SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
 
 WORKLOADS = {
-    "ppo-small": Workload("HalfCheetah-v5", 16, 128, 64, [64, 64], 4096, 20480),
-    "ppo-wide": Workload("Hopper-v5", 8, 2048, 512, [256, 256], 16384, 32768),
+    "ppo-small": Workload("PPO", "HalfCheetah-v5", 16, 4096, 20480, *_ppo(128, 64, [64, 64])),
+    "ppo-wide": Workload("PPO", "Hopper-v5", 8, 16384, 32768, *_ppo(2048, 512, [256, 256])),
+    "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
 }
+# Timed in the same turns as a workload, against the same peers.
+VARIANTS = {"dqn-atari": {"dueling, double and prioritised": _FULL_DQN}}

@@ -1,6 +1,6 @@
 # PPO for several ranks, each with its own envs. See docs/distributed.md.
 seed_everything: 1
-total_steps: 2000000
+total_steps: 3000000
 eval_every: 250000
 eval_episodes: 10
 
@@ -8,9 +8,9 @@ model:
   class_path: lit_rl.PPO
   init_args:
     lr: 3.0e-4
-    gamma: 0.99
+    gamma: 0.995 # at the usual 0.99, Hopper gives up its balance for speed
     hidden_sizes: [256, 256]
-    rollout_steps: 512 # the usual 2,048 would leave only 62 batches in this budget
+    rollout_steps: 256 # the usual 2,048 would leave only 92 batches in this budget
     minibatch_size: 512 # on each rank; large, because every step costs an all-reduce
     epochs: 10
     target_kl: 0.02

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.ppo import PPO
     from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
 
 __all__ = [
+    "DQN",
     "PPO",
     "EnvDataModule",
     "InputError",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and `--help` must not wait for it.
 _HOMES = {
+    "DQN": "algorithms.dqn",
     "PPO": "algorithms.ppo",
     "EnvDataModule": "data.datamodule",
     "InputError": "errors",

@@ -52,5 +52,6 @@ def _alone() -> bool:
 
 
 def average(values: dict[str, float]) -> dict[str, float]:
-    gathered = gather(values)
+    """Each value's mean over the ranks that have any."""
+    gathered = [rank for rank in gather(values) if rank]
     return {name: sum(rank[name] for rank in gathered) / len(gathered) for name in values}

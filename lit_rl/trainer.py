@@ -83,7 +83,7 @@ class Trainer(lightning.Trainer):
         check_range("keep_every", keep_every, at_least=0)
         check_range("threads", threads, at_least=1, at_most=1024)
         self.total_steps, self.seed, self._threads = total_steps, seed_everything, threads
-        self.run_dir, self.init_from = run_dir, init_from
+        self.run_dir, self.init_from, self.eval_every = run_dir, init_from, eval_every
         self.diverging = False  # while it is, the last good checkpoint is not replaced
         self.signals = StopSignals()
         self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
@@ -167,6 +167,7 @@ class Trainer(lightning.Trainer):
             stack.enter_context(quiet_lightning())
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
             stack.callback(datamodule.close)
+            stack.callback(model.close)
             for callback in self.callbacks:
                 if isinstance(callback, RunCallback):
                     stack.callback(callback.close)
@@ -189,3 +190,5 @@ class Trainer(lightning.Trainer):
         """Write all that a resume needs. Every rank must call this, between batches."""
         checkpoint = full_checkpoint(self)
         ranks.on_first(lambda: write_checkpoint(Path(filepath), checkpoint))
+        if Path(filepath) == self.run.last_checkpoint:
+            self.algorithm.after_last_checkpoint()

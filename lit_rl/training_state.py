@@ -27,6 +27,7 @@ def full_checkpoint(trainer: "Trainer") -> dict[str, Any]:
         "random": global_state(algorithm.device),
         "data": trainer.data.state_dict(),
         "episodes": algorithm.episode_state,
+        "algorithm": algorithm.rank_state(),
     }
     own_weights = algorithm.state_dict().items()
     training = {
@@ -68,6 +69,12 @@ def start_episodes(trainer: "Trainer") -> None:
     seed_globals(spawn_seed(trainer.seed, Stream.RANK, *position))
     trainer.data.start_episodes(spawn_seed(trainer.seed, Stream.ENVS, *position))
     trainer.algorithm.episode_state = {}
+
+
+def restore_rank(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    """Bring back what this rank has apart from its episodes, such as a replay buffer."""
+    saved, rank = checkpoint["training"]["ranks"], trainer.global_rank
+    trainer.algorithm.load_rank_state(saved[rank]["algorithm"] if rank < len(saved) else None)
 
 
 def restore_episodes(trainer: "Trainer", checkpoint: dict[str, Any]) -> str | None:

@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 import torch
-from lightning import Callback
+from lightning import Callback, LightningModule
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
 
@@ -12,12 +13,23 @@ ROOT = Path(__file__).parents[1]
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
 TIMINGS = ("elapsed_s", "sps")
+SMALL = {
+    "PPO": {"rollout_steps": 32, "epochs": 2},
+    "off-policy": {
+        "rollout_steps": 4,
+        "hidden_sizes": [32],
+        "buffer_size": 2000,
+        "batch_size": 32,
+        "learning_starts": 64,
+    },
+}
 
 
 def fit(env="CartPole-v1", steps=256, *, model=None, data=None, algorithm=lit_rl.PPO, **trainer):
     """A small eager run. Returns the run and the trained algorithm."""
-    if not isinstance(model, lit_rl.PPO):
-        model = algorithm(**{"rollout_steps": 32, "epochs": 2, "compile": False} | (model or {}))
+    if not isinstance(model, LightningModule):
+        small = SMALL["PPO" if issubclass(algorithm, lit_rl.PPO) else "off-policy"]
+        model = algorithm(**small | {"compile": False} | (model or {}))
     envs = lit_rl.EnvDataModule(env, **{"num_envs": 4} | (data or {}))
     defaults = {"eval_every": 0, "threads": 1, "accelerator": "cpu"}
     return lit_rl.Trainer(steps, **defaults | trainer).fit(model, envs), model
@@ -44,6 +56,14 @@ def weights(run):
 
 def assert_same_weights(first, second, tolerance=0):
     torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
+
+
+def assert_same_run(run, reference):
+    assert curve(run) == curve(reference)
+    assert_same_weights(weights(run), weights(reference))
+    assert_same_weights(lit_rl.load(run).state_dict(), lit_rl.load(reference).state_dict())
+    events = EventAccumulator(str(run.dir)).Reload().Scalars("loss")
+    assert [event.step for event in events] == [row["env_steps"] for row in run.metrics()]
 
 
 class Batches(Callback):

@@ -10,22 +10,36 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import yaml
 from lightning import Callback
 
+import lit_rl
 from tests.helpers import ENVIRONMENT, TRAIN
 
+EVERY_STATE = {
+    "PPO": {"minibatch_size": 32, "epochs": 2, "normalize": {"rewards": True}},
+    "DQN": {
+        "buffer_size": 500,
+        "batch_size": 16,
+        "learning_starts": 100,
+        "updates_per_step": 0.04,
+        "epsilon_steps": 1200,
+        "replay": {"n_step": 3, "prioritized": True},
+        "target": {"every_updates": 7},
+    },
+}
 
-def write_config(name="job", *, env="CartPole-v1", model=None, data=None, trainer=None, **keys):
+
+def write_config(
+    name="job", *, algorithm="PPO", env="CartPole-v1", model=None, data=None, trainer=None, **keys
+):
     """A small job that uses every piece of state. Its run folder is `name`."""
-    settings = {
+    settings = EVERY_STATE[algorithm] | {
         "rollout_steps": 16,
-        "minibatch_size": 32,
-        "epochs": 2,
         "hidden_sizes": [16],
         "compile": False,
-        "normalize": {"rewards": True},
         "optimizer": {"warmup_steps": 200, "final_lr_factor": 0.1},
     }
     config = {
@@ -36,7 +50,7 @@ def write_config(name="job", *, env="CartPole-v1", model=None, data=None, traine
         "eval_max_steps": 50,
         "checkpoint_every": 256,
         "threads": 1,
-        "model": {"class_path": "lit_rl.PPO", "init_args": settings | (model or {})},
+        "model": {"class_path": f"lit_rl.{algorithm}", "init_args": settings | (model or {})},
         "data": {"env": env, "num_envs": 4} | (data or {}),
         "trainer": {"accelerator": "cpu"} | (trainer or {}),
     }
@@ -129,6 +143,11 @@ def run_job(config, *arguments, status=0, **options):
     with job(config, *arguments, **options) as running:
         assert running.finish() == status, running.output
         return running.output
+
+
+def interrupted(config, at, **overrides):
+    with pytest.raises(KeyboardInterrupt):
+        lit_rl.train(config, trainer={"callbacks": [SendSignal("SIGINT", at)]}, **overrides)
 
 
 class SendSignal(Callback):

@@ -10,14 +10,16 @@ from lit_rl.settings import as_data
 from tests.helpers import ROOT
 
 
-def documented_defaults():
-    text = (ROOT / "docs/configuration.md").read_text()
+def documented_defaults(kind):
+    """An algorithm's own table is laid over the tables that apply to all."""
+    sections = (ROOT / "docs/configuration.md").read_text().split("\n### ")
+    text = sections[0] + "".join(x for x in sections if kind.__name__ in x.splitlines()[0])
     return dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", text, re.M))
 
 
-@pytest.mark.parametrize("kind", [lit_rl.Trainer, lit_rl.PPO, lit_rl.EnvDataModule])
+@pytest.mark.parametrize("kind", [lit_rl.Trainer, lit_rl.PPO, lit_rl.DQN, lit_rl.EnvDataModule])
 def test_the_reference_has_every_key_with_its_default(kind):
-    documented = documented_defaults()
+    documented = documented_defaults(kind)
     for name, parameter in inspect.signature(kind).parameters.items():
         if parameter.default in (parameter.empty, None):
             assert name in documented or parameter.kind is parameter.VAR_KEYWORD

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from lit_rl import ranks
 from lit_rl.algorithms.compiled_actor import MAX_ENVS, CompiledActor
 from lit_rl.algorithms.compiler import Compile, Compiler
 from lit_rl.algorithms.memory import estimate_bytes
-from lit_rl.algorithms.settings import Optimizer
+from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
 from lit_rl.algorithms.update import Update
+from lit_rl.cadence import crossed
 from lit_rl.cores import torch_threads, useful_threads
+from lit_rl.errors import check_range
 from lit_rl.limits import check_memory
 from lit_rl.networks.readers import Tensors
+from lit_rl.networks.settings import NetworkSettings
 from lit_rl.policy.evaluation import check_spaces
 from lit_rl.policy.policy import Policy
 from lit_rl.runs.folder import Run
@@ -38,29 +42,44 @@ _USES_A_SAMPLE: dict[type, int] = {torch.nn.Embedding: 0, torch.nn.Conv2d: 64}
 class Algorithm(LightningModule):
     """Owns a policy, its optimiser and the step counters.
 
-    One `training_step` is one collected batch, and returns `{"metrics": row}`. A subclass keeps
-    each constructor argument in an attribute of the same name.
+    One `training_step` is one collected batch, and returns `{"metrics": row}`. An empty row is
+    not logged. A subclass keeps each constructor argument in an attribute of the same name.
     """
 
     trainer: "Trainer"  # type: ignore[override]
     policy: Policy
     update: Update
-    hidden_sizes: Sequence[int]
-    rollout_steps: int
     minibatch_size: int
+    normalize: NormalizeObservations
+    optimizer: Optimizer
+    network: NetworkSettings
 
-    def __init__(self, lr: float, optimizer: Optimizer, compile: Compile) -> None:
+    def __init__(
+        self,
+        lr: float,
+        gamma: float,
+        hidden_sizes: Sequence[int],
+        rollout_steps: int,
+        compile: Compile,
+    ) -> None:
         super().__init__()
+        check_range("model.lr", lr, above=0)
+        check_range("model.gamma", gamma, at_least=0, at_most=1)
+        check_range("model.rollout_steps", rollout_steps, at_least=1)
+        for size in hidden_sizes:
+            check_range("model.hidden_sizes", size, at_least=1, at_most=16_384)
         self.automatic_optimization = False
-        self.lr, self.optimizer, self.compile_mode = lr, optimizer, compile
-        self.env_steps = 0  # summed over ranks
+        self.lr, self.gamma, self.hidden_sizes = lr, gamma, hidden_sizes
+        self.rollout_steps, self.compile_mode = rollout_steps, compile
+        self.env_steps = self.steps_before_batch = 0  # summed over ranks
         self.updates = self.skipped_updates = 0
         self.compile_failure: str | None = None  # a run that began with one stays eager
         self.unfinished_run: Run | None = None  # where another Trainer takes this model up again
         self.episode_state: Tensors = {}  # this rank's; dropped when its episodes restart
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        raise NotImplementedError
+        scaling = self.normalize.observations, self.normalize.clip
+        return Policy(observation_space, action_space, self.hidden_sizes, self.network, *scaling)
 
     def loss(self, minibatch: Any) -> Tensors:
         """Scalars to log. The one named `loss` is minimised."""
@@ -92,28 +111,46 @@ class Algorithm(LightningModule):
         for name in self.progress():
             setattr(self, name, saved[name])
 
+    def rank_state(self) -> dict[str, Any]:
+        """What a checkpoint keeps of each rank, and what outlasts a restart of its episodes."""
+        return {}
+
+    def load_rank_state(self, saved: dict[str, Any] | None) -> None:
+        """All ranks call this together. One that is new to the run gets None."""
+
+    def after_last_checkpoint(self) -> None:
+        """Called once a new `last.ckpt` is safely on disk."""
+
+    def close(self) -> None:
+        """Release what is held. Called however the fit ends."""
+
+    def row_is_due(self, every: int) -> bool:
+        """At this cadence in env steps, with each evaluation, and at the end."""
+        steps, trainer = (self.steps_before_batch, self.env_steps), self.trainer
+        return crossed(every, *steps) or crossed(trainer.eval_every, *steps) or trainer.finished
+
     def non_finite_weight(self) -> str | None:
         return next(
             (n for n, weight in self.named_parameters() if not weight.isfinite().all()), None
         )
 
-    def check_memory(
-        self, observation_space: Space, action_space: Space, num_envs: int, copies: int = 1
-    ) -> int:
+    def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
         """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
-        actions, batch_size = ActionCodec(action_space), num_envs * self.rollout_steps
-        observations = ObservationCodec(observation_space, actions)
+        actions, batch_size = ActionCodec(envs.action_space), num_envs * self.rollout_steps
+        observations = ObservationCodec(envs.observation_space, actions)
         needed = estimate_bytes(
             observations, actions, self.hidden_sizes, batch_size, self.minibatch_size
         )
-        remedy = "Lower data.num_envs, model.rollout_steps, minibatch_size or hidden_sizes."
+        remedy = (
+            "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."
+        )
         check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
         return needed
 
     def setup(self, stage: str) -> None:
         data = self.trainer.data
         spaces = data.observation_space, data.action_space
-        self.check_memory(*spaces, data.num_envs, self.trainer.num_devices)
+        self.check_memory(data, data.num_envs, self.trainer.num_devices)
         if hasattr(self, "policy"):  # fitted before: carry on
             check_spaces(self.policy, data)
             return
@@ -124,7 +161,8 @@ class Algorithm(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
         fused = self.trainer.precision != "16-mixed" or None
-        return torch.optim.Adam(self.parameters(), self.lr, eps=self.optimizer.eps, fused=fused)
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        return torch.optim.Adam(weights, self.lr, eps=self.optimizer.eps, fused=fused)
 
     def on_fit_start(self) -> None:
         self.compiler, self.update = Compiler(self), Update(self)
@@ -143,7 +181,7 @@ class Algorithm(LightningModule):
         return self._actor.for_batch()
 
     def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
-        first_step = self.env_steps
+        first_step = self.steps_before_batch = self.env_steps
         masked = self.trainer.data.has_envs and MASK in batch and not batch[MASK].all()
         for steps, met_a_mask in ranks.gather((batch.numel(), masked)):
             self.env_steps += steps
@@ -163,9 +201,12 @@ class Algorithm(LightningModule):
 
     def threads_for(self, samples: int) -> int:
         """Torch threads that pay for a forward pass over this many samples."""
-        work = sum(
+        return useful_threads(self._work_a_sample * samples, self.trainer.cores)
+
+    @cached_property
+    def _work_a_sample(self) -> int:
+        return sum(
             weight.numel() * _USES_A_SAMPLE.get(type(module), 1)
-            for module in self.modules()
+            for module in self.policy.modules()
             for weight in module.parameters(recurse=False)
         )
-        return useful_threads(work * samples, self.trainer.cores)

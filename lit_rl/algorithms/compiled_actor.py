@@ -37,6 +37,7 @@ class CompiledActor:
 
     def _tensors(self) -> Tensors:
         tensors = {name: weight.detach() for name, weight in self._method.named_parameters()}
+        tensors |= dict(self._method.named_buffers())
         for name, module in self._method.named_modules():
             if isinstance(module, Normalizer):
                 tensors |= {f"{name}.mean": module.mean, f"{name}.std": module.std}

@@ -30,10 +30,11 @@ class CompiledStep:
         self.includes_optimizer = includes_optimizer
         self._loss = Method(algorithm, "loss")
         self._weights = {n: p for n, p in self._loss.named_parameters() if p.requires_grad}
+        self._frozen = {n: p for n, p in self._loss.named_parameters() if not p.requires_grad}
         self._max_grad_norm = algorithm.optimizer.max_grad_norm
         self._adam = algorithm.trainer.optimizers[0]
         self._layout = tree_flatten(samples)[1]
-        self._names: list[str] = []  # of the logged terms, learnt while tracing
+        self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
         indices = indices.clone()
         if includes_optimizer:
             self._graph = compile_graph(self._trace_step, [*self._step_inputs(samples), indices])
@@ -49,16 +50,25 @@ class CompiledStep:
         inputs = tree_leaves(self._step_inputs(samples))
         with torch.no_grad():
             logged = torch.stack([self._graph(*inputs, indices)[0] for indices in minibatches])
-        return dict(zip([*self._names, "grad_norm"], logged.T, strict=True))
+        return self._terms(logged[:, :-1]) | {"grad_norm": logged[:, -1]}
 
     def gradient(self, samples: Any, indices: Tensor) -> tuple[Tensors, list[Tensor]]:
         with torch.no_grad():
             logged, *gradients = self._graph(*tree_leaves(self._gradient_inputs(samples)), indices)
-        return dict(zip(self._names, logged, strict=True)), gradients
+        return self._terms(logged), gradients
+
+    def _terms(self, logged: Tensor) -> Tensors:
+        """The graph gives them end to end, along the last axis."""
+        columns = logged.split([shape.numel() for shape in self._shapes.values()], -1)
+        return {
+            name: column.view(logged.shape[:-1] + shape)
+            for (name, shape), column in zip(self._shapes.items(), columns, strict=True)
+        }
 
     def _gradient_inputs(self, samples: Any) -> list[Any]:
         weights = [weight.detach() for weight in self._weights.values()]
-        return [weights, [leaf.contiguous() for leaf in tree_leaves(samples)]]
+        frozen = [weight.detach() for weight in self._frozen.values()]
+        return [weights, frozen, [leaf.contiguous() for leaf in tree_leaves(samples)]]
 
     def _step_inputs(self, samples: Any) -> list[Any]:
         states = [self._adam_state(weight) for weight in self._weights.values()]
@@ -76,28 +86,29 @@ class CompiledStep:
         return [state["step"], state["exp_avg"], state["exp_avg_sq"]]
 
     def _trace_gradient(
-        self, weights: list[Tensor], leaves: list[Tensor], indices: Tensor
+        self, weights: list[Tensor], frozen: list[Tensor], leaves: list[Tensor], indices: Tensor
     ) -> list[Tensor]:
         minibatch = tree_unflatten([leaf[indices] for leaf in leaves], self._layout)
 
         def loss(weights: list[Tensor]) -> tuple[Tensor, Tensors]:
-            named = dict(zip(self._weights, weights, strict=True))
+            named = dict(zip([*self._weights, *self._frozen], [*weights, *frozen], strict=True))
             terms = torch.func.functional_call(self._loss, named, (minibatch,))
             return spread_non_finite(terms["loss"]), terms
 
         gradients, terms = torch.func.grad(loss, has_aux=True)(weights)
-        self._names = list(terms)
-        return [torch.stack(list(terms.values())), *gradients]
+        self._shapes = {name: term.shape for name, term in terms.items()}
+        return [torch.cat([term.flatten() for term in terms.values()]), *gradients]
 
     def _trace_step(
         self,
         weights: list[Tensor],
+        frozen: list[Tensor],
         leaves: list[Tensor],
         states: list[list[Tensor]],
         lr: Tensor,
         indices: Tensor,
     ) -> list[Tensor]:
-        logged, *gradients = self._trace_gradient(weights, leaves, indices)
+        logged, *gradients = self._trace_gradient(weights, frozen, leaves, indices)
         norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
         limit, finite = self._max_grad_norm, norm.isfinite()
         scale = 1.0 if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0)

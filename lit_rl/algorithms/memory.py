@@ -1,4 +1,4 @@
-"""A rough estimate of the memory that PPO needs, from the spaces and settings alone."""
+"""A rough estimate of the memory for a network and its batches, from spaces and settings."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from lit_rl.algorithms.rollout import CHUNK
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.parts import ASSUMED_ROWS
 
-_ROWS = 16  # assumed for a set or a graph, whose real size no space states
 _ENCODED_WIDTH = 128
 _BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
@@ -23,7 +23,7 @@ def estimate_bytes(
 ) -> int:
     stored = inputs = weights = activations = 0
     for leaf in observations.leaves:
-        rows, numbers = _ROWS if leaf.present else 1, math.prod(leaf.shape)
+        rows, numbers = ASSUMED_ROWS if leaf.present else 1, math.prod(leaf.shape)
         # Each step's arrays and the stacked ones, before and after the step; and a float copy.
         stored += rows * numbers * (4 * leaf.dtype.itemsize + 4 * (leaf.image is None))
         inputs += _ENCODED_WIDTH if leaf.image or leaf.present else feature_count(leaf)

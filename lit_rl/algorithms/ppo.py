@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gymnasium import Space
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -17,8 +16,7 @@ from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, val
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.settings import Network
-from lit_rl.policy.policy import Policy
+from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.settings import as_group
 
 
@@ -65,29 +63,19 @@ class PPO(Algorithm):
         advantages: Advantages = Advantages(),
         normalize: Normalize = Normalize(),
         optimizer: Optimizer = Optimizer(),
-        network: Network = Network(),
+        network: ActorCriticSettings = ActorCriticSettings(),
         compile: Compile = "auto",
     ) -> None:
-        super().__init__(lr, as_group(Optimizer, optimizer), compile)
-        check_range("model.lr", lr, above=0)
-        check_range("model.gamma", gamma, at_least=0, at_most=1)
-        check_range("model.rollout_steps", rollout_steps, at_least=1)
+        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
         check_range("model.minibatch_size", minibatch_size, at_least=1)
         check_range("model.epochs", epochs, at_least=1)
         check_range("model.target_kl", target_kl, above=0)
-        for size in hidden_sizes:
-            check_range("model.hidden_sizes", size, at_least=1, at_most=16_384)
-        self.gamma, self.hidden_sizes = gamma, hidden_sizes
-        self.rollout_steps, self.minibatch_size = rollout_steps, minibatch_size
-        self.epochs, self.target_kl = epochs, target_kl
+        self.minibatch_size, self.epochs, self.target_kl = minibatch_size, epochs, target_kl
         self.objective = as_group(Objective, objective)
         self.advantages = as_group(Advantages, advantages)
-        self.normalize = as_group(Normalize, normalize)
-        self.network = as_group(Network, network)
-
-    def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        scaling = self.normalize.observations, self.normalize.clip
-        return Policy(observation_space, action_space, self.hidden_sizes, self.network, *scaling)
+        self.normalize: Normalize = as_group(Normalize, normalize)
+        self.optimizer = as_group(Optimizer, optimizer)
+        self.network = as_group(ActorCriticSettings, network)
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective

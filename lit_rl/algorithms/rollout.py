@@ -24,7 +24,7 @@ class Rollout:
 
     def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor) -> None:
         self.network = policy.network
-        device, following = policy.network.value_head.weight.device, batch["next"]
+        device, following = policy.device, batch["next"]
         self.observation = policy.prepare(raw_observations(batch))
         self.action = batch["action"].flatten(0, 1).to(device)
         self.reward = reward.float().to(device)

@@ -1,4 +1,4 @@
-"""Groups of hyperparameters."""
+"""Groups of hyperparameters: those of PPO, and those that every algorithm has."""
 
 from dataclasses import dataclass
 
@@ -47,23 +47,32 @@ class Advantages:
 
 
 @dataclass(frozen=True)
-class Normalize:
+class NormalizeObservations:
     """What is scaled by running statistics.
 
     Args:
         observations: Shift and scale each feature.
         clip: Then limit it to this many standard deviations. Lower it for rare, spiky features.
-        rewards: Divide rewards by the spread of each env's discounted sum of rewards.
-        value_targets: Divide the critic's targets by their spread.
     """
 
     observations: bool = True
     clip: float = 10.0
-    rewards: bool = False
-    value_targets: bool = True
 
     def __post_init__(self) -> None:
         check_range("model.normalize.clip", self.clip, above=0)
+
+
+@dataclass(frozen=True)
+class Normalize(NormalizeObservations):
+    """What is scaled by running statistics.
+
+    Args:
+        rewards: Divide rewards by the spread of each env's discounted sum of rewards.
+        value_targets: Divide the critic's targets by their spread.
+    """
+
+    rewards: bool = False
+    value_targets: bool = True
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,7 @@ class Optimizer:
         warmup_steps: The learning rate rises linearly to `lr` over these env steps.
         final_lr_factor: It then falls linearly to this multiple of `lr`.
         decay_steps: The env step where the fall ends; null for `total_steps`.
+        halve_every: On top of that, it is halved at this cadence in env steps; null for never.
     """
 
     max_grad_norm: float | None = 0.5
@@ -83,6 +93,7 @@ class Optimizer:
     warmup_steps: int = 0
     final_lr_factor: float = 1.0
     decay_steps: int | None = None
+    halve_every: int | None = None
 
     def __post_init__(self) -> None:
         check_range("model.optimizer.max_grad_norm", self.max_grad_norm, above=0)
@@ -90,6 +101,7 @@ class Optimizer:
         check_range("model.optimizer.warmup_steps", self.warmup_steps, at_least=0)
         check_range("model.optimizer.final_lr_factor", self.final_lr_factor, at_least=0)
         check_range("model.optimizer.decay_steps", self.decay_steps, above=self.warmup_steps)
+        check_range("model.optimizer.halve_every", self.halve_every, at_least=1)
 
     def lr_factor(self, first_step: int, last_step: int, total_steps: int) -> float:
         """The multiple of `lr` for a batch that spans these env steps.
@@ -99,5 +111,10 @@ class Optimizer:
         if last_step < self.warmup_steps:
             return last_step / self.warmup_steps
         span = max(1, (self.decay_steps or total_steps) - self.warmup_steps)
-        progress = min(1.0, max(0, first_step - self.warmup_steps) / span)
-        return 1 + progress * (self.final_lr_factor - 1)
+        halvings = first_step // self.halve_every if self.halve_every else 0
+        return ramp(1, self.final_lr_factor, first_step - self.warmup_steps, span) * 0.5**halvings
+
+
+def ramp(start: float, end: float, step: int, steps: int) -> float:
+    """A straight line from `start` at step 0 to `end` at `steps`, and level outside them."""
+    return start + min(1.0, max(0, step) / steps) * (end - start)

@@ -86,7 +86,9 @@ class Update:
 
     def _backward(self, samples: Any, indices: Tensor) -> Tensors:
         if self._compiled is None:
-            terms = self.algorithm.loss(tree_map(lambda item: item[indices], samples))
+            terms = self.algorithm.loss(
+                tree_map(lambda item: item.index_select(0, indices), samples)
+            )
             loss = spread_non_finite(terms["loss"])
         else:
             terms, gradients = self._compiled.gradient(samples, indices)

@@ -15,7 +15,7 @@ class RunCallback(Callback):
     """Acts after each batch, on that batch's row of metrics.
 
     The row is the `metrics` entry of what `training_step` returned. Callbacks run in order, and
-    each sees what the earlier ones added.
+    each sees what the earlier ones added. An off-policy algorithm leaves most of its rows empty.
     """
 
     trainer: "Trainer"
@@ -33,8 +33,3 @@ class RunCallback(Callback):
 
     def close(self) -> None:
         """Release what is held. Called however the fit ends."""
-
-
-def crossed(every: int, before: int, now: int) -> bool:
-    """Whether a multiple of `every` lies in (before, now]. Batches rarely land on one."""
-    return every > 0 and now // every > before // every

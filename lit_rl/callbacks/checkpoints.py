@@ -8,7 +8,8 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from lit_rl import ranks
-from lit_rl.callbacks.base import Row, RunCallback, crossed
+from lit_rl.cadence import crossed
+from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.errors import InputError
 from lit_rl.notices import log
 from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint, write_checkpoint

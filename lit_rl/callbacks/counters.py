@@ -36,6 +36,8 @@ class Counters(RunCallback):
         ended = [item for rank in ranks.gather(_ended_episodes(batch)) for item in rank]
         self._recent.extend(episode for _, episode in sorted(ended, key=lambda item: item[0]))
         self._episodes += len(ended)
+        if not row:
+            return
         before, self._clock = self._clock, time.perf_counter()
         self._elapsed += self._clock - before
         steps, self._steps = algorithm.env_steps - self._steps, algorithm.env_steps
@@ -63,7 +65,7 @@ def _ended_episodes(batch: TensorDictBase) -> list[tuple[int, Episode]]:
     returns, lengths = following["episode_return"].numpy(), following["episode_length"].numpy()
     info = {key: values.numpy() for key, values in following.get("info", {}).items()}
     ended = []
-    for env, step in np.argwhere(following["done"][..., 0].numpy()).tolist():
+    for env, step in np.argwhere(following["episode_ended"].numpy()).tolist():
         numbers = {k: float(v[env, step]) for k, v in info.items() if not np.isnan(v[env, step])}
         ended.append((step, Episode(float(returns[env, step]), int(lengths[env, step]), numbers)))
     return ended

@@ -13,13 +13,15 @@ _PATIENCE_UPDATES = 30  # more than fp16 skips while its loss scale settles
 
 
 class Divergence(RunCallback):
-    """A batch is bad if most of its updates were skipped. A streak of them stops the run."""
+    """A row is bad if most of its updates were skipped. A streak of them stops the run."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._counts = pl_module.updates, pl_module.skipped_updates
         self._bad_batches = self._skipped_in_them = 0
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        if not row:
+            return
         algorithm = self.trainer.algorithm
         row["skipped_updates"] = algorithm.skipped_updates
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):

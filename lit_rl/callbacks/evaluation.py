@@ -7,7 +7,8 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from lit_rl import ranks
-from lit_rl.callbacks.base import Row, RunCallback, crossed
+from lit_rl.cadence import crossed
+from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.cores import torch_threads
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.policy.evaluation import MAX_ENVS, check_spaces, play, summarize
@@ -45,6 +46,8 @@ class Evaluation(RunCallback):
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         trainer, algorithm = self.trainer, self.trainer.algorithm
+        if not row:
+            return
         due = crossed(self.every, self._checked_at, algorithm.env_steps)
         if self._envs is None or not (due or trainer.finished):
             self._checked_at = algorithm.env_steps

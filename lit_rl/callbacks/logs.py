@@ -35,7 +35,7 @@ class Logs(RunCallback):
             logger.log_hyperparams(trainer.config)
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if self._file is None:
+        if self._file is None or not row:
             return
         # What a subclass or a callback passed to `self.log` joins the row.
         row.update({name: value.item() for name, value in self.trainer.callback_metrics.items()})

@@ -24,7 +24,7 @@ class Progress(RunCallback):
         self._start: tuple[float, int] | None = None
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if not self.trainer.is_global_zero:
+        if not (row and self.trainer.is_global_zero):
             return
         if "eval_return_mean" in row:
             self._evaluation = f" | eval {_number(row['eval_return_mean'])}"

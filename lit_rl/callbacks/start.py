@@ -13,7 +13,7 @@ from lit_rl.runs.changes import Changes, changed_settings, check_resumable, chec
 from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint
 from lit_rl.runs.folder import Run, find_checkpoint, new_run, record_setup
 from lit_rl.runs.lock import lock_run
-from lit_rl.training_state import restore_episodes, restore_learner, start_episodes
+from lit_rl.training_state import restore_episodes, restore_learner, restore_rank, start_episodes
 
 
 class Start(RunCallback):
@@ -115,3 +115,4 @@ class Start(RunCallback):
             start_episodes(trainer)
         if reason := ranks.first_of(obstacle):
             log.warning(f"This resume is not exact: episodes restart, because {reason}.")
+        restore_rank(trainer, saved)

@@ -14,7 +14,7 @@ from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
-from lit_rl.networks.observation_encoder import BUILT_IN, part_name
+from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder, part_name
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
 from lit_rl.random_state import seed_globals
@@ -31,12 +31,13 @@ def check(arguments: Sequence[str]) -> None:
     trainer, model, data = build(arguments, {})
     seed_globals(trainer.seed)
     outside: set[str] = set()
+    with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
+        memory = model.check_memory(envs, data.num_envs)
     with closing(Backend("in_process").open(_watched(data.recipe, outside), 1, 1)) as envs:
         print(f"Observation space: {envs.observation_space}\nAction space: {envs.action_space}")
-        memory = model.check_memory(envs.observation_space, envs.action_space, data.num_envs)
         policy = model.build_policy(envs.observation_space, envs.action_space)
         print("Network:", *_describe(policy), sep="\n  ")
-        print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the batch and the network")
+        print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
         print(*_try_out(envs, policy, trainer.seed), sep="\n")
     for name in sorted(outside):
         print(f"Warning: {name} was not always a member of its space. Check its dtype and bounds.")
@@ -73,7 +74,7 @@ def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:
 
 def _describe(policy: Policy) -> Iterator[str]:
     network, description = policy.network, policy.description
-    encoder: Any = network.actor_encoder
+    encoder: Any = next(x for x in network.modules() if isinstance(x, ObservationEncoder))
     for part, stages, width in zip(
         policy.observations.parts, encoder.parts, encoder.widths, strict=True
     ):
@@ -85,8 +86,8 @@ def _describe(policy: Policy) -> Iterator[str]:
             reader, ImageReader
         )
         yield f"{part_name(part)}: {read}{name}, giving {width} features"
-    sharing = "shared by" if network.shared else "separate for"
-    yield f"hidden layers {description['hidden_sizes']}, {sharing} actor and critic"
+    settings = [f"{k}: {x}" for k, x in description["network"].items() if k != "encoders"]
+    yield f"hidden layers {description['hidden_sizes']} ({', '.join(settings)})"
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
 
 

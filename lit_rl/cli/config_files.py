@@ -1,6 +1,7 @@
 """Finding config files, and reporting what is wrong with one."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -10,13 +11,17 @@ _SHIPPED = Path(__file__).parents[2] / "configs"
 
 
 def find_config(name: str) -> Path:
-    """The YAML file at this path, or the shipped config of this name, once it is known to parse."""
+    """The YAML file at this path, or the shipped config of this name."""
     shipped = {path.stem: path for path in _SHIPPED.glob("*.yaml")}
     path = Path(name).expanduser()
     if not path.is_file():
         if name not in shipped:
             raise InputError(f"There is no config file {name}.{suggestion(path.stem, shipped)}")
         path = shipped[name]
+    return path
+
+
+def read_config(path: Path) -> dict[str, Any]:
     try:
         contents = yaml.safe_load(path.read_text(encoding="utf-8"))
     except yaml.MarkedYAMLError as error:
@@ -29,4 +34,4 @@ def find_config(name: str) -> Path:
     for section in ("model", "data", "trainer"):
         if contents.get(section, {}) is None:
             raise InputError(f"{path}: `{section}:` is empty. Fill it in, or remove the line.")
-    return path
+    return contents

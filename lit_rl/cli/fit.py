@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.cli.config_files import find_config
+from lit_rl.cli.config_files import find_config, read_config
 from lit_rl.cli.parse_errors import explain
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
@@ -54,7 +56,7 @@ def build(
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
-        cli = _FitCLI(arguments, overrides)
+        cli = _FitCLI(arguments, overrides, _first_algorithm(arguments, configs, overrides))
     except ArgumentError as error:
         raise InputError(explain(error)) from None
     trainer: Any = cli.trainer
@@ -76,6 +78,18 @@ def _with_configs_found(arguments: Sequence[str]) -> tuple[list[str], list[Path]
     return found, configs
 
 
+def _first_algorithm(
+    arguments: Sequence[str], configs: list[Path], overrides: Mapping[str, Any]
+) -> str:
+    """The class to take defaults from. Another's groups of settings would clash with its own."""
+    sections = [source.get("model") for source in [*map(read_config, configs), overrides]]
+    named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    named += [value for key, value in pairwise(words) if key in ("--model", "--model.class_path")]
+    paths = [name for name in named if isinstance(name, str) and re.fullmatch(r"[\w.]+", name)]
+    return paths[0] if paths else "lit_rl.PPO"
+
+
 def _refuse_stale_run_dir(
     configs: list[Path], run_dir: Any, arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> None:
@@ -94,8 +108,8 @@ def _refuse_stale_run_dir(
 class _FitCLI(LightningCLI):
     """Builds the trainer, the algorithm and the data module, and leaves running them to us."""
 
-    def __init__(self, arguments: list[str], overrides: Mapping[str, Any]) -> None:
-        self._arguments, self._overrides = arguments, overrides
+    def __init__(self, arguments: list[str], overrides: Mapping[str, Any], algorithm: str) -> None:
+        self._arguments, self._overrides, self._algorithm = arguments, overrides, algorithm
         super().__init__(
             Algorithm,
             EnvDataModule,
@@ -114,7 +128,7 @@ class _FitCLI(LightningCLI):
         parser.add_class_arguments(Trainer, skip=others, instantiate=False)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_subclass_arguments(Algorithm, "model", default={"class_path": "lit_rl.PPO"})
+        parser.add_subclass_arguments(Algorithm, "model", default={"class_path": self._algorithm})
         parser.add_class_arguments(EnvDataModule, "data")
         unused = set(inspect.signature(lightning.Trainer).parameters) - set(SUPPORTED)
         parser.add_class_arguments(lightning.Trainer, "trainer", skip=unused, instantiate=False)

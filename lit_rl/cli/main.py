@@ -22,7 +22,8 @@ common keys (each is also a key of the config file):
   --data.env ID          a Gymnasium id, or module:Id
   --data.num_envs N      copies of the env on each rank
   --data.env_kwargs.KEY VALUE
-  --model.lr X           also gamma, hidden_sizes, rollout_steps, minibatch_size, epochs
+  --model.lr X           also gamma, hidden_sizes, rollout_steps, minibatch_size, epochs;
+                         for DQN: buffer_size, batch_size, learning_starts, epsilon_end
   --trainer.devices N    also accelerator, num_nodes, strategy, precision, logger, callbacks
 
 `--print_config` shows every key with its value, and `--model.help lit_rl.PPO` explains the model's.

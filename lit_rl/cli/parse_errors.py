@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterator
 
+from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import suggestion
@@ -44,7 +45,9 @@ def explain(error: Exception) -> str:
 def _nearest(key: str) -> str:
     """Prefers a key of the same name in another group, such as `model.objective.clip`."""
     known = [*_keys(Trainer, ""), *_keys(PPO, "model."), *_keys(EnvDataModule, "data.")]
-    known += [f"trainer.{name}" for name in SUPPORTED]
+    known += [*_keys(DQN, "model."), *(f"trainer.{name}" for name in SUPPORTED)]
+    if key in known:
+        return " It belongs to another algorithm."
     namesakes = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
     return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)
 

@@ -21,6 +21,7 @@ class BatchSource(LightningDataModule):
     trainer: "Trainer"
     has_envs = False  # with them, batches have one size and the policy can be evaluated
     num_envs: int
+    stacked_frames = 1
     observation_space: Space  # both known after `setup`
     action_space: Space
 
@@ -30,6 +31,9 @@ class BatchSource(LightningDataModule):
 
     def batches(self) -> Iterator[TensorDictBase]:
         raise NotImplementedError
+
+    def shape_for_learning(self, outcomes: TensorDictBase) -> None:
+        """Change the rewards and ends under a batch's `next`, once its scores have been taken."""
 
     def open_collector(self) -> None:
         """Called once the policy has its weights."""
@@ -64,10 +68,14 @@ class BatchSource(LightningDataModule):
         while True:
             with torch_threads(threads):
                 batch = next(batches)
-            reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
+            outcomes = batch["next"]
+            reward, done = outcomes["reward"][..., 0].double(), outcomes["done"][..., 0]
             returns, self._returns = episode_sums(reward, done, self._returns)
             lengths, self._lengths = episode_sums(torch.ones_like(reward), done, self._lengths)
-            batch["next", "episode_return"], batch["next", "episode_length"] = returns, lengths
+            outcomes.update(
+                {"episode_return": returns, "episode_length": lengths, "episode_ended": done}
+            )
+            self.shape_for_learning(outcomes)
             yield batch
 
 

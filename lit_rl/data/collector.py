@@ -90,6 +90,8 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
     for name in ("reward", "terminated", "truncated"):
         following[name] = np.stack([getattr(step, name) for step in steps], axis=1)[..., None]
     following["done"] = following["terminated"] | following["truncated"]
+    if len(lost := [step.life_lost for step in steps if step.life_lost is not None]) == len(steps):
+        following["life_lost"] = np.stack(lost, axis=1)[..., None]
     info: Arrays = {}
     for time, step in enumerate(steps):
         for index, numbers in step.final_info.items():

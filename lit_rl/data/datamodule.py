@@ -33,6 +33,9 @@ class EnvDataModule(BatchSource):
         eval_env_kwargs: Laid over `env_kwargs` for evaluation.
         wrappers: Gymnasium wrappers, innermost first: class paths, or `class_path` and `init_args`.
         ignore_keys: Parts of the observation that the policy does not see, such as `sensors/gps`.
+        clip_rewards: Learn from rewards limited to -1..1. Scores stay raw.
+        life_loss_terminals: Learn as if the episode ended whenever `info["lives"]` falls. The game
+            goes on, and scores stay whole.
         backend: `auto` steps natively where it can; `workers` uses processes, for slow envs.
         num_workers: Processes for `workers`; by default one for each env, up to 16.
         step_timeout: Seconds that a worker may take over a step.
@@ -51,6 +54,8 @@ class EnvDataModule(BatchSource):
         eval_env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         ignore_keys: list[str | int] | None = None,
+        clip_rewards: bool = False,
+        life_loss_terminals: bool = False,
         backend: BackendName = "auto",
         num_workers: int | None = None,
         step_timeout: float = STEP_TIMEOUT,
@@ -63,6 +68,7 @@ class EnvDataModule(BatchSource):
         ignored = [str(key) for key in ignore_keys or []]
         self.recipe = EnvRecipe(env, env_kwargs or {}, wrappers or [], ignored)
         self.eval_env_kwargs = eval_env_kwargs or {}
+        self.clip_rewards, self.life_loss_terminals = clip_rewards, life_loss_terminals
         self.backend = Backend(backend, num_workers, step_timeout)
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes = restore_episodes
@@ -78,6 +84,8 @@ class EnvDataModule(BatchSource):
                 "eval_env_kwargs": self.eval_env_kwargs,
                 "wrappers": self.recipe.wrappers,
                 "ignore_keys": self.recipe.ignore_keys,
+                "clip_rewards": self.clip_rewards,
+                "life_loss_terminals": self.life_loss_terminals,
                 "backend": self.backend.name,
                 "num_workers": self.backend.num_workers,
                 "step_timeout": self.backend.step_timeout,
@@ -98,6 +106,7 @@ class EnvDataModule(BatchSource):
             self.envs.close()
         self.observation_space = self.envs.observation_space
         self.action_space = self.envs.action_space
+        self.stacked_frames = self.envs.stacked_frames
 
     def open_eval_envs(self, num_envs: int) -> EnvBatch:
         backend = backend_for_scoring(self.settings())
@@ -130,6 +139,17 @@ class EnvDataModule(BatchSource):
 
     def batches(self) -> Iterator[TensorDictBase]:
         return iter(self.collector)
+
+    def shape_for_learning(self, outcomes: TensorDictBase) -> None:
+        if self.clip_rewards:
+            outcomes["reward"] = outcomes["reward"].clamp(-1, 1)
+        if self.life_loss_terminals:
+            if "life_lost" not in outcomes:
+                raise InputError(
+                    'data.life_loss_terminals needs info["lives"], and data.collector fast'
+                )
+            for name in ("terminated", "done"):
+                outcomes[name] = outcomes[name] | outcomes["life_lost"]
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.collector, StockCollector):

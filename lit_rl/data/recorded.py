@@ -59,9 +59,7 @@ class RecordedEpisodes(BatchSource):
             for number, episode in enumerate(self.play(policy) or []):
                 rows += _episode_rows(policy, number, list(episode))
             if policy.ways_asked == {"greedy"}:
-                raise InputError(
-                    "PPO learns from sampled actions: play with act(..., greedy=False)"
-                )
+                raise InputError("Learning needs sampled actions: play with act(..., greedy=False)")
             if not rows:
                 raise InputError("play returned no steps")
             current, following = (

@@ -1,11 +1,15 @@
 """Choosing a back end."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from gymnasium.envs.registration import EnvSpec
+
+from lit_rl.envs.atari import AtariEnvs, is_preprocessed, preprocessed
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.in_process import InProcessEnvs
-from lit_rl.envs.mujoco_batch import MujocoEnvs, native_obstacle
+from lit_rl.envs.mujoco_batch import MujocoEnvs
+from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.errors import check_choice, check_range
@@ -32,6 +36,9 @@ class Backend:
             return WorkerEnvs(recipe, num_envs, workers, self.step_timeout)
         obstacle = native_obstacle(recipe) if self.name == "auto" else "data.backend is in_process"
         if obstacle is None:
+            spec: Any = recipe.maker()
+            if is_preprocessed(spec, recipe.kwargs):
+                return AtariEnvs(preprocessed(spec).kwargs | dict(recipe.kwargs), num_envs, cores)
             return MujocoEnvs(recipe, num_envs, cores)
         try:
             envs = InProcessEnvs(recipe, num_envs)
@@ -41,3 +48,22 @@ class Backend:
             return TorchRLEnvs(recipe, other.env, num_envs)
         envs.summary += f", because {obstacle}"
         return envs
+
+
+def native_obstacle(recipe: EnvRecipe) -> str | None:
+    """Why these envs can't be stepped natively, or None if they can."""
+    spec = recipe.maker()
+    if not isinstance(spec, EnvSpec):
+        return "the env is not a registered one"
+    given = {*spec.kwargs, *recipe.kwargs}
+    if is_preprocessed(spec, recipe.kwargs):
+        refused = given & {"render_mode", "max_episode_steps"}
+    elif str(spec.entry_point) in TASKS:
+        refused = given - HONOURED_KWARGS
+    else:
+        return f"{spec.id} has no native version"
+    if recipe.wrappers or spec.additional_wrappers:
+        return "the native path can't apply wrappers"
+    if recipe.ignore_keys:
+        return "the native path can't ignore keys"
+    return f"the native path can't honour {', '.join(sorted(refused))}" if refused else None

@@ -25,6 +25,7 @@ class Step(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     final_info: dict[int, dict[str, float]]  # by index, for exactly the envs whose episode ended
+    life_lost: np.ndarray | None = None  # if the env counts lives
 
 
 class EnvBatch(ABC):
@@ -35,6 +36,7 @@ class EnvBatch(ABC):
     observation_space: Space
     action_space: Space
     summary: str  # how they are stepped, and why not in a faster way
+    stacked_frames = 1  # if more, an observation's first axis holds this many latest frames
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> Arrays: ...

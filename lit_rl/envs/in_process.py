@@ -1,6 +1,7 @@
 """The plain back end: any Gymnasium envs, stepped one after another."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import psutil
 
 from lit_rl.envs.batch import EnvBatch, Step, numbers_in
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.envs.single import SingleEnv, codecs_for
+from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
 from lit_rl.limits import check_memory
 from lit_rl.spaces.observations import stack
 from lit_rl.spaces.parts import Arrays
@@ -30,6 +31,7 @@ class InProcessEnvs(EnvBatch):
             self.close()
             raise
         self.observation_space, self.action_space = observations.space, self._actions.space
+        self.stacked_frames = stacked_frames(self._made[0])
         numbered = enumerate(self._made, first_index)
         self._envs = [SingleEnv(env, index, observations, self._actions) for index, env in numbered]
 
@@ -42,8 +44,11 @@ class InProcessEnvs(EnvBatch):
         reward = np.empty(self.num_envs)
         terminated, truncated = np.empty((2, self.num_envs), dtype=bool)
         reached, final_info = [], {}
+        counts_lives = isinstance(self._envs[0].lives, Real)
+        life_lost = np.zeros(self.num_envs, dtype=bool) if counts_lives else None
         for index, action in enumerate(self._actions.decode(samples)):
             env = self._envs[index]
+            lives = env.lives
             reward[index], terminated[index], truncated[index], info = env.step(
                 action, samples[index]
             )
@@ -51,9 +56,11 @@ class InProcessEnvs(EnvBatch):
             if terminated[index] or truncated[index]:
                 final_info[index] = numbers_in(info)
                 env.reset()
+            elif life_lost is not None and None not in (lives, env.lives):
+                life_lost[index] = env.lives < lives
         following = stack(reached)
         latest = stack([env.observation for env in self._envs]) if final_info else following
-        return Step(latest, following, reward, terminated, truncated, final_info)
+        return Step(latest, following, reward, terminated, truncated, final_info, life_lost)
 
     def state(self) -> dict[str, Any]:
         return {"episodes": [env.state() for env in self._envs]}

@@ -6,30 +6,13 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from lit_rl.envs.batch import CannotRestore, EnvBatch, Step, numbers_in
-from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
+from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import InputError, first_line
 from lit_rl.spaces.actions import BoxAction
 from lit_rl.spaces.parts import Arrays
-
-
-def native_obstacle(recipe: EnvRecipe) -> str | None:
-    """Why these envs can't be stepped natively, or None if they can."""
-    spec = recipe.maker()
-    if not isinstance(spec, EnvSpec):
-        return "the env is not a registered one"
-    if str(spec.entry_point) not in TASKS:
-        return f"{spec.id} has no native version"
-    if recipe.wrappers or spec.additional_wrappers:
-        return "the native path can't apply wrappers"
-    if recipe.ignore_keys:
-        return "the native path can't ignore keys"
-    if others := sorted({*spec.kwargs, *recipe.kwargs} - HONOURED_KWARGS):
-        return f"the native path can't honour {', '.join(others)}"
-    return None
 
 
 def _try_a_step(env: Any, recipe: EnvRecipe) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.errors import InputError, first_line, suggestion
+from lit_rl.extras import import_extra
 from lit_rl.notices import log
 from lit_rl.settings import class_entry, import_class
 
@@ -97,8 +99,9 @@ class _Maker:
     def __call__(self, **kwargs: Any) -> Any:
         if not isinstance(self.source, EnvSpec):
             return self.source(**kwargs)
-        with _mujoco_load_warnings_logged(self.source):
-            return gym.make(self.source, **{"disable_env_checker": True, **kwargs})
+        spec = preprocessed(self.source) if is_preprocessed(self.source, kwargs) else self.source
+        with _mujoco_load_warnings_logged(spec):
+            return gym.make(spec, **{"disable_env_checker": True, **kwargs})
 
     def __str__(self) -> str:
         return self.name
@@ -108,7 +111,9 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
     """The registration of `Id` or `module:Id`, or else the module's class or function."""
     path, _, env_id = name.rpartition(":")
     module = None
-    if path := path or ("ale_py" if env_id.startswith("ALE/") else ""):
+    if not path and env_id not in gym.registry:
+        _register_family(env_id)
+    if path:
         try:
             module = import_module(path)
         except ImportError as error:
@@ -122,6 +127,14 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
     if not hint and "." in env_id:
         hint = f" Did you mean {':'.join(env_id.rsplit('.', 1))}?"
     raise InputError(f"Unknown env {name}.{hint}")
+
+
+def _register_family(env_id: str) -> None:
+    """Ids that people write without the module that registers them."""
+    if env_id.startswith("ALE/") or "NoFrameskip-" in env_id:
+        import_module("ale_py")
+    elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
+        import_extra("minatar.gym", "minatar").register_envs()
 
 
 def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:

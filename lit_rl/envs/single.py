@@ -5,8 +5,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 
+from lit_rl.envs.atari import AtariGame
 from lit_rl.envs.batch import CannotRestore
 from lit_rl.envs.trace import MAX_STEPS, EpisodeTrace, generator_state
 from lit_rl.errors import InputError, first_line
@@ -16,12 +18,26 @@ from lit_rl.spaces.nesting import walk, without
 from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
 from lit_rl.spaces.parts import Arrays
 
+_KEEP_OBSERVATIONS = (
+    gym.ActionWrapper,
+    gym.RewardWrapper,
+    wrappers.OrderEnforcing,
+    wrappers.TimeLimit,
+)
+
 
 def codecs_for(env: Any, ignore_keys: Sequence[str]) -> tuple[ObservationCodec, ActionCodec]:
     if dropped := sorted({MASK, CANDIDATES} & set(ignore_keys)):
         raise InputError(f"data.ignore_keys: without {dropped[0]}, illegal actions would be played")
     actions = ActionCodec(env.action_space)
     return ObservationCodec(without(env.observation_space, ignore_keys), actions), actions
+
+
+def stacked_frames(env: gym.Env) -> int:
+    """The depth of a frame stack that is known to reach us unchanged, or else 1."""
+    while isinstance(env, _KEEP_OBSERVATIONS):
+        env = env.env
+    return env.stack_size if isinstance(env, wrappers.FrameStackObservation | AtariGame) else 1
 
 
 class SingleEnv:
@@ -37,6 +53,7 @@ class SingleEnv:
         self._has_mask_method = bool(actions.choices) and env.has_wrapper_attr("action_masks")
         self._unchecked = index == 0 and bool(actions.choices)  # one env's warnings will do
         self._expects_info_mask = False
+        self.lives: Any = None  # as the latest `info` gave them
 
     def reset(self, seed: int | None = None) -> None:
         self._trace = EpisodeTrace.before_reset(self.env, seed)
@@ -96,6 +113,7 @@ class SingleEnv:
                 raise RuntimeError("it ended early")
 
     def _observe(self, observation: Any, info: dict, ended: bool) -> None:
+        self.lives = info.get("lives")
         mask = info.get(MASK) if self._actions.choices else None
         if mask is None and self._has_mask_method and not ended:
             mask = self.env.get_wrapper_attr("action_masks")

@@ -33,8 +33,8 @@ class _Envs(InProcessEnvs):
         _seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rows.start))
         super().__init__(recipe, rows.stop - rows.start, rows.start)
 
-    def spaces(self) -> tuple[Any, Any]:
-        return self.observation_space, self.action_space
+    def spaces(self) -> tuple[Any, Any, int]:
+        return self.observation_space, self.action_space, self.stacked_frames
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         _seed_globals(spawn_seed(seeds[0], Stream.RANK))

@@ -91,21 +91,22 @@ class WorkerEnvs(EnvBatch):
         except BaseException:
             self.close()
             raise
-        self.observation_space, self.action_space = spaces[0]
+        self.observation_space, self.action_space, self.stacked_frames = spaces[0]
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         return concatenate(self._call("reset", [(seeds[w.rows],) for w in self._workers]))
 
     def step(self, samples: np.ndarray) -> Step:
         steps = self._call("step", [(samples[worker.rows],) for worker in self._workers])
-        latest, reached, reward, terminated, truncated, infos = zip(*steps, strict=True)
+        latest, reached, reward, terminated, truncated, infos, lost = zip(*steps, strict=True)
         final_info = {
             worker.rows.start + index: info
             for worker, by_index in zip(self._workers, infos, strict=True)
             for index, info in by_index.items()
         }
         flat = np.concatenate(reward), np.concatenate(terminated), np.concatenate(truncated)
-        return Step(concatenate(latest), concatenate(reached), *flat, final_info)
+        life_lost = None if any(x is None for x in lost) else np.concatenate(lost)
+        return Step(concatenate(latest), concatenate(reached), *flat, final_info, life_lost)
 
     def state(self) -> dict[str, Any]:
         return {"workers": self._call("state", [()] * len(self._workers))}

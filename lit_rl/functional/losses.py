@@ -1,4 +1,4 @@
-"""Losses and their diagnostics. Inputs are [minibatch] and results are scalars."""
+"""Losses and their diagnostics. Inputs are [minibatch], and results scalars unless stated."""
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip: float | N
         return error.mean()
     held_back = old_value + (value - old_value).clamp(-clip, clip)
     return torch.maximum(error, (held_back - target).square()).mean()
+
+
+def huber(error: Tensor, delta: float | None) -> Tensor:
+    """For each sample, e² / 2 where |e| <= delta and linear beyond; without `delta`, everywhere."""
+    if delta is None:
+        return error.square() / 2
+    return torch.nn.functional.huber_loss(error, torch.zeros_like(error), "none", delta)
 
 
 def ratio_diagnostics(log_ratio: Tensor, clip: float) -> dict[str, Tensor]:

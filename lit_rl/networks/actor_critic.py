@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from lit_rl.networks.distributions import Distribution
-from lit_rl.networks.heads import ActionHead, CandidateHead
+from lit_rl.networks.heads import head_for
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.settings import ACTIVATIONS, Network
+from lit_rl.networks.settings import ACTIVATIONS, ActorCriticSettings
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
 
@@ -22,7 +22,7 @@ class ActorCritic(nn.Module):
         observations: ObservationCodec,
         actions: ActionCodec,
         hidden_sizes: Sequence[int],
-        settings: Network,
+        settings: ActorCriticSettings,
         normalized: bool,
     ) -> None:
         super().__init__()
@@ -33,11 +33,7 @@ class ActorCritic(nn.Module):
         if not self.shared:
             self.critic_encoder = ObservationEncoder(observations, settings.encoders, normalized)
             self.critic = mlp(sizes, activation)
-        self.action_head = (
-            CandidateHead(sizes[-1], actions)
-            if observations.has_candidates
-            else ActionHead(sizes[-1], actions, settings.log_std_init)
-        )
+        self.action_head = head_for(sizes[-1], observations, actions, settings.log_std_init)
         self.value_head = linear(sizes[-1], 1)
 
     def distribution(self, observation: Tensors) -> Distribution:

@@ -32,16 +32,27 @@ class MlpEncoder(FlattenEncoder):
 
 
 class ImageEncoder(nn.Module):
-    """The convolutions of Mnih et al. (2015) where they fit, and 3 x 3 ones on smaller images."""
+    """The convolutions of Mnih et al. (2015) where they fit, and 3 x 3 ones on smaller images.
 
-    def __init__(self, space: spaces.Box, width: int = 128, channels_known: bool = False) -> None:
+    `convolutions` replaces them, with channels, kernel, stride and padding for each layer.
+    """
+
+    def __init__(
+        self,
+        space: spaces.Box,
+        width: int = 128,
+        convolutions: Sequence[Sequence[int]] | None = None,
+        channels_known: bool = False,
+    ) -> None:
         super().__init__()
         if not 2 <= len(space.shape) <= 4:
             raise ValueError(f"an image has 2 to 4 axes, not the shape {space.shape}")
         self.layout = None if channels_known else layout_of(space.shape)
         sides = space.shape[1:] if self.layout is None else self.layout[1:]
         channels = math.prod(space.shape) // math.prod(sides)
-        if min(sides) >= 36:
+        if convolutions is not None:
+            plan = list(convolutions)
+        elif min(sides) >= 36:
             plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
         else:
             plan = [(16, 3, 1 + (max(sides) > 12), 1), (32, 3, 1 + (max(sides) > 24), 1)]

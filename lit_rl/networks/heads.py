@@ -14,9 +14,17 @@ from lit_rl.networks.distributions import (
 from lit_rl.networks.layers import linear
 from lit_rl.networks.readers import EMBEDDING_WIDTH, Tensors
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK
+from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 
 _GAIN = 0.01  # a new policy barely depends on the observation, so it explores evenly
+
+
+def head_for(
+    features: int, observations: ObservationCodec, actions: ActionCodec, log_std_init: float = 0
+) -> nn.Module:
+    if observations.has_candidates:
+        return CandidateHead(features, actions)
+    return ActionHead(features, actions, log_std_init)
 
 
 class ActionHead(nn.Module):

@@ -75,7 +75,14 @@ class ImageReader(nn.Module):
         self.space = features(channels, layout.height, layout.width)
 
     def forward(self, observation: Tensors) -> Tensor:
-        return channels_first(observation[self.key], self.layout).float() * self.scale
+        images = channels_first(observation[self.key], self.layout)
+        if self.layout.is_grid or not images.is_contiguous() or images.shape[1] > 4:
+            return images.float() * self.scale
+        # Convolutions want channels last. With few, a copy of each beats torch's own fourfold.
+        moved = torch.empty_like(images, dtype=torch.float32, memory_format=torch.channels_last)
+        for channel in range(images.shape[1]):
+            moved[:, channel] = images[:, channel]
+        return moved.mul_(self.scale)
 
 
 class IdReader(nn.Module):

@@ -1,32 +1,60 @@
 """What a network looks like, apart from its spaces and layer sizes."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 
 from lit_rl.errors import check_choice, check_range
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+Activation = Literal["tanh", "relu", "elu", "silu"]
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkSettings:
     """The shape of the network.
 
     Args:
         activation: The function after each hidden layer.
-        log_std_init: Log of the starting spread of Box actions, whose bounds count as -1 and 1.
-        shared: Whether actor and critic share their encoders and hidden layers.
         encoders: By the name of a part of the observation, an encoder to replace its usual one:
             a built-in's name or a class path, alone or as `class_path` with `init_args`.
     """
 
-    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
-    log_std_init: float = -0.5
-    shared: bool = False
+    kind: ClassVar[str]  # names the network in a checkpoint
+    activation: Activation = "relu"
     encoders: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_choice("model.network.activation", self.activation, ACTIVATIONS)
+
+
+@dataclass(frozen=True)
+class ActorCriticSettings(NetworkSettings):
+    """The shape of the actor and the critic.
+
+    Args:
+        log_std_init: Log of the starting spread of Box actions, whose bounds count as -1 and 1.
+        shared: Whether actor and critic share their encoders and hidden layers.
+    """
+
+    kind = "actor-critic"
+    activation: Activation = "tanh"
+    log_std_init: float = -0.5
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)
+
+
+@dataclass(frozen=True)
+class QSettings(NetworkSettings):
+    """The shape of the Q-network.
+
+    Args:
+        dueling: Learn the state's value and each action's advantage in separate heads.
+    """
+
+    kind = "Q"
+    dueling: bool = True

@@ -12,8 +12,9 @@ from torch import nn
 from lit_rl.errors import InputError, first_line
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.normalizer import ObservationNormalizers, Scale
+from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.settings import Network
+from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.settings import as_data
@@ -21,6 +22,8 @@ from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
 from lit_rl.spaces.observations import MASK, ObservationCodec, stack
 from lit_rl.spaces.parts import Arrays
+
+_NETWORKS: dict[Any, Any] = {ActorCriticSettings: ActorCritic, QSettings: QNetwork}
 
 
 class Policy(nn.Module):
@@ -31,7 +34,7 @@ class Policy(nn.Module):
         observation_space: Space,
         action_space: Space,
         hidden_sizes: Sequence[int],
-        network: Network,
+        network: NetworkSettings,
         normalize_observations: bool,
         observation_clip: float,
     ) -> None:
@@ -43,11 +46,12 @@ class Policy(nn.Module):
             "observation_space": describe_space(observation_space),
             "action_space": describe_space(action_space),
             "hidden_sizes": list(hidden_sizes),
+            "kind": network.kind,
             "network": as_data(network),
             "normalize_observations": normalize_observations,
             "observation_clip": observation_clip,
         }
-        self.network = ActorCritic(
+        self.network = _NETWORKS[type(network)](
             self.observations, self.actions, hidden_sizes, network, normalize_observations
         )
         leaves = self.observations.leaves if normalize_observations else []
@@ -58,8 +62,12 @@ class Policy(nn.Module):
         self.ways_asked: set[str] = set()  # of `act`; recorded episodes must not be all greedy
         self.eval()
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
     def act(self, observation: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
-        """The action for one raw observation: the likeliest, or with `greedy=False` a sample.
+        """The action for one raw observation: the best, or with `greedy=False` as in training.
 
         `action_mask` is for an env that gives its mask in `info` or from `action_masks()`.
         """
@@ -85,7 +93,7 @@ class Policy(nn.Module):
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations on the CPU as the network takes them: normalised, on its device."""
-        device = self.network.value_head.weight.device
+        device = self.device
         return {
             key: item.to(device, torch.float32 if item.is_floating_point() else None)
             for key, item in self.normalizers(observations).items()
@@ -116,7 +124,7 @@ class Policy(nn.Module):
                 raise InputError(
                     f"The checkpoint's {name} is {found}, but the env's is {getattr(self, name)}"
                 )
-        for name in ("normalize_observations", "observation_clip", "activation"):
+        for name in ("kind", "normalize_observations", "observation_clip", "activation"):
             theirs, ours = (
                 (d | d["network"])[name] for d in (saved["description"], self.description)
             )
@@ -136,12 +144,13 @@ class Policy(nn.Module):
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
         try:
             description = saved["description"]
+            settings = {kind.kind: kind for kind in _NETWORKS}[description["kind"]]
             with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's draws
                 policy = cls(
                     rebuild_space(description["observation_space"]),
                     rebuild_space(description["action_space"]),
                     description["hidden_sizes"],
-                    Network(**description["network"]),
+                    settings(**description["network"]),
                     description["normalize_observations"],
                     description["observation_clip"],
                 )

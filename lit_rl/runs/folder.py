@@ -51,6 +51,9 @@ class Run:
     def numbered_checkpoint(self, env_steps: int) -> Path:
         return self.dir / "checkpoints" / f"step-{env_steps:010}.ckpt"
 
+    def replay_folder(self, rank: int) -> Path:
+        return self.dir / "replay" / f"rank-{rank}"
+
     def config(self) -> dict[str, Any]:
         return yaml.safe_load(self.config_file.read_bytes())
 

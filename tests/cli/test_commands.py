@@ -41,11 +41,14 @@ def test_fit_then_evaluate():
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_each_shipped_config_trains_and_its_resolved_config_repeats_the_run(config):
+    model = {"compile": False, "rollout_steps": 16}
+    if not config.stem.startswith("ppo"):
+        model |= {"learning_starts": 112, "buffer_size": 1000}
     first = lit_rl.train(
         config.stem,
         total_steps=128,
         eval_every=0,
-        model={"compile": False, "rollout_steps": 16},
+        model=model,
         data={"num_envs": 4},
         trainer={"devices": 1},
     )
@@ -91,6 +94,8 @@ def test_help_does_not_load_torch(arguments):
         ("--model.lr=.nan", "model.lr must be a finite number"),
         ("--model.lr=fast", "model.lr: Expected a number"),
         ("--model.objective.clip=0", "model.objective.clip must be above 0"),
+        ("--model.buffer_size=5", "It belongs to another algorithm"),
+        ("--data.life_loss_terminals=maybe", "true or false"),
         ("--model=lit_rl.PPX", "PPX"),
         ("--total_steps=-1", "total_steps must be at least 1"),
         ("--trainer.accelerator=abacus", "abacus"),

@@ -99,3 +99,12 @@ def test_box_actions_are_refused():
     source = lit_rl.RecordedEpisodes(list, spaces.Discrete(2), spaces.Box(0, 1))
     with pytest.raises(lit_rl.InputError, match="Box actions"):
         lit_rl.Trainer(1).fit(lit_rl.PPO(), source)
+
+
+def test_dqn_learns_from_recorded_episodes_too():
+    dqn = lit_rl.DQN(
+        lr=3e-3, gamma=0.5, hidden_sizes=[32], learning_starts=100, updates_per_step=0.1
+    )
+    source = lit_rl.RecordedEpisodes(play_games, ENV.observation_space, ENV.action_space)
+    run = lit_rl.Trainer(1500, accelerator="cpu", threads=1).fit(dqn, source)
+    assert run.metrics()[-1]["return_mean"] > 0.95

@@ -85,3 +85,11 @@ def test_a_gym_env_of_torchrls_with_bounded_actions():
 def test_the_stock_collector_takes_masks_and_nested_spaces(env, kwargs):
     data = {"collector": "torchrl", "env_kwargs": kwargs}
     assert fit(f"tests.space_envs:{env}", 128, data=data)[0].metrics()[0]["updates"] == 4
+
+
+def test_dqn_learns_under_the_stock_collector_which_follows_epsilon():
+    model = {"lr": 3e-3, "gamma": 0.5, "epsilon_end": 0.0}
+    run, _ = fit(
+        transformed, 1000, algorithm=lit_rl.DQN, model=model, data={"collector": "torchrl"}
+    )
+    assert run.metrics()[-1]["return_mean"] > 0.95

@@ -5,25 +5,11 @@ import signal
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
-from tests.helpers import assert_same_weights, curve, fit, weights
-from tests.jobs import SendSignal, run_job, with_callback, write_config
-
-
-def assert_same_run(run, reference):
-    assert curve(run) == curve(reference)
-    assert_same_weights(weights(run), weights(reference))
-    assert_same_weights(lit_rl.load(run).state_dict(), lit_rl.load(reference).state_dict())
-    events = EventAccumulator(str(run.dir)).Reload().Scalars("loss")
-    assert [event.step for event in events] == [row["env_steps"] for row in run.metrics()]
-
-
-def interrupted(config, at):
-    with pytest.raises(KeyboardInterrupt):
-        lit_rl.train(config, trainer={"callbacks": [SendSignal("SIGINT", at)]})
+from tests.helpers import assert_same_run, assert_same_weights, curve, fit, weights
+from tests.jobs import SendSignal, interrupted, run_job, with_callback, write_config
 
 
 @pytest.mark.parametrize(

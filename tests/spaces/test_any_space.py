@@ -77,6 +77,25 @@ def test_a_random_pair_of_spaces(seed):
         assert_member(policy.act(observation, greedy=False), action_space)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_dqn_takes_a_random_observation_space(seed):
+    rng = np.random.default_rng(seed)
+    space, actions = (
+        nested(rng, lambda: observation_leaf(rng), depth=3),
+        spaces.Discrete(3, start=-1),
+    )
+    model = {"learning_starts": 8, "batch_size": 4, "buffer_size": 30, "replay": {"n_step": 2}}
+    run, _ = fit(
+        lambda: AnySpaces(space, actions),
+        32,
+        algorithm=lit_rl.DQN,
+        model=model,
+        data={"num_envs": 2},
+    )
+    assert run.metrics()[-1]["updates"] == 6
+    assert_member(lit_rl.load(run.last_checkpoint).act(space.sample()), actions)
+
+
 def test_keys_that_read_alike_stay_apart():
     box = spaces.Box(0, 9, (1,))
     space = spaces.Dict(

@@ -1,0 +1,73 @@
+"""Fill replay buffers with real Atari play; print their memory, and the time to sample and save."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+
+from lit_rl.data.collector import FastCollector
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.replay.buffer import TransitionBuffer
+from lit_rl.replay.records import NO_RECORD
+from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.storage import RecordStorage
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import ObservationCodec
+
+_ENVS, _STEPS = 8, 800
+
+
+def draw_milliseconds(buffer: TransitionBuffer) -> float:
+    """For a minibatch of 64, and the update of its priorities."""
+    started = time.perf_counter()
+    for _ in range(100):
+        slots = buffer.sample(64, return_info=True)[1]["index"]
+        buffer.update_priority(slots, np.random.random(64))
+    return 10 * (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[100_000, 1_000_000])
+    sizes = parser.parse_args().sizes
+    envs = Backend().open(EnvRecipe("ALE/SpaceInvaders-v5"), _ENVS, cores=2)
+    codec = ObservationCodec(envs.observation_space, ActionCodec(envs.action_space))
+
+    def at_random(_: object) -> np.ndarray:
+        return np.random.randint(6, size=(_ENVS, 1)).astype(np.float32)
+
+    collector = FastCollector(envs, lambda _: at_random, _STEPS)
+    collector.set_seed(0)
+    batch, process = next(iter(collector)), psutil.Process()  # stored again and again
+    buffers, rows = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for size in sizes:
+            before, latest = process.memory_info().rss, np.full(_ENVS, NO_RECORD)
+            capacity = size + size // 50  # an episode's first frames take places too
+            storage = RecordStorage(capacity, codec, envs.stacked_frames, 1, 0.99, None)
+            buffers.append(
+                buffer := TransitionBuffer(storage, ProportionalSampler(capacity, 0.6, 0))
+            )
+            buffer.save_to(Path(folder, str(size)))
+            while storage.written < capacity:
+                buffer.store(batch, latest)
+            started = time.perf_counter()
+            buffer.checkpoint()
+            seconds, gigabytes = (
+                time.perf_counter() - started,
+                (process.memory_info().rss - before) / 1e9,
+            )
+            rows.append(f"| {buffer.transitions:,} | {gigabytes:.2f} | {seconds:.2f} ")
+    print("| Transitions | Resident GB | Save, s | Draw, ms |\n|---|---|---|---|")
+    turns = [[draw_milliseconds(buffer) for buffer in buffers] for _ in range(9)]
+    for row, times in zip(rows, zip(*turns, strict=True), strict=True):
+        print(f"{row}| {median(times):.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Deep Q-learning (Mnih et al., 2015), with double targets (van Hasselt et al., 2016)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lit_rl.algorithms.compiler import Compile
+from lit_rl.algorithms.off_policy import OffPolicy, Transitions
+from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Replay, Target
+from lit_rl.algorithms.settings import NormalizeObservations, ramp
+from lit_rl.errors import check_range
+from lit_rl.functional.losses import huber
+from lit_rl.functional.returns import bootstrapped
+from lit_rl.networks.readers import Tensors
+from lit_rl.networks.settings import QSettings
+from lit_rl.settings import as_group
+
+
+class DQN(OffPolicy):
+    """Deep Q-learning for one Discrete action. Override `loss` to change what it minimises.
+
+    Args:
+        lr: Adam's learning rate, before its schedule.
+        gamma: The discount.
+        hidden_sizes: Widths of the hidden layers.
+        buffer_size: Observations in each rank's replay buffer.
+        batch_size: Transitions in one gradient step, on each rank.
+        learning_starts: Env steps of random play before the first update.
+        rollout_steps: Steps that each env takes between rounds of updates.
+        updates_per_step: Gradient steps for each env step of one rank.
+        epsilon_start: The chance of a random action at the first step.
+        epsilon_end: It falls linearly to this,
+        epsilon_steps: over these env steps; null for a fifth of `total_steps`.
+        objective: The loss.
+        replay: How transitions are kept and drawn.
+        target: How the target network follows.
+        normalize: What is scaled by running statistics.
+        optimizer: Adam, and the schedule of its learning rate.
+        network: The shape of the network.
+        compile: `auto` compiles the update unless it holds code of yours; true tries even then.
+    """
+
+    def __init__(
+        self,
+        lr: float = 5e-4,
+        gamma: float = 0.99,
+        hidden_sizes: Sequence[int] = (128, 128),
+        buffer_size: int = 100_000,
+        batch_size: int = 64,
+        learning_starts: int = 1000,
+        rollout_steps: int = 1,
+        updates_per_step: float = 0.25,
+        epsilon_start: float = 1.0,
+        epsilon_end: float = 0.02,
+        epsilon_steps: int | None = None,
+        objective: QObjective = QObjective(),
+        replay: Replay = Replay(),
+        target: Target = Target(),
+        normalize: NormalizeObservations = NormalizeObservations(),
+        optimizer: QOptimizer = QOptimizer(),
+        network: QSettings = QSettings(),
+        compile: Compile = "auto",
+    ) -> None:
+        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
+        check_range("model.epsilon_start", epsilon_start, at_least=0, at_most=1)
+        check_range("model.epsilon_end", epsilon_end, at_least=0, at_most=1)
+        check_range("model.epsilon_steps", epsilon_steps, at_least=1)
+        self.set_replay(buffer_size, batch_size, learning_starts, updates_per_step)
+        self.epsilon_start, self.epsilon_end = epsilon_start, epsilon_end
+        self.epsilon_steps = epsilon_steps
+        self.objective = as_group(QObjective, objective)
+        self.replay = as_group(Replay, replay)
+        self.target = as_group(Target, target)
+        self.normalize = as_group(NormalizeObservations, normalize)
+        self.optimizer = as_group(QOptimizer, optimizer)
+        self.network = as_group(QSettings, network)
+
+    def followed(self) -> nn.Module:
+        return self.policy.network
+
+    def loss(self, minibatch: Transitions) -> Tensors:
+        value = self.policy.network(minibatch.observation).of(minibatch.action)
+        error = value - self.target_value(minibatch)
+        return {
+            "loss": (minibatch.weight * huber(error, self.objective.huber_delta)).mean(),
+            "q_mean": value.mean(),
+            "td_error": error.abs().mean(),
+            "priority": error.abs(),
+        }
+
+    @torch.no_grad()
+    def target_value(self, minibatch: Transitions) -> Tensor:
+        """The rewards, plus the discounted value of the best legal action after them."""
+        following = self.target_network(minibatch.next_observation)
+        double = self.objective.double
+        chooser = self.policy.network(minibatch.next_observation) if double else following
+        return bootstrapped(minibatch.reward, minibatch.discount, following.of(chooser.mode()))
+
+    def set_exploration(self) -> dict[str, float]:
+        steps = self.epsilon_steps or max(1, self.trainer.total_steps // 5)
+        epsilon = ramp(self.epsilon_start, self.epsilon_end, self.env_steps, steps)
+        if self.env_steps < self.learning_starts:
+            epsilon = 1.0
+        self.policy.network.epsilon.fill_(epsilon)
+        return {"epsilon": epsilon}

@@ -1,0 +1,16 @@
+"""Packages that only some features need."""
+
+from importlib import import_module
+from typing import Any
+
+from lit_rl.errors import InputError
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}, which comes with lit_rl's `{extra}` extra. "
+            f"In the checkout: pip install '.[{extra}]'"
+        ) from None

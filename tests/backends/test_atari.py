@@ -1,0 +1,108 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import data_equivalence
+
+import lit_rl
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.recipe import EnvRecipe
+from tests.helpers import Batches, fit
+
+
+def test_the_native_path_equals_the_plain_one_and_rendering_changes_nothing():
+    settings, rng = {"max_num_frames_per_episode": 600}, np.random.default_rng(0)
+    recipe = EnvRecipe("ALE/Breakout-v5", settings)
+    native = Backend().open(recipe, 2, cores=2)
+    plain = Backend().open(recipe.overlaid({"render_mode": "rgb_array"}), 2, cores=1)
+    with closing(native), closing(plain):
+        assert (native.name, plain.name) == ("atari", "gymnasium")
+        assert native.stacked_frames == plain.stacked_frames == 4
+        latest = native.reset([1, 2])
+        assert data_equivalence(latest, plain.reset([1, 2]), exact=True)
+        ends = lives = 0
+        for _ in range(320):
+            actions = rng.integers(4, size=(2, 1)).astype(np.float32)
+            ours, theirs = native.step(actions), plain.step(actions)
+            assert data_equivalence(ours, theirs, exact=True)
+            assert (
+                ours.next_observation["observation"][:, :3] == latest["observation"][:, 1:]
+            ).all()
+            latest, ends, lives = (
+                ours.observation,
+                ends + len(ours.final_info),
+                lives + ours.life_lost.sum(),
+            )
+        assert ends >= 2
+        assert lives >= 4
+
+
+def paddle_in(row):
+    """The brightest stretch between the walls, which the ball is too narrow to be."""
+    width = len(row) // 12
+    return np.convolve(row[width:-width].astype(int), np.ones(width), "same").argmax() / len(row)
+
+
+def test_the_rendering_is_the_same_game_in_colour():
+    with EnvRecipe("ALE/Breakout-v5", {"render_mode": "rgb_array"}).make() as env:
+        env.reset(seed=0)
+        paddles = []
+        for action in [2] * 6 + [3] * 12:
+            frames = env.step(action)[0]
+            screen = env.render()
+            paddles.append([paddle_in(frames[-1, 76]), paddle_in(screen[190, :, 0])])
+    assert screen.shape == (210, 160, 3)
+    assert np.ptp(paddles, axis=0).min() > 0.4
+    assert np.abs(np.diff(paddles)).max() < 0.06
+
+
+def test_learning_sees_clipped_rewards_and_lives_while_the_score_is_raw_and_whole():
+    def play(**data):
+        batches, model = (
+            Batches(),
+            {"learning_starts": 10**6, "rollout_steps": 1000, "buffer_size": 6000},
+        )
+        run, dqn = fit(
+            "ALE/SpaceInvaders-v5",
+            1000,
+            algorithm=lit_rl.DQN,
+            model=model,
+            data={"num_envs": 1} | data,
+            callbacks=[batches],
+        )
+        return run.metrics()[-1], batches.seen[0]["next"], dqn.experience.buffer.storage
+
+    raw_row, raw, _ = play()
+    row, shaped, storage = play(clip_rewards=True, life_loss_terminals=True)
+    assert torch.equal(shaped["observation"], raw["observation"])  # the game goes on
+    assert torch.equal(shaped["reward"], raw["reward"].sign())
+    assert raw["reward"].max() >= 10
+    game_over = int(raw["done"].nonzero()[-1, 1]) + 1
+    assert shaped["terminated"][0, :game_over].sum() == 3 * row["episodes"] > 0
+    assert (
+        row["return_mean"]
+        == raw_row["return_mean"]
+        == raw["reward"][0, :game_over].sum() / row["episodes"]
+    )
+    frames = storage.columns.arrays["observation"]
+    assert (frames.shape, frames.dtype) == ((6000, 84, 84), np.uint8)
+
+
+def test_obs_type_gives_the_emulators_own_observations():
+    with EnvRecipe("ALE/Pong-v5", {"obs_type": "ram"}).make() as env:
+        assert env.observation_space.shape == (128,)
+
+
+@pytest.mark.parametrize(
+    ("env", "data", "expected"),
+    [
+        ("ALE/Pong-v5", {"env_kwargs": {"reward_clipping": True}}, "Use data.clip_rewards"),
+        ("ALE/Pong-v5", {"env_kwargs": {"frame_skip": 2}}, "Did you mean frameskip"),
+        ("ALE/Pong-v5", {"env_kwargs": {"repeat_action_probability": 25}}, "at most 1"),
+        ("CartPole-v1", {"life_loss_terminals": True}, "needs info"),
+    ],
+)
+def test_a_bad_setting_is_named(env, data, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        fit(env, data=data)
