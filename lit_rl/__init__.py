@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.ppo import PPO
+    from lit_rl.callbacks.self_play import SelfPlay
     from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
     from lit_rl.data.recorded import RecordedEpisodes
@@ -23,6 +24,7 @@ __all__ = [
     "Policy",
     "RecordedEpisodes",
     "Run",
+    "SelfPlay",
     "Trainer",
     "evaluate",
     "load",
@@ -38,6 +40,7 @@ _HOMES = {
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
     "Run": "runs.folder",
+    "SelfPlay": "callbacks.self_play",
     "Trainer": "trainer",
     "evaluate": "policy.evaluation",
     "load": "policy.policy",

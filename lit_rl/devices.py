@@ -39,6 +39,18 @@ def within_gpus(accelerator: str, devices: Any, gpus: int, ranks_fixed: bool) ->
     return {"devices": present or 1}
 
 
+def choose_precision(accelerator: str) -> str:
+    """For `precision: auto`: bf16 where the hardware has instructions for it."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.device_count():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif accelerator != "cpu" and _gpu_count(accelerator):
+        native = False
+    else:
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return "bf16-mixed" if native else "32-true"
+
+
 def _gpu_count(accelerator: str) -> int:
     cuda = 0 if accelerator == "mps" else torch.cuda.device_count()
     return cuda or int(accelerator != "cuda" and torch.backends.mps.is_available())

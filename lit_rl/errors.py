@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run can't go on, for a known cause. The command line prints it and exits with 1."""
 
 
+class CannotRestore(Exception):
+    """Says why the saved episodes can't go on. The envs must be reset after it."""
+
+
 def check_range(
     name: str,
     value: float | None,

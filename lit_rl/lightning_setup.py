@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import callbacks as lightning_callbacks
 
-from lit_rl.devices import choose_devices
+from lit_rl.devices import choose_devices, choose_precision
 from lit_rl.errors import InputError, suggestion
 
 # Lightning's other arguments count epochs or act on automatic optimisation, and would be ignored.
@@ -68,9 +68,11 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
                 raise InputError(
                     f"trainer.callbacks: {type(callback).__name__} does not apply here. {instead}"
                 )
+    arguments = {**given, **choose_devices(given)}
+    if arguments.get("precision") == "auto":
+        arguments["precision"] = choose_precision(arguments.get("accelerator", "auto"))
     return {
-        **given,
-        **choose_devices(given),
+        **arguments,
         **_FIXED,
         "logger": False if logger in (None, True) else logger,
         "callbacks": callbacks,

@@ -12,7 +12,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lit_rl import ranks
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.callbacks.base import RunCallback
+from lit_rl.callbacks.background_evaluation import BackgroundEvaluation
+from lit_rl.callbacks.base import LateScore, RunCallback
 from lit_rl.callbacks.checkpoints import Checkpoints
 from lit_rl.callbacks.counters import Counters
 from lit_rl.callbacks.divergence import Divergence
@@ -48,6 +49,7 @@ class Trainer(lightning.Trainer):
         eval_every: Evaluate at this cadence in env steps, and at the end; 0 for never.
         eval_episodes: Episodes in each evaluation.
         eval_max_steps: An evaluation episode is cut short at this length, with a notice.
+        eval_process: Evaluate snapshots in a process of their own, while training goes on.
         checkpoint_every: Save `last.ckpt` at this cadence in env steps; 0 for by time alone.
         checkpoint_seconds: Also save it when it is this old.
         keep_every: Keep a numbered checkpoint at this cadence in env steps; 0 for none.
@@ -67,6 +69,7 @@ class Trainer(lightning.Trainer):
         eval_every: int = 100_000,
         eval_episodes: int = 10,
         eval_max_steps: int = MAX_EPISODE_STEPS,
+        eval_process: bool = False,
         checkpoint_every: int = 100_000,
         checkpoint_seconds: float = 60.0,
         keep_every: int = 0,
@@ -85,6 +88,7 @@ class Trainer(lightning.Trainer):
         self.total_steps, self.seed, self._threads = total_steps, seed_everything, threads
         self.run_dir, self.init_from, self.eval_every = run_dir, init_from, eval_every
         self.diverging = False  # while it is, the last good checkpoint is not replaced
+        self.late_scores: list[LateScore] = []  # those that came in during this batch
         self.signals = StopSignals()
         self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
         self.run_name = "run"  # the stem of a default `run_dir`
@@ -98,6 +102,7 @@ class Trainer(lightning.Trainer):
             "eval_every": eval_every,
             "eval_episodes": eval_episodes,
             "eval_max_steps": eval_max_steps,
+            "eval_process": eval_process,
             "checkpoint_every": checkpoint_every,
             "checkpoint_seconds": checkpoint_seconds,
             "keep_every": keep_every,
@@ -105,11 +110,12 @@ class Trainer(lightning.Trainer):
             "trainer": lightning_args,
         }
         arguments = lightning_arguments(lightning_args, self._settings)
+        evaluation = BackgroundEvaluation if eval_process else Evaluation
         # The order matters: each callback sees what the earlier ones added to the row.
         arguments["callbacks"] = [
             Counters(),
             Divergence(),
-            *([Evaluation(eval_every, eval_episodes, eval_max_steps)] if eval_every else []),
+            *([evaluation(eval_every, eval_episodes, eval_max_steps)] if eval_every else []),
             Start(),
             *arguments["callbacks"],
             Logs(tensorboard=lightning_args.get("logger") is not False),

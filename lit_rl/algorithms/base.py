@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,13 @@ if TYPE_CHECKING:
 _USES_A_SAMPLE: dict[type, int] = {torch.nn.Embedding: 0, torch.nn.Conv2d: 64}
 
 
+class WeightGroup(NamedTuple):
+    """Weights with a learning rate and clipping of their own: in effect, a separate Adam."""
+
+    weights: list[torch.nn.Parameter]
+    lr: float
+
+
 class Algorithm(LightningModule):
     """Owns a policy, its optimiser and the step counters.
 
@@ -47,6 +54,8 @@ class Algorithm(LightningModule):
     """
 
     trainer: "Trainer"  # type: ignore[override]
+    reuses_data = False  # whether it goes on learning from earlier batches
+    loss_methods: tuple[str, ...] = ("loss",)  # those that a compiled step holds
     policy: Policy
     update: Update
     minibatch_size: int
@@ -84,6 +93,9 @@ class Algorithm(LightningModule):
     def loss(self, minibatch: Any) -> Tensors:
         """Scalars to log. The one named `loss` is minimised."""
         raise NotImplementedError
+
+    def weight_groups(self) -> list[WeightGroup]:
+        return [WeightGroup([item for item in self.parameters() if item.requires_grad], self.lr)]
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of the run's config."""
@@ -161,8 +173,8 @@ class Algorithm(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
         fused = self.trainer.precision != "16-mixed" or None
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        return torch.optim.Adam(weights, self.lr, eps=self.optimizer.eps, fused=fused)
+        groups = [{"params": weights, "lr": lr} for weights, lr in self.weight_groups()]
+        return torch.optim.Adam(groups, eps=self.optimizer.eps, fused=fused)
 
     def on_fit_start(self) -> None:
         self.compiler, self.update = Compiler(self), Update(self)

@@ -1,5 +1,6 @@
 """A whole minibatch step as one compiled graph."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +32,9 @@ class CompiledStep:
         self._loss = Method(algorithm, "loss")
         self._weights = {n: p for n, p in self._loss.named_parameters() if p.requires_grad}
         self._frozen = {n: p for n, p in self._loss.named_parameters() if not p.requires_grad}
+        groups = algorithm.weight_groups()
+        place = {weight: index for index, group in enumerate(groups) for weight in group.weights}
+        self._group_of = [place[weight] for weight in self._weights.values()]
         self._max_grad_norm = algorithm.optimizer.max_grad_norm
         self._adam = algorithm.trainer.optimizers[0]
         self._layout = tree_flatten(samples)[1]
@@ -72,8 +76,8 @@ class CompiledStep:
 
     def _step_inputs(self, samples: Any) -> list[Any]:
         states = [self._adam_state(weight) for weight in self._weights.values()]
-        lr = torch.tensor(self._adam.param_groups[0]["lr"], device=states[0][0].device)
-        return [*self._gradient_inputs(samples), states, lr]
+        rates = [group["lr"] for group in self._adam.param_groups]
+        return [*self._gradient_inputs(samples), states, states[0][0].new_tensor(rates)]
 
     def _adam_state(self, weight: Tensor) -> list[Tensor]:
         state = self._adam.state[weight]
@@ -105,19 +109,24 @@ class CompiledStep:
         frozen: list[Tensor],
         leaves: list[Tensor],
         states: list[list[Tensor]],
-        lr: Tensor,
+        rates: Tensor,
         indices: Tensor,
     ) -> list[Tensor]:
         logged, *gradients = self._trace_gradient(weights, frozen, leaves, indices)
-        norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-        limit, finite = self._max_grad_norm, norm.isfinite()
-        scale = 1.0 if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0)
+        squares: list[list[Tensor]] = [[] for _ in rates]
+        for group, gradient in zip(self._group_of, gradients, strict=True):
+            squares[group].append(gradient.square().sum())
+        sums = torch.stack([torch.stack(group).sum() for group in squares])
+        norm, limit = sums.sum().sqrt(), self._max_grad_norm
+        finite, scales = norm.isfinite(), ((limit or math.inf) / (sums.sqrt() + 1e-6)).clamp(max=1)
         (beta1, beta2), eps = (self._adam.param_groups[0][key] for key in ("betas", "eps"))
         count = states[0][0].double() + 1
         # Stacked so that Inductor computes them once, and not again for each weight.
         first_bias, second_bias = torch.stack([1 - beta1**count, (1 - beta2**count).sqrt()]).float()
-        for weight, gradient, (step, first, second) in zip(weights, gradients, states, strict=True):
-            clipped = gradient * scale
+        for weight, gradient, group, (step, first, second) in zip(
+            weights, gradients, self._group_of, states, strict=True
+        ):
+            clipped, lr = gradient * scales[group], rates[group]
             new_first = first.lerp(clipped, 1 - beta1)
             new_second = beta2 * second + (1 - beta2) * clipped.square()
             change = lr / first_bias * new_first / (new_second.sqrt() / second_bias + eps)

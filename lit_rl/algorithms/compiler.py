@@ -88,8 +88,9 @@ class Compiler:
                 ("lit_rl.", "torch.")
             ):
                 return f"the network has a {type(module).__name__} (see model.compile)"
-        if not algorithm.loss.__module__.startswith("lit_rl."):
-            return "a graph would freeze the Python values in your loss (see model.compile)"
+        for name in algorithm.loss_methods:
+            if not getattr(algorithm, name).__module__.startswith("lit_rl."):
+                return f"a graph would freeze the Python values in your {name} (see model.compile)"
         return (
             algorithm.compile_failure and f"this run has been so far ({algorithm.compile_failure})"
         )

@@ -11,7 +11,7 @@ from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Replay, Ta
 from lit_rl.algorithms.settings import NormalizeObservations, ramp
 from lit_rl.errors import check_range
 from lit_rl.functional.losses import huber
-from lit_rl.functional.returns import bootstrapped
+from lit_rl.networks.distributions import ILLEGAL
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
 from lit_rl.settings import as_group
@@ -95,7 +95,9 @@ class DQN(OffPolicy):
         following = self.target_network(minibatch.next_observation)
         double = self.objective.double
         chooser = self.policy.network(minibatch.next_observation) if double else following
-        return bootstrapped(minibatch.reward, minibatch.discount, following.of(chooser.mode()))
+        best = following.of(chooser.mode())
+        # Where nothing is legal, as after some time-outs, there is no future to value.
+        return minibatch.reward + minibatch.discount * torch.where(best > ILLEGAL, best, 0)
 
     def set_exploration(self) -> dict[str, float]:
         steps = self.epsilon_steps or max(1, self.trainer.total_steps // 5)

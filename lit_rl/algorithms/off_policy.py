@@ -36,8 +36,10 @@ class Transitions(NamedTuple):
 
 
 class OffPolicy(Algorithm):
-    """A subclass gives `loss`, with each transition's `priority`, and the two methods below."""
+    """A subclass gives `loss`, with each transition's `priority`, and the three methods below."""
 
+    reuses_data = True
+    loss_methods = ("loss", "target_value")
     replay: Replay
     target: Target
     target_network: nn.Module
@@ -45,6 +47,9 @@ class OffPolicy(Algorithm):
 
     def followed(self) -> nn.Module:
         """The network of which `target_network` is a lagging copy."""
+        raise NotImplementedError
+
+    def target_value(self, minibatch: Transitions) -> Tensor:
         raise NotImplementedError
 
     def set_exploration(self) -> dict[str, float]:
@@ -99,13 +104,13 @@ class OffPolicy(Algorithm):
                 )
             self._tally.add(terms)
             if len(rows) == until_target:
-                self.move_target(self.target.tau)
+                self.move_target()
 
     @torch.no_grad()
-    def move_target(self, share: float) -> None:
+    def move_target(self) -> None:
         pairs = zip(self.target_network.parameters(), self.followed().parameters(), strict=True)
         for lagging, weight in pairs:
-            lagging.lerp_(weight, share)
+            lagging.lerp_(weight, self.target.tau)
 
     def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
         needed = super().check_memory(envs, num_envs, copies)
@@ -116,12 +121,15 @@ class OffPolicy(Algorithm):
         if not hasattr(self, "target_network"):
             self.target_network = copy.deepcopy(self.followed()).requires_grad_(False)
             self.experience = Experience(self)
+        self.experience.check_room_to_save()
         steps = self.trainer.data.num_envs * self.rollout_steps
         self._draw_size = min(_MINIBATCHES_A_DRAW, math.ceil(steps * self.updates_per_step))
 
     def on_train_start(self) -> None:
-        if self.env_steps == 0:
-            self.move_target(1.0)  # `init_from` has loaded its weights by now
+        if self.env_steps == 0:  # `init_from` has loaded its weights by now
+            self.target_network.load_state_dict(self.followed().state_dict())
+        if self.learning_starts >= self.trainer.total_steps:
+            log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
         self.set_exploration()
 
     def progress(self) -> dict[str, Any]:
@@ -132,19 +140,22 @@ class OffPolicy(Algorithm):
 
     def load_rank_state(self, saved: dict[str, Any] | None) -> None:
         self._tally = Tally(**saved["tally"]) if saved else Tally()
-        if reason := ranks.first_of(self.experience.restore(saved and saved["replay"])):
+        loss = ranks.first_of(self.experience.restore(saved["replay"] if saved else None))
+        if loss is None:
+            return
+        effect = "has lost its oldest steps"
+        fewest = min(ranks.gather(self.experience.buffer.transitions))
+        if fewest * self.trainer.world_size <= self.learning_starts:
             self._filling_since = self.env_steps
-            log.warning(
-                f"This resume is not exact: the replay buffer refills for "
-                f"{self.learning_starts:,} steps before updates go on, because {reason}."
-            )
+            effect = f"refills for {self.learning_starts:,} steps before updates go on"
+        log.warning(f"This resume is not exact: the replay buffer {effect}, because {loss}.")
 
     def after_last_checkpoint(self) -> None:
         self.experience.remove_unused_files()
 
     def close(self) -> None:
         if hasattr(self, "experience"):
-            self.experience.close()
+            self.experience.buffer.save_to(None)
 
     def _earned(self, env_steps: int) -> int:
         """The updates that the steps since the buffers were filled have paid for."""

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.base import Algorithm, WeightGroup
 from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_steps
 from lit_rl.algorithms.rollout import Rollout, raw_observations
 from lit_rl.algorithms.settings import Advantages, Normalize, Objective, Optimizer
-from lit_rl.errors import check_range
+from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.networks.normalizer import global_moments
@@ -42,6 +42,7 @@ class PPO(Algorithm):
         minibatch_size: Samples in one gradient step, on each rank.
         epochs: Passes over each batch.
         target_kl: Leave a batch after an epoch whose mean approximate KL is higher; null: never.
+        critic_lr: Gives the critic an optimiser of its own, with this rate and its own clipping.
         objective: The terms of the loss.
         advantages: How advantages are estimated.
         normalize: What is scaled by running statistics.
@@ -59,6 +60,7 @@ class PPO(Algorithm):
         minibatch_size: int = 64,
         epochs: int = 10,
         target_kl: float | None = None,
+        critic_lr: float | None = None,
         objective: Objective = Objective(),
         advantages: Advantages = Advantages(),
         normalize: Normalize = Normalize(),
@@ -70,12 +72,25 @@ class PPO(Algorithm):
         check_range("model.minibatch_size", minibatch_size, at_least=1)
         check_range("model.epochs", epochs, at_least=1)
         check_range("model.target_kl", target_kl, above=0)
-        self.minibatch_size, self.epochs, self.target_kl = minibatch_size, epochs, target_kl
+        check_range("model.critic_lr", critic_lr, above=0)
+        self.minibatch_size, self.epochs = minibatch_size, epochs
+        self.target_kl, self.critic_lr = target_kl, critic_lr
         self.objective = as_group(Objective, objective)
         self.advantages = as_group(Advantages, advantages)
         self.normalize: Normalize = as_group(Normalize, normalize)
         self.optimizer = as_group(Optimizer, optimizer)
-        self.network = as_group(ActorCriticSettings, network)
+        self.network: ActorCriticSettings = as_group(ActorCriticSettings, network)
+        if critic_lr is not None and self.network.shared:
+            raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
+
+    def weight_groups(self) -> list[WeightGroup]:
+        (everything,) = super().weight_groups()
+        critic = self.policy.network.critic_weights()
+        others = [weight for weight in everything.weights if weight not in critic]
+        own = [weight for weight in everything.weights if weight in critic]
+        if self.critic_lr is None:  # in the same order, so that a resume may change it
+            return [WeightGroup(others + own, self.lr)]
+        return [WeightGroup(others, self.lr), WeightGroup(own, self.critic_lr)]
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective
@@ -83,7 +98,11 @@ class PPO(Algorithm):
         log_ratio = distribution.log_prob(minibatch.action) - minibatch.old_log_prob
         actor = clipped_policy_loss(log_ratio, minibatch.advantage, objective.clip)
         critic = value_loss(
-            value, minibatch.value_target, minibatch.old_value, objective.value_clip
+            value,
+            minibatch.value_target,
+            minibatch.old_value,
+            objective.value_clip,
+            objective.huber_delta,
         )
         entropy = distribution.entropy().mean()
         return {

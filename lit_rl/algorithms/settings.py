@@ -12,18 +12,21 @@ class Objective:
     Args:
         clip: How far the probability ratio may leave 1 before it stops paying.
         value_clip: The same for the critic's output; null for no limit.
+        huber_delta: The critic's loss grows linearly for errors beyond this; null for never.
         value_coef: Weight of the critic's squared error.
         entropy_coef: Weight of the entropy bonus.
     """
 
     clip: float = 0.2
     value_clip: float | None = None
+    huber_delta: float | None = None
     value_coef: float = 0.25
     entropy_coef: float = 0.0
 
     def __post_init__(self) -> None:
         check_range("model.objective.clip", self.clip, above=0)
         check_range("model.objective.value_clip", self.value_clip, above=0)
+        check_range("model.objective.huber_delta", self.huber_delta, above=0)
         check_range("model.objective.value_coef", self.value_coef, at_least=0)
         check_range("model.objective.entropy_coef", self.entropy_coef, at_least=0)
 

@@ -1,5 +1,6 @@
 """Gradient steps on an algorithm's loss: compiled where that works, eager otherwise."""
 
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,6 +35,7 @@ class Update:
     def __init__(self, algorithm: "Algorithm") -> None:
         self.algorithm = algorithm
         self.parameters = [item for item in algorithm.parameters() if item.requires_grad]
+        self._groups = [group.weights for group in algorithm.weight_groups()]
         self._compiled: CompiledStep | None = None
         self._started = False
         self._grad_norm = torch.zeros(())
@@ -68,13 +70,15 @@ class Update:
         return terms
 
     def clip_gradients(self) -> None:
-        gradients = [item.grad for item in self.parameters if item.grad is not None]
-        self._grad_norm = torch.nn.utils.get_total_norm(gradients)
+        gradients = [[x.grad for x in group if x.grad is not None] for group in self._groups]
+        norms = [torch.nn.utils.get_total_norm(group) for group in gradients]
+        self._grad_norm = reduce(torch.hypot, norms)
         if not self._grad_norm.isfinite():
             # Optimisers pass over a parameter without a gradient, so this skips the step.
             self.algorithm.zero_grad()
         elif (limit := self.algorithm.optimizer.max_grad_norm) is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, limit, self._grad_norm)
+            for group, norm in zip(self._groups, norms, strict=True):
+                torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
 
     def _step(self, samples: Any, indices: Tensor) -> Tensors:
         optimizer: Any = self.algorithm.optimizers()

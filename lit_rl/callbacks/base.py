@@ -1,6 +1,6 @@
 """What our callbacks have in common."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning import Callback
 from tensordict import TensorDictBase
@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
 
 Row = dict[str, float]
+
+
+class LateScore(NamedTuple):
+    """An evaluation that belongs to an earlier row."""
+
+    snapshot: dict[str, Any]  # the policy checkpoint that was scored
+    columns: Row
 
 
 class RunCallback(Callback):

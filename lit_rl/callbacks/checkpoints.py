@@ -37,10 +37,11 @@ class Checkpoints(RunCallback):
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         trainer, now = self.trainer, time.monotonic()
         before, self._steps = self._steps, trainer.algorithm.env_steps
+        for snapshot, columns in trainer.late_scores:
+            if columns[self.score] > self._best_score:
+                self._keep_as_best(snapshot, columns[self.score])
         if trainer.is_global_zero and row.get(self.score, math.nan) > self._best_score:
-            self._best_score = row[self.score]
-            score = {self.score: self._best_score}
-            self._unwritten_best = policy_checkpoint(trainer) | {"score": score}
+            self._keep_as_best(policy_checkpoint(trainer), row[self.score])
         overdue = any(ranks.gather(now - self._last_at >= self.seconds))
         on_cadence = overdue or crossed(self.every, before, self._steps)
         due = trainer.should_stop or (on_cadence and not trainer.diverging)
@@ -51,6 +52,9 @@ class Checkpoints(RunCallback):
         if due:
             trainer.save_checkpoint(trainer.run.last_checkpoint)
             self._last_at = time.monotonic()
+
+    def _keep_as_best(self, snapshot: dict[str, Any], score: float) -> None:
+        self._best_score, self._unwritten_best = score, snapshot | {"score": {self.score: score}}
 
     def _write_best(self) -> None:
         if self._unwritten_best is not None:

@@ -1,7 +1,6 @@
 """Evaluation during training, on envs of its own."""
 
 from collections.abc import Callable
-from statistics import fmean
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -10,10 +9,9 @@ from lit_rl import ranks
 from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.cores import torch_threads
-from lit_rl.envs.batch import EnvBatch
-from lit_rl.policy.evaluation import MAX_ENVS, check_spaces, play, summarize
-from lit_rl.random_state import globals_kept, seed_globals
-from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.policy.evaluation import MAX_ENVS, check_spaces
+from lit_rl.policy.scorer import Scorer, eval_columns
+from lit_rl.random_state import globals_kept
 
 _SECONDS_AFTER_SIGNAL = 10
 
@@ -23,7 +21,7 @@ class Evaluation(RunCallback):
 
     def __init__(self, every: int, episodes: int, max_steps: int) -> None:
         self.every, self.episodes, self.max_steps = every, episodes, max_steps
-        self._envs: EnvBatch | None = None
+        self._scorer: Scorer | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
@@ -31,12 +29,11 @@ class Evaluation(RunCallback):
         if not trainer.data.has_envs:
             return
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
-        self._seeds = [spawn_seed(trainer.seed, Stream.EVALUATION, episode) for episode in mine]
+        self._num_envs = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
+        envs = trainer.data.eval_envs(), self._num_envs, trainer.cores
         with globals_kept(pl_module.device):
-            seed_globals(spawn_seed(trainer.seed, Stream.CONSTRUCTION, trainer.global_rank))
-            count = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
-            self._envs = envs = trainer.data.open_eval_envs(count)
-        check_spaces(pl_module.policy, envs)
+            self._scorer = Scorer(*envs, trainer.seed, mine, self.max_steps)
+        check_spaces(pl_module.policy, self._scorer.describe())
 
     def state_dict(self) -> dict[str, Any]:
         return {"checked_at": self._checked_at}
@@ -49,34 +46,20 @@ class Evaluation(RunCallback):
         if not row:
             return
         due = crossed(self.every, self._checked_at, algorithm.env_steps)
-        if self._envs is None or not (due or trainer.finished):
+        if self._scorer is None or not (due or trainer.finished):
             self._checked_at = algorithm.env_steps
             return
-        # An env may draw on the global generators, and training must not feel that.
-        with (
-            globals_kept(algorithm.device),
-            torch_threads(algorithm.threads_for(self._envs.num_envs)),
-        ):
-            seed_globals(spawn_seed(trainer.seed, Stream.EVALUATION))
-            mine = play(algorithm.policy, self._envs, self._seeds, self.max_steps, self._give_up())
+        with globals_kept(algorithm.device), torch_threads(algorithm.threads_for(self._num_envs)):
+            mine = self._scorer.play(algorithm.policy, self._give_up())
         episodes = [episode for rank in ranks.gather(mine) for episode in rank]
-        if len(episodes) < self.episodes:
-            return  # it stays due, for the first batch after the resume
-        result = summarize(episodes)
-        self._checked_at = algorithm.env_steps
-        row.update(
-            eval_return_mean=result["return_mean"],
-            eval_return_std=result["return_std"],
-            eval_return_min=min(result["returns"]),
-            eval_return_max=max(result["returns"]),
-            eval_length_mean=fmean(result["lengths"]),
-        )
-        row.update({f"eval_info/{key}": mean for key, mean in result["info"].items()})
+        if len(episodes) == self.episodes:  # or it stays due, for the first row after the resume
+            self._checked_at = algorithm.env_steps
+            row.update(eval_columns(episodes))
 
     def close(self) -> None:
-        if self._envs is not None:
-            self._envs.close()
-            self._envs = None
+        if self._scorer is not None:
+            self._scorer.close()
+            self._scorer = None
 
     def _give_up(self) -> Callable[[], bool]:
         """After a signal, a slow evaluation must not use up the time that saving needs."""

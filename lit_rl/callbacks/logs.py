@@ -35,13 +35,20 @@ class Logs(RunCallback):
             logger.log_hyperparams(trainer.config)
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if self._file is None or not row:
+        if self._file is None:
+            return
+        for snapshot, columns in self.trainer.late_scores:
+            self._file.amend(snapshot["env_steps"], columns)
+            self._publish(columns, snapshot["env_steps"])
+        if not row:
             return
         # What a subclass or a callback passed to `self.log` joins the row.
         row.update({name: value.item() for name, value in self.trainer.callback_metrics.items()})
         self._file.append({name: "" if math.isnan(x) else x for name, x in row.items()})
         known = {name: value for name, value in row.items() if not math.isnan(value)}
-        step = int(row["env_steps"])
+        self._publish(known, int(row["env_steps"]))
+
+    def _publish(self, known: Row, step: int) -> None:
         if self._events is not None:
             # One event for the row: TensorBoardLogger writes one for each number.
             values = [Summary.Value(tag=name, simple_value=x) for name, x in known.items()]

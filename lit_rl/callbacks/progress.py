@@ -24,10 +24,11 @@ class Progress(RunCallback):
         self._start: tuple[float, int] | None = None
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        for columns in [*(score.columns for score in self.trainer.late_scores), row]:
+            if "eval_return_mean" in columns:
+                self._evaluation = f" | eval {_number(columns['eval_return_mean'])}"
         if not (row and self.trainer.is_global_zero):
             return
-        if "eval_return_mean" in row:
-            self._evaluation = f" | eval {_number(row['eval_return_mean'])}"
         total, now = self.trainer.total_steps, time.monotonic()
         steps = int(row["env_steps"])
         # Speed counts from the end of the first batch, which includes the compilation.

@@ -116,3 +116,12 @@ class Start(RunCallback):
         if reason := ranks.first_of(obstacle):
             log.warning(f"This resume is not exact: episodes restart, because {reason}.")
         restore_rank(trainer, saved)
+        meaning = (
+            "data.env_kwargs",
+            "data.wrappers",
+            "data.clip_rewards",
+            "data.life_loss_terminals",
+        )
+        stale = [key for key in self._changes if within(key, *meaning)]
+        if stale and trainer.algorithm.reuses_data:
+            log.warning(f"The replay buffer still holds steps taken with the old {stale[0]}.")

@@ -131,7 +131,9 @@ class _FitCLI(LightningCLI):
         parser.add_subclass_arguments(Algorithm, "model", default={"class_path": self._algorithm})
         parser.add_class_arguments(EnvDataModule, "data")
         unused = set(inspect.signature(lightning.Trainer).parameters) - set(SUPPORTED)
+        unused.add("precision")  # which may also be `auto`
         parser.add_class_arguments(lightning.Trainer, "trainer", skip=unused, instantiate=False)
+        parser.add_argument("--trainer.precision", type=str | int | None, default=None)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self._arguments, _skip_validation=bool(self._overrides))

@@ -47,7 +47,7 @@ def _nearest(key: str) -> str:
     known = [*_keys(Trainer, ""), *_keys(PPO, "model."), *_keys(EnvDataModule, "data.")]
     known += [*_keys(DQN, "model."), *(f"trainer.{name}" for name in SUPPORTED)]
     if key in known:
-        return " It belongs to another algorithm."
+        return " It belongs to another algorithm: start from a config for yours."
     namesakes = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
     return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)
 

@@ -9,6 +9,9 @@ from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
 from lit_rl.cores import torch_threads
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.errors import InputError
 from lit_rl.functional.returns import episode_sums
 
 if TYPE_CHECKING:
@@ -34,6 +37,14 @@ class BatchSource(LightningDataModule):
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         """Change the rewards and ends under a batch's `next`, once its scores have been taken."""
+
+    def eval_envs(self) -> tuple[Backend, EnvRecipe]:
+        """How to make the envs for evaluation, if it `has_envs`."""
+        raise NotImplementedError
+
+    def call_envs(self, method: str, *arguments: Any) -> None:
+        """Call a method of each env that this rank trains on."""
+        raise InputError(f"There are no envs to call {method} on")
 
     def open_collector(self) -> None:
         """Called once the policy has its weights."""

@@ -9,7 +9,8 @@ from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
 from lit_rl.data.layout import tensordict
-from lit_rl.envs.batch import CannotRestore, EnvBatch, Step, check_finite
+from lit_rl.envs.batch import EnvBatch, Step, check_finite
+from lit_rl.errors import CannotRestore
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.observations import stack
 from lit_rl.spaces.parts import Arrays

@@ -9,9 +9,9 @@ from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.stock import StockCollector
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
-from lit_rl.envs.batch import CannotRestore, EnvBatch
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import InputError, check_choice, check_range
+from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.evaluation import backend_for_scoring
 from lit_rl.random_state import seed_globals
@@ -108,11 +108,14 @@ class EnvDataModule(BatchSource):
         self.action_space = self.envs.action_space
         self.stacked_frames = self.envs.stacked_frames
 
-    def open_eval_envs(self, num_envs: int) -> EnvBatch:
-        backend = backend_for_scoring(self.settings())
-        return backend.open(
-            self.recipe.overlaid(self.eval_env_kwargs), num_envs, self.trainer.cores
-        )
+    def eval_envs(self) -> tuple[Backend, EnvRecipe]:
+        recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
+        return backend_for_scoring(self.settings()), recipe
+
+    def call_envs(self, method: str, *arguments: Any) -> None:
+        if self.collector_kind != "fast":
+            raise InputError(f"Calling {method} on the envs needs data.collector fast")
+        self.envs.call(method, *arguments)
 
     def open_collector(self) -> None:
         algorithm = self.trainer.algorithm
@@ -145,9 +148,8 @@ class EnvDataModule(BatchSource):
             outcomes["reward"] = outcomes["reward"].clamp(-1, 1)
         if self.life_loss_terminals:
             if "life_lost" not in outcomes:
-                raise InputError(
-                    'data.life_loss_terminals needs info["lives"], and data.collector fast'
-                )
+                need = 'info["lives"]' if self.collector_kind == "fast" else "data.collector fast"
+                raise InputError(f"data.life_loss_terminals needs {need}")
             for name in ("terminated", "done"):
                 outcomes[name] = outcomes[name] | outcomes["life_lost"]
 

@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from lit_rl.envs.batch import CannotRestore, EnvBatch, Step
-from lit_rl.errors import InputError, check_range, first_line, suggestion
+from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.errors import CannotRestore, InputError, check_range, first_line, suggestion
 from lit_rl.spaces.parts import Arrays
 
 # These would hide the raw score of a whole game, or change what a step means.

@@ -60,6 +60,8 @@ def native_obstacle(recipe: EnvRecipe) -> str | None:
         refused = given & {"render_mode", "max_episode_steps"}
     elif str(spec.entry_point) in TASKS:
         refused = given - HONOURED_KWARGS
+    elif "obs_type" in given:
+        refused = {"obs_type"}
     else:
         return f"{spec.id} has no native version"
     if recipe.wrappers or spec.additional_wrappers:

@@ -12,10 +12,6 @@ from lit_rl.errors import InputError
 from lit_rl.spaces.parts import Arrays
 
 
-class CannotRestore(Exception):
-    """Says why the saved episodes can't go on. The envs must be reset after it."""
-
-
 class Step(NamedTuple):
     """One step of every env. Each array is [envs, ...] and belongs to the caller."""
 
@@ -44,6 +40,10 @@ class EnvBatch(ABC):
     @abstractmethod
     def step(self, samples: np.ndarray) -> Step:
         """Apply the policy's action vectors [envs, width]."""
+
+    def call(self, method: str, *arguments: Any) -> None:
+        """Call a method of every env."""
+        raise InputError(f"The env has no method {method}")
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

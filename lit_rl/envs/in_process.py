@@ -23,10 +23,10 @@ class InProcessEnvs(EnvBatch):
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, first_index: int = 0) -> None:
         self.num_envs = num_envs
-        self._made = [recipe.make()]
+        self._made = [(recipe if first_index == 0 else recipe.unwatched()).make()]
         try:
             observations, self._actions = codecs_for(self._made[0], recipe.ignore_keys)
-            self._make_the_rest(recipe)
+            self._make_the_rest(recipe.unwatched())
         except BaseException:
             self.close()
             raise
@@ -61,6 +61,12 @@ class InProcessEnvs(EnvBatch):
         following = stack(reached)
         latest = stack([env.observation for env in self._envs]) if final_info else following
         return Step(latest, following, reward, terminated, truncated, final_info, life_lost)
+
+    def call(self, method: str, *arguments: Any) -> None:
+        if not self._made[0].has_wrapper_attr(method):
+            super().call(method)
+        for env in self._made:
+            env.get_wrapper_attr(method)(*arguments)
 
     def state(self) -> dict[str, Any]:
         return {"episodes": [env.state() for env in self._envs]}

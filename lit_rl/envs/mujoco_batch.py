@@ -7,10 +7,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from lit_rl.envs.batch import CannotRestore, EnvBatch, Step, numbers_in
+from lit_rl.envs.batch import EnvBatch, Step, numbers_in
 from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import InputError, first_line
+from lit_rl.errors import CannotRestore, InputError, first_line
 from lit_rl.spaces.actions import BoxAction
 from lit_rl.spaces.parts import Arrays
 

@@ -49,6 +49,7 @@ class EnvRecipe:
     def recorded(cls, data: Mapping[str, Any], env: EnvSource | None = None) -> "EnvRecipe":
         """The recipe in the `data` section of a checkpoint's config, with `env` if it is given."""
         recipe = cls(env or data["env"], data["env_kwargs"], data["wrappers"], data["ignore_keys"])
+        recipe = recipe.unwatched()
         if env is None and not isinstance(maker := recipe.maker(), EnvSpec):
             # Only an env's class may be called: a file must not be able to run any function.
             bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
@@ -61,6 +62,11 @@ class EnvRecipe:
 
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":
         return replace(self, kwargs={**self.kwargs, **kwargs})
+
+    def unwatched(self) -> "EnvRecipe":
+        """For all copies but one: a user who watches wants a single window."""
+        watched = self.kwargs.get("render_mode") == "human"
+        return self.overlaid({"render_mode": None}) if watched else self
 
     def portable(self) -> "EnvRecipe":
         """For another process, which lacks what this one has registered or defined in a cell."""
@@ -84,7 +90,9 @@ class EnvRecipe:
     def make_unwrapped(self) -> Any:
         try:
             return _Maker(self.maker(), "")(**self.kwargs)
-        except (gym.error.Error, ImportError, TypeError, OSError) as error:
+        except InputError:
+            raise
+        except (gym.error.Error, ImportError, TypeError, ValueError, OSError) as error:
             limit = ". Use a TimeLimit wrapper" * ("argument 'max_episode_steps'" in str(error))
             raise InputError(
                 f"Can't make the env {self.env}: {first_line(error)}{limit}"
@@ -131,9 +139,11 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
 
 def _register_family(env_id: str) -> None:
     """Ids that people write without the module that registers them."""
-    if env_id.startswith("ALE/") or "NoFrameskip-" in env_id:
+    if env_id.startswith("MiniGrid-"):
+        import_extra("minigrid", "minigrid")
+    elif not env_id.startswith("MinAtar/"):
         import_module("ale_py")
-    elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
+    elif "MinAtar/Breakout-v1" not in gym.registry:
         import_extra("minatar.gym", "minatar").register_envs()
 
 

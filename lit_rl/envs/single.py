@@ -9,9 +9,8 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.envs.atari import AtariGame
-from lit_rl.envs.batch import CannotRestore
 from lit_rl.envs.trace import MAX_STEPS, EpisodeTrace, generator_state
-from lit_rl.errors import InputError, first_line
+from lit_rl.errors import CannotRestore, InputError, first_line
 from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.nesting import walk, without
@@ -96,7 +95,9 @@ class SingleEnv:
         try:
             self._replay(saved)
         except Exception as error:  # off its old course, an env may refuse the old actions
-            raise CannotRestore(f"replaying an episode failed: {first_line(error)}") from None
+            raise CannotRestore(
+                f"the env does not repeat an episode ({first_line(error)})"
+            ) from None
         if not data_equivalence(self.state(), saved, exact=True):
             raise CannotRestore("the env went another way when its actions were replayed")
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase, SerialEnv
 
-from lit_rl.envs.batch import CannotRestore, EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.torchrl_specs import Translator
-from lit_rl.errors import InputError
+from lit_rl.errors import CannotRestore, InputError
 from lit_rl.spaces.parts import Arrays
 
 

@@ -10,13 +10,22 @@ def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Te
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
 
 
-def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip: float | None) -> Tensor:
-    """Mean squared error. With `clip`, a value gains nothing by moving further from `old_value`."""
-    error = (value - target).square()
+def value_loss(
+    value: Tensor,
+    target: Tensor,
+    old_value: Tensor,
+    clip: float | None,
+    huber_delta: float | None = None,
+) -> Tensor:
+    """Mean squared error, which grows only linearly for errors beyond `huber_delta`.
+
+    With `clip`, a value gains nothing by moving further from `old_value`.
+    """
+    error = 2 * huber(value - target, huber_delta)
     if clip is None:
         return error.mean()
     held_back = old_value + (value - old_value).clamp(-clip, clip)
-    return torch.maximum(error, (held_back - target).square()).mean()
+    return torch.maximum(error, 2 * huber(held_back - target, huber_delta)).mean()
 
 
 def huber(error: Tensor, delta: float | None) -> Tensor:

@@ -31,11 +31,6 @@ def episode_sums(
     return sums, sums[:, -1] * ~done[:, -1]
 
 
-def bootstrapped(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
-    """reward + discount * next_value, for any shape. Past a terminal the value may be anything."""
-    return reward + torch.where(discount > 0, discount * next_value, 0.0)
-
-
 def generalized_advantages(
     reward: Tensor,
     value: Tensor,

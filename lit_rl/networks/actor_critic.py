@@ -49,6 +49,11 @@ class ActorCritic(nn.Module):
         distribution = self.action_head(features, observation)
         return distribution, self._value(features) if self.shared else self.value(observation)
 
+    def critic_weights(self) -> set[nn.Parameter]:
+        """Those that the actor does not use."""
+        body = [] if self.shared else [self.critic_encoder, self.critic]
+        return {weight for part in [*body, self.value_head] for weight in part.parameters()}
+
     def _actor_features(self, observation: Tensors) -> Tensor:
         return self.actor(self.actor_encoder(observation))
 

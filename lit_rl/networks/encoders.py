@@ -88,13 +88,17 @@ class SetEncoder(nn.Module):
 class GraphEncoder(nn.Module):
     """Rounds of message passing (GIN, or GINE with edge features), then pooling.
 
-    Messages follow each link from its first node to its second.
+    Messages follow each link from its first node to its second. With `first_node`, that node's
+    own features join the pooled ones: list the agent first.
     """
 
-    def __init__(self, space: Any, width: int = 64, layers: int = 3) -> None:
+    def __init__(
+        self, space: Any, width: int = 64, layers: int = 3, first_node: bool = False
+    ) -> None:
         from torch_geometric.nn import GINConv, GINEConv  # slow to import, and rarely needed
 
         super().__init__()
+        self.first_node = first_node
         self.nodes = linear(space.node_space.shape[0], width, gain=1)
         self.edges = space.edge_space and linear(space.edge_space.shape[0], width, gain=1)
         kind = GINConv if self.edges is None else GINEConv
@@ -109,7 +113,14 @@ class GraphEncoder(nn.Module):
         edges = [] if self.edges is None else [self.edges(graphs.edge_attr).float()]
         for convolve, norm in zip(self.rounds, self.norms, strict=True):
             x = norm(x + convolve(x, graphs.edge_index, *edges))
-        return pool(x, graphs.batch, graphs.size)
+        pooled = pool(x, graphs.batch, graphs.size)
+        if not self.first_node:
+            return pooled
+        firsts = graphs.batch.diff(prepend=graphs.batch.new_tensor([-1])).nonzero()[:, 0]
+        own = pooled.new_zeros(graphs.size, x.shape[1]).index_copy(
+            0, graphs.batch[firsts], x[firsts].float()
+        )
+        return torch.cat([pooled, own], dim=1)
 
 
 def pool(x: Tensor, batch: Tensor, size: int) -> Tensor:

@@ -55,7 +55,9 @@ class QNetwork(nn.Module):
     ) -> None:
         super().__init__()
         if actions.continuous or len(actions.choices) != 1:
-            raise InputError(f"DQN takes one Discrete action, not {actions.space}. Try lit_rl.PPO.")
+            raise InputError(
+                f"DQN takes one Discrete action, not {actions.space}. Try ppo_default."
+            )
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes = [self.encoder.width, *hidden_sizes]
         self.hidden = mlp(sizes, ACTIVATIONS[settings.activation])
@@ -64,17 +66,22 @@ class QNetwork(nn.Module):
         self.register_buffer("epsilon", torch.ones(()))
 
     def forward(self, observation: Tensors) -> ActionValues:
-        features = self.hidden(self.encoder(observation))
+        features = self.hidden(self.encoder(observation)).float()
+        # Half precision would round away the small gaps between large values.
+        with torch.autocast(features.device.type, enabled=False):
+            return self._values(features, observation)
+
+    def distribution(self, observation: Tensors) -> ActionValues:
+        return self(observation)
+
+    def _values(self, features: Tensor, observation: Tensors) -> ActionValues:
         scores = self.action_head(features, observation)
         listed = isinstance(scores, Candidates)
         values = (scores.places if listed else scores).logits[:, 0]
         if self.value_head is not None:
             legal = values != ILLEGAL
             mean = torch.where(legal, values, 0).sum(1) / legal.sum(1).clamp(min=1)
-            shift = self.value_head(features).float() - mean[:, None]
+            shift = self.value_head(features) - mean[:, None]
             values = torch.where(legal, values + shift, ILLEGAL)
         ids = scores.ids if listed else torch.arange(values.shape[1], device=values.device)
         return ActionValues(values, ids.expand_as(values), self.epsilon)
-
-    def distribution(self, observation: Tensors) -> ActionValues:
-        return self(observation)

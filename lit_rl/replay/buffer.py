@@ -30,7 +30,6 @@ class TransitionBuffer(ReplayBuffer):
         writer = RoundRobinWriter(compilable=True)
         super().__init__(storage=storage, sampler=sampler, writer=writer, collate_fn=_unchanged)
         self.files: ReplayFiles | None = None
-        self._restored_from: list[str] = []
 
     @property
     def transitions(self) -> int:
@@ -46,57 +45,61 @@ class TransitionBuffer(ReplayBuffer):
             self.files.keep_up(count)
         self._append(records)
 
-    def save_to(self, folder: Path) -> None:
-        """From now on, keep a copy of the records there."""
-        self.files = ReplayFiles(folder, self.storage, self._restored_from)
-        self._restored_from = []
-
-    def stop_saving(self) -> None:
+    def save_to(self, folder: Path | None) -> None:
+        """From now on, keep a copy of the records there; with None, nowhere."""
         if self.files is not None:
             self.files.close()
-            self.files = None
+        self.files = folder and ReplayFiles(folder, self.storage, [])
 
     def checkpoint(self) -> dict[str, Any]:
-        """All but the records, which it puts on disk and names."""
+        """All but the records, of which it names the files once they are on disk."""
         storage, sampler = self.storage, self.sampler
-        if self.files is None and len(storage):
-            return {"files": None}
+        held = storage.slots(storage.oldest, storage.written)
         return {
             "files": self.files.flush() if self.files else [],
+            "written": storage.written,
             "frames": storage.frames,
             "generator": sampler.generator.bit_generator.state,
             "alpha": sampler.alpha,
             "highest": sampler.highest,
-            "weights": sampler.tree.weights[storage.slots(storage.oldest, storage.written)]
-            if sampler.alpha
-            else None,
+            "weights": sampler.tree.weights[held] if self.files and sampler.alpha else None,
         }
 
-    def restore(self, saved: dict[str, Any], folder: Path) -> None:
-        """Fill a new buffer, of any size, from a `checkpoint`, or raise `MissingReplay`."""
+    def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
+        """Fill a new buffer, of any size, from a `checkpoint`, and go on saving to its folder.
+
+        If records are lost, it keeps those that are newer, and returns why.
+        """
         storage, sampler, names = self.storage, self.sampler, saved["files"]
-        if names is None:
-            raise MissingReplay("model.replay.save was false")
+        loss = "model.replay.save was false" if saved["written"] and not names else None
         if saved["frames"] != storage.frames:
-            raise MissingReplay("its frames were stacked in another way")
-        sampler.generator.bit_generator.state, sampler.highest = (
-            saved["generator"],
-            saved["highest"],
-        )
-        storage.oldest = storage.written = ids_of(names[0]).start if names else 0
-        self.writer.load_state_dict({"_cursor": storage.written % storage.max_size})
+            loss, names = "its frames were stacked in another way", []
+        sampler.generator.bit_generator.state = saved["generator"]
+        sampler.highest = saved["highest"]
+        self._start_at(ids_of(names[0]).start if names else saved["written"])
         for name in names:
-            records = read_records(folder, name)
+            try:
+                records = read_records(folder, name)
+            except MissingReplay as reason:
+                loss = str(reason)
+                self._start_at(ids_of(name).stop)
+                continue
             for start in range(0, len(records["previous"]), storage.max_size):
-                self._append(
-                    {key: x[start : start + storage.max_size] for key, x in records.items()}
-                )
-        self._restored_from = names
+                self._append({k: x[start : start + storage.max_size] for k, x in records.items()})
         if saved["weights"] is not None and len(storage):
             weights = saved["weights"][-len(storage) :]
             slots = storage.slots(storage.written - len(weights), storage.written)
             kept = (weights > 0) & storage.is_whole(slots)
             sampler.tree.set(slots[kept], weights[kept] ** (sampler.alpha / saved["alpha"]))
+        self.files = ReplayFiles(folder, storage, names)
+        return loss
+
+    def _start_at(self, first_id: int) -> None:
+        """Empty the buffer, so that the next record has this id."""
+        storage = self.storage
+        self.sampler.tree.set(storage.slots(storage.oldest, storage.written), 0)
+        storage.forget_before(first_id)
+        self.writer.load_state_dict({"_cursor": first_id % storage.max_size})
 
     def _append(self, records: Arrays) -> None:
         storage = self.storage

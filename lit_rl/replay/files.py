@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from lit_rl.errors import InputError
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.runs.files import write_atomically, writing
 from lit_rl.spaces.parts import Arrays
@@ -22,6 +23,7 @@ class ReplayFiles:
     """Writes new records in the background. A name holds its file's ids and its checksum."""
 
     def __init__(self, folder: Path, storage: RecordStorage, names: list[str]) -> None:
+        """`names` are the files that already hold the storage's records, if any do."""
         self._folder, self._storage, self._names = folder, storage, list(names)
         self._saved = storage.written if names else storage.oldest
         self._writer = ThreadPoolExecutor(1)
@@ -40,12 +42,6 @@ class ReplayFiles:
         self._wait()
         self._names = [name for name in self._names if ids_of(name).stop > self._storage.oldest]
         return list(self._names)
-
-    def remove_unused(self) -> None:
-        """Call this once the checkpoint that names the files of the last `flush` is safe."""
-        for path in self._folder.glob("*-*-*.records*"):
-            if path.name not in self._names:
-                path.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -78,6 +74,12 @@ class ReplayFiles:
         return name
 
 
+def remove_all_but(folder: Path, names: list[str]) -> None:
+    for path in folder.glob("*-*-*.records*"):
+        if path.name not in names:
+            path.unlink(missing_ok=True)
+
+
 def ids_of(name: str) -> range:
     return range(*map(int, name.split("-")[:2]))
 
@@ -86,8 +88,10 @@ def read_records(folder: Path, name: str) -> Arrays:
     path = folder / Path(name).name
     try:
         content = path.read_bytes()
-    except OSError as error:
-        raise MissingReplay(f"{path} can't be read ({error.strerror})") from None
+    except FileNotFoundError:
+        raise MissingReplay(f"{path} is missing") from None
+    except OSError as error:  # this may pass, so it must not cost the buffer
+        raise InputError(f"Can't read {path}: {error.strerror}") from None
     if not name.endswith(f"-{zlib.crc32(content):08x}.records"):
         raise MissingReplay(f"{path} is corrupt")
     return {k: x.numpy() for k, x in torch.load(io.BytesIO(content), weights_only=True).items()}

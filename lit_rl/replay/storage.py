@@ -69,6 +69,10 @@ class RecordStorage(Storage):
             "next_observation": self._observations(last),
         }
 
+    def forget_before(self, first_id: int) -> None:
+        self.oldest = self.written = first_id
+        self._following[:] = NO_RECORD
+
     def is_whole(self, slots: np.ndarray) -> np.ndarray:
         """Whether each is a step whose starting observation is still held, every frame of it."""
         whole = self.columns.arrays["is_step"][slots]

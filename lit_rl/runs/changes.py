@@ -43,9 +43,10 @@ def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
     """Refuse any change that could not take effect."""
     for key, (old, new) in changes.items():
         if within(key, *_FIXED):
+            keep = ", with init_from to keep the weights" * (not within(key, "model"))
             raise InputError(
                 f"{run.dir} holds a run with {key} {old}, which can't change to {new}. "
-                "Give a new run_dir, with init_from to keep the weights."
+                f"Give a new run_dir{keep}."
             )
         if finished and within(key, "model", "data"):
             raise InputError(

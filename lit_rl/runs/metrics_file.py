@@ -30,13 +30,19 @@ class MetricsFile:
         with writing(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
 
+    def amend(self, env_steps: int, cells: Mapping[str, float]) -> None:
+        """Fill in more cells of an earlier row."""
+        self._columns += [name for name in cells if name not in self._columns]
+        rows = _read(self.path)[1]
+        self._rewrite({**x, **cells} if int(x["env_steps"]) == env_steps else x for x in rows)
+
     def sync(self) -> None:
         """Make the rows so far survive a power cut."""
         if self._columns:
             with writing(self.path), self.path.open("a") as file:
                 os.fsync(file.fileno())
 
-    def _rewrite(self, rows: Iterable[Mapping[str, str]]) -> None:
+    def _rewrite(self, rows: Iterable[Mapping[str, object]]) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns)
         writer.writeheader()

@@ -80,12 +80,14 @@ def test_targets_equal_brute_force_and_ignore_illegal_actions(double):
     )
     chooser, mask = online if double else lagging, torch.ones(64, 4, dtype=torch.bool)
     mask[range(64), chooser.argmax(1)] = False
-    mask[batch.discount == 0] = False  # nothing is legal after the end
+    mask[::4] = False  # nothing may be legal after a terminal, or after a time-out
     batch.next_observation["action_mask"] = mask
     for row, target in enumerate(dqn.target_value(batch)):
         legal = [action for action in range(4) if mask[row, action]]
         future = lagging[row, max(legal, key=lambda x: chooser[row, x])].item() if legal else 0
-        assert target.item() == pytest.approx(batch.reward[row].item() + 0.9 * future, abs=1e-4)
+        assert target.item() == pytest.approx(
+            (batch.reward + batch.discount * future)[row].item(), abs=1e-4
+        )
 
 
 def test_dueling_values_average_to_the_states_over_the_legal_actions():
@@ -96,6 +98,23 @@ def test_dueling_values_average_to_the_states_over_the_legal_actions():
     }
     value = network.value_head(network.hidden(observation["observation"]))
     torch.testing.assert_close(network(observation).values[0, [0, 2, 3]].mean(), value[0, 0])
+
+
+def test_half_precision_keeps_the_gaps_between_large_values():
+    network = random_dqn().policy.network
+    network.value_head.bias.data.fill_(5000)
+    with torch.autocast("cpu"):
+        assert network({"observation": torch.ones(1, 3)}).values.unique().numel() == 4
+
+
+def test_code_of_the_users_is_not_compiled_and_an_idle_run_says_so(notices):
+    class Timid(lit_rl.DQN):
+        def target_value(self, minibatch):
+            return super().target_value(minibatch) - 1 / self.env_steps
+
+    fit(steps=64, algorithm=Timid, model={"compile": "auto"})
+    assert "values in your target_value" in notices.text
+    assert "Nothing will be learnt" in notices.text
 
 
 def test_importance_weights_scale_the_loss_but_not_the_priority():
@@ -230,6 +249,7 @@ def test_a_stack_that_a_later_wrapper_changes_is_stored_whole():
     [
         ("Pendulum-v1", {}, "DQN takes one Discrete action"),
         ("CartPole-v1", {"buffer_size": 10}, "buffer_size must be at least 40"),
+        ("CartPole-v1", {"replay": {"folder": __file__}}, "is not a folder"),
         ("ALE/Pong-v5", {"buffer_size": 10**9}, "would take about 7,092.0 GB"),
         ("CartPole-v1", {"buffer_size": 10**14, "replay": {"folder": "a"}}, "a has .* GB free"),
     ],

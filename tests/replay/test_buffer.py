@@ -157,7 +157,7 @@ def saved_buffer(monkeypatch):
 
 def test_a_restored_buffer_holds_and_draws_the_same(monkeypatch):
     buffer, _, saved = saved_buffer(monkeypatch)
-    buffer.files.remove_unused()
+    files.remove_all_but(Path("saved"), saved["files"])
     restored = new_buffer(120, 3, 2)
     restored.restore(saved, Path("saved"))
     assert contents(restored) == contents(buffer)
@@ -175,9 +175,19 @@ def test_a_buffer_of_another_size_keeps_the_newest(capacity, monkeypatch):
     assert len(restored) >= min(capacity, 120)
 
 
+def test_a_lost_file_costs_only_what_is_older(monkeypatch):
+    buffer, _, saved = saved_buffer(monkeypatch)
+    Path("saved", lost := saved["files"][1]).unlink()
+    restored = new_buffer(120, 3, 2)
+    assert lost in restored.restore(saved, Path("saved"))
+    assert len(restored) == buffer.storage.written - files.ids_of(lost).stop > 20
+    assert set() < contents(restored).keys() < contents(buffer).keys()
+    assert all(contents(buffer)[key] == value for key, value in contents(restored).items())
+    assert restored.checkpoint()["files"] == saved["files"][2:]
+
+
 def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
     buffer, world, first = saved_buffer(monkeypatch)
-    buffer.files.remove_unused()
     before = {path: path.stat().st_mtime_ns for path in Path("saved").iterdir()}
     held, written = contents(buffer), buffer.storage.written
     for _ in range(4):
@@ -189,5 +199,5 @@ def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
     restored = new_buffer(120, 3, 2)
     restored.restore(first, Path("saved"))
     assert contents(restored) == held
-    buffer.files.remove_unused()
+    files.remove_all_but(Path("saved"), second["files"])
     assert sorted(path.name for path in Path("saved").iterdir()) == second["files"]

@@ -78,7 +78,7 @@ def test_without_its_replay_data_a_run_says_so_and_refills_without_a_burst(loss,
         row for row in lit_rl.train(config, total_steps=1280).metrics() if row["env_steps"] >= 1024
     ]
     assert "refills for 100 steps" in notices.text
-    assert loss.replace("removed", "No such file") in notices.text
+    assert loss.replace("removed", "is missing") in notices.text
     assert [row["updates"] for row in rows] == [36, 36, 37, 39, 42]
     assert [row["buffer_size"] for row in rows[1:]] == [64, 128, 192, 256]
 
@@ -92,6 +92,14 @@ def test_restarted_episodes_keep_the_buffer_and_do_not_join_the_old_ones(notices
     drawn = dqn.experience.buffer.sample(5000)
     steps = drawn["next_observation"]["observation"] - drawn["observation"]["observation"]
     assert steps[:, 0].tolist() == pytest.approx(drawn["reward"].tolist(), abs=0.05)
+
+
+def test_a_resume_says_when_old_steps_differ_and_frees_files_that_are_not_wanted(notices):
+    run = lit_rl.train(dqn_config(total_steps=128))
+    changed = {"data": {"clip_rewards": True}, "model": {"replay": {"save": False}}}
+    assert lit_rl.train("job.yaml", total_steps=192, **changed).metrics()[-1]["buffer_size"] == 192
+    assert "still holds steps taken with the old data.clip_rewards" in notices.text
+    assert not list(run.replay_folder(0).iterdir())
 
 
 def test_the_best_checkpoint_holds_only_the_policy_and_starts_another_run():

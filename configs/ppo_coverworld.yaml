@@ -1,0 +1,29 @@
+# A graph policy that covers a region. See docs/tasks/coverworld.md.
+seed_everything: 1
+total_steps: 200000
+eval_every: 10240 # 5 batches
+eval_episodes: 32
+keep_every: 20480
+
+model:
+  class_path: lit_rl.PPO
+  init_args:
+    lr: 1.0e-3
+    gamma: 0.9
+    hidden_sizes: [64]
+    rollout_steps: 32
+    minibatch_size: 64
+    epochs: 2
+    objective: {value_coef: 0.5, entropy_coef: 0.0}
+    advantages: {gae_lambda: 0.7}
+    optimizer: {final_lr_factor: 0.0}
+    network:
+      activation: relu
+      shared: true
+      encoders:
+        observation: {class_path: graph, init_args: {width: 64, layers: 3, first_node: true}}
+
+data:
+  env: lit_rl.tasks:CoverWorld-v0
+  num_envs: 64
+  wrappers: [lit_rl.tasks.cover_world.DirectionToHeading]

@@ -1,0 +1,52 @@
+"""Playing against earlier snapshots of the policy."""
+
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from lit_rl.cadence import crossed
+from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.errors import check_range
+from lit_rl.policy.policy import Policy
+from lit_rl.training_state import start_episodes
+
+
+class SelfPlay(RunCallback):
+    """Keeps a pool of snapshots, and hands it to each training env's `set_opponents`.
+
+    An opponent is a function from an observation to a greedy action, or None for the env's own.
+
+    Args:
+        every: Add a snapshot at this cadence in env steps. The games in progress then start anew,
+            so that a resume can replay them against the pool that it has.
+        pool_size: The latest snapshots that are kept.
+        keep_default: Whether the env's own opponent stays in the pool, beside them.
+    """
+
+    def __init__(self, every: int = 100_000, pool_size: int = 5, keep_default: bool = True) -> None:
+        check_range("SelfPlay's every", every, at_least=1)
+        check_range("SelfPlay's pool_size", pool_size, at_least=1, at_most=100)
+        self.every, self.pool_size, self.keep_default = every, pool_size, keep_default
+        self.pool: list[dict[str, Any]] = []
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._set_pool(self.pool)  # an env that takes no opponents is refused before the run starts
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pool": self.pool}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._set_pool(state_dict["pool"])
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        algorithm = self.trainer.algorithm
+        if crossed(self.every, algorithm.steps_before_batch, algorithm.env_steps):
+            self._set_pool([*self.pool, algorithm.policy.to_checkpoint()])
+            start_episodes(self.trainer)
+
+    def _set_pool(self, pool: list[dict[str, Any]]) -> None:
+        self.pool = pool[-self.pool_size :]
+        opponents: list[Any] = [Policy.from_checkpoint(saved).act for saved in self.pool]
+        default = [None] if self.keep_default or not opponents else []
+        self.trainer.data.call_envs("set_opponents", default + opponents)

@@ -1,0 +1,1 @@
+"""Objects that live in processes of their own."""

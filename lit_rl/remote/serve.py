@@ -1,0 +1,82 @@
+"""The program of a helper process: it holds one object and answers calls to it."""
+
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import psutil
+
+from lit_rl.errors import CannotRestore, InputError, RunError
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+def serve(connection: Connection) -> None:
+    """The first message makes the object, and is answered by its `describe`.
+
+    Each reply is a result and an error, one of them None.
+    """
+    held = None
+    while (message := _receive(connection)) is not None:
+        try:
+            method, arguments = pickle.loads(message)
+            if held is None:
+                held = method(*arguments)
+                reply = cloudpickle.dumps((held.describe(), None))
+            else:
+                reply = pickle.dumps((getattr(held, method)(*arguments), None))
+        except (InputError, RunError, CannotRestore) as error:
+            reply = pickle.dumps((None, error))
+        except Exception:
+            failure = RunError(f"An env failed in its worker:\n{traceback.format_exc()}")
+            reply = pickle.dumps((None, failure))
+        with suppress(OSError):  # the trainer has stopped listening
+            connection.send_bytes(reply)
+    if held is not None:
+        held.close()
+
+
+def _receive(connection: Connection) -> bytes | None:
+    try:
+        return connection.recv_bytes()
+    except (EOFError, OSError):  # the trainer has closed its end
+        return None
+
+
+def _outlast_stop_signals() -> None:
+    """A scheduler signals every process, but the trainer needs its envs until it has saved."""
+    for number in _STOPS:
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, programs don't inherit this
+    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in _STOPS])
+
+
+def _end_with_trainer(trainer: int) -> None:
+    """In a process of its own: an env that is stuck in C code would block a thread."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(trainer)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    time.sleep(2)  # for the envs to close, if they aren't stuck
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    descriptor, trainer = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
+    if os.fork() == 0:
+        os.close(descriptor)
+        _end_with_trainer(trainer)
+    _outlast_stop_signals()
+    try:
+        serve(Connection(descriptor))
+    finally:
+        sys.stdout.flush()
+        os.killpg(0, signal.SIGKILL)  # this process leads a group of all that its envs started
