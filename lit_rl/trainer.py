@@ -22,6 +22,7 @@ from lit_rl.callbacks.logs import Logs
 from lit_rl.callbacks.progress import Progress
 from lit_rl.callbacks.start import Start
 from lit_rl.callbacks.stop import Stop
+from lit_rl.callbacks.tuning import Tuning
 from lit_rl.cores import own_cores, torch_threads
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
@@ -113,6 +114,7 @@ class Trainer(lightning.Trainer):
         evaluation = BackgroundEvaluation if eval_process else Evaluation
         # The order matters: each callback sees what the earlier ones added to the row.
         arguments["callbacks"] = [
+            Tuning(),
             Counters(),
             Divergence(),
             *([evaluation(eval_every, eval_episodes, eval_max_steps)] if eval_every else []),

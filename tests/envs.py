@@ -1,6 +1,7 @@
 """Tiny envs. Other processes reach them as `tests.envs:Name-v0`."""
 
 import os
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -66,6 +67,19 @@ class Aim(gym.Env):
     def step(self, action):
         assert action in self.action_space
         return self.target, -abs(float(action[0] - 12 - self.target[0])), True, False, {}
+
+
+class Gated(Aim):
+    """Its step waits until the file `gate` exists."""
+
+    def __init__(self, gate="."):
+        self.gate = gate
+        self.action_space = spaces.Discrete(3)
+
+    def step(self, action):
+        while not os.path.exists(self.gate):
+            time.sleep(0.01)
+        return self.target, -abs(float(action - 1 - self.target[0])), True, False, {}
 
 
 @registered(max_episode_steps=20)

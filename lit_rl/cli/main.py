@@ -7,6 +7,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
+from typing import Any
+
+import yaml
 
 from lit_rl.errors import InputError, RunError
 from lit_rl.launcher import end_with_launcher, launch_rank
@@ -68,8 +71,16 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--seed", type=int, default=0, help="chooses the episodes")
     evaluate.add_argument("--max_steps", type=int, help="cap on an episode; default: the run's")
     evaluate.add_argument("--env", help="replaces the recorded env")
+    evaluate.add_argument("--env_kwargs", type=_mapping, help="such as '{width: 20}'")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(text).items())
+    except (yaml.YAMLError, AttributeError):
+        raise argparse.ArgumentTypeError("give keys and values, such as '{width: 20}'") from None
 
 
 def _evaluate(options: argparse.Namespace) -> None:
@@ -81,6 +92,7 @@ def _evaluate(options: argparse.Namespace) -> None:
             options.episodes,
             options.seed,
             env=options.env,
+            env_kwargs=options.env_kwargs,
             max_steps=options.max_steps,
         )
     if options.json:

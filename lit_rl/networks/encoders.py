@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.readers import Graphs, Sets, channels_first
+from lit_rl.networks.wide_linear import WideLinear
 from lit_rl.spaces.images import layout_of
 
 
@@ -62,7 +63,7 @@ class ImageEncoder(nn.Module):
             convolution = nn.Conv2d(channels, outputs, kernel, stride, padding)
             nn.init.orthogonal_(convolution.weight, math.sqrt(2))
             nn.init.zeros_(convolution.bias)  # type: ignore[arg-type]
-            layers += [convolution, nn.ReLU()]
+            layers += [convolution, nn.ReLU(inplace=True)]
             channels = outputs
             sides = tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
         self.layers = nn.Sequential(
@@ -103,7 +104,7 @@ class GraphEncoder(nn.Module):
         self.edges = space.edge_space and linear(space.edge_space.shape[0], width, gain=1)
         kind = GINConv if self.edges is None else GINEConv
         self.rounds = nn.ModuleList(
-            kind(nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)))
+            kind(nn.Sequential(WideLinear(width, width), nn.ReLU(), WideLinear(width, width)))
             for _ in range(layers)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))

@@ -6,9 +6,11 @@ from itertools import pairwise
 
 from torch import nn
 
+from lit_rl.networks.wide_linear import WideLinear
+
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+    layer = WideLinear(inputs, outputs)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer

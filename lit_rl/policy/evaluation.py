@@ -103,6 +103,7 @@ def evaluate(
     seed: int = 0,
     *,
     env: EnvSource | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
 ) -> dict[str, Any]:
     """Play greedy episodes, and return what `evaluate --json` prints.
@@ -112,6 +113,7 @@ def evaluate(
         episodes: How many to play.
         seed: Chooses the episodes. They differ from those played in training, whatever its seed.
         env: Replaces the recorded env; its recorded arguments and wrappers still apply.
+        env_kwargs: Laid over the recorded arguments.
         max_steps: Cuts an episode short, with a notice; by default the run's `eval_max_steps`.
     """
     check_range("episodes", episodes, at_least=1, at_most=MAX_EPISODES)
@@ -123,7 +125,9 @@ def evaluate(
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
     max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
-    recipe = EnvRecipe.recorded(data, env).overlaid(data["eval_env_kwargs"])
+    recipe = (
+        EnvRecipe.recorded(data, env).overlaid(data["eval_env_kwargs"]).overlaid(env_kwargs or {})
+    )
     num_envs = min(episodes, data["num_envs"], MAX_ENVS)
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
     with globals_kept(torch.device("cpu")), torch_threads(1):

@@ -10,7 +10,8 @@ from tests.helpers import assert_same_weights, curve, fit, weights
 EVERY_TERM = {
     "hidden_sizes": [16],
     "lr": 3e-3,
-    "objective": {"entropy_coef": 0.01, "value_clip": 0.2},
+    "critic_lr": 1e-3,
+    "objective": {"entropy_coef": 0.01, "value_clip": 0.2, "huber_delta": 0.5},
     "optimizer": {"final_lr_factor": 0.1, "eps": 1e-5},
 }
 
@@ -35,6 +36,29 @@ def test_the_compiled_update_equals_the_eager_one(env, hooked):
     for ours, expected in zip(curve(compiled), curve(eager), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert all(callback.steps == 20 for callback in callbacks)
+
+
+def test_the_critics_own_optimiser_equals_a_second_adam():
+    class TwoAdams(Callback):
+        """Steps copies of the weights by the same gradients."""
+
+        def on_train_start(self, trainer, ppo):
+            named = dict(ppo.named_parameters())
+            self.copies = {name: weight.detach().clone() for name, weight in named.items()}
+            critic = [x for name, x in self.copies.items() if "critic" in name or "value" in name]
+            actor = [x for name, x in self.copies.items() if "actor" in name or "action" in name]
+            self.adams = [torch.optim.Adam(actor, 1e-3), torch.optim.Adam(critic, 2e-2)]
+
+        def on_after_backward(self, trainer, ppo):
+            for name, weight in ppo.named_parameters():
+                self.copies[name].grad = weight.grad.clone()
+            for adam in self.adams:
+                torch.nn.utils.clip_grad_norm_(adam.param_groups[0]["params"], 0.1)
+                adam.step()
+
+    twin, model = TwoAdams(), {"lr": 1e-3, "critic_lr": 2e-2, "optimizer": {"max_grad_norm": 0.1}}
+    _, ppo = fit(model=model, callbacks=[twin])
+    assert_same_weights(dict(ppo.named_parameters()), twin.copies, tolerance=1e-5)
 
 
 def test_without_a_compiler_it_trains_eagerly_and_says_why(monkeypatch, notices):

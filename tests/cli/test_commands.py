@@ -49,7 +49,7 @@ def test_each_shipped_config_trains_and_its_resolved_config_repeats_the_run(conf
         total_steps=128,
         eval_every=0,
         model=model,
-        data={"num_envs": 4},
+        data={"num_envs": 4, "backend": "auto"},
         trainer={"devices": 1},
     )
     second = lit_rl.train(first.config_file, run_dir="again")

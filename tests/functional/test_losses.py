@@ -24,3 +24,8 @@ def test_diagnostics_by_hand():
     found = ratio_diagnostics(torch.tensor([2.0, 1.0]).log(), clip=0.2)
     expected = {"ratio": 1.5, "approx_kl": (1 - math.log(2)) / 2, "clip_fraction": 0.5}
     assert {name: value.item() for name, value in found.items()} == pytest.approx(expected)
+
+
+def test_the_huber_critic_loss_by_hand():
+    value, target = torch.tensor([0.5, 3.0]), torch.zeros(2)
+    assert value_loss(value, target, value, None, huber_delta=1).item() == (0.25 + 5) / 2

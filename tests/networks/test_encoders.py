@@ -7,7 +7,8 @@ from torch import nn
 
 import lit_rl
 from lit_rl.cli.main import main
-from lit_rl.networks.encoders import ImageEncoder
+from lit_rl.networks.encoders import GraphEncoder, ImageEncoder
+from lit_rl.networks.readers import Graphs
 from lit_rl.spaces.images import image_layout
 from lit_rl.spaces.observations import stack
 from tests.helpers import Batches, fit
@@ -158,3 +159,12 @@ def test_a_shared_network_has_one_body():
 def test_a_bad_encoder_is_named(encoders, message):
     with pytest.raises(lit_rl.InputError, match=message):
         fit(model={"network": {"encoders": encoders}})
+
+
+def test_a_graphs_first_node_is_read_out_and_an_empty_graph_gives_zeros():
+    encoder = GraphEncoder(spaces.Graph(spaces.Box(0, 1, (2,)), None), width=4, first_node=True)
+    x, no_links = torch.randn(5, 2), torch.zeros(2, 0, dtype=torch.long)
+    together = encoder(Graphs(x, no_links, None, torch.tensor([0, 0, 2, 2, 2]), 3))
+    alone = encoder(Graphs(x[[0, 2]], no_links, None, torch.tensor([0, 2]), 3))
+    torch.testing.assert_close(together[:, -4:], alone[:, :4])
+    assert not together[1].any()

@@ -1,0 +1,76 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from lightning import Callback
+
+import lit_rl
+from lit_rl.runs.checkpoint import read_checkpoint
+from tests.envs import Gated
+from tests.helpers import assert_same_weights, curve, fit
+from tests.jobs import SendSignal, job, write_config
+
+GATED = {"eval_env_kwargs": {"gate": "open"}}
+
+
+class At(Callback):
+    def __init__(self, actions):
+        self.actions = actions
+
+    def on_train_batch_start(self, trainer, pl_module, *_):
+        self.actions.get(pl_module.env_steps, lambda: None)()
+
+
+def scores(run):
+    return {row["env_steps"]: row for row in curve(run) if "eval_return_mean" in row}
+
+
+@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+def test_training_goes_on_and_each_score_belongs_to_its_snapshot_across_a_stop(algorithm):
+    """The gate holds evaluation up until the last batch, so waiting for it would hang."""
+    settings = {"algorithm": algorithm, "eval_every": 128, "eval_episodes": 3, "keep_every": 128}
+    settings |= {"model": {"lr": 0.05}}
+    plain, _ = fit(Gated, 768, **settings)
+    settings |= {"data": GATED, "eval_process": True, "run_dir": "run"}
+    if algorithm is lit_rl.PPO:
+        with pytest.raises(KeyboardInterrupt):
+            fit(Gated, 768, callbacks=[SendSignal("SIGINT", 384)], **settings)
+    last_batch = 640 if algorithm is lit_rl.PPO else 752
+    run, _ = fit(Gated, 768, callbacks=[At({last_batch: Path("open").touch})], **settings)
+    assert {128, 768} <= scores(run).keys() <= {128, 640, 768}
+    assert scores(run) == {steps: scores(plain)[steps] for steps in scores(run)}
+    best = max(scores(run).values(), key=lambda row: row["eval_return_mean"])["env_steps"]
+    assert read_checkpoint(run.best_checkpoint)["env_steps"] == best
+    assert_same_weights(
+        lit_rl.load(run).state_dict(), lit_rl.load(run.numbered_checkpoint(int(best))).state_dict()
+    )
+
+
+def test_a_crash_costs_one_evaluation_and_leaves_no_orphan(notices):
+    def crash():
+        (process,) = set(psutil.Process().children()) - before
+        started.extend([process, *process.children()])
+        process.kill()
+        Path("open").touch()
+
+    before, started = set(psutil.Process().children()), []
+    run, _ = fit(
+        Gated, 512, data=GATED, eval_every=256, eval_process=True, callbacks=[At({256: crash})]
+    )
+    assert "evaluation at 256 steps failed. The evaluation process died" in notices.text
+    assert list(scores(run)) == [512]
+    time.sleep(0.1)
+    assert not [x for x in started if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
+    assert set(psutil.Process().children()) <= before
+
+
+def test_kill_9_leaves_no_orphan():
+    keys = {"total_steps": 10**9, "eval_every": 64, "eval_process": True}
+    with job(write_config(env="tests.envs:Gated", data=GATED, **keys)) as running:
+        running.wait_for_rows(lit_rl.Run("job"), 3)
+        assert running.survivors()
+        os.kill(running.process.pid, signal.SIGKILL)
+        assert running.finish(30) == -signal.SIGKILL
