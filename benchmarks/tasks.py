@@ -31,6 +31,7 @@ class Task(NamedTuple):
     config: str
     episodes: int
     players: list[Player]
+    flags: tuple[str, ...] = ()
 
 
 def _always(action: int) -> Player:
@@ -48,9 +49,12 @@ TASKS = {
     "dou_dizhu": Task(
         "ppo_cards", 1000, [scripted.play_at_random, scripted.never_bid, scripted.shed_most_cards]
     ),
-    "self_play": Task("ppo_cards_self_play", 1000, []),
+    "self_play": Task("ppo_cards", 1000, [], ("--trainer.callbacks=lit_rl.SelfPlay",)),
     "backgammon": Task(
-        "ppo_backgammon", 1000, [scripted.play_at_random, scripted.leave_fewest_blots]
+        "ppo_cards",
+        1000,
+        [scripted.play_at_random, scripted.leave_fewest_blots],
+        ("--data.env_kwargs.game=backgammon",),
     ),
     "leafhop": Task("ppo_platformer", 100, _HOPPERS),
     "doorkey": Task("ppo_minigrid", 200, [lambda env, rng: rng.integers(env.action_space.n)]),
@@ -142,7 +146,7 @@ def main() -> None:
     def train(name: str, seed: int) -> lit_rl.Run:
         folder = root / f"{name}-{seed}"
         keys = [f"--config={TASKS[name].config}", f"--seed_everything={seed}", "--threads=1"]
-        finish(start([*FIT, *keys, "--run_dir=run"], folder), folder)
+        finish(start([*FIT, *keys, *TASKS[name].flags, "--run_dir=run"], folder), folder)
         return lit_rl.Run(folder / "run")
 
     print("| Task | Player | Return ± standard error | Length | Means |\n|---|---|---|---|---|")
