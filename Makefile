@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test bench
+.PHONY: install browser run test bench
 
 install: $(INSTALLED)
 
@@ -14,7 +14,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: install
 	$(BIN)/python train.py fit --config configs/ppo_mujoco.yaml $(ARGS)
 
-test: install
+# The report's test opens it in Chromium, and is skipped where that can't be had.
+browser:
+	@command -v chromium >/dev/null || { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null \
+		&& apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+		|| echo "Install chromium to run the report's browser test."
+
+test: install browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -103,7 +103,7 @@ def score(name: str, runs: dict[int, lit_rl.Run], folder: Path) -> None:
         last = run.metrics()[-1]
         show(
             name,
-            f"seed {seed} ({last['elapsed_s'] / 60:.1f} min; in training {last['return_mean']:.3g})",
+            f"seed {seed} ({last['elapsed_s'] / 60:.1f} min, train {last['return_mean']:.3g})",
             trained(),
         )
         if name == "coverworld":

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.ppo import PPO
+    from lit_rl.callbacks.live_curve import LiveCurve
     from lit_rl.callbacks.self_play import SelfPlay
     from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
     from lit_rl.data.recorded import RecordedEpisodes
     from lit_rl.errors import InputError
+    from lit_rl.experiments.report import report
+    from lit_rl.experiments.sweep import sweep
     from lit_rl.policy.evaluation import evaluate
+    from lit_rl.policy.export import export
     from lit_rl.policy.policy import Policy, load
     from lit_rl.runs.folder import Run
     from lit_rl.trainer import Trainer
@@ -21,13 +25,17 @@ __all__ = [
     "PPO",
     "EnvDataModule",
     "InputError",
+    "LiveCurve",
     "Policy",
     "RecordedEpisodes",
     "Run",
     "SelfPlay",
     "Trainer",
     "evaluate",
+    "export",
     "load",
+    "report",
+    "sweep",
     "train",
 ]
 
@@ -37,13 +45,17 @@ _HOMES = {
     "PPO": "algorithms.ppo",
     "EnvDataModule": "data.datamodule",
     "InputError": "errors",
+    "LiveCurve": "callbacks.live_curve",
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
     "Run": "runs.folder",
     "SelfPlay": "callbacks.self_play",
     "Trainer": "trainer",
     "evaluate": "policy.evaluation",
+    "export": "policy.export",
     "load": "policy.policy",
+    "report": "experiments.report",
+    "sweep": "experiments.sweep",
     "train": "cli.fit",
 }
 

@@ -10,7 +10,11 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"This needs {error.name}, which comes with lit_rl's `{extra}` extra. "
-            f"In the checkout: pip install '.[{extra}]'"
-        ) from None
+        raise InputError(install_hint(str(error.name), extra)) from None
+
+
+def install_hint(package: str, extra: str) -> str:
+    return (
+        f"This needs {package}, which comes with lit_rl's `{extra}` extra. "
+        f"In the checkout: pip install '.[{extra}]'"
+    )

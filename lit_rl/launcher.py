@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -11,7 +12,9 @@ from typing import Any
 # Read on import: Lightning sets these variables in the first rank too, when it starts the others.
 UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
 _STARTED_BY_LIGHTNING = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ
-_PARENT = os.getppid()
+SWEEP_PID = "LIT_RL_SWEEP_PID"
+_SWEEP = int(os.environ.pop(SWEEP_PID, 0))  # taken out, because it is not our children's parent
+_PARENT = _SWEEP or os.getppid()
 
 
 def launch_rank() -> int:
@@ -22,14 +25,17 @@ def launch_rank() -> int:
 
 @cache
 def end_with_launcher() -> None:
-    """Exit if the process that started this rank dies, even while waiting for other ranks."""
+    """End if the process that started this one dies: a rank at once, a sweep's run after saving."""
 
     def watch() -> None:
         while os.getppid() == _PARENT:
             time.sleep(0.5)
-        os._exit(1)
+        if _SWEEP:
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            os._exit(1)
 
-    if UNDER_TORCHRUN or _STARTED_BY_LIGHTNING:
+    if UNDER_TORCHRUN or _STARTED_BY_LIGHTNING or _SWEEP:
         threading.Thread(target=watch, daemon=True).start()
 
 

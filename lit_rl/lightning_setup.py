@@ -69,6 +69,8 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
                     f"trainer.callbacks: {type(callback).__name__} does not apply here. {instead}"
                 )
     arguments = {**given, **choose_devices(given)}
+    if arguments.get("strategy") == "ddp" and (hasattr(sys, "ps1") or sys.flags.interactive):
+        arguments["strategy"] = "ddp_notebook"  # there is no script for the ranks to run
     if arguments.get("precision") == "auto":
         arguments["precision"] = choose_precision(arguments.get("accelerator", "auto"))
     return {

@@ -1,6 +1,7 @@
 """The `lit_rl` logger: one-line notices on standard error, from the first rank only."""
 
 import logging
+import math
 import sys
 
 from lit_rl.launcher import launch_rank
@@ -18,3 +19,9 @@ log = logging.getLogger("lit_rl")
 log.setLevel(logging.INFO)
 log.addHandler(_StandardError())
 log.propagate = False
+
+
+def short_number(value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

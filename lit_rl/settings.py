@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -20,6 +21,14 @@ def as_group(kind: type[T], value: T | Mapping[str, Any]) -> T:
         if key not in known:
             raise InputError(f"Unknown {kind.__name__} setting {key}.{suggestion(key, known)}")
     return kind(**value)
+
+
+def whole(value: Any) -> Any:
+    """A count such as `1e6` or `"1_000"` as an integer. Anything else comes back as it is."""
+    with suppress(ValueError):
+        if isinstance(value, str | float) and float(value).is_integer():
+            return int(value) if str(value).isdigit() else int(float(value))
+    return value
 
 
 def as_data(value: Any) -> Any:

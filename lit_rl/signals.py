@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -26,7 +27,8 @@ class StopSignals:
     from wherever the signal happened to land, can hang the job.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pass_on: Callable[[int], None] = lambda number: None) -> None:
+        self._pass_on = pass_on
         self.received: int | None = None
         self._received_at = 0.0
         self._deferring = False
@@ -59,6 +61,7 @@ class StopSignals:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._deferring:
             raise Stopped(number)
+        self._pass_on(number)
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and self.seconds_pending() > _REPEAT_SECONDS:

@@ -26,12 +26,13 @@ from lit_rl.callbacks.tuning import Tuning
 from lit_rl.cores import own_cores, torch_threads
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
+from lit_rl.forked_ranks import fit_in_forks
 from lit_rl.launcher import end_with_launcher, reap_ranks
 from lit_rl.lightning_setup import lightning_arguments, quiet_lightning
 from lit_rl.policy.evaluation import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.runs.checkpoint import write_checkpoint
 from lit_rl.runs.folder import Run
-from lit_rl.settings import as_data
+from lit_rl.settings import as_data, whole
 from lit_rl.signals import Stopped, StopSignals
 from lit_rl.training_state import full_checkpoint
 
@@ -58,6 +59,7 @@ class Trainer(lightning.Trainer):
     """
 
     run: Run
+    is_forked = False
     callbacks: list[lightning.Callback]
 
     def __init__(
@@ -86,6 +88,8 @@ class Trainer(lightning.Trainer):
         check_range("checkpoint_seconds", checkpoint_seconds, at_least=0)
         check_range("keep_every", keep_every, at_least=0)
         check_range("threads", threads, at_least=1, at_most=1024)
+        counts = total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every
+        total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
         self.total_steps, self.seed, self._threads = total_steps, seed_everything, threads
         self.run_dir, self.init_from, self.eval_every = run_dir, init_from, eval_every
         self.diverging = False  # while it is, the last good checkpoint is not replaced
@@ -132,13 +136,8 @@ class Trainer(lightning.Trainer):
             raise InputError(f"trainer: {first_line(error)}") from None
         # Lightning's SIGTERM handler exits with 0 and saves nothing, and under DDP it can hang.
         self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        if getattr(self.strategy.launcher, "is_interactive_compatible", False) or "spawn" in str(
-            arguments.get("strategy")
-        ):
-            raise InputError(
-                "Ranks that are forked or spawned, as in a notebook, are not supported. "
-                "Use trainer.strategy ddp from a script or the command line."
-            )
+        if getattr(self.strategy, "_start_method", None) == "spawn":
+            raise InputError("trainer.strategy can't spawn. Use ddp, which a notebook takes too.")
         check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed", "16-mixed"))
 
     @property
@@ -155,7 +154,8 @@ class Trainer(lightning.Trainer):
 
     @cached_property
     def cores(self) -> int:
-        return self._threads or own_cores()
+        # OpenMP's threads do not survive a fork, and waiting for them would hang.
+        return 1 if self.is_forked else self._threads or own_cores()
 
     def fit(self, model: Algorithm, datamodule: BatchSource) -> Run:  # type: ignore[override]
         """Train until the budget is spent, and return the run.
@@ -169,6 +169,13 @@ class Trainer(lightning.Trainer):
         self.config = as_data(self._settings | sections | self.parsed)
         self.config["trainer"]["precision"] = self.precision
         self.should_stop, self.stop_signal = False, None
+        if getattr(self.strategy.launcher, "is_interactive_compatible", False):
+            fit_in_forks(self, model, lambda: self._fit_as_rank(model, datamodule))
+        else:
+            self._fit_as_rank(model, datamodule)
+        return self.run
+
+    def _fit_as_rank(self, model: Algorithm, datamodule: BatchSource) -> None:
         end_with_launcher()
         with self.signals, ExitStack() as stack:
             stack.push(self._reap_ranks)
@@ -189,7 +196,6 @@ class Trainer(lightning.Trainer):
                 raise RunError("Another rank has died. The last checkpoint stands.") from None
             if self.stop_signal and not self.finished:
                 raise Stopped(self.stop_signal)
-        return self.run
 
     def _reap_ranks(self, error_kind: type | None, *_: Any) -> None:
         reap_ranks(self.strategy.launcher, now=error_kind is not None)

@@ -17,6 +17,7 @@ from lightning import Callback
 
 import lit_rl
 from tests.helpers import ENVIRONMENT, TRAIN
+from tests.warm import WarmProcess
 
 EVERY_STATE = {
     "PPO": {"minibatch_size": 32, "epochs": 2, "normalize": {"rewards": True}},
@@ -61,6 +62,12 @@ def write_config(
 def with_callback(kind, **arguments):
     entry = {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": arguments}
     return f"--trainer.callbacks+={yaml.safe_dump(entry, default_flow_style=True, width=999)}"
+
+
+def helper_processes():
+    """This process's env workers and evaluators, and any child that has not been reaped."""
+    children = psutil.Process().children()
+    return [x for x in children if x.status() == "zombie" or "lit_rl.remote.serve" in x.cmdline()]
 
 
 def free_port():
@@ -119,16 +126,13 @@ class Job:
 def job(config, *arguments, launcher=TRAIN, cwd=".", **popen):
     log = Path(f"{time.monotonic_ns()}.log")
     environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    with log.open("w") as file:
-        process = subprocess.Popen(
-            [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments],
-            env=environment,
-            cwd=cwd,
-            stdout=file,
-            stderr=file,
-            process_group=0,
-            **popen,
-        )
+    command = [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments]
+    with log.open("a") as file:
+        if launcher is TRAIN and not popen:
+            process = WarmProcess(command, environment, cwd, log)
+        else:
+            popen |= {"stdout": file, "stderr": file, "process_group": 0}
+            process = subprocess.Popen(command, env=environment, cwd=cwd, **popen)
     running = Job(process, log)
     try:
         yield running

@@ -1,5 +1,4 @@
 import inspect
-import json
 import re
 
 import pytest
@@ -28,15 +27,3 @@ def test_the_reference_has_every_key_with_its_default(kind):
                 assert yaml.safe_load(documented[f"{name}.{key}"]) == value, key
         else:
             assert yaml.safe_load(documented[name]) == default, name
-
-
-def test_the_quick_start_notebook_runs(monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    monkeypatch.setenv("CXX", "none")  # a run this short does not repay compiling
-    cells = json.loads((ROOT / "notebooks/quick_start.ipynb").read_text())["cells"]
-    names = {}
-    for cell in cells:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-            names["STEPS"] = 4096
-    assert len(names["rows"]) == 2

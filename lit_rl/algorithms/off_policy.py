@@ -19,6 +19,7 @@ from lit_rl.errors import check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.notices import log
 from lit_rl.replay.sampler import importance_weights
+from lit_rl.settings import whole
 
 _STEPS_A_ROW = 1000
 _MINIBATCHES_A_DRAW = 8  # a draw has a fixed cost, but its later minibatches see older priorities
@@ -63,7 +64,7 @@ class OffPolicy(Algorithm):
         check_range("model.batch_size", batch_size, at_least=1)
         check_range("model.learning_starts", learning_starts, at_least=0)
         check_range("model.updates_per_step", updates_per_step, above=0, at_most=1000)
-        self.buffer_size, self.learning_starts = buffer_size, learning_starts
+        self.buffer_size, self.learning_starts = whole(buffer_size), whole(learning_starts)
         self.batch_size = self.minibatch_size = batch_size
         self.updates_per_step = updates_per_step
         self._filling_since = 0  # the env step at which the buffers were last empty

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from tqdm import tqdm
 
 from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.notices import short_number
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -26,7 +27,7 @@ class Progress(RunCallback):
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         for columns in [*(score.columns for score in self.trainer.late_scores), row]:
             if "eval_return_mean" in columns:
-                self._evaluation = f" | eval {_number(columns['eval_return_mean'])}"
+                self._evaluation = f" | eval {short_number(columns['eval_return_mean'])}"
         if not (row and self.trainer.is_global_zero):
             return
         total, now = self.trainer.total_steps, time.monotonic()
@@ -35,7 +36,7 @@ class Progress(RunCallback):
         start_time, start_steps = self._start = self._start or (now, steps)
         fields = [
             f"{steps:,}/{total:,} steps",
-            f"return {_number(row['return_mean'])}{self._evaluation}",
+            f"return {short_number(row['return_mean'])}{self._evaluation}",
         ]
         if steps > start_steps:
             speed = (steps - start_steps) / (now - start_time)
@@ -63,9 +64,3 @@ class Progress(RunCallback):
             self._bar = tqdm(desc=text, total=total, bar_format=layout, dynamic_ncols=True)
         self._bar.set_description_str(text, refresh=False)
         self._bar.update(steps - self._bar.n)
-
-
-def _number(value: float) -> str:
-    if math.isnan(value):
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

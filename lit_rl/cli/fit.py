@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import yaml
 from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.cli.config_files import find_config, read_config
+from lit_rl.cli.keys import with_whole_numbers
 from lit_rl.cli.parse_errors import explain
+from lit_rl.config_files import find_config, read_config
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.lightning_setup import SUPPORTED
@@ -52,11 +54,14 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    arguments, configs = _with_configs_found(arguments)
+    arguments, contents = _normalized(arguments)
+    configs, overrides = list(contents), with_whole_numbers("", overrides)
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
-        cli = _FitCLI(arguments, overrides, _first_algorithm(arguments, configs, overrides))
+        cli = _FitCLI(
+            arguments, overrides, _first_algorithm(arguments, [*contents.values(), overrides])
+        )
     except ArgumentError as error:
         raise InputError(explain(error)) from None
     trainer: Any = cli.trainer
@@ -65,24 +70,28 @@ def build(
     return trainer, cli.model, cli.datamodule
 
 
-def _with_configs_found(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
-    """The arguments with each config as a path, and those paths."""
-    found: list[str] = []
-    configs = []
+def _normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[str, Any]]]:
+    """The arguments with each config as clean YAML text and counts in digits, and those configs."""
+    pairs: list[list[str]] = []
     for argument in arguments:
-        for item in argument.split("=", 1) if argument.startswith("--config=") else [argument]:
-            if found[-1:] in (["--config"], ["-c"]):
-                item = str(find_config(item))
-                configs.append(Path(item))
-            found.append(item)
-    return found, configs
+        if pairs and len(pairs[-1]) == 1 and not argument.startswith("--"):
+            pairs[-1].append(argument)
+        else:
+            pairs.append(argument.split("=", 1))
+    configs = {}
+    for pair in pairs:
+        if len(pair) == 2 and pair[0] in ("--config", "-c"):
+            path = find_config(pair[1])
+            configs[path] = with_whole_numbers("", read_config(path))
+            pair[:] = "--config", yaml.safe_dump(configs[path], sort_keys=False)
+        elif len(pair) == 2:
+            pair[1] = str(with_whole_numbers(pair[0].lstrip("-"), pair[1]))
+    return ["=".join(pair) for pair in pairs], configs
 
 
-def _first_algorithm(
-    arguments: Sequence[str], configs: list[Path], overrides: Mapping[str, Any]
-) -> str:
+def _first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:
     """The class to take defaults from. Another's groups of settings would clash with its own."""
-    sections = [source.get("model") for source in [*map(read_config, configs), overrides]]
+    sections = [config.get("model") for config in configs]
     named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
     words = [word for argument in arguments for word in argument.split("=", 1)]
     named += [value for key, value in pairwise(words) if key in ("--model", "--model.class_path")]
@@ -105,11 +114,23 @@ def _refuse_stale_run_dir(
             )
 
 
+def _holds_objects(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(not isinstance(item, str | int | float | Mapping | None) for item in items)
+
+
 class _FitCLI(LightningCLI):
     """Builds the trainer, the algorithm and the data module, and leaves running them to us."""
 
     def __init__(self, arguments: list[str], overrides: Mapping[str, Any], algorithm: str) -> None:
-        self._arguments, self._overrides, self._algorithm = arguments, overrides, algorithm
+        self._arguments, self._overrides, self._algorithm = arguments, dict(overrides), algorithm
+        # The parser would copy a callback or a logger, whose owner wants that very object used.
+        trainer = overrides.get("trainer") or {}
+        self._objects = {key: x for key, x in trainer.items() if _holds_objects(x)}
+        if self._objects:
+            self._overrides["trainer"] = {
+                k: x for k, x in trainer.items() if k not in self._objects
+            }
         super().__init__(
             Algorithm,
             EnvDataModule,
@@ -138,7 +159,7 @@ class _FitCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self._arguments, _skip_validation=bool(self._overrides))
         if self._overrides:
-            self.config = parser.parse_object(dict(self._overrides), self.config)
+            self.config = parser.parse_object(self._overrides, self.config)
 
     def _set_seed(self) -> None:
         """Each rank seeds itself later, from a stream of its own."""
@@ -153,10 +174,10 @@ class _FitCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         run_settings = {key: self.config_init[key] for key in _RUN_KEYS}
-        return Trainer(**run_settings, **vars(self.config_init.trainer))
+        return Trainer(**run_settings, **vars(self.config_init.trainer) | self._objects)
 
     def parsed_sections(self) -> dict[str, Any]:
         """These name their classes by path, which the finished objects can't."""
         model = self.config.model.as_dict()
         model["class_path"] = self.model.settings()["class_path"]
-        return {"model": model, "trainer": self.config.trainer.as_dict()}
+        return {"model": model, "trainer": self.config.trainer.as_dict() | self._objects}

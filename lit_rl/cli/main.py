@@ -1,19 +1,17 @@
 """The `lit-rl` command. It loads torch only once a command needs it, so that help is quick."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from importlib import import_module
-from typing import Any
 
-import yaml
-
+from lit_rl.cli import commands
 from lit_rl.errors import InputError, RunError
 from lit_rl.launcher import end_with_launcher, launch_rank
 
+_CONFIG_HELP = "a YAML file, or a shipped one's name"
+_RUN_HELP = "a checkpoint, or a run folder for its best one"
 _FIT_HELP = """\
 common keys (each is also a key of the config file):
   --total_steps N        budget in env steps, summed over ranks
@@ -41,7 +39,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
             getattr(import_module(f"lit_rl.cli.{argv[0]}"), argv[0])(argv[1:])
         else:
-            _evaluate(_parser().parse_args(argv))
+            options, others = _parser().parse_known_args(argv)
+            if options.command is commands.sweep:
+                options.others = others
+            elif others:
+                raise InputError(f"{argv[0]} does not take {others[0]}")
+            options.command(options)
     except (InputError, RunError) as error:
         where = f" on rank {launch_rank()}" if launch_rank() else ""
         print(f"error{where}: {error}", file=sys.stderr)
@@ -52,57 +55,58 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Reinforcement learning on Gymnasium envs.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, purpose in (
         ("fit", "train a policy"),
         ("check", "try a config's env, without training"),
     ):
-        command = commands.add_parser(
+        command = choices.add_parser(
             name,
             help=purpose,
             usage="%(prog)s --config FILE [--key=value ...]",
             epilog=_FIT_HELP,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.add_argument("--config", required=True, help="a YAML file, or a shipped one's name")
-    evaluate = commands.add_parser("evaluate", help="play episodes with a trained policy")
-    evaluate.add_argument("run", help="a checkpoint, or a run folder for its best one")
+        command.add_argument("--config", required=True, help=_CONFIG_HELP)
+
+    evaluate = choices.add_parser("evaluate", help="play episodes with a trained policy")
+    evaluate.set_defaults(command=commands.evaluate)
+    evaluate.add_argument("run", help=_RUN_HELP)
     evaluate.add_argument("--episodes", type=int, default=20, help="default: %(default)s")
     evaluate.add_argument("--seed", type=int, default=0, help="chooses the episodes")
     evaluate.add_argument("--max_steps", type=int, help="cap on an episode; default: the run's")
     evaluate.add_argument("--env", help="replaces the recorded env")
-    evaluate.add_argument("--env_kwargs", type=_mapping, help="such as '{width: 20}'")
+    evaluate.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    return parser
+    evaluate.add_argument("--video", help="an .mp4 or .gif file for the first episode")
 
+    export = choices.add_parser("export", help="write a policy as one ONNX file")
+    export.set_defaults(command=commands.export)
+    export.add_argument("run", help=_RUN_HELP)
+    export.add_argument("--output", default="policy.onnx", help="default: %(default)s")
 
-def _mapping(text: str) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(text).items())
-    except (yaml.YAMLError, AttributeError):
-        raise argparse.ArgumentTypeError("give keys and values, such as '{width: 20}'") from None
-
-
-def _evaluate(options: argparse.Namespace) -> None:
-    with redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
-        from lit_rl.policy.evaluation import evaluate
-
-        result = evaluate(
-            options.run,
-            options.episodes,
-            options.seed,
-            env=options.env,
-            env_kwargs=options.env_kwargs,
-            max_steps=options.max_steps,
-        )
-    if options.json:
-        print(json.dumps(result))
-        return
-    returns, lengths = result["returns"], result["lengths"]
-    print(
-        f"Return over {len(returns)} episodes: {result['return_mean']:,.2f} "
-        f"± {result['return_std']:,.2f} (from {min(returns):,.2f} to {max(returns):,.2f})\n"
-        f"Mean length: {sum(lengths) / len(lengths):,.1f}"
+    sweep = choices.add_parser(
+        "sweep",
+        help="train several settings on several seeds",
+        epilog="Any other --key=value goes to every run, as it would to fit.",
+        allow_abbrev=False,
     )
-    for key, mean in result["info"].items():
-        print(f"Mean final {key}: {mean:.4g}")
+    sweep.set_defaults(command=commands.sweep)
+    sweep.add_argument("--config", required=True, help=_CONFIG_HELP)
+    sweep.add_argument("--run_dir", required=True, help="a sweep in this folder is resumed")
+    sweep.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="default: 1 2 3")
+    sweep.add_argument(
+        "--grid",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="values to try, such as: --grid model.lr 1e-3 3e-4",
+    )
+    sweep.add_argument("--jobs", type=int, help="runs at a time; default: one for each core")
+
+    report = choices.add_parser("report", help="compare runs in one HTML file")
+    report.set_defaults(command=commands.report)
+    report.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
+    report.add_argument("--output", default="report.html", help="default: %(default)s")
+    return parser

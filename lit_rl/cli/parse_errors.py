@@ -1,16 +1,10 @@
 """The parser's nested reports, each as one line that names the key."""
 
-import dataclasses
-import inspect
 import re
-from collections.abc import Iterator
 
-from lit_rl.algorithms.dqn import DQN
-from lit_rl.algorithms.ppo import PPO
-from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.cli.keys import known_keys
 from lit_rl.errors import suggestion
 from lit_rl.lightning_setup import REPLACED, SUPPORTED
-from lit_rl.trainer import Trainer
 
 _UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: -+(?P<flag>[^= \n]+)"
@@ -38,23 +32,13 @@ def explain(error: Exception) -> str:
     )
     cause = cause.replace("a typing.Literal", "one of ")[:500]
     cause = cause.replace("a collections.abc.Sequence", "a list, such as [64,64]")
-    cause = re.sub(r"(whole number). Got value: (\d+)\.0$", r"\1 in digits, such as \2", cause)
     return f"{'.'.join(path)}: {cause}" if path else cause
 
 
 def _nearest(key: str) -> str:
     """Prefers a key of the same name in another group, such as `model.objective.clip`."""
-    known = [*_keys(Trainer, ""), *_keys(PPO, "model."), *_keys(EnvDataModule, "data.")]
-    known += [*_keys(DQN, "model."), *(f"trainer.{name}" for name in SUPPORTED)]
+    known = [*known_keys(), *(f"trainer.{name}" for name in SUPPORTED)]
     if key in known:
         return " It belongs to another algorithm: start from a config for yours."
     namesakes = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
     return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)
-
-
-def _keys(kind: type, prefix: str) -> Iterator[str]:
-    for name, parameter in inspect.signature(kind).parameters.items():
-        if dataclasses.is_dataclass(parameter.default):
-            yield from _keys(type(parameter.default), f"{prefix}{name}.")
-        elif parameter.kind is not parameter.VAR_KEYWORD:
-            yield prefix + name

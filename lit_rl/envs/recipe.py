@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -141,10 +142,11 @@ def _register_family(env_id: str) -> None:
     """Ids that people write without the module that registers them."""
     if env_id.startswith("MiniGrid-"):
         import_extra("minigrid", "minigrid")
-    elif not env_id.startswith("MinAtar/"):
-        import_module("ale_py")
-    elif "MinAtar/Breakout-v1" not in gym.registry:
-        import_extra("minatar.gym", "minatar").register_envs()
+    elif env_id.startswith("MinAtar/"):
+        if "MinAtar/Breakout-v1" not in gym.registry:
+            import_extra("minatar.gym", "minatar").register_envs()
+    elif env_id.startswith("ALE/") or "NoFrameskip" in env_id or find_spec("ale_py"):
+        import_extra("ale_py", "atari")
 
 
 def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from lit_rl.extras import import_extra
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.readers import Graphs, Sets, channels_first
 from lit_rl.networks.wide_linear import WideLinear
@@ -20,7 +21,7 @@ class FlattenEncoder(nn.Module):
         self.width = math.prod(space.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.reshape(len(x), self.width)
+        return x.reshape(x.shape[0], self.width)
 
 
 class MlpEncoder(FlattenEncoder):
@@ -96,13 +97,12 @@ class GraphEncoder(nn.Module):
     def __init__(
         self, space: Any, width: int = 64, layers: int = 3, first_node: bool = False
     ) -> None:
-        from torch_geometric.nn import GINConv, GINEConv  # slow to import, and rarely needed
-
         super().__init__()
+        geometric = import_extra("torch_geometric.nn", "graph")
         self.first_node = first_node
         self.nodes = linear(space.node_space.shape[0], width, gain=1)
         self.edges = space.edge_space and linear(space.edge_space.shape[0], width, gain=1)
-        kind = GINConv if self.edges is None else GINEConv
+        kind = geometric.GINConv if self.edges is None else geometric.GINEConv
         self.rounds = nn.ModuleList(
             kind(nn.Sequential(WideLinear(width, width), nn.ReLU(), WideLinear(width, width)))
             for _ in range(layers)
@@ -128,7 +128,7 @@ def pool(x: Tensor, batch: Tensor, size: int) -> Tensor:
     """Each group's mean, maximum and log count, all zero for an empty group."""
     x = x.float()
     zeros = x.new_zeros(size, x.shape[1])
-    count = x.new_zeros(size, 1).index_add(0, batch, x.new_ones(len(x), 1))
+    count = x.new_zeros(size, 1).index_add(0, batch, torch.ones_like(x[:, :1]))
     mean = zeros.index_add(0, batch, x) / count.clamp(min=1)
     largest = zeros.scatter_reduce(0, batch[:, None].expand_as(x), x, "amax", include_self=False)
     return torch.cat([mean, largest, count.log1p()], dim=1)

@@ -82,6 +82,8 @@ def _build(where: str, choice: Any, part: Part, space: Any) -> tuple[nn.Module, 
         encoder = kind(space, **arguments).eval()
         with torch.no_grad():
             shape = tuple(encoder(_example(space)).shape)
+    except InputError:
+        raise
     except (TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise InputError(f"{where} fails on {space}: {first_line(error)}") from error
     if len(shape) != 2 or shape[0] != 2:

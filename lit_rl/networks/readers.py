@@ -1,6 +1,7 @@
 """From a part's arrays to float features in the one form that its encoder takes.
 
-Each reader has a `space` that describes what it gives.
+Each reader has a `space` that describes what it gives. Sizes come from `shape` and not from `len`,
+which would fix them in an exported graph.
 """
 
 import math
@@ -52,7 +53,7 @@ def feature_count(leaf: Leaf) -> int:
 def channels_first(images: Tensor, layout: ImageLayout) -> Tensor:
     if layout.channel_axis is not None:
         images = images.movedim(layout.channel_axis + 1, -3)
-    return images.reshape(len(images), -1, layout.height, layout.width)
+    return images.reshape(images.shape[0], -1, layout.height, layout.width)
 
 
 class NumberReader(nn.Module):
@@ -76,7 +77,8 @@ class ImageReader(nn.Module):
 
     def forward(self, observation: Tensors) -> Tensor:
         images = channels_first(observation[self.key], self.layout)
-        if self.layout.is_grid or not images.is_contiguous() or images.shape[1] > 4:
+        is_planar = not torch.compiler.is_exporting() and images.is_contiguous()
+        if self.layout.is_grid or not is_planar or images.shape[1] > 4:
             return images.float() * self.scale
         # Convolutions want channels last. With few, a copy of each beats torch's own fourfold.
         moved = torch.empty_like(images, dtype=torch.float32, memory_format=torch.channels_last)
@@ -100,10 +102,10 @@ class IdReader(nn.Module):
 
     def forward(self, observation: Tensors) -> Tensor:
         ids = observation[self.key]
-        ids = ids.reshape(len(ids), len(self.offsets)) + self.offsets
+        ids = ids.reshape(ids.shape[0], len(self.offsets)) + self.offsets
         if self.embedding is not None:
             return self.embedding(ids).flatten(1)
-        return torch.zeros(len(ids), self.width, device=ids.device).scatter(1, ids, 1.0)
+        return torch.zeros(ids.shape[0], self.width, device=ids.device).scatter(1, ids, 1.0)
 
 
 class TableReader(nn.Module):
@@ -120,7 +122,9 @@ class TableReader(nn.Module):
         present = observation[self.table.present]
         rows = {leaf.key: observation[leaf.key][present] for leaf in self.table.leaves}
         columns = zip((read(rows) for read in self.columns), self.widths, strict=True)
-        return torch.cat([column.reshape(len(column), width) for column, width in columns], dim=1)
+        return torch.cat(
+            [column.reshape(column.shape[0], width) for column, width in columns], dim=1
+        )
 
 
 class SetReader(nn.Module):
@@ -131,7 +135,7 @@ class SetReader(nn.Module):
 
     def forward(self, observation: Tensors) -> Sets:
         present = observation[self.items.table.present]
-        return Sets(self.items(observation), present.nonzero()[:, 0], len(present))
+        return Sets(self.items(observation), present.nonzero()[:, 0], present.shape[0])
 
 
 class GraphReader(nn.Module):
@@ -151,7 +155,7 @@ class GraphReader(nn.Module):
         links = observation[self.part.links] + (counts.cumsum(0) - counts)[:, None, None]
         edges = None if self.edges is None else self.edges(observation)
         batch = present.nonzero()[:, 0]
-        return Graphs(self.nodes(observation), links[linked].T, edges, batch, len(present))
+        return Graphs(self.nodes(observation), links[linked].T, edges, batch, present.shape[0])
 
 
 def reader_for(part: Part, normalized: bool) -> nn.Module:

@@ -17,8 +17,10 @@ from lit_rl.envs.recipe import EnvRecipe, EnvSource
 from lit_rl.errors import InputError, check_range
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
+from lit_rl.policy.video import record
 from lit_rl.random_state import globals_kept, seed_globals
 from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.runs.files import output_path
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.description import describe_space
@@ -105,6 +107,7 @@ def evaluate(
     env: EnvSource | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
+    video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Play greedy episodes, and return what `evaluate --json` prints.
 
@@ -115,10 +118,12 @@ def evaluate(
         env: Replaces the recorded env; its recorded arguments and wrappers still apply.
         env_kwargs: Laid over the recorded arguments.
         max_steps: Cuts an episode short, with a notice; by default the run's `eval_max_steps`.
+        video: An `.mp4` or `.gif` file to write the first episode to.
     """
     check_range("episodes", episodes, at_least=1, at_most=MAX_EPISODES)
     check_range("seed", seed, at_least=0)
     check_range("max_steps", max_steps, at_least=1)
+    video_file = None if video is None else output_path(video, ".mp4", ".gif")
     checkpoint = read_checkpoint(find_checkpoint(run_or_checkpoint))
     policy = Policy.from_checkpoint(checkpoint["policy"])
     data = checkpoint["config"]["data"]
@@ -134,7 +139,11 @@ def evaluate(
         seed_globals(spawn_seed(seed, Stream.SCORING))
         with closing(backend_for_scoring(data).open(recipe, num_envs, own_cores())) as envs:
             check_spaces(policy, envs)
-            return summarize(play(policy, envs, seeds, max_steps))
+            result = summarize(play(policy, envs, seeds, max_steps))
+        if video_file is not None:
+            seed_globals(spawn_seed(seed, Stream.SCORING))
+            record(policy, recipe, seeds[0], max_steps, video_file)
+    return result
 
 
 def backend_for_scoring(data: Mapping[str, Any]) -> Backend:

@@ -31,7 +31,7 @@ Changes = dict[str, tuple[Any, Any]]
 
 def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Changes:
     """The old and the new value of each key that differs. Those without effect are left out."""
-    old, new = _flatten(saved), _flatten(given)
+    old, new = flat_settings(saved), flat_settings(given)
     return {
         key: (old[key], new[key])
         for key in new
@@ -66,11 +66,14 @@ def within(key: str, *groups: str) -> bool:
     return any(key == group or key.startswith(f"{group}.") for group in groups)
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat_settings(
+    config: Mapping[str, Any], whole: tuple[str, ...] = ("kwargs", "encoders"), prefix: str = ""
+) -> dict[str, Any]:
+    """Each key as a flag names it. A group whose name ends in one of `whole` stays one value."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping) and not key.endswith(("kwargs", "encoders")):
-            flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        if isinstance(value, Mapping) and not str(key).endswith(whole):
+            flat |= flat_settings(value, whole, prefix if key == "init_args" else f"{prefix}{key}.")
         else:
-            flat[prefix + key] = value
+            flat[f"{prefix}{key}"] = value
     return flat

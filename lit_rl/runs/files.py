@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lit_rl.errors import RunError
+from lit_rl.errors import InputError, RunError
 
 
 @contextmanager
@@ -15,6 +15,18 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"Can't write {path}: {error.strerror}. Earlier saves stand.") from None
+
+
+def output_path(path: str | os.PathLike[str], *suffixes: str) -> Path:
+    """Where a command writes its result. The suffix keeps it from replacing a file of a run."""
+    found = Path(path).expanduser()
+    if found.suffix.lower() not in suffixes or found.is_dir():
+        raise InputError(f"{path} must be a file name that ends in {' or '.join(suffixes)}")
+    try:
+        found.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't create the folder of {path}: {error.strerror}") from None
+    return found
 
 
 def write_atomically(path: Path, content: bytes) -> None:

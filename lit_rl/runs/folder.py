@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from lit_rl.errors import InputError
+from lit_rl.extras import import_extra
 from lit_rl.runs.files import write_atomically
 from lit_rl.runs.metrics_file import read_metrics
 
@@ -62,6 +63,10 @@ class Run:
         if not self.dir.is_dir():
             raise InputError(f"There is no run at {self.dir}")
         return read_metrics(self.metrics_file)
+
+    def dataframe(self) -> Any:
+        """The same rows as a pandas DataFrame, with NaN in the empty cells."""
+        return import_extra("pandas", "report").DataFrame(self.metrics())
 
 
 def new_run(name: str) -> Run:

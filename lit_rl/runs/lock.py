@@ -17,3 +17,13 @@ def lock_run(run: Run) -> BaseFileLock:
     except OSError as error:
         raise InputError(f"Can't use {run.dir} as run_dir: {error.strerror}") from None
     return lock
+
+
+def is_locked(run: Run) -> bool:
+    if not run.dir.is_dir():
+        return False
+    try:
+        with FileLock(run.dir / ".lock", timeout=0):
+            return False
+    except OSError as error:  # any other fault is for `lock_run` to report
+        return isinstance(error, Timeout)

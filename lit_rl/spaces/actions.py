@@ -24,20 +24,20 @@ class BoxAction:
 
     def __init__(self, space: spaces.Box) -> None:
         self.space, self.width = space, space.low.size
-        self._low, self._high = (bound.astype(float).ravel() for bound in (space.low, space.high))
-        self._whole = space.dtype.kind != "f"
+        self.low, self.high = (bound.astype(float).ravel() for bound in (space.low, space.high))
+        self.whole = space.dtype.kind != "f"
         # Gymnasium stores an infinite bound of an integer Box as the limit of its dtype.
         wide = space.dtype.kind in "iu" and space.dtype.itemsize >= 4
         limit = float(np.iinfo(space.dtype.str).max) if wide else _UNBOUNDED
-        has_low, has_high = self._low > -limit, self._high < limit
-        low = np.where(has_low, self._low, np.where(has_high, self._high - 2, -1))
-        high = np.where(has_high, self._high, low + 2)
-        self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
+        has_low, has_high = self.low > -limit, self.high < limit
+        low = np.where(has_low, self.low, np.where(has_high, self.high - 2, -1))
+        high = np.where(has_high, self.high, low + 2)
+        self.centre, self.radius = low / 2 + high / 2, high / 2 - low / 2
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        scaled = self._centre + self._radius * samples
-        actions = np.minimum(np.maximum(scaled, self._low), self._high)
-        actions = actions.round() if self._whole else actions
+        scaled = self.centre + self.radius * samples
+        actions = np.minimum(np.maximum(scaled, self.low), self.high)
+        actions = actions.round() if self.whole else actions
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
 
@@ -55,14 +55,14 @@ class ChoiceAction:
             )
         self.sizes: list[int] = np.ravel(sizes).tolist()
         self.width = len(self.sizes)
-        self._start = np.ravel(start).astype(np.int64)
+        self.start = np.ravel(start).astype(np.int64)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        actions = samples.astype(np.int64) + self._start
+        actions = samples.astype(np.int64) + self.start
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
     def encode(self, action: Any) -> np.ndarray:
-        indices = np.ravel(action) - self._start
+        indices = np.ravel(action) - self.start
         if len(indices) != self.width or not all(
             map(range.__contains__, map(range, self.sizes), indices.tolist())
         ):
@@ -75,9 +75,9 @@ class ActionCodec:
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        self._parts = {path: _part(name_of(("action", *path)), leaf) for path, leaf in walk(space)}
-        boxes = [part for part in self._parts.values() if isinstance(part, BoxAction)]
-        choices = [part for part in self._parts.values() if isinstance(part, ChoiceAction)]
+        self.parts = {path: _part(name_of(("action", *path)), leaf) for path, leaf in walk(space)}
+        boxes = [part for part in self.parts.values() if isinstance(part, BoxAction)]
+        choices = [part for part in self.parts.values() if isinstance(part, ChoiceAction)]
         self.continuous = sum(part.width for part in boxes)
         self.choices = [size for part in choices for size in part.sizes]
         self.width = self.continuous + len(self.choices)
@@ -88,23 +88,23 @@ class ActionCodec:
         )
         ordered: list[BoxAction | ChoiceAction] = [*boxes, *choices]
         ends = accumulate(part.width for part in ordered)
-        self._columns = {x: slice(end - x.width, end) for x, end in zip(ordered, ends, strict=True)}
+        self.columns = {x: slice(end - x.width, end) for x, end in zip(ordered, ends, strict=True)}
         self._mask_starts = [0, *accumulate(self.choices[:-1])]
 
     def decode(self, samples: np.ndarray) -> Sequence[Any]:
         """The action for each row of `samples` [envs, width]."""
-        decoded: list[Any] = [x.decode(samples[:, self._columns[x]]) for x in self._parts.values()]
-        if () in self._parts and self.space.shape:
+        decoded: list[Any] = [x.decode(samples[:, self.columns[x]]) for x in self.parts.values()]
+        if () in self.parts and self.space.shape:
             return decoded[0]
         # A Box of shape () must stay an array, whereas a Discrete is a scalar.
-        for index, part in enumerate(self._parts.values()):
+        for index, part in enumerate(self.parts.values()):
             if isinstance(part, BoxAction) and not part.space.shape:
                 decoded[index] = [np.asarray(value) for value in decoded[index]]
         return [assemble(self.space, iter(values)) for values in zip(*decoded, strict=True)]
 
     def encode(self, action: Any) -> np.ndarray:
         """The vector of an action. Only choices have one: a Box action may have been clipped."""
-        parts = [(path, x) for path, x in self._parts.items() if isinstance(x, ChoiceAction)]
+        parts = [(path, x) for path, x in self.parts.items() if isinstance(x, ChoiceAction)]
         return np.concatenate([x.encode(pick(action, path)) for path, x in parts], dtype=np.float32)
 
     def encode_mask(self, mask: Any) -> np.ndarray:

@@ -14,16 +14,15 @@ from lit_rl.errors import RunError
 from lit_rl.runs.checkpoint import read_checkpoint
 from tests.envs import Clock
 from tests.helpers import assert_same_weights, curve, fit, weights
-from tests.jobs import job, write_config
+from tests.jobs import helper_processes, job, write_config
 
 WORKERS = {"backend": "workers", "num_workers": 2}
 
 
 @pytest.fixture(autouse=True)
 def _no_orphans():
-    before = set(psutil.Process().children())
     yield
-    assert set(psutil.Process().children()) <= before
+    assert not helper_processes()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
 from tests.envs import Gated
 from tests.helpers import assert_same_weights, curve, fit
-from tests.jobs import SendSignal, job, write_config
+from tests.jobs import SendSignal, helper_processes, job, write_config
 
 GATED = {"eval_env_kwargs": {"gate": "open"}}
 
@@ -51,12 +51,12 @@ def test_training_goes_on_and_each_score_belongs_to_its_snapshot_across_a_stop(a
 
 def test_a_crash_costs_one_evaluation_and_leaves_no_orphan(notices):
     def crash():
-        (process,) = set(psutil.Process().children()) - before
+        (process,) = helper_processes()
         started.extend([process, *process.children()])
         process.kill()
         Path("open").touch()
 
-    before, started = set(psutil.Process().children()), []
+    started = []
     run, _ = fit(
         Gated, 512, data=GATED, eval_every=256, eval_process=True, callbacks=[At({256: crash})]
     )
@@ -64,7 +64,7 @@ def test_a_crash_costs_one_evaluation_and_leaves_no_orphan(notices):
     assert list(scores(run)) == [512]
     time.sleep(0.1)
     assert not [x for x in started if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
-    assert set(psutil.Process().children()) <= before
+    assert not helper_processes()
 
 
 def test_kill_9_leaves_no_orphan():

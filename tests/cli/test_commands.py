@@ -11,7 +11,7 @@ import torch
 
 import lit_rl
 from lit_rl.cli.main import main
-from tests.helpers import ENVIRONMENT, ROOT, assert_same_weights, command, curve, fit, weights
+from tests.helpers import ENVIRONMENT, ROOT, command, curve, fit
 
 SMALL = ["--total_steps=128", "--data.num_envs=2", "--model.compile=false", "--eval_episodes=1"]
 
@@ -39,24 +39,6 @@ def test_fit_then_evaluate():
     assert result == lit_rl.evaluate(folder, 2, 3) != lit_rl.evaluate(folder, 2, 4)
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_each_shipped_config_trains_and_its_resolved_config_repeats_the_run(config):
-    model = {"compile": False, "rollout_steps": 16}
-    if not config.stem.startswith("ppo"):
-        model |= {"learning_starts": 112, "buffer_size": 1000}
-    first = lit_rl.train(
-        config.stem,
-        total_steps=128,
-        eval_every=0,
-        model=model,
-        data={"num_envs": 4, "backend": "auto"},
-        trainer={"devices": 1},
-    )
-    second = lit_rl.train(first.config_file, run_dir="again")
-    assert curve(second) == curve(first)
-    assert_same_weights(weights(second), weights(first))
-
-
 def test_a_run_made_in_python_has_a_config_that_fit_takes():
     first, _ = fit(model={"objective": {"clip": 0.1}, "hidden_sizes": (8,)})
     assert curve(lit_rl.train(first.config_file, run_dir="again")) == curve(first)
@@ -68,7 +50,7 @@ def test_an_override_keeps_the_rest_of_its_group():
     assert (advantages["gae_lambda"], advantages["recompute"]) == (0.5, True)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["fit", "--help"], ["evaluate", "--help"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["fit", "--help"], ["sweep", "--help"]])
 def test_help_does_not_load_torch(arguments):
     result = command(*arguments, PYTHONPROFILEIMPORTTIME="1")
     assert result.returncode == 0
@@ -101,7 +83,7 @@ def test_help_does_not_load_torch(arguments):
         ("--trainer.accelerator=abacus", "abacus"),
         ("--data.env_kwargs.ctrl_cost_weight=abc", "ctrl_cost_weight"),
         ("--trainer.callbacks=ModelCheckpoint", "Use checkpoint_every"),
-        ("--trainer.strategy=ddp_spawn", "forked or spawned"),
+        ("--trainer.strategy=ddp_spawn", "can't spawn"),
         ("--trainer.logger=lightning.pytorch.loggers.CometLogger", "comet"),
         ("--model.hidden_sizes=32,32", "a list, such as [64,64]"),
         ("--config=ppo_mujco", "Did you mean ppo_mujoco?"),

@@ -1,0 +1,60 @@
+"""A learning curve that grows in a notebook cell."""
+
+import io
+import math
+import time
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.extras import import_extra
+
+
+class LiveCurve(RunCallback):
+    """Draws the whole run so far, from before a resume too.
+
+    Args:
+        seconds: The least time between two drawings.
+    """
+
+    def __init__(self, seconds: float = 2.0) -> None:
+        self.seconds = seconds
+        self._display = import_extra("IPython.display", "notebook")
+        self._figure = import_extra("matplotlib.figure", "notebook").Figure
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._handle: Any = None
+        self._drawn_at = -math.inf
+
+    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+        if row and time.monotonic() - self._drawn_at >= self.seconds:
+            self._draw()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._draw()
+
+    def _draw(self) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        figure, rows = (
+            self._figure(figsize=(6, 3), layout="constrained"),
+            self.trainer.run.metrics(),
+        )
+        axes = figure.subplots()
+        for column, look, name in (
+            ("return_mean", "-", "training"),
+            ("eval_return_mean", "o", "evaluation"),
+        ):
+            known = [row for row in rows if column in row]
+            axes.plot([x["env_steps"] for x in known], [x[column] for x in known], look, label=name)
+        axes.set(xlabel="env steps", ylabel="return", xlim=(0, 1.03 * self.trainer.total_steps))
+        axes.legend(loc="upper left")
+        content = io.BytesIO()
+        figure.savefig(content, format="png")
+        picture = self._display.Image(content.getvalue())
+        if self._handle is None:
+            self._handle = self._display.display(picture, display_id=True)
+        else:
+            self._handle.update(picture)
+        self._drawn_at = time.monotonic()

@@ -1,0 +1,89 @@
+"""The commands that read runs, and `sweep`: each calls its function, and prints the result."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import yaml
+
+import lit_rl
+from lit_rl.errors import InputError
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    names = ("episodes", "seed", "env", "env_kwargs", "max_steps", "video")
+    with redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
+        result = lit_rl.evaluate(options.run, **{name: vars(options)[name] for name in names})
+    if options.json:
+        print(json.dumps(result))
+        return
+    returns, lengths = result["returns"], result["lengths"]
+    print(
+        f"Return over {len(returns)} episodes: {result['return_mean']:,.2f} "
+        f"± {result['return_std']:,.2f} (from {min(returns):,.2f} to {max(returns):,.2f})\n"
+        f"Mean length: {sum(lengths) / len(lengths):,.1f}"
+    )
+    for key, mean in result["info"].items():
+        print(f"Mean final {key}: {mean:.4g}")
+    if options.video:
+        print(f"Wrote {options.video}")
+
+
+def export(options: argparse.Namespace) -> None:
+    path = lit_rl.export(options.run, options.output)
+    print(f"Wrote {path}")
+    import onnx
+
+    graph = onnx.load(path).graph
+    for side, values in (("in ", graph.input), ("out", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            print(f"  {side} {value.name}: {dtype} [{shape}]")
+
+
+def sweep(options: argparse.Namespace) -> None:
+    grid = {key: [_value(text) for text in texts] for key, *texts in options.grid}
+    if len(grid) < len(options.grid):
+        raise InputError("--grid names a key twice")
+    for key in grid:
+        if "=" in key:
+            raise InputError(
+                f"--grid {key}: put spaces between them, as in --grid model.lr 1e-3 3e-4"
+            )
+    overrides, words = {}, iter(options.others)
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not key.startswith("--"):
+            raise InputError(f"{word} has no key. To try several values, use --grid KEY A B")
+        overrides[key[2:]] = value if equals else next(words, "")
+    lit_rl.sweep(
+        options.config, options.run_dir, options.seeds, grid, overrides=overrides, jobs=options.jobs
+    )
+    print(f"All runs are done. Compare them with: report {options.run_dir}")
+
+
+def report(options: argparse.Namespace) -> None:
+    table = lit_rl.report(options.runs, options.output)
+    print(table.drop(columns="enough_seeds").to_string(index=False, float_format="{:.4g}".format))
+    if not table["enough_seeds"].all():
+        print("There are too few seeds to conclude anything.")
+    print(f"Wrote {options.output}")
+
+
+def mapping(text: str) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(text).items())
+    except (yaml.YAMLError, AttributeError):
+        raise argparse.ArgumentTypeError("give keys and values, such as '{width: 20}'") from None
+
+
+def _value(text: str) -> Any:
+    """So that `1e-3` here and 0.001 from Python name the same run folder."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

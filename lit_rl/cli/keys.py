@@ -1,0 +1,40 @@
+"""The config keys that our own classes define."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from lit_rl.algorithms.dqn import DQN
+from lit_rl.algorithms.ppo import PPO
+from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.settings import whole
+from lit_rl.trainer import Trainer
+
+_OWNERS = [(Trainer, ""), (PPO, "model."), (DQN, "model."), (EnvDataModule, "data.")]
+
+
+@cache
+def known_keys() -> dict[str, Any]:
+    """Each key as a flag would name it, with its type."""
+    return {key: kind for owner, prefix in _OWNERS for key, kind in _keys(owner, prefix)}
+
+
+def with_whole_numbers(key: str, value: Any) -> Any:
+    """The value of this key or section, with `1e6` as an integer where a count is meant."""
+    if isinstance(value, Mapping):
+        return {k: with_whole_numbers(f"{key}.{k}".lstrip("."), x) for k, x in value.items()}
+    return (
+        whole(value)
+        if known_keys().get(key.replace("init_args.", "")) in (int, int | None)
+        else value
+    )
+
+
+def _keys(kind: type, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if dataclasses.is_dataclass(parameter.default):
+            yield from _keys(type(parameter.default), f"{prefix}{name}.")
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            yield prefix + name, parameter.annotation

@@ -1,0 +1,1 @@
+"""Sweeps and reports, which know runs only by their folders."""

@@ -1,0 +1,138 @@
+"""Finding runs, and grouping those that differ only in their seed."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from lit_rl.errors import InputError, first_line
+from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
+from lit_rl.notices import log
+from lit_rl.runs.changes import flat_settings, within
+from lit_rl.runs.folder import Run
+
+_DEEPEST = 4  # folders below the one given
+# These do not change what a run learns.
+_IGNORED = (
+    "seed_everything", "run_dir", "threads", "eval_every", "eval_process", "checkpoint_every",
+    "checkpoint_seconds", "keep_every", "trainer.logger", "trainer.enable_progress_bar",
+)  # fmt: skip
+
+
+class Member(NamedTuple):
+    """A run as it was when it was read."""
+
+    run: Run
+    seed: int
+    total_steps: int
+    frame: Any  # its DataFrame of metrics
+
+    @property
+    def steps(self) -> int:
+        return int(self.frame["env_steps"].iloc[-1]) if len(self.frame) else 0
+
+    def latest(self, column: str) -> float:
+        known = self.frame[column].dropna() if column in self.frame else []
+        return float(known.iloc[-1]) if len(known) else math.nan  # type: ignore[union-attr]
+
+
+@dataclass
+class Group:
+    settings: dict[str, Any]
+    members: list[Member]
+    name: str = ""
+    measure: str = "return_mean"  # the column whose last value is a run's score
+
+    def summary(self) -> dict[str, Any]:
+        by_seed = defaultdict(list)  # a repeat of a seed is no further evidence
+        for member in self.members:
+            if math.isfinite(score := member.latest(self.measure)):
+                by_seed[member.seed].append(score)
+        scores = [sum(repeats) / len(repeats) for repeats in by_seed.values()]
+        low, high = bootstrap_interval(scores)
+        return {
+            "env": self.settings["data.env"],
+            "setting": self.name,
+            "measure": self.measure,
+            "seeds": len(scores),
+            "unfinished": sum(member.steps < member.total_steps for member in self.members),
+            "iqm": float(interquartile_mean(scores)) if scores else math.nan,
+            "low": low,
+            "high": high,
+            "enough_seeds": len(scores) >= ENOUGH_SEEDS,
+        }
+
+
+def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Group]]:
+    """Scores on different envs don't compare, so each env has its own list."""
+    groups: dict[str, Group] = {}
+    for run in _find_runs(places):
+        try:
+            config = run.config()
+            member = Member(run, config["seed_everything"], config["total_steps"], run.dataframe())
+            settings = {
+                k: x for k, x in flat_settings(config, whole=()).items() if not within(k, *_IGNORED)
+            }
+            settings["data.env"] = str(settings["data.env"])
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+            log.warning(f"Leaving out {run.dir}, which can't be read: {first_line(error)}")
+            continue
+        key = repr(sorted((name, text(x)) for name, x in settings.items() if x is not None))
+        groups.setdefault(key, Group(settings, [])).members.append(member)
+    if not groups:
+        raise InputError("None of the runs can be read")
+    by_env = defaultdict(list)
+    for group in groups.values():
+        by_env[group.settings["data.env"]].append(group)
+    for rivals in by_env.values():
+        _label(rivals)
+    return dict(by_env)
+
+
+def differing_keys(groups: list[Group]) -> list[str]:
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    return [key for key in keys if len({text(group.settings.get(key)) for group in groups}) > 1]
+
+
+def text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _label(rivals: list[Group]) -> None:
+    keys = differing_keys(rivals)
+    evaluated = all(any("eval_return_mean" in x.frame for x in group.members) for group in rivals)
+    for number, group in enumerate(rivals, 1):
+        group.measure = "eval_return_mean" if evaluated else "return_mean"
+        if 0 < len(keys) <= 3:
+            group.name = ", ".join(f"{key}={text(group.settings.get(key))}" for key in keys)
+        else:
+            folder = Path(os.path.commonpath([member.run.dir for member in group.members]))
+            group.name = f"{number}: {folder.name}" if keys else folder.name
+
+
+def _find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Run]:
+    runs: list[Run] = []
+    for place in places:
+        if not (found := list(_runs_in(Path(place).expanduser(), _DEEPEST))):
+            raise InputError(f"There is no run in {os.fspath(place)}")
+        runs += found
+    return list(dict.fromkeys(runs))
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
+    run = Run(folder.resolve())
+    if run.config_file.is_file() and (run.metrics_file.exists() or run.last_checkpoint.exists()):
+        yield run
+    elif depth:
+        for child in sorted(folder.glob("[!.]*/")):
+            yield from _runs_in(child, depth - 1)

@@ -1,0 +1,107 @@
+"""Running `fit` commands side by side."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from lit_rl.errors import InputError
+from lit_rl.launcher import SWEEP_PID
+from lit_rl.runs.files import writing
+from lit_rl.runs.folder import Run
+from lit_rl.runs.lock import is_locked
+from lit_rl.signals import Stopped, StopSignals
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Job:
+    def __init__(self, run: Run, arguments: Sequence[str]) -> None:
+        self.run, self._arguments = run, arguments
+        self.name = f"{run.dir.parent.name}/{run.dir.name}"
+        self.log = run.dir.with_name(f"{run.dir.name}.log")
+        self.process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def status(self) -> int | None:
+        return None if self.process is None else self.process.poll()
+
+    def start(self) -> None:
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        with writing(self.log):
+            self.log.parent.mkdir(parents=True, exist_ok=True)
+            with self.log.open("ab") as log:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-m", "lit_rl", "fit", *self._arguments],
+                    env=os.environ | {"PYTHONPATH": paths, SWEEP_PID: str(os.getpid())},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,  # so that Ctrl-C reaches it once, through us
+                )
+
+    def share_done(self) -> float:
+        with suppress(InputError, OSError, LookupError):  # it has no rows yet
+            return min(1.0, self.run.metrics()[-1]["env_steps"] / self.run.config()["total_steps"])
+        return 0.0
+
+    def outcome(self) -> str:
+        if self.status == 0:
+            return f"{self.name} is done."
+        *_, last_line = ["", *self.log.read_text(errors="replace").splitlines()]
+        return f"{self.name} ended with status {self.status}: {last_line[:300]} (see {self.log})"
+
+
+def run_all(jobs: Sequence[Job], at_once: int) -> None:
+    """A signal makes the jobs save and stop, and then raises as `Trainer.fit` does."""
+    waiting, running = list(jobs), list[Job]()
+    with StopSignals() as signals, _Progress(len(jobs)) as progress:
+        signals.defer()
+        try:
+            while waiting or running:
+                if signals.received:
+                    raise Stopped(signals.received)
+                # A run of a sweep that was killed may still be saving.
+                if waiting and len(running) < at_once and not is_locked(waiting[0].run):
+                    waiting[0].start()
+                    running.append(waiting.pop(0))
+                    continue
+                time.sleep(0.5)
+                for job in [job for job in running if job.status is not None]:
+                    running.remove(job)
+                    progress.write(job.outcome(), file=sys.stderr)
+                progress.show(len(jobs) - len(waiting) - len(running), running)
+        finally:
+            processes = [job.process for job in running if job.process]
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                process.wait()
+
+
+class _Progress(tqdm):
+    """A bar on a terminal or in a notebook, and plain lines in a log."""
+
+    def __init__(self, runs: int) -> None:
+        drawn = sys.stderr.isatty() or "ipykernel" in sys.modules
+        layout = "{percentage:3.0f}%|{bar}| {desc}"
+        super().__init__(total=runs, bar_format=layout, disable=not drawn, dynamic_ncols=True)
+        self._shown_at = time.monotonic()
+
+    def show(self, ended: int, running: Sequence[Job]) -> None:
+        if (
+            time.monotonic() - self._shown_at < (_SECONDS_BETWEEN_LINES if self.disable else 2)
+            and running
+        ):
+            return
+        self._shown_at, shares = time.monotonic(), [job.share_done() for job in running]
+        text = f"{ended} of {self.total} runs have ended" + "".join(f" | {x:.0%}" for x in shares)
+        if self.disable:
+            self.write(text, file=sys.stderr)
+        else:
+            self.n = ended + sum(shares)
+            self.set_description_str(text)

@@ -1,0 +1,91 @@
+"""A policy as one ONNX file."""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_rl.errors import InputError, first_line
+from lit_rl.extras import import_extra
+from lit_rl.policy.onnx_graph import Acting, torch_dtype
+from lit_rl.policy.policy import Policy, load
+from lit_rl.runs.files import output_path, write_atomically
+
+_OPSET = 18
+_EXAMPLE_BATCH, _EXAMPLE_ROWS = 2, 3  # not 0 or 1, which the exporter would take for constants
+
+
+def export(run_or_checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> Path:
+    """Write the greedy policy, from raw observations to env actions, and return the file's path.
+
+    Args:
+        run_or_checkpoint: A checkpoint, or a run folder for its best (or else last) checkpoint.
+        output: A path that ends in `.onnx`.
+    """
+    path = output_path(output, ".onnx")
+    policy = load(run_or_checkpoint)
+    import_extra("onnxscript", "export")
+    try:
+        with _quiet_exporter():
+            model = _to_onnx(policy)
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        raise InputError(f"ONNX can't express {_suspect(policy)}: {_cause(error)}") from None
+    for name in ("observation_space", "action_space"):
+        model.metadata_props.add(key=name, value=str(getattr(policy, name)))
+    for node in model.graph.node:  # these hold stack traces, with this machine's paths
+        node.ClearField("metadata_props")
+    write_atomically(path, model.SerializeToString())
+    return path
+
+
+def _to_onnx(policy: Policy) -> Any:
+    acting, padded = Acting(policy).eval(), policy.observations.padded
+    batch = torch.export.Dim("batch")
+    rows = {x: torch.export.Dim(f"rows_{i}") for i, x in enumerate(dict.fromkeys(padded.values()))}
+    examples, axes = [], []
+    for key, (dtype, shape, _) in acting.inputs.items():
+        leading = (_EXAMPLE_BATCH, _EXAMPLE_ROWS) if key in padded else (_EXAMPLE_BATCH,)
+        examples.append(torch.ones(*leading, *shape, dtype=torch_dtype(dtype)))
+        axes.append({0: batch, 1: rows[padded[key]]} if key in padded else {0: batch})
+    # Traced apart: given a module, `torch.onnx.export` quietly fixes sizes that it can't keep free.
+    traced = torch.export.export(acting, (examples,), dynamic_shapes=(axes,), strict=False)
+    program: Any = torch.onnx.export(
+        traced,
+        input_names=list(acting.inputs),
+        output_names=acting.outputs,
+        dynamic_shapes=(axes,),
+        opset_version=_OPSET,
+        verbose=False,
+    )
+    return program.model_proto
+
+
+def _suspect(policy: Policy) -> str:
+    known = ("lit_rl.", "torch.", "torch_geometric.")
+    own = [type(x).__name__ for x in policy.modules() if not x.__module__.startswith(known)]
+    return f"the encoder {own[0]}" if own else f"a policy for {policy.observation_space}"
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if "specialized" in str(error):
+        return "it fixes the batch size. Write x.shape[0] in place of len(x)."
+    return first_line(error)
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,114 @@
+"""One episode as an MP4 or a GIF, made without a display."""
+
+import ctypes.util
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
+from lit_rl.envs.single import SingleEnv, codecs_for
+from lit_rl.errors import InputError, first_line
+from lit_rl.extras import import_extra, install_hint
+from lit_rl.notices import log
+from lit_rl.policy.policy import Policy
+from lit_rl.runs.files import write_atomically
+from lit_rl.spaces.observations import stack
+
+MAX_FRAMES = 2000
+_MOST_FPS = 50  # browsers slow a faster GIF down, so quicker envs skip frames
+_SHORTEST_SIDE = 200  # a smaller picture is magnified
+
+
+def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: Path) -> None:
+    encode = _as_gif if path.suffix.lower() == ".gif" else _as_mp4
+    try:
+        env = recipe.overlaid({"render_mode": "rgb_array"}).make()
+    except NotGymnasium:
+        raise InputError("Video needs a Gymnasium env") from None
+    except InputError as error:
+        raise InputError(f"Video needs render_mode rgb_array. {error}") from None
+    with closing(env):
+        if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco"):
+            _choose_headless_gl()
+        fps = env.metadata.get("render_fps") or 30
+        stride = -int(-fps // _MOST_FPS)
+        single = SingleEnv(env, 0, *codecs_for(env, recipe.ignore_keys))
+        content = encode(_frames(policy, single, seed, max_steps, stride), fps / stride)
+    write_atomically(path, content)
+
+
+def _frames(
+    policy: Policy, env: SingleEnv, seed: int, max_steps: int, stride: int
+) -> Iterator[Image.Image]:
+    env.reset(seed)
+    yield _picture(env.env)
+    for step in range(1, max_steps + 1):
+        if step >= stride * MAX_FRAMES:
+            log.warning(f"The video ends at its limit of {MAX_FRAMES:,} frames.")
+            return
+        sample = policy.choose(stack([env.observation]), greedy=True)
+        ended = any(env.step(policy.actions.decode(sample)[0], sample[0])[1:3])
+        if ended or step % stride == 0:
+            yield _picture(env.env)
+        if ended:
+            return
+
+
+def _picture(env: gym.Env) -> Image.Image:
+    try:
+        frame: Any = env.render()
+    except gym.error.DependencyNotInstalled as error:
+        hint = install_hint("pygame", "video") if "pygame" in str(error) else first_line(error)
+        raise InputError(hint) from None
+    except NotImplementedError:
+        frame = None
+    if np.ndim(frame) != 3 or frame.shape[2] not in (3, 4):
+        raise InputError("For video, the env's render() must return an [height, width, 3] array")
+    if frame.dtype.kind == "f" and frame.max() <= 1:
+        frame = frame * 255
+    picture = Image.fromarray(frame[..., :3].astype(np.uint8))
+    scale = max(1, _SHORTEST_SIDE // min(picture.size))
+    return picture.resize((picture.width * scale, picture.height * scale), Image.Resampling.NEAREST)
+
+
+def _choose_headless_gl() -> None:
+    if sys.platform != "linux" or "MUJOCO_GL" in os.environ:
+        return
+    found = [name for name in ("EGL", "OSMesa") if ctypes.util.find_library(name)]
+    if found:
+        os.environ["MUJOCO_GL"] = found[0].lower()
+    elif not os.environ.get("DISPLAY"):
+        raise InputError(
+            "MuJoCo needs EGL or OSMesa to draw without a display. "
+            "On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri"
+        )
+
+
+def _as_gif(frames: Iterator[Image.Image], fps: float) -> bytes:
+    content = io.BytesIO()
+    first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
+    first.save(content, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    return content.getvalue()
+
+
+def _as_mp4(frames: Iterator[Image.Image], fps: float) -> bytes:
+    av, content = import_extra("av", "video"), io.BytesIO()
+    first = next(frames)
+    with av.open(content, "w", format="mp4") as file:
+        stream = file.add_stream("libx264", Fraction(fps).limit_denominator(100))
+        stream.width, stream.height = (side + side % 2 for side in first.size)  # H.264 needs even
+        stream.pix_fmt = "yuv420p"
+        for frame in chain([first], frames):
+            file.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        file.mux(stream.encode())
+    return content.getvalue()

@@ -1,0 +1,81 @@
+import time
+from pathlib import Path
+
+import pytest
+
+import lit_rl
+from lit_rl.cli.fit import build
+
+CLEAN = """\
+# Größe
+total_steps: 1000000
+run_dir: läufe/mein lauf
+model:
+  class_path: lit_rl.DQN
+  init_args:
+    lr: 0.0003
+    buffer_size: 20000
+    optimizer: {decay_steps: 500000}
+data:
+  env: CartPole-v1
+"""
+
+
+def settings(content, *flags, **overrides):
+    path = Path("mein ordner/größe = 1.yaml")
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    trainer, model, data = build([f"--config={path}", *flags], overrides)
+    return repr((trainer.total_steps, trainer.run_dir, model.settings(), data.settings()))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("0.0003", "3e-4").replace("1000000", "1e6").replace("20000", "2.0E+4"),
+        CLEAN.replace("1000000", "1_000_000").replace("500000", "0.5e6"),
+    ],
+    ids=range(5),
+)
+def test_a_config_as_people_save_it_gives_the_same_settings(content):
+    assert settings(content) == settings(CLEAN)
+
+
+def test_counts_with_exponents_in_flags_and_in_python():
+    other = CLEAN.replace("1000000", "5").replace("20000", "5")
+    assert settings(other, "--total_steps", "1e6", "--model.buffer_size=20_000") == settings(CLEAN)
+    assert settings(other, total_steps=1e6, model={"buffer_size": 2e4}) == settings(CLEAN)
+    assert "'1e6'" in settings(CLEAN, "--run_dir=1e6")
+    assert repr(lit_rl.Trainer(1e6).total_steps) == "1000000"
+
+
+ALIASES = "a0: &a0 [x, x, x, x]\n" + "".join(
+    f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}, *a{i}]\n" for i in range(20)
+)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (CLEAN + "total_steps: 5\n", "line 12.*total_steps is already set on line 2"),
+        (CLEAN.replace("  env", "\tenv"), "line 11.*has a tab"),
+        (CLEAN.replace("0.0003", "0,0003"), "line 7.*0,0003 has a comma"),
+        (CLEAN.replace("1000000", "1,000,000"), "line 2.*has a comma"),
+        (CLEAN.replace("decay_steps: 500000", "eps: 0,5"), "line 9.*has a comma"),
+        (CLEAN.replace("1000000", "1.5"), "total_steps.*whole number"),
+        (CLEAN.encode("latin-1"), "not UTF-8"),
+        (CLEAN + "#" * 200_000, "larger than the limit"),
+        ("a: " + "[" * 90_000, "nested more than 32"),
+        ("a: &a [*a]", "aliases nest it"),
+        (ALIASES, "aliases make more than"),
+    ],
+    ids=range(11),
+)
+def test_an_ambiguous_or_oversized_config_is_refused_at_once(content, expected):
+    started = time.process_time()
+    with pytest.raises(lit_rl.InputError, match=expected):
+        settings(content)
+    assert time.process_time() - started < 3

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+import lit_rl
+from lit_rl.envs.recipe import EnvRecipe
+from tests.helpers import ROOT, assert_same_weights, curve, weights
+from tests.onnx_checks import assert_same_actions, extreme, shaken
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
+    model = {"compile": False, "rollout_steps": 16}
+    if not config.stem.startswith("ppo"):
+        model |= {"learning_starts": 56, "buffer_size": 1000}
+    first = lit_rl.train(
+        config.stem,
+        total_steps=64,
+        eval_every=0,
+        threads=1,
+        model=model,
+        data={"num_envs": 2, "backend": "auto"},
+        trainer={"devices": 1},
+    )
+    second = lit_rl.train(first.config_file, run_dir="again")
+    assert curve(second) == curve(first)
+    assert_same_weights(weights(second), weights(first))
+
+    policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
+    with EnvRecipe.recorded(first.config()["data"]).make() as env:
+        observation, _ = env.reset(seed=0)
+        for _ in range(30):
+            seen.append(observation)
+            observation, _, *ends, _ = env.step(policy.act(observation, greedy=False))
+            observation = env.reset()[0] if any(ends) else observation
+    pushed = [extreme(policy.observation_space, observation, rng) for observation in seen]
+    assert_same_actions(shaken(first), [seen, seen[:1], pushed])

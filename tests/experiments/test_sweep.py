@@ -1,0 +1,45 @@
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import lit_rl
+from lit_rl.errors import RunError
+from tests.helpers import ENVIRONMENT, TRAIN, assert_same_run
+from tests.jobs import Job, write_config
+
+
+def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
+    config = write_config(total_steps=6400, eval_every=3200)
+    grid, run = ["--grid", "model.lr", "-1", "1e-3"], lit_rl.Run("sweep/model.lr=0.001/seed-7")
+    with Path("log").open("w") as log:
+        command = [*TRAIN, "sweep", "--config", config, "--run_dir=sweep", "--seeds", "7", *grid]
+        command += ["--model.gamma", "0.9", "--jobs=2"]
+        first = Job(subprocess.Popen(command, env=ENVIRONMENT, stderr=log), Path("log"))
+    try:
+        first.wait_for_rows(run, 1)
+    finally:
+        first.process.kill()
+    with pytest.raises(RunError, match=r"1 of 2 runs failed.*model.lr must be above 0"):
+        lit_rl.sweep(
+            config, "sweep", [7], {"model.lr": [-1, 0.001]}, overrides={"model.gamma": 0.9}
+        )
+    assert first.finish(30) == -signal.SIGKILL
+    assert "Resuming" in Path(f"{run.dir}.log").read_text()
+    assert_same_run(run, lit_rl.train(config, seed_everything=7, model={"lr": 1e-3, "gamma": 0.9}))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"seeds": [1, 1]}, "seeds has a value twice"),
+        ({"grid": {"model.lr": 0.1}}, "needs a list of values"),
+        ({"grid": {"seed_everything": [1, 2]}}, "Use seeds"),
+        ({"grid": {"a": range(1000), "b": range(1000)}}, "the limit is 10,000"),
+    ],
+)
+def test_a_bad_sweep_is_refused_and_leaves_nothing(arguments, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        lit_rl.sweep("ppo_default", "sweep", **arguments)
+    assert not list(Path().iterdir())

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+from torch import nn
+
+import lit_rl
+from tests.helpers import fit
+from tests.onnx_checks import assert_same_actions, shaken
+from tests.space_envs import AnySpaces
+
+ODD = spaces.Dict(
+    ids=spaces.MultiDiscrete([3, 700], start=[-1, 4]),
+    far=spaces.Box(1e9, 1e9 + 1, (2,), np.float64),
+    flags=spaces.MultiBinary(3),
+    pair=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-9, 9, (), np.int16)]),
+    picture=spaces.Box(0, 255, (9, 12, 3), np.uint8),
+    items=spaces.Sequence(spaces.Discrete(4, start=2)),
+    graph=spaces.Graph(spaces.Discrete(3), None),
+)
+ACTIONS = spaces.Dict(
+    move=spaces.Box(np.float32([100, -np.inf]), np.float32([104, 0])),
+    gear=spaces.Box(0, 4, (), np.int64),
+    side=spaces.Discrete(3, start=-1),
+    keys=spaces.MultiDiscrete([[2], [3]]),
+    lights=spaces.MultiBinary(2),
+)
+
+
+def test_odd_spaces_match_in_any_batch_size():
+    run, _ = fit(lambda: AnySpaces(ODD, ACTIONS), 32, model={"rollout_steps": 8})
+    ODD.seed(0)
+    observations = [ODD.sample() for _ in range(40)]
+    empty = [x for x in observations if not x["items"]] or [observations[0] | {"items": ()}]
+    assert_same_actions(shaken(run), [observations, observations[:1], empty])
+    assert str(Path(lit_rl.__file__).parent).encode() not in Path("policy.onnx").read_bytes()
+
+
+def test_a_mask_from_info_is_an_input_and_onnxruntime_alone_runs_it():
+    run, _ = fit(
+        "tests.space_envs:Legal", algorithm=lit_rl.DQN, data={"env_kwargs": {"way": "info"}}
+    )
+    session = onnxruntime.InferenceSession(lit_rl.export(run, "out/policy.onnx"))
+    (action,) = session.run(None, {"observation": np.zeros(12, int), "action_mask": np.eye(12) > 0})
+    assert action.tolist() == list(range(1, 13))
+
+
+class Branching(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+class FixedBatch(Branching):
+    def forward(self, x):
+        return x.reshape(len(x), 4)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "cause"), [("Branching", ""), ("FixedBatch", "in place of len")]
+)
+def test_what_onnx_cannot_express_is_named(encoder, cause):
+    run, _ = fit(model={"network": {"encoders": {"observation": f"{__name__}.{encoder}"}}})
+    with pytest.raises(lit_rl.InputError, match=f"can't express the encoder {encoder}.*{cause}"):
+        lit_rl.export(run, "policy.onnx")
+    assert not Path("policy.onnx").exists()
+
+
+def test_an_output_cannot_replace_a_checkpoint():
+    run, _ = fit()
+    with pytest.raises(lit_rl.InputError, match=r"ends in \.onnx"):
+        lit_rl.export(run, run.last_checkpoint)

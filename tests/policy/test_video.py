@@ -1,0 +1,56 @@
+import ctypes.util
+import sys
+
+import av
+import numpy as np
+import pytest
+
+import lit_rl
+from lit_rl.envs.recipe import EnvRecipe
+from tests.helpers import fit
+
+TINY = {"model": {"rollout_steps": 2, "hidden_sizes": [4]}, "data": {"num_envs": 1}}
+NO_GL = sys.platform == "linux" and not any(map(ctypes.util.find_library, ["EGL", "OSMesa"]))
+
+
+@pytest.mark.parametrize(
+    ("env", "suffix", "stride"),
+    [
+        pytest.param("Hopper-v5", "mp4", 3, marks=pytest.mark.skipif(NO_GL, reason="needs EGL")),
+        ("ALE/SpaceInvaders-v5", "mp4", 1),
+        ("CartPole-v1", "gif", 1),
+        ("lit_rl.tasks:LeafHop-v0", "gif", 1),
+        ("lit_rl.tasks:CoverWorld-v0", "mp4", 1),
+        ("lit_rl.tasks:OpenSpiel-v0", "mp4", 1),
+    ],
+)
+def test_the_first_episode_is_filmed_without_a_display(env, suffix, stride, monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    run, _ = fit(env, 2, **TINY)
+    (length,) = lit_rl.evaluate(run, 1, max_steps=9, video=f"films/é 1.{suffix}")["lengths"]
+    with av.open(f"films/é 1.{suffix}") as file:
+        frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in file.decode(video=0)]
+        seconds = file.duration / av.time_base
+    fps = {"Hopper-v5": 125, "CartPole-v1": 50}.get(env) or EnvRecipe(env).make().metadata[
+        "render_fps"
+    ]
+    assert seconds == pytest.approx((1 + length // stride) * stride / fps, rel=0.1)
+    assert frames[0].std() > 10
+    assert np.abs(frames[-1] - frames[0]).max() > 30
+
+
+@pytest.mark.parametrize(
+    ("env", "file", "missing", "expected"),
+    [
+        ("CartPole-v1", "a.avi", None, r"ends in \.mp4 or \.gif"),
+        ("Clock-v0", "a.gif", None, "Video needs render_mode rgb_array"),
+        ("CartPole-v1", "a.mp4", "av", "needs av.*`video` extra"),
+        ("CartPole-v1", "a.gif", "pygame", "needs pygame.*`video` extra"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_what_is_missing_is_named(env, file, missing, expected, monkeypatch):
+    run, _ = fit(env, 2, **TINY)
+    monkeypatch.setitem(sys.modules, missing or "nothing", None)
+    with pytest.raises(lit_rl.InputError, match=expected):
+        lit_rl.evaluate(run, 1, video=file)

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+
+import lit_rl
+from tests.helpers import ROOT, fit
+
+EXTRAS = "ale_py av onnx onnxscript pandas pygame pyspiel torch_geometric"
+
+
+def test_the_wheel_trains_and_evaluates_away_from_the_checkout_with_no_extra(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory="dist", versions=["standard"])
+    zipfile.ZipFile(wheel).extractall("site")
+    for name in ("py.typed", "experiments/report.html", "configs/dqn_atari.yaml"):
+        assert Path("site/lit_rl", name).exists()
+    (entry_points,) = Path("site").glob("*.dist-info/entry_points.txt")
+    assert "lit-rl = lit_rl.cli.main:main" in entry_points.read_text()
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({EXTRAS.split()}))
+from lit_rl.cli import main
+assert main.__file__.startswith({str(tmp_path)!r})
+small = "--total_steps 1 --model.rollout_steps 8 --model.compile false --eval_every 0"
+main.main(("fit --config ppo_mujoco --run_dir run " + small).split())
+main.main("evaluate run --episodes 1".split())
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert b"Return over 1" in subprocess.check_output(
+        [sys.executable, "-c", script], env=environment
+    )
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("onnxscript", "export", lambda: lit_rl.export(fit()[0], "a.onnx")),
+        ("pandas", "report", lambda: lit_rl.report(fit()[0])),
+        ("torch_geometric.nn", "graph", lambda: fit("lit_rl.tasks:CoverWorld-v0")),
+        ("ale_py", "atari", lambda: fit("ALE/Unregistered-v5")),
+        ("minigrid", "minigrid", lambda: fit("MiniGrid-Unregistered-v0")),
+        ("pyspiel", "cards", lambda: fit("lit_rl.tasks:OpenSpiel-v0")),
+    ],
+)
+def test_a_missing_extra_is_named(module, extra, use, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "lit_rl.tasks.open_spiel", raising=False)
+    with pytest.raises(lit_rl.InputError, match=f"`{extra}` extra"):
+        use()
