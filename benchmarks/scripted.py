@@ -86,7 +86,6 @@ def hop_by_rule(env: Any, rng: np.random.Generator) -> Any:
         return ACTIONS.index((1, int(at_edge or hurried), 0))
     if stem and world.vy < 5 and world.stem_in_reach():
         return ACTIONS.index((0, 0, 1))
-    left_behind = next((e for e in world.leaves if e.is_under(x)), None)
-    if left_behind is leaf and world.vy > 0 and x > leaf.x:  # it has just jumped off this one
+    if leaf.is_under(x) and world.vy > 0 and x > leaf.x:  # it has just jumped off this one
         return ACTIONS.index((1, 0, 0))
     return ACTIONS.index((int(np.sign(goal - x)) * (abs(goal - x) > 0.3), 0, 0))

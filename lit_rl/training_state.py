@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch.nn import Module
+from torch.optim import Optimizer
+
 from lit_rl import ranks
 from lit_rl.errors import RunError
 from lit_rl.random_state import global_state, restore_globals, seed_globals
@@ -33,7 +36,7 @@ def full_checkpoint(trainer: "Trainer") -> dict[str, Any]:
     training = {
         "algorithm": algorithm.progress(),
         "other_weights": {name: x for name, x in own_weights if not name.startswith("policy.")},
-        "optimizers": [optimizer.state_dict()["state"] for optimizer in trainer.optimizers],
+        "optimizers": [_state_by_name(algorithm, optimizer) for optimizer in trainer.optimizers],
         "precision": trainer.precision_plugin.state_dict(),
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "ranks": ranks.gather(mine),
@@ -54,13 +57,26 @@ def restore_learner(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
     algorithm.on_load_checkpoint(checkpoint)
     for optimizer, state in zip(trainer.optimizers, training["optimizers"], strict=True):
         # Only the state: the optimiser's settings are those of today's config.
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        _load_state_by_name(algorithm, optimizer, state)
     if training["precision"]:
         trainer.precision_plugin.load_state_dict(training["precision"])
     for callback in trainer.callbacks:
         callback.on_load_checkpoint(trainer, algorithm, checkpoint)
         if state := training["callbacks"].get(callback.state_key):
             callback.load_state_dict(state)
+
+
+def _state_by_name(algorithm: Module, optimizer: Optimizer) -> dict[str, Any]:
+    """torch numbers the weights instead, and their order changes with the optimiser's groups."""
+    weights = algorithm.named_parameters()
+    return {name: optimizer.state[weight] for name, weight in weights if weight in optimizer.state}
+
+
+def _load_state_by_name(algorithm: Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    names = {weight: name for name, weight in algorithm.named_parameters()}
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    state = {i: saved[names[x]] for i, x in enumerate(weights) if names.get(x) in saved}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def start_episodes(trainer: "Trainer") -> None:

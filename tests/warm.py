@@ -1,4 +1,4 @@
-"""Starting `train.py` from a process that has done its imports, which take longer than most jobs."""
+"""Starting `train.py` from a process that has done its imports, which outlast most jobs."""
 
 import atexit
 import multiprocessing

@@ -95,7 +95,13 @@ class Algorithm(LightningModule):
         raise NotImplementedError
 
     def weight_groups(self) -> list[WeightGroup]:
-        return [WeightGroup([item for item in self.parameters() if item.requires_grad], self.lr)]
+        return self.weight_groups_with()
+
+    def weight_groups_with(self, *groups: WeightGroup) -> list[WeightGroup]:
+        """All other weights, at `lr`, and then these groups."""
+        taken = {weight for group in groups for weight in group.weights}
+        others = [item for item in self.parameters() if item.requires_grad and item not in taken]
+        return [WeightGroup(others, self.lr), *groups]
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of the run's config."""

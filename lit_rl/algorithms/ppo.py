@@ -84,13 +84,10 @@ class PPO(Algorithm):
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
 
     def weight_groups(self) -> list[WeightGroup]:
-        (everything,) = super().weight_groups()
+        if self.critic_lr is None:
+            return super().weight_groups()
         critic = self.policy.network.critic_weights()
-        others = [weight for weight in everything.weights if weight not in critic]
-        own = [weight for weight in everything.weights if weight in critic]
-        if self.critic_lr is None:  # in the same order, so that a resume may change it
-            return [WeightGroup(others + own, self.lr)]
-        return [WeightGroup(others, self.lr), WeightGroup(own, self.critic_lr)]
+        return self.weight_groups_with(WeightGroup(critic, self.critic_lr))
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective

@@ -26,7 +26,9 @@ def curves_over_seeds(group: Group, metric: str, against: str) -> tuple[np.ndarr
     places = np.unique(np.concatenate([pair[:, 0] for pair in pairs] or [[]]))
     if len(places) > _MOST_POINTS:
         places = places[np.linspace(0, len(places) - 1, _MOST_POINTS).astype(int)]
-    return places, np.array([np.interp(places, *x.T, left=np.nan, right=np.nan) for x in pairs])
+    return places, np.array(
+        [np.interp(places, x, y, np.nan, np.nan) for x, y in map(np.transpose, pairs)]
+    )
 
 
 def plot(groups: Sequence[Group], metric: str, against: str, size: tuple[float, float]) -> str:

@@ -49,10 +49,10 @@ class ActorCritic(nn.Module):
         distribution = self.action_head(features, observation)
         return distribution, self._value(features) if self.shared else self.value(observation)
 
-    def critic_weights(self) -> set[nn.Parameter]:
+    def critic_weights(self) -> list[nn.Parameter]:
         """Those that the actor does not use."""
         body = [] if self.shared else [self.critic_encoder, self.critic]
-        return {weight for part in [*body, self.value_head] for weight in part.parameters()}
+        return [x for x in nn.ModuleList([*body, self.value_head]).parameters() if x.requires_grad]
 
     def _actor_features(self, observation: Tensors) -> Tensor:
         return self.actor(self.actor_encoder(observation))

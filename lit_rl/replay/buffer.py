@@ -49,7 +49,7 @@ class TransitionBuffer(ReplayBuffer):
         """From now on, keep a copy of the records there; with None, nowhere."""
         if self.files is not None:
             self.files.close()
-        self.files = folder and ReplayFiles(folder, self.storage, [])
+        self.files = None if folder is None else ReplayFiles(folder, self.storage, [])
 
     def checkpoint(self) -> dict[str, Any]:
         """All but the records, of which it names the files once they are on disk."""

@@ -45,8 +45,8 @@ class LeafHop(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         if self.real_time:
-            time.sleep(max(0.0, self._ticked_at + TICK - time.monotonic()))
-            self._ticked_at = time.monotonic()
+            self._ticked_at = max(self._ticked_at + TICK, time.monotonic())
+            time.sleep(max(0.0, self._ticked_at - time.monotonic()))
         direction, jump, grab = ACTIONS[action]
         self.world.tick(direction, bool(jump), bool(grab))
         return self._observe(), TICK, self.world.is_over, False, {"fell": self.world.y < 0}

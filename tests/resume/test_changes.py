@@ -130,3 +130,10 @@ def test_a_change_of_precision_is_announced(notices):
     fit(run_dir="run")
     fit(steps=384, run_dir="run", precision="bf16-mixed")
     assert "trainer.precision changes from 32-true to bf16-mixed" in notices.text
+
+
+def test_adams_state_follows_its_weights_into_other_groups():
+    unclipped = {"optimizer": {"max_grad_norm": None}}
+    fit(steps=128, run_dir="run", model=unclipped)
+    run, _ = fit(run_dir="run", model=unclipped | {"critic_lr": 3e-4})
+    assert_same_weights(weights(run), weights(fit(model=unclipped)[0]))
