@@ -74,7 +74,10 @@ def hop_by_rule(env: Any, rng: np.random.Generator) -> Any:
     stem = next((e for e in world.stems if x - leaf_world.GRAB_REACH < e.x < leaf.x), None)
     if stem and world.vy > 5 and x > stem.x - leaf_world.GRAB_REACH:  # it has jumped off the stem
         stem = None
-    goal = stem.x if stem and not world.holding else leaf.x
+    landing = leaf.x + leaf.half_width * min(
+        0.6, world.time / 100
+    )  # further on, as time runs short
+    goal = stem.x if stem and not world.holding else landing
     in_view = goal < world.left + leaf_world.WIDTH - 4 + world.scroll_speed / 2
     if world.holding:
         return ACTIONS.index((1, 1, 0) if in_view else (0, 0, 1))

@@ -1,6 +1,7 @@
 """Finding and reading config files, as people really save them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ MAX_VALUES = 100_000  # with aliases written out
 
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+_OTHER_BASE = re.compile(r"[-+]?(0\d+|\d+(:\d+)+)")  # YAML 1.1 reads 010 as 8, and 1:30 as 90
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]+(,\d+)+(\.\d*)?([eE][-+]?\d+)?")
 
 
@@ -22,11 +25,16 @@ class _Loader(yaml.SafeLoader):
     """Also takes `3e-4` for a number, as YAML 1.2 does."""
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    "+-.0123456789",
-)
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number."""
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "+-.0123456789")
+
+
+def as_yaml(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def find_config(name: str) -> Path:
@@ -36,7 +44,8 @@ def find_config(name: str) -> Path:
     if path.is_file():
         return path
     if name not in shipped:
-        raise InputError(f"There is no config file {name}.{suggestion(path.stem, shipped)}")
+        hint = suggestion(path.stem, shipped) or f" The shipped ones: {', '.join(sorted(shipped))}"
+        raise InputError(f"There is no config file {name}.{hint}")
     return shipped[name]
 
 
@@ -46,7 +55,7 @@ def read_config(path: Path) -> dict[str, Any]:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        contents = _parse(content)
+        contents = parse_yaml(content)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "it has a tab. Use spaces." if "'\\t'" in str(error.problem) else error.problem
@@ -60,10 +69,23 @@ def read_config(path: Path) -> dict[str, Any]:
     for section in ("model", "data", "trainer"):
         if contents.get(section, {}) is None:
             raise InputError(f"{path}: `{section}:` is empty. Fill it in, or remove the line.")
+    spellings = [key.replace("init_args.", "") for key in _dotted_keys(contents)]
+    for key, count in Counter(spellings).items():
+        if count > 1:
+            raise InputError(f"{path} sets {key} twice")
     return contents
 
 
-def _parse(content: bytes) -> Any:
+def _dotted_keys(section: dict[Any, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _dotted_keys(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
+
+
+def parse_yaml(content: bytes) -> Any:
+    """Raises a `YAMLError` for what is ambiguous or endless, too."""
     depth = 0
     for event in yaml.parse(content, _Loader):  # unlike loading, this does not recurse
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -92,6 +114,11 @@ def _check_unambiguous(node: Any) -> None:
     comma = "has a comma in a number. Write 0.5 or 1000000, or a list as [64, 64]."
     if isinstance(node, yaml.ScalarNode) and not node.style and _COMMA_NUMBER.fullmatch(node.value):
         raise _fault(node, f"{node.value} {comma}")
+    if isinstance(node, yaml.ScalarNode) and not node.style:
+        if _OTHER_BASE.fullmatch(node.value):
+            raise _fault(node, f"{node.value} is ambiguous. Write a plain number, or quote it.")
+        if node.value.startswith("\xa0"):
+            raise _fault(node, "it has a non-breaking space. Use plain ones.")
     if isinstance(node, yaml.MappingNode):
         lines: dict[str, int] = {}
         for key, value in node.value:

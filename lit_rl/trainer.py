@@ -94,6 +94,7 @@ class Trainer(lightning.Trainer):
         self.run_dir, self.init_from, self.eval_every = run_dir, init_from, eval_every
         self.diverging = False  # while it is, the last good checkpoint is not replaced
         self.late_scores: list[LateScore] = []  # those that came in during this batch
+        self.unclaimed_state: dict[str, Any] = {}  # of callbacks that a resume left out
         self.signals = StopSignals()
         self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
         self.run_name = "run"  # the stem of a default `run_dir`

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from lit_rl import ranks
 from lit_rl.errors import RunError
+from lit_rl.notices import log
 from lit_rl.random_state import global_state, restore_globals, seed_globals
 from lit_rl.seeding import Stream, spawn_seed
 
@@ -38,7 +39,8 @@ def full_checkpoint(trainer: "Trainer") -> dict[str, Any]:
         "other_weights": {name: x for name, x in own_weights if not name.startswith("policy.")},
         "optimizers": [_state_by_name(algorithm, optimizer) for optimizer in trainer.optimizers],
         "precision": trainer.precision_plugin.state_dict(),
-        "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
+        "callbacks": trainer.unclaimed_state
+        | {x.state_key: x.state_dict() for x in trainer.callbacks},
         "ranks": ranks.gather(mine),
     }
     checkpoint = policy_checkpoint(trainer) | {"training": training}
@@ -60,10 +62,17 @@ def restore_learner(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
         _load_state_by_name(algorithm, optimizer, state)
     if training["precision"]:
         trainer.precision_plugin.load_state_dict(training["precision"])
+    states = {key: state for key, state in training["callbacks"].items() if state}
     for callback in trainer.callbacks:
         callback.on_load_checkpoint(trainer, algorithm, checkpoint)
-        if state := training["callbacks"].get(callback.state_key):
+        if state := states.pop(callback.state_key, None):
             callback.load_state_dict(state)
+    # Evaluation follows from keys of the config, whose changes are announced.
+    trainer.unclaimed_state = {
+        key: x for key, x in states.items() if not key.endswith("Evaluation")
+    }
+    for key in trainer.unclaimed_state if not trainer.finished else []:
+        log.warning(f"{key} is not among the callbacks this time. Its state is kept.")
 
 
 def _state_by_name(algorithm: Module, optimizer: Optimizer) -> dict[str, Any]:

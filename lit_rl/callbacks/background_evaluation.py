@@ -1,6 +1,7 @@
 """Evaluation in a process of its own, while training goes on."""
 
 import math
+import time
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -10,7 +11,7 @@ from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.errors import InputError, RunError
 from lit_rl.notices import log
-from lit_rl.policy.evaluation import MAX_ENVS, check_spaces
+from lit_rl.policy.evaluation import MAX_ENVS, Episode, check_spaces
 from lit_rl.policy.scorer import Scorer, eval_columns
 from lit_rl.remote.process import Helper, close_all
 from lit_rl.training_state import policy_checkpoint
@@ -21,13 +22,15 @@ class BackgroundEvaluation(RunCallback):
 
     def __init__(self, every: int, episodes: int, max_steps: int) -> None:
         self.every, self.episodes, self.max_steps = every, episodes, max_steps
-        self._helper: Helper | None = None
+        self._process: _ScoringProcess | None = None
+        self._snapshots: list[dict[str, Any]] = []  # unscored, oldest first
+        self._is_retry = False
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
-        self._snapshots: list[dict[str, Any]] = []  # unscored, oldest first
+        self._snapshots = []
         if trainer.data.has_envs:
-            ranks.on_first(self._open_and_check)
+            ranks.on_first(lambda: check_spaces(pl_module.policy, self._started().answer()))
 
     def state_dict(self) -> dict[str, Any]:
         return {"snapshots": self._snapshots}
@@ -40,58 +43,83 @@ class BackgroundEvaluation(RunCallback):
         trainer.late_scores.clear()
         if not (trainer.is_global_zero and trainer.data.has_envs):
             return
-        if (
-            crossed(self.every, algorithm.steps_before_batch, algorithm.env_steps)
-            or trainer.finished
-        ):
+        due = crossed(self.every, algorithm.steps_before_batch, algorithm.env_steps)
+        if due or trainer.finished:
             self._snapshots[1:] = []
             self._snapshots.append(policy_checkpoint(trainer))
-        while self._snapshots and self._advance(row, wait=trainer.finished):
-            pass
+        self._collect(row)
+        while self._snapshots and trainer.finished:
+            if trainer.signals.received:
+                log.warning("The last evaluation was cut short. Score last.ckpt with evaluate.")
+                break
+            time.sleep(0.05)
+            self._collect(row)
 
     def close(self) -> None:
-        if self._helper is not None:
-            close_all([self._helper], seconds=1 if self._asked == "score" else 5)
-            self._helper = None
+        if self._process is not None:
+            self._process.close()
+            self._process = None
 
-    def _open(self) -> Helper:
-        trainer, self._asked = self.trainer, "open"
-        self._helper = Helper("The evaluation process")
-        backend, recipe = trainer.data.eval_envs()
-        envs = (backend, recipe.portable()), min(self.episodes, trainer.data.num_envs, MAX_ENVS), 1
-        self._helper.send(Scorer, *envs, trainer.seed, range(self.episodes), self.max_steps)
-        return self._helper
+    def _started(self) -> "_ScoringProcess":
+        if self._process is None:
+            trainer, (backend, recipe) = self.trainer, self.trainer.data.eval_envs()
+            count = min(self.episodes, trainer.data.num_envs, MAX_ENVS)
+            envs = (backend, recipe.portable()), count, 1
+            self._process = _ScoringProcess(
+                *envs, trainer.seed, range(self.episodes), self.max_steps
+            )
+        return self._process
 
-    def _open_and_check(self) -> None:
-        check_spaces(self.trainer.algorithm.policy, self._answer(self._open()))
-
-    def _advance(self, row: Row, wait: bool) -> bool:
-        """Take the next step toward scoring the oldest snapshot, unless that means waiting."""
-        helper, snapshot = self._helper or self._open(), self._snapshots[0]
-        if not self._asked:
-            helper.send("play_snapshot", snapshot["policy"])
-            self._asked = "score"
-        if not (wait or helper.is_ready()):
-            return False
-        scoring = self._asked == "score"
-        try:
-            episodes = self._answer(helper)
-        except (InputError, RunError) as error:  # no reason to lose the training
-            log.warning(f"The evaluation at {snapshot['env_steps']:,} steps failed. {error}")
-            self.close()
-            del self._snapshots[0]
-            return True
-        if scoring:
-            del self._snapshots[0]
+    def _collect(self, row: Row) -> None:
+        """Take the scores that are ready, and keep the process busy."""
+        while self._snapshots:
+            snapshot = self._snapshots[0]
+            try:
+                episodes = self._started().poll(snapshot["policy"])
+            except (InputError, RunError) as error:  # no reason to lose the training
+                self._after_failure(error)
+                continue
+            if episodes is None:
+                return
+            self._snapshots, self._is_retry = self._snapshots[1:], False
             if snapshot["env_steps"] == row.get("env_steps"):
                 row.update(eval_columns(episodes))
             else:
                 self.trainer.late_scores.append(LateScore(snapshot, eval_columns(episodes)))
-        return True
 
-    def _answer(self, helper: Helper) -> Any:
-        self._asked = ""
-        result, error = helper.receive(math.inf)
+    def _after_failure(self, error: Exception) -> None:
+        steps = self._snapshots[0]["env_steps"]
+        outcome = "again, and is left out" if self._is_retry else "and is tried once more"
+        log.warning(f"The evaluation at {steps:,} steps failed {outcome}. {error}")
+        self.close()
+        if self._is_retry:
+            del self._snapshots[0]
+        self._is_retry = not self._is_retry
+
+
+class _ScoringProcess:
+    """A `Scorer` in a helper process, made with these arguments."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._helper = Helper("The evaluation process")
+        self._is_open = self._is_scoring = False
+        self._helper.send(Scorer, *arguments)
+
+    def poll(self, policy: dict[str, Any]) -> list[Episode] | None:
+        """The policy's episodes, or None for now. Ask about the same policy until they come."""
+        if not self._is_open and self._helper.is_ready():
+            self.answer()
+        if self._is_open and not self._is_scoring:
+            self._helper.send("play_snapshot", policy)
+            self._is_scoring = True
+        return self.answer() if self._is_scoring and self._helper.is_ready() else None
+
+    def answer(self) -> Any:
+        result, error = self._helper.receive(math.inf)
         if error is not None:
             raise error
+        self._is_open, self._is_scoring = True, False
         return result
+
+    def close(self) -> None:
+        close_all([self._helper], seconds=1 if self._is_scoring else 5)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 import lit_rl
+from lit_rl.config_files import parse_yaml
 from lit_rl.errors import InputError
 
 
@@ -47,6 +49,8 @@ def export(options: argparse.Namespace) -> None:
 
 def sweep(options: argparse.Namespace) -> None:
     grid = {key: [_value(text) for text in texts] for key, *texts in options.grid}
+    if len(options.config) > 1:
+        raise InputError("A sweep takes one --config")
     if len(grid) < len(options.grid):
         raise InputError("--grid names a key twice")
     for key in grid:
@@ -61,14 +65,20 @@ def sweep(options: argparse.Namespace) -> None:
             raise InputError(f"{word} has no key. To try several values, use --grid KEY A B")
         overrides[key[2:]] = value if equals else next(words, "")
     lit_rl.sweep(
-        options.config, options.run_dir, options.seeds, grid, overrides=overrides, jobs=options.jobs
+        options.config[0],
+        options.run_dir,
+        options.seeds,
+        grid,
+        overrides=overrides,
+        jobs=options.jobs,
     )
-    print(f"All runs are done. Compare them with: report {options.run_dir}")
+    print(f"All runs are done. Compare them with `lit-rl report {shlex.quote(options.run_dir)}`.")
 
 
 def report(options: argparse.Namespace) -> None:
     table = lit_rl.report(options.runs, options.output)
-    print(table.drop(columns="enough_seeds").to_string(index=False, float_format="{:.4g}".format))
+    shown = table.drop(columns="enough_seeds").rename(columns={"low": "95% from", "high": "to"})
+    print(shown.to_string(index=False, na_rep="-", float_format="{:.4g}".format))
     if not table["enough_seeds"].all():
         print("There are too few seeds to conclude anything.")
     print(f"Wrote {options.output}")
@@ -76,7 +86,7 @@ def report(options: argparse.Namespace) -> None:
 
 def mapping(text: str) -> dict[str, Any]:
     try:
-        return dict(yaml.safe_load(text).items())
+        return dict(parse_yaml(text.encode()).items())
     except (yaml.YAMLError, AttributeError):
         raise argparse.ArgumentTypeError("give keys and values, such as '{width: 20}'") from None
 
@@ -84,6 +94,9 @@ def mapping(text: str) -> dict[str, Any]:
 def _value(text: str) -> Any:
     """So that `1e-3` here and 0.001 from Python name the same run folder."""
     try:
-        return json.loads(text)
-    except ValueError:
-        return text
+        value = parse_yaml(text.encode())
+    except yaml.YAMLError:
+        raise InputError(
+            f"--grid: can't read {text}. Put spaces between values, and none inside: [32] [64,64]"
+        ) from None
+    return value if isinstance(value, int | float | list) else text

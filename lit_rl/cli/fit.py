@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import yaml
 from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.keys import with_whole_numbers
 from lit_rl.cli.parse_errors import explain
-from lit_rl.config_files import find_config, read_config
+from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.lightning_setup import SUPPORTED
@@ -83,7 +82,7 @@ def _normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[st
         if len(pair) == 2 and pair[0] in ("--config", "-c"):
             path = find_config(pair[1])
             configs[path] = with_whole_numbers("", read_config(path))
-            pair[:] = "--config", yaml.safe_dump(configs[path], sort_keys=False)
+            pair[:] = "--config", as_yaml(configs[path])
         elif len(pair) == 2:
             pair[1] = str(with_whole_numbers(pair[0].lstrip("-"), pair[1]))
     return ["=".join(pair) for pair in pairs], configs

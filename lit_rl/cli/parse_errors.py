@@ -25,7 +25,16 @@ def explain(error: Exception) -> str:
     skipped = ("Parser key", "Problem with", "Does not", "Subtypes", "Errors", "Given value type")
     lines = [line.strip(" -") for line in report.splitlines()]
     causes = [line for line in lines if line and not line.startswith(skipped)]
-    noise = ("NoneType", "Expected a path", "abc.Iterable", "Namespace(")
+    noise = (
+        "Not a valid subclass",
+        "types expect",
+        "a class path",
+        "a dict with",
+        "NoneType",
+        "Expected a path",
+        "abc.Iterable",
+        "Namespace(",
+    )
     causes = [line for line in causes if not any(word in line for word in noise)]
     cause = re.sub(
         r"a <class '(.+?)'>", lambda m: _TYPE_NAMES.get(m[1], f"a {m[1]}"), "; ".join(causes)

@@ -1,5 +1,6 @@
 """How to make one environment: its id or factory, its arguments and its wrappers."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -95,9 +96,8 @@ class EnvRecipe:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError, OSError) as error:
             limit = ". Use a TimeLimit wrapper" * ("argument 'max_episode_steps'" in str(error))
-            raise InputError(
-                f"Can't make the env {self.env}: {first_line(error)}{limit}"
-            ) from error
+            cause = first_line(error).split(" was raised from the environment creator")[0]
+            raise InputError(f"Can't make the env {self.env}: {cause}{limit}") from error
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,8 @@ class _Maker:
         if not isinstance(self.source, EnvSpec):
             return self.source(**kwargs)
         spec = preprocessed(self.source) if is_preprocessed(self.source, kwargs) else self.source
-        with _mujoco_load_warnings_logged(spec):
+        with _mujoco_load_warnings_logged(spec), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*HumanRendering wrapper is being applied")
             return gym.make(spec, **{"disable_env_checker": True, **kwargs})
 
     def __str__(self) -> str:

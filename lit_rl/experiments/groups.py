@@ -1,5 +1,6 @@
 """Finding runs, and grouping those that differ only in their seed."""
 
+import csv
 import json
 import math
 import os
@@ -13,9 +14,12 @@ import yaml
 
 from lit_rl.errors import InputError, first_line
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
+from lit_rl.extras import import_extra
 from lit_rl.notices import log
 from lit_rl.runs.changes import flat_settings, within
+from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import Run
+from lit_rl.spaces.description import rebuild_space
 
 _DEEPEST = 4  # folders below the one given
 # These do not change what a run learns.
@@ -31,6 +35,7 @@ class Member(NamedTuple):
     run: Run
     seed: int
     total_steps: int
+    evaluated: bool
     frame: Any  # its DataFrame of metrics
 
     @property
@@ -71,18 +76,15 @@ class Group:
 
 def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Group]]:
     """Scores on different envs don't compare, so each env has its own list."""
+    import_extra("pandas", "report")  # or each run would seem unreadable
     groups: dict[str, Group] = {}
     for run in _find_runs(places):
         try:
             config = run.config()
-            member = Member(run, config["seed_everything"], config["total_steps"], run.dataframe())
-            settings = {
-                k: x for k, x in flat_settings(config, whole=()).items() if not within(k, *_IGNORED)
-            }
-            settings["data.env"] = str(settings["data.env"])
-        except InputError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+            evaluated = config.get("eval_every", 0) > 0 and not config["data"].get("recorded")
+            seed, steps = config["seed_everything"], config["total_steps"]
+            member, settings = Member(run, seed, steps, evaluated, run.dataframe()), _settings(run)
+        except (OSError, ValueError, LookupError, TypeError, csv.Error, yaml.YAMLError) as error:
             log.warning(f"Leaving out {run.dir}, which can't be read: {first_line(error)}")
             continue
         key = repr(sorted((name, text(x)) for name, x in settings.items() if x is not None))
@@ -108,9 +110,31 @@ def text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _settings(run: Run) -> dict[str, Any]:
+    """What makes runs comparable. One whose settings changed in a resume is like no other."""
+    earlier = sorted(run.dir.glob("config-until-*.yaml"))
+    settings, *others = (
+        flat_settings(yaml.safe_load(path.read_bytes()), whole=())
+        for path in (run.config_file, *earlier)
+    )
+    settings = {key: x for key, x in settings.items() if not within(key, *_IGNORED)}
+    for path, old in zip(earlier, others, strict=True):
+        changed = [x for x in settings if within(x, "model", "data") and old.get(x) != settings[x]]
+        if changed:
+            until = path.stem.removeprefix("config-").replace("-", " step ")
+            settings[until] = ", ".join(f"{key}={text(old.get(key))}" for key in changed)
+    settings["data.env"] = str(settings["data.env"])
+    if settings["data.env"].startswith("<") and run.last_checkpoint.exists():
+        # Functions of one name, such as lambdas, may make different envs.
+        description = read_checkpoint(run.last_checkpoint)["policy"]["description"]
+        for name in ("observation_space", "action_space"):
+            settings["data.env"] += f", {rebuild_space(description[name])!s:.60}"
+    return settings
+
+
 def _label(rivals: list[Group]) -> None:
     keys = differing_keys(rivals)
-    evaluated = all(any("eval_return_mean" in x.frame for x in group.members) for group in rivals)
+    evaluated = all(member.evaluated for group in rivals for member in group.members)
     for number, group in enumerate(rivals, 1):
         group.measure = "eval_return_mean" if evaluated else "return_mean"
         if 0 < len(keys) <= 3:
@@ -133,6 +157,6 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
     run = Run(folder.resolve())
     if run.config_file.is_file() and (run.metrics_file.exists() or run.last_checkpoint.exists()):
         yield run
-    elif depth:
+    if depth:
         for child in sorted(folder.glob("[!.]*/")):
             yield from _runs_in(child, depth - 1)

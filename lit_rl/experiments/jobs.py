@@ -6,12 +6,13 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from tqdm import tqdm
 
 from lit_rl.errors import InputError
 from lit_rl.launcher import SWEEP_PID
-from lit_rl.runs.files import writing
+from lit_rl.runs.files import write_atomically, writing
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import is_locked
 from lit_rl.signals import Stopped, StopSignals
@@ -20,8 +21,9 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Job:
-    def __init__(self, run: Run, arguments: Sequence[str]) -> None:
-        self.run, self._arguments = run, arguments
+    def __init__(self, run: Run, config: Path, flags: Sequence[str]) -> None:
+        self.run, self._config, self._flags = run, config, flags
+        self._receipt = run.dir / ".done"  # holds what the run was last finished with
         self.name = f"{run.dir.parent.name}/{run.dir.name}"
         self.log = run.dir.with_name(f"{run.dir.name}.log")
         self.process: subprocess.Popen[bytes] | None = None
@@ -30,13 +32,32 @@ class Job:
     def status(self) -> int | None:
         return None if self.process is None else self.process.poll()
 
+    def is_done(self) -> bool:
+        """Known without starting `fit`, which takes seconds to say the same."""
+        return self._receipt.is_file() and self._receipt.read_bytes() == self._request()
+
+    def mark_done(self) -> None:
+        write_atomically(self._receipt, self._request())
+
+    def _request(self) -> bytes:
+        flags = [flag for flag in self._flags if not flag.startswith("--threads=")]
+        return self._config.read_bytes() + "\n".join(flags).encode()
+
     def start(self) -> None:
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         with writing(self.log):
+            self._receipt.unlink(missing_ok=True)
             self.log.parent.mkdir(parents=True, exist_ok=True)
             with self.log.open("ab") as log:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-m", "lit_rl", "fit", *self._arguments],
+                    [
+                        sys.executable,
+                        "-m",
+                        "lit_rl",
+                        "fit",
+                        f"--config={self._config}",
+                        *self._flags,
+                    ],
                     env=os.environ | {"PYTHONPATH": paths, SWEEP_PID: str(os.getpid())},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -53,28 +74,34 @@ class Job:
         if self.status == 0:
             return f"{self.name} is done."
         *_, last_line = ["", *self.log.read_text(errors="replace").splitlines()]
-        return f"{self.name} ended with status {self.status}: {last_line[:300]} (see {self.log})"
+        cause = last_line.removeprefix("error: ")[:300]
+        return f"{self.name} ended with status {self.status}: {cause} (see {self.log})"
 
 
 def run_all(jobs: Sequence[Job], at_once: int) -> None:
     """A signal makes the jobs save and stop, and then raises as `Trainer.fit` does."""
-    waiting, running = list(jobs), list[Job]()
+    waiting, running = [job for job in jobs if not job.is_done()], list[Job]()
     with StopSignals() as signals, _Progress(len(jobs)) as progress:
         signals.defer()
         try:
             while waiting or running:
                 if signals.received:
+                    progress.write("Saving and stopping. Run it again to go on.", file=sys.stderr)
                     raise Stopped(signals.received)
                 # A run of a sweep that was killed may still be saving.
-                if waiting and len(running) < at_once and not is_locked(waiting[0].run):
-                    waiting[0].start()
-                    running.append(waiting.pop(0))
+                free = (job for job in waiting if not is_locked(job.run))
+                if len(running) < at_once and (job := next(free, None)):
+                    job.start()
+                    waiting.remove(job)
+                    running.append(job)
                     continue
                 time.sleep(0.5)
                 for job in [job for job in running if job.status is not None]:
                     running.remove(job)
+                    if job.status == 0:
+                        job.mark_done()
                     progress.write(job.outcome(), file=sys.stderr)
-                progress.show(len(jobs) - len(waiting) - len(running), running)
+                progress.show(waiting, running)
         finally:
             processes = [job.process for job in running if job.process]
             for process in processes:
@@ -92,14 +119,15 @@ class _Progress(tqdm):
         super().__init__(total=runs, bar_format=layout, disable=not drawn, dynamic_ncols=True)
         self._shown_at = time.monotonic()
 
-    def show(self, ended: int, running: Sequence[Job]) -> None:
-        if (
-            time.monotonic() - self._shown_at < (_SECONDS_BETWEEN_LINES if self.disable else 2)
-            and running
-        ):
+    def show(self, waiting: Sequence[Job], running: Sequence[Job]) -> None:
+        pause = _SECONDS_BETWEEN_LINES if self.disable else 2
+        if (waiting or running) and time.monotonic() - self._shown_at < pause:
             return
         self._shown_at, shares = time.monotonic(), [job.share_done() for job in running]
+        ended = self.total - len(waiting) - len(running)
         text = f"{ended} of {self.total} runs have ended" + "".join(f" | {x:.0%}" for x in shares)
+        if waiting and not running and is_locked(waiting[0].run):
+            text += f" | another job is using {waiting[0].name}"
         if self.disable:
             self.write(text, file=sys.stderr)
         else:

@@ -20,6 +20,7 @@ _RETURNS = {"return_mean": "Training return", "eval_return_mean": "Evaluation re
 _DIAGNOSTICS = (
     "length_mean", "sps", "lr", "grad_norm", "loss", "policy_loss", "value_loss", "entropy",
     "approx_kl", "clip_fraction", "explained_variance", "q_mean", "td_error", "epsilon",
+    "temperature",
 )  # fmt: skip
 _MOST_INFO_PLOTS = 12
 

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from lit_rl.config_files import find_config, read_config
+from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.cores import own_cores
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.experiments.jobs import Job, run_all
+from lit_rl.notices import log
+from lit_rl.runs.files import write_atomically
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import lock_run
-from lit_rl.settings import as_data
+from lit_rl.settings import as_data, whole
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
@@ -49,15 +51,19 @@ def sweep(
         raise InputError(f"{run_dir} holds a single run. Give the sweep a folder of its own.")
     settings = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
     at_once = min(jobs or own_cores(), len(settings) * len(seeds))
-    shared = {} if read_config(path).get("threads") else {"threads": max(1, own_cores() // at_once)}
+    contents, snapshot = read_config(path), root.dir / "sweep.yaml"
+    shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
     planned = []
     for seed, setting in itertools.product(seeds, settings):  # so that early results compare
         run = Run(root.dir / _folder_name(setting) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
         flags = [f"--{key}={_text(value)}" for key, value in keys.items()]
-        planned.append(Job(run, [f"--config={path}", *flags]))
+        planned.append(Job(run, snapshot, flags))
     lock = lock_run(root)
     try:
+        # The user may edit their file while the sweep goes on.
+        write_atomically(snapshot, as_yaml(contents).encode())
+        log.info(f"{len(planned)} runs, {at_once} at a time, with their logs under {root.dir}")
         run_all(planned, at_once)
     finally:
         lock.release()
@@ -76,7 +82,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
             raise InputError(f"{key} needs a list of values, not {values!r}")
         if len({_text(value).casefold() for value in values}) < len(values):
             raise InputError(f"{key} has a value twice")
-        if key in overrides:
+        if key.replace("init_args.", "") in [name.replace("init_args.", "") for name in overrides]:
             raise InputError(f"{key} is both in the grid and fixed")
     if (count := len(seeds) * math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise InputError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}")
@@ -84,6 +90,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
 
 def _text(value: Any) -> str:
     data = as_data(value)
+    data = whole(data) if isinstance(data, float) else data  # 1e5 and 100000 are one setting
     return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
 
 

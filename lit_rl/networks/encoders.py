@@ -127,8 +127,9 @@ class GraphEncoder(nn.Module):
 def pool(x: Tensor, batch: Tensor, size: int) -> Tensor:
     """Each group's mean, maximum and log count, all zero for an empty group."""
     x = x.float()
-    zeros = x.new_zeros(size, x.shape[1])
-    count = x.new_zeros(size, 1).index_add(0, batch, torch.ones_like(x[:, :1]))
-    mean = zeros.index_add(0, batch, x) / count.clamp(min=1)
-    largest = zeros.scatter_reduce(0, batch[:, None].expand_as(x), x, "amax", include_self=False)
+    zeros, groups = x.new_zeros(size, x.shape[1]), batch[:, None].expand_as(x)
+    # Not `index_add`: it exports as ScatterND, which loses terms on several onnxruntime threads.
+    count = zeros[:, :1].scatter_add(0, batch[:, None], torch.ones_like(x[:, :1]))
+    mean = zeros.scatter_add(0, groups, x) / count.clamp(min=1)
+    largest = zeros.scatter_reduce(0, groups, x, "amax", include_self=False)
     return torch.cat([mean, largest, count.log1p()], dim=1)

@@ -38,6 +38,11 @@ def export(run_or_checkpoint: str | os.PathLike[str], output: str | os.PathLike[
         raise InputError(f"ONNX can't express {_suspect(policy)}: {_cause(error)}") from None
     for name in ("observation_space", "action_space"):
         model.metadata_props.add(key=name, value=str(getattr(policy, name)))
+    if any(map(_sums_by_index, model.graph.node)):
+        raise InputError(
+            f"ONNX can't safely express {_suspect(policy)}: on several threads, onnxruntime gets "
+            "index_add and index_put wrong where indices repeat. Use scatter_add."
+        )
     for node in model.graph.node:  # these hold stack traces, with this machine's paths
         node.ClearField("metadata_props")
     write_atomically(path, model.SerializeToString())
@@ -64,6 +69,11 @@ def _to_onnx(policy: Policy) -> Any:
         verbose=False,
     )
     return program.model_proto
+
+
+def _sums_by_index(node: Any) -> bool:
+    reduces = any(x.name == "reduction" and x.s != b"none" for x in node.attribute)
+    return node.op_type == "ScatterND" and reduces
 
 
 def _suspect(policy: Policy) -> str:

@@ -26,6 +26,8 @@ def output_path(path: str | os.PathLike[str], *suffixes: str) -> Path:
         found.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Can't create the folder of {path}: {error.strerror}") from None
+    if not os.access(found.parent, os.W_OK):
+        raise InputError(f"Can't write to the folder of {path}")
     return found
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from lit_rl.config_files import as_yaml
 from lit_rl.errors import InputError
 from lit_rl.extras import import_extra
 from lit_rl.runs.files import write_atomically
@@ -89,8 +90,7 @@ def record_setup(run: Run, config: dict[str, Any], superseded_at: int | None) ->
     earlier = run.dir / f"config-until-{superseded_at}.yaml"
     if superseded_at is not None and run.config_file.exists() and not earlier.exists():
         write_atomically(earlier, run.config_file.read_bytes())
-    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-    write_atomically(run.config_file, text.encode())
+    write_atomically(run.config_file, as_yaml(config).encode())
     lines = [f"# Python {platform.python_version()} on {platform.platform()}"]
     for package in _PACKAGES.split():
         try:
@@ -105,9 +105,15 @@ def find_checkpoint(run_or_checkpoint: str | os.PathLike[str]) -> Path:
     path = Path(run_or_checkpoint).expanduser()
     if not path.exists():
         raise InputError(f"There is no run or checkpoint at {path}")
+    if path.suffix in (".yaml", ".csv", ".onnx", ".html") and path.is_file():
+        raise InputError(f"{path} is not a checkpoint. Give a run's folder.")
     if not path.is_dir():
         return path
     for candidate in (Run(path).best_checkpoint, Run(path).last_checkpoint):
         if candidate.exists():
             return candidate
-    raise InputError(f"{path} is not a run folder: it has no checkpoints/last.ckpt")
+    nearby = (
+        x for place in ("..", "*", "*/*") for x in path.glob(f"{place}/checkpoints/last.ckpt")
+    )
+    hint = next((f" Did you mean {os.path.normpath(x.parents[1])}?" for x in nearby), "")
+    raise InputError(f"{path} is not a run folder: it has no checkpoints/last.ckpt.{hint}")

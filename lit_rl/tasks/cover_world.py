@@ -33,7 +33,7 @@ class CoverWorld(gym.Env):
 
     def __init__(self, width: int = 10, height: int = 10, render_mode: str | None = None) -> None:
         if not all(isinstance(side, int) and 6 <= side <= 100 for side in (width, height)):
-            raise ValueError(f"width and height must be from 6 to 100, not {width} and {height}")
+            raise ValueError(f"Sides must be whole numbers from 6 to 100, not {width} and {height}")
         self.size, self.render_mode = np.array([width, height]), render_mode
         bound = np.array([SIGHT, SIGHT, 1, 1, 1], np.float32)
         self.observation_space = spaces.Graph(spaces.Box(-bound, bound), spaces.Box(0, REACH, (1,)))

@@ -29,6 +29,8 @@ class LeafHop(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / TICK)}  # noqa: RUF012
 
     def __init__(self, real_time: bool = False, render_mode: str | None = None) -> None:
+        if not isinstance(real_time, bool):
+            raise ValueError(f"real_time must be true or false, not {real_time!r}")
         self.real_time, self.render_mode = real_time, render_mode
         self.action_space = spaces.Discrete(len(ACTIONS))
         self.observation_space = spaces.Dict(

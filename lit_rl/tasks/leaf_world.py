@@ -73,7 +73,9 @@ class World:
         return self.y < 0 or self.x < self.left
 
     def stem_in_reach(self) -> bool:
-        return any(abs(x.x - self.x) <= GRAB_REACH and self.y >= x.bottom for x in self.stems)
+        return any(
+            abs(x.x - self.x) <= GRAB_REACH and x.bottom <= self.y < HEIGHT for x in self.stems
+        )
 
     def tick(self, direction: int, jump: bool, grab: bool) -> None:
         """A jump in the air, or a grab on the ground, does nothing."""

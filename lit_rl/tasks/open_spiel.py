@@ -39,12 +39,14 @@ class OpenSpielGame(gym.Env):
         opponents: Sequence[Opponent | None] = (None,),
         render_mode: str | None = None,
     ) -> None:
-        self.game, self.render_mode = _load(game), render_mode
+        self.game, self.render_mode = _load(str(game)), render_mode
         self.set_opponents(opponents)
         # The information state remembers the play so far. Not every game has one.
         remembers = self.game.get_type().provides_information_state_tensor
         self._view = make_observation(self.game, INFO_STATE_OBS_TYPE if remembers else None)
         self._seats = np.eye(self.game.num_players(), dtype=np.float32)
+        together = self.game.get_type().utility == pyspiel.GameType.Utility.IDENTICAL
+        self._has_winners = len(self._seats) > 1 and not together
         self.action_space = spaces.Discrete(self.game.num_distinct_actions())
         self.observation_space = spaces.Dict(
             state=spaces.Box(-np.inf, np.inf, (len(self._view.tensor) + len(self._seats),)),
@@ -53,7 +55,12 @@ class OpenSpielGame(gym.Env):
 
     def set_opponents(self, opponents: Sequence[Opponent | None]) -> None:
         """They play from the next game on. `lit_rl.SelfPlay` calls this."""
-        self._opponents = list(opponents)
+        listed = list(opponents) if isinstance(opponents, list | tuple) else []
+        if not listed or not all(
+            x is None or (callable(x) and not hasattr(x, "act")) for x in listed
+        ):
+            raise TypeError("opponents must be a list of functions, such as [policy.act]")
+        self._opponents = listed
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -78,9 +85,9 @@ class OpenSpielGame(gym.Env):
             total = self.state.player_return(self.seat)
         reward, self._paid = total - self._paid, total
         terminated, info = forfeits or self.state.is_terminal(), {}
-        if terminated:
+        if terminated and self._has_winners:
             returns = self.state.returns()
-            info = {"win": not forfeits and total > sum(returns) / len(returns)}
+            info = {"win": not forfeits and total == max(returns) > min(returns)}
         return self.observe(self.seat), reward, terminated, False, info
 
     def observe(self, seat: int) -> dict[str, Any]:
@@ -119,7 +126,7 @@ class OpenSpielGame(gym.Env):
 
 
 def _load(name: str) -> Any:
-    short_name, known = str(name).split("(")[0], pyspiel.registered_names()
+    short_name, known = name.split("(")[0], pyspiel.registered_names()
     if short_name not in known:
         near = "".join(
             f" Did you mean {x}?" for x in difflib.get_close_matches(short_name, known, 1)
@@ -130,6 +137,8 @@ def _load(name: str) -> Any:
     except pyspiel.SpielError as error:
         raise ValueError(str(error)) from None
     kind = game.get_type()
+    if kind.dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
+        raise ValueError(f"{name} is not turn-based")
     if kind.dynamics != pyspiel.GameType.Dynamics.SEQUENTIAL:
         raise ValueError(
             f"{name} is not turn-based. Try turn_based_simultaneous_game(game={name}())"

@@ -49,7 +49,7 @@ def test_training_goes_on_and_each_score_belongs_to_its_snapshot_across_a_stop(a
     )
 
 
-def test_a_crash_costs_one_evaluation_and_leaves_no_orphan(notices):
+def test_a_crash_is_retried_and_leaves_no_orphan(notices):
     def crash():
         (process,) = helper_processes()
         started.extend([process, *process.children()])
@@ -60,11 +60,21 @@ def test_a_crash_costs_one_evaluation_and_leaves_no_orphan(notices):
     run, _ = fit(
         Gated, 512, data=GATED, eval_every=256, eval_process=True, callbacks=[At({256: crash})]
     )
-    assert "evaluation at 256 steps failed. The evaluation process died" in notices.text
-    assert list(scores(run)) == [512]
+    assert (
+        "evaluation at 256 steps failed and is tried once more. The evaluation process died"
+        in notices.text
+    )
+    assert list(scores(run)) == [256, 512]
     time.sleep(0.1)
     assert not [x for x in started if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
     assert not helper_processes()
+
+
+def test_a_signal_ends_the_wait_for_the_last_evaluation(notices):
+    stop = At({0: lambda: os.kill(os.getpid(), signal.SIGTERM)})
+    run, _ = fit(Gated, 128, data=GATED, eval_every=128, eval_process=True, callbacks=[stop])
+    assert read_checkpoint(run.last_checkpoint)["env_steps"] == 128
+    assert "cut short" in notices.text
 
 
 def test_kill_9_leaves_no_orphan():

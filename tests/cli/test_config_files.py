@@ -49,6 +49,7 @@ def test_counts_with_exponents_in_flags_and_in_python():
     assert settings(other, "--total_steps", "1e6", "--model.buffer_size=20_000") == settings(CLEAN)
     assert settings(other, total_steps=1e6, model={"buffer_size": 2e4}) == settings(CLEAN)
     assert "'1e6'" in settings(CLEAN, "--run_dir=1e6")
+    assert "'1e6'" in settings(CLEAN.replace("läufe/mein lauf", "'1e6'"))
     assert repr(lit_rl.Trainer(1e6).total_steps) == "1000000"
 
 
@@ -66,13 +67,15 @@ ALIASES = "a0: &a0 [x, x, x, x]\n" + "".join(
         (CLEAN.replace("1000000", "1,000,000"), "line 2.*has a comma"),
         (CLEAN.replace("decay_steps: 500000", "eps: 0,5"), "line 9.*has a comma"),
         (CLEAN.replace("1000000", "1.5"), "total_steps.*whole number"),
+        (CLEAN.replace("20000", "020"), "line 8.*020 is ambiguous"),
+        (CLEAN + "model.lr: 0.1\n", "sets model.lr twice"),
         (CLEAN.encode("latin-1"), "not UTF-8"),
         (CLEAN + "#" * 200_000, "larger than the limit"),
         ("a: " + "[" * 90_000, "nested more than 32"),
         ("a: &a [*a]", "aliases nest it"),
         (ALIASES, "aliases make more than"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_an_ambiguous_or_oversized_config_is_refused_at_once(content, expected):
     started = time.process_time()

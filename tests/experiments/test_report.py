@@ -74,6 +74,16 @@ def test_runs_are_grouped_by_env_and_setting_and_live_ones_count():
     assert "Too few seeds" not in Path("enough.html").read_text()
 
 
+def test_runs_that_only_look_alike_stay_apart():
+    for name in ("CartPole-v1", "Pendulum-v1"):
+        fit(lambda name=name: gym.make(name), 1, run_dir=f"functions/{name}")
+    assert len(set(lit_rl.report("functions")["env"])) == 2
+    fit(steps=128, model={"lr": 0.1}, run_dir="rates/changed")
+    for name in ("changed", "steady"):
+        fit(run_dir=f"rates/{name}")
+    assert lit_rl.report("rates")["setting"][0] == "until step 128=model.lr=0.1"
+
+
 def test_a_folder_without_runs_is_named():
     with pytest.raises(lit_rl.InputError, match="no run in nowhere"):
         lit_rl.report("nowhere")

@@ -26,7 +26,10 @@ def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
             config, "sweep", [7], {"model.lr": [-1, 0.001]}, overrides={"model.gamma": 0.9}
         )
     assert first.finish(30) == -signal.SIGKILL
-    assert "Resuming" in Path(f"{run.dir}.log").read_text()
+    assert "Resuming" in (output := Path(f"{run.dir}.log").read_text())
+    again = lit_rl.sweep(config, "sweep", [7], {"model.lr": [1e-3]}, overrides={"model.gamma": 0.9})
+    assert [x.dir for x in again] == [run.dir.absolute()]
+    assert Path(f"{run.dir}.log").read_text() == output
     assert_same_run(run, lit_rl.train(config, seed_everything=7, model={"lr": 1e-3, "gamma": 0.9}))
 
 

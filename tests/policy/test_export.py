@@ -60,12 +60,18 @@ class FixedBatch(Branching):
         return x.reshape(len(x), 4)
 
 
+class Summing(Branching):
+    def forward(self, x):
+        return x.index_add(0, (x[:, 0] > 1e9).long(), x)
+
+
 @pytest.mark.parametrize(
-    ("encoder", "cause"), [("Branching", ""), ("FixedBatch", "in place of len")]
+    ("encoder", "cause"),
+    [("Branching", ""), ("FixedBatch", "in place of len"), ("Summing", "scatter_add")],
 )
 def test_what_onnx_cannot_express_is_named(encoder, cause):
     run, _ = fit(model={"network": {"encoders": {"observation": f"{__name__}.{encoder}"}}})
-    with pytest.raises(lit_rl.InputError, match=f"can't express the encoder {encoder}.*{cause}"):
+    with pytest.raises(lit_rl.InputError, match=f"express the encoder {encoder}.*{cause}"):
         lit_rl.export(run, "policy.onnx")
     assert not Path("policy.onnx").exists()
 

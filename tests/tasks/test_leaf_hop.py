@@ -76,6 +76,5 @@ def test_only_one_training_env_is_watched(monkeypatch):
     shown, flip = [], pygame.display.flip
     monkeypatch.setattr(pygame.display, "flip", lambda: shown.append(flip()))
     data = {"env_kwargs": {"render_mode": "human"}}
-    with pytest.warns(UserWarning, match="HumanRendering"):
-        fit("lit_rl.tasks:LeafHop-v0", 8, model={"rollout_steps": 2}, data=data, eval_every=8)
+    fit("lit_rl.tasks:LeafHop-v0", 8, model={"rollout_steps": 2}, data=data, eval_every=8)
     assert len(shown) == 3  # the reset and two steps

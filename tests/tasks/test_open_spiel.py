@@ -57,7 +57,7 @@ def test_seats_rotate_and_rewards_add_up_to_the_seats_return(game):
             observation, reward, over, _, info = env.step(rng.choice(observation["legal_actions"]))
             total += reward
         assert total == env.state.returns()[env.seat]
-        assert info["win"] == (total > 0 and game != "2048")
+        assert info == ({} if game == "2048" else {"win": total > 0})
         seats.add(env.seat)
     assert len(seats) == env.game.num_players()
 
@@ -109,8 +109,11 @@ def test_self_play_meets_its_snapshots_and_resumes_exactly(notices):
     assert "not exact" not in notices.text
     assert curve(run) == curve(unbroken)
     assert_same_weights(weights(run), weights(unbroken))
-    assert curve(run)[:2] == curve(plain)[:2]
-    assert curve(run)[2] != curve(plain)[2]
+    assert [row["self_play_pool"] for row in curve(run)] == [0, 1, 1, 2, 2, 2, 2, 2]
+    losses = [[row["loss"] for row in curve(x)[:3]] for x in (run, plain)]
+    assert np.equal(*losses).tolist() == [True, True, False]
+    train("broken", 1152, callbacks=False)  # which must not lose the pool
+    assert "SelfPlay is not among the callbacks" in notices.text
     pool = read_checkpoint(run.last_checkpoint)["training"]["callbacks"]["SelfPlay"]["pool"]
     kept = [lit_rl.load(run.numbered_checkpoint(steps)).state_dict() for steps in (768, 1024)]
     assert_same_weights([saved["weights"] for saved in pool], kept)
