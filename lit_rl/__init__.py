@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.ppo import PPO
+    from lit_rl.algorithms.sac import SAC
     from lit_rl.callbacks.live_curve import LiveCurve
     from lit_rl.callbacks.self_play import SelfPlay
     from lit_rl.cli.fit import train
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DQN",
     "PPO",
+    "SAC",
     "EnvDataModule",
     "InputError",
     "LiveCurve",
@@ -43,6 +45,7 @@ __all__ = [
 _HOMES = {
     "DQN": "algorithms.dqn",
     "PPO": "algorithms.ppo",
+    "SAC": "algorithms.sac",
     "EnvDataModule": "data.datamodule",
     "InputError": "errors",
     "LiveCurve": "callbacks.live_curve",

@@ -30,6 +30,13 @@ EVERY_STATE = {
         "replay": {"n_step": 3, "prioritized": True},
         "target": {"every_updates": 7},
     },
+    "SAC": {
+        "buffer_size": 500,
+        "batch_size": 16,
+        "learning_starts": 100,
+        "updates_per_step": 0.04,
+        "replay": {"n_step": 2, "prioritized": True},
+    },
 }
 
 

@@ -46,8 +46,10 @@ def assert_same_actions(checkpoint, batches):
         for leaf in policy.observations.leaves:  # encoding counts ids from 0, and the file does not
             if leaf.choices is not None:
                 inputs[leaf.key] += leaf.space.start
+        if policy.memory_width:
+            inputs["memory"] = np.zeros((len(observations), policy.memory_width), np.float32)
         outputs = dict(zip(names, session.run(None, inputs), strict=True))
-        expected = [policy.act(observation) for observation in observations]
+        expected = [policy.reset() or policy.act(observation) for observation in observations]
         for path, _ in walk(policy.action_space):
             actions = np.stack([pick(action, path) for action in expected])
             found = outputs[name_of(("action", *path))]

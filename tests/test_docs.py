@@ -16,7 +16,9 @@ def documented_defaults(kind):
     return dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", text, re.M))
 
 
-@pytest.mark.parametrize("kind", [lit_rl.Trainer, lit_rl.PPO, lit_rl.DQN, lit_rl.EnvDataModule])
+@pytest.mark.parametrize(
+    "kind", [lit_rl.Trainer, lit_rl.PPO, lit_rl.DQN, lit_rl.SAC, lit_rl.EnvDataModule]
+)
 def test_the_reference_has_every_key_with_its_default(kind):
     documented = documented_defaults(kind)
     for name, parameter in inspect.signature(kind).parameters.items():

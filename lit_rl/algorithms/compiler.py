@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lit_rl import ranks
 from lit_rl.errors import first_line
+from lit_rl.networks.wide_linear import onednn_products
 from lit_rl.notices import log
 from lit_rl.random_state import globals_kept
 from lit_rl.signals import Stopped
@@ -84,7 +85,7 @@ class Compiler:
         if algorithm.compile_mode is True:
             return None
         for module in algorithm.policy.modules():
-            if isinstance(module, nn.Conv2d) or not module.__module__.startswith(
+            if isinstance(module, nn.Conv2d | nn.RNNCellBase) or not module.__module__.startswith(
                 ("lit_rl.", "torch.")
             ):
                 return f"the network has a {type(module).__name__} (see model.compile)"
@@ -126,6 +127,7 @@ def compile_graph(
         warnings.simplefilter("ignore")
         graph = make_fx(
             lambda *flat: function(*tree_unflatten(flat, layout)),
+            decomposition_table=onednn_products() if leaves[0].is_cpu else None,
             tracing_mode="fake",
             _allow_non_fake_inputs=True,  # buffers become constants
         )(*leaves)

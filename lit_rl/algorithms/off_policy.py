@@ -43,7 +43,7 @@ class OffPolicy(Algorithm):
     loss_methods = ("loss", "target_value")
     replay: Replay
     target: Target
-    target_network: nn.Module
+    target_network: Any
     experience: Experience
 
     def followed(self) -> nn.Module:

@@ -82,6 +82,12 @@ class PPO(Algorithm):
         self.network: ActorCriticSettings = as_group(ActorCriticSettings, network)
         if critic_lr is not None and self.network.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
+        self.span = self.network.sequence_length if self.network.memory else 1
+        if rollout_steps % self.span or minibatch_size % self.span:
+            raise InputError(
+                "model.rollout_steps and model.minibatch_size must be multiples of "
+                f"model.network.sequence_length, {self.span}"
+            )
 
     def weight_groups(self) -> list[WeightGroup]:
         if self.critic_lr is None:
@@ -116,7 +122,7 @@ class PPO(Algorithm):
         observations, is_new = raw_observations(batch), self.policy.normalizers.is_new
         if is_new:
             self.policy.normalizers.update(observations)
-        metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
+        metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch), self.span))
         if not is_new:
             self.policy.normalizers.update(observations)
         return {"metrics": metrics}

@@ -52,6 +52,36 @@ class Target:
 
 
 @dataclass(frozen=True)
+class SoftTarget(Target):
+    """How the target critics follow those that learn."""
+
+    every_updates: int = 1
+    tau: float = 0.005
+
+
+@dataclass(frozen=True)
+class SoftObjective:
+    """SAC's loss.
+
+    Args:
+        target_entropy: The temperature is tuned toward this entropy, of actions scaled to -1..1;
+            null for minus the number of action dimensions.
+    """
+
+    target_entropy: float | None = None
+
+    def __post_init__(self) -> None:
+        check_range("model.objective.target_entropy", self.target_entropy)
+
+
+@dataclass(frozen=True)
+class SoftOptimizer(Optimizer):
+    """Adam, and the schedule of its learning rate."""
+
+    max_grad_norm: float | None = None
+
+
+@dataclass(frozen=True)
 class QObjective:
     """DQN's loss.
 

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl import ranks
+from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.observations import is_observation_key
@@ -20,13 +21,20 @@ def raw_observations(batch: TensorDictBase) -> Tensors:
 
 
 class Rollout:
-    """An [envs, steps] batch on the policy's device, with observations and actions flattened."""
+    """An [envs, steps] batch on the policy's device, with observations and actions flattened.
 
-    def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor) -> None:
-        self.network = policy.network
+    For a policy with memory, samples stay together in sequences of `span` steps.
+    """
+
+    def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor, span: int) -> None:
+        self.network, self._span = policy.network, span
         device, following = policy.device, batch["next"]
         self.observation = policy.prepare(raw_observations(batch))
-        self.action = batch["action"].flatten(0, 1).to(device)
+        if policy.memory_width:  # what rolls round to a row's first step is never read
+            self.observation[CONTINUES] = ~following["episode_ended"].roll(1, 1).flatten().to(
+                device
+            )
+        self.action = batch["action"][..., : policy.actions.width].flatten(0, 1).to(device)
         self.reward = reward.float().to(device)
         self.terminated = following["terminated"][..., 0].to(device)
         self.done = following["done"][..., 0].to(device)
@@ -42,7 +50,7 @@ class Rollout:
 
     def log_probs(self) -> Tensor:
         """The present policy's log-probability [samples] of each action."""
-        return _in_chunks(
+        return self._in_chunks(
             lambda rows: self.network.distribution(_take(self.observation, rows)).log_prob(
                 self.action[rows]
             ),
@@ -62,19 +70,20 @@ class Rollout:
         The last row is filled up with repeats, so no step rests on a handful of samples and the
         compiled update sees one shape.
         """
-        size = min(size, self._longest)
+        size, span = min(size, self._longest), self._span
         places = torch.arange(math.ceil(self._longest / size) * size) % len(self)
-        return torch.randperm(len(self))[places].view(-1, size).to(self.action.device)
+        order = torch.randperm(len(self) // span)[:, None] * span + torch.arange(span)
+        return order.flatten()[places].view(-1, size).to(self.action.device)
 
     def _critic(self, observation: Tensors) -> Tensor:
         count = len(next(iter(observation.values())))
-        return _in_chunks(lambda rows: self.network.value(_take(observation, rows)), count)
+        return self._in_chunks(lambda rows: self.network.value(_take(observation, rows)), count)
+
+    @torch.no_grad()
+    def _in_chunks(self, function: Callable[[slice], Tensor], count: int) -> Tensor:
+        size = math.ceil(CHUNK / self._span) * self._span
+        return torch.cat([function(slice(start, start + size)) for start in range(0, count, size)])
 
 
 def _take(tensors: Tensors, rows: slice) -> Tensors:
     return {key: tensor[rows] for key, tensor in tensors.items()}
-
-
-@torch.no_grad()
-def _in_chunks(function: Callable[[slice], Tensor], count: int) -> Tensor:
-    return torch.cat([function(slice(start, start + CHUNK)) for start in range(0, count, CHUNK)])

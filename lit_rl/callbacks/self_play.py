@@ -6,8 +6,9 @@ from tensordict import TensorDictBase
 
 from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import Row, RunCallback
-from lit_rl.errors import check_range
+from lit_rl.errors import InputError, check_range
 from lit_rl.policy.policy import Policy
+from lit_rl.settings import whole
 from lit_rl.training_state import start_episodes
 
 
@@ -23,15 +24,22 @@ class SelfPlay(RunCallback):
         keep_default: Whether the env's own opponent stays in the pool, beside them.
     """
 
-    def __init__(self, every: int = 100_000, pool_size: int = 5, keep_default: bool = True) -> None:
+    def __init__(
+        self, every: int | float = 100_000, pool_size: int = 5, keep_default: bool = True
+    ) -> None:
         check_range("SelfPlay's every", every, at_least=1)
         check_range("SelfPlay's pool_size", pool_size, at_least=1, at_most=100)
-        self.every, self.pool_size, self.keep_default = every, pool_size, keep_default
+        self.every, self.pool_size, self.keep_default = whole(every), pool_size, keep_default
         self.pool: list[dict[str, Any]] = []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._set_pool(self.pool)  # an env that takes no opponents is refused before the run starts
+        if getattr(pl_module.network, "memory", None):
+            raise InputError("SelfPlay's opponents share a policy, so it can't have memory")
+        try:
+            self._set_pool(self.pool)
+        except InputError as error:
+            raise InputError(f"SelfPlay can't hand over its opponents. {error}") from None
 
     def state_dict(self) -> dict[str, Any]:
         return {"pool": self.pool}
@@ -44,6 +52,8 @@ class SelfPlay(RunCallback):
         if crossed(self.every, algorithm.steps_before_batch, algorithm.env_steps):
             self._set_pool([*self.pool, algorithm.policy.to_checkpoint()])
             start_episodes(self.trainer)
+        if row:
+            row["self_play_pool"] = len(self.pool)
 
     def _set_pool(self, pool: list[dict[str, Any]]) -> None:
         self.pool = pool[-self.pool_size :]

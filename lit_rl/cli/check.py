@@ -14,6 +14,7 @@ from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
+from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder, part_name
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
@@ -38,7 +39,7 @@ def check(arguments: Sequence[str]) -> None:
         policy = model.build_policy(envs.observation_space, envs.action_space)
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
-        print(*_try_out(envs, policy, trainer.seed), sep="\n")
+        print(*_try_out(with_memory(envs, policy.memory_width), policy, trainer.seed), sep="\n")
     for name in sorted(outside):
         print(f"Warning: {name} was not always a member of its space. Check its dtype and bounds.")
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
+from lit_rl.algorithms.sac import SAC
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.settings import whole
 from lit_rl.trainer import Trainer
 
-_OWNERS = [(Trainer, ""), (PPO, "model."), (DQN, "model."), (EnvDataModule, "data.")]
+_OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in (PPO, DQN, SAC))]
 
 
 @cache

@@ -24,7 +24,7 @@ common keys (each is also a key of the config file):
   --data.num_envs N      copies of the env on each rank
   --data.env_kwargs.KEY VALUE
   --model.lr X           also gamma, hidden_sizes, rollout_steps, minibatch_size, epochs;
-                         for DQN: buffer_size, batch_size, learning_starts, epsilon_end
+                         for DQN and SAC: buffer_size, batch_size, learning_starts
   --trainer.devices N    also accelerator, num_nodes, strategy, precision, logger, callbacks
 
 `--print_config` shows every key with its value, and `--model.help lit_rl.PPO` explains the model's.
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if options.command is commands.sweep:
                 options.others = others
             elif others:
-                raise InputError(f"{argv[0]} does not take {others[0]}")
+                raise InputError(f"{argv[0]} does not take {others[0]}. See {argv[0]} --help.")
             options.command(options)
     except (InputError, RunError) as error:
         where = f" on rank {launch_rank()}" if launch_rank() else ""
@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     sweep.set_defaults(command=commands.sweep)
-    sweep.add_argument("--config", required=True, help=_CONFIG_HELP)
+    sweep.add_argument("--config", required=True, action="append", help=_CONFIG_HELP)
     sweep.add_argument("--run_dir", required=True, help="a sweep in this folder is resumed")
     sweep.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="default: 1 2 3")
     sweep.add_argument(

@@ -11,6 +11,7 @@ from lit_rl.data.stock import StockCollector
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.evaluation import backend_for_scoring
@@ -120,9 +121,12 @@ class EnvDataModule(BatchSource):
     def open_collector(self) -> None:
         algorithm = self.trainer.algorithm
         if self.collector_kind == "fast":
-            self.collector = FastCollector(self.envs, algorithm.actor, algorithm.rollout_steps)
+            envs = with_memory(self.envs, algorithm.policy.memory_width)
+            self.collector = FastCollector(envs, algorithm.actor, algorithm.rollout_steps)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
+        if algorithm.policy.memory_width:
+            raise InputError("model.network.memory needs data.collector fast")
         # Each of TorchRL's workers loads torch, so by default there are few.
         workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
         self.collector = StockCollector(

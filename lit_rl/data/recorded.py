@@ -47,6 +47,8 @@ class RecordedEpisodes(BatchSource):
     def open_collector(self) -> None:
         if self.trainer.algorithm.policy.actions.continuous:
             raise InputError("Recorded episodes can't have Box actions, which may be clipped")
+        if self.trainer.algorithm.policy.memory_width:
+            raise InputError("model.network.memory needs an env, and not recorded episodes")
 
     def restore(self, state: dict[str, Any]) -> str | None:
         return "your game loop's own state is not saved"

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from lit_rl.networks.distributions import Distribution
 from lit_rl.networks.heads import head_for
 from lit_rl.networks.layers import linear, mlp
+from lit_rl.networks.memory import CONTINUES, Memory
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, ActorCriticSettings
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.observations import MEMORY, ObservationCodec
+
+_ACTOR, _CRITIC = 0, -1  # their places among the memories, of which a shared body has one
 
 
 class ActorCritic(nn.Module):
-    """Encoder, hidden layers and head, twice; or, if shared, once with two heads."""
+    """Encoder, hidden layers, any memory and head, twice; or, if shared, once with two heads."""
 
     def __init__(
         self,
@@ -33,29 +37,51 @@ class ActorCritic(nn.Module):
         if not self.shared:
             self.critic_encoder = ObservationEncoder(observations, settings.encoders, normalized)
             self.critic = mlp(sizes, activation)
-        self.action_head = head_for(sizes[-1], observations, actions, settings.log_std_init)
-        self.value_head = linear(sizes[-1], 1)
+        self.memories, self.memory_width, features = nn.ModuleList(), 0, sizes[-1]
+        if settings.memory is not None:
+            features += settings.memory_size
+            for _ in range(1 if self.shared else 2):
+                memory = Memory(
+                    settings.memory, sizes[-1], settings.memory_size, settings.sequence_length
+                )
+                self.memories.append(memory)
+                self.memory_width += memory.state_width
+        self.action_head = head_for(features, observations, actions, settings.log_std_init)
+        self.value_head = linear(features, 1)
 
     def distribution(self, observation: Tensors) -> Distribution:
-        return self.action_head(self._actor_features(observation), observation)
+        return self.action_head(self._body(_ACTOR, observation)[0], observation)
 
     def value(self, observation: Tensors) -> Tensor:
-        if self.shared:
-            return self._value(self._actor_features(observation))
-        return self._value(self.critic(self.critic_encoder(observation)))
+        return self._value(self._body(_ACTOR if self.shared else _CRITIC, observation)[0])
 
     def forward(self, observation: Tensors) -> tuple[Distribution, Tensor]:
-        features = self._actor_features(observation)
+        features, _ = self._body(_ACTOR, observation)
         distribution = self.action_head(features, observation)
         return distribution, self._value(features) if self.shared else self.value(observation)
 
+    def distribution_and_memory(self, observation: Tensors) -> tuple[Distribution, Tensor]:
+        """For acting with memory. The critic's keeps up too, since learning starts from it."""
+        features, states = self._body(_ACTOR, observation)
+        states += [] if self.shared else self._body(_CRITIC, observation)[1]
+        return self.action_head(features, observation), torch.cat(states, dim=1)
+
     def critic_weights(self) -> list[nn.Parameter]:
         """Those that the actor does not use."""
-        body = [] if self.shared else [self.critic_encoder, self.critic]
+        body = [] if self.shared else [self.critic_encoder, self.critic, self.memories[1:]]
         return [x for x in nn.ModuleList([*body, self.value_head]).parameters() if x.requires_grad]
 
-    def _actor_features(self, observation: Tensors) -> Tensor:
-        return self.actor(self.actor_encoder(observation))
+    def _body(self, role: int, observation: Tensors) -> tuple[Tensor, list[Tensor]]:
+        """The features for a head, and the new state of the memory if there is one."""
+        if role == _ACTOR:
+            features = self.actor(self.actor_encoder(observation))
+        else:
+            features = self.critic(self.critic_encoder(observation))
+        if not self.memory_width:
+            return features, []
+        stored = observation[MEMORY].chunk(len(self.memories), dim=1)[role]
+        features, state = self.memories[role](features, stored, observation.get(CONTINUES))
+        return features, [state]
 
     def _value(self, features: Tensor) -> Tensor:
         return self.value_head(features)[:, 0].float()

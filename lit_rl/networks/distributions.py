@@ -23,7 +23,7 @@ class Distribution(Protocol):
 
 class Gaussian(NamedTuple):
     mean: Tensor  # [batch, width]
-    log_std: Tensor  # [width]
+    log_std: Tensor  # [width]; for sampling and densities, also [batch, width]
 
     def sample(self) -> Tensor:
         return torch.addcmul(self.mean, torch.randn_like(self.mean), self.log_std.exp())
@@ -32,8 +32,10 @@ class Gaussian(NamedTuple):
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
-        deviation = (action - self.mean) * (-self.log_std).exp()
-        return (-0.5 * deviation.square() - self.log_std - _HALF_LOG_TWO_PI).sum(-1)
+        return self.log_prob_of_noise((action - self.mean) * (-self.log_std).exp())
+
+    def log_prob_of_noise(self, noise: Tensor) -> Tensor:
+        return (-0.5 * noise.square() - self.log_std - _HALF_LOG_TWO_PI).sum(-1)
 
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum().expand(len(self.mean))

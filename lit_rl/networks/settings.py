@@ -36,16 +36,25 @@ class ActorCriticSettings(NetworkSettings):
     Args:
         log_std_init: Log of the starting spread of Box actions, whose bounds count as -1 and 1.
         shared: Whether actor and critic share their encoders and hidden layers.
+        memory: A recurrent layer after the hidden ones, for an env that hides part of its state.
+        memory_size: Its width.
+        sequence_length: With memory, the steps that a gradient flows back through.
     """
 
     kind = "actor-critic"
     activation: Activation = "tanh"
     log_std_init: float = -0.5
     shared: bool = False
+    memory: Literal["gru", "lstm"] | None = None
+    memory_size: int = 64
+    sequence_length: int = 16
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)
+        check_choice("model.network.memory", self.memory, ("gru", "lstm", None))
+        check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)
+        check_range("model.network.sequence_length", self.sequence_length, at_least=1)
 
 
 @dataclass(frozen=True)
@@ -58,3 +67,21 @@ class QSettings(NetworkSettings):
 
     kind = "Q"
     dueling: bool = True
+
+
+@dataclass(frozen=True)
+class SoftSettings(NetworkSettings):
+    """The shape of SAC's actor and critics.
+
+    Args:
+        layer_norm: Normalise the critics' hidden layers, which steadies many updates a step.
+        temperature_init: The starting weight of the policy's entropy.
+    """
+
+    kind = "soft actor-critic"
+    layer_norm: bool = False
+    temperature_init: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("model.network.temperature_init", self.temperature_init, above=0)

@@ -14,6 +14,7 @@ from lit_rl.cores import own_cores, torch_threads
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
+from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import InputError, check_range
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
@@ -50,6 +51,7 @@ def play(
     episodes.
     """
     episodes: list[Episode] = []
+    envs = with_memory(envs, policy.memory_width)
     for start in range(0, len(seeds), envs.num_envs):
         wanted = seeds[start : start + envs.num_envs]
         observation = envs.reset([wanted[i % len(wanted)] for i in range(envs.num_envs)])

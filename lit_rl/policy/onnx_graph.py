@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.actions import BoxAction, ChoiceAction
 from lit_rl.spaces.nesting import name_of
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK
+from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, MEMORY
 from lit_rl.spaces.parts import GraphPart
 
 
@@ -34,6 +34,8 @@ def inputs_of(policy: Policy) -> dict[str, Input]:
     inputs |= dict.fromkeys(codec.padded.values(), flag)
     if codec.has_mask or policy.masked:
         inputs[MASK] = flag._replace(shape=(sum(policy.actions.choices),))
+    if policy.memory_width:
+        inputs[MEMORY] = Input(np.dtype(np.float32), (policy.memory_width,))
     return inputs
 
 
@@ -42,6 +44,7 @@ class Acting(nn.Module):
         super().__init__()
         self.policy, self.inputs = policy, inputs_of(policy)
         self.outputs = [name_of(("action", *path)) for path in policy.actions.parts]
+        self.outputs += ["next_memory"] if policy.memory_width else []
 
     def forward(self, arrays: list[Tensor]) -> list[Tensor]:
         observation = dict(zip(self.inputs, arrays, strict=True))
@@ -53,10 +56,12 @@ class Acting(nn.Module):
             allowed = observation.pop(MASK).gather(1, observation[CANDIDATES])
             observation[CANDIDATE_PRESENT] = observation[CANDIDATE_PRESENT] & allowed
         vector, codec = self.policy.sample(observation, greedy=True), self.policy.actions
-        return [_decode(part, vector[:, codec.columns[part]]) for part in codec.parts.values()]
+        actions = [_decode(part, vector[:, codec.columns[part]]) for part in codec.parts.values()]
+        return [*actions, vector[:, codec.width :]] if MEMORY in observation else actions
 
 
 def _decode(part: BoxAction | ChoiceAction, samples: Tensor) -> Tensor:
+    """The part's own `decode`, which works on NumPy arrays. A test holds the two equal."""
     if isinstance(part, ChoiceAction):
         action = samples.long() + torch.tensor(part.start)
     else:

@@ -14,16 +14,22 @@ from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.normalizer import ObservationNormalizers, Scale
 from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings
+from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
+from lit_rl.networks.soft_actor_critic import SoftActorCritic
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.settings import as_data
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
-from lit_rl.spaces.observations import MASK, ObservationCodec, stack
+from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, stack
 from lit_rl.spaces.parts import Arrays
 
-_NETWORKS: dict[Any, Any] = {ActorCriticSettings: ActorCritic, QSettings: QNetwork}
+_NETWORKS: dict[Any, Any] = {
+    ActorCriticSettings: ActorCritic,
+    QSettings: QNetwork,
+    SoftSettings: SoftActorCritic,
+}
+_NOT_IN_WEIGHTS = ("kind", "normalize_observations", "observation_clip", "activation", "layer_norm")
 
 
 class Policy(nn.Module):
@@ -60,7 +66,15 @@ class Policy(nn.Module):
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
         self.ways_asked: set[str] = set()  # of `act`; recorded episodes must not be all greedy
+        self.memory_width: int = getattr(self.network, "memory_width", 0)
+        self.reset()
         self.eval()
+
+    def reset(self) -> None:
+        """Call this at the start of each episode. A policy with memory then forgets the last."""
+        self._memory = (
+            {MEMORY: np.zeros(self.memory_width, np.float32)} if self.memory_width else {}
+        )
 
     @property
     def device(self) -> torch.device:
@@ -79,17 +93,26 @@ class Policy(nn.Module):
         for key, array in arrays.items():
             if not np.isfinite(array).all():
                 raise InputError(f"{key} is NaN or infinite")
-        return self.actions.decode(self.choose(stack([arrays]), greedy=greedy))[0]
+        return self.actions.decode(self.choose_one(arrays, greedy)[None])[0]
+
+    def choose_one(self, arrays: Arrays, greedy: bool) -> np.ndarray:
+        """The action vector for the next encoded observation of the present episode."""
+        vector = self.choose(stack([arrays | self._memory]), greedy=greedy)[0]
+        self._memory = dict.fromkeys(self._memory, vector[self.actions.width :])
+        return vector[: self.actions.width]
 
     @torch.inference_mode()
     def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
-        """Action vectors [envs, width] for a batch of encoded observations."""
+        """Action vectors [envs, width] for encoded observations, with any memory on their end."""
         tensors = {key: torch.from_numpy(item) for key, item in observations.items()}
         return self.sample(tensors, greedy).cpu().numpy()
 
     def sample(self, observations: Tensors, greedy: bool = False) -> torch.Tensor:
-        distribution = self.network.distribution(self.prepare(observations))
-        return distribution.mode() if greedy else distribution.sample()
+        if not self.memory_width:
+            distribution = self.network.distribution(self.prepare(observations))
+            return distribution.mode() if greedy else distribution.sample()
+        distribution, memory = self.network.distribution_and_memory(self.prepare(observations))
+        return torch.cat([distribution.mode() if greedy else distribution.sample(), memory], dim=1)
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations on the CPU as the network takes them: normalised, on its device."""
@@ -124,9 +147,9 @@ class Policy(nn.Module):
                 raise InputError(
                     f"The checkpoint's {name} is {found}, but the env's is {getattr(self, name)}"
                 )
-        for name in ("kind", "normalize_observations", "observation_clip", "activation"):
+        for name in _NOT_IN_WEIGHTS:
             theirs, ours = (
-                (d | d["network"])[name] for d in (saved["description"], self.description)
+                (d | d["network"]).get(name) for d in (saved["description"], self.description)
             )
             if theirs != ours:
                 raise InputError(f"The checkpoint's {name} is {theirs}, but the model's is {ours}")

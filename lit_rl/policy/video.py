@@ -22,7 +22,6 @@ from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
 from lit_rl.runs.files import write_atomically
-from lit_rl.spaces.observations import stack
 
 MAX_FRAMES = 2000
 _MOST_FPS = 50  # browsers slow a faster GIF down, so quicker envs skip frames
@@ -31,6 +30,8 @@ _SHORTEST_SIDE = 200  # a smaller picture is magnified
 
 def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: Path) -> None:
     encode = _as_gif if path.suffix.lower() == ".gif" else _as_mp4
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error of its own
     try:
         env = recipe.overlaid({"render_mode": "rgb_array"}).make()
     except NotGymnasium:
@@ -56,8 +57,8 @@ def _frames(
         if step >= stride * MAX_FRAMES:
             log.warning(f"The video ends at its limit of {MAX_FRAMES:,} frames.")
             return
-        sample = policy.choose(stack([env.observation]), greedy=True)
-        ended = any(env.step(policy.actions.decode(sample)[0], sample[0])[1:3])
+        sample = policy.choose_one(env.observation, greedy=True)
+        ended = any(env.step(policy.actions.decode(sample[None])[0], sample)[1:3])
         if ended or step % stride == 0:
             yield _picture(env.env)
         if ended:

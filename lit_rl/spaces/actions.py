@@ -30,6 +30,7 @@ class BoxAction:
         wide = space.dtype.kind in "iu" and space.dtype.itemsize >= 4
         limit = float(np.iinfo(space.dtype.str).max) if wide else _UNBOUNDED
         has_low, has_high = self.low > -limit, self.high < limit
+        self.is_bounded = bool((has_low & has_high).all())
         low = np.where(has_low, self.low, np.where(has_high, self.high - 2, -1))
         high = np.where(has_high, self.high, low + 2)
         self.centre, self.radius = low / 2 + high / 2, high / 2 - low / 2

@@ -24,6 +24,7 @@ from lit_rl.spaces.parts import (
 
 MASK = "action_mask"
 CANDIDATES = "legal_actions"
+MEMORY = "memory"  # a recurrent policy's state
 CANDIDATE_PRESENT = f"{CANDIDATES}:present"
 
 
@@ -97,7 +98,7 @@ class ObservationCodec:
 
 
 def is_observation_key(key: str) -> bool:
-    return key.startswith(("observation", CANDIDATES, MASK))
+    return key.startswith(("observation", CANDIDATES, MASK, MEMORY))
 
 
 def stack(items: Sequence[Arrays], axis: int = 0) -> Arrays:

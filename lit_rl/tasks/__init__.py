@@ -2,6 +2,8 @@
 
 import gymnasium as gym
 
+gym.register("BlindCartPole-v0", "lit_rl.tasks.memory:BlindCartPole", max_episode_steps=500)
+gym.register("Recall-v0", "lit_rl.tasks.memory:Recall")
 gym.register("CoverWorld-v0", "lit_rl.tasks.cover_world:CoverWorld")
 gym.register("LeafHop-v0", "lit_rl.tasks.leaf_hop:LeafHop")
 gym.register("OpenSpiel-v0", "lit_rl.tasks.open_spiel:OpenSpielGame")

@@ -14,9 +14,14 @@ import lit_rl
 from tests.helpers import ROOT, fit
 
 
-@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC])
 def test_every_column_is_in_the_glossary_and_the_contracts_come_first(algorithm):
-    run, _ = fit(algorithm=algorithm, eval_every=1000)
+    run, _ = fit(
+        "Pendulum-v1" if algorithm is lit_rl.SAC else "CartPole-v1",
+        128,
+        algorithm=algorithm,
+        eval_every=1000,
+    )
     columns = run.metrics_file.read_text().splitlines()[0].split(",")
     contract = "env_steps elapsed_s sps episodes return_mean length_mean lr updates world_size"
     assert columns[:9] == contract.split()

@@ -40,6 +40,7 @@ def test_sigterm_then_kill_9(env, compiled, ranks):
         {"env": "Ant-v5", "data": {"backend": "in_process"}},
         {"env": "Pendulum-v1", "eval_every": 0},
         {"env": "Taxi-v4"},
+        {"env": "Hopper-v5", "model": {"network": {"memory": "lstm", "sequence_length": 4}}},
         {"env": "tests.space_envs:Everything"},
         {"env": "Pendulum-v1", "trainer": {"precision": "bf16-mixed"}},
     ],
@@ -54,8 +55,9 @@ def test_resumed_twice(settings, notices):
     assert "not exact" not in notices.text
 
 
-def test_three_ranks_round_alike_after_a_resume():
-    settings = {"trainer": {"devices": 3}, "model": {"optimizer": {}}, "eval_every": 0}
+def test_three_ranks_with_memory_round_alike_after_a_resume():
+    model = {"optimizer": {}, "network": {"memory": "gru", "sequence_length": 4}}
+    settings = {"trainer": {"devices": 3}, "model": model, "eval_every": 0}
     run_job(write_config(**settings), "--total_steps=768", "--keep_every=384")
     run = lit_rl.Run("job")
     expected = weights(run)

@@ -20,34 +20,39 @@ from tests.jobs import (
 )
 
 
-def dqn_config(name="job", **settings):
-    return write_config(name, algorithm="DQN", **settings)
+def off_policy_config(name="job", **settings):
+    return write_config(name, **{"algorithm": "DQN"} | settings)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {},
+        {"algorithm": "SAC", "env": "Hopper-v5"},
         {"model": {"replay": {"folder": "mapped"}}},
         {"env": "tests.space_envs:Everything", "eval_episodes": 1},
     ],
     ids=str,
 )
 def test_resumed_twice(settings, notices):
-    reference = lit_rl.train(dqn_config("unbroken", **settings))
-    config = dqn_config(**settings)
+    reference = lit_rl.train(off_policy_config("unbroken", **settings))
+    config = off_policy_config(**settings)
     interrupted(config, 64)
     interrupted(config, 1088)
     assert_same_run(lit_rl.train(config), reference)
     assert "not exact" not in notices.text
 
 
-def test_two_ranks_have_their_own_buffers_and_survive_kill_9():
-    settings, run = {"trainer": {"devices": 2}}, lit_rl.Run("job")
-    run_job(dqn_config("unbroken", **settings), with_callback(DumpRank))
+@pytest.mark.parametrize(("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
+def test_two_ranks_have_their_own_buffers_and_survive_kill_9(algorithm, env):
+    settings, run = (
+        {"algorithm": algorithm, "env": env, "trainer": {"devices": 2}},
+        lit_rl.Run("job"),
+    )
+    run_job(off_policy_config("unbroken", **settings), with_callback(DumpRank))
     assert_same_weights(*(dump["weights"] for dump in dumps()))
     killed = with_callback(SendSignal, name="SIGKILL", at=1280)
-    run_job(dqn_config(**settings), killed, status=-signal.SIGKILL)
+    run_job(off_policy_config(**settings), killed, status=-signal.SIGKILL)
     assert "not exact" not in run_job("job.yaml")
     assert_same_run(run, lit_rl.Run("unbroken"))
     first, second = ({path.name for path in run.replay_folder(rank).iterdir()} for rank in (0, 1))
@@ -64,7 +69,7 @@ def test_two_ranks_have_their_own_buffers_and_survive_kill_9():
 
 @pytest.mark.parametrize("loss", ["removed", "corrupt", "save was false"])
 def test_without_its_replay_data_a_run_says_so_and_refills_without_a_burst(loss, notices):
-    config = dqn_config(
+    config = off_policy_config(
         model={"replay": {"save": loss != "save was false"}}, eval_every=64, eval_episodes=1
     )
     interrupted(config, 1024)
@@ -84,7 +89,7 @@ def test_without_its_replay_data_a_run_says_so_and_refills_without_a_burst(loss,
 
 
 def test_restarted_episodes_keep_the_buffer_and_do_not_join_the_old_ones(notices):
-    config = dqn_config(env="Endless-v0", data={"restore_episodes": False}, total_steps=256)
+    config = off_policy_config(env="Endless-v0", data={"restore_episodes": False}, total_steps=256)
     interrupted(config, 128)
     trainer, dqn, data = build(["--config", config], {})
     assert trainer.fit(dqn, data).metrics()[-1]["buffer_size"] == 256
@@ -95,7 +100,7 @@ def test_restarted_episodes_keep_the_buffer_and_do_not_join_the_old_ones(notices
 
 
 def test_a_resume_says_when_old_steps_differ_and_frees_files_that_are_not_wanted(notices):
-    run = lit_rl.train(dqn_config(total_steps=128))
+    run = lit_rl.train(off_policy_config(total_steps=128))
     changed = {"data": {"clip_rewards": True}, "model": {"replay": {"save": False}}}
     assert lit_rl.train("job.yaml", total_steps=192, **changed).metrics()[-1]["buffer_size"] == 192
     assert "still holds steps taken with the old data.clip_rewards" in notices.text
@@ -103,10 +108,10 @@ def test_a_resume_says_when_old_steps_differ_and_frees_files_that_are_not_wanted
 
 
 def test_the_best_checkpoint_holds_only_the_policy_and_starts_another_run():
-    run = lit_rl.train(dqn_config(total_steps=256))
+    run = lit_rl.train(off_policy_config(total_steps=256))
     assert "training" not in read_checkpoint(run.best_checkpoint)
     trainer, dqn, data = build(
-        ["--config", dqn_config("next", total_steps=64)], {"init_from": "job"}
+        ["--config", off_policy_config("next", total_steps=64)], {"init_from": "job"}
     )
     trainer.fit(dqn, data)
     assert_same_weights(list(dqn.target_network.parameters()), list(lit_rl.load(run).parameters()))

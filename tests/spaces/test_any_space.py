@@ -78,17 +78,26 @@ def test_a_random_pair_of_spaces(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_dqn_takes_a_random_observation_space(seed):
+def test_dqn_and_sac_take_a_random_observation_space(seed):
     rng = np.random.default_rng(seed)
     space, actions = (
         nested(rng, lambda: observation_leaf(rng), depth=3),
         spaces.Discrete(3, start=-1),
     )
-    model = {"learning_starts": 8, "batch_size": 4, "buffer_size": 30, "replay": {"n_step": 2}}
+    algorithm, actions = (
+        (lit_rl.DQN, actions) if seed % 2 else (lit_rl.SAC, spaces.Dict(a=spaces.Box(2, 5, (2, 1))))
+    )
+    model = {
+        "updates_per_step": 0.25,
+        "learning_starts": 8,
+        "batch_size": 4,
+        "buffer_size": 30,
+        "replay": {"n_step": 2},
+    }
     run, _ = fit(
         lambda: AnySpaces(space, actions),
         32,
-        algorithm=lit_rl.DQN,
+        algorithm=algorithm,
         model=model,
         data={"num_envs": 2},
     )

@@ -1,0 +1,45 @@
+"""A recurrent layer, run a step at a time in acting and over sequences in learning."""
+
+import torch
+from torch import Tensor, nn
+
+CONTINUES = "continues"  # in a batch of sequences: whether a step has one before it in its episode
+
+
+class Memory(nn.Module):
+    """Gives its input with its own output beside it. Its state is one flat vector."""
+
+    def __init__(self, kind: str, inputs: int, size: int, sequence_length: int) -> None:
+        super().__init__()
+        self.cell = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}[kind](inputs, size)
+        self.size, self.sequence_length = size, sequence_length
+        self.state_width = size * (2 if kind == "lstm" else 1)
+
+    def forward(
+        self, features: Tensor, stored: Tensor, continues: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the state after each row, given the state `stored` before it in acting.
+
+        With `continues`, the rows are whole sequences, end to end. A stored state is then used
+        only where a sequence or an episode starts, and gradients flow along the rest.
+        """
+        if continues is None:
+            states = self._step(features, stored)
+        else:
+            steps = (
+                x.unflatten(0, (-1, self.sequence_length)).unbind(1)
+                for x in (features, stored, continues)
+            )
+            found: list[Tensor] = []
+            for x, state, goes_on in zip(*steps, strict=True):
+                state = torch.where(goes_on[:, None], found[-1], state) if found else state
+                found.append(self._step(x, state))
+            states = torch.stack(found, 1).flatten(0, 1)
+        return torch.cat([features, states[:, : self.size]], dim=1), states
+
+    def _step(self, features: Tensor, state: Tensor) -> Tensor:
+        # In half precision, rounding would build up along a sequence.
+        with torch.autocast(features.device.type, enabled=False):
+            if isinstance(self.cell, nn.GRUCell):
+                return self.cell(features.float(), state)
+            return torch.cat(self.cell(features.float(), state.chunk(2, dim=1)), dim=1)

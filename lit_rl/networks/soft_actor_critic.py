@@ -1,0 +1,105 @@
+"""SAC's networks: a squashed Gaussian actor, twin critics and a temperature."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lit_rl.errors import InputError
+from lit_rl.networks.distributions import Gaussian
+from lit_rl.networks.observation_encoder import ObservationEncoder
+from lit_rl.networks.readers import Tensors
+from lit_rl.networks.settings import ACTIVATIONS, SoftSettings
+from lit_rl.networks.wide_linear import WideLinear
+from lit_rl.spaces.actions import ActionCodec, BoxAction
+from lit_rl.spaces.observations import ObservationCodec
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class SquashedGaussian(NamedTuple):
+    """tanh of a Gaussian. Actions and their densities are on -1..1, whatever the env's bounds."""
+
+    inner: Gaussian
+    is_uniform: Tensor  # while the buffer first fills, `sample` ignores the Gaussian
+
+    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        """A sample that gradients flow through, and its log-density [batch]."""
+        noise = torch.randn_like(self.inner.mean)
+        drawn = self.inner.mean + noise * self.inner.log_std.exp()
+        # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn))
+        return drawn.tanh(), self.inner.log_prob_of_noise(noise) - log_slope.sum(1)
+
+    def sample(self) -> Tensor:
+        uniform = 2 * torch.rand_like(self.inner.mean) - 1
+        return torch.where(self.is_uniform, uniform, self.inner.sample().tanh())
+
+    def mode(self) -> Tensor:
+        return self.inner.mean.tanh()
+
+
+class TwinCritics(nn.Module):
+    """Two Q-networks over one encoder, with their layers stacked so that they run as one batch."""
+
+    def __init__(
+        self, encoder: ObservationEncoder, sizes: Sequence[int], settings: SoftSettings
+    ) -> None:
+        super().__init__()
+        self.encoder, self.layer_norm = encoder, settings.layer_norm
+        self.activation = ACTIVATIONS[settings.activation]()
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in pairwise([*sizes, 1]):
+            bound = inputs**-0.5  # as nn.Linear draws them
+            self.weights.append(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
+            self.biases.append(torch.empty(2, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, features: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
+        """Values [2, batch], from encoded features. If frozen, only `action` gets a gradient."""
+        x = torch.cat([features.detach() if frozen else features, action], 1).expand(2, -1, -1)
+        *hidden, (weight, bias) = (
+            (weight.detach(), bias.detach()) if frozen else (weight, bias)
+            for weight, bias in zip(self.weights, self.biases, strict=True)
+        )
+        for hidden_weight, hidden_bias in hidden:
+            x = torch.baddbmm(hidden_bias, x, hidden_weight)
+            x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
+        return (x.float() * weight.mT).sum(-1) + bias[..., 0]  # in float32 under autocast too
+
+
+class SoftActorCritic(nn.Module):
+    is_uniform: Tensor
+
+    def __init__(
+        self,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        hidden_sizes: Sequence[int],
+        settings: SoftSettings,
+        normalized: bool,
+    ) -> None:
+        super().__init__()
+        if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
+            raise InputError(
+                f"SAC takes Box actions with finite bounds, not {actions.space}. Try ppo_default."
+            )
+        self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
+        sizes, self.actor = [self.encoder.width, *hidden_sizes], nn.Sequential()
+        for inputs, outputs in pairwise(sizes):
+            self.actor.extend([WideLinear(inputs, outputs), ACTIVATIONS[settings.activation]()])
+        self.action_head = nn.Linear(sizes[-1], 2 * actions.width)
+        self.critics = TwinCritics(
+            ObservationEncoder(observations, settings.encoders, normalized),
+            [self.encoder.width + actions.width, *hidden_sizes],
+            settings,
+        )
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
+        self.register_buffer("is_uniform", torch.tensor(False))
+
+    def distribution(self, observation: Tensors) -> SquashedGaussian:
+        mean, log_std = self.action_head(self.actor(self.encoder(observation))).float().chunk(2, 1)
+        return SquashedGaussian(Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE)), self.is_uniform)

@@ -1,0 +1,148 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.data import Bounded
+from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.objectives import SACLoss
+
+import lit_rl
+from lit_rl.algorithms.off_policy import Transitions
+from lit_rl.networks import wide_linear
+from lit_rl.networks.distributions import Gaussian
+from lit_rl.networks.soft_actor_critic import SquashedGaussian
+from tests.helpers import Batches, assert_same_weights, curve, fit, weights
+
+
+class Actor(nn.Module):
+    """Reseeds, so that both libraries draw the same noise."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.body, self.head = network.actor, network.action_head
+        self.head.register_forward_hook(lambda *_: torch.manual_seed(1) and None)
+
+    def forward(self, observation):
+        mean, log_std = self.head(self.body(observation)).chunk(2, -1)
+        return mean, log_std.exp()
+
+
+class Critic(nn.Module):
+    """One of the twins, in plain layers."""
+
+    def __init__(self, twins, index):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(*weight.shape[1:]) for weight in twins.weights)
+        for layer, weight, bias in zip(self.layers, twins.weights, twins.biases, strict=True):
+            layer.load_state_dict({"weight": weight[index].T, "bias": bias[index, 0]})
+        self.norm = nn.LayerNorm(8, elementwise_affine=False) if twins.layer_norm else nn.Identity()
+
+    def forward(self, observation, action):
+        x = torch.cat([observation, action], -1)
+        for layer in self.layers[:-1]:
+            x = self.norm(layer(x)).relu()
+        return self.layers[-1](x)
+
+
+@pytest.mark.filterwarnings("ignore:.*target network updater")
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_the_losses_and_their_gradients_agree_with_torchrl(layer_norm):
+    sac = lit_rl.SAC(
+        hidden_sizes=[8, 8], network={"layer_norm": layer_norm, "temperature_init": 0.3}
+    )
+    sac.policy = sac.build_policy(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
+    network, sac.target_network = sac.policy.network, copy.deepcopy(sac.policy.network.critics)
+    for weight in sac.target_network.parameters():
+        nn.init.normal_(weight)
+    before, after = ({"observation": torch.randn(64, 3)} for _ in range(2))
+    ended, reward, action = torch.rand(64, 1) < 0.3, torch.randn(64, 1), torch.rand(64, 2)
+    batch = Transitions(before, action, reward[:, 0], 0.9 * ~ended[:, 0], after, torch.ones(64))
+
+    def critics(twins):
+        return [ValueOperator(Critic(twins, i), ["observation", "action"]) for i in range(2)]
+
+    module = TensorDictModule(Actor(network), ["observation"], ["loc", "scale"])
+    actor = ProbabilisticActor(
+        module, ["loc", "scale"], spec=Bounded(-1, 1, (2,)), distribution_class=TanhNormal
+    )
+    oracle = SACLoss(actor, critics(network.critics), loss_function="l2", alpha_init=0.3)
+    oracle.make_value_estimator(gamma=0.9)
+    lagging = torch.stack([TensorDict.from_module(x).data for x in critics(sac.target_network)])
+    oracle.target_qvalue_network_params.data.update_(lagging)
+    outcome = after | {"reward": reward, "done": ended, "terminated": ended}
+    theirs, ours = (
+        oracle(TensorDict(before | {"action": action, "next": outcome}, [64])),
+        sac.loss(batch),
+    )
+    names = {
+        "value_loss": "loss_qvalue",
+        "policy_loss": "loss_actor",
+        "temperature_loss": "loss_alpha",
+    }
+    for name, other in names.items():
+        torch.testing.assert_close(ours[name], theirs[other], atol=1e-4, rtol=1e-4)
+    first_layer = oracle.qvalue_network_params["module", "layers", "0", "weight"]
+    actor_weight = network.actor[0].weight
+    found = torch.autograd.grad(
+        ours["loss"], [actor_weight, network.critics.weights[0], network.log_temperature]
+    )
+    total = sum(theirs[name] for name in names.values())
+    expected = torch.autograd.grad(total, [actor_weight, first_layer, oracle.log_alpha])
+    torch.testing.assert_close((found[0], found[1].mT, found[2]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_log_probabilities_with_uneven_bounds_are_torchrls_but_for_the_scale():
+    low, high = torch.tensor([10.0, -3.0]), torch.tensor([14.0, 0.5])
+    mean, log_std = torch.randn(100, 2), -torch.rand(100, 2)
+    sample, log_prob = SquashedGaussian(Gaussian(mean, log_std), None).sample_with_log_prob()
+    policy = lit_rl.SAC().build_policy(spaces.Discrete(2), spaces.Box(low.numpy(), high.numpy()))
+    action = torch.tensor(policy.actions.decode(sample.numpy()))
+    expected = TanhNormal(mean, log_std.exp(), low=low, high=high).log_prob(action)
+    torch.testing.assert_close(
+        log_prob - ((high - low) / 2).log().sum(), expected, atol=2e-3, rtol=0
+    )
+    far_out = SquashedGaussian(Gaussian(mean + 50, log_std), None)
+    assert far_out.sample_with_log_prob()[1].isfinite().all()
+
+
+def test_the_first_steps_are_uniform_and_then_come_several_updates_a_step():
+    model, batches = {"learning_starts": 2000, "updates_per_step": 2.5}, Batches()
+    run, _ = fit("Aim-v0", 2016, algorithm=lit_rl.SAC, model=model, callbacks=[batches])
+    actions = torch.cat([batch["action"].flatten() for batch in batches.seen[:-1]])
+    assert np.histogram(actions, 5, (-1, 1))[0] == pytest.approx([400] * 5, abs=60)
+    assert run.metrics()[-1]["updates"] == 40
+
+
+def test_the_compiled_update_equals_the_eager_one(monkeypatch):
+    model = {"replay": {"prioritized": True, "n_step": 2}, "optimizer": {"max_grad_norm": 0.5}}
+    eager, _ = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model)
+    monkeypatch.setattr(wide_linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(wide_linear, "_LEAST_WORK", 2000)
+    compiled, sac = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model | {"compile": "auto"})
+    assert sac.compiler.obstacle is None
+    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [("Aim-v0", {}), ("Aim-v0", {"precision": "bf16-mixed"})],
+    ids=str,
+)
+def test_it_learns_and_tunes_its_entropy(env, options):
+    model = {"lr": 1e-2, "updates_per_step": 0.25, "network": {"temperature_init": 0.1}}
+    model |= {"optimizer": {"final_lr_factor": 0.1}}
+    run, _ = fit(env, 1600, algorithm=lit_rl.SAC, model=model, **options)
+    assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
+    assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.3)
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(0, np.inf)], ids=str)
+def test_actions_that_it_cannot_span_are_refused(space):
+    with pytest.raises(lit_rl.InputError, match="SAC takes Box actions with finite bounds"):
+        lit_rl.SAC().build_policy(spaces.Discrete(2), space)
