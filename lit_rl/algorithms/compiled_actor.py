@@ -21,6 +21,10 @@ class CompiledActor:
     def __init__(self, policy: Policy, example: Arrays) -> None:
         self._method, self._keys = Method(policy, "sample"), list(example)
         self._eager = policy.choose
+        self._weights = {name: x.detach() for name, x in self._method.named_parameters()}
+        self._weights |= dict(self._method.named_buffers())
+        modules = self._method.named_modules()
+        self._normalizers = {name: x for name, x in modules if isinstance(x, Normalizer)}
         observations = [torch.from_numpy(array) for array in example.values()]
         self._graph = compile_graph(self._trace, [self._tensors(), observations])
 
@@ -36,11 +40,10 @@ class CompiledActor:
         return choose
 
     def _tensors(self) -> Tensors:
-        tensors = {name: weight.detach() for name, weight in self._method.named_parameters()}
-        tensors |= dict(self._method.named_buffers())
-        for name, module in self._method.named_modules():
-            if isinstance(module, Normalizer):
-                tensors |= {f"{name}.mean": module.mean, f"{name}.std": module.std}
+        """Weights change in place, whereas a normaliser replaces its tensors."""
+        tensors = dict(self._weights)
+        for name, normalizer in self._normalizers.items():
+            tensors |= {f"{name}.mean": normalizer.mean, f"{name}.std": normalizer.std}
         return tensors
 
     def _trace(self, tensors: Tensors, observations: list[Tensor]) -> list[Tensor]:

@@ -39,26 +39,27 @@ class CompiledStep:
         self._adam = algorithm.trainer.optimizers[0]
         self._layout = tree_flatten(samples)[1]
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
-        indices = indices.clone()
+        weights, frozen = ([x.detach() for x in y.values()] for y in (self._weights, self._frozen))
+        held: list[Any] = [weights, frozen]
         if includes_optimizer:
-            self._graph = compile_graph(self._trace_step, [*self._step_inputs(samples), indices])
-        else:
-            self._graph = compile_graph(
-                self._trace_gradient, [*self._gradient_inputs(samples), indices]
-            )
+            held.append([self._adam_state(weight) for weight in self._weights.values()])
+        self._held = tree_leaves(held)  # these change only in place
+        trace = self._trace_step if includes_optimizer else self._trace_gradient
+        rates = [self._rates()] if includes_optimizer else []
+        self._graph = compile_graph(trace, [*held, *rates, _leaves(samples), indices.clone()])
 
     def fits(self, samples: Any) -> bool:
         return tree_flatten(samples)[1] == self._layout
 
     def steps(self, samples: Any, minibatches: Tensor) -> Tensors:
-        inputs = tree_leaves(self._step_inputs(samples))
+        inputs = [*self._held, self._rates(), *_leaves(samples)]
         with torch.no_grad():
             logged = torch.stack([self._graph(*inputs, indices)[0] for indices in minibatches])
         return self._terms(logged[:, :-1]) | {"grad_norm": logged[:, -1]}
 
     def gradient(self, samples: Any, indices: Tensor) -> tuple[Tensors, list[Tensor]]:
         with torch.no_grad():
-            logged, *gradients = self._graph(*tree_leaves(self._gradient_inputs(samples)), indices)
+            logged, *gradients = self._graph(*self._held, *_leaves(samples), indices)
         return self._terms(logged), gradients
 
     def _terms(self, logged: Tensor) -> Tensors:
@@ -69,15 +70,8 @@ class CompiledStep:
             for (name, shape), column in zip(self._shapes.items(), columns, strict=True)
         }
 
-    def _gradient_inputs(self, samples: Any) -> list[Any]:
-        weights = [weight.detach() for weight in self._weights.values()]
-        frozen = [weight.detach() for weight in self._frozen.values()]
-        return [weights, frozen, [leaf.contiguous() for leaf in tree_leaves(samples)]]
-
-    def _step_inputs(self, samples: Any) -> list[Any]:
-        states = [self._adam_state(weight) for weight in self._weights.values()]
-        rates = [group["lr"] for group in self._adam.param_groups]
-        return [*self._gradient_inputs(samples), states, states[0][0].new_tensor(rates)]
+    def _rates(self) -> Tensor:
+        return self._held[0].new_tensor([group["lr"] for group in self._adam.param_groups])
 
     def _adam_state(self, weight: Tensor) -> list[Tensor]:
         state = self._adam.state[weight]
@@ -107,9 +101,9 @@ class CompiledStep:
         self,
         weights: list[Tensor],
         frozen: list[Tensor],
-        leaves: list[Tensor],
         states: list[list[Tensor]],
         rates: Tensor,
+        leaves: list[Tensor],
         indices: Tensor,
     ) -> list[Tensor]:
         logged, *gradients = self._trace_gradient(weights, frozen, leaves, indices)
@@ -134,3 +128,7 @@ class CompiledStep:
                 old.copy_(torch.where(finite, new, old))
             step.add_(finite)
         return [torch.cat([logged, norm[None]])]
+
+
+def _leaves(samples: Any) -> list[Tensor]:
+    return [leaf.contiguous() for leaf in tree_leaves(samples)]
