@@ -46,7 +46,9 @@ class ActorCritic(nn.Module):
                 )
                 self.memories.append(memory)
                 self.memory_width += memory.state_width
-        self.action_head = head_for(features, observations, actions, settings.log_std_init)
+        self.action_head = head_for(
+            features, observations, actions, settings.candidate_width, settings.log_std_init
+        )
         self.value_head = linear(features, 1)
 
     def distribution(self, observation: Tensors) -> Distribution:

@@ -12,7 +12,7 @@ from lit_rl.networks.distributions import (
     Hybrid,
 )
 from lit_rl.networks.layers import linear
-from lit_rl.networks.readers import EMBEDDING_WIDTH, Tensors
+from lit_rl.networks.readers import Tensors
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 
@@ -20,10 +20,14 @@ _GAIN = 0.01  # a new policy barely depends on the observation, so it explores e
 
 
 def head_for(
-    features: int, observations: ObservationCodec, actions: ActionCodec, log_std_init: float = 0
+    features: int,
+    observations: ObservationCodec,
+    actions: ActionCodec,
+    candidate_width: int,
+    log_std_init: float = 0,
 ) -> nn.Module:
     if observations.has_candidates:
-        return CandidateHead(features, actions)
+        return CandidateHead(features, actions, candidate_width)
     return ActionHead(features, actions, log_std_init)
 
 
@@ -68,11 +72,11 @@ class ActionHead(nn.Module):
 class CandidateHead(nn.Module):
     """Scores only the listed actions, each by a narrow learnt vector, so cost follows the list."""
 
-    def __init__(self, features: int, actions: ActionCodec) -> None:
+    def __init__(self, features: int, actions: ActionCodec, width: int) -> None:
         super().__init__()
-        self.query = linear(features, EMBEDDING_WIDTH, _GAIN)
-        self.actions = nn.Embedding(actions.choices[0], EMBEDDING_WIDTH)
-        nn.init.normal_(self.actions.weight, std=EMBEDDING_WIDTH**-0.5)
+        self.query = linear(features, width, _GAIN)
+        self.actions = nn.Embedding(actions.choices[0], width)
+        nn.init.normal_(self.actions.weight, std=width**-0.5)
 
     def forward(self, features: Tensor, observation: Tensors) -> Distribution:
         ids = observation[CANDIDATES]

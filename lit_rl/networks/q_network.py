@@ -61,7 +61,7 @@ class QNetwork(nn.Module):
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes = [self.encoder.width, *hidden_sizes]
         self.hidden = mlp(sizes, ACTIVATIONS[settings.activation])
-        self.action_head = head_for(sizes[-1], observations, actions)
+        self.action_head = head_for(sizes[-1], observations, actions, settings.candidate_width)
         self.value_head = linear(sizes[-1], 1, gain=0.01) if settings.dueling else None
         self.register_buffer("epsilon", torch.ones(()))
 

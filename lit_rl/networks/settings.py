@@ -30,7 +30,22 @@ class NetworkSettings:
 
 
 @dataclass(frozen=True)
-class ActorCriticSettings(NetworkSettings):
+class ChoosingSettings(NetworkSettings):
+    """The shape of a network that can choose among listed actions.
+
+    Args:
+        candidate_width: With `legal_actions`, the length of each action's learnt vector.
+    """
+
+    candidate_width: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("model.network.candidate_width", self.candidate_width, at_least=1, at_most=1024)
+
+
+@dataclass(frozen=True)
+class ActorCriticSettings(ChoosingSettings):
     """The shape of the actor and the critic.
 
     Args:
@@ -58,7 +73,7 @@ class ActorCriticSettings(NetworkSettings):
 
 
 @dataclass(frozen=True)
-class QSettings(NetworkSettings):
+class QSettings(ChoosingSettings):
     """The shape of the Q-network.
 
     Args:
