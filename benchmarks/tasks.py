@@ -51,10 +51,7 @@ TASKS = {
     ),
     "self_play": Task("ppo_cards", 1000, [], ("--trainer.callbacks=lit_rl.SelfPlay",)),
     "backgammon": Task(
-        "ppo_cards",
-        1000,
-        [scripted.play_at_random, scripted.leave_fewest_blots],
-        ("--data.env_kwargs.game=backgammon",),
+        "ppo_backgammon", 1000, [scripted.play_at_random, scripted.leave_fewest_blots]
     ),
     "leafhop": Task("ppo_platformer", 100, _HOPPERS),
     "doorkey": Task("ppo_minigrid", 200, [lambda env, rng: rng.integers(env.action_space.n)]),

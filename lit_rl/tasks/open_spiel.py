@@ -117,8 +117,7 @@ class OpenSpielGame(gym.Env):
         while not state.is_terminal() and (player := state.current_player()) != self.seat:
             if state.is_chance_node():
                 action = pyspiel.sample_action(state.chance_outcomes(), draw())[0]
-            elif self._opponent is None:
-                legal = state.legal_actions()
+            elif len(legal := state.legal_actions()) == 1 or self._opponent is None:
                 action = legal[int(draw() * len(legal))]
             else:
                 action = int(self._opponent(self.observe(player)))
