@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from lit_rl import ranks
 from lit_rl.algorithms.compiled_actor import MAX_ENVS, CompiledActor
 from lit_rl.algorithms.compiler import Compile, Compiler
-from lit_rl.algorithms.memory import estimate_bytes
+from lit_rl.algorithms.footprint import estimate_bytes
 from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
 from lit_rl.algorithms.update import Update
 from lit_rl.cadence import crossed
@@ -157,7 +157,7 @@ class Algorithm(LightningModule):
         actions, batch_size = ActionCodec(envs.action_space), num_envs * self.rollout_steps
         observations = ObservationCodec(envs.observation_space, actions)
         needed = estimate_bytes(
-            observations, actions, self.hidden_sizes, batch_size, self.minibatch_size
+            observations, actions, self.hidden_sizes, batch_size, self.minibatch_size, self.network
         )
         remedy = (
             "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."

@@ -102,7 +102,7 @@ class DQN(OffPolicy):
     def set_exploration(self) -> dict[str, float]:
         steps = self.epsilon_steps or max(1, self.trainer.total_steps // 5)
         epsilon = ramp(self.epsilon_start, self.epsilon_end, self.env_steps, steps)
-        if self.env_steps < self.learning_starts:
+        if self.plays_at_random:
             epsilon = 1.0
         self.policy.network.epsilon.fill_(epsilon)
         return {"epsilon": epsilon}

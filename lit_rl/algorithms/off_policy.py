@@ -70,6 +70,11 @@ class OffPolicy(Algorithm):
         self._filling_since = 0  # the env step at which the buffers were last empty
         self._tally = Tally()
 
+    @property
+    def plays_at_random(self) -> bool:
+        """A new policy does, while the buffer first fills. One from `init_from` knows better."""
+        return self.env_steps < self.learning_starts and not self.trainer.init_from
+
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         self.experience.store(batch)
         self.policy.normalizers.update(raw_observations(batch))

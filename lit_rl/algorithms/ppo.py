@@ -21,7 +21,7 @@ from lit_rl.settings import as_group
 
 
 class Samples(NamedTuple):
-    """What the loss sees. Each tensor has one row a sample."""
+    """What the loss sees. Each tensor has one row a sample; with memory, in whole sequences."""
 
     observation: Tensors  # normalised
     action: Tensor

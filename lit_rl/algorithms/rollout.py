@@ -34,7 +34,7 @@ class Rollout:
             self.observation[CONTINUES] = ~following["episode_ended"].roll(1, 1).flatten().to(
                 device
             )
-        self.action = batch["action"][..., : policy.actions.width].flatten(0, 1).to(device)
+        self.action = batch["action"].flatten(0, 1).to(device)
         self.reward = reward.float().to(device)
         self.terminated = following["terminated"][..., 0].to(device)
         self.done = following["done"][..., 0].to(device)

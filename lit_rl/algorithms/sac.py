@@ -115,5 +115,5 @@ class SAC(OffPolicy):
         return self.weight_groups_with(*(WeightGroup(x, self.lr) for x in (critics, temperature)))
 
     def set_exploration(self) -> dict[str, float]:
-        self.policy.network.is_uniform.fill_(self.env_steps < self.learning_starts)
+        self.policy.network.is_uniform.fill_(self.plays_at_random)
         return {}

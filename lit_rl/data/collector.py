@@ -12,7 +12,7 @@ from lit_rl.data.layout import tensordict
 from lit_rl.envs.batch import EnvBatch, Step, check_finite
 from lit_rl.errors import CannotRestore
 from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.spaces.observations import stack
+from lit_rl.spaces.observations import MEMORY, stack
 from lit_rl.spaces.parts import Arrays
 
 Choose = Callable[[Arrays], np.ndarray]
@@ -101,6 +101,8 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
                     info[key] = np.full(shape, np.nan)
                 info[key][index, time] = number
 
+    if MEMORY in following:  # the policy's state has come off the end of its action vector
+        actions = [action[:, : -following[MEMORY].shape[-1]] for action in actions]
     current = stack(seen, axis=1) | {"action": np.stack(actions, axis=1)}
     after = tensordict(following, shape, info=tensordict(info, shape))
     return tensordict(current, shape, next=after)

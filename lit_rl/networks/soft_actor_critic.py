@@ -98,8 +98,10 @@ class SoftActorCritic(nn.Module):
             settings,
         )
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
-        self.register_buffer("is_uniform", torch.tensor(False))
+        self.register_buffer("is_uniform", torch.tensor(False), persistent=False)
 
     def distribution(self, observation: Tensors) -> SquashedGaussian:
-        mean, log_std = self.action_head(self.actor(self.encoder(observation))).float().chunk(2, 1)
+        features = self.actor(self.encoder(observation)).float()
+        with torch.autocast(features.device.type, enabled=False):  # rounding may exceed the spread
+            mean, log_std = self.action_head(features).chunk(2, 1)
         return SquashedGaussian(Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE)), self.is_uniform)

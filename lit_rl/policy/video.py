@@ -52,6 +52,7 @@ def _frames(
     policy: Policy, env: SingleEnv, seed: int, max_steps: int, stride: int
 ) -> Iterator[Image.Image]:
     env.reset(seed)
+    policy.reset()
     yield _picture(env.env)
     for step in range(1, max_steps + 1):
         if step >= stride * MAX_FRAMES:

@@ -60,6 +60,8 @@ class OpenSpielGame(gym.Env):
             x is None or (callable(x) and not hasattr(x, "act")) for x in listed
         ):
             raise TypeError("opponents must be a list of functions, such as [policy.act]")
+        if any(getattr(getattr(x, "__self__", None), "memory_width", 0) for x in listed):
+            raise ValueError("An opponent plays many seats and games, so it can't have memory")
         self._opponents = listed
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:

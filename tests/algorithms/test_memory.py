@@ -83,7 +83,7 @@ def test_learning_sees_what_acting_saw_and_bootstraps_from_the_whole_episode(kin
         seen = {"observation": step["observation"], "memory": memory}
         distribution, memory = network.distribution_and_memory(seen)
         after = network.value({"observation": step["next", "observation"], "memory": memory})
-        log_prob = distribution.log_prob(step["action"][:, :2])
+        log_prob = distribution.log_prob(step["action"])
         expected[:, env, time] = torch.cat([log_prob, network.value(seen), after]).detach()
     last = batches.seen[-1]
     assert (last["next", "truncated"] & ~last["next", "terminated"]).any()
@@ -126,7 +126,15 @@ def test_act_evaluate_and_onnx_carry_the_state_alike(kind):
 
 @pytest.mark.parametrize(
     ("model", "data", "expected"),
-    [({"rollout_steps": 12}, {}, "multiples of"), ({}, {"collector": "torchrl"}, "collector fast")],
+    [
+        ({"rollout_steps": 12}, {}, "multiples of"),
+        (
+            {"rollout_steps": 2**20, "network": {"memory": "lstm", "memory_size": 4096}},
+            {},
+            "would take about",
+        ),
+        ({}, {"collector": "torchrl"}, "collector fast"),
+    ],
 )
 def test_what_memory_cannot_work_with_is_refused(model, data, expected):
     with pytest.raises(lit_rl.InputError, match=expected):

@@ -116,6 +116,8 @@ def test_the_first_steps_are_uniform_and_then_come_several_updates_a_step():
     actions = torch.cat([batch["action"].flatten() for batch in batches.seen[:-1]])
     assert np.histogram(actions, 5, (-1, 1))[0] == pytest.approx([400] * 5, abs=60)
     assert run.metrics()[-1]["updates"] == 40
+    _, tuned = fit("Aim-v0", 16, algorithm=lit_rl.SAC, init_from=run)
+    assert not tuned.policy.network.is_uniform
 
 
 def test_the_compiled_update_equals_the_eager_one(monkeypatch):

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from lit_rl.algorithms.rollout import CHUNK
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
+from lit_rl.networks.settings import NetworkSettings
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import ASSUMED_ROWS
@@ -20,8 +21,11 @@ def estimate_bytes(
     hidden_sizes: Sequence[int],
     batch_size: int,
     minibatch_size: int,
+    network: NetworkSettings,
 ) -> int:
-    stored = inputs = weights = activations = 0
+    # At most: an LSTM's two vectors, in the actor and in the critic.
+    state = 4 * vars(network)["memory_size"] if getattr(network, "memory", None) else 0
+    inputs, stored, weights, activations = 0, 4 * 5 * state, state**2, 4 * state
     for leaf in observations.leaves:
         rows, numbers = ASSUMED_ROWS if leaf.present else 1, math.prod(leaf.shape)
         # Each step's arrays and the stacked ones, before and after the step; and a float copy.
