@@ -88,6 +88,8 @@ def parse_yaml(content: bytes) -> Any:
     """Raises a `YAMLError` for what is ambiguous or endless, too."""
     depth = 0
     for event in yaml.parse(content, _Loader):  # unlike loading, this does not recurse
+        if isinstance(event, yaml.ScalarEvent) and not event.style and "\xa0" in event.value:
+            raise _fault(event, "it has a non-breaking space. Use plain ones.")
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
@@ -114,11 +116,8 @@ def _check_unambiguous(node: Any) -> None:
     comma = "has a comma in a number. Write 0.5 or 1000000, or a list as [64, 64]."
     if isinstance(node, yaml.ScalarNode) and not node.style and _COMMA_NUMBER.fullmatch(node.value):
         raise _fault(node, f"{node.value} {comma}")
-    if isinstance(node, yaml.ScalarNode) and not node.style:
-        if _OTHER_BASE.fullmatch(node.value):
-            raise _fault(node, f"{node.value} is ambiguous. Write a plain number, or quote it.")
-        if node.value.startswith("\xa0"):
-            raise _fault(node, "it has a non-breaking space. Use plain ones.")
+    if isinstance(node, yaml.ScalarNode) and not node.style and _OTHER_BASE.fullmatch(node.value):
+        raise _fault(node, f"{node.value} is ambiguous. Write a plain number, or quote it.")
     if isinstance(node, yaml.MappingNode):
         lines: dict[str, int] = {}
         for key, value in node.value:

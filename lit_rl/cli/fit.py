@@ -13,7 +13,7 @@ from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.cli.keys import with_whole_numbers
+from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
 from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.data.datamodule import EnvDataModule
@@ -54,7 +54,7 @@ def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     arguments, contents = _normalized(arguments)
-    configs, overrides = list(contents), with_whole_numbers("", overrides)
+    configs, overrides = list(contents), as_meant("", overrides)
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
@@ -81,10 +81,10 @@ def _normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[st
     for pair in pairs:
         if len(pair) == 2 and pair[0] in ("--config", "-c"):
             path = find_config(pair[1])
-            configs[path] = with_whole_numbers("", read_config(path))
+            configs[path] = as_meant("", read_config(path))
             pair[:] = "--config", as_yaml(configs[path])
         elif len(pair) == 2:
-            pair[1] = str(with_whole_numbers(pair[0].lstrip("-"), pair[1]))
+            pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
     return ["=".join(pair) for pair in pairs], configs
 
 

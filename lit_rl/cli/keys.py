@@ -4,12 +4,13 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
 from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.errors import InputError
 from lit_rl.settings import whole
 from lit_rl.trainer import Trainer
 
@@ -22,15 +23,18 @@ def known_keys() -> dict[str, Any]:
     return {key: kind for owner, prefix in _OWNERS for key, kind in _keys(owner, prefix)}
 
 
-def with_whole_numbers(key: str, value: Any) -> Any:
-    """The value of this key or section, with `1e6` as an integer where a count is meant."""
+def as_meant(key: str, value: Any) -> Any:
+    """The value of this key or section, with `1e6` as an integer where a count is meant.
+
+    It refuses an empty value where one is needed, which the parser would let through.
+    """
     if isinstance(value, Mapping):
-        return {k: with_whole_numbers(f"{key}.{k}".lstrip("."), x) for k, x in value.items()}
-    return (
-        whole(value)
-        if known_keys().get(key.replace("init_args.", "")) in (int, int | None)
-        else value
-    )
+        return {name: as_meant(f"{key}.{name}".lstrip("."), x) for name, x in value.items()}
+    key = key.replace("init_args.", "")
+    kind, is_group = known_keys().get(key), any(x.startswith(f"{key}.") for x in known_keys())
+    if value is None and (is_group or (kind and type(None) not in get_args(kind))):
+        raise InputError(f"{key} is empty. Give it a value, or remove it.")
+    return whole(value) if kind in (int, int | None) else value
 
 
 def _keys(kind: type, prefix: str) -> Iterator[tuple[str, Any]]:

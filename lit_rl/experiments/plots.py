@@ -48,6 +48,7 @@ def plot(groups: Sequence[Group], metric: str, against: str, size: tuple[float, 
     if against == "env_steps":
         axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
     axes.set_xlabel(label)
+    axes.ticklabel_format(axis="y", scilimits=(-2, 5))  # longer labels would not fit
     axes.locator_params(nbins=5)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

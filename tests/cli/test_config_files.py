@@ -69,13 +69,17 @@ ALIASES = "a0: &a0 [x, x, x, x]\n" + "".join(
         (CLEAN.replace("1000000", "1.5"), "total_steps.*whole number"),
         (CLEAN.replace("20000", "020"), "line 8.*020 is ambiguous"),
         (CLEAN + "model.lr: 0.1\n", "sets model.lr twice"),
+        (CLEAN.replace("lr: ", "lr:\xa0"), "line 7.*non-breaking space"),
+        (CLEAN.replace(" 1000000", ""), "total_steps"),
+        (CLEAN.replace(" 0.0003", ""), "lr"),
+        (CLEAN + "  clip_rewards:\n", "clip_rewards"),
         (CLEAN.encode("latin-1"), "not UTF-8"),
         (CLEAN + "#" * 200_000, "larger than the limit"),
         ("a: " + "[" * 90_000, "nested more than 32"),
         ("a: &a [*a]", "aliases nest it"),
         (ALIASES, "aliases make more than"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_an_ambiguous_or_oversized_config_is_refused_at_once(content, expected):
     started = time.process_time()
