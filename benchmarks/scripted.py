@@ -14,6 +14,10 @@ from lit_rl.tasks.leaf_hop import ACTIONS
 _HEADINGS = np.linspace(-math.pi, math.pi, 32, endpoint=False)
 
 
+def act_at_random(env: Any, rng: np.random.Generator) -> Any:
+    return rng.integers(env.action_space.n)
+
+
 def cover_at_random(env: Any, rng: np.random.Generator) -> Any:
     return rng.uniform(-math.pi, math.pi, 1)
 

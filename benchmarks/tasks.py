@@ -54,7 +54,7 @@ TASKS = {
         "ppo_backgammon", 1000, [scripted.play_at_random, scripted.leave_fewest_blots]
     ),
     "leafhop": Task("ppo_platformer", 100, _HOPPERS),
-    "doorkey": Task("ppo_minigrid", 200, [lambda env, rng: rng.integers(env.action_space.n)]),
+    "doorkey": Task("ppo_minigrid", 200, [scripted.act_at_random]),
 }
 
 
