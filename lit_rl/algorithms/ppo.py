@@ -85,8 +85,8 @@ class PPO(Algorithm):
         self.span = self.network.sequence_length if self.network.memory else 1
         if rollout_steps % self.span or minibatch_size % self.span:
             raise InputError(
-                "model.rollout_steps and model.minibatch_size must be multiples of "
-                f"model.network.sequence_length, {self.span}"
+                f"model.rollout_steps ({rollout_steps}) and model.minibatch_size "
+                f"({minibatch_size}) must be multiples of network.sequence_length, {self.span}"
             )
 
     def weight_groups(self) -> list[WeightGroup]:

@@ -22,8 +22,9 @@ def evaluate(options: argparse.Namespace) -> None:
         print(json.dumps(result))
         return
     returns, lengths = result["returns"], result["lengths"]
+    plural = "s" * (len(returns) > 1)
     print(
-        f"Return over {len(returns)} episodes: {result['return_mean']:,.2f} "
+        f"Return over {len(returns)} episode{plural}: {result['return_mean']:,.2f} "
         f"± {result['return_std']:,.2f} (from {min(returns):,.2f} to {max(returns):,.2f})\n"
         f"Mean length: {sum(lengths) / len(lengths):,.1f}"
     )

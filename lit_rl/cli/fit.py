@@ -83,6 +83,13 @@ def _normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[st
             path = find_config(pair[1])
             configs[path] = as_meant("", read_config(path))
             pair[:] = "--config", as_yaml(configs[path])
+        elif pair[1:] == ["null"] and pair[0].startswith("--model."):
+            # Inside a group of the model's, the parser would turn it into the text "None".
+            config: Any = None
+            keys = pair[0].replace("init_args.", "").split(".")[1:]
+            for key in reversed(["model", "init_args", *keys]):
+                config = {key: config}
+            pair[:] = "--config", as_yaml(as_meant("", config))
         elif len(pair) == 2:
             pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
     return ["=".join(pair) for pair in pairs], configs

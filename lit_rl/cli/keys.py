@@ -23,6 +23,10 @@ def known_keys() -> dict[str, Any]:
     return {key: kind for owner, prefix in _OWNERS for key, kind in _keys(owner, prefix)}
 
 
+def algorithms_with(key: str) -> list[str]:
+    return [owner.__name__ for owner, prefix in _OWNERS if key in dict(_keys(owner, prefix))]
+
+
 def as_meant(key: str, value: Any) -> Any:
     """The value of this key or section, with `1e6` as an integer where a count is meant.
 

@@ -2,7 +2,7 @@
 
 import re
 
-from lit_rl.cli.keys import known_keys
+from lit_rl.cli.keys import algorithms_with, known_keys
 from lit_rl.errors import suggestion
 from lit_rl.lightning_setup import REPLACED, SUPPORTED
 
@@ -48,6 +48,6 @@ def _nearest(key: str) -> str:
     """Prefers a key of the same name in another group, such as `model.objective.clip`."""
     known = [*known_keys(), *(f"trainer.{name}" for name in SUPPORTED)]
     if key in known:
-        return " It belongs to another algorithm: start from a config for yours."
+        return f" It belongs to another algorithm: {' or '.join(algorithms_with(key))}."
     namesakes = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
     return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)

@@ -141,7 +141,8 @@ def _label(rivals: list[Group]) -> None:
             group.name = ", ".join(f"{key}={text(group.settings.get(key))}" for key in keys)
         else:
             folder = Path(os.path.commonpath([member.run.dir for member in group.members]))
-            group.name = f"{number}: {folder.name}" if keys else folder.name
+            algorithm = str(group.settings.get("model.class_path", "")).rpartition(".")[2]
+            group.name = f"{number}: {algorithm} in {folder.name}" if keys else folder.name
 
 
 def _find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Run]:

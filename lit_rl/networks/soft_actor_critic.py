@@ -68,7 +68,9 @@ class TwinCritics(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight)
             x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-        return (x.float() * weight.mT).sum(-1) + bias[..., 0]  # in float32 under autocast too
+        return (x.float() * weight.view(2, 1, -1)).sum(-1) + bias[
+            ..., 0
+        ]  # in float32 under autocast too
 
 
 class SoftActorCritic(nn.Module):
@@ -85,7 +87,8 @@ class SoftActorCritic(nn.Module):
         super().__init__()
         if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
             raise InputError(
-                f"SAC takes Box actions with finite bounds, not {actions.space}. Try ppo_default."
+                f"SAC takes Box actions with finite bounds, not {actions.space}. "
+                "Bound them with a wrapper, or try ppo_default."
             )
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes, self.actor = [self.encoder.width, *hidden_sizes], nn.Sequential()

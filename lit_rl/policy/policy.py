@@ -29,7 +29,14 @@ _NETWORKS: dict[Any, Any] = {
     QSettings: QNetwork,
     SoftSettings: SoftActorCritic,
 }
-_NOT_IN_WEIGHTS = ("kind", "normalize_observations", "observation_clip", "activation", "layer_norm")
+_NOT_IN_WEIGHTS = (
+    "kind",
+    "normalize_observations",
+    "observation_clip",
+    "activation",
+    "layer_norm",
+    "memory",
+)
 
 
 class Policy(nn.Module):

@@ -53,6 +53,17 @@ def test_counts_with_exponents_in_flags_and_in_python():
     assert repr(lit_rl.Trainer(1e6).total_steps) == "1000000"
 
 
+def test_a_flag_sets_a_key_inside_a_group_to_null_and_keeps_the_others():
+    flags = ["--model.network.memory=null", "--model.optimizer.max_grad_norm", "null"]
+    model = build(["--config=ppo_memory", *flags], {})[1]
+    assert (model.network.memory, model.optimizer.max_grad_norm) == (None, None)
+    assert (model.network.sequence_length, model.optimizer.final_lr_factor) == (8, 0)
+    assert (
+        build(["--model=lit_rl.DQN", "--data.env=A", *flags[1:]], {})[1].optimizer.max_grad_norm
+        is None
+    )
+
+
 ALIASES = "a0: &a0 [x, x, x, x]\n" + "".join(
     f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}, *a{i}]\n" for i in range(20)
 )
