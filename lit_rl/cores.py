@@ -30,11 +30,16 @@ def useful_threads(work: int, cores: int) -> int:
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    set_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        set_threads(before)
+
+
+def set_threads(count: int) -> None:
+    if count != torch.get_num_threads():  # each call starts a new pool of threads
+        torch.set_num_threads(count)
 
 
 def _allowed_cores() -> set[int]:

@@ -18,7 +18,7 @@ from lit_rl.algorithms.footprint import estimate_bytes
 from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
 from lit_rl.algorithms.update import Update
 from lit_rl.cadence import crossed
-from lit_rl.cores import torch_threads, useful_threads
+from lit_rl.cores import set_threads, torch_threads, useful_threads
 from lit_rl.errors import check_range
 from lit_rl.limits import check_memory
 from lit_rl.networks.readers import Tensors
@@ -207,7 +207,7 @@ class Algorithm(LightningModule):
         factor = self.optimizer.lr_factor(first_step, self.env_steps, self.trainer.total_steps)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-        torch.set_num_threads(self.threads_for(self.minibatch_size))
+        set_threads(self.threads_for(self.minibatch_size))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.update.clip_gradients()  # Lightning has unscaled them by now

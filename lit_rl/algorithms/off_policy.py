@@ -114,8 +114,7 @@ class OffPolicy(Algorithm):
 
     @torch.no_grad()
     def move_target(self) -> None:
-        for lagging, weight in self._target_pairs:
-            lagging.lerp_(weight, self.target.tau)
+        torch._foreach_lerp_(self._lagging, self._leading, self.target.tau)
 
     def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
         needed = super().check_memory(envs, num_envs, copies)
@@ -133,8 +132,8 @@ class OffPolicy(Algorithm):
     def on_train_start(self) -> None:
         if self.env_steps == 0:  # `init_from` has loaded its weights by now
             self.target_network.load_state_dict(self.followed().state_dict())
-        weights = self.target_network.parameters(), self.followed().parameters()
-        self._target_pairs = list(zip(*weights, strict=True))
+        self._lagging: list[Tensor] = list(self.target_network.parameters())
+        self._leading: list[Tensor] = list(self.followed().parameters())
         if self.learning_starts >= self.trainer.total_steps:
             log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
         self.set_exploration()

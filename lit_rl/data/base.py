@@ -17,6 +17,8 @@ from lit_rl.functional.returns import episode_sums
 if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
 
+_STEPS_THAT_REPAY_A_SWITCH = 8  # from the update's number of threads to the one that suits acting
+
 
 class BatchSource(LightningDataModule):
     """Serves [envs, steps] batches, each collected with the policy as it is at that moment."""
@@ -75,7 +77,9 @@ class BatchSource(LightningDataModule):
         return batch
 
     def _batches_with_totals(self) -> Iterator[TensorDictBase]:
-        batches, threads = self.batches(), self.trainer.algorithm.threads_for(self.num_envs)
+        batches, algorithm = self.batches(), self.trainer.algorithm
+        brief = algorithm.rollout_steps < _STEPS_THAT_REPAY_A_SWITCH
+        threads = algorithm.threads_for(algorithm.minibatch_size if brief else self.num_envs)
         while True:
             with torch_threads(threads):
                 batch = next(batches)

@@ -34,7 +34,7 @@ def onednn_is_faster() -> bool:
 
 def product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
     """rows @ columns.T + bias"""
-    return torch.ops.mkldnn._linear_pointwise(rows, columns, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(rows, columns, bias, "none", [], "")
 
 
 # Inductor takes oneDNN's operator only with constant weights, so a graph calls it through ours.

@@ -6,11 +6,14 @@ _BRANCHES = 32  # a wide tree has few levels, and each level costs several NumPy
 
 
 class SumTree:
-    """Each node is summed afresh from its children, so no rounding error builds up."""
+    """Each node is summed afresh from its children, so no rounding error builds up.
+
+    The top level, of up to 1,024 nodes, is searched as one row.
+    """
 
     def __init__(self, size: int) -> None:
-        self._levels: list[np.ndarray] = []  # from the leaves up, each [nodes above, branches]
-        while not self._levels or size > 1:
+        self._levels: list[np.ndarray] = []  # from the leaves up, each in rows of siblings
+        while not self._levels or size > _BRANCHES:
             size = -(-size // _BRANCHES)
             self._levels.append(np.zeros((size, _BRANCHES)))
         self.weights = self._levels[0].reshape(-1)
@@ -25,11 +28,14 @@ class SumTree:
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """The slot at which the running total passes each share, in [0, 1), of the whole."""
-        rows, nodes = np.arange(len(shares)), np.zeros(len(shares), np.int64)
-        rest = shares * self._levels[-1].sum()
-        for level in reversed(self._levels):
+        *lower, top = self._levels
+        rows, totals = np.arange(len(shares)), top.cumsum()
+        # Rounding must not carry a draw past the last node that has any weight.
+        rest = np.minimum(shares * totals[-1], np.nextafter(totals[-1], 0))
+        nodes = totals.searchsorted(rest, side="right")
+        rest -= np.where(nodes > 0, totals[nodes - 1], 0)
+        for level in reversed(lower):
             totals = level[nodes].cumsum(1)
-            # Rounding must not carry a draw past the last child that has any weight.
             rest = np.minimum(rest, np.nextafter(totals[:, -1], 0))
             child = (totals > rest[:, None]).argmax(1)
             rest -= np.where(child > 0, totals[rows, child - 1], 0)

@@ -47,3 +47,12 @@ def test_episode_sums_carry_over_batch_edges(seed):
         sums, carried = episode_sums(*piece, carried, 0.9)
         pieces.append(sums)
     torch.testing.assert_close(torch.cat(pieces, 1), expected)
+
+
+def test_episode_sums_a_step_at_a_time_equal_those_of_the_whole():
+    values, done, carried = torch.randn(3, 20), torch.rand(3, 20) < 0.3, torch.randn(3)
+    expected, steps = episode_sums(values, done, carried, 0.9), []
+    for value, end in zip(values.split(1, 1), done.split(1, 1), strict=True):
+        sums, carried = episode_sums(value, end, carried, 0.9)
+        steps.append(sums)
+    torch.testing.assert_close((torch.cat(steps, 1), carried), expected)

@@ -5,7 +5,7 @@ from lit_rl.replay.sampler import ProportionalSampler, importance_weights
 from lit_rl.replay.sum_tree import SumTree
 
 
-@pytest.mark.parametrize("size", [1, 31, 32, 33, 1025, 40_000])
+@pytest.mark.parametrize("size", [1, 31, 32, 33, 1024, 1025, 40_000])
 def test_the_tree_finds_what_a_running_total_does(size):
     rng, tree, weights = np.random.default_rng(size), SumTree(size), np.zeros(size)
     for _ in range(5):
