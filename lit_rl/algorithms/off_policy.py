@@ -105,9 +105,8 @@ class OffPolicy(Algorithm):
             terms = self.update.steps(samples, rows)
             priority = terms.pop("priority")
             if self.replay.prioritized:
-                buffer.update_priority(
-                    info["index"][rows.cpu().numpy().ravel()], priority.cpu().ravel()
-                )
+                slots = info["index"][rows.cpu().numpy()]
+                buffer.update_priority(slots.ravel(), priority.cpu().ravel())
             self._tally.add(terms)
             if len(rows) == until_target:
                 self.move_target()

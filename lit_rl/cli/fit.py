@@ -2,10 +2,7 @@
 
 import inspect
 import os
-import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import lightning
@@ -13,9 +10,9 @@ from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
 from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
-from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.lightning_setup import SUPPORTED
@@ -53,71 +50,19 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    arguments, contents = _normalized(arguments)
+    arguments, contents = normalized(arguments)
     configs, overrides = list(contents), as_meant("", overrides)
+    algorithm = first_algorithm(arguments, [*contents.values(), overrides])
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
-        cli = _FitCLI(
-            arguments, overrides, _first_algorithm(arguments, [*contents.values(), overrides])
-        )
+        cli = _FitCLI(arguments, overrides, algorithm)
     except ArgumentError as error:
         raise InputError(explain(error)) from None
     trainer: Any = cli.trainer
-    _refuse_stale_run_dir(configs, trainer.run_dir, arguments, overrides)
+    refuse_stale_run_dir(configs, trainer.run_dir, arguments, overrides)
     trainer.run_name, trainer.parsed = configs[0].stem if configs else "run", cli.parsed_sections()
     return trainer, cli.model, cli.datamodule
-
-
-def _normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[str, Any]]]:
-    """The arguments with each config as clean YAML text and counts in digits, and those configs."""
-    pairs: list[list[str]] = []
-    for argument in arguments:
-        if pairs and len(pairs[-1]) == 1 and not argument.startswith("--"):
-            pairs[-1].append(argument)
-        else:
-            pairs.append(argument.split("=", 1))
-    configs = {}
-    for pair in pairs:
-        if len(pair) == 2 and pair[0] in ("--config", "-c"):
-            path = find_config(pair[1])
-            configs[path] = as_meant("", read_config(path))
-            pair[:] = "--config", as_yaml(configs[path])
-        elif pair[1:] == ["null"] and pair[0].startswith("--model."):
-            # Inside a group of the model's, the parser would turn it into the text "None".
-            config: Any = None
-            keys = pair[0].replace("init_args.", "").split(".")[1:]
-            for key in reversed(["model", "init_args", *keys]):
-                config = {key: config}
-            pair[:] = "--config", as_yaml(as_meant("", config))
-        elif len(pair) == 2:
-            pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
-    return ["=".join(pair) for pair in pairs], configs
-
-
-def _first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:
-    """The class to take defaults from. Another's groups of settings would clash with its own."""
-    sections = [config.get("model") for config in configs]
-    named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
-    words = [word for argument in arguments for word in argument.split("=", 1)]
-    named += [value for key, value in pairwise(words) if key in ("--model", "--model.class_path")]
-    paths = [name for name in named if isinstance(name, str) and re.fullmatch(r"[\w.]+", name)]
-    return paths[0] if paths else "lit_rl.PPO"
-
-
-def _refuse_stale_run_dir(
-    configs: list[Path], run_dir: Any, arguments: Sequence[str], overrides: Mapping[str, Any]
-) -> None:
-    """The config in a copied or moved run folder still names the original."""
-    if not run_dir or "run_dir" in overrides or any(x.startswith("--run_dir") for x in arguments):
-        return
-    for config in configs:
-        run = Run(config.resolve().parent)
-        in_a_run = config.name == run.config_file.name and run.last_checkpoint.exists()
-        if in_a_run and run.dir != Path(run_dir).resolve():
-            raise InputError(
-                f"{config} lies in {run.dir}, but names {run_dir}. Choose with run_dir."
-            )
 
 
 def _holds_objects(value: Any) -> bool:

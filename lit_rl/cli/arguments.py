@@ -1,0 +1,63 @@
+"""What `fit` does with its arguments before, and beside, the parser."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from lit_rl.cli.keys import as_meant
+from lit_rl.config_files import as_yaml, find_config, read_config
+from lit_rl.errors import InputError
+from lit_rl.runs.folder import Run
+
+
+def normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[str, Any]]]:
+    """The arguments with each config as clean YAML text and counts in digits, and those configs."""
+    pairs: list[list[str]] = []
+    for argument in arguments:
+        if pairs and len(pairs[-1]) == 1 and not argument.startswith("--"):
+            pairs[-1].append(argument)
+        else:
+            pairs.append(argument.split("=", 1))
+    configs = {}
+    for pair in pairs:
+        if len(pair) == 2 and pair[0] in ("--config", "-c"):
+            path = find_config(pair[1])
+            configs[path] = as_meant("", read_config(path))
+            pair[:] = "--config", as_yaml(configs[path])
+        elif pair[1:] == ["null"] and pair[0].startswith("--model."):
+            # Inside a group of the model's, the parser would turn it into the text "None".
+            config: Any = None
+            keys = pair[0].replace("init_args.", "").split(".")[1:]
+            for key in reversed(["model", "init_args", *keys]):
+                config = {key: config}
+            pair[:] = "--config", as_yaml(as_meant("", config))
+        elif len(pair) == 2:
+            pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
+    return ["=".join(pair) for pair in pairs], configs
+
+
+def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:
+    """The class to take defaults from. Another's groups of settings would clash with its own."""
+    sections = [config.get("model") for config in configs]
+    named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    named += [value for key, value in pairwise(words) if key in ("--model", "--model.class_path")]
+    paths = [name for name in named if isinstance(name, str) and re.fullmatch(r"[\w.]+", name)]
+    return paths[0] if paths else "lit_rl.PPO"
+
+
+def refuse_stale_run_dir(
+    configs: list[Path], run_dir: Any, arguments: Sequence[str], overrides: Mapping[str, Any]
+) -> None:
+    """The config in a copied or moved run folder still names the original."""
+    if not run_dir or "run_dir" in overrides or any(x.startswith("--run_dir") for x in arguments):
+        return
+    for config in configs:
+        run = Run(config.resolve().parent)
+        in_a_run = config.name == run.config_file.name and run.last_checkpoint.exists()
+        if in_a_run and run.dir != Path(run_dir).resolve():
+            raise InputError(
+                f"{config} lies in {run.dir}, but names {run_dir}. Choose with run_dir."
+            )
