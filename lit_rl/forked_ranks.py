@@ -1,5 +1,6 @@
 """Several ranks from a notebook, where Lightning forks them from the kernel."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,13 +36,16 @@ def fit_in_forks(trainer: "Trainer", model: Algorithm, fit: Callable[[], None]) 
                 print(f"error on rank {trainer.global_rank}: {error}", file=sys.stderr, flush=True)
         return trainer.run.dir if hasattr(trainer, "run") else None, ending
 
-    launcher.procs = []
+    launcher.procs, had_port = [], "MASTER_PORT" in os.environ
     with StopSignals(pass_on=launcher.kill) as signals:
         signals.defer()
         try:
             folder, ending = launcher.launch(as_rank)
         except torch.multiprocessing.ProcessExitedException as error:
             raise RunError(f"A rank has died: {error}. The last checkpoint stands.") from None
+        finally:
+            if not had_port:  # or every later job from this kernel would want Lightning's one port
+                os.environ.pop("MASTER_PORT", None)
     if folder is not None and (run := Run(folder)).last_checkpoint.exists():
         saved = read_checkpoint(run.last_checkpoint)
         model.policy = Policy.from_checkpoint(saved["policy"])
