@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from functools import cache
@@ -21,6 +22,11 @@ def launch_rank() -> int:
     """Known before the ranks have met."""
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
+
+
+def child_environment() -> dict[str, str]:
+    """For a new interpreter, which must be able to import whatever this one can."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 @cache

@@ -21,6 +21,11 @@ log.addHandler(_StandardError())
 log.propagate = False
 
 
+def can_draw_bars() -> bool:
+    """A terminal or a notebook can. A log file needs plain lines."""
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
 def short_number(value: float) -> str:
     if math.isnan(value):
         return "-"

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from tqdm import tqdm
 
 from lit_rl.callbacks.base import Row, RunCallback
-from lit_rl.notices import short_number
+from lit_rl.notices import can_draw_bars, short_number
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -43,7 +43,7 @@ class Progress(RunCallback):
             fields.insert(1, f"{speed:,.0f}/s")
             fields.append(f"{timedelta(seconds=round(max(0, total - steps) / speed))} left")
         text = " | ".join(fields)
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        if can_draw_bars():
             self._draw(text, min(steps, total))
         elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.trainer.finished:
             self._line_time = now

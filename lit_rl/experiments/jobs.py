@@ -11,7 +11,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lit_rl.errors import InputError
-from lit_rl.launcher import SWEEP_PID
+from lit_rl.launcher import SWEEP_PID, child_environment
+from lit_rl.notices import can_draw_bars
 from lit_rl.runs.files import write_atomically, writing
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import is_locked
@@ -44,7 +45,6 @@ class Job:
         return self._config.read_bytes() + "\n".join(flags).encode()
 
     def start(self) -> None:
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))
         with writing(self.log):
             self._receipt.unlink(missing_ok=True)
             self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ class Job:
                         f"--config={self._config}",
                         *self._flags,
                     ],
-                    env=os.environ | {"PYTHONPATH": paths, SWEEP_PID: str(os.getpid())},
+                    env=child_environment() | {SWEEP_PID: str(os.getpid())},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -114,9 +114,10 @@ class _Progress(tqdm):
     """A bar on a terminal or in a notebook, and plain lines in a log."""
 
     def __init__(self, runs: int) -> None:
-        drawn = sys.stderr.isatty() or "ipykernel" in sys.modules
         layout = "{percentage:3.0f}%|{bar}| {desc}"
-        super().__init__(total=runs, bar_format=layout, disable=not drawn, dynamic_ncols=True)
+        super().__init__(
+            total=runs, bar_format=layout, disable=not can_draw_bars(), dynamic_ncols=True
+        )
         self._shown_at = time.monotonic()
 
     def show(self, waiting: Sequence[Job], running: Sequence[Job]) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from lit_rl.errors import InputError, RunError, first_line
+from lit_rl.launcher import child_environment
 
 SECONDS_TO_START = 120
 
@@ -29,7 +30,6 @@ class Helper:
             raise InputError("Workers and evaluation processes need Linux or macOS")
         self.name = name
         self.connection, theirs = Pipe()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self.process = subprocess.Popen(
                 [
@@ -39,7 +39,7 @@ class Helper:
                     str(theirs.fileno()),
                     str(os.getpid()),
                 ],
-                env=environment | {"OMP_NUM_THREADS": "1"},
+                env=child_environment() | {"OMP_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
