@@ -14,7 +14,7 @@ from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.replay.buffer import TransitionBuffer
 from lit_rl.replay.records import NO_RECORD
-from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.sampler import PrioritizedSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
@@ -51,7 +51,7 @@ def main() -> None:
             capacity = size + size // 50  # an episode's first frames take places too
             storage = RecordStorage(capacity, codec, envs.stacked_frames, 1, 0.99, None)
             buffers.append(
-                buffer := TransitionBuffer(storage, ProportionalSampler(capacity, 0.6, 0))
+                buffer := TransitionBuffer(storage, PrioritizedSampler(capacity, 0, alpha=0.6))
             )
             buffer.save_to(Path(folder, str(size)))
             while storage.written < capacity:

@@ -25,12 +25,17 @@ class Workload:
         return [f"--{key}={value}" for key, value in (self.ours | settings).items()]
 
 
+# These short runs stand for long ones, which `auto` would compile.
+_COMPILED = {"model.compile": "true"}
+
+
 def _ppo(steps: int, minibatch: int, hidden: list[int]) -> tuple[dict[str, Any], dict[str, Any]]:
     theirs = {"n_steps": steps, "batch_size": minibatch, "n_epochs": 10}
     return theirs | {"policy_kwargs": {"net_arch": hidden}}, {
         "model.rollout_steps": steps,
         "model.minibatch_size": minibatch,
         "model.epochs": 10,
+        **_COMPILED,
         "model.hidden_sizes": hidden,
         "model.network.log_std_init": 0,
         "model.objective.value_coef": 0.5,
@@ -58,6 +63,7 @@ _FULL_DQN = Workload(
         "model.learning_starts": 1000,
         "model.buffer_size": 20_000,
         "model.epsilon_start": 0.01,
+        **_COMPILED,
     },
 )
 _SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
@@ -76,7 +82,7 @@ WORKLOADS = {
             "learning_starts": 1000,
             "policy_kwargs": {"net_arch": [256, 256]},
         },
-        ours={"model": "lit_rl.SAC", "model.normalize.observations": "false"},
+        ours={"model": "lit_rl.SAC", "model.normalize.observations": "false", **_COMPILED},
     ),
     "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
 }

@@ -12,15 +12,14 @@ from lightning import LightningModule
 from tensordict import TensorDictBase
 
 from lit_rl import ranks
-from lit_rl.algorithms.compiled_actor import MAX_ENVS, CompiledActor
+from lit_rl.algorithms.actor import Actor
 from lit_rl.algorithms.compiler import Compile, Compiler
-from lit_rl.algorithms.footprint import estimate_bytes
+from lit_rl.algorithms.footprint import check_network_fits, multiply_adds
 from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
 from lit_rl.algorithms.update import Update
 from lit_rl.cadence import crossed
 from lit_rl.cores import set_threads, torch_threads, useful_threads
 from lit_rl.errors import check_range
-from lit_rl.limits import check_memory
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.policy.evaluation import check_spaces
@@ -28,15 +27,11 @@ from lit_rl.policy.policy import Policy
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.settings import as_data, path_of
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
 
 if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
-
-# Roughly how often a forward pass uses each weight of these layers. Others are used once.
-_USES_A_SAMPLE: dict[type, int] = {torch.nn.Embedding: 0, torch.nn.Conv2d: 64}
 
 
 class WeightGroup(NamedTuple):
@@ -82,7 +77,7 @@ class Algorithm(LightningModule):
         self.rollout_steps, self.compile_mode = rollout_steps, compile
         self.env_steps = self.steps_before_batch = 0  # summed over ranks
         self.updates = self.skipped_updates = 0
-        self.compile_failure: str | None = None  # a run that began with one stays eager
+        self.eager_because: str | None = None  # why compiling was passed over; a resume keeps it
         self.unfinished_run: Run | None = None  # where another Trainer takes this model up again
         self.episode_state: Tensors = {}  # this rank's; dropped when its episodes restart
 
@@ -94,11 +89,20 @@ class Algorithm(LightningModule):
         """Scalars to log. The one named `loss` is minimised."""
         raise NotImplementedError
 
-    def weight_groups(self) -> list[WeightGroup]:
-        return self.weight_groups_with()
+    def planned_updates(self) -> float:
+        """About how many gradient steps the budget holds."""
+        raise NotImplementedError
 
-    def weight_groups_with(self, *groups: WeightGroup) -> list[WeightGroup]:
-        """All other weights, at `lr`, and then these groups."""
+    def separate_groups(self) -> list[WeightGroup]:
+        return []
+
+    def target_weights(self) -> dict[torch.nn.Parameter, torch.nn.Parameter]:
+        """For each weight that has one, its lagging copy."""
+        return {}
+
+    def weight_groups(self) -> list[WeightGroup]:
+        """All other weights, at `lr`, and then the separate groups."""
+        groups = self.separate_groups()
         taken = {weight for group in groups for weight in group.weights}
         others = [item for item in self.parameters() if item.requires_grad and item not in taken]
         return [WeightGroup(others, self.lr), *groups]
@@ -114,15 +118,9 @@ class Algorithm(LightningModule):
             "init_args": as_data({name: values[name] for name in names if name in values}),
         }
 
-    def hyperparameters(self) -> list[Any]:
-        """What a compiled step holds as constants. The learning rate is an input."""
-        groups = self.trainer.optimizers[0].param_groups
-        adam = [(group.get("betas"), group.get("eps")) for group in groups]
-        return [getattr(self, "objective", None), self.optimizer.max_grad_norm, adam]
-
     def progress(self) -> dict[str, Any]:
         """What a checkpoint keeps, beside the weights."""
-        names = ("env_steps", "updates", "skipped_updates", "compile_failure")
+        names = ("env_steps", "updates", "skipped_updates", "eager_because")
         return {name: getattr(self, name) for name in names}
 
     def load_progress(self, saved: dict[str, Any]) -> None:
@@ -154,16 +152,7 @@ class Algorithm(LightningModule):
 
     def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
         """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
-        actions, batch_size = ActionCodec(envs.action_space), num_envs * self.rollout_steps
-        observations = ObservationCodec(envs.observation_space, actions)
-        needed = estimate_bytes(
-            observations, actions, self.hidden_sizes, batch_size, self.minibatch_size, self.network
-        )
-        remedy = (
-            "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."
-        )
-        check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
-        return needed
+        return check_network_fits(self, envs, num_envs, copies)
 
     def setup(self, stage: str) -> None:
         data = self.trainer.data
@@ -184,19 +173,11 @@ class Algorithm(LightningModule):
 
     def on_fit_start(self) -> None:
         self.compiler, self.update = Compiler(self), Update(self)
-        self._actor: CompiledActor | None = None
+        self._actor = Actor(self.policy, self.compiler, self.trainer.data.num_envs)
 
     def actor(self, observations: Arrays) -> Callable[[Arrays], np.ndarray]:
         """The function that chooses one batch's actions, given its first observations."""
-        if (
-            self._actor is None
-            and self.device.type == "cpu"
-            and self.trainer.data.num_envs <= MAX_ENVS
-        ):
-            self._actor = self.compiler.attempt(lambda: CompiledActor(self.policy, observations))
-        if self._actor is None or self.compiler.obstacle:
-            return self.policy.choose
-        return self._actor.for_batch()
+        return self._actor.for_batch(observations)
 
     def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
         first_step = self.steps_before_batch = self.env_steps
@@ -219,12 +200,8 @@ class Algorithm(LightningModule):
 
     def threads_for(self, samples: int) -> int:
         """Torch threads that pay for a forward pass over this many samples."""
-        return useful_threads(self._work_a_sample * samples, self.trainer.cores)
+        return useful_threads(self.work_a_sample * samples, self.trainer.cores)
 
     @cached_property
-    def _work_a_sample(self) -> int:
-        return sum(
-            weight.numel() * _USES_A_SAMPLE.get(type(module), 1)
-            for module in self.policy.modules()
-            for weight in module.parameters(recurse=False)
-        )
+    def work_a_sample(self) -> int:
+        return multiply_adds(self.policy)

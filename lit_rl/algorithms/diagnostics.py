@@ -1,46 +1,46 @@
 """The numbers logged about a batch, over all ranks."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lit_rl import ranks
 from lit_rl.functional.moments import merge_moments, moments_of
-from lit_rl.networks.readers import Tensors
-
-
-def mean_over_steps(epochs: list[Tensors]) -> dict[str, float]:
-    """Each term's mean over the minibatch steps that were not skipped."""
-    steps = {name: torch.cat([epoch[name] for epoch in epochs]) for name in epochs[0]}
-    taken = steps["grad_norm"].isfinite()
-    return ranks.average({name: terms[taken].mean().item() for name, terms in steps.items()})
+from lit_rl.spaces.parts import Arrays
 
 
 @dataclass
 class Tally:
-    """The same means, for steps that come a few at a time between rows."""
+    """Each term's mean over the gradient steps that were not skipped, on all ranks."""
 
     sums: dict[str, float] = field(default_factory=dict)
     steps: int = 0
 
-    def add(self, terms: Tensors) -> None:
-        for values in zip(*(term.tolist() for term in terms.values()), strict=True):
-            step = dict(zip(terms, values, strict=True))
-            if math.isfinite(step["grad_norm"]):
-                self.sums = {name: self.sums.get(name, 0.0) + x for name, x in step.items()}
-                self.steps += 1
+    def add(self, terms: Arrays) -> None:
+        taken = np.isfinite(terms["grad_norm"])
+        self.steps += int(taken.sum())
+        for name, values in terms.items():
+            self.sums[name] = self.sums.get(name, 0.0) + sum(values[taken].tolist())
 
     def take(self) -> dict[str, float]:
-        means = {name: total / self.steps for name, total in self.sums.items()}
+        """The means so far, which are NaN if every step was skipped. It then starts afresh."""
+        means = {name: total / (self.steps or np.nan) for name, total in self.sums.items()}
         self.sums, self.steps = {}, 0
         return ranks.average(means)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def mean_over_steps(epochs: list[Arrays]) -> dict[str, float]:
+    tally = Tally()
+    for terms in epochs:
+        tally.add(terms)
+    return tally.take()
 
 
 def batch_statistics(reward: Tensor, value: Tensor, advantage: Tensor) -> dict[str, float]:

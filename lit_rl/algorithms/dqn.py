@@ -43,6 +43,7 @@ class DQN(OffPolicy):
 
     def __init__(
         self,
+        *,
         lr: float = 5e-4,
         gamma: float = 0.99,
         hidden_sizes: Sequence[int] = (128, 128),
@@ -62,11 +63,11 @@ class DQN(OffPolicy):
         network: QSettings = QSettings(),
         compile: Compile = "auto",
     ) -> None:
-        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
+        replaying = buffer_size, batch_size, learning_starts, updates_per_step
+        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile, *replaying)
         check_range("model.epsilon_start", epsilon_start, at_least=0, at_most=1)
         check_range("model.epsilon_end", epsilon_end, at_least=0, at_most=1)
         check_range("model.epsilon_steps", epsilon_steps, at_least=1)
-        self.set_replay(buffer_size, batch_size, learning_starts, updates_per_step)
         self.epsilon_start, self.epsilon_end = epsilon_start, epsilon_end
         self.epsilon_steps = epsilon_steps
         self.objective = as_group(QObjective, objective)

@@ -11,7 +11,7 @@ from lit_rl.limits import check_disk, check_memory
 from lit_rl.replay.buffer import TransitionBuffer, frames_kept_once, record_bytes
 from lit_rl.replay.files import remove_all_but
 from lit_rl.replay.records import NO_RECORD
-from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
@@ -94,11 +94,15 @@ class Experience:
         seed = spawn_seed(trainer.seed, Stream.REPLAY, trainer.global_rank, algorithm.env_steps)
         return TransitionBuffer(
             RecordStorage(size, observations, frames, replay.n_step, algorithm.gamma, folder),
-            ProportionalSampler(size, replay.alpha * replay.prioritized, seed),
+            PrioritizedSampler(size, seed, replay.alpha)
+            if replay.prioritized
+            else UniformSampler(size, seed),
         )
 
 
-def check_fits(algorithm: "OffPolicy", envs: Any, num_envs: int, copies: int, beside: int) -> int:
+def check_buffer_fits(
+    algorithm: "OffPolicy", envs: Any, num_envs: int, copies: int, beside: int
+) -> int:
     """Refuse a buffer that is too small or too large, or else return the memory that it takes."""
     actions, size = ActionCodec(envs.action_space), algorithm.buffer_size
     observations = ObservationCodec(envs.observation_space, actions)

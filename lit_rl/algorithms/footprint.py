@@ -1,21 +1,50 @@
-"""A rough estimate of the memory for a network and its batches, from spaces and settings."""
+"""Rough estimates of what a network costs: its memory with its batches, and its arithmetic."""
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from lit_rl.algorithms.rollout import CHUNK
+from lit_rl.limits import check_memory
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import ASSUMED_ROWS
 
+if TYPE_CHECKING:
+    from lit_rl.algorithms.base import Algorithm
+
 _ENCODED_WIDTH = 128
 _BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
+# Roughly how often a forward pass uses each weight of these layers. Others are used once.
+_USES_A_SAMPLE: dict[type, int] = {nn.Embedding: 0, nn.Conv2d: 64}
 
 
-def estimate_bytes(
+def multiply_adds(network: nn.Module) -> int:
+    """Those of one sample's forward pass."""
+    return sum(
+        weight.numel() * _USES_A_SAMPLE.get(type(module), 1)
+        for module in network.modules()
+        for weight in module.parameters(recurse=False)
+    )
+
+
+def check_network_fits(algorithm: "Algorithm", envs: Any, num_envs: int, copies: int) -> int:
+    """Refuse a network and batch that are too large, or else return the bytes that they take."""
+    actions, batch_size = ActionCodec(envs.action_space), num_envs * algorithm.rollout_steps
+    observations = ObservationCodec(envs.observation_space, actions)
+    sizes = algorithm.hidden_sizes, batch_size, algorithm.minibatch_size
+    needed = _estimate_bytes(observations, actions, *sizes, algorithm.network)
+    remedy = "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."
+    check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
+    return needed
+
+
+def _estimate_bytes(
     observations: ObservationCodec,
     actions: ActionCodec,
     hidden_sizes: Sequence[int],

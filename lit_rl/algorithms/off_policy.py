@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from lit_rl import ranks
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.diagnostics import Tally
-from lit_rl.algorithms.experience import Experience, check_fits
+from lit_rl.algorithms.experience import Experience, check_buffer_fits
 from lit_rl.algorithms.replay_settings import Replay, Target
 from lit_rl.algorithms.rollout import raw_observations
 from lit_rl.algorithms.settings import ramp
@@ -46,6 +48,29 @@ class OffPolicy(Algorithm):
     target_network: Any
     experience: Experience
 
+    def __init__(
+        self,
+        lr: float,
+        gamma: float,
+        hidden_sizes: Sequence[int],
+        rollout_steps: int,
+        compile: Compile,
+        buffer_size: int,
+        batch_size: int,
+        learning_starts: int,
+        updates_per_step: float,
+    ) -> None:
+        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
+        check_range("model.buffer_size", buffer_size, at_least=1)
+        check_range("model.batch_size", batch_size, at_least=1)
+        check_range("model.learning_starts", learning_starts, at_least=0)
+        check_range("model.updates_per_step", updates_per_step, above=0, at_most=1000)
+        self.buffer_size, self.learning_starts = whole(buffer_size), whole(learning_starts)
+        self.batch_size = self.minibatch_size = batch_size
+        self.updates_per_step = updates_per_step
+        self.filling_since = 0  # the env step at which the buffers were last empty
+        self._tally = Tally()
+
     def followed(self) -> nn.Module:
         """The network of which `target_network` is a lagging copy."""
         raise NotImplementedError
@@ -56,19 +81,6 @@ class OffPolicy(Algorithm):
     def set_exploration(self) -> dict[str, float]:
         """Ready the policy to act at `env_steps`, and return what to log about that."""
         raise NotImplementedError
-
-    def set_replay(
-        self, buffer_size: int, batch_size: int, learning_starts: int, updates_per_step: float
-    ) -> None:
-        check_range("model.buffer_size", buffer_size, at_least=1)
-        check_range("model.batch_size", batch_size, at_least=1)
-        check_range("model.learning_starts", learning_starts, at_least=0)
-        check_range("model.updates_per_step", updates_per_step, above=0, at_most=1000)
-        self.buffer_size, self.learning_starts = whole(buffer_size), whole(learning_starts)
-        self.batch_size = self.minibatch_size = batch_size
-        self.updates_per_step = updates_per_step
-        self._filling_since = 0  # the env step at which the buffers were last empty
-        self._tally = Tally()
 
     @property
     def plays_at_random(self) -> bool:
@@ -93,31 +105,28 @@ class OffPolicy(Algorithm):
 
     def learn(self, updates: int, beta: float) -> None:
         """Draw minibatches in one go, and take a gradient step on each of the first `updates`."""
-        buffer, shape = self.experience.buffer, (self._draw_size, self.batch_size)
-        drawn, info = buffer.sample(math.prod(shape), return_info=True)
+        buffer, shape = self.experience.buffer, self._minibatches.shape
+        drawn, info = buffer.sample(shape.numel(), return_info=True)
         drawn["weight"] = importance_weights(info["odds"].reshape(shape), beta).ravel()
         samples = Transitions(**{name: self._prepared(item) for name, item in drawn.items()})
-        minibatches = torch.arange(math.prod(shape), device=self.device).view(shape)[:updates]
-        while len(minibatches):
-            every = self.target.every_updates
-            until_target = every - (self.updates + self.skipped_updates) % every
-            rows, minibatches = minibatches[:until_target], minibatches[until_target:]
-            terms = self.update.steps(samples, rows)
-            priority = terms.pop("priority")
-            if self.replay.prioritized:
-                slots = info["index"][rows.cpu().numpy()]
-                buffer.update_priority(slots.ravel(), priority.cpu().ravel())
-            self._tally.add(terms)
-            if len(rows) == until_target:
-                self.move_target()
+        every, first = self.target.every_updates, self.updates + self.skipped_updates + 1
+        taus = [self.target.tau * (count % every == 0) for count in range(first, first + updates)]
+        terms = self.update.steps(samples, self._minibatches[:updates], taus)
+        priority = terms.pop("priority").ravel()
+        if self.replay.prioritized:
+            buffer.update_priority(info["index"][: len(priority)], priority)
+        self._tally.add(terms)
 
-    @torch.no_grad()
-    def move_target(self) -> None:
-        torch._foreach_lerp_(self._lagging, self._leading, self.target.tau)
+    def target_weights(self) -> dict[nn.Parameter, nn.Parameter]:
+        weights = self.followed().parameters(), self.target_network.parameters()
+        return dict(zip(*weights, strict=True))
+
+    def planned_updates(self) -> float:
+        return self._earned(self.trainer.total_steps)
 
     def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
         needed = super().check_memory(envs, num_envs, copies)
-        return needed + check_fits(self, envs, num_envs, copies, beside=needed)
+        return needed + check_buffer_fits(self, envs, num_envs, copies, beside=needed)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -129,16 +138,16 @@ class OffPolicy(Algorithm):
         self._draw_size = min(_MINIBATCHES_A_DRAW, math.ceil(steps * self.updates_per_step))
 
     def on_train_start(self) -> None:
+        places = torch.arange(self._draw_size * self.batch_size, device=self.device)
+        self._minibatches = places.view(self._draw_size, -1)
         if self.env_steps == 0:  # `init_from` has loaded its weights by now
             self.target_network.load_state_dict(self.followed().state_dict())
-        self._lagging: list[Tensor] = list(self.target_network.parameters())
-        self._leading: list[Tensor] = list(self.followed().parameters())
         if self.learning_starts >= self.trainer.total_steps:
             log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
         self.set_exploration()
 
     def progress(self) -> dict[str, Any]:
-        return super().progress() | {"_filling_since": self._filling_since}
+        return super().progress() | {"filling_since": self.filling_since}
 
     def rank_state(self) -> dict[str, Any]:
         return {"replay": self.experience.checkpoint(), "tally": self._tally.state_dict()}
@@ -151,7 +160,7 @@ class OffPolicy(Algorithm):
         effect = "has lost its oldest steps"
         fewest = min(ranks.gather(self.experience.buffer.transitions))
         if fewest * self.trainer.world_size <= self.learning_starts:
-            self._filling_since = self.env_steps
+            self.filling_since = self.env_steps
             effect = f"refills for {self.learning_starts:,} steps before updates go on"
         log.warning(f"This resume is not exact: the replay buffer {effect}, because {loss}.")
 
@@ -164,7 +173,7 @@ class OffPolicy(Algorithm):
 
     def _earned(self, env_steps: int) -> int:
         """The updates that the steps since the buffers were filled have paid for."""
-        steps = max(0, env_steps - self._filling_since - self.learning_starts)
+        steps = max(0, env_steps - self.filling_since - self.learning_starts)
         return math.floor(round(steps * self.updates_per_step / self.trainer.world_size, 6))
 
     def _prepared(self, drawn: Any) -> Any:

@@ -53,6 +53,7 @@ class PPO(Algorithm):
 
     def __init__(
         self,
+        *,
         lr: float = 3e-4,
         gamma: float = 0.99,
         hidden_sizes: Sequence[int] = (64, 64),
@@ -82,18 +83,12 @@ class PPO(Algorithm):
         self.network: ActorCriticSettings = as_group(ActorCriticSettings, network)
         if critic_lr is not None and self.network.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
-        self.span = self.network.sequence_length if self.network.memory else 1
-        if rollout_steps % self.span or minibatch_size % self.span:
+        span = self.network.span
+        if rollout_steps % span or minibatch_size % span:
             raise InputError(
                 f"model.rollout_steps ({rollout_steps}) and model.minibatch_size "
-                f"({minibatch_size}) must be multiples of network.sequence_length, {self.span}"
+                f"({minibatch_size}) must be multiples of network.sequence_length, {span}"
             )
-
-    def weight_groups(self) -> list[WeightGroup]:
-        if self.critic_lr is None:
-            return super().weight_groups()
-        critic = self.policy.network.critic_weights()
-        return self.weight_groups_with(WeightGroup(critic, self.critic_lr))
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective
@@ -122,22 +117,23 @@ class PPO(Algorithm):
         observations, is_new = raw_observations(batch), self.policy.normalizers.is_new
         if is_new:
             self.policy.normalizers.update(observations)
-        metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch), self.span))
+        rewards, span = self.scaled_rewards(batch), self.network.span
+        metrics = self.improve(Rollout(batch, self.policy, rewards, span))
         if not is_new:
             self.policy.normalizers.update(observations)
         return {"metrics": metrics}
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         """Run the epochs of minibatch steps on one rollout, and return their metrics."""
-        old_log_prob = rollout.log_probs()
-        value, advantage = self.estimate(rollout)
+        old_log_prob, output = rollout.log_probs_and_values()
+        value, advantage = self.estimate(rollout, output)
         metrics = batch_statistics(rollout.reward.flatten(), value, advantage)
         old_value, epochs = value / self.value_unit, []
         if self.normalize.value_targets:
             self.policy.value_scale.update(value + advantage)
         for epoch in range(self.epochs):
             if epoch > 0 and self.advantages.recompute:
-                value, advantage = self.estimate(rollout)
+                value, advantage = self.estimate(rollout, rollout.values())
             samples = Samples(
                 rollout.observation,
                 rollout.action,
@@ -151,9 +147,9 @@ class PPO(Algorithm):
                 break
         return mean_over_steps(epochs) | metrics | {"epochs": len(epochs)}
 
-    def estimate(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """Each sample's value and advantage, in the units of the rollout's rewards."""
-        value, next_value = (output * self.value_unit for output in rollout.values())
+    def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
+        """From the critic's output, each sample's value and advantage in the rewards' units."""
+        value, next_value = (x * self.value_unit for x in (output, rollout.next_values(output)))
         advantage = generalized_advantages(
             rollout.reward,
             value,
@@ -178,6 +174,16 @@ class PPO(Algorithm):
         sums, self.episode_state["reward_sums"] = episode_sums(reward, done, carried, self.gamma)
         self.policy.reward_scale.update(sums.flatten())
         return reward / self.policy.reward_scale.std
+
+    def separate_groups(self) -> list[WeightGroup]:
+        if self.critic_lr is None:
+            return []
+        return [WeightGroup(self.policy.network.critic_weights(), self.critic_lr)]
+
+    def planned_updates(self) -> float:
+        samples = self.trainer.total_steps / self.trainer.world_size
+        batch_size = self.trainer.data.num_envs * self.rollout_steps
+        return samples * self.epochs / min(self.minibatch_size, batch_size)
 
 
 def standardize(advantage: Tensor) -> Tensor:

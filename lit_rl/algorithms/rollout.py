@@ -13,7 +13,9 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.observations import is_observation_key
 
-CHUNK = 2048  # samples in one forward pass, which bounds the memory for activations
+CHUNK = 2048  # the most samples in one forward pass, which bounds the memory for activations
+_LEAST_CHUNK = 256
+_NUMBERS_A_CHUNK = 2**18  # of observations; with more, a CPU's activations leave its cache
 
 
 def raw_observations(batch: TensorDictBase) -> Tensors:
@@ -31,9 +33,8 @@ class Rollout:
         device, following = policy.device, batch["next"]
         self.observation = policy.prepare(raw_observations(batch))
         if policy.memory_width:  # what rolls round to a row's first step is never read
-            self.observation[CONTINUES] = ~following["episode_ended"].roll(1, 1).flatten().to(
-                device
-            )
+            ended = following.get("episode_ended", following["done"])  # not just a life
+            self.observation[CONTINUES] = ~ended.roll(1, 1).flatten().to(device)
         self.action = batch["action"].flatten(0, 1).to(device)
         self.reward = reward.float().to(device)
         self.terminated = following["terminated"][..., 0].to(device)
@@ -48,21 +49,25 @@ class Rollout:
     def __len__(self) -> int:
         return len(self.action)
 
-    def log_probs(self) -> Tensor:
-        """The present policy's log-probability [samples] of each action."""
-        return self._in_chunks(
-            lambda rows: self.network.distribution(_take(self.observation, rows)).log_prob(
-                self.action[rows]
-            ),
-            len(self),
-        )
+    def log_probs_and_values(self) -> tuple[Tensor, Tensor]:
+        """Each action's present log-probability [samples], and `values`, from one pass."""
 
-    def values(self) -> tuple[Tensor, Tensor]:
-        """The critic's output [envs, steps] before and after each step."""
-        value = self._critic(self.observation).view_as(self.reward)
-        next_value = value.roll(-1, dims=1)
-        next_value[self._breaks] = self._critic(self._after_breaks)
-        return value, next_value
+        def both(rows: slice) -> Tensor:
+            distribution, value = self.network(_take(self.observation, rows))
+            return torch.stack([distribution.log_prob(self.action[rows]), value], dim=1)
+
+        log_prob, value = self._in_chunks(both, len(self)).T.contiguous()
+        return log_prob, value.view_as(self.reward)
+
+    def values(self) -> Tensor:
+        """The critic's output [envs, steps] before each step."""
+        return self._critic(self.observation).view_as(self.reward)
+
+    def next_values(self, values: Tensor) -> Tensor:
+        """Its output after each step, given those before."""
+        following = values.roll(-1, dims=1)
+        following[self._breaks] = self._critic(self._after_breaks)
+        return following
 
     def minibatches(self, size: int) -> Tensor:
         """Shuffled indices [minibatches, size] that cover every sample.
@@ -81,7 +86,11 @@ class Rollout:
 
     @torch.no_grad()
     def _in_chunks(self, function: Callable[[slice], Tensor], count: int) -> Tensor:
-        size = math.ceil(CHUNK / self._span) * self._span
+        size = CHUNK
+        if self.action.is_cpu:
+            numbers = sum(item[0].numel() for item in self.observation.values())
+            size = min(size, max(_LEAST_CHUNK, _NUMBERS_A_CHUNK // numbers))
+        size = math.ceil(size / self._span) * self._span
         return torch.cat([function(slice(start, start + size)) for start in range(0, count, size)])
 
 

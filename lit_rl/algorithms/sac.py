@@ -38,6 +38,7 @@ class SAC(OffPolicy):
 
     def __init__(
         self,
+        *,
         lr: float = 3e-4,
         gamma: float = 0.99,
         hidden_sizes: Sequence[int] = (256, 256),
@@ -54,8 +55,8 @@ class SAC(OffPolicy):
         network: SoftSettings = SoftSettings(),
         compile: Compile = "auto",
     ) -> None:
-        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
-        self.set_replay(buffer_size, batch_size, learning_starts, updates_per_step)
+        replaying = buffer_size, batch_size, learning_starts, updates_per_step
+        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile, *replaying)
         self.objective = as_group(SoftObjective, objective)
         self.replay = as_group(Replay, replay)
         self.target = as_group(SoftTarget, target)
@@ -109,10 +110,10 @@ class SAC(OffPolicy):
         chosen = self.objective.target_entropy
         return -self.policy.actions.width if chosen is None else chosen
 
-    def weight_groups(self) -> list[WeightGroup]:
+    def separate_groups(self) -> list[WeightGroup]:
         critics = [weight for weight in self.followed().parameters() if weight.requires_grad]
         temperature = [self.policy.network.log_temperature]
-        return self.weight_groups_with(*(WeightGroup(x, self.lr) for x in (critics, temperature)))
+        return [WeightGroup(critics, self.lr), WeightGroup(temperature, self.lr)]
 
     def set_exploration(self) -> dict[str, float]:
         self.policy.network.is_uniform.fill_(self.plays_at_random)

@@ -1,17 +1,21 @@
 """Gradient steps on an algorithm's loss: compiled where that works, eager otherwise."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from lightning import Callback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from lit_rl.algorithms.compiled_step import CompiledStep, spread_non_finite
+from lit_rl.algorithms.compiled_step import CompiledStep
+from lit_rl.functional.losses import spread_non_finite
 from lit_rl.networks.readers import Tensors
 from lit_rl.random_state import globals_kept
+from lit_rl.spaces.parts import Arrays
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
@@ -29,43 +33,41 @@ class Update:
 
     - Eager: the loss, then Lightning's backward and optimiser step.
     - Compiled gradient: a graph gives the gradient, and Lightning still averages it and steps.
-    - Compiled step: gather, loss, gradient, clipping and Adam are one graph.
+    - Compiled step: gather, loss, gradient, clipping, Adam and a target's move are one graph.
     """
 
     def __init__(self, algorithm: "Algorithm") -> None:
         self.algorithm = algorithm
         self.parameters = [item for item in algorithm.parameters() if item.requires_grad]
         self._groups = [group.weights for group in algorithm.weight_groups()]
+        self._targets = algorithm.target_weights()
         self._compiled: CompiledStep | None = None
         self._started = False
         self._grad_norm = torch.zeros(())
         self.non_finite_terms: list[str] = []  # on this rank, in the latest steps that were skipped
 
-    def steps(self, samples: Any, minibatches: Tensor) -> Tensors:
+    def steps(self, samples: Any, minibatches: Tensor, taus: Sequence[float] = ()) -> Arrays:
         """Take a step for each row of indices into `samples`, a tree of tensors.
+
+        After each, the algorithm's `target_weights` move by that step's share in `taus`.
 
         Returns each step's value [steps] of `grad_norm` and of all that the loss reports. A step
         whose loss or gradient is not finite, on any rank, is skipped on all of them.
         """
+        first, taus = minibatches[0], taus or [0] * len(minibatches)
         if not self._started:
-            self._start(samples, minibatches[0])
-        if self._compiled is not None and self.algorithm.hyperparameters() != self._compiled_for:
-            self.algorithm.compiler.give_up("a setting changed, and the graph holds its old value")
-            self._compiled = None
-        if self._compiled is not None and not self._compiled.fits(samples):
-            self.algorithm.compile_failure = "its batches vary in shape"  # a resume keeps this
-            self.algorithm.compiler.give_up(self.algorithm.compile_failure)
-            self._compiled = None
-        if self._compiled is not None and self._compiled.includes_optimizer:
-            terms = self._compiled.steps(samples, minibatches)
+            self._start(samples, first)
+        inputs = self._graph_inputs(samples, first)
+        if inputs and self._compiled and self._compiled.includes_optimizer:
+            terms = self._compiled.steps(inputs, minibatches, taus)
         else:
-            steps = [self._step(samples, indices) for indices in minibatches]
-            terms = {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
-        taken = int(terms["grad_norm"].isfinite().sum())
+            steps = [self._step(samples, inputs, *x) for x in zip(minibatches, taus, strict=True)]
+            terms = {key: torch.stack([x[key] for x in steps]).cpu().numpy() for key in steps[0]}
+        taken = int(np.isfinite(terms["grad_norm"]).sum())
         self.algorithm.updates += taken
-        if taken < len(minibatches):
-            self.algorithm.skipped_updates += len(minibatches) - taken
-            faulty = [name for name, values in terms.items() if not values.isfinite().all()]
+        if taken < len(taus):
+            self.algorithm.skipped_updates += len(taus) - taken
+            faulty = [name for name, values in terms.items() if not np.isfinite(values).all()]
             self.non_finite_terms = [name for name in faulty if name != "grad_norm"]
         return terms
 
@@ -78,24 +80,42 @@ class Update:
             self.algorithm.zero_grad()
         elif (limit := self.algorithm.optimizer.max_grad_norm) is not None:
             for group, norm in zip(self._groups, norms, strict=True):
-                torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
+                if norm + 1e-6 > limit:  # or torch would spend a pass on multiplying by 1
+                    torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
 
-    def _step(self, samples: Any, indices: Tensor) -> Tensors:
+    def _graph_inputs(self, samples: Any, indices: Tensor) -> list[Tensor] | None:
+        """None for the eager path, which takes over for good once the graph no longer fits."""
+        if self._compiled is None:
+            return None
+        if self._compiled.is_outdated:
+            self.algorithm.compiler.give_up("a setting changed, and the graph holds its old value")
+        elif inputs := self._compiled.inputs_for(samples, indices):
+            return inputs
+        else:
+            self.algorithm.eager_because = "its batches vary in shape"
+            self.algorithm.compiler.give_up(self.algorithm.eager_because)
+        self._compiled = None
+        return None
+
+    def _step(
+        self, samples: Any, inputs: list[Tensor] | None, indices: Tensor, tau: float
+    ) -> Tensors:
         optimizer: Any = self.algorithm.optimizers()
         optimizer.zero_grad()
-        terms = self._backward(samples, indices)
+        terms = self._backward(samples, inputs, indices)
         optimizer.step()
+        if tau:
+            with torch.no_grad():
+                torch._foreach_lerp_([*self._targets.values()], [*self._targets], tau)
         logged = {name: term.detach().float() for name, term in terms.items()}
         return logged | {"grad_norm": self._grad_norm}
 
-    def _backward(self, samples: Any, indices: Tensor) -> Tensors:
-        if self._compiled is None:
-            terms = self.algorithm.loss(
-                tree_map(lambda item: item.index_select(0, indices), samples)
-            )
+    def _backward(self, samples: Any, inputs: list[Tensor] | None, indices: Tensor) -> Tensors:
+        if self._compiled is None or inputs is None:
+            terms = self.algorithm.loss(tree_map(lambda x: x.index_select(0, indices), samples))
             loss = spread_non_finite(terms["loss"])
         else:
-            terms, gradients = self._compiled.gradient(samples, indices)
+            terms, gradients = self._compiled.gradient(inputs, indices)
             loss = _WithGradient.apply(gradients, *self.parameters)
         with torch.autocast(self.algorithm.device.type, enabled=False):
             self.algorithm.manual_backward(loss)
@@ -104,7 +124,6 @@ class Update:
     def _start(self, samples: Any, indices: Tensor) -> None:
         self._started = True
         algorithm = self.algorithm
-        self._compiled_for = algorithm.hyperparameters()
         self._compiled = algorithm.compiler.attempt(
             lambda: CompiledStep(algorithm, samples, indices, self._can_fuse())
         )
@@ -112,7 +131,7 @@ class Update:
             # DDP rearranges its buckets after its first backward pass, which changes the order of
             # its sums. Get that over with, so that a resumed run rounds as an unbroken one does.
             with globals_kept(algorithm.device):
-                self._backward(samples, indices)
+                self._backward(samples, self._graph_inputs(samples, indices), indices)
 
     def _can_fuse(self) -> bool:
         """Whether nothing needs to come between the gradient and the optimiser's step."""

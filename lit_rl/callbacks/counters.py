@@ -5,7 +5,6 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from tensordict import TensorDictBase
 
 from lit_rl import ranks
@@ -33,7 +32,7 @@ class Counters(RunCallback):
 
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         trainer, algorithm = self.trainer, self.trainer.algorithm
-        ended = [item for rank in ranks.gather(_ended_episodes(batch)) for item in rank]
+        ended = [item for rank in ranks.gather(trainer.data.ended_episodes) for item in rank]
         self._recent.extend(episode for _, episode in sorted(ended, key=lambda item: item[0]))
         self._episodes += len(ended)
         if not row:
@@ -57,15 +56,3 @@ class Counters(RunCallback):
         merged = counters | row | {f"info/{key}": mean for key, mean in info.items()}
         row.clear()  # so that the counters are the first columns
         row.update(merged)
-
-
-def _ended_episodes(batch: TensorDictBase) -> list[tuple[int, Episode]]:
-    """The episodes that ended in the batch, each with the step at which it did."""
-    following = batch["next"]
-    returns, lengths = following["episode_return"].numpy(), following["episode_length"].numpy()
-    info = {key: values.numpy() for key, values in following.get("info", {}).items()}
-    ended = []
-    for env, step in np.argwhere(following["episode_ended"].numpy()).tolist():
-        numbers = {k: float(v[env, step]) for k, v in info.items() if not np.isnan(v[env, step])}
-        ended.append((step, Episode(float(returns[env, step]), int(lengths[env, step]), numbers)))
-    return ended

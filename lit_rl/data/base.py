@@ -1,18 +1,21 @@
 """What the trainer needs from a source of batches."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from gymnasium import Space
 from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
 from lit_rl.cores import torch_threads
+from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import InputError
-from lit_rl.functional.returns import episode_sums
+from lit_rl.policy.evaluation import Episode
 
 if TYPE_CHECKING:
     from lit_rl.trainer import Trainer
@@ -29,6 +32,7 @@ class BatchSource(LightningDataModule):
     stacked_frames = 1
     observation_space: Space  # both known after `setup`
     action_space: Space
+    ended_episodes: list[tuple[int, Episode]]  # in the latest batch, each with its last step
 
     def settings(self) -> dict[str, Any]:
         """The `data` section of the run's config."""
@@ -52,15 +56,15 @@ class BatchSource(LightningDataModule):
         """Called once the policy has its weights."""
 
     def start_episodes(self, seed: int) -> None:
-        self._returns, self._lengths = torch.zeros(2, self.num_envs, dtype=torch.float64)
+        self._episodes = EpisodeTracker(np.zeros(self.num_envs), np.zeros(self.num_envs, int))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's episodes in progress."""
-        return {"returns": self._returns, "lengths": self._lengths}
+        return asdict(self._episodes)
 
     def restore(self, state: dict[str, Any]) -> str | None:
         """Go on with the episodes of a `state_dict`, or return why that can't be done."""
-        self._returns, self._lengths = state["returns"], state["lengths"]
+        self._episodes = EpisodeTracker(state["returns"], state["lengths"])
         return None
 
     def close(self) -> None:
@@ -68,7 +72,7 @@ class BatchSource(LightningDataModule):
 
     def train_dataloader(self) -> "_Sized":
         remaining = self.trainer.total_steps - self.trainer.algorithm.env_steps
-        return _Sized(self._batches_with_totals, at_most=max(0, remaining))
+        return _Sized(self._scored_batches, at_most=max(0, remaining))
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -76,21 +80,15 @@ class BatchSource(LightningDataModule):
         """Batches stay on the CPU, where the policy normalises them before it moves them."""
         return batch
 
-    def _batches_with_totals(self) -> Iterator[TensorDictBase]:
+    def _scored_batches(self) -> Iterator[TensorDictBase]:
         batches, algorithm = self.batches(), self.trainer.algorithm
         brief = algorithm.rollout_steps < _STEPS_THAT_REPAY_A_SWITCH
         threads = algorithm.threads_for(algorithm.minibatch_size if brief else self.num_envs)
         while True:
             with torch_threads(threads):
                 batch = next(batches)
-            outcomes = batch["next"]
-            reward, done = outcomes["reward"][..., 0].double(), outcomes["done"][..., 0]
-            returns, self._returns = episode_sums(reward, done, self._returns)
-            lengths, self._lengths = episode_sums(torch.ones_like(reward), done, self._lengths)
-            outcomes.update(
-                {"episode_return": returns, "episode_length": lengths, "episode_ended": done}
-            )
-            self.shape_for_learning(outcomes)
+            self.ended_episodes = self._episodes.ended_in(batch["next"])
+            self.shape_for_learning(batch["next"])
             yield batch
 
 

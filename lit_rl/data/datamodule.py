@@ -51,6 +51,7 @@ class EnvDataModule(BatchSource):
         self,
         env: str | Callable[..., Any],
         num_envs: int = 8,
+        *,
         env_kwargs: dict[str, Any] | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
@@ -154,6 +155,7 @@ class EnvDataModule(BatchSource):
             if "life_lost" not in outcomes:
                 need = 'info["lives"]' if self.collector_kind == "fast" else "data.collector fast"
                 raise InputError(f"data.life_loss_terminals needs {need}")
+            outcomes["episode_ended"] = outcomes["done"]
             for name in ("terminated", "done"):
                 outcomes[name] = outcomes[name] | outcomes["life_lost"]
 

@@ -43,3 +43,11 @@ def ratio_diagnostics(log_ratio: Tensor, clip: float) -> dict[str, Tensor]:
         "approx_kl": (ratio - 1 - log_ratio).mean(),
         "clip_fraction": ((ratio - 1).abs() > clip).float().mean(),
     }
+
+
+def spread_non_finite(loss: Tensor) -> Tensor:
+    """The same loss, but with a NaN gradient if it is not finite.
+
+    DDP's average then carries the fault to every rank, and all of them skip the step.
+    """
+    return loss * torch.where(loss.detach().isfinite(), 1.0, torch.nan)

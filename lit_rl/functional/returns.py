@@ -25,9 +25,6 @@ def episode_sums(
 
     `carried` [envs] holds the sums of the episodes under way. Returns y, and what to carry next.
     """
-    if values.shape[1] == 1:  # the usual case off-policy, where this runs at every step
-        sums = values + gamma * carried[:, None]
-        return sums, (sums * ~done)[:, 0]
     continues = torch.cat([done.new_ones(len(done), 2), ~done[:, :-1]], dim=1)
     decay = gamma * continues.to(values.dtype)
     sums = running_sums(torch.cat([carried[:, None], values], dim=1), decay)[:, 1:]

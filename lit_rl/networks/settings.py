@@ -71,6 +71,11 @@ class ActorCriticSettings(ChoosingSettings):
         check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)
         check_range("model.network.sequence_length", self.sequence_length, at_least=1)
 
+    @property
+    def span(self) -> int:
+        """Consecutive steps that stay together in a minibatch."""
+        return self.sequence_length if self.memory else 1
+
 
 @dataclass(frozen=True)
 class QSettings(ChoosingSettings):

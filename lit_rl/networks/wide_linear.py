@@ -4,8 +4,6 @@ torch sends float32 products to MKL, which on AMD processors leaves AVX-512 unus
 more than twice as long.
 """
 
-import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -35,35 +33,6 @@ def onednn_is_faster() -> bool:
 def product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
     """rows @ columns.T + bias"""
     return torch.ops.mkldnn._linear_pointwise.default(rows, columns, bias, "none", [], "")
-
-
-# Inductor takes oneDNN's operator only with constant weights, so a graph calls it through ours.
-torch.library.define("lit_rl::product", "(Tensor rows, Tensor columns) -> Tensor")
-torch.library.impl("lit_rl::product", "cpu", product)
-torch.library.register_fake("lit_rl::product", lambda a, b: a.new_empty(a.shape[0], b.shape[0]))
-
-
-def onednn_products() -> dict[Any, Callable[..., Any]]:
-    """Replacements for the large products in a graph that is being traced."""
-
-    def is_large(a: Tensor, b: Tensor) -> bool:
-        return a.dtype == torch.float32 and math.prod(a.shape[-2:]) * b.shape[-1] >= _LEAST_WORK
-
-    def mm(a: Tensor, b: Tensor) -> Any:
-        return torch.ops.lit_rl.product(a, b.T) if is_large(a, b) else NotImplemented
-
-    def bmm(a: Tensor, b: Tensor) -> Any:
-        return torch.stack(list(map(mm, a, b))) if is_large(a, b) else NotImplemented
-
-    def with_bias(multiply: Callable[..., Any]) -> Callable[..., Any]:
-        def add(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
-            return bias + multiply(a, b) if is_large(a, b) and not scales else NotImplemented
-
-        return add
-
-    aten = torch.ops.aten
-    table = {aten.mm: mm, aten.bmm: bmm, aten.addmm: with_bias(mm), aten.baddbmm: with_bias(bmm)}
-    return {op.default: new for op, new in table.items()} if onednn_is_faster() else {}
 
 
 class _Affine(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torchrl.data import ReplayBuffer, RoundRobinWriter
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
 from lit_rl.replay.records import as_records
-from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.sampler import UniformSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
@@ -24,16 +24,16 @@ class TransitionBuffer(ReplayBuffer):
     """Takes collected batches in, and gives n-step transitions out."""
 
     storage: RecordStorage
-    sampler: ProportionalSampler
+    sampler: UniformSampler
 
-    def __init__(self, storage: RecordStorage, sampler: ProportionalSampler) -> None:
+    def __init__(self, storage: RecordStorage, sampler: UniformSampler) -> None:
         writer = RoundRobinWriter(compilable=True)
         super().__init__(storage=storage, sampler=sampler, writer=writer, collate_fn=_unchanged)
         self.files: ReplayFiles | None = None
 
     @property
     def transitions(self) -> int:
-        return int(np.count_nonzero(self.sampler.tree.weights))
+        return int(np.count_nonzero(self.sampler.weights))
 
     def store(self, batch: TensorDictBase, latest: np.ndarray) -> None:
         """`latest` [envs] links one batch to the next. It starts as `NO_RECORD`."""
@@ -62,7 +62,7 @@ class TransitionBuffer(ReplayBuffer):
             "generator": sampler.generator.bit_generator.state,
             "alpha": sampler.alpha,
             "highest": sampler.highest,
-            "weights": sampler.tree.weights[held] if self.files and sampler.alpha else None,
+            "weights": sampler.weights[held] if self.files and sampler.alpha else None,
         }
 
     def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
@@ -90,14 +90,14 @@ class TransitionBuffer(ReplayBuffer):
             weights = saved["weights"][-len(storage) :]
             slots = storage.slots(storage.written - len(weights), storage.written)
             kept = (weights > 0) & storage.is_whole(slots)
-            sampler.tree.set(slots[kept], weights[kept] ** (sampler.alpha / saved["alpha"]))
+            sampler.set_weights(slots[kept], weights[kept] ** (sampler.alpha / saved["alpha"]))
         self.files = ReplayFiles(folder, storage, names)
         return loss
 
     def _start_at(self, first_id: int) -> None:
         """Empty the buffer, so that the next record has this id."""
         storage = self.storage
-        self.sampler.tree.set(storage.slots(storage.oldest, storage.written), 0)
+        self.sampler.set_weights(storage.slots(storage.oldest, storage.written), 0)
         storage.forget_before(first_id)
         self.writer.load_state_dict({"_cursor": first_id % storage.max_size})
 

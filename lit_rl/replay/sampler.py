@@ -1,6 +1,6 @@
-"""Prioritised sampling (Schaul et al., 2016).
+"""Uniform and prioritised sampling, of those slots that hold a whole transition.
 
-TorchRL's own needs a C++ extension that loads beside only one build of torch.
+TorchRL's prioritised sampler needs a C++ extension that loads beside only one build of torch.
 """
 
 from typing import Any
@@ -13,30 +13,54 @@ from lit_rl.replay.sum_tree import SumTree
 _LEAST_PRIORITY = 1e-6  # added to each, so that no transition is out of reach
 
 
-class ProportionalSampler(RandomSampler):
-    """Draws a transition with probability p^alpha / sum(p^alpha); with alpha 0, uniformly.
+class UniformSampler(RandomSampler):
+    """A slot that can be drawn has a weight above 0."""
 
-    A new transition gets the highest priority seen so far. Other slots have no weight.
-    """
+    alpha, highest = 0.0, 1.0
 
-    def __init__(self, capacity: int, alpha: float, seed: int) -> None:
+    def __init__(self, capacity: int, seed: int) -> None:
         super().__init__()
-        self.alpha, self.highest = alpha, 1.0
         self.generator = np.random.default_rng(seed)
-        self.tree = SumTree(capacity)
+        self.weights = np.zeros(capacity)
+
+    def set_weights(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
+        self.weights[slots] = weights
 
     def admit(self, slots: np.ndarray, drawable: np.ndarray) -> None:
-        self.tree.set(slots, drawable * self.highest**self.alpha)
+        self.set_weights(slots, drawable * self.highest**self.alpha)
 
     def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
-        slots = self.tree.find(self.generator.random(batch_size))
-        return slots, {"odds": self.tree.weights[slots]}
+        slots, missing = np.empty(batch_size, int), np.arange(batch_size)
+        while len(missing):  # most records are transitions, but not those that open an episode
+            ids = self.generator.integers(storage.oldest, storage.written, len(missing))
+            slots[missing] = ids % storage.max_size
+            missing = missing[self.weights[slots[missing]] == 0]
+        return slots, {"odds": np.ones(batch_size)}
+
+
+class PrioritizedSampler(UniformSampler):
+    """Draws a transition with probability p^alpha / sum(p^alpha) (Schaul et al., 2016).
+
+    A new transition gets the highest priority seen so far.
+    """
+
+    def __init__(self, capacity: int, seed: int, alpha: float) -> None:
+        super().__init__(0, seed)
+        self.alpha, self._tree = alpha, SumTree(capacity)
+        self.weights = self._tree.weights
+
+    def set_weights(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
+        self._tree.set(slots, weights)
+
+    def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
+        slots = self._tree.find(self.generator.random(batch_size))
+        return slots, {"odds": self.weights[slots]}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         slots, priority = np.asarray(index), np.asarray(priority, np.float64) + _LEAST_PRIORITY
         finite = np.isfinite(priority)  # a skipped update may have given NaN
         self.highest = float(priority[finite].max(initial=self.highest))
-        self.tree.set(slots[finite], priority[finite] ** self.alpha)
+        self.set_weights(slots[finite], priority[finite] ** self.alpha)
 
 
 def importance_weights(odds: np.ndarray, beta: float) -> np.ndarray:

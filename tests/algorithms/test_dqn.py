@@ -176,7 +176,7 @@ def test_the_compiled_update_equals_the_eager_one():
     model = {"replay": {"prioritized": True, "n_step": 2}, "target": {"every_updates": 5}}
     data = {"env_kwargs": {"way": "key"}}
     eager, _ = fit_dqn("tests.space_envs:Legal", model=model, data=data)
-    compiled, dqn = fit_dqn("tests.space_envs:Legal", model=model | {"compile": "auto"}, data=data)
+    compiled, dqn = fit_dqn("tests.space_envs:Legal", model=model | {"compile": True}, data=data)
     assert dqn.compiler.obstacle is None
     assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
     assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)
@@ -258,3 +258,12 @@ def test_what_cannot_work_is_refused_at_the_start(env, model, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
         fit_dqn(env, model=model, data={"num_envs": 4 if env == "CartPole-v1" else 1})
     assert not list(Path().iterdir())
+
+
+def test_compiled_convolutions_equal_eager_ones():
+    cnn = {"class_path": "cnn", "init_args": {"convolutions": [[4, 8, 8, 0]], "width": 16}}
+    model = {"network": {"encoders": {"observation": cnn}}, "optimizer": {"eps": 1e-4}}
+    eager, _ = fit_dqn("ALE/Pong-v5", 112, model=model)
+    compiled, dqn = fit_dqn("ALE/Pong-v5", 112, model=model | {"compile": True})
+    assert dqn.compiler.obstacle is None
+    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)

@@ -141,7 +141,7 @@ def test_the_first_minibatchs_ratio_is_one(env):
     torch.testing.assert_close(learnt[0], acted[0], atol=0.1, rtol=0)
     for _, terms in ppo.seen[:: ppo.epochs]:
         assert terms["ratio"][0].item() == pytest.approx(1, abs=1e-6)
-        assert terms["approx_kl"][0].abs() < 1e-7 < terms["approx_kl"][1]
+        assert abs(terms["approx_kl"][0]) < 1e-7 < terms["approx_kl"][1]
 
 
 def test_the_kl_limit_ends_a_batch_early():

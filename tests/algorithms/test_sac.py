@@ -13,7 +13,6 @@ from torchrl.objectives import SACLoss
 
 import lit_rl
 from lit_rl.algorithms.off_policy import Transitions
-from lit_rl.networks import wide_linear
 from lit_rl.networks.distributions import Gaussian
 from lit_rl.networks.soft_actor_critic import SquashedGaussian
 from tests.helpers import Batches, assert_same_weights, curve, fit, weights
@@ -120,12 +119,10 @@ def test_the_first_steps_are_uniform_and_then_come_several_updates_a_step():
     assert not tuned.policy.network.is_uniform
 
 
-def test_the_compiled_update_equals_the_eager_one(monkeypatch):
+def test_the_compiled_update_equals_the_eager_one():
     model = {"replay": {"prioritized": True, "n_step": 2}, "optimizer": {"max_grad_norm": 0.5}}
     eager, _ = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model)
-    monkeypatch.setattr(wide_linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr(wide_linear, "_LEAST_WORK", 2000)
-    compiled, sac = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model | {"compile": "auto"})
+    compiled, sac = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model | {"compile": True})
     assert sac.compiler.obstacle is None
     assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
     assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)

@@ -30,7 +30,7 @@ class Gradients(Callback):
 def test_the_compiled_update_equals_the_eager_one(env, hooked):
     callbacks = [Gradients()] if hooked else []
     eager, _ = fit(env, 640, model=EVERY_TERM)
-    compiled, ppo = fit(env, 640, model=EVERY_TERM | {"compile": "auto"}, callbacks=callbacks)
+    compiled, ppo = fit(env, 640, model=EVERY_TERM | {"compile": True}, callbacks=callbacks)
     assert ppo.compiler.obstacle is None
     assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
     for ours, expected in zip(curve(compiled), curve(eager), strict=True):
@@ -63,7 +63,7 @@ def test_the_critics_own_optimiser_equals_a_second_adam():
 
 def test_without_a_compiler_it_trains_eagerly_and_says_why(monkeypatch, notices):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    run, _ = fit(model={"compile": "auto"})
+    run, _ = fit(model={"compile": True})
     assert "eager, because there is no C++ compiler" in notices.text
     assert run.metrics()[-1]["updates"] == 8
 
@@ -87,7 +87,24 @@ def test_a_setting_that_changes_in_mid_run_is_obeyed(notices):
         def on_train_batch_end(self, trainer, pl_module, *_):
             pl_module.objective = replace(pl_module.objective, entropy_coef=1.0)
 
-    run, _ = fit(model=EVERY_TERM | {"compile": "auto"}, callbacks=[Anneal()])
+    run, _ = fit(model=EVERY_TERM | {"compile": True}, callbacks=[Anneal()])
     row = run.metrics()[-1]
     assert row["loss"] == pytest.approx(row["policy_loss"] + row["value_loss"] / 4 - row["entropy"])
     assert "eager, because a setting changed" in notices.text
+
+
+def test_a_small_budget_skips_the_compile_and_a_resume_keeps_the_choice(notices):
+    class StopAtOnce(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = True
+
+    def obstacle(steps, folder):
+        model = EVERY_TERM | {"compile": "auto"}
+        _, ppo = fit(steps=steps, model=model, run_dir=folder, callbacks=[StopAtOnce()])
+        return ppo.compiler.obstacle
+
+    assert "budget is too small" in obstacle(1000, "small")
+    assert "compiling" not in notices.text
+    assert "so far: the budget is too small" in obstacle(10**7, "small")
+    assert obstacle(10**7, "large") is None
+    assert obstacle(1000, "large") is None

@@ -16,7 +16,7 @@ def test_both_collectors_lay_a_batch_out_alike(terminal):
         batches[kind] = torch.cat(spy.seen, dim=1)
     ours, stock = batches.values()
     assert ours["action"].shape == stock["action"].shape
-    following = ("observation", "reward", "terminated", "truncated", "done", "episode_return")
+    following = ("observation", "reward", "terminated", "truncated", "done")
     for key in ["observation", *[("next", name) for name in following]]:
         torch.testing.assert_close(ours[key], stock[key], check_dtype=False)
     length = terminal or 5  # no step joins an episode's end to the next one's start

@@ -10,7 +10,7 @@ from lit_rl.data.layout import tensordict
 from lit_rl.replay import files
 from lit_rl.replay.buffer import TransitionBuffer
 from lit_rl.replay.records import NO_RECORD
-from lit_rl.replay.sampler import ProportionalSampler
+from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec, stack
@@ -23,7 +23,7 @@ def new_buffer(capacity, frames=1, n_step=1, folder=None, space=None):
         space or spaces.Box(0, 1e6, (frames,)), ActionCodec(spaces.Discrete(3))
     )
     storage = RecordStorage(capacity, codec, frames, n_step, GAMMA, folder)
-    return TransitionBuffer(storage, ProportionalSampler(capacity, 0.6, seed=0))
+    return TransitionBuffer(storage, PrioritizedSampler(capacity, 0, alpha=0.6))
 
 
 def as_batch(rows):
@@ -93,7 +93,7 @@ class World:
 
 def contents(buffer):
     """Each transition that can be drawn, by its action."""
-    drawn = buffer.storage.get(buffer.sampler.tree.weights.nonzero()[0])
+    drawn = buffer.storage.get(buffer.sampler.weights.nonzero()[0])
     before, after = (drawn[name]["observation"] for name in ("observation", "next_observation"))
     table = np.column_stack([before, drawn["reward"], drawn["discount"], after])
     return dict(zip(drawn["action"][:, 0].tolist(), table.tolist(), strict=True))
@@ -161,7 +161,7 @@ def test_a_restored_buffer_holds_and_draws_the_same(monkeypatch):
     restored = new_buffer(120, 3, 2)
     restored.restore(saved, Path("saved"))
     assert contents(restored) == contents(buffer)
-    assert (restored.sampler.tree.weights == buffer.sampler.tree.weights).all()
+    assert (restored.sampler.weights == buffer.sampler.weights).all()
     assert (restored.sample(50)["action"] == buffer.sample(50)["action"]).all()
 
 
@@ -201,3 +201,16 @@ def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
     assert contents(restored) == held
     files.remove_all_but(Path("saved"), second["files"])
     assert sorted(path.name for path in Path("saved").iterdir()) == second["files"]
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_uniform_draws_cover_the_transitions_evenly_and_nothing_else(frames):
+    buffer = TransitionBuffer(new_buffer(60, frames).storage, UniformSampler(60, seed=0))
+    world = World(np.random.default_rng(0), 2, frames)
+    for _ in range(40):
+        world.feed(buffer, 1)
+    drawn = buffer.sample(100_000)["action"][:, 0]
+    actions, counts = np.unique(drawn, return_counts=True)
+    assert buffer.storage.oldest > 0
+    assert set(actions.tolist()) == contents(buffer).keys()
+    assert counts == pytest.approx(np.full(len(counts), counts.mean()), rel=0.1)

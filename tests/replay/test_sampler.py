@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lit_rl.replay.sampler import ProportionalSampler, importance_weights
+from lit_rl.replay.sampler import PrioritizedSampler, importance_weights
 from lit_rl.replay.sum_tree import SumTree
 
 
@@ -24,7 +24,7 @@ def test_rounding_never_finds_an_empty_slot():
 
 
 def test_frequencies_and_weights_by_hand_in_a_part_filled_buffer():
-    sampler = ProportionalSampler(100, alpha=0.6, seed=0)
+    sampler = PrioritizedSampler(100, alpha=0.6, seed=0)
     sampler.admit(np.arange(4), np.array([True, True, True, False]))
     sampler.update_priority([0, 1, 2], [1.0, 32.0, 243.0])  # to the power 0.6: 1, 8 and 27
     sampler.admit(np.array([50]), np.array([True]))  # new, so as high as the highest
@@ -39,7 +39,7 @@ def test_frequencies_and_weights_by_hand_in_a_part_filled_buffer():
 
 
 def test_a_priority_of_zero_stays_in_reach_and_nan_is_ignored():
-    sampler = ProportionalSampler(2, alpha=1, seed=0)
+    sampler = PrioritizedSampler(2, alpha=1, seed=0)
     sampler.admit(np.arange(2), np.ones(2, bool))
     sampler.update_priority([0, 1], [0.0, np.nan])
-    assert sampler.tree.weights[:2].tolist() == [1e-6, 1]
+    assert sampler.weights[:2].tolist() == [1e-6, 1]

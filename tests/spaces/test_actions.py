@@ -151,7 +151,7 @@ def test_the_compiled_path_obeys_masks_as_the_eager_one_does(way):
 
     runs = [
         fit(lambda: Sometimes("info"), model={"compile": mode, "hidden_sizes": [8]})
-        for mode in ("auto", False)
+        for mode in (True, False)
     ]
     assert runs[0][1].compiler.obstacle is None
     torch.testing.assert_close(*(ppo.policy.state_dict() for _, ppo in runs), atol=1e-5, rtol=0)

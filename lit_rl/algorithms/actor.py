@@ -1,4 +1,4 @@
-"""Acting as one compiled graph. With few envs, dispatch is most of what acting costs."""
+"""Choosing actions in training. With few envs dispatch is most of the cost, so it is compiled."""
 
 from collections.abc import Callable
 
@@ -6,20 +6,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.compiler import Method, compile_graph
+from lit_rl.algorithms.compiler import Compiler
+from lit_rl.compilation.graph import Method, compile_graph
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.parts import Arrays
 
-MAX_ENVS = 16  # with more, the saving does not repay the compilation
+_MAX_ENVS = 16  # with more, the saving does not repay the compilation
 
 
-class CompiledActor:
+class Actor:
+    def __init__(self, policy: Policy, compiler: Compiler, num_envs: int) -> None:
+        self._policy, self._compiler = policy, compiler
+        self._worth_compiling = policy.device.type == "cpu" and num_envs <= _MAX_ENVS
+        self._compiled: _CompiledActor | None = None
+
+    def for_batch(self, observations: Arrays) -> Callable[[Arrays], np.ndarray]:
+        policy, compiler = self._policy, self._compiler
+        if self._compiled is None and self._worth_compiling:
+            self._compiled = compiler.attempt(lambda: _CompiledActor(policy, observations))
+        if self._compiled is None or compiler.obstacle:
+            return policy.choose
+        return self._compiled.for_batch()
+
+
+class _CompiledActor:
     """Samples as `Policy.choose` does, for batches shaped like the example."""
 
     def __init__(self, policy: Policy, example: Arrays) -> None:
-        self._method, self._keys = Method(policy, "sample"), list(example)
+        self._method, self._form = Method(policy, "sample"), _form_of(example)
         self._eager = policy.choose
         self._weights = {name: x.detach() for name, x in self._method.named_parameters()}
         self._weights |= dict(self._method.named_buffers())
@@ -30,12 +46,12 @@ class CompiledActor:
 
     def for_batch(self) -> Callable[[Arrays], np.ndarray]:
         """A function to act with, until the normalisers next change."""
-        graph, keys, tensors = self._graph, self._keys, list(self._tensors().values())
+        graph, form, tensors = self._graph, self._form, list(self._tensors().values())
 
         def choose(observations: Arrays) -> np.ndarray:
-            if len(observations) != len(keys):  # an env that gives a mask only now and then
+            if _form_of(observations) != form:  # such as a mask that comes only now and then
                 return self._eager(observations)
-            return graph(*tensors, *[torch.from_numpy(observations[k]) for k in keys])[0].numpy()
+            return graph(*tensors, *[torch.from_numpy(observations[k]) for k in form])[0].numpy()
 
         return choose
 
@@ -47,5 +63,9 @@ class CompiledActor:
         return tensors
 
     def _trace(self, tensors: Tensors, observations: list[Tensor]) -> list[Tensor]:
-        named = dict(zip(self._keys, observations, strict=True))
+        named = dict(zip(self._form, observations, strict=True))
         return [torch.func.functional_call(self._method, tensors, (named,))]
+
+
+def _form_of(arrays: Arrays) -> dict[str, tuple]:
+    return {key: (array.shape, array.strides, array.dtype) for key, array in arrays.items()}

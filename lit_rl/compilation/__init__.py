@@ -1,0 +1,1 @@
+"""Tracing a function of tensors, and compiling it with Inductor."""

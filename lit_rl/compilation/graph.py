@@ -1,0 +1,75 @@
+"""A function of tensors as one compiled graph.
+
+`torch.compile` on a module gains nothing with small networks, where the time goes on dispatch
+around it. Here `make_fx` traces a whole step, and Inductor compiles that graph directly, which
+also spares the guards of `torch.compile`.
+"""
+
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from lit_rl.compilation import products
+from lit_rl.random_state import globals_kept
+
+
+class Method(nn.Module):
+    """One method of a module as a forward pass, for `torch.func.functional_call`."""
+
+    def __init__(self, owner: nn.Module, name: str) -> None:
+        super().__init__()
+        self.owner, self.name = owner, name
+
+    def forward(self, *arguments: Any) -> Any:
+        return getattr(self.owner, self.name)(*arguments)
+
+
+def compile_graph(
+    function: Callable[..., list[Tensor]], inputs: list[Any]
+) -> Callable[..., list[Tensor]]:
+    """Compile `function(*inputs)`, for these shapes, into a function of the flattened inputs.
+
+    The result does not check the shapes that it is given. The caller must.
+    """
+    from torch._inductor import compile as inductor_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    leaves, layout = tree_flatten(inputs)
+    options = {
+        "cpp_wrapper": leaves[0].device.type == "cpu",
+        "cpp.threads": torch.get_num_threads(),
+        "cpp.use_decompose_tanh": True,  # through exp, which is several times faster
+        "compile_threads": 1,  # a pool of workers would each import torch
+        "fallback_random": True,  # draw what the eager path draws
+        "size_asserts": False,
+    }
+    replacements = None
+    if leaves[0].is_cpu and products.kernel_suits_machine():
+        options |= products.load_kernel()
+        replacements = products.replacements(torch.get_num_threads())
+    with globals_kept(leaves[0].device), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        graph = make_fx(
+            lambda *flat: function(*tree_unflatten(flat, layout)),
+            decomposition_table=replacements,
+            tracing_mode="fake",
+            _allow_non_fake_inputs=True,  # buffers become constants
+        )(*leaves)
+        products.absorb_relus(graph)
+        with torch.no_grad():
+            return inductor_compile(graph, leaves, options)
+
+
+def missing_toolchain(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"the device is {device.type}"
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", usual)
+    return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"

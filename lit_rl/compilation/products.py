@@ -1,0 +1,117 @@
+"""Matrix products in a compiled graph, through the kernel in `product.cpp`.
+
+At the sizes of an RL network, MKL and oneDNN spend as long on each call as on its arithmetic, and
+share a product among threads differently from the loops around it. docs/benchmarks.md has timings.
+"""
+
+import ctypes
+import platform
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+aten = torch.ops.aten
+
+# `finish` is what the kernel does to each entry of a @ b, with that of `extra`.
+_NOTHING, _ADD_THEN_RELU, _KEEP_WHERE_POSITIVE = range(3)
+torch.library.define(
+    "lit_rl::product", "(Tensor a, Tensor b, Tensor extra, int finish, int threads) -> Tensor"
+)
+torch.library.register_fake(
+    "lit_rl::product", lambda a, b, *_: a.new_empty(*a.shape[:-1], b.shape[-1])
+)
+_PRODUCT = torch.ops.lit_rl.product.default
+_FEW_ROWS_FACTOR = 8  # with rows this much fewer than columns, it is cheaper to transpose the rows
+_DECLARATION = (
+    "AOTITorchError aoti_torch_cpu_product(AtenTensorHandle a, AtenTensorHandle b, "
+    "AtenTensorHandle extra, int64_t finish, int64_t threads, AtenTensorHandle* result)"
+)
+
+
+class _ByName(dict):
+    """Inductor looks up operators here. With one as a key, it could not cache the graph."""
+
+    def __contains__(self, operator: object) -> bool:
+        return super().__contains__(str(operator))
+
+
+def kernel_suits_machine() -> bool:
+    is_x86_linux = sys.platform == "linux" and platform.machine() == "x86_64"
+    return is_x86_linux and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@cache
+def load_kernel() -> dict[str, Any]:
+    """Build it, or find it in Inductor's cache. Returns the options by which a graph calls it."""
+    from torch._inductor.codecache import CppCodeCache
+
+    source = files(__package__).joinpath("product.cpp").read_text()
+    library = CppCodeCache.load(source, extra_flags=["-ffp-contract=fast"])
+    ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
+    shims = _ByName({str(_PRODUCT): [_DECLARATION]})
+    return {"aot_inductor.custom_ops_to_c_shims": shims}
+
+
+def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
+    """What stands for each of torch's products, in a graph that is being traced."""
+
+    def multiply(a: Tensor, b: Tensor) -> Any:
+        if a.dtype != torch.float32 or 0 in (a.numel(), b.numel()):
+            return NotImplemented
+        if 1 in (a.shape[-1], b.shape[-1]):  # Inductor fuses this with its neighbours
+            return (a[..., None] * b[..., None, :, :]).sum(-2)
+        if b.stride(-1) != 1:  # the kernel copes, but Inductor transposes faster
+            if a.shape[-2] == 1:
+                return multiply(b.mT, a.mT).mT
+            if b.shape[-1] >= _FEW_ROWS_FACTOR * a.shape[-2]:
+                return _PRODUCT(b.mT, a.mT.contiguous(), a, _NOTHING, threads).mT.contiguous()
+            b = b.contiguous()
+        return _PRODUCT(a, b, a, _NOTHING, threads)
+
+    def multiply_and_add(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
+        result = NotImplemented if scales else multiply(a, b)
+        return result if result is NotImplemented else result + bias
+
+    return {
+        **dict.fromkeys([aten.mm.default, aten.bmm.default], multiply),
+        **dict.fromkeys([aten.addmm.default, aten.baddbmm.default], multiply_and_add),
+    }
+
+
+def absorb_relus(module: fx.GraphModule) -> None:
+    """Let each product do the ReLU after it, or that ReLU's derivative, and so save a pass."""
+    graph = module.graph
+    for product in graph.find_nodes(op="call_function", target=_PRODUCT):
+        after = _only_user(product, aten.add.Tensor, aten.threshold_backward.default)
+        if after is None or after.kwargs or not isinstance(after.args[1], fx.Node):
+            continue
+        extra, shape = after.args[1], product.meta["val"].shape
+        if after.target is aten.add.Tensor:
+            last, finish = _only_user(after, aten.relu.default), _ADD_THEN_RELU
+        else:
+            last, finish = after if after.args[2] == 0 else None, _KEEP_WHERE_POSITIVE
+        like = extra.meta["val"]
+        suits = like.dtype == torch.float32 and like.shape[-1:] == shape[-1:]
+        if last is None or not suits or like.stride(-1) != 1 or last.meta["val"].shape != shape:
+            continue
+        with graph.inserting_before(after):
+            extra = graph.call_function(aten.expand.default, (extra, list(shape)))
+            a, b, *_, threads = product.args
+            fused = graph.call_function(_PRODUCT, (a, b, extra, finish, threads))
+        fused.meta = last.meta
+        last.replace_all_uses_with(fused)
+        for node in dict.fromkeys([last, after, product]):
+            graph.erase_node(node)
+    module.recompile()
+
+
+def _only_user(node: fx.Node, *targets: Any) -> fx.Node | None:
+    """The one node that reads this one, as its first argument and by one of these operators."""
+    user, *others = [*node.users] or [None]
+    fits = user and not others and user.target in targets and user.args.count(node) == 1
+    return user if fits and user.args[0] is node else None

@@ -1,0 +1,32 @@
+"""The returns and lengths of episodes, which run on from one batch into the next."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from lit_rl.policy.evaluation import Episode
+
+
+@dataclass
+class EpisodeTracker:
+    returns: np.ndarray  # [envs], so far
+    lengths: np.ndarray
+
+    def ended_in(self, outcomes: TensorDictBase) -> list[tuple[int, Episode]]:
+        """The episodes that a batch's `next` ends, each with the step at which it does."""
+        reward, done = outcomes["reward"].numpy()[..., 0], outcomes["done"].numpy()[..., 0]
+        info = {k: x.numpy() for k, x in outcomes.get("info", {}).items()} if done.any() else {}
+        ended, starts = [], np.zeros(len(done), int)
+        for env, step in zip(*(axis.tolist() for axis in done.nonzero()), strict=True):
+            rewards = reward[env, starts[env] : step + 1]
+            total = float(self.returns[env] + rewards.sum(dtype=float))
+            numbers = {k: float(x[env, step]) for k, x in info.items()}
+            known = {key: x for key, x in numbers.items() if not math.isnan(x)}
+            ended.append((step, Episode(total, int(self.lengths[env]) + len(rewards), known)))
+            self.returns[env], self.lengths[env], starts[env] = 0, 0, step + 1
+        goes_on = np.arange(done.shape[1]) >= starts[:, None] if ended else True
+        self.returns += reward.sum(1, dtype=float, where=goes_on)
+        self.lengths += done.shape[1] - starts
+        return ended
