@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 import lit_rl
 from benchmarks.processes import FIT, finish, start
-from lit_rl.cores import own_cores
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.policy.evaluation import MAX_EPISODE_STEPS
+from lit_rl.policy.playing import MAX_EPISODE_STEPS
+from lit_rl.processes.cores import own_cores
 
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5"]
 
@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--config", default="ppo_mujoco")
     parser.add_argument("--envs", nargs="+", default=MUJOCO)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--episodes", type=int, default=20, help="for each score")
     parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=own_cores(), help="runs at a time")

@@ -19,9 +19,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import WORKLOADS
 from lit_rl.cli.fit import build
-from lit_rl.cores import own_cores, torch_threads
 from lit_rl.envs.backends import Backend
 from lit_rl.networks.wide_linear import WideLinear
+from lit_rl.processes.cores import own_cores, torch_threads
 
 PARTS = ("simulator", "acting", "update")
 _CONFIGS = {"graph": "ppo_coverworld", "cards": "ppo_cards", "platformer": "ppo_platformer"}

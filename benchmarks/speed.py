@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from benchmarks.processes import FIT, finish, start, steady_speed
 from benchmarks.workloads import VARIANTS, WORKLOADS, Workload
-from lit_rl.cores import own_cores
+from lit_rl.processes.cores import own_cores
 from lit_rl.runs.folder import Run
 
 

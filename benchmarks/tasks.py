@@ -18,9 +18,9 @@ import lit_rl
 from benchmarks import scripted
 from benchmarks.learning import draw
 from benchmarks.processes import FIT, finish, start
-from lit_rl.cores import own_cores
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.policy.evaluation import Episode, summarize
+from lit_rl.policy.playing import Episode, summarize
+from lit_rl.processes.cores import own_cores
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.tasks.leaf_hop import ACTIONS
 

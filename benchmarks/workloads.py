@@ -66,25 +66,29 @@ _FULL_DQN = Workload(
         **_COMPILED,
     },
 )
+_SAC = Workload(
+    "SAC",
+    "HalfCheetah-v5",
+    num_envs=1,
+    warm_steps=2000,
+    timed_steps=1000,
+    theirs={
+        "batch_size": 256,
+        "learning_starts": 1000,
+        "policy_kwargs": {"net_arch": [256, 256]},
+    },
+    ours={"model": "lit_rl.SAC", "model.normalize.observations": "false", **_COMPILED},
+)
 _SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
 
 WORKLOADS = {
     "ppo-small": Workload("PPO", "HalfCheetah-v5", 16, 4096, 20480, *_ppo(128, 64, [64, 64])),
     "ppo-wide": Workload("PPO", "Hopper-v5", 8, 16384, 32768, *_ppo(2048, 512, [256, 256])),
-    "sac": Workload(
-        "SAC",
-        "HalfCheetah-v5",
-        num_envs=1,
-        warm_steps=2000,
-        timed_steps=1000,
-        theirs={
-            "batch_size": 256,
-            "learning_starts": 1000,
-            "policy_kwargs": {"net_arch": [256, 256]},
-        },
-        ours={"model": "lit_rl.SAC", "model.normalize.observations": "false", **_COMPILED},
-    ),
+    "sac": _SAC,
     "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
 }
 # Timed in the same turns as a workload, against the same peers.
-VARIANTS = {"dqn-atari": {"dueling, double and prioritised": _FULL_DQN}}
+VARIANTS = {
+    "dqn-atari": {"dueling, double and prioritised": _FULL_DQN},
+    "sac": {"8 steps, then 8 updates": replace(_SAC, ours=_SAC.ours | {"model.rollout_steps": 8})},
+}

@@ -1,4 +1,8 @@
-"""Reinforcement learning for any Gymnasium environment, on Lightning and TorchRL."""
+"""Reinforcement learning for any Gymnasium environment, on Lightning and TorchRL.
+
+The names here are public, and so are the envs of `lit_rl.tasks`. docs/public.md lists all that is.
+Every module inside the package is internal, and may change in any release.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,14 +16,14 @@ if TYPE_CHECKING:
     from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
     from lit_rl.data.recorded import RecordedEpisodes
-    from lit_rl.errors import InputError
+    from lit_rl.errors import InputError, RunError
     from lit_rl.experiments.report import report
     from lit_rl.experiments.sweep import sweep
     from lit_rl.policy.evaluation import evaluate
     from lit_rl.policy.export import export
     from lit_rl.policy.policy import Policy, load
     from lit_rl.runs.folder import Run
-    from lit_rl.trainer import Trainer
+    from lit_rl.training.trainer import Trainer
 
 __all__ = [
     "DQN",
@@ -31,6 +35,7 @@ __all__ = [
     "Policy",
     "RecordedEpisodes",
     "Run",
+    "RunError",
     "SelfPlay",
     "Trainer",
     "evaluate",
@@ -52,8 +57,9 @@ _HOMES = {
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
     "Run": "runs.folder",
+    "RunError": "errors",
     "SelfPlay": "callbacks.self_play",
-    "Trainer": "trainer",
+    "Trainer": "training.trainer",
     "evaluate": "policy.evaluation",
     "export": "policy.export",
     "load": "policy.policy",

@@ -2,9 +2,14 @@
 
 import logging
 import math
+import os
 import sys
 
-from lit_rl.launcher import launch_rank
+
+def launch_rank() -> int:
+    """Known before the ranks have met."""
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
 
 
 class _StandardError(logging.Handler):

@@ -9,12 +9,6 @@ import numpy as np
 import torch
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
 def global_state(device: torch.device) -> dict[str, Any]:
     state = {
         "python": random.getstate(),

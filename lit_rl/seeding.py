@@ -1,5 +1,7 @@
 """Independent random streams, all spawned from the run's one seed."""
 
+import random
+import sys
 from enum import IntEnum
 
 import numpy as np
@@ -22,3 +24,10 @@ def spawn_seed(seed: int, stream: Stream, *position: int) -> int:
     """
     sequence = np.random.SeedSequence(seed, spawn_key=(stream, *position))
     return int(sequence.generate_state(1)[0] >> 1)
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):  # an env's worker does without it, if the env does
+        torch.manual_seed(seed)

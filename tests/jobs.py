@@ -74,7 +74,9 @@ def with_callback(kind, **arguments):
 def helper_processes():
     """This process's env workers and evaluators, and any child that has not been reaped."""
     children = psutil.Process().children()
-    return [x for x in children if x.status() == "zombie" or "lit_rl.remote.serve" in x.cmdline()]
+    return [
+        x for x in children if x.status() == "zombie" or "lit_rl.processes.serve" in x.cmdline()
+    ]
 
 
 def free_port():

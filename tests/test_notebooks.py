@@ -40,7 +40,6 @@ with pytest.raises(lit_rl.InputError, match="Unknown env"):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_notebooks_run_and_stopped_ranks_go_on(monkeypatch):
-    monkeypatch.setenv("CXX", "none")  # runs this short do not repay compiling
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     cells = {}

@@ -16,7 +16,12 @@ EXTRAS = "ale_py av onnx onnxscript pandas pygame pyspiel torch_geometric"
 def test_the_wheel_trains_and_evaluates_away_from_the_checkout_with_no_extra(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory="dist", versions=["standard"])
     zipfile.ZipFile(wheel).extractall("site")
-    for name in ("py.typed", "experiments/report.html", "configs/dqn_atari.yaml"):
+    for name in (
+        "py.typed",
+        "compilation/product.cpp",
+        "experiments/report.html",
+        "configs/dqn_atari.yaml",
+    ):
         assert Path("site/lit_rl", name).exists()
     (entry_points,) = Path("site").glob("*.dist-info/entry_points.txt")
     assert "lit-rl = lit_rl.cli.main:main" in entry_points.read_text()

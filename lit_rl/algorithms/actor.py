@@ -41,7 +41,7 @@ class _CompiledActor:
         self._weights |= dict(self._method.named_buffers())
         modules = self._method.named_modules()
         self._normalizers = {name: x for name, x in modules if isinstance(x, Normalizer)}
-        observations = [torch.from_numpy(array) for array in example.values()]
+        observations = [_tensor(array) for array in example.values()]
         self._graph = compile_graph(self._trace, [self._tensors(), observations])
 
     def for_batch(self) -> Callable[[Arrays], np.ndarray]:
@@ -51,7 +51,7 @@ class _CompiledActor:
         def choose(observations: Arrays) -> np.ndarray:
             if _form_of(observations) != form:  # such as a mask that comes only now and then
                 return self._eager(observations)
-            return graph(*tensors, *[torch.from_numpy(observations[k]) for k in form])[0].numpy()
+            return graph(*tensors, *[_tensor(observations[k]) for k in form])[0].numpy()
 
         return choose
 
@@ -67,5 +67,9 @@ class _CompiledActor:
         return [torch.func.functional_call(self._method, tensors, (named,))]
 
 
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array))
+
+
 def _form_of(arrays: Arrays) -> dict[str, tuple]:
-    return {key: (array.shape, array.strides, array.dtype) for key, array in arrays.items()}
+    return {key: (array.shape, array.dtype) for key, array in arrays.items()}

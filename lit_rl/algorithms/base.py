@@ -11,27 +11,27 @@ from gymnasium import Space
 from lightning import LightningModule
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.algorithms.actor import Actor
 from lit_rl.algorithms.compiler import Compile, Compiler
 from lit_rl.algorithms.footprint import check_network_fits, multiply_adds
 from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
 from lit_rl.algorithms.update import Update
 from lit_rl.cadence import crossed
-from lit_rl.cores import set_threads, torch_threads, useful_threads
+from lit_rl.config_values import as_data, path_of
 from lit_rl.errors import check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
-from lit_rl.policy.evaluation import check_spaces
+from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.policy import Policy
+from lit_rl.processes import ranks
+from lit_rl.processes.cores import set_threads, torch_threads, useful_threads
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.settings import as_data, path_of
 from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
 
 if TYPE_CHECKING:
-    from lit_rl.trainer import Trainer
+    from lit_rl.training.trainer import Trainer
 
 
 class WeightGroup(NamedTuple):
@@ -90,10 +90,12 @@ class Algorithm(LightningModule):
         raise NotImplementedError
 
     def planned_updates(self) -> float:
-        """About how many gradient steps the budget holds."""
-        raise NotImplementedError
+        """About how many gradient steps the budget holds. By default, one a batch."""
+        batch_size = self.trainer.world_size * self.trainer.data.num_envs * self.rollout_steps
+        return self.trainer.total_steps / batch_size
 
     def separate_groups(self) -> list[WeightGroup]:
+        """Weights that are not stepped and clipped together with the rest."""
         return []
 
     def target_weights(self) -> dict[torch.nn.Parameter, torch.nn.Parameter]:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 from torch import nn
 
-from lit_rl import ranks
 from lit_rl.compilation.graph import missing_toolchain
 from lit_rl.errors import first_line
 from lit_rl.notices import log
-from lit_rl.signals import Stopped
+from lit_rl.processes import ranks
+from lit_rl.processes.signals import Stopped
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl import ranks
 from lit_rl.functional.moments import merge_moments, moments_of
+from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Arrays
 
 

@@ -9,12 +9,12 @@ from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Replay, Target
 from lit_rl.algorithms.settings import NormalizeObservations, ramp
+from lit_rl.config_values import as_group
 from lit_rl.errors import check_range
 from lit_rl.functional.losses import huber
 from lit_rl.networks.distributions import ILLEGAL
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
-from lit_rl.settings import as_group
 
 
 class DQN(OffPolicy):
@@ -38,7 +38,7 @@ class DQN(OffPolicy):
         normalize: What is scaled by running statistics.
         optimizer: Adam, and the schedule of its learning rate.
         network: The shape of the network.
-        compile: `auto` compiles the update unless it holds code of yours; true tries even then.
+        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
 
     def __init__(
@@ -70,12 +70,12 @@ class DQN(OffPolicy):
         check_range("model.epsilon_steps", epsilon_steps, at_least=1)
         self.epsilon_start, self.epsilon_end = epsilon_start, epsilon_end
         self.epsilon_steps = epsilon_steps
-        self.objective = as_group(QObjective, objective)
-        self.replay = as_group(Replay, replay)
-        self.target = as_group(Target, target)
-        self.normalize = as_group(NormalizeObservations, normalize)
-        self.optimizer = as_group(QOptimizer, optimizer)
-        self.network = as_group(QSettings, network)
+        self.objective = as_group("objective", QObjective, objective)
+        self.replay = as_group("replay", Replay, replay)
+        self.target = as_group("target", Target, target)
+        self.normalize = as_group("normalize", NormalizeObservations, normalize)
+        self.optimizer = as_group("optimizer", QOptimizer, optimizer)
+        self.network = as_group("network", QSettings, network)
 
     def followed(self) -> nn.Module:
         return self.policy.network

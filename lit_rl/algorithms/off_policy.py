@@ -9,7 +9,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from lit_rl import ranks
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.diagnostics import Tally
@@ -17,11 +16,12 @@ from lit_rl.algorithms.experience import Experience, check_buffer_fits
 from lit_rl.algorithms.replay_settings import Replay, Target
 from lit_rl.algorithms.rollout import raw_observations
 from lit_rl.algorithms.settings import ramp
+from lit_rl.config_values import whole
 from lit_rl.errors import check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.notices import log
+from lit_rl.processes import ranks
 from lit_rl.replay.sampler import importance_weights
-from lit_rl.settings import whole
 
 _STEPS_A_ROW = 1000
 _MINIBATCHES_A_DRAW = 8  # a draw has a fixed cost, but its later minibatches see older priorities

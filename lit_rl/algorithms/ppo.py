@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +12,13 @@ from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_steps
 from lit_rl.algorithms.rollout import Rollout, raw_observations
 from lit_rl.algorithms.settings import Advantages, Normalize, Objective, Optimizer
+from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
-from lit_rl.settings import as_group
 
 
 class Samples(NamedTuple):
@@ -48,7 +49,7 @@ class PPO(Algorithm):
         normalize: What is scaled by running statistics.
         optimizer: Adam, and the schedule of its learning rate.
         network: The shape of the network.
-        compile: `auto` compiles the update unless it holds code of yours; true tries even then.
+        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
 
     def __init__(
@@ -76,11 +77,11 @@ class PPO(Algorithm):
         check_range("model.critic_lr", critic_lr, above=0)
         self.minibatch_size, self.epochs = minibatch_size, epochs
         self.target_kl, self.critic_lr = target_kl, critic_lr
-        self.objective = as_group(Objective, objective)
-        self.advantages = as_group(Advantages, advantages)
-        self.normalize: Normalize = as_group(Normalize, normalize)
-        self.optimizer = as_group(Optimizer, optimizer)
-        self.network: ActorCriticSettings = as_group(ActorCriticSettings, network)
+        self.objective = as_group("objective", Objective, objective)
+        self.advantages = as_group("advantages", Advantages, advantages)
+        self.normalize: Normalize = as_group("normalize", Normalize, normalize)
+        self.optimizer = as_group("optimizer", Optimizer, optimizer)
+        self.network: ActorCriticSettings = as_group("network", ActorCriticSettings, network)
         if critic_lr is not None and self.network.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
         span = self.network.span
@@ -181,9 +182,8 @@ class PPO(Algorithm):
         return [WeightGroup(self.policy.network.critic_weights(), self.critic_lr)]
 
     def planned_updates(self) -> float:
-        samples = self.trainer.total_steps / self.trainer.world_size
         batch_size = self.trainer.data.num_envs * self.rollout_steps
-        return samples * self.epochs / min(self.minibatch_size, batch_size)
+        return super().planned_updates() * self.epochs * math.ceil(batch_size / self.minibatch_size)
 
 
 def standardize(advantage: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from lit_rl import ranks
 from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
+from lit_rl.processes import ranks
 from lit_rl.spaces.observations import is_observation_key
 
 CHUNK = 2048  # the most samples in one forward pass, which bounds the memory for activations
@@ -28,7 +28,9 @@ class Rollout:
     For a policy with memory, samples stay together in sequences of `span` steps.
     """
 
-    def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor, span: int) -> None:
+    def __init__(
+        self, batch: TensorDictBase, policy: Policy, reward: Tensor, span: int = 1
+    ) -> None:
         self.network, self._span = policy.network, span
         device, following = policy.device, batch["next"]
         self.observation = policy.prepare(raw_observations(batch))

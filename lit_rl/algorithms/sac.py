@@ -10,9 +10,9 @@ from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import Replay, SoftObjective, SoftOptimizer, SoftTarget
 from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.config_values import as_group
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
-from lit_rl.settings import as_group
 
 
 class SAC(OffPolicy):
@@ -33,7 +33,7 @@ class SAC(OffPolicy):
         normalize: What is scaled by running statistics.
         optimizer: Adam, and the schedule of its learning rate.
         network: The shape of the networks.
-        compile: `auto` compiles the update unless it holds code of yours; true tries even then.
+        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
 
     def __init__(
@@ -57,12 +57,12 @@ class SAC(OffPolicy):
     ) -> None:
         replaying = buffer_size, batch_size, learning_starts, updates_per_step
         super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile, *replaying)
-        self.objective = as_group(SoftObjective, objective)
-        self.replay = as_group(Replay, replay)
-        self.target = as_group(SoftTarget, target)
-        self.normalize = as_group(NormalizeObservations, normalize)
-        self.optimizer = as_group(SoftOptimizer, optimizer)
-        self.network = as_group(SoftSettings, network)
+        self.objective = as_group("objective", SoftObjective, objective)
+        self.replay = as_group("replay", Replay, replay)
+        self.target = as_group("target", SoftTarget, target)
+        self.normalize = as_group("normalize", NormalizeObservations, normalize)
+        self.optimizer = as_group("optimizer", SoftOptimizer, optimizer)
+        self.network = as_group("network", SoftSettings, network)
 
     def followed(self) -> nn.Module:
         return self.policy.network.critics

@@ -6,15 +6,16 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.errors import InputError, RunError
 from lit_rl.notices import log
-from lit_rl.policy.evaluation import MAX_ENVS, Episode, check_spaces
+from lit_rl.policy.compatibility import check_spaces
+from lit_rl.policy.playing import Episode, envs_to_play
 from lit_rl.policy.scorer import Scorer, eval_columns
-from lit_rl.remote.process import Helper, close_all
-from lit_rl.training_state import policy_checkpoint
+from lit_rl.processes import ranks
+from lit_rl.processes.helper import Helper, close_all
+from lit_rl.runs.state import policy_checkpoint
 
 
 class BackgroundEvaluation(RunCallback):
@@ -63,7 +64,7 @@ class BackgroundEvaluation(RunCallback):
     def _started(self) -> "_ScoringProcess":
         if self._process is None:
             trainer, (backend, recipe) = self.trainer, self.trainer.data.eval_envs()
-            count = min(self.episodes, trainer.data.num_envs, MAX_ENVS)
+            count = envs_to_play(self.episodes, trainer.data.num_envs)
             envs = (backend, recipe.portable()), count, 1
             self._process = _ScoringProcess(
                 *envs, trainer.seed, range(self.episodes), self.max_steps

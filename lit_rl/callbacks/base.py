@@ -6,7 +6,7 @@ from lightning import Callback
 from tensordict import TensorDictBase
 
 if TYPE_CHECKING:
-    from lit_rl.trainer import Trainer
+    from lit_rl.training.trainer import Trainer
 
 Row = dict[str, float]
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.errors import InputError
 from lit_rl.notices import log
+from lit_rl.processes import ranks
 from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint, write_checkpoint
 from lit_rl.runs.files import write_atomically
-from lit_rl.training_state import policy_checkpoint
+from lit_rl.runs.state import policy_checkpoint
 
 _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.callbacks.base import Row, RunCallback
-from lit_rl.policy.evaluation import Episode, mean_info
+from lit_rl.policy.playing import Episode, mean_info
+from lit_rl.processes import ranks
 
 _WINDOW = 100
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.errors import RunError
+from lit_rl.processes import ranks
 
 _PATIENCE_BATCHES = 3
 _PATIENCE_UPDATES = 30  # more than fp16 skips while its loss scale settles

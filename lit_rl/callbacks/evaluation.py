@@ -5,12 +5,13 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import Row, RunCallback
-from lit_rl.cores import torch_threads
-from lit_rl.policy.evaluation import MAX_ENVS, check_spaces
+from lit_rl.policy.compatibility import check_spaces
+from lit_rl.policy.playing import envs_to_play
 from lit_rl.policy.scorer import Scorer, eval_columns
+from lit_rl.processes import ranks
+from lit_rl.processes.cores import torch_threads
 from lit_rl.random_state import globals_kept
 
 _SECONDS_AFTER_SIGNAL = 10
@@ -29,7 +30,7 @@ class Evaluation(RunCallback):
         if not trainer.data.has_envs:
             return
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
-        self._num_envs = max(1, min(len(mine), trainer.data.num_envs, MAX_ENVS))
+        self._num_envs = envs_to_play(len(mine), trainer.data.num_envs)
         envs = trainer.data.eval_envs(), self._num_envs, trainer.cores
         with globals_kept(pl_module.device):
             self._scorer = Scorer(*envs, trainer.seed, mine, self.max_steps)

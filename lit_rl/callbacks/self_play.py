@@ -6,10 +6,10 @@ from tensordict import TensorDictBase
 
 from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.config_values import whole
 from lit_rl.errors import InputError, check_range
 from lit_rl.policy.policy import Policy
-from lit_rl.settings import whole
-from lit_rl.training_state import start_episodes
+from lit_rl.runs.state import start_episodes
 
 
 class SelfPlay(RunCallback):

@@ -5,15 +5,15 @@ from typing import Any
 
 from filelock import BaseFileLock
 
-from lit_rl import ranks
 from lit_rl.callbacks.base import RunCallback
 from lit_rl.errors import InputError
 from lit_rl.notices import log
+from lit_rl.processes import ranks
 from lit_rl.runs.changes import Changes, changed_settings, check_resumable, check_same_units, within
 from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint
 from lit_rl.runs.folder import Run, find_checkpoint, new_run, record_setup
 from lit_rl.runs.lock import lock_run
-from lit_rl.training_state import restore_episodes, restore_learner, restore_rank, start_episodes
+from lit_rl.runs.state import restore_episodes, restore_learner, restore_rank, start_episodes
 
 
 class Start(RunCallback):

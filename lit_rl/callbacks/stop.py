@@ -4,9 +4,9 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lit_rl import ranks
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.notices import log
+from lit_rl.processes import ranks
 
 
 class Stop(RunCallback):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lit_rl.callbacks.base import RunCallback
-from lit_rl.system import reuse_freed_memory, settle_on_own_cores
+from lit_rl.processes.tuning import reuse_freed_memory, settle_on_own_cores
 
 
 class Tuning(RunCallback):

@@ -18,7 +18,7 @@ from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder, part_name
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
-from lit_rl.random_state import seed_globals
+from lit_rl.seeding import seed_globals
 from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays

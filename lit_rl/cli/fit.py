@@ -13,12 +13,12 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
 from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
+from lit_rl.config_values import as_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
-from lit_rl.lightning_setup import SUPPORTED
 from lit_rl.runs.folder import Run
-from lit_rl.settings import as_data
-from lit_rl.trainer import Trainer
+from lit_rl.training.lightning_setup import SUPPORTED
+from lit_rl.training.trainer import Trainer
 
 _RUN_KEYS = list(inspect.signature(Trainer).parameters)[:-1]
 _interrupted: dict[str, Any] = {}

@@ -2,17 +2,17 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, get_args
 
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
+from lit_rl.config_values import whole
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
-from lit_rl.settings import whole
-from lit_rl.trainer import Trainer
+from lit_rl.training.trainer import Trainer
 
 _OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in (PPO, DQN, SAC))]
 
@@ -20,11 +20,11 @@ _OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in (PP
 @cache
 def known_keys() -> dict[str, Any]:
     """Each key as a flag would name it, with its type."""
-    return {key: kind for owner, prefix in _OWNERS for key, kind in _keys(owner, prefix)}
+    return {key: kind for owner, prefix in _OWNERS for key, kind in keys_of(owner, prefix).items()}
 
 
 def algorithms_with(key: str) -> list[str]:
-    return [owner.__name__ for owner, prefix in _OWNERS if key in dict(_keys(owner, prefix))]
+    return [owner.__name__ for owner, prefix in _OWNERS if key in keys_of(owner, prefix)]
 
 
 def as_meant(key: str, value: Any) -> Any:
@@ -41,9 +41,12 @@ def as_meant(key: str, value: Any) -> Any:
     return whole(value) if kind in (int, int | None) else value
 
 
-def _keys(kind: type, prefix: str) -> Iterator[tuple[str, Any]]:
+def keys_of(kind: type, prefix: str = "") -> dict[str, Any]:
+    """The arguments of a class with their types, and those of its groups by dotted names."""
+    keys: dict[str, Any] = {}
     for name, parameter in inspect.signature(kind).parameters.items():
         if dataclasses.is_dataclass(parameter.default):
-            yield from _keys(type(parameter.default), f"{prefix}{name}.")
+            keys |= keys_of(type(parameter.default), f"{prefix}{name}.")
         elif parameter.kind is not parameter.VAR_KEYWORD:
-            yield prefix + name, parameter.annotation
+            keys[prefix + name] = parameter.annotation
+    return keys

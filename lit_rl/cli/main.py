@@ -1,14 +1,16 @@
 """The `lit-rl` command. It loads torch only once a command needs it, so that help is quick."""
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from lit_rl.cli import commands
 from lit_rl.errors import InputError, RunError
-from lit_rl.launcher import end_with_launcher, launch_rank
+from lit_rl.notices import launch_rank
+from lit_rl.processes.launcher import end_with_launcher
 
 _CONFIG_HELP = "a YAML file, or a shipped one's name"
 _RUN_HELP = "a checkpoint, or a run folder for its best one"
@@ -37,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.path.append(os.getcwd())  # for the user's own envs, wrappers and classes
     try:
         if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
-            getattr(import_module(f"lit_rl.cli.{argv[0]}"), argv[0])(argv[1:])
+            _load_command(argv[0])(argv[1:])
         else:
             options, others = _parser().parse_known_args(argv)
             if options.command is commands.sweep:
@@ -51,6 +53,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _load_command(name: str) -> Callable[[Sequence[str]], None]:
+    """Imports make many objects that last, so the garbage collector need not visit them."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        return getattr(import_module(f"lit_rl.cli.{name}"), name)
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

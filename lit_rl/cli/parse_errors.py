@@ -4,7 +4,7 @@ import re
 
 from lit_rl.cli.keys import algorithms_with, known_keys
 from lit_rl.errors import suggestion
-from lit_rl.lightning_setup import REPLACED, SUPPORTED
+from lit_rl.training.lightning_setup import REPLACED, SUPPORTED
 
 _UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: -+(?P<flag>[^= \n]+)"

@@ -112,6 +112,8 @@ def absorb_relus(module: fx.GraphModule) -> None:
 
 def _only_user(node: fx.Node, *targets: Any) -> fx.Node | None:
     """The one node that reads this one, as its first argument and by one of these operators."""
-    user, *others = [*node.users] or [None]
-    fits = user and not others and user.target in targets and user.args.count(node) == 1
-    return user if fits and user.args[0] is node else None
+    if len(node.users) != 1:
+        return None
+    (user,) = node.users
+    fits = user.target in targets and user.args[0] is node and node not in user.args[1:]
+    return user if fits else None

@@ -10,15 +10,15 @@ from gymnasium import Space
 from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
-from lit_rl.cores import torch_threads
 from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import InputError
-from lit_rl.policy.evaluation import Episode
+from lit_rl.policy.playing import Episode
+from lit_rl.processes.cores import torch_threads
 
 if TYPE_CHECKING:
-    from lit_rl.trainer import Trainer
+    from lit_rl.training.trainer import Trainer
 
 _STEPS_THAT_REPAY_A_SWITCH = 8  # from the update's number of threads to the one that suits acting
 

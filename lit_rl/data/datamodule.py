@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from tensordict import TensorDictBase
 
+from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.stock import StockCollector
@@ -15,9 +16,7 @@ from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.evaluation import backend_for_scoring
-from lit_rl.random_state import seed_globals
-from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.settings import as_data
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536

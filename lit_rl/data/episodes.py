@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tensordict import TensorDictBase
 
-from lit_rl.policy.evaluation import Episode
+from lit_rl.policy.playing import Episode
 
 
 @dataclass

@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium import Space
 from tensordict import TensorDictBase
 
+from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
 from lit_rl.data.layout import tensordict
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
-from lit_rl.settings import as_data
-from lit_rl.spaces.observations import MASK, stack
+from lit_rl.spaces.observations import MASK, refuse_non_finite, stack
 from lit_rl.spaces.parts import Arrays
 
 RecordedStep = Mapping[str, Any]
@@ -86,9 +86,8 @@ def _episode_rows(policy: Policy, number: int, steps: list[Any]) -> list[tuple[A
                 seen.append(
                     policy.observations.encode(step["next_observation"]) if cut_short else arrays
                 )
-            for key, array in [*arrays.items(), *seen[-1].items(), *outcomes[-1].items()]:
-                if not np.isfinite(array).all():
-                    raise InputError(f"{key} is NaN or infinite")
+            refuse_non_finite(arrays)
+            refuse_non_finite(seen[-1] | outcomes[-1])
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"Episode {number}, step {time}: {cause}") from None

@@ -68,6 +68,7 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:
+    """As `refuse_non_finite`, for a batch, whose faulty env it names."""
     for key, array in arrays.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             index = np.argwhere(~np.isfinite(array))[0, 0] // rows_an_env

@@ -12,11 +12,11 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from lit_rl.config_values import class_entry, import_class
 from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra
 from lit_rl.notices import log
-from lit_rl.settings import class_entry, import_class
 
 EnvSource = str | Callable[..., Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.errors import InputError
-from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.parts import Arrays
 
 
@@ -18,7 +18,7 @@ class WorkersShare(InProcessEnvs):
     """Also looks after this process's global generators, on which some envs draw."""
 
     def __init__(self, recipe: EnvRecipe, rows: slice, seed: int) -> None:
-        _seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rows.start))
+        seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rows.start))
         try:
             super().__init__(recipe, rows.stop - rows.start, rows.start)
         except NotGymnasium:
@@ -28,7 +28,7 @@ class WorkersShare(InProcessEnvs):
         return self.observation_space, self.action_space, self.stacked_frames
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        _seed_globals(spawn_seed(seeds[0], Stream.RANK))
+        seed_globals(spawn_seed(seeds[0], Stream.RANK))
         return super().reset(seeds)
 
     def state(self) -> dict[str, Any]:
@@ -43,10 +43,3 @@ class WorkersShare(InProcessEnvs):
         np.random.set_state(state["numpy"])
         if "torch" in state and (torch := sys.modules.get("torch")):
             torch.set_rng_state(torch.tensor(state["torch"]))
-
-
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):  # only if the env has loaded it
-        torch.manual_seed(seed)

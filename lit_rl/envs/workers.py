@@ -9,7 +9,7 @@ from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.worker import WorkersShare
 from lit_rl.errors import CannotRestore
-from lit_rl.remote.process import SECONDS_TO_START, Helper, close_all
+from lit_rl.processes.helper import SECONDS_TO_START, Helper, close_all
 from lit_rl.spaces.observations import concatenate
 from lit_rl.spaces.parts import Arrays
 

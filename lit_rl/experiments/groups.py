@@ -82,8 +82,12 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
         try:
             config = run.config()
             evaluated = config.get("eval_every", 0) > 0 and not config["data"].get("recorded")
+            frame = run.dataframe().dropna(axis="columns", how="all")
             seed, steps = config["seed_everything"], config["total_steps"]
-            member, settings = Member(run, seed, steps, evaluated, run.dataframe()), _settings(run)
+            member, settings = (
+                Member(run, seed, steps, evaluated, frame),
+                _settings(run, config),
+            )
         except (OSError, ValueError, LookupError, TypeError, csv.Error, yaml.YAMLError) as error:
             log.warning(f"Leaving out {run.dir}, which can't be read: {first_line(error)}")
             continue
@@ -110,13 +114,11 @@ def text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     """What makes runs comparable. One whose settings changed in a resume is like no other."""
     earlier = sorted(run.dir.glob("config-until-*.yaml"))
-    settings, *others = (
-        flat_settings(yaml.safe_load(path.read_bytes()), whole=())
-        for path in (run.config_file, *earlier)
-    )
+    settings = flat_settings(config, whole=())
+    others = [flat_settings(yaml.safe_load(path.read_bytes()), whole=()) for path in earlier]
     settings = {key: x for key, x in settings.items() if not within(key, *_IGNORED)}
     for path, old in zip(earlier, others, strict=True):
         changed = [x for x in settings if within(x, "model", "data") and old.get(x) != settings[x]]

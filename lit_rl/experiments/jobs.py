@@ -11,12 +11,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lit_rl.errors import InputError
-from lit_rl.launcher import SWEEP_PID, child_environment
 from lit_rl.notices import can_draw_bars
+from lit_rl.processes.launcher import SWEEP_PID, child_environment
+from lit_rl.processes.signals import Stopped, StopSignals
 from lit_rl.runs.files import write_atomically, writing
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import is_locked
-from lit_rl.signals import Stopped, StopSignals
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -11,14 +11,14 @@ from typing import Any
 from urllib.parse import quote
 
 from lit_rl.config_files import as_yaml, find_config, read_config
-from lit_rl.cores import own_cores
+from lit_rl.config_values import as_data, whole
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.experiments.jobs import Job, run_all
 from lit_rl.notices import log
+from lit_rl.processes.cores import own_cores
 from lit_rl.runs.files import write_atomically
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import lock_run
-from lit_rl.settings import as_data, whole
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100

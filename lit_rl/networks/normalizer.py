@@ -8,9 +8,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from lit_rl import ranks
 from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
 from lit_rl.networks.readers import Tensors
+from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Leaf
 
 _SMALLEST_STD = 1e-8

@@ -7,10 +7,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from lit_rl.config_values import class_entry, import_class
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.networks import encoders
 from lit_rl.networks.readers import Graphs, Sets, Tensors, reader_for
-from lit_rl.settings import class_entry, import_class
 from lit_rl.spaces.nesting import name_of
 from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import GraphPart, Leaf, Part, SetPart

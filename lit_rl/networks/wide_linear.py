@@ -1,4 +1,4 @@
-"""A dense layer whose large products run through oneDNN.
+"""A dense layer whose large products run through oneDNN, on the eager path.
 
 torch sends float32 products to MKL, which on AMD processors leaves AVX-512 unused and so takes
 more than twice as long.
@@ -30,7 +30,7 @@ def onednn_is_faster() -> bool:
     return is_wide_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
     """rows @ columns.T + bias"""
     return torch.ops.mkldnn._linear_pointwise.default(rows, columns, bias, "none", [], "")
 
@@ -39,12 +39,12 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+        return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (gradient,) = ctx.saved_tensors, upstream
-        if torch.is_grad_enabled():  # for a second derivative, which `product` does not have
+        if torch.is_grad_enabled():  # for a second derivative, which `_product` does not have
             return gradient @ weight, gradient.T @ x, gradient.sum(0)
-        for_x = product(gradient, weight.T) if ctx.needs_input_grad[0] else None
-        return for_x, product(gradient.T, x.T), gradient.sum(0)
+        for_x = _product(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        return for_x, _product(gradient.T, x.T), gradient.sum(0)

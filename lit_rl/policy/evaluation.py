@@ -1,104 +1,25 @@
-"""Scoring a policy by playing whole episodes."""
+"""`evaluate`: scoring a checkpoint on the env that it records."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
-from statistics import fmean, pstdev
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
-from lit_rl.cores import own_cores, torch_threads
 from lit_rl.envs.backends import Backend
-from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
-from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import InputError, check_range
-from lit_rl.notices import log
+from lit_rl.policy.compatibility import check_spaces
+from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, summarize
 from lit_rl.policy.policy import Policy
 from lit_rl.policy.video import record
-from lit_rl.random_state import globals_kept, seed_globals
+from lit_rl.processes.cores import own_cores, torch_threads
+from lit_rl.random_state import globals_kept
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.files import output_path
 from lit_rl.runs.folder import find_checkpoint
-from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.spaces.description import describe_space
-
-MAX_EPISODE_STEPS = 30_000
-MAX_EPISODES = 1_000_000
-MAX_ENVS = 16
-
-
-class Episode(NamedTuple):
-    total_reward: float
-    length: int
-    info: dict[str, float]  # the numbers in its last `info`
-    capped: bool = False
-
-
-def play(
-    policy: Policy,
-    envs: EnvBatch,
-    seeds: Sequence[int],
-    max_steps: int,
-    interrupted: Callable[[], bool] = lambda: False,
-) -> list[Episode]:
-    """One greedy episode for each seed, or fewer if interrupted.
-
-    Episodes are played in rounds, one an env. Counting the first ones to end would favour short
-    episodes.
-    """
-    episodes: list[Episode] = []
-    envs = with_memory(envs, policy.memory_width)
-    for start in range(0, len(seeds), envs.num_envs):
-        wanted = seeds[start : start + envs.num_envs]
-        observation = envs.reset([wanted[i % len(wanted)] for i in range(envs.num_envs)])
-        totals = np.zeros(envs.num_envs)
-        ended: dict[int, Episode] = {}
-        for length in range(1, max_steps + 1):
-            if interrupted():
-                return episodes
-            check_finite(observation, f"step {length - 1} of an evaluation")
-            step = envs.step(policy.choose(observation, greedy=True))
-            check_finite({"reward": step.reward}, f"step {length} of an evaluation")
-            observation = step.observation
-            totals += step.reward
-            for index, info in step.final_info.items():
-                if index < len(wanted):
-                    ended.setdefault(index, Episode(float(totals[index]), length, info))
-            if len(ended) == len(wanted):
-                break
-        for index in range(len(wanted)):
-            capped = Episode(float(totals[index]), max_steps, {}, capped=True)
-            episodes.append(ended.get(index, capped))
-    return episodes
-
-
-def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
-    if capped := [episode for episode in episodes if episode.capped]:
-        log.warning(
-            f"Evaluation cut {len(capped)} of {len(episodes)} episodes short "
-            f"at its cap of {capped[0].length:,} steps."
-        )
-    returns = [episode.total_reward for episode in episodes]
-    return {
-        "return_mean": fmean(returns),
-        "return_std": pstdev(returns),
-        "returns": returns,
-        "lengths": [episode.length for episode in episodes],
-        "info": mean_info(episode.info for episode in episodes),
-    }
-
-
-def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
-    """Each key's mean over the episodes that have it."""
-    values = defaultdict(list)
-    for info in infos:
-        for key, value in info.items():
-            values[key].append(value)
-    return {key: fmean(numbers) for key, numbers in values.items()}
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
 
 
 def evaluate(
@@ -135,7 +56,7 @@ def evaluate(
     recipe = (
         EnvRecipe.recorded(data, env).overlaid(data["eval_env_kwargs"]).overlaid(env_kwargs or {})
     )
-    num_envs = min(episodes, data["num_envs"], MAX_ENVS)
+    num_envs = envs_to_play(episodes, data["num_envs"])
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
     with globals_kept(torch.device("cpu")), torch_threads(1):
         seed_globals(spawn_seed(seed, Stream.SCORING))
@@ -152,10 +73,3 @@ def backend_for_scoring(data: Mapping[str, Any]) -> Backend:
     """That of the config's `data` section. A stock collector's workers are of no use here."""
     name: Any = data["backend"] if data["collector"] == "fast" else "auto"
     return Backend(name, data["num_workers"], data["step_timeout"])
-
-
-def check_spaces(policy: Policy, envs: Any) -> None:
-    for name in ("observation_space", "action_space"):
-        expected, found = getattr(policy, name), getattr(envs, name)
-        if describe_space(expected) != describe_space(found):
-            raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")

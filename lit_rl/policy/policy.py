@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space
 from torch import nn
 
+from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, first_line
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.normalizer import ObservationNormalizers, Scale
@@ -16,12 +17,12 @@ from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
 from lit_rl.networks.soft_actor_critic import SoftActorCritic
+from lit_rl.policy.compatibility import check_checkpoint_fits
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
-from lit_rl.settings import as_data
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
-from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, stack
+from lit_rl.spaces.description import describe_space, rebuild_space
+from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
 from lit_rl.spaces.parts import Arrays
 
 _NETWORKS: dict[Any, Any] = {
@@ -29,14 +30,6 @@ _NETWORKS: dict[Any, Any] = {
     QSettings: QNetwork,
     SoftSettings: SoftActorCritic,
 }
-_NOT_IN_WEIGHTS = (
-    "kind",
-    "normalize_observations",
-    "observation_clip",
-    "activation",
-    "layer_norm",
-    "memory",
-)
 
 
 class Policy(nn.Module):
@@ -97,9 +90,7 @@ class Policy(nn.Module):
         if self.masked and MASK not in arrays:
             raise InputError("This policy learnt with masks: call act(observation, action_mask)")
         self.observations.check_playable(arrays)
-        for key, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise InputError(f"{key} is NaN or infinite")
+        refuse_non_finite(arrays)
         return self.actions.decode(self.choose_one(arrays, greedy)[None])[0]
 
     def choose_one(self, arrays: Arrays, greedy: bool) -> np.ndarray:
@@ -145,28 +136,7 @@ class Policy(nn.Module):
 
         Unless `same_spaces` is set, the bounds of an observation may differ.
         """
-        for name in ("observation_space", "action_space"):
-            theirs, ours = saved["description"][name], self.description[name]
-            if not same_spaces and name == "observation_space":
-                theirs, ours = without_bounds(theirs), without_bounds(ours)
-            if theirs != ours:
-                found = rebuild_space(saved["description"][name])
-                raise InputError(
-                    f"The checkpoint's {name} is {found}, but the env's is {getattr(self, name)}"
-                )
-        for name in _NOT_IN_WEIGHTS:
-            theirs, ours = (
-                (d | d["network"]).get(name) for d in (saved["description"], self.description)
-            )
-            if theirs != ours:
-                raise InputError(f"The checkpoint's {name} is {theirs}, but the model's is {ours}")
-        theirs, ours = _shapes(saved["weights"]), _shapes(self.state_dict())
-        for name in ours | theirs:
-            if theirs.get(name) != ours.get(name):
-                raise InputError(
-                    f"The layer {name} is {theirs.get(name, 'missing')} in the checkpoint, "
-                    f"but {ours.get(name, 'missing')} in the model"
-                )
+        check_checkpoint_fits(self, saved, same_spaces)
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
 
@@ -189,10 +159,6 @@ class Policy(nn.Module):
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
         return policy
-
-
-def _shapes(weights: Mapping[str, Any]) -> dict[str, list[int]]:
-    return {name: list(getattr(item, "shape", [])) for name, item in weights.items()}
 
 
 def load(run_or_checkpoint: str | os.PathLike[str]) -> Policy:

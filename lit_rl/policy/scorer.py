@@ -7,10 +7,9 @@ from typing import Any
 
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.policy.evaluation import Episode, play, summarize
+from lit_rl.policy.playing import Episode, play, summarize
 from lit_rl.policy.policy import Policy
-from lit_rl.random_state import seed_globals
-from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
 
 
 class Scorer:

@@ -15,7 +15,7 @@ from lit_rl.config_files import as_yaml
 from lit_rl.errors import InputError
 from lit_rl.extras import import_extra
 from lit_rl.runs.files import write_atomically
-from lit_rl.runs.metrics_file import read_metrics
+from lit_rl.runs.metrics_file import read_columns, read_metrics
 
 _PACKAGES = (
     "lit-rl torch lightning torchrl tensordict gymnasium mujoco ale-py torch-geometric numpy"
@@ -67,7 +67,8 @@ class Run:
 
     def dataframe(self) -> Any:
         """The same rows as a pandas DataFrame, with NaN in the empty cells."""
-        return import_extra("pandas", "report").DataFrame(self.metrics())
+        rows, columns = self.metrics(), read_columns(self.metrics_file)
+        return import_extra("pandas", "report").DataFrame(rows, columns=columns, dtype=float)
 
 
 def new_run(name: str) -> Run:

@@ -15,6 +15,10 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
     return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
 
 
+def read_columns(path: Path) -> list[str]:
+    return _read(path)[0]
+
+
 class MetricsFile:
     def __init__(self, path: Path, env_steps: int) -> None:
         """Go on from `env_steps`. Later rows, left by a killed job, are about to be run again."""

@@ -101,6 +101,12 @@ def is_observation_key(key: str) -> bool:
     return key.startswith(("observation", CANDIDATES, MASK, MEMORY))
 
 
+def refuse_non_finite(arrays: Arrays) -> None:
+    for key, array in arrays.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(f"{key} is NaN or infinite")
+
+
 def stack(items: Sequence[Arrays], axis: int = 0) -> Arrays:
     return {key: np.stack(_alike(items, key), axis) for key in _keys(items)}
 

@@ -32,7 +32,7 @@ def test_bf16_is_used_and_the_first_ratio_stays_one(env):
     for samples, terms in ppo.seen[:: ppo.epochs]:
         assert samples.old_log_prob.dtype == samples.advantage.dtype == torch.float32
         assert terms["ratio"][0].item() == pytest.approx(1, abs=1e-4)
-        assert terms["approx_kl"][0].abs() < 1e-6 < terms["approx_kl"][1]
+        assert abs(terms["approx_kl"][0]) < 1e-6 < terms["approx_kl"][1]
 
 
 @pytest.mark.parametrize("half", ["bf16", "fp16"])

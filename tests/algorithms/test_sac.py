@@ -136,9 +136,9 @@ def test_the_compiled_update_equals_the_eager_one():
 def test_it_learns_and_tunes_its_entropy(env, options):
     model = {"lr": 1e-2, "updates_per_step": 0.25, "network": {"temperature_init": 0.1}}
     model |= {"optimizer": {"final_lr_factor": 0.1}}
-    run, _ = fit(env, 1600, algorithm=lit_rl.SAC, model=model, **options)
+    run, _ = fit(env, 3000, algorithm=lit_rl.SAC, model=model, **options)
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
-    assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.3)
+    assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.15)
 
 
 @pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(0, np.inf)], ids=str)

@@ -10,8 +10,8 @@ from lightning import Callback
 from tensordict import TensorDict
 
 import lit_rl
-from lit_rl.cores import own_cores
-from lit_rl.devices import within_gpus
+from lit_rl.processes.cores import own_cores
+from lit_rl.training.devices import within_gpus
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import (
     DumpRank,
@@ -33,8 +33,9 @@ class Replay(Callback):
     def __init__(self, by_rank):
         self.batches = zip(*(rank["batches"] for rank in by_rank), strict=True)
 
-    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        batch.update(torch.cat([TensorDict(part, [4, 16]) for part in next(self.batches)]))
+    def on_fit_start(self, trainer, pl_module):
+        joined = (torch.cat([TensorDict(x, [4, 16]) for x in parts]) for parts in self.batches)
+        trainer.data.batches = lambda: joined
 
 
 def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch():
@@ -62,7 +63,8 @@ class Poisoned(lit_rl.PPO):
 
     def improve(self, rollout):
         if self.global_rank == 1 and self.env_steps == 256:
-            rollout.log_probs = lambda: torch.full([len(rollout)], torch.nan)
+            log_probs, values = rollout.log_probs_and_values()
+            rollout.log_probs_and_values = lambda: (log_probs * torch.nan, values)
         return super().improve(rollout)
 
 

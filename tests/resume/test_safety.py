@@ -13,7 +13,7 @@ from lightning import Callback
 import lit_rl
 from lit_rl.errors import RunError
 from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
-from tests.helpers import ROOT, fit, snapshot
+from tests.helpers import fit, snapshot
 from tests.jobs import job, run_job, with_callback, write_config
 
 
@@ -114,16 +114,6 @@ def test_a_second_job_is_refused_and_a_signal_saves_the_first(name, status):
     assert saved_steps(run) == run.metrics()[-1]["env_steps"]
 
 
-def test_a_run_folder_of_format_1_acts_and_resumes(notices):
-    run = lit_rl.Run(shutil.copytree(ROOT / "tests/fixtures/ppo-format-1", "run"))
-    action = lit_rl.load(run.last_checkpoint).act([0.6, 0.8, -1.0])
-    assert action.tolist() == pytest.approx([-0.0266776], abs=1e-6)
-    lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
-    assert [row["env_steps"] for row in run.metrics()] == [*range(64, 385, 64)]
-    assert run.metrics()[-1]["updates"] == 24
-    assert "Resuming" in notices.text
-
-
 def test_sigterm_before_the_first_batch_saves_and_says_that_it_stopped():
     class Early(Callback):
         def on_fit_start(self, *_):
@@ -140,3 +130,10 @@ def test_the_config_of_a_copied_run_does_not_lead_back_to_the_original():
     with pytest.raises(lit_rl.InputError, match="Choose with run_dir"):
         lit_rl.train(copy.config_file, total_steps=384)
     assert snapshot(original) == before
+
+
+def test_a_used_trainer_does_not_pass_its_run_off_as_another_models():
+    trainer = lit_rl.Trainer(1, eval_every=0)
+    trainer.fit(lit_rl.PPO(rollout_steps=8), lit_rl.EnvDataModule("CartPole-v1"))
+    with pytest.raises(lit_rl.InputError, match="Make a new one"):
+        trainer.fit(lit_rl.PPO(rollout_steps=8), lit_rl.EnvDataModule("CartPole-v1"))

@@ -1,0 +1,79 @@
+"""Turning config values into objects: groups of settings, and classes named by path."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, TypeVar
+
+from lit_rl.errors import InputError, first_line, suggestion
+
+T = TypeVar("T")
+
+
+def as_group(name: str, kind: type[T], value: T | Mapping[str, Any]) -> T:
+    """The group `model.<name>` as its dataclass, from a dict of some of its fields."""
+    if isinstance(value, kind):
+        return value
+    if not isinstance(value, Mapping):
+        raise InputError(f"model.{name} must be a dict of settings, not {value!r:.60}")
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for key in value:
+        if key not in known:
+            raise InputError(f"Unknown key model.{name}.{key}.{suggestion(key, known)}")
+    return kind(**value)
+
+
+def whole(value: Any) -> Any:
+    """A count such as `1e6` or `"1_000"` as an integer. Anything else comes back as it is."""
+    with suppress(ValueError):
+        if isinstance(value, str | float) and float(value).is_integer():
+            return int(value) if str(value).isdigit() else int(float(value))
+    return value
+
+
+def as_data(value: Any) -> Any:
+    """A copy made of dicts, lists and primitives, for YAML and for checkpoints."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | os.PathLike):
+        return as_data(vars(value))
+    if isinstance(value, Mapping):
+        return {as_data(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return f"<{path_of(value)}>"
+
+
+def path_of(value: Any) -> str:
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def class_entry(where: str, entry: Any) -> tuple[Any, dict[str, Any]]:
+    """What to call and with which arguments, from a name or from `class_path` and `init_args`."""
+    if isinstance(entry, str) or callable(entry):
+        return entry, {}
+    if not isinstance(entry, Mapping) or set(entry) - {"init_args"} != {"class_path"}:
+        raise InputError(f"{where}: {entry} needs class_path, and may have init_args")
+    return entry["class_path"], dict(entry.get("init_args") or {})
+
+
+def import_class(path: str, base: type[T]) -> type[T]:
+    """The class at `package.module.Name`.
+
+    It must derive from `base`, so that a checkpoint can't name an arbitrary function to call.
+    """
+    module, _, name = path.strip("<>").replace(":", ".").rpartition(".")  # see `as_data`
+    try:
+        found = getattr(import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Can't import {path}: {first_line(error)}") from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{path} is not a subclass of {path_of(base)}")
+    return found

@@ -1,0 +1,92 @@
+"""Scoring a policy by playing whole episodes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, pstdev
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lit_rl.envs.batch import EnvBatch, check_finite
+from lit_rl.envs.with_memory import with_memory
+from lit_rl.notices import log
+from lit_rl.policy.policy import Policy
+
+MAX_EPISODE_STEPS = 30_000
+MAX_EPISODES = 1_000_000
+_MAX_ENVS = 16
+
+
+class Episode(NamedTuple):
+    total_reward: float
+    length: int
+    info: dict[str, float]  # the numbers in its last `info`
+    capped: bool = False
+
+
+def play(
+    policy: Policy,
+    envs: EnvBatch,
+    seeds: Sequence[int],
+    max_steps: int,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> list[Episode]:
+    """One greedy episode for each seed, or fewer if interrupted.
+
+    Episodes are played in rounds, one an env. Counting the first ones to end would favour short
+    episodes.
+    """
+    episodes: list[Episode] = []
+    envs = with_memory(envs, policy.memory_width)
+    for start in range(0, len(seeds), envs.num_envs):
+        wanted = seeds[start : start + envs.num_envs]
+        observation = envs.reset([wanted[i % len(wanted)] for i in range(envs.num_envs)])
+        totals = np.zeros(envs.num_envs)
+        ended: dict[int, Episode] = {}
+        for length in range(1, max_steps + 1):
+            if interrupted():
+                return episodes
+            check_finite(observation, f"step {length - 1} of an evaluation")
+            step = envs.step(policy.choose(observation, greedy=True))
+            check_finite({"reward": step.reward}, f"step {length} of an evaluation")
+            observation = step.observation
+            totals += step.reward
+            for index, info in step.final_info.items():
+                if index < len(wanted):
+                    ended.setdefault(index, Episode(float(totals[index]), length, info))
+            if len(ended) == len(wanted):
+                break
+        for index in range(len(wanted)):
+            capped = Episode(float(totals[index]), max_steps, {}, capped=True)
+            episodes.append(ended.get(index, capped))
+    return episodes
+
+
+def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
+    if capped := [episode for episode in episodes if episode.capped]:
+        log.warning(
+            f"Evaluation cut {len(capped)} of {len(episodes)} episodes short "
+            f"at its cap of {capped[0].length:,} steps."
+        )
+    returns = [episode.total_reward for episode in episodes]
+    return {
+        "return_mean": fmean(returns),
+        "return_std": pstdev(returns),
+        "returns": returns,
+        "lengths": [episode.length for episode in episodes],
+        "info": mean_info(episode.info for episode in episodes),
+    }
+
+
+def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Each key's mean over the episodes that have it."""
+    values = defaultdict(list)
+    for info in infos:
+        for key, value in info.items():
+            values[key].append(value)
+    return {key: fmean(numbers) for key, numbers in values.items()}
+
+
+def envs_to_play(episodes: int, training_envs: int) -> int:
+    """No more than training has, since an env may allow only so many copies."""
+    return max(1, min(episodes, training_envs, _MAX_ENVS))

@@ -1,0 +1,1 @@
+"""Ranks, helper processes, signals and cores."""

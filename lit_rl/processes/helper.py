@@ -1,0 +1,86 @@
+"""The trainer's end of a helper process.
+
+Helpers are fresh interpreters and not `multiprocessing` children. So they don't import torch
+unasked or run the user's script again, and their envs may start processes of their own.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+
+from lit_rl.errors import InputError, RunError, first_line
+from lit_rl.processes.launcher import child_environment
+
+SECONDS_TO_START = 120
+
+
+class Helper:
+    """Send it a class and its arguments first, and then the names of that object's methods."""
+
+    def __init__(self, name: str) -> None:
+        if os.name != "posix":
+            raise InputError("Workers and evaluation processes need Linux or macOS")
+        self.name = name
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "lit_rl.processes.serve",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                ],
+                env=child_environment() | {"OMP_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def send(self, method: Any, *arguments: Any) -> None:
+        try:
+            message = cloudpickle.dumps((method, arguments))
+        except Exception as error:
+            raise InputError(f"Can't send the env to a worker: {first_line(error)}") from None
+        with suppress(OSError):  # if it has died, `receive` says so
+            self.connection.send_bytes(message)
+
+    def is_ready(self) -> bool:
+        """Whether `receive` would return, or raise, at once."""
+        return self.connection.poll() or self.process.poll() is not None
+
+    def receive(self, seconds: float) -> tuple[Any, Exception | None]:
+        deadline = time.monotonic() + seconds
+        with suppress(EOFError, OSError):
+            # An env's own child may hold the pipe open, so watch the process too.
+            while (ready := self.connection.poll(0.2)) or self.process.poll() is None:
+                if ready:
+                    return self.connection.recv()
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"{self.name} timed out after {seconds:g} s (data.step_timeout)."
+                    )
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        raise RunError(f"{self.name} died, with exit status {self.process.returncode}.")
+
+
+def close_all(helpers: Sequence[Helper], seconds: float = 5) -> None:
+    """Give them this long to close what they hold, and then kill all that they started."""
+    for helper in helpers:
+        helper.connection.close()
+    deadline = time.monotonic() + seconds
+    for helper in helpers:
+        with suppress(subprocess.TimeoutExpired):
+            helper.process.wait(max(0, deadline - time.monotonic()))
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(helper.process.pid, signal.SIGKILL)
+        helper.process.wait()

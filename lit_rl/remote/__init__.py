@@ -1,1 +1,0 @@
-"""Objects that live in processes of their own."""

@@ -1,0 +1,1 @@
+"""The Trainer, and how it sets Lightning up."""

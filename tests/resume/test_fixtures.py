@@ -1,0 +1,41 @@
+"""Run folders of every released format must go on opening whole."""
+
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+
+import lit_rl
+from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
+from tests.fixtures.write import KINDS, first_actions
+from tests.helpers import ROOT
+
+FOLDERS = sorted(ROOT.glob("tests/fixtures/format-*/*/"))
+
+
+def test_every_format_has_its_fixtures():
+    assert {x.parent.name for x in FOLDERS} == {f"format-{n + 1}" for n in range(FORMAT_VERSION)}
+    assert {x.name for x in FOLDERS} >= KINDS.keys()
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda x: f"{x.parent.name}/{x.name}")
+def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
+    run = lit_rl.Run(shutil.copytree(folder, "run"))
+    expected = json.loads(folder.with_suffix(".json").read_text())
+    np.testing.assert_allclose(first_actions(run), expected, atol=1e-5)
+    assert len(lit_rl.evaluate(run, episodes=1)["returns"]) == 1
+    assert lit_rl.report(run)["seeds"].tolist() == [1]
+
+    before = run.metrics()
+    lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
+    *_, last = rows = run.metrics()
+    assert rows[: len(before)] == before
+    assert last["env_steps"] == 384
+    assert last["updates"] > before[-1]["updates"] > 0
+    assert last["episodes"] >= before[-1]["episodes"]
+    (adam,) = read_checkpoint(run.last_checkpoint)["training"]["optimizers"]
+    assert {state["step"].item() for state in adam.values()} == {last["updates"]}
+    warned = [x.message for x in notices.records if x.levelno >= logging.WARNING]
+    assert not [message for message in warned if not message.startswith("Evaluation cut")]
