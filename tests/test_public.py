@@ -1,0 +1,112 @@
+"""docs/public.md is a promise. Add to it freely; a change that takes from it breaks users."""
+
+import inspect
+import re
+import tomllib
+from fnmatch import fnmatch
+from functools import reduce
+
+import gymnasium as gym
+import pytest
+
+import lit_rl
+import lit_rl.tasks
+from lit_rl.algorithms.off_policy import Transitions
+from lit_rl.algorithms.ppo import Samples
+from lit_rl.callbacks.base import LateScore
+from lit_rl.cli.keys import keys_of
+from lit_rl.cli.main import main
+from lit_rl.config_values import import_class
+from lit_rl.networks.observation_encoder import BUILT_IN
+from lit_rl.networks.readers import Graphs, Sets
+from lit_rl.training.lightning_setup import SUPPORTED
+from tests.helpers import ROOT, fit
+
+ALGORITHMS = [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC]
+
+
+def quoted(text):
+    return re.findall(r"`(.+?)`", text)
+
+
+def table(heading):
+    """The names in each row's second cell, by the text of its first."""
+    section = (ROOT / "docs/public.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    _, *rows = re.findall(r"^\| (.+?) \| (.+) \|$", section, re.M)
+    return {first: quoted(second) for first, second in rows}
+
+
+def signature(function, with_keys):
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name != "self"
+    ]
+    if with_keys:  # the table of keys lists the keyword arguments
+        parameters = [x for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+        parameters.append(inspect.Parameter("keys", inspect.Parameter.VAR_KEYWORD))
+    return str(inspect.Signature(parameters))
+
+
+def test_the_exports_and_their_signatures():
+    entries = [entry.partition("(") for cell in table("Python") for entry in quoted(cell)]
+    assert {name.split(".")[0] for name, _, _ in entries} == set(lit_rl.__all__)
+    for name, bracket, arguments in entries:
+        found = reduce(getattr, name.split("."), lit_rl)
+        if bracket:
+            assert signature(found, "**keys" in arguments) == bracket + arguments, name
+
+
+def test_what_the_users_code_is_handed():
+    kinds = [Samples, Transitions, Sets, Graphs, LateScore]
+    assert list(table("Extending").values()) == [list(kind._fields) for kind in kinds]
+
+
+def test_the_commands_and_their_flags(capsys):
+    def help_for(*command):
+        with pytest.raises(SystemExit):
+            main([*command, "--help"])
+        return capsys.readouterr().out
+
+    listed = {cell.strip("`"): flags for cell, flags in table("Commands").items()}
+    assert re.findall(r"^    (\w+)  ", help_for(), re.M) == list(listed)
+    for command, flags in listed.items():
+        options = help_for(command).split("options:")[1].split("\n\n")[0]
+        assert re.findall(r"^  (--\w+)", options, re.M) == flags
+
+
+def test_the_config_keys():
+    listed = table("Config keys")
+    assert listed["The top level"] == list(keys_of(lit_rl.Trainer))
+    assert listed["data"] == list(keys_of(lit_rl.EnvDataModule))
+    assert listed["trainer"] == list(SUPPORTED)
+    for kind in ALGORITHMS:
+        rows = [keys for title, keys in listed.items() if kind.__name__ in title]
+        assert set(listed["model"]).union(*rows) == keys_of(kind).keys()
+
+
+def test_the_names():
+    configs, encoders, envs, wrappers, extras = table("Names").values()
+    assert configs == sorted(path.stem for path in ROOT.glob("configs/*.yaml"))
+    assert encoders == list(BUILT_IN)
+    assert envs == [x.id for x in gym.registry.values() if "lit_rl.tasks" in str(x.entry_point)]
+    assert all(import_class(path, gym.Wrapper) for path in wrappers)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}
+
+
+@pytest.mark.parametrize("kind", ALGORITHMS)
+def test_the_metrics_the_files_and_the_attributes(kind):
+    env = "Pendulum-v1" if kind is lit_rl.SAC else "CartPole-v1"
+    run, model = fit(env, 128, algorithm=kind, eval_every=1000, eval_episodes=1, keep_every=128)
+    metrics, (always, sometimes) = table("Metrics"), table("The run folder").values()
+    columns = metrics["Every run"] + metrics["Evaluation"] + metrics[kind.__name__]
+    assert set(run.dataframe()) == set(columns)
+
+    files = [str(x.relative_to(run.dir)) for x in run.dir.rglob("[!.]*") if x.is_file()]
+    assert all(any(fnmatch(name, pattern) for name in files) for pattern in always)
+    assert all(any(fnmatch(name, pattern) for pattern in always + sometimes) for name in files)
+
+    assert all(getattr(run, name).exists() for name in table("Python")["`Run(dir)`"])
+    assert (model.env_steps, model.updates) == (128, run.metrics()[-1]["updates"])
+    assert model.policy.act(model.policy.observation_space.sample()) in model.policy.action_space
