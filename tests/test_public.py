@@ -58,8 +58,32 @@ def test_the_exports_and_their_signatures():
 
 
 def test_what_the_users_code_is_handed():
-    kinds = [Samples, Transitions, Sets, Graphs, LateScore]
-    assert list(table("Extending").values()) == [list(kind._fields) for kind in kinds]
+    samples, transitions, sets, graphs, score, *_ = map(tuple, table("Extending").values())
+    assert [samples, transitions, sets, graphs] == [
+        x._fields for x in (Samples, Transitions, Sets, Graphs)
+    ]
+    assert (*score, "snapshot") == LateScore._fields
+
+
+def test_losses_written_from_the_page_alone():
+    class OwnPPO(lit_rl.PPO):
+        def loss(self, minibatch):
+            distribution, value = self.policy.network(minibatch.observation)
+            gain = distribution.log_prob(minibatch.action) * minibatch.advantage
+            loss = self.objective.value_coef * (value - minibatch.value_target).square() - gain
+            return {"loss": loss.mean(), "entropy": distribution.entropy()}
+
+    class OwnDQN(lit_rl.DQN):
+        def loss(self, minibatch):
+            best = self.target_network(minibatch.next_observation)
+            assert best.of(best.mode()).equal(best.values.amax(1))
+            value = self.policy.network(minibatch.observation).of(minibatch.action)
+            return {"loss": (value - self.target_value(minibatch)).square().mean()}
+
+    assert fit(algorithm=OwnPPO)[0].metrics()[0]["entropy"] == pytest.approx(0.693, abs=0.01)
+    assert fit(algorithm=OwnDQN)[1].updates == 48
+    with pytest.raises(lit_rl.InputError, match="each sample a `priority`"):
+        fit(algorithm=OwnDQN, model={"replay": {"prioritized": True}})
 
 
 def test_the_commands_and_their_flags(capsys):
@@ -86,10 +110,18 @@ def test_the_config_keys():
 
 
 def test_the_names():
-    configs, encoders, envs, wrappers, extras = table("Names").values()
+    def with_arguments(name, kind):
+        names = [
+            x for x in inspect.signature(kind).parameters if x not in ("space", "channels_known")
+        ]
+        return f"{name}({', '.join(names)})"
+
+    configs, encoders, envs, wrappers, report, extras = table("Names").values()
+    ours = [x for x in gym.registry.values() if "lit_rl.tasks" in str(x.entry_point)]
     assert configs == sorted(path.stem for path in ROOT.glob("configs/*.yaml"))
-    assert encoders == list(BUILT_IN)
-    assert envs == [x.id for x in gym.registry.values() if "lit_rl.tasks" in str(x.entry_point)]
+    assert encoders == [with_arguments(name, kind) for name, (kind, _) in BUILT_IN.items()]
+    assert envs == [with_arguments(x.id, import_class(x.entry_point, gym.Env)) for x in ours]
+    assert report == list(lit_rl.report(fit()[0]))
     assert all(import_class(path, gym.Wrapper) for path in wrappers)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}

@@ -18,7 +18,7 @@ from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
 from lit_rl.algorithms.update import Update
 from lit_rl.cadence import crossed
 from lit_rl.config_values import as_data, path_of
-from lit_rl.errors import check_range
+from lit_rl.errors import InputError, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.policy.compatibility import check_spaces
@@ -127,6 +127,8 @@ class Algorithm(LightningModule):
 
     def load_progress(self, saved: dict[str, Any]) -> None:
         for name in self.progress():
+            if name not in saved:
+                raise InputError(f"The checkpoint has no {name}. Start a new run with init_from.")
             setattr(self, name, saved[name])
 
     def rank_state(self) -> dict[str, Any]:

@@ -88,10 +88,10 @@ class Compiler:
                 return f"a graph would freeze the Python values in your {name} (see model.compile)"
         if algorithm.env_steps == 0:
             algorithm.eager_because = (
-                None if self._pays() else "the budget is too small to repay a compile"
+                None if self._pays() else "the starting budget is too small to repay a compile"
             )
         elif algorithm.eager_because:
-            return f"this run has been so far: {algorithm.eager_because} (see model.compile)"
+            return f"a resume keeps its first choice: {algorithm.eager_because} (see model.compile)"
         return algorithm.eager_because and f"{algorithm.eager_because} (see model.compile)"
 
     def _pays(self) -> bool:

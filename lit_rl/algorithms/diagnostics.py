@@ -24,7 +24,8 @@ class Tally:
         taken = np.isfinite(terms["grad_norm"])
         self.steps += int(taken.sum())
         for name, values in terms.items():
-            self.sums[name] = self.sums.get(name, 0.0) + sum(values[taken].tolist())
+            means = values if values.ndim == 1 else values.reshape(len(values), -1).mean(1)
+            self.sums[name] = self.sums.get(name, 0.0) + sum(means[taken].tolist())
 
     def take(self) -> dict[str, float]:
         """The means so far, which are NaN if every step was skipped. It then starts afresh."""

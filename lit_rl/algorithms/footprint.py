@@ -9,6 +9,7 @@ from torch import nn
 
 from lit_rl.algorithms.rollout import CHUNK
 from lit_rl.limits import check_memory
+from lit_rl.networks.encoders import GraphEncoder, SetEncoder
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.spaces.actions import ActionCodec
@@ -20,17 +21,19 @@ if TYPE_CHECKING:
 
 _ENCODED_WIDTH = 128
 _BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
-# Roughly how often a forward pass uses each weight of these layers. Others are used once.
-_USES_A_SAMPLE: dict[type, int] = {nn.Embedding: 0, nn.Conv2d: 64}
+# Roughly how often a forward pass runs each weight of these modules. Others run theirs once.
+_USES_A_SAMPLE: dict[type, int] = {
+    nn.Embedding: 0,
+    nn.Conv2d: 64,
+    SetEncoder: ASSUMED_ROWS,
+    GraphEncoder: ASSUMED_ROWS,
+}
 
 
-def multiply_adds(network: nn.Module) -> int:
+def multiply_adds(module: nn.Module) -> int:
     """Those of one sample's forward pass."""
-    return sum(
-        weight.numel() * _USES_A_SAMPLE.get(type(module), 1)
-        for module in network.modules()
-        for weight in module.parameters(recurse=False)
-    )
+    own = sum(weight.numel() for weight in module.parameters(recurse=False))
+    return _USES_A_SAMPLE.get(type(module), 1) * (own + sum(map(multiply_adds, module.children())))
 
 
 def check_network_fits(algorithm: "Algorithm", envs: Any, num_envs: int, copies: int) -> int:

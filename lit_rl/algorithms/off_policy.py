@@ -17,7 +17,7 @@ from lit_rl.algorithms.replay_settings import Replay, Target
 from lit_rl.algorithms.rollout import raw_observations
 from lit_rl.algorithms.settings import ramp
 from lit_rl.config_values import whole
-from lit_rl.errors import check_range
+from lit_rl.errors import InputError, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.notices import log
 from lit_rl.processes import ranks
@@ -112,9 +112,11 @@ class OffPolicy(Algorithm):
         every, first = self.target.every_updates, self.updates + self.skipped_updates + 1
         taus = [self.target.tau * (count % every == 0) for count in range(first, first + updates)]
         terms = self.update.steps(samples, self._minibatches[:updates], taus)
-        priority = terms.pop("priority").ravel()
+        priority = terms.pop("priority", None)
         if self.replay.prioritized:
-            buffer.update_priority(info["index"][: len(priority)], priority)
+            if priority is None or priority.size != updates * self.batch_size:
+                raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
+            buffer.update_priority(info["index"][: priority.size], priority.ravel())
         self._tally.add(terms)
 
     def target_weights(self) -> dict[nn.Parameter, nn.Parameter]:

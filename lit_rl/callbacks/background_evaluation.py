@@ -86,7 +86,8 @@ class BackgroundEvaluation(RunCallback):
             if snapshot["env_steps"] == row.get("env_steps"):
                 row.update(eval_columns(episodes))
             else:
-                self.trainer.late_scores.append(LateScore(snapshot, eval_columns(episodes)))
+                score = LateScore(snapshot["env_steps"], eval_columns(episodes), snapshot)
+                self.trainer.late_scores.append(score)
 
     def _after_failure(self, error: Exception) -> None:
         steps = self._snapshots[0]["env_steps"]

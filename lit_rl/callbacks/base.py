@@ -14,8 +14,9 @@ Row = dict[str, float]
 class LateScore(NamedTuple):
     """An evaluation that belongs to an earlier row."""
 
-    snapshot: dict[str, Any]  # the policy checkpoint that was scored
+    env_steps: int
     columns: Row
+    snapshot: dict[str, Any]  # internal: the policy checkpoint that was scored
 
 
 class RunCallback(Callback):

@@ -37,7 +37,7 @@ class Checkpoints(RunCallback):
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         trainer, now = self.trainer, time.monotonic()
         before, self._steps = self._steps, trainer.algorithm.env_steps
-        for snapshot, columns in trainer.late_scores:
+        for _, columns, snapshot in trainer.late_scores:
             if columns[self.score] > self._best_score:
                 self._keep_as_best(snapshot, columns[self.score])
         if trainer.is_global_zero and row.get(self.score, math.nan) > self._best_score:

@@ -37,9 +37,9 @@ class Logs(RunCallback):
     def after_batch(self, row: Row, batch: TensorDictBase) -> None:
         if self._file is None:
             return
-        for snapshot, columns in self.trainer.late_scores:
-            self._file.amend(snapshot["env_steps"], columns)
-            self._publish(columns, snapshot["env_steps"])
+        for env_steps, columns, _ in self.trainer.late_scores:
+            self._file.amend(env_steps, columns)
+            self._publish(columns, env_steps)
         if not row:
             return
         # What a subclass or a callback passed to `self.log` joins the row.

@@ -19,7 +19,7 @@ def running_sums(values: Tensor, decay: Tensor) -> Tensor:
 
 
 def episode_sums(
-    values: Tensor, done: Tensor, carried: Tensor, gamma: float = 1.0
+    values: Tensor, done: Tensor, carried: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
     """y[t] = values[t] + gamma * y[t - 1], starting afresh after each step that is `done`.
 

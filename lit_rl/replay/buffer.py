@@ -11,7 +11,7 @@ from torchrl.data import ReplayBuffer, RoundRobinWriter
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
 from lit_rl.replay.records import as_records
-from lit_rl.replay.sampler import UniformSampler
+from lit_rl.replay.sampler import SlotSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
@@ -24,9 +24,9 @@ class TransitionBuffer(ReplayBuffer):
     """Takes collected batches in, and gives n-step transitions out."""
 
     storage: RecordStorage
-    sampler: UniformSampler
+    sampler: SlotSampler
 
-    def __init__(self, storage: RecordStorage, sampler: UniformSampler) -> None:
+    def __init__(self, storage: RecordStorage, sampler: SlotSampler) -> None:
         writer = RoundRobinWriter(compilable=True)
         super().__init__(storage=storage, sampler=sampler, writer=writer, collate_fn=_unchanged)
         self.files: ReplayFiles | None = None

@@ -13,21 +13,24 @@ from lit_rl.replay.sum_tree import SumTree
 _LEAST_PRIORITY = 1e-6  # added to each, so that no transition is out of reach
 
 
-class UniformSampler(RandomSampler):
-    """A slot that can be drawn has a weight above 0."""
+class SlotSampler(RandomSampler):
+    """Keeps a weight for each slot, which is 0 where it can't be drawn."""
 
-    alpha, highest = 0.0, 1.0
-
-    def __init__(self, capacity: int, seed: int) -> None:
+    def __init__(self, weights: np.ndarray, seed: int, alpha: float) -> None:
         super().__init__()
+        self.weights, self.alpha, self.highest = weights, alpha, 1.0
         self.generator = np.random.default_rng(seed)
-        self.weights = np.zeros(capacity)
 
     def set_weights(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
         self.weights[slots] = weights
 
     def admit(self, slots: np.ndarray, drawable: np.ndarray) -> None:
         self.set_weights(slots, drawable * self.highest**self.alpha)
+
+
+class UniformSampler(SlotSampler):
+    def __init__(self, capacity: int, seed: int) -> None:
+        super().__init__(np.zeros(capacity), seed, alpha=0.0)
 
     def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
         slots, missing = np.empty(batch_size, int), np.arange(batch_size)
@@ -38,16 +41,15 @@ class UniformSampler(RandomSampler):
         return slots, {"odds": np.ones(batch_size)}
 
 
-class PrioritizedSampler(UniformSampler):
+class PrioritizedSampler(SlotSampler):
     """Draws a transition with probability p^alpha / sum(p^alpha) (Schaul et al., 2016).
 
     A new transition gets the highest priority seen so far.
     """
 
     def __init__(self, capacity: int, seed: int, alpha: float) -> None:
-        super().__init__(0, seed)
-        self.alpha, self._tree = alpha, SumTree(capacity)
-        self.weights = self._tree.weights
+        self._tree = SumTree(capacity)
+        super().__init__(self._tree.weights, seed, alpha)
 
     def set_weights(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
         self._tree.set(slots, weights)

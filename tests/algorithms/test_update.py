@@ -105,6 +105,6 @@ def test_a_small_budget_skips_the_compile_and_a_resume_keeps_the_choice(notices)
 
     assert "budget is too small" in obstacle(1000, "small")
     assert "compiling" not in notices.text
-    assert "so far: the budget is too small" in obstacle(10**7, "small")
+    assert "first choice: the starting budget is too small" in obstacle(10**7, "small")
     assert obstacle(10**7, "large") is None
     assert obstacle(1000, "large") is None

@@ -75,7 +75,7 @@ def test_a_run_that_began_without_a_compiler_stays_eager(monkeypatch, notices):
         patch.setenv("CXX", "no-such-compiler")
         interrupted(config, 128)
     assert_same_run(lit_rl.train(config), reference)
-    assert "this run has been so far: there is no C++" in notices.text
+    assert "keeps its first choice: there is no C++" in notices.text
 
 
 def test_a_notebook_cell_that_is_stopped_and_run_again_goes_on():

@@ -6,10 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Graph, Sequence
 
 import lit_rl
+from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
-from tests.fixtures.write import KINDS, first_actions
+from tests.fixtures.write import KINDS, first_outputs
 from tests.helpers import ROOT
 
 FOLDERS = sorted(ROOT.glob("tests/fixtures/format-*/*/"))
@@ -24,7 +26,7 @@ def test_every_format_has_its_fixtures():
 def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     run = lit_rl.Run(shutil.copytree(folder, "run"))
     expected = json.loads(folder.with_suffix(".json").read_text())
-    np.testing.assert_allclose(first_actions(run), expected, atol=1e-5)
+    np.testing.assert_allclose(first_outputs(run), expected, rtol=1e-4, atol=1e-6)
     assert len(lit_rl.evaluate(run, episodes=1)["returns"]) == 1
     assert lit_rl.report(run)["seeds"].tolist() == [1]
 
@@ -39,3 +41,21 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     assert {state["step"].item() for state in adam.values()} == {last["updates"]}
     warned = [x.message for x in notices.records if x.levelno >= logging.WARNING]
     assert not [message for message in warned if not message.startswith("Evaluation cut")]
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "shapes"),
+    [
+        ("mlp", Box(0, 1, (3,)), [(64, 3)]),
+        (
+            "cnn",
+            Box(0, 1, (4, 84, 84)),
+            [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (128, 3136)],
+        ),
+        ("cnn", Box(0, 1, (3, 30, 30)), [(16, 3, 3, 3), (32, 16, 3, 3), (128, 2048)]),
+        ("set", Sequence(Box(0, 1, (3,))), [(64, 3), (64, 64)]),
+        ("graph", Graph(Box(0, 1, (3,)), None), [(64, 3), *[(64, 64)] * 6]),
+    ],
+)
+def test_default_encoders_keep_their_layers_since_a_checkpoint_only_names_them(name, space, shapes):
+    assert [x.shape for x in BUILT_IN[name][0](space).parameters() if x.ndim > 1] == shapes
