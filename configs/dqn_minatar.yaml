@@ -15,7 +15,6 @@ model:
     learning_starts: 5000
     rollout_steps: 4
     updates_per_step: 0.125
-    compile: true # unlike large convolutions, these gain from it
     epsilon_end: 0.02
     epsilon_steps: 100000
     replay: {n_step: 3}

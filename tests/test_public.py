@@ -8,6 +8,7 @@ from functools import reduce
 
 import gymnasium as gym
 import pytest
+import torch
 
 import lit_rl
 import lit_rl.tasks
@@ -21,6 +22,7 @@ from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.networks.readers import Graphs, Sets
 from lit_rl.training.lightning_setup import SUPPORTED
 from tests.helpers import ROOT, fit
+from tests.jobs import write_config
 
 ALGORITHMS = [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC]
 
@@ -131,7 +133,8 @@ def test_the_names():
 def test_the_metrics_the_files_and_the_attributes(kind):
     env = "Pendulum-v1" if kind is lit_rl.SAC else "CartPole-v1"
     run, model = fit(env, 128, algorithm=kind, eval_every=1000, eval_episodes=1, keep_every=128)
-    metrics, (always, sometimes) = table("Metrics"), table("The run folder").values()
+    metrics, (always, usually, sometimes) = table("Metrics"), table("The run folder").values()
+    always += usually
     columns = metrics["Every run"] + metrics["Evaluation"] + metrics[kind.__name__]
     assert set(run.dataframe()) == set(columns)
 
@@ -142,3 +145,49 @@ def test_the_metrics_the_files_and_the_attributes(kind):
     assert all(getattr(run, name).exists() for name in table("Python")["`Run(dir)`"])
     assert (model.env_steps, model.updates) == (128, run.metrics()[-1]["updates"])
     assert model.policy.act(model.policy.observation_space.sample()) in model.policy.action_space
+
+
+class WithLayer(lit_rl.PPO):
+    def __init__(self, **keys):
+        super().__init__(**keys)
+        self.layer = torch.nn.Linear(1, 1)
+
+    def loss(self, minibatch):
+        return super().loss(minibatch) | {"bias": self.layer.bias}
+
+
+def test_the_seed_covers_a_subclasss_own_layers():
+    model = {"class_path": "tests.test_public.WithLayer", "init_args": {"rollout_steps": 1}}
+    runs = [
+        lit_rl.train("ppo_default", total_steps=1, eval_every=0, seed_everything=seed, model=model)
+        for seed in (1, 2, 1)
+    ]
+    first, other, again = (run.metrics()[0]["bias"] for run in runs)
+    assert first == again != other
+
+
+def fit_with_loss(change):
+    class Changed(lit_rl.PPO):
+        def loss(self, minibatch):
+            return change(super().loss(minibatch))
+
+    fit(algorithm=Changed)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fit_with_loss(lambda terms: terms["loss"]), "must return a dict"),
+        (lambda: fit_with_loss(lambda x: x | {"lr": x["loss"]}), "lr is already a column"),
+        (lambda: lit_rl.train({"total_steps": 1}), "path or name"),
+        (lambda: lit_rl.train("ppo_default", model=lit_rl.PPO()), "use Trainer"),
+        (lambda: lit_rl.train("ppo_default", model="__main__.Gone"), "Gone"),
+        (lambda: lit_rl.train(write_config(algorithm="Gone")), "Can't import lit_rl.Gone"),
+        (lambda: lit_rl.Run("nowhere").config(), "no run"),
+        (lambda: lit_rl.DQN(replay=True), "model.replay must be a dict"),
+        (lambda: lit_rl.SAC(target={"tua": 1}), "model.target.tua. Did you mean tau"),
+    ],
+)
+def test_a_near_miss_is_named(call, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        call()

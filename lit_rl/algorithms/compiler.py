@@ -31,6 +31,8 @@ class Compiler:
         self._algorithm = algorithm
         self.obstacle = self._find_obstacle()
         self._said = ""
+        if algorithm.env_steps == 0:
+            algorithm.eager_because = self.obstacle
 
     def attempt(self, build: Callable[[], T]) -> T | None:
         """What `build` compiles, or None for the eager path. All ranks call this together."""
@@ -86,13 +88,11 @@ class Compiler:
         for name in algorithm.loss_methods:
             if not getattr(algorithm, name).__module__.startswith("lit_rl."):
                 return f"a graph would freeze the Python values in your {name} (see model.compile)"
-        if algorithm.env_steps == 0:
-            algorithm.eager_because = (
-                None if self._pays() else "the starting budget is too small to repay a compile"
-            )
-        elif algorithm.eager_because:
-            return f"a resume keeps its first choice: {algorithm.eager_because} (see model.compile)"
-        return algorithm.eager_because and f"{algorithm.eager_because} (see model.compile)"
+        if algorithm.env_steps == 0 and not self._pays():
+            return "the starting budget is too small to repay a compile (see model.compile)"
+        if algorithm.env_steps > 0 and algorithm.eager_because:
+            return f"a resume keeps its first choice: {algorithm.eager_because}"
+        return None
 
     def _pays(self) -> bool:
         algorithm = self._algorithm

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lit_rl.algorithms.compiled_step import CompiledStep
+from lit_rl.errors import InputError
 from lit_rl.functional.losses import spread_non_finite
 from lit_rl.networks.readers import Tensors
 from lit_rl.random_state import globals_kept
@@ -113,6 +114,8 @@ class Update:
     def _backward(self, samples: Any, inputs: list[Tensor] | None, indices: Tensor) -> Tensors:
         if self._compiled is None or inputs is None:
             terms = self.algorithm.loss(tree_map(lambda x: x.index_select(0, indices), samples))
+            if not isinstance(terms, dict) or "loss" not in terms:
+                raise InputError('`loss` must return a dict of tensors, with one named "loss"')
             loss = spread_non_finite(terms["loss"])
         else:
             terms, gradients = self._compiled.gradient(inputs, indices)

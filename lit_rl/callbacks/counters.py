@@ -8,6 +8,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.errors import InputError
 from lit_rl.policy.playing import Episode, mean_info
 from lit_rl.processes import ranks
 
@@ -52,6 +53,8 @@ class Counters(RunCallback):
             "updates": algorithm.updates,
             "world_size": trainer.world_size,
         }
+        if taken := counters.keys() & row.keys():
+            raise InputError(f"{min(taken)} is already a column. Give your term another name.")
         info = mean_info(episode.info for episode in recent)
         merged = counters | row | {f"info/{key}": mean for key, mean in info.items()}
         row.clear()  # so that the counters are the first columns

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lightning
+import torch
 from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -13,10 +14,11 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
 from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
-from lit_rl.config_values import as_data
+from lit_rl.config_values import as_data, import_class
 from lit_rl.data.datamodule import EnvDataModule
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, check_range
 from lit_rl.runs.folder import Run
+from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.training.lightning_setup import SUPPORTED
 from lit_rl.training.trainer import Trainer
 
@@ -31,6 +33,10 @@ def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
         config: A YAML file, or a shipped config's name.
         **overrides: Config keys, such as `total_steps=50_000` or `model={"lr": 1e-3}`.
     """
+    if not isinstance(config, str | os.PathLike):
+        raise InputError("train takes a config's path or name. Give further keys as arguments.")
+    if not isinstance(overrides.get("model", {}), str | Mapping):
+        raise InputError("model must be a dict of keys. For an object, use Trainer(...).fit.")
     # A notebook cell that is stopped and run again goes on, even without a `run_dir`.
     call = repr(as_data([os.path.abspath(config), overrides]))
     trainer, model, datamodule = build(["--config", os.fspath(config)], overrides)
@@ -53,6 +59,8 @@ def build(
     arguments, contents = normalized(arguments)
     configs, overrides = list(contents), as_meant("", overrides)
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
+    if "." in algorithm:  # the parser takes a default on trust
+        import_class(algorithm, Algorithm)
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
@@ -113,7 +121,9 @@ class _FitCLI(LightningCLI):
             self.config = parser.parse_object(self._overrides, self.config)
 
     def _set_seed(self) -> None:
-        """Each rank seeds itself later, from a stream of its own."""
+        """For layers that a subclass makes itself. Each rank takes its own streams later."""
+        check_range("seed_everything", self.config.seed_everything, at_least=0)
+        torch.manual_seed(spawn_seed(self.config.seed_everything, Stream.WEIGHTS, 1))
 
     def instantiate_classes(self) -> None:
         try:

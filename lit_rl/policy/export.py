@@ -21,7 +21,9 @@ _OPSET = 18
 _EXAMPLE_BATCH, _EXAMPLE_ROWS = 2, 3  # not 0 or 1, which the exporter would take for constants
 
 
-def export(run_or_checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> Path:
+def export(
+    run_or_checkpoint: str | os.PathLike[str], output: str | os.PathLike[str] = "policy.onnx"
+) -> Path:
     """Write the greedy policy, from raw observations to env actions, and return the file's path.
 
     Args:

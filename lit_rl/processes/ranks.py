@@ -1,5 +1,6 @@
 """Agreement between ranks. Every rank must make the same calls; with one rank they cost nothing."""
 
+import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -45,6 +46,13 @@ def is_lost_peer(error: BaseException) -> bool:
     signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
     in_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
     return in_gloo and any(sign in str(error) for sign in signs)
+
+
+def disband() -> None:
+    """For the process's exit. A thread of gloo's that outlives the interpreter aborts it."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+        gc.collect()  # DDP's wrapper holds the group, and is itself held by a cycle
 
 
 def _alone() -> bool:

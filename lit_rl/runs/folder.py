@@ -57,6 +57,8 @@ class Run:
         return self.dir / "replay" / f"rank-{rank}"
 
     def config(self) -> dict[str, Any]:
+        if not self.config_file.is_file():
+            raise InputError(f"There is no run at {self.dir}")
         return yaml.safe_load(self.config_file.read_bytes())
 
     def metrics(self) -> list[dict[str, float]]:

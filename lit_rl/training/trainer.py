@@ -1,5 +1,6 @@
 """Lightning's Trainer, with a budget in env steps and a run folder."""
 
+import atexit
 import os
 from contextlib import ExitStack
 from functools import cached_property
@@ -181,6 +182,8 @@ class Trainer(lightning.Trainer):
 
     def _fit_as_rank(self, model: Algorithm, datamodule: BatchSource) -> None:
         end_with_launcher()
+        if self.world_size > 1:
+            atexit.register(ranks.disband)
         with self.signals, ExitStack() as stack:
             stack.push(self._reap_ranks)
             stack.enter_context(quiet_lightning())

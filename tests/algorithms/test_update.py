@@ -106,5 +106,7 @@ def test_a_small_budget_skips_the_compile_and_a_resume_keeps_the_choice(notices)
     assert "budget is too small" in obstacle(1000, "small")
     assert "compiling" not in notices.text
     assert "first choice: the starting budget is too small" in obstacle(10**7, "small")
+    fit(steps=1, model=EVERY_TERM, run_dir="told")
+    assert "first choice: model.compile is false" in obstacle(10**7, "told")
     assert obstacle(10**7, "large") is None
     assert obstacle(1000, "large") is None

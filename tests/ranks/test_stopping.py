@@ -1,15 +1,19 @@
 """However a job of several ranks ends, it ends soon and leaves no process behind."""
 
+import atexit
 import os
 import signal
+import sys
 import time
+from pathlib import Path
 
 import pytest
+from lightning import Callback
 
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
 from tests.helpers import TRAIN
-from tests.jobs import free_port, job, run_job, torchrun, write_config
+from tests.jobs import free_port, job, run_job, torchrun, with_callback, write_config
 
 ENDLESS = {"total_steps": 10**9, "checkpoint_every": 0, "trainer": {"devices": 2}}
 
@@ -68,3 +72,21 @@ def test_an_error_that_only_the_first_rank_can_see_ends_all_with_status_2():
     assert "There is no run or checkpoint at nowhere" in output
     assert "Traceback" not in output
     assert not os.path.exists("job")
+
+
+class ThreadsAtExit(Callback):
+    def __init__(self):
+        atexit.register(self.write_names)
+
+    def on_train_start(self, trainer, _):
+        self.rank = trainer.global_rank
+
+    def write_names(self):
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        Path(f"threads-{self.rank}").write_text("".join(names))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_gloos_is_left_to_abort_a_finished_rank():
+    run_job(write_config(total_steps=128, trainer={"devices": 2}), with_callback(ThreadsAtExit))
+    assert "gloo" not in Path("threads-0").read_text() + Path("threads-1").read_text()
