@@ -5,6 +5,7 @@ import re
 import tomllib
 from fnmatch import fnmatch
 from functools import reduce
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -22,7 +23,6 @@ from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.networks.readers import Graphs, Sets
 from lit_rl.training.lightning_setup import SUPPORTED
 from tests.helpers import ROOT, fit
-from tests.jobs import write_config
 
 ALGORITHMS = [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC]
 
@@ -166,6 +166,11 @@ def test_the_seed_covers_a_subclasss_own_layers():
     assert first == again != other
 
 
+def config_naming(class_path):
+    Path("a.yaml").write_text(f"model: {{class_path: {class_path}}}")
+    return "a.yaml"
+
+
 def fit_with_loss(change):
     class Changed(lit_rl.PPO):
         def loss(self, minibatch):
@@ -182,7 +187,7 @@ def fit_with_loss(change):
         (lambda: lit_rl.train({"total_steps": 1}), "path or name"),
         (lambda: lit_rl.train("ppo_default", model=lit_rl.PPO()), "use Trainer"),
         (lambda: lit_rl.train("ppo_default", model="__main__.Gone"), "Gone"),
-        (lambda: lit_rl.train(write_config(algorithm="Gone")), "Can't import lit_rl.Gone"),
+        (lambda: lit_rl.train(config_naming("lit_rl.Gone")), "Can't import lit_rl.Gone"),
         (lambda: lit_rl.Run("nowhere").config(), "no run"),
         (lambda: lit_rl.DQN(replay=True), "model.replay must be a dict"),
         (lambda: lit_rl.SAC(target={"tua": 1}), "model.target.tua. Did you mean tau"),
