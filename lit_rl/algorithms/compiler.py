@@ -81,9 +81,8 @@ class Compiler:
         if algorithm.compile_mode is True:
             return None
         for module in algorithm.policy.modules():
-            if isinstance(module, nn.RNNCellBase) or not module.__module__.startswith(
-                ("lit_rl.", "torch.")
-            ):
+            is_known = module.__module__.startswith(("lit_rl.", "torch."))
+            if isinstance(module, nn.RNNCellBase) or not is_known:
                 return f"the network has a {type(module).__name__} (see model.compile)"
         for name in algorithm.loss_methods:
             if not getattr(algorithm, name).__module__.startswith("lit_rl."):
@@ -98,7 +97,5 @@ class Compiler:
         algorithm = self._algorithm
         work = algorithm.work_a_sample * algorithm.minibatch_size
         saved = _SECONDS_SAVED_AN_UPDATE + _SECONDS_SAVED_A_MULTIPLY_ADD * work
-        return (
-            algorithm.planned_updates() * min(saved, _MOST_SECONDS_SAVED)
-            >= _SECONDS_WORTH_COMPILING
-        )
+        saved = min(saved, _MOST_SECONDS_SAVED)
+        return algorithm.planned_updates() * saved >= _SECONDS_WORTH_COMPILING

@@ -1,7 +1,7 @@
 """Matrix products in a compiled graph, through the kernel in `product.cpp`.
 
-At the sizes of an RL network, MKL and oneDNN spend as long on each call as on its arithmetic, and
-share a product among threads differently from the loops around it. docs/benchmarks.md has timings.
+At the sizes of an RL network, MKL and oneDNN lose much on each call, and on several threads.
+docs/benchmarks.md has the timings.
 """
 
 import ctypes
