@@ -85,7 +85,7 @@ class Update:
                     torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
 
     def _graph_inputs(self, samples: Any, indices: Tensor) -> list[Tensor] | None:
-        """None for the eager path, which takes over for good once the graph no longer fits."""
+        """None for the eager path, which takes over for good if the graph does not fit."""
         if self._compiled is None:
             return None
         if self._compiled.is_outdated:

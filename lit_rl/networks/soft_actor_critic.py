@@ -68,9 +68,8 @@ class TwinCritics(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight)
             x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-        return (x.float() * weight.view(2, 1, -1)).sum(-1) + bias[
-            ..., 0
-        ]  # in float32 under autocast too
+        # Not a product, so that it stays in float32 under autocast.
+        return (x.float() * weight.view(2, 1, -1)).sum(-1) + bias[..., 0]
 
 
 class SoftActorCritic(nn.Module):

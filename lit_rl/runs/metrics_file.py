@@ -16,7 +16,11 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
 
 
 def read_columns(path: Path) -> list[str]:
-    return _read(path)[0]
+    """The header, without parsing the rows."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        return _parse(file.readline())[0]
 
 
 class MetricsFile:
@@ -55,7 +59,10 @@ class MetricsFile:
 
 
 def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
-    content = path.read_bytes() if path.exists() else b""
+    return _parse(path.read_bytes() if path.exists() else b"")
+
+
+def _parse(content: bytes) -> tuple[list[str], list[dict[str, str]]]:
     whole_lines = content[: content.rfind(b"\n") + 1]  # the last may be half written
     reader = csv.DictReader(io.StringIO(whole_lines.decode("utf-8-sig"), newline=""))
     rows = list(reader)
