@@ -39,7 +39,8 @@ def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
     for _ in range(200):
         samples = rng.normal(size=(3, *native.action_space.shape)).astype(np.float32)
         ours, theirs = native.step(samples), plain.step(samples)
-        np.testing.assert_equal(ours[:-1], theirs[:-1])
+        # An info may hold a norm, whose last bit depends on the CPU's BLAS kernel.
+        np.testing.assert_equal(ours._replace(final_info={}), theirs._replace(final_info={}))
         assert ours.final_info == {i: pytest.approx(x) for i, x in theirs.final_info.items()}
         episodes += len(ours.final_info)
     assert episodes >= 9
