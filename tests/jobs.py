@@ -44,7 +44,8 @@ def write_config(
     name="job", *, algorithm="PPO", env="CartPole-v1", model=None, data=None, trainer=None, **keys
 ):
     """A small job that uses every piece of state. Its run folder is `name`."""
-    settings = EVERY_STATE[algorithm] | {
+    class_path = algorithm if "." in algorithm else f"lit_rl.{algorithm}"
+    settings = EVERY_STATE.get(algorithm, EVERY_STATE["PPO"]) | {
         "rollout_steps": 16,
         "hidden_sizes": [16],
         "compile": False,
@@ -58,7 +59,7 @@ def write_config(
         "eval_max_steps": 50,
         "checkpoint_every": 256,
         "threads": 1,
-        "model": {"class_path": f"lit_rl.{algorithm}", "init_args": settings | (model or {})},
+        "model": {"class_path": class_path, "init_args": settings | (model or {})},
         "data": {"env": env, "num_envs": 4} | (data or {}),
         "trainer": {"accelerator": "cpu"} | (trainer or {}),
     }

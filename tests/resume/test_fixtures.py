@@ -13,6 +13,7 @@ from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
 from tests.fixtures.write import KINDS, first_outputs
 from tests.helpers import ROOT
+from tests.jobs import run_job
 
 FOLDERS = sorted(ROOT.glob("tests/fixtures/format-*/*/"))
 
@@ -31,7 +32,10 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     assert lit_rl.report(run)["seeds"].tolist() == [1]
 
     before = run.metrics()
-    lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
+    if before[-1]["world_size"] == 1:
+        lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
+    else:
+        assert "not exact" not in run_job(run.config_file, "--run_dir=run", "--total_steps=384")
     *_, last = rows = run.metrics()
     assert rows[: len(before)] == before
     assert last["env_steps"] == 384
