@@ -11,6 +11,7 @@ import psutil
 from lightning import Callback
 
 import lit_rl
+from lit_rl.callbacks.base import RunCallback
 from lit_rl.callbacks.evaluation import Evaluation
 
 
@@ -23,8 +24,10 @@ class Meter(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for callback in trainer.callbacks:
-            if callback is not self and not isinstance(callback, Evaluation):
-                callback.after_batch = self._timed(type(callback).__name__, callback.after_batch)
+            if isinstance(callback, RunCallback) and not isinstance(callback, Evaluation):
+                for hook in ("on_train_batch_end", "after_hooks"):
+                    timed = self._timed(type(callback).__name__, getattr(callback, hook))
+                    setattr(callback, hook, timed)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if (tenths := 10 * pl_module.env_steps // trainer.total_steps) > self._tenths:

@@ -37,7 +37,7 @@ class Meter(Callback):
         self._start: tuple[float, int] | None = None
 
     def on_train_start(self, trainer: Any, algorithm: Any) -> None:
-        collector = trainer.data.collector
+        collector = trainer.datamodule.collector
         actor = collector.actor
         collector.actor = lambda observation: self._metered("acting", actor(observation))
         collector.envs.step = self._metered("simulator", collector.envs.step)
@@ -107,8 +107,16 @@ def best_rate(half_precision: bool, size: int = 1024) -> float:
 
 
 def simulator_floor(trainer: Any) -> float:
-    count, policy, spent, steps = trainer.data.num_envs, trainer.algorithm.policy, 0.0, 0
-    with closing(Backend().open(trainer.data.recipe, count, cores=1)) as envs, torch_threads(1):
+    count, policy, spent, steps = (
+        trainer.datamodule.num_envs,
+        trainer.lightning_module.policy,
+        0.0,
+        0,
+    )
+    with (
+        closing(Backend().open(trainer.datamodule.recipe, count, cores=1)) as envs,
+        torch_threads(1),
+    ):
         observation, deadline = envs.reset(range(count)), time.perf_counter() + 2
         while time.perf_counter() < deadline:
             action, started = policy.choose(observation), time.perf_counter()

@@ -8,9 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lit_rl.algorithms.base import Algorithm
     from lit_rl.algorithms.dqn import DQN
+    from lit_rl.algorithms.off_policy import OffPolicy
     from lit_rl.algorithms.ppo import PPO
+    from lit_rl.algorithms.rollout import Rollout
     from lit_rl.algorithms.sac import SAC
+    from lit_rl.algorithms.torchrl_loss import TorchRLOffPolicy, TorchRLOnPolicy
+    from lit_rl.callbacks.evaluation import Evaluation
     from lit_rl.callbacks.live_curve import LiveCurve
     from lit_rl.callbacks.self_play import SelfPlay
     from lit_rl.cli.fit import train
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
     from lit_rl.errors import InputError, RunError
     from lit_rl.experiments.report import report
     from lit_rl.experiments.sweep import sweep
+    from lit_rl.networks.network import Network, NetworkSpec
     from lit_rl.policy.evaluation import evaluate
     from lit_rl.policy.export import export
     from lit_rl.policy.policy import Policy, load
@@ -29,14 +35,22 @@ __all__ = [
     "DQN",
     "PPO",
     "SAC",
+    "Algorithm",
     "EnvDataModule",
+    "Evaluation",
     "InputError",
     "LiveCurve",
+    "Network",
+    "NetworkSpec",
+    "OffPolicy",
     "Policy",
     "RecordedEpisodes",
+    "Rollout",
     "Run",
     "RunError",
     "SelfPlay",
+    "TorchRLOffPolicy",
+    "TorchRLOnPolicy",
     "Trainer",
     "evaluate",
     "export",
@@ -51,14 +65,22 @@ _HOMES = {
     "DQN": "algorithms.dqn",
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
+    "Algorithm": "algorithms.base",
     "EnvDataModule": "data.datamodule",
+    "Evaluation": "callbacks.evaluation",
     "InputError": "errors",
     "LiveCurve": "callbacks.live_curve",
+    "Network": "networks.network",
+    "NetworkSpec": "networks.network",
+    "OffPolicy": "algorithms.off_policy",
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
+    "Rollout": "algorithms.rollout",
     "Run": "runs.folder",
     "RunError": "errors",
     "SelfPlay": "callbacks.self_play",
+    "TorchRLOffPolicy": "algorithms.torchrl_loss",
+    "TorchRLOnPolicy": "algorithms.torchrl_loss",
     "Trainer": "training.trainer",
     "evaluate": "policy.evaluation",
     "export": "policy.export",

@@ -69,7 +69,7 @@ def read_config(path: Path) -> dict[str, Any]:
     for section in ("model", "data", "trainer"):
         if contents.get(section, {}) is None:
             raise InputError(f"{path}: `{section}:` is empty. Fill it in, or remove the line.")
-    spellings = [key.replace("init_args.", "") for key in _dotted_keys(contents)]
+    spellings = [key.replace("model.init_args.", "model.") for key in _dotted_keys(contents)]
     for key, count in Counter(spellings).items():
         if count > 1:
             raise InputError(f"{path} sets {key} twice")

@@ -5,24 +5,48 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lit_rl.errors import InputError, first_line, suggestion
 
 T = TypeVar("T")
 
 
-def as_group(name: str, kind: type[T], value: T | Mapping[str, Any]) -> T:
-    """The group `model.<name>` as its dataclass, from a dict of some of its fields."""
+def as_group(name: str, kind: type[T], value: Any) -> T:
+    """The group `model.<name>` as its dataclass, from a dict of some of its fields.
+
+    For a group that has a `class_path`, a class or its path alone will do.
+    """
     if isinstance(value, kind):
         return value
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    if "class_path" in known and not isinstance(value, Mapping):
+        value = {"class_path": value}
     if not isinstance(value, Mapping):
         raise InputError(f"model.{name} must be a dict of settings, not {value!r:.60}")
-    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for key in value:
         if key not in known:
             raise InputError(f"Unknown key model.{name}.{key}.{suggestion(key, known)}")
     return kind(**value)
+
+
+def name_the_class(group: Any, where: str) -> None:
+    """Put the path of a group's class in its `class_path`, which is all that a file can hold."""
+    named = group.class_path
+    if isinstance(named, type):
+        object.__setattr__(group, "class_path", path_of(named))
+        if "." in named.__qualname__:
+            raise InputError(
+                f"{where}: a checkpoint could not find {named.__qualname__} again. "
+                "Define the class at the top level of a module."
+            )
+    elif named is not None and not isinstance(named, str):
+        raise InputError(
+            f"{where} takes a class or its path, not a {type(named).__name__} object, which a "
+            "checkpoint could not rebuild. Give its arguments as init_args."
+        )
+    elif named is None and group.init_args:
+        raise InputError(f"{where}.init_args needs {where}.class_path")
 
 
 def whole(value: Any) -> Any:
@@ -55,6 +79,12 @@ def path_of(value: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def public_path(value: Any) -> str:
+    """As `path_of`, but our own classes go by the names that `lit_rl` exports."""
+    path = path_of(value)
+    return f"lit_rl.{path.rpartition('.')[2]}" if path.startswith("lit_rl.") else path
+
+
 def class_entry(where: str, entry: Any) -> tuple[Any, dict[str, Any]]:
     """What to call and with which arguments, from a name or from `class_path` and `init_args`."""
     if isinstance(entry, str) or callable(entry):
@@ -64,7 +94,7 @@ def class_entry(where: str, entry: Any) -> tuple[Any, dict[str, Any]]:
     return entry["class_path"], dict(entry.get("init_args") or {})
 
 
-def import_class(path: str, base: type[T]) -> type[T]:
+def import_class(path: str, base: type[T], *other_bases: type) -> type[T]:
     """The class at `package.module.Name`.
 
     It must derive from `base`, so that a checkpoint can't name an arbitrary function to call.
@@ -74,6 +104,6 @@ def import_class(path: str, base: type[T]) -> type[T]:
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"Can't import {path}: {first_line(error)}") from None
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{path} is not a subclass of {path_of(base)}")
-    return found
+    if not (isinstance(found, type) and issubclass(found, (base, *other_bases))):
+        raise InputError(f"{path} is not a subclass of {public_path(base)}")
+    return cast(type[T], found)

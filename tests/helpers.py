@@ -28,7 +28,12 @@ SMALL = {
 def fit(env="CartPole-v1", steps=256, *, model=None, data=None, algorithm=lit_rl.PPO, **trainer):
     """A small eager run. Returns the run and the trained algorithm."""
     if not isinstance(model, LightningModule):
-        small = SMALL["PPO" if issubclass(algorithm, lit_rl.PPO) else "off-policy"]
+        small = SMALL["off-policy" if algorithm.reuses_data else "PPO"]
+        small = (
+            small
+            if algorithm.reuses_data or issubclass(algorithm, lit_rl.PPO)
+            else {"rollout_steps": 32}
+        )
         model = algorithm(**small | {"compile": False} | (model or {}))
     envs = lit_rl.EnvDataModule(env, **{"num_envs": 4} | (data or {}))
     defaults = {"eval_every": 0, "threads": 1, "accelerator": "cpu"}
@@ -78,15 +83,12 @@ class Watched(lit_rl.PPO):
     """Keeps the samples and the per-step terms of every epoch."""
 
     def on_train_start(self):
-        super().on_train_start()
-        self.seen, step = [], self.update.steps
+        self.seen = []
 
-        def watch(samples, minibatches):
-            terms = step(samples, minibatches)
-            self.seen.append((samples, terms))
-            return terms
-
-        self.update.steps = watch
+    def optimize(self, samples, minibatches):
+        terms = super().optimize(samples, minibatches)
+        self.seen.append((samples, terms))
+        return terms
 
 
 def snapshot(run):

@@ -45,7 +45,7 @@ def write_config(
 ):
     """A small job that uses every piece of state. Its run folder is `name`."""
     class_path = algorithm if "." in algorithm else f"lit_rl.{algorithm}"
-    settings = EVERY_STATE.get(algorithm, EVERY_STATE["PPO"]) | {
+    settings = EVERY_STATE.get(algorithm, {}) | {
         "rollout_steps": 16,
         "hidden_sizes": [16],
         "compile": False,
@@ -189,7 +189,7 @@ class DumpRank(Callback):
             "weights": pl_module.policy.state_dict(),
             "batches": self.batches,
             "path": (trainer.datamodule.envs.name, pl_module.compiler.obstacle),
-            "cores": trainer.cores,
+            "cores": trainer.datamodule.cores,
         }
         torch.save(found, f"rank-{trainer.global_rank}.pt")
 

@@ -46,6 +46,8 @@ def assert_same_actions(checkpoint, batches):
         for leaf in policy.observations.leaves:  # encoding counts ids from 0, and the file does not
             if leaf.choices is not None:
                 inputs[leaf.key] += leaf.space.start
+        if "legal_actions" in inputs:
+            inputs["legal_actions"] += policy.action_space.start
         if policy.memory_width:
             inputs["memory"] = np.zeros((len(observations), policy.memory_width), np.float32)
         outputs = dict(zip(names, session.run(None, inputs), strict=True))

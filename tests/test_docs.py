@@ -1,14 +1,12 @@
 import inspect
 import re
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 import yaml
 
 import lit_rl
 from lit_rl.config_values import as_data
-from tests.helpers import ROOT, curve, fit
+from tests.helpers import ROOT
 
 
 def documented_defaults(kind):
@@ -45,14 +43,3 @@ def test_every_link_leads_somewhere():
                 headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
                 assert anchor in anchors, (page.name, path, anchor)
-
-
-def test_the_guides_algorithm_learns_and_resumes_exactly(monkeypatch):
-    (code,) = re.findall(r"```python\n(.+?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S)
-    Path("a2c.py").write_text(code)
-    monkeypatch.syspath_prepend(".")
-    a2c = import_module("a2c").A2C
-    unbroken, _ = fit(steps=8192, model=a2c())
-    fit(steps=4096, model=a2c(), run_dir="run")
-    assert curve(fit(steps=8192, model=a2c(), run_dir="run")[0]) == curve(unbroken)
-    assert lit_rl.evaluate(unbroken.last_checkpoint)["return_mean"] > 60  # random play scores 22

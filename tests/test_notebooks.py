@@ -1,10 +1,13 @@
 """The notebooks, in one real kernel, since each would spend most of its time importing."""
 
+from pathlib import Path
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
+from benchmarks.guides import write_examples
 from tests.helpers import ROOT
 
 SMALL = "%reset -f\nSTEPS, SEEDS = 1024, [1]"
@@ -57,3 +60,7 @@ def test_the_notebooks_run_and_stopped_ranks_go_on(monkeypatch):
     assert shown("quick_start").count("image/png") == shown("quick_start").count("image/gif") == 1
     assert all("text/html" in shown(name) for name in ("your_own_env", "compare_runs"))
     assert "image/png" in shown("change_ppo")
+    assert shown("your_own_algorithm").count("image/png") == 3
+    written = {name: Path(name).read_text() for name in ("residual.py", "td3.py")}
+    write_examples(Path())
+    assert written == {name: Path(name).read_text().split("\n", 1)[1] for name in written}

@@ -1,70 +1,92 @@
-"""What the trainer and its callbacks need from an algorithm."""
+"""The base of every algorithm: a LightningModule with a policy and a way to optimise a loss."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
-import numpy as np
+import lightning
 import torch
 from gymnasium import Space
 from lightning import LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
 from tensordict import TensorDictBase
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from lit_rl.algorithms.actor import Actor
-from lit_rl.algorithms.compiler import Compile, Compiler
-from lit_rl.algorithms.footprint import check_network_fits, multiply_adds
-from lit_rl.algorithms.settings import NormalizeObservations, Optimizer
-from lit_rl.algorithms.update import Update
-from lit_rl.cadence import crossed
-from lit_rl.config_values import as_data, path_of
+from lit_rl.algorithms.diagnostics import Tally
+from lit_rl.algorithms.rollout import raw_observations
+from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.clock import Clock
+from lit_rl.compilation.compiler import Compile
+from lit_rl.compilation.graph import is_being_traced
+from lit_rl.config_values import as_data, as_group, public_path
 from lit_rl.errors import InputError, check_range
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.settings import NetworkSettings
-from lit_rl.policy.compatibility import check_spaces
+from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
 from lit_rl.policy.policy import Policy
-from lit_rl.processes import ranks
-from lit_rl.processes.cores import set_threads, torch_threads, useful_threads
-from lit_rl.runs.folder import Run
-from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.spaces.observations import MASK
+from lit_rl.session import weights
+from lit_rl.session.stock import attach
 from lit_rl.spaces.parts import Arrays
+from lit_rl.update.layout import MAIN
+from lit_rl.update.settings import Optimizer
+from lit_rl.update.update import Update
 
-if TYPE_CHECKING:
-    from lit_rl.training.trainer import Trainer
-
-
-class WeightGroup(NamedTuple):
-    """Weights with a learning rate and clipping of their own: in effect, a separate Adam."""
-
-    weights: list[torch.nn.Parameter]
-    lr: float
+_SET_FOR_A_FIT = ("update", "compiler", "experience")
 
 
-class Algorithm(LightningModule):
-    """Owns a policy, its optimiser and the step counters.
+class _KeepsArguments:
+    """In a class of its own, or `__new__` would hide the signature of `Algorithm.__init__`."""
 
-    One `training_step` is one collected batch, and returns `{"metrics": row}`. An empty row is
-    not logged. A subclass keeps each constructor argument in an attribute of the same name.
+    _arguments: dict[str, Any]  # those that the constructor was called with
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        made = super().__new__(cls)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        vars(made)["_arguments"] = dict(zip(names, arguments, strict=False)) | keywords
+        return made
+
+
+class Algorithm(LightningModule, _KeepsArguments):
+    """An on-policy algorithm. A subclass writes `training_step` and `loss`.
+
+    `training_step` gets one collected batch, turns it into samples and passes them to `optimize`.
+    It may return `{"metrics": {...}}`, with further columns for the batch's row. Lightning's other
+    hooks are empty here, so an override need not call `super()`.
+
+    Args:
+        lr: The learning rate, before its schedule.
+        gamma: The discount.
+        hidden_sizes: Widths of the hidden layers.
+        rollout_steps: Steps that each env takes for one batch.
+        normalize: What is scaled by running statistics.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        network: The shape of the network, or your own class.
+        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
 
-    trainer: "Trainer"  # type: ignore[override]
+    default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
     reuses_data = False  # whether it goes on learning from earlier batches
-    loss_methods: tuple[str, ...] = ("loss",)  # those that a compiled step holds
+    steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
+    loss_methods: tuple[str, ...] = ("loss",)  # if a subclass overrides one, `auto` stays eager
+    minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     policy: Policy
     update: Update
-    minibatch_size: int
-    normalize: NormalizeObservations
-    optimizer: Optimizer
-    network: NetworkSettings
+    updating: frozenset[str]  # the parameter groups that the present update steps
+    episode_state: Tensors  # this rank's; emptied when its episodes restart
 
     def __init__(
         self,
-        lr: float,
-        gamma: float,
-        hidden_sizes: Sequence[int],
-        rollout_steps: int,
-        compile: Compile,
+        *,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        hidden_sizes: Sequence[int] = (64, 64),
+        rollout_steps: int = 128,
+        normalize: NormalizeObservations = NormalizeObservations(),
+        optimizer: Optimizer = Optimizer(),
+        network: ActorCriticSettings = ActorCriticSettings(),
+        compile: Compile = "auto",
     ) -> None:
         super().__init__()
         check_range("model.lr", lr, above=0)
@@ -75,137 +97,209 @@ class Algorithm(LightningModule):
         self.automatic_optimization = False
         self.lr, self.gamma, self.hidden_sizes = lr, gamma, hidden_sizes
         self.rollout_steps, self.compile_mode = rollout_steps, compile
-        self.env_steps = self.steps_before_batch = 0  # summed over ranks
-        self.updates = self.skipped_updates = 0
-        self.eager_because: str | None = None  # why compiling was passed over; a resume keeps it
-        self.unfinished_run: Run | None = None  # where another Trainer takes this model up again
-        self.episode_state: Tensors = {}  # this rank's; dropped when its episodes restart
+        self.normalize: Any = as_group("normalize", NormalizeObservations, normalize)
+        self.optimizer: Any = as_group("optimizer", Optimizer, optimizer)
+        is_made = isinstance(network, NetworkSettings)  # by a subclass, of its own kind
+        self.network: Any = (
+            network if is_made else as_group("network", ActorCriticSettings, network)
+        )
+        self.clock, self.tally = Clock(), Tally()
+        self.normalized_at = 0  # the env step up to which the normalisers have seen the batches
+        self.logged_names: dict[str, bool] = {}  # since the last row; True if due at an epoch's end
 
-    def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        scaling = self.normalize.observations, self.normalize.clip
-        return Policy(observation_space, action_space, self.hidden_sizes, self.network, *scaling)
+    @property
+    def env_steps(self) -> int:
+        """Summed over ranks. In `training_step`, they include its batch."""
+        return self.clock.env_steps
+
+    @property
+    def updates(self) -> int:
+        return self.clock.updates
+
+    @property
+    def skipped_updates(self) -> int:
+        return self.clock.skipped_updates
+
+    @property
+    def optimizer_settings(self) -> Optimizer:
+        """The argument `optimizer`. The optimisers themselves are `trainer.optimizers`."""
+        return self.optimizer
+
+    @property
+    def network_settings(self) -> Any:
+        """The argument `network`. The network itself is `policy.network`."""
+        return self.network
+
+    # What a subclass writes.
 
     def loss(self, minibatch: Any) -> Tensors:
-        """Scalars to log. The one named `loss` is minimised."""
-        raise NotImplementedError
+        """Tensors to log, by name. The one named `loss` is minimised."""
+        raise InputError(f"{type(self).__name__} needs a method loss(self, minibatch)")
 
-    def planned_updates(self) -> float:
-        """About how many gradient steps the budget holds. By default, one a batch."""
-        batch_size = self.trainer.world_size * self.trainer.data.num_envs * self.rollout_steps
-        return self.trainer.total_steps / batch_size
+    def build_modules(self) -> None:
+        """Make any layers whose sizes depend on the env. `policy` exists by now."""
 
-    def separate_groups(self) -> list[WeightGroup]:
-        """Weights that are not stepped and clipped together with the rest."""
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Weights to set apart from the group "main", as torch's groups with a `name`.
+
+        Each is clipped by its own norm, may have its own `lr`, and can be stepped alone.
+        """
         return []
 
-    def target_weights(self) -> dict[torch.nn.Parameter, torch.nn.Parameter]:
-        """For each weight that has one, its lagging copy."""
+    def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
+        """The updates that a run of this many batches takes. `batch_size` is one rank's."""
+        return batches
+
+    # What a subclass calls.
+
+    def optimize(
+        self,
+        samples: Any,
+        minibatches: Tensor | None = None,
+        *,
+        loss: Callable[[Any], Tensors] | None = None,
+        groups: Collection[str] | None = None,
+    ) -> Arrays:
+        """Take an update on each minibatch, and log the mean of each term of the loss.
+
+        Args:
+            samples: A dict, named tuple or TensorDict of tensors with one row a sample.
+            minibatches: Indices into them [updates, size]; by default one update on them all.
+            loss: A method to minimise in place of `loss`.
+            groups: The names of the parameter groups to step; by default all.
+
+        Returns:
+            Each term of the loss, and `grad_norm`, as an array with one row an update.
+        """
+        if minibatches is None:
+            minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
+        names = [groups] if isinstance(groups, str) else groups
+        self.updating = self.update.group_names if names is None else frozenset(names)
+        limit, taus = self.optimizer_settings.max_grad_norm, self._taus(len(minibatches))
+        with self.policy.learning():
+            terms = self.update.steps(
+                loss or self.loss, samples, minibatches, limit, taus, self.updating
+            )
+        self.tally.add(terms)
+        return terms
+
+    def update_normalizers(self, batch: TensorDictBase) -> None:
+        """Show them the batch, once. This happens after `training_step` if not during it."""
+        if self.normalized_at != self.env_steps:
+            self.normalized_at = self.env_steps
+            self.policy.normalizers.update(raw_observations(batch))
+
+    # What the session calls.
+
+    def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
+        network, scaling = self.network_settings, (self.normalize.observations, self.normalize.clip)
+        if not isinstance(network, NetworkSettings):
+            raise InputError("self.network holds settings. Keep a layer under another name.")
+        if network.class_path is None and self.default_network is not None:
+            network = replace(network, class_path=self.default_network)
+        return Policy(observation_space, action_space, self.hidden_sizes, network, *scaling)
+
+    def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor of a target network with its source, in the order of updating."""
+        return []
+
+    def set_exploration(self) -> dict[str, float]:
+        """Ready the policy to act at `env_steps`, and return what to log about that."""
         return {}
 
-    def weight_groups(self) -> list[WeightGroup]:
-        """All other weights, at `lr`, and then the separate groups."""
-        groups = self.separate_groups()
-        taken = {weight for group in groups for weight in group.weights}
-        others = [item for item in self.parameters() if item.requires_grad and item not in taken]
-        return [WeightGroup(others, self.lr), *groups]
+    def row_metrics(self) -> dict[str, float]:
+        """The algorithm's columns for a row, over all ranks."""
+        return self.tally.take()
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of the run's config."""
-        values = vars(self) | {"compile": self.compile_mode}
-        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, Algorithm)]
-        names = [name for kind in kinds for name in inspect.signature(kind).parameters]
-        path = path_of(self)
-        return {
-            "class_path": f"lit_rl.{type(self).__name__}" if path.startswith("lit_rl.") else path,
-            "init_args": as_data({name: values[name] for name in names if name in values}),
-        }
+        values = self._arguments | vars(self) | {"compile": self.compile_mode}
+        names: list[str] = []
+        for kind in (x for x in type(self).__mro__ if issubclass(x, Algorithm)):
+            parameters = inspect.signature(kind.__init__).parameters
+            names += parameters
+            if kind.__module__.startswith("lit_rl.") and "lr" in parameters:
+                break
+        arguments = {name: values[name] for name in names if name in values}
+        return {"class_path": public_path(type(self)), "init_args": as_data(arguments)}
 
-    def progress(self) -> dict[str, Any]:
-        """What a checkpoint keeps, beside the weights."""
-        names = ("env_steps", "updates", "skipped_updates", "eager_because")
-        return {name: getattr(self, name) for name in names}
+    def constructor_arguments(self) -> dict[str, Any]:
+        """Those that make this module again. A subclass may fix some of its base's keys."""
+        is_ours = type(self).__init__.__module__.startswith("lit_rl.")
+        return self.settings()["init_args"] if is_ours else as_data(self._arguments)
 
-    def load_progress(self, saved: dict[str, Any]) -> None:
-        for name in self.progress():
-            if name not in saved:
-                raise InputError(f"The checkpoint has no {name}. Start a new run with init_from.")
-            setattr(self, name, saved[name])
+    def _taus(self, updates: int) -> list[float]:
+        return [0.0] * updates
 
-    def rank_state(self) -> dict[str, Any]:
-        """What a checkpoint keeps of each rank, and what outlasts a restart of its episodes."""
-        return {}
+    # Lightning's side.
 
-    def load_rank_state(self, saved: dict[str, Any] | None) -> None:
-        """All ranks call this together. One that is new to the run gets None."""
+    @property
+    def trainer(self) -> lightning.Trainer:
+        return super().trainer
 
-    def after_last_checkpoint(self) -> None:
-        """Called once a new `last.ckpt` is safely on disk."""
+    @trainer.setter
+    def trainer(self, trainer: lightning.Trainer | None) -> None:
+        # Not in `configure_callbacks` or `setup`, which a subclass may override without super().
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None:
+            attach(trainer)
 
-    def close(self) -> None:
-        """Release what is held. Called however the fit ends."""
+    def configure_optimizers(self) -> Any:
+        groups = [group | {"params": list(group["params"])} for group in self.parameter_groups()]
+        apart = {weight for group in groups for weight in group["params"]}
+        apart |= {target for target, _ in self.target_pairs()}
+        others = [weight for weight in self.parameters() if weight not in apart]
+        groups.insert(0, {"params": others, "name": MAIN} if groups else {"params": others})
+        # A frozen weight is held too, in case it is unfrozen; but BaseFinetuning adds those itself.
+        if any(isinstance(x, BaseFinetuning) for x in self.trainer.callbacks):  # type: ignore[attr-defined]
+            groups = [x | {"params": [y for y in x["params"] if y.requires_grad]} for x in groups]
+        # Fused Adam unscales fp16 gradients inside its step, so hooks would see them scaled.
+        may_fuse = self.trainer.precision != "16-mixed"
+        return self.optimizer_settings.build([x for x in groups if x["params"]], self.lr, may_fuse)
 
-    def row_is_due(self, every: int) -> bool:
-        """At this cadence in env steps, with each evaluation, and at the end."""
-        steps, trainer = (self.steps_before_batch, self.env_steps), self.trainer
-        return crossed(every, *steps) or crossed(trainer.eval_every, *steps) or trainer.finished
+    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
+        """The batch has the `returns` and `lengths` of this rank's evaluation episodes."""
 
-    def non_finite_weight(self) -> str | None:
-        return next(
-            (n for n, weight in self.named_parameters() if not weight.isfinite().all()), None
-        )
-
-    def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
-        """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
-        return check_network_fits(self, envs, num_envs, copies)
-
-    def setup(self, stage: str) -> None:
-        data = self.trainer.data
-        spaces = data.observation_space, data.action_space
-        self.check_memory(data, data.num_envs, self.trainer.num_devices)
-        if hasattr(self, "policy"):  # fitted before: carry on
-            check_spaces(self.policy, data)
-            return
-        with torch.random.fork_rng(devices=[]), torch_threads(1):
-            torch.manual_seed(spawn_seed(self.trainer.seed, Stream.WEIGHTS))
-            self.policy = self.build_policy(*spaces).eval()
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Fused Adam unscales fp16 gradients inside its step, which is too late for clipping.
-        fused = self.trainer.precision != "16-mixed" or None
-        groups = [{"params": weights, "lr": lr} for weights, lr in self.weight_groups()]
-        return torch.optim.Adam(groups, eps=self.optimizer.eps, fused=fused)
-
-    def on_fit_start(self) -> None:
-        self.compiler, self.update = Compiler(self), Update(self)
-        self._actor = Actor(self.policy, self.compiler, self.trainer.data.num_envs)
-
-    def actor(self, observations: Arrays) -> Callable[[Arrays], np.ndarray]:
-        """The function that chooses one batch's actions, given its first observations."""
-        return self._actor.for_batch(observations)
-
-    def on_train_batch_start(self, batch: TensorDictBase, batch_idx: int) -> None:
-        first_step = self.steps_before_batch = self.env_steps
-        masked = self.trainer.data.has_envs and MASK in batch and not batch[MASK].all()
-        for steps, met_a_mask in ranks.gather((batch.numel(), masked)):
-            self.env_steps += steps
-            self.policy.masked |= met_a_mask
-        factor = self.optimizer.lr_factor(first_step, self.env_steps, self.trainer.total_steps)
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-        set_threads(self.threads_for(self.minibatch_size))
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.update.clip_gradients()  # Lightning has unscaled them by now
-
-    def log(self, *args: Any, **kwargs: Any) -> None:
-        """Adds to the batch's row. Lightning itself would log it against optimiser steps."""
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Adds a column to the next row. Lightning itself would log it against its own step."""
+        if is_being_traced(value):
+            raise RuntimeError("a graph can't call self.log; return the term from the loss")
+        if self._trainer is None or self.trainer.state.fn != "fit":
+            return super().log(name, value, *args, **kwargs)
         kwargs["logger"] = False
-        super().log(*args, **kwargs)
+        super().log(name, value, *args, **kwargs)
+        on_epoch, on_step = kwargs.get("on_epoch"), kwargs.get("on_step")
+        waits = bool(on_epoch) and on_step is False and not self.trainer.validating
+        self.logged_names |= {name: waits, f"{name}_step": False, f"{name}_epoch": True}
+        return None
 
-    def threads_for(self, samples: int) -> int:
-        """Torch threads that pay for a forward pass over this many samples."""
-        return useful_threads(self.work_a_sample * samples, self.trainer.cores)
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str],
+        map_location: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **keys: Any,
+    ) -> Self:
+        """The module in a checkpoint or run folder, on the CPU. `keys` replace its arguments."""
+        module = weights.load_module(cls, checkpoint_path, keys, strict is not False)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
-    @cached_property
-    def work_a_sample(self) -> int:
-        return multiply_adds(self.policy)
+    def get_extra_state(self) -> dict[str, Any]:
+        return weights.blueprint(self)
+
+    def set_extra_state(self, state: Any) -> None:
+        """`load_state_dict` has used it already."""
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """A module that has met no env yet first builds its policy, for the saved spaces."""
+        if not hasattr(self, "policy") and state_dict.get(weights.BLUEPRINT):
+            weights.build_from(self, state_dict[weights.BLUEPRINT])
+        return super().load_state_dict({weights.BLUEPRINT: {}, **state_dict}, strict, assign)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as WeightAveraging makes, takes neither graphs nor the replay buffer."""
+        return {k: x for k, x in super().__getstate__().items() if k not in _SET_FOR_A_FIT}

@@ -15,37 +15,41 @@ from lit_rl.spaces.parts import Arrays
 
 @dataclass
 class Tally:
-    """Each term's mean over the gradient steps that were not skipped, on all ranks."""
+    """Each term's mean over the updates that gave it and were not skipped, on all ranks."""
 
     sums: dict[str, float] = field(default_factory=dict)
-    steps: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
 
     def add(self, terms: Arrays) -> None:
         taken = np.isfinite(terms["grad_norm"])
-        self.steps += int(taken.sum())
+        count = int(taken.sum())
         for name, values in terms.items():
-            means = values if values.ndim == 1 else values.reshape(len(values), -1).mean(1)
-            self.sums[name] = self.sums.get(name, 0.0) + sum(means[taken].tolist())
+            if name != "priority":
+                means = values if values.ndim == 1 else values.reshape(len(values), -1).mean(1)
+                self.sums[name] = self.sums.get(name, 0.0) + sum(means[taken].tolist())
+                self.counts[name] = self.counts.get(name, 0) + count
 
     def take(self) -> dict[str, float]:
-        """The means so far, which are NaN if every step was skipped. It then starts afresh."""
-        means = {name: total / (self.steps or np.nan) for name, total in self.sums.items()}
-        self.sums, self.steps = {}, 0
+        """The means so far, which are NaN if every update was skipped. It then starts afresh."""
+        means = {name: total / (self.counts[name] or np.nan) for name, total in self.sums.items()}
+        self.sums, self.counts = {}, {}
         return ranks.average(means)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sums, self.counts = state.get("sums", {}), state.get("counts", {})
 
-def mean_over_steps(epochs: list[Arrays]) -> dict[str, float]:
+
+def mean_over_updates(terms: Arrays) -> dict[str, float]:
     tally = Tally()
-    for terms in epochs:
-        tally.add(terms)
+    tally.add(terms)
     return tally.take()
 
 
 def batch_statistics(reward: Tensor, value: Tensor, advantage: Tensor) -> dict[str, float]:
-    """The spread of each input, and the share of the returns' variance that the values explain."""
+    """Statistics of each input, and the share of the returns' variance that the values explain."""
     columns = torch.stack([reward, value, advantage, value + advantage]).cpu()
     moments, lows, highs = zip(
         *ranks.gather((moments_of(columns.T), columns.amin(1), columns.amax(1))), strict=True
@@ -57,10 +61,10 @@ def batch_statistics(reward: Tensor, value: Tensor, advantage: Tensor) -> dict[s
         "min": reduce(torch.minimum, lows).tolist(),
         "max": reduce(torch.maximum, highs).tolist(),
     }
-    spreads = {
+    statistics = {
         f"{name}_{statistic}": numbers[column]
         for column, name in enumerate(["reward", "value", "advantage"])
         for statistic, numbers in table.items()
     }
     explained = 1 - merged.variance[2] / merged.variance[3]
-    return {"explained_variance": explained.item(), "buffer_size": merged.samples, **spreads}
+    return {"explained_variance": explained.item(), "buffer_size": merged.samples, **statistics}

@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
-from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Replay, Target
-from lit_rl.algorithms.settings import NormalizeObservations, ramp
+from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Target
+from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.errors import check_range
 from lit_rl.functional.losses import huber
+from lit_rl.functional.schedules import ramp
 from lit_rl.networks.distributions import ILLEGAL
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
+from lit_rl.replay.settings import Replay
 
 
 class DQN(OffPolicy):
     """Deep Q-learning for one Discrete action. Override `loss` to change what it minimises.
 
     Args:
-        lr: Adam's learning rate, before its schedule.
+        lr: The learning rate, before its schedule.
         gamma: The discount.
         hidden_sizes: Widths of the hidden layers.
         buffer_size: Observations in each rank's replay buffer.
@@ -36,10 +38,12 @@ class DQN(OffPolicy):
         replay: How transitions are kept and drawn.
         target: How the target network follows.
         normalize: What is scaled by running statistics.
-        optimizer: Adam, and the schedule of its learning rate.
-        network: The shape of the network.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        network: The shape of the network, or your own class.
         compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
+
+    loss_methods = ("loss", "target_value")
 
     def __init__(
         self,
@@ -63,22 +67,31 @@ class DQN(OffPolicy):
         network: QSettings = QSettings(),
         compile: Compile = "auto",
     ) -> None:
-        replaying = buffer_size, batch_size, learning_starts, updates_per_step
-        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile, *replaying)
+        super().__init__(
+            lr=lr,
+            gamma=gamma,
+            hidden_sizes=hidden_sizes,
+            buffer_size=buffer_size,
+            batch_size=batch_size,
+            learning_starts=learning_starts,
+            rollout_steps=rollout_steps,
+            updates_per_step=updates_per_step,
+            replay=replay,
+            target=as_group("target", Target, target),  # type: ignore[arg-type]
+            normalize=normalize,
+            optimizer=as_group("optimizer", QOptimizer, optimizer),  # type: ignore[arg-type]
+            network=as_group("network", QSettings, network),
+            compile=compile,
+        )
         check_range("model.epsilon_start", epsilon_start, at_least=0, at_most=1)
         check_range("model.epsilon_end", epsilon_end, at_least=0, at_most=1)
         check_range("model.epsilon_steps", epsilon_steps, at_least=1)
         self.epsilon_start, self.epsilon_end = epsilon_start, epsilon_end
         self.epsilon_steps = epsilon_steps
         self.objective = as_group("objective", QObjective, objective)
-        self.replay = as_group("replay", Replay, replay)
-        self.target = as_group("target", Target, target)
-        self.normalize = as_group("normalize", NormalizeObservations, normalize)
-        self.optimizer = as_group("optimizer", QOptimizer, optimizer)
-        self.network = as_group("network", QSettings, network)
 
-    def followed(self) -> nn.Module:
-        return self.policy.network
+    def build_modules(self) -> None:
+        self.target_network = self.make_target(self.policy.network)
 
     def loss(self, minibatch: Transitions) -> Tensors:
         value = self.policy.network(minibatch.observation).of(minibatch.action)
@@ -101,7 +114,7 @@ class DQN(OffPolicy):
         return minibatch.reward + minibatch.discount * torch.where(best > ILLEGAL, best, 0)
 
     def set_exploration(self) -> dict[str, float]:
-        steps = self.epsilon_steps or max(1, self.trainer.total_steps // 5)
+        steps = self.epsilon_steps or max(1, self.clock.budget("set model.epsilon_steps") // 5)
         epsilon = ramp(self.epsilon_start, self.epsilon_end, self.env_steps, steps)
         if self.plays_at_random:
             epsilon = 1.0

@@ -2,28 +2,31 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.algorithms.compiler import Compile
-from lit_rl.algorithms.diagnostics import Tally
-from lit_rl.algorithms.experience import Experience, check_buffer_fits
-from lit_rl.algorithms.replay_settings import Replay, Target
-from lit_rl.algorithms.rollout import raw_observations
-from lit_rl.algorithms.settings import ramp
-from lit_rl.config_values import whole
+from lit_rl.algorithms.replay_settings import Exploration, SoftOptimizer, SoftTarget, Target
+from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.compilation.compiler import Compile
+from lit_rl.config_values import as_group, whole
 from lit_rl.errors import InputError, check_range
+from lit_rl.functional.schedules import ramp
 from lit_rl.networks.readers import Tensors
-from lit_rl.notices import log
+from lit_rl.networks.settings import NetworkSettings
 from lit_rl.processes import ranks
+from lit_rl.replay.experience import Experience
 from lit_rl.replay.sampler import importance_weights
+from lit_rl.replay.settings import Replay
+from lit_rl.update.settings import Optimizer
 
-_STEPS_A_ROW = 1000
+M = TypeVar("M", bound=nn.Module)
 _MINIBATCHES_A_DRAW = 8  # a draw has a fixed cost, but its later minibatches see older priorities
 
 
@@ -39,28 +42,62 @@ class Transitions(NamedTuple):
 
 
 class OffPolicy(Algorithm):
-    """A subclass gives `loss`, with each transition's `priority`, and the three methods below."""
+    """An algorithm that learns from replay. A subclass writes `loss`, and names a network.
+
+    Args:
+        lr: The learning rate, before its schedule.
+        gamma: The discount.
+        hidden_sizes: Widths of the hidden layers, for a network that reads them.
+        buffer_size: Observations in each rank's replay buffer.
+        batch_size: Transitions in one gradient step, on each rank.
+        learning_starts: Env steps of random play before the first update.
+        rollout_steps: Steps that each env takes between rounds of updates.
+        updates_per_step: Gradient steps for each env step of one rank.
+        exploration: How actions are perturbed in training.
+        replay: How transitions are kept and drawn.
+        target: How target networks follow, if there are any.
+        normalize: What is scaled by running statistics.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        network: Your network's class, unless the algorithm has a `default_network`.
+        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
+    """
 
     reuses_data = True
-    loss_methods = ("loss", "target_value")
-    replay: Replay
-    target: Target
-    target_network: Any
+    steps_per_row = 1000
+    minibatch_size: int
     experience: Experience
+    is_pretrained = False  # set by `init_from`
 
     def __init__(
         self,
-        lr: float,
-        gamma: float,
-        hidden_sizes: Sequence[int],
-        rollout_steps: int,
-        compile: Compile,
-        buffer_size: int,
-        batch_size: int,
-        learning_starts: int,
-        updates_per_step: float,
+        *,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        hidden_sizes: Sequence[int] = (256, 256),
+        buffer_size: int = 1_000_000,
+        batch_size: int = 256,
+        learning_starts: int = 1000,
+        rollout_steps: int = 1,
+        updates_per_step: float = 1.0,
+        exploration: Exploration = Exploration(),
+        replay: Replay = Replay(),
+        target: SoftTarget = SoftTarget(),
+        normalize: NormalizeObservations = NormalizeObservations(),
+        optimizer: SoftOptimizer = SoftOptimizer(),
+        network: NetworkSettings = NetworkSettings(),
+        compile: Compile = "auto",
     ) -> None:
-        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
+        is_made = isinstance(optimizer, Optimizer)  # by a subclass, with its own defaults
+        super().__init__(
+            lr=lr,
+            gamma=gamma,
+            hidden_sizes=hidden_sizes,
+            rollout_steps=rollout_steps,
+            normalize=normalize,
+            optimizer=optimizer if is_made else as_group("optimizer", SoftOptimizer, optimizer),
+            network=as_group("network", NetworkSettings, network),  # type: ignore[arg-type]
+            compile=compile,
+        )
         check_range("model.buffer_size", buffer_size, at_least=1)
         check_range("model.batch_size", batch_size, at_least=1)
         check_range("model.learning_starts", learning_starts, at_least=0)
@@ -68,115 +105,99 @@ class OffPolicy(Algorithm):
         self.buffer_size, self.learning_starts = whole(buffer_size), whole(learning_starts)
         self.batch_size = self.minibatch_size = batch_size
         self.updates_per_step = updates_per_step
-        self.filling_since = 0  # the env step at which the buffers were last empty
-        self._tally = Tally()
+        self.exploration = as_group("exploration", Exploration, exploration)
+        self.replay = as_group("replay", Replay, replay)
+        self.target = (
+            target if isinstance(target, Target) else as_group("target", SoftTarget, target)
+        )
+        self._followers: list[tuple[nn.Module, nn.Module]] = []
 
-    def followed(self) -> nn.Module:
-        """The network of which `target_network` is a lagging copy."""
-        raise NotImplementedError
+    def make_target(self, source: M) -> M:
+        """A frozen copy that follows `source` as `model.target` says. Keep it in an attribute."""
+        target = copy.deepcopy(source).requires_grad_(False).eval()
+        # A target of a target is updated first, and so stays one generation behind.
+        self._followers.insert(0, (target, source))
+        return target
 
-    def target_value(self, minibatch: Transitions) -> Tensor:
-        raise NotImplementedError
-
-    def set_exploration(self) -> dict[str, float]:
-        """Ready the policy to act at `env_steps`, and return what to log about that."""
-        raise NotImplementedError
+    def groups_to_update(self, number: int) -> Collection[str] | None:
+        """The parameter groups that the update of this number steps, from 1; None for all."""
+        return None
 
     @property
     def plays_at_random(self) -> bool:
         """A new policy does, while the buffer first fills. One from `init_from` knows better."""
-        return self.env_steps < self.learning_starts and not self.trainer.init_from
+        return self.env_steps < self.learning_starts and not self.is_pretrained
+
+    def set_exploration(self) -> dict[str, float]:
+        network = self.policy.network
+        epsilon = self.exploration.epsilon if self.policy.actions.choices else 0.0
+        network.epsilon.fill_(1.0 if self.plays_at_random else epsilon)
+        network.noise.fill_(self.exploration.noise)
+        return {}
 
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
-        self.experience.store(batch)
-        self.policy.normalizers.update(raw_observations(batch))
-        beta = ramp(
-            self.replay.beta_start, self.replay.beta_end, self.env_steps, self.trainer.total_steps
-        )
-        due = self._earned(self.env_steps) - self._earned(self.steps_before_batch)
-        for taken in range(0, due, self._draw_size):
-            self.learn(min(self._draw_size, due - taken), beta)
-        row = self.set_exploration()
-        if not self.row_is_due(_STEPS_A_ROW):
-            return {"metrics": {}}
-        row["buffer_size"] = sum(ranks.gather(self.experience.buffer.transitions))
-        row |= {"beta": beta} if self.replay.prioritized else {}
-        return {"metrics": self._tally.take() | row}
+        self.experience.store(batch, self.episode_state)
+        self.update_normalizers(batch)
+        clock, world_size = self.clock, self.trainer.world_size
+        before, now = clock.steps_before_batch, clock.env_steps
+        due = self._earned(now, world_size) - self._earned(before, world_size)
+        steps = len(batch) * self.rollout_steps
+        draw_size = min(_MINIBATCHES_A_DRAW, math.ceil(steps * self.updates_per_step))
+        for taken in range(0, due, draw_size):
+            self.learn(min(draw_size, due - taken), draw_size)
+        return {"metrics": {}}
 
-    def learn(self, updates: int, beta: float) -> None:
-        """Draw minibatches in one go, and take a gradient step on each of the first `updates`."""
-        buffer, shape = self.experience.buffer, self._minibatches.shape
-        drawn, info = buffer.sample(shape.numel(), return_info=True)
-        drawn["weight"] = importance_weights(info["odds"].reshape(shape), beta).ravel()
+    def learn(self, updates: int, draw_size: int) -> None:
+        """Draw minibatches in one go, and take an update on each of the first `updates`."""
+        buffer, shape = self.experience.buffer, (draw_size, self.batch_size)
+        drawn, info = buffer.sample(math.prod(shape), return_info=True)
+        drawn["weight"] = importance_weights(info["odds"].reshape(shape), self._beta()).ravel()
         samples = Transitions(**{name: self._prepared(item) for name, item in drawn.items()})
-        every, first = self.target.every_updates, self.updates + self.skipped_updates + 1
-        taus = [self.target.tau * (count % every == 0) for count in range(first, first + updates)]
-        terms = self.update.steps(samples, self._minibatches[:updates], taus)
-        priority = terms.pop("priority", None)
+        minibatches = torch.arange(math.prod(shape), device=self.device).view(shape)
+        first, priorities = self.clock.attempted_updates + 1, []
+        for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
+            rows = list(run)
+            terms = self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)
+            priorities.append(terms.get("priority", np.zeros(0)).ravel())
         if self.replay.prioritized:
-            if priority is None or priority.size != updates * self.batch_size:
+            priority = np.concatenate(priorities)
+            if priority.size != updates * self.batch_size:
                 raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
-            buffer.update_priority(info["index"][: priority.size], priority.ravel())
-        self._tally.add(terms)
+            buffer.update_priority(info["index"][: priority.size], priority)
 
-    def target_weights(self) -> dict[nn.Parameter, nn.Parameter]:
-        weights = self.followed().parameters(), self.target_network.parameters()
-        return dict(zip(*weights, strict=True))
+    def row_metrics(self) -> dict[str, float]:
+        row = super().row_metrics() | self.set_exploration()
+        row["buffer_size"] = sum(ranks.gather(self.experience.buffer.transitions))
+        return row | {"beta": self._beta()} if self.replay.prioritized else row
 
-    def planned_updates(self) -> float:
-        return self._earned(self.trainer.total_steps)
+    def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        def tensors(module: nn.Module) -> list[Tensor]:
+            return [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
 
-    def check_memory(self, envs: Any, num_envs: int, copies: int = 1) -> int:
-        needed = super().check_memory(envs, num_envs, copies)
-        return needed + check_buffer_fits(self, envs, num_envs, copies, beside=needed)
+        modules = set(self.modules())
+        if not all(target in modules for target, _ in self._followers):
+            raise InputError("Keep what make_target returns in an attribute, so that it is saved")
+        pairs = (zip(*map(tensors, pair), strict=True) for pair in self._followers)
+        return [pair for of_one_network in pairs for pair in of_one_network]
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if not hasattr(self, "target_network"):
-            self.target_network = copy.deepcopy(self.followed()).requires_grad_(False)
-            self.experience = Experience(self)
-        self.experience.check_room_to_save()
-        steps = self.trainer.data.num_envs * self.rollout_steps
-        self._draw_size = min(_MINIBATCHES_A_DRAW, math.ceil(steps * self.updates_per_step))
+    def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
+        return self._earned(batches * batch_size * ranks, ranks)
 
-    def on_train_start(self) -> None:
-        places = torch.arange(self._draw_size * self.batch_size, device=self.device)
-        self._minibatches = places.view(self._draw_size, -1)
-        if self.env_steps == 0:  # `init_from` has loaded its weights by now
-            self.target_network.load_state_dict(self.followed().state_dict())
-        if self.learning_starts >= self.trainer.total_steps:
-            log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
-        self.set_exploration()
+    def _taus(self, updates: int) -> list[float]:
+        every, first = self.target.every_updates, self.clock.attempted_updates + 1
+        return [self.target.tau * (count % every == 0) for count in range(first, first + updates)]
 
-    def progress(self) -> dict[str, Any]:
-        return super().progress() | {"filling_since": self.filling_since}
+    def _beta(self) -> float:
+        start, end = self.replay.beta_start, self.replay.beta_end
+        if not self.replay.prioritized or start == end:
+            return start
+        budget = self.clock.budget("make model.replay.beta_start equal to beta_end")
+        return ramp(start, end, self.env_steps, budget)
 
-    def rank_state(self) -> dict[str, Any]:
-        return {"replay": self.experience.checkpoint(), "tally": self._tally.state_dict()}
-
-    def load_rank_state(self, saved: dict[str, Any] | None) -> None:
-        self._tally = Tally(**saved["tally"]) if saved else Tally()
-        loss = ranks.first_of(self.experience.restore(saved["replay"] if saved else None))
-        if loss is None:
-            return
-        effect = "has lost its oldest steps"
-        fewest = min(ranks.gather(self.experience.buffer.transitions))
-        if fewest * self.trainer.world_size <= self.learning_starts:
-            self.filling_since = self.env_steps
-            effect = f"refills for {self.learning_starts:,} steps before updates go on"
-        log.warning(f"This resume is not exact: the replay buffer {effect}, because {loss}.")
-
-    def after_last_checkpoint(self) -> None:
-        self.experience.remove_unused_files()
-
-    def close(self) -> None:
-        if hasattr(self, "experience"):
-            self.experience.buffer.save_to(None)
-
-    def _earned(self, env_steps: int) -> int:
+    def _earned(self, env_steps: int, world_size: int) -> int:
         """The updates that the steps since the buffers were filled have paid for."""
-        steps = max(0, env_steps - self.filling_since - self.learning_starts)
-        return math.floor(round(steps * self.updates_per_step / self.trainer.world_size, 6))
+        steps = max(0, env_steps - self.clock.filling_since - self.learning_starts)
+        return math.floor(round(steps * self.updates_per_step / world_size, 6))
 
     def _prepared(self, drawn: Any) -> Any:
         """Observations are stored raw, and scaled by the statistics of the moment."""

@@ -1,17 +1,20 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.objectives import KLAdaptiveLR
 
-from lit_rl.algorithms.base import Algorithm, WeightGroup
-from lit_rl.algorithms.compiler import Compile
-from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_steps
-from lit_rl.algorithms.rollout import Rollout, raw_observations
-from lit_rl.algorithms.settings import Advantages, Normalize, Objective, Optimizer
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_updates
+from lit_rl.algorithms.rollout import Rollout
+from lit_rl.algorithms.settings import Advantages, Normalize, Objective, PPOOptimizer
+from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
@@ -19,6 +22,7 @@ from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
+from lit_rl.spaces.parts import Arrays
 
 
 class Samples(NamedTuple):
@@ -36,21 +40,23 @@ class PPO(Algorithm):
     """Proximal policy optimisation. Override `loss` to change what it minimises.
 
     Args:
-        lr: Adam's learning rate, before its schedule.
+        lr: The learning rate, before its schedule.
         gamma: The discount.
         hidden_sizes: Widths of the hidden layers, in the actor and in the critic.
         rollout_steps: Steps that each env takes for one batch.
         minibatch_size: Samples in one gradient step, on each rank.
         epochs: Passes over each batch.
         target_kl: Leave a batch after an epoch whose mean approximate KL is higher; null: never.
-        critic_lr: Gives the critic an optimiser of its own, with this rate and its own clipping.
+        critic_lr: Makes the critic a parameter group, with this rate and its own clipping.
         objective: The terms of the loss.
         advantages: How advantages are estimated.
         normalize: What is scaled by running statistics.
-        optimizer: Adam, and the schedule of its learning rate.
-        network: The shape of the network.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        network: The shape of the network, or your own class.
         compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
+
+    minibatch_size: int
 
     def __init__(
         self,
@@ -66,11 +72,20 @@ class PPO(Algorithm):
         objective: Objective = Objective(),
         advantages: Advantages = Advantages(),
         normalize: Normalize = Normalize(),
-        optimizer: Optimizer = Optimizer(),
+        optimizer: PPOOptimizer = PPOOptimizer(),
         network: ActorCriticSettings = ActorCriticSettings(),
         compile: Compile = "auto",
     ) -> None:
-        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile)
+        super().__init__(
+            lr=lr,
+            gamma=gamma,
+            hidden_sizes=hidden_sizes,
+            rollout_steps=rollout_steps,
+            normalize=as_group("normalize", Normalize, normalize),
+            optimizer=as_group("optimizer", PPOOptimizer, optimizer),
+            network=network,
+            compile=compile,
+        )
         check_range("model.minibatch_size", minibatch_size, at_least=1)
         check_range("model.epochs", epochs, at_least=1)
         check_range("model.target_kl", target_kl, above=0)
@@ -79,12 +94,9 @@ class PPO(Algorithm):
         self.target_kl, self.critic_lr = target_kl, critic_lr
         self.objective = as_group("objective", Objective, objective)
         self.advantages = as_group("advantages", Advantages, advantages)
-        self.normalize: Normalize = as_group("normalize", Normalize, normalize)
-        self.optimizer = as_group("optimizer", Optimizer, optimizer)
-        self.network: ActorCriticSettings = as_group("network", ActorCriticSettings, network)
-        if critic_lr is not None and self.network.shared:
+        if critic_lr is not None and self.network_settings.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
-        span = self.network.span
+        span = self.network_settings.span
         if rollout_steps % span or minibatch_size % span:
             raise InputError(
                 f"model.rollout_steps ({rollout_steps}) and model.minibatch_size "
@@ -115,21 +127,19 @@ class PPO(Algorithm):
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         # The normalisers change only after the update, so that it starts from the very policy that
         # acted. The first batch can't wait, but a new policy barely looks at its input.
-        observations, is_new = raw_observations(batch), self.policy.normalizers.is_new
-        if is_new:
-            self.policy.normalizers.update(observations)
-        rewards, span = self.scaled_rewards(batch), self.network.span
-        metrics = self.improve(Rollout(batch, self.policy, rewards, span))
-        if not is_new:
-            self.policy.normalizers.update(observations)
-        return {"metrics": metrics}
+        if self.policy.normalizers.is_new:
+            self.update_normalizers(batch)
+        with self._scheduled_objective() as scheduled:
+            metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
+        self.update_normalizers(batch)
+        return {"metrics": metrics | scheduled}
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         """Run the epochs of minibatch steps on one rollout, and return their metrics."""
         old_log_prob, output = rollout.log_probs_and_values()
         value, advantage = self.estimate(rollout, output)
         metrics = batch_statistics(rollout.reward.flatten(), value, advantage)
-        old_value, epochs = value / self.value_unit, []
+        old_value = value / self.value_unit
         if self.normalize.value_targets:
             self.policy.value_scale.update(value + advantage)
         for epoch in range(self.epochs):
@@ -143,10 +153,10 @@ class PPO(Algorithm):
                 value_target=(value + advantage) / self.value_unit,
                 advantage=standardize(advantage) if self.advantages.normalize else advantage,
             )
-            epochs.append(self.update.steps(samples, rollout.minibatches(self.minibatch_size)))
-            if self.target_kl and mean_over_steps(epochs[-1:])["approx_kl"] > self.target_kl:
+            terms = self.optimize(samples, rollout.minibatches(self.minibatch_size))
+            if self._react_to_kl(terms):
                 break
-        return mean_over_steps(epochs) | metrics | {"epochs": len(epochs)}
+        return self.row_metrics() | metrics | {"epochs": epoch + 1}
 
     def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
         """From the critic's output, each sample's value and advantage in the rewards' units."""
@@ -176,14 +186,44 @@ class PPO(Algorithm):
         self.policy.reward_scale.update(sums.flatten())
         return reward / self.policy.reward_scale.std
 
-    def separate_groups(self) -> list[WeightGroup]:
+    def parameter_groups(self) -> list[dict[str, Any]]:
         if self.critic_lr is None:
             return []
-        return [WeightGroup(self.policy.network.critic_weights(), self.critic_lr)]
+        critic = self.policy.network.critic_weights()
+        return [{"name": "critic", "params": critic, "lr": self.critic_lr}]
 
-    def planned_updates(self) -> float:
-        batch_size = self.trainer.data.num_envs * self.rollout_steps
-        return super().planned_updates() * self.epochs * math.ceil(batch_size / self.minibatch_size)
+    def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
+        return batches * self.epochs * math.ceil(batch_size / self.minibatch_size)
+
+    def _react_to_kl(self, terms: Arrays) -> bool:
+        """Adapt the learning rate to an epoch's KL, and return whether to leave the batch."""
+        desired = self.optimizer.desired_kl
+        if not (desired or self.target_kl):
+            return False
+        if "approx_kl" not in terms:
+            raise InputError("target_kl and desired_kl need the loss to give a term approx_kl")
+        kl = mean_over_updates(terms)["approx_kl"]
+        if desired and math.isfinite(kl):
+            for optimizer in self.trainer.optimizers:
+                KLAdaptiveLR(optimizer, desired).step(kl)
+        return kl > (self.target_kl or math.inf)
+
+    @contextmanager
+    def _scheduled_objective(self) -> Iterator[dict[str, float]]:
+        """Within this, `objective` has the present values of those that follow a schedule."""
+        configured, present = self.objective, {}
+        for name in ("clip", "entropy_coef"):
+            start, end = getattr(configured, name), getattr(configured, f"final_{name}")
+            if end is not None:
+                present[name] = self.optimizer_settings.decayed(start, end, self.clock)
+        if present:  # not by `replace`, which would refuse a clip range that has reached 0
+            self.objective = copy.copy(configured)
+            vars(self.objective).update(present)
+        try:
+            yield present
+        finally:
+            if present:
+                self.objective = configured
 
 
 def standardize(advantage: Tensor) -> Tensor:

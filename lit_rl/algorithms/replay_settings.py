@@ -2,36 +2,25 @@
 
 from dataclasses import dataclass
 
-from lit_rl.algorithms.settings import Optimizer
 from lit_rl.errors import check_range
+from lit_rl.update.settings import Optimizer
 
 
 @dataclass(frozen=True)
-class Replay:
-    """How transitions are kept and drawn.
+class Exploration:
+    """How the actions of your own off-policy algorithm are perturbed in training.
 
     Args:
-        n_step: Steps of real reward in a target, before it bootstraps.
-        prioritized: Draw transitions by the size of their last error.
-        alpha: The power of a priority; 0 is uniform.
-        beta_start: The power of the importance weights at the first step,
-        beta_end: and at `total_steps`.
-        folder: Hold the buffer in memory-mapped files in this folder; null for in memory.
-        save: Keep a copy in the run folder, for a resume.
+        noise: The standard deviation of Gaussian noise on a deterministic Box action, of -1..1.
+        epsilon: The chance of a random Discrete action, where the network gives Q-values.
     """
 
-    n_step: int = 1
-    prioritized: bool = False
-    alpha: float = 0.6
-    beta_start: float = 0.4
-    beta_end: float = 1.0
-    folder: str | None = None
-    save: bool = True
+    noise: float = 0.1
+    epsilon: float = 0.05
 
     def __post_init__(self) -> None:
-        check_range("model.replay.n_step", self.n_step, at_least=1, at_most=1000)
-        for name in ("alpha", "beta_start", "beta_end"):
-            check_range(f"model.replay.{name}", getattr(self, name), at_least=0, at_most=1)
+        check_range("model.exploration.noise", self.noise, at_least=0)
+        check_range("model.exploration.epsilon", self.epsilon, at_least=0, at_most=1)
 
 
 @dataclass(frozen=True)
@@ -39,8 +28,8 @@ class Target:
     """How the target network follows the one that learns.
 
     Args:
-        every_updates: It moves after this many updates,
-        tau: by this share of the distance; 1 is a copy.
+        every_updates: The number of updates between two Polyak updates of the target.
+        tau: The weight of the learning network in a Polyak update; 1 makes a copy.
     """
 
     every_updates: int = 250
@@ -76,7 +65,7 @@ class SoftObjective:
 
 @dataclass(frozen=True)
 class SoftOptimizer(Optimizer):
-    """Adam, and the schedule of its learning rate."""
+    """The optimiser, and the schedule of its learning rate."""
 
     max_grad_norm: float | None = None
 
@@ -99,6 +88,6 @@ class QObjective:
 
 @dataclass(frozen=True)
 class QOptimizer(Optimizer):
-    """Adam, and the schedule of its learning rate."""
+    """The optimiser, and the schedule of its learning rate."""
 
     max_grad_norm: float | None = 10.0

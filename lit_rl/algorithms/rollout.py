@@ -7,13 +7,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from lit_rl.functional.returns import generalized_advantages
+from lit_rl.limits import CHUNK
 from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
 from lit_rl.spaces.observations import is_observation_key
 
-CHUNK = 2048  # the most samples in one forward pass, which bounds the memory for activations
 _LEAST_CHUNK = 256
 _NUMBERS_A_CHUNK = 2**18  # of observations; with more, a CPU's activations leave its cache
 
@@ -25,14 +26,17 @@ def raw_observations(batch: TensorDictBase) -> Tensors:
 class Rollout:
     """An [envs, steps] batch on the policy's device, with observations and actions flattened.
 
-    For a policy with memory, samples stay together in sequences of `span` steps.
+    For a policy with memory, samples stay together in sequences of `network.sequence_length`.
+
+    Args:
+        reward: [envs, steps], to learn from in place of the batch's own.
     """
 
-    def __init__(
-        self, batch: TensorDictBase, policy: Policy, reward: Tensor, span: int = 1
-    ) -> None:
-        self.network, self._span = policy.network, span
+    def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor | None = None) -> None:
         device, following = policy.device, batch["next"]
+        reward = following["reward"][..., 0] if reward is None else reward
+        self.network = policy.network
+        self._span = policy.description["network"]["sequence_length"] if policy.memory_width else 1
         self.observation = policy.prepare(raw_observations(batch))
         if policy.memory_width:  # what rolls round to a row's first step is never read
             ended = following.get("episode_ended", following["done"])  # not just a life
@@ -70,6 +74,13 @@ class Rollout:
         following = values.roll(-1, dims=1)
         following[self._breaks] = self._critic(self._after_breaks)
         return following
+
+    def advantages(self, gamma: float, gae_lambda: float) -> tuple[Tensor, Tensor]:
+        """Each sample's advantage by GAE, and its target for the critic; both [samples]."""
+        value = self.values()
+        outcomes = self.next_values(value), self.terminated, self.done
+        advantage = generalized_advantages(self.reward, value, *outcomes, gamma, gae_lambda)
+        return advantage.flatten(), (value + advantage).flatten()
 
     def minibatches(self, size: int) -> Tensor:
         """Shuffled indices [minibatches, size] that cover every sample.

@@ -1,25 +1,27 @@
 """Soft actor-critic, with a tuned temperature (Haarnoja et al., 2018)."""
 
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lit_rl.algorithms.base import WeightGroup
-from lit_rl.algorithms.compiler import Compile
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
-from lit_rl.algorithms.replay_settings import Replay, SoftObjective, SoftOptimizer, SoftTarget
+from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, SoftTarget
 from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
+from lit_rl.replay.settings import Replay
 
 
 class SAC(OffPolicy):
     """Soft actor-critic for bounded Box actions. Override `loss` to change what it minimises.
 
     Args:
-        lr: Adam's learning rate, before its schedule.
+        lr: The learning rate, before its schedule.
         gamma: The discount.
         hidden_sizes: Widths of the hidden layers, in the actor and in each critic.
         buffer_size: Observations in each rank's replay buffer.
@@ -31,10 +33,12 @@ class SAC(OffPolicy):
         replay: How transitions are kept and drawn.
         target: How the target critics follow.
         normalize: What is scaled by running statistics.
-        optimizer: Adam, and the schedule of its learning rate.
-        network: The shape of the networks.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        network: The shape of the networks, or your own class.
         compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
     """
+
+    loss_methods = ("loss", "target_value")
 
     def __init__(
         self,
@@ -55,17 +59,26 @@ class SAC(OffPolicy):
         network: SoftSettings = SoftSettings(),
         compile: Compile = "auto",
     ) -> None:
-        replaying = buffer_size, batch_size, learning_starts, updates_per_step
-        super().__init__(lr, gamma, hidden_sizes, rollout_steps, compile, *replaying)
+        super().__init__(
+            lr=lr,
+            gamma=gamma,
+            hidden_sizes=hidden_sizes,
+            buffer_size=buffer_size,
+            batch_size=batch_size,
+            learning_starts=learning_starts,
+            rollout_steps=rollout_steps,
+            updates_per_step=updates_per_step,
+            replay=replay,
+            target=target,
+            normalize=normalize,
+            optimizer=optimizer,
+            network=as_group("network", SoftSettings, network),
+            compile=compile,
+        )
         self.objective = as_group("objective", SoftObjective, objective)
-        self.replay = as_group("replay", Replay, replay)
-        self.target = as_group("target", SoftTarget, target)
-        self.normalize = as_group("normalize", NormalizeObservations, normalize)
-        self.optimizer = as_group("optimizer", SoftOptimizer, optimizer)
-        self.network = as_group("network", SoftSettings, network)
 
-    def followed(self) -> nn.Module:
-        return self.policy.network.critics
+    def build_modules(self) -> None:
+        self.target_network = self.make_target(self.policy.network.critics)
 
     def loss(self, minibatch: Transitions) -> Tensors:
         """The sum of three losses. Each reaches only its own weights, so one backward pass does."""
@@ -76,8 +89,8 @@ class SAC(OffPolicy):
         critic_loss = (minibatch.weight * error.square().sum(0)).mean()
 
         action, log_prob = network.distribution(minibatch.observation).sample_with_log_prob()
-        worth = torch.minimum(*critics(features, action, frozen=True))
-        policy_loss = (self.temperature * log_prob - worth).mean()
+        action_value = reduce(torch.minimum, critics(features, action, frozen=True))
+        policy_loss = (self.temperature * log_prob - action_value).mean()
 
         entropy = -log_prob.detach().mean()
         temperature_loss = network.log_temperature * (entropy - self.target_entropy)
@@ -110,10 +123,12 @@ class SAC(OffPolicy):
         chosen = self.objective.target_entropy
         return -self.policy.actions.width if chosen is None else chosen
 
-    def separate_groups(self) -> list[WeightGroup]:
-        critics = [weight for weight in self.followed().parameters() if weight.requires_grad]
-        temperature = [self.policy.network.log_temperature]
-        return [WeightGroup(critics, self.lr), WeightGroup(temperature, self.lr)]
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        network = self.policy.network
+        return [
+            {"name": "critic", "params": network.critic_weights()},
+            {"name": "temperature", "params": [network.log_temperature]},
+        ]
 
     def set_exploration(self) -> dict[str, float]:
         self.policy.network.is_uniform.fill_(self.plays_at_random)

@@ -1,8 +1,10 @@
 """Groups of hyperparameters: those of PPO, and those that every algorithm has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from lit_rl.compilation.guard import GRAPH_INPUT
 from lit_rl.errors import check_range
+from lit_rl.update.settings import Optimizer
 
 
 @dataclass(frozen=True)
@@ -15,13 +17,17 @@ class Objective:
         huber_delta: The critic's loss grows linearly for errors beyond this; null for never.
         value_coef: Weight of the critic's squared error.
         entropy_coef: Weight of the entropy bonus.
+        final_clip: `clip` moves to this on the learning rate's schedule; null to keep it.
+        final_entropy_coef: The same for `entropy_coef`.
     """
 
-    clip: float = 0.2
+    clip: float = field(default=0.2, metadata=GRAPH_INPUT)
     value_clip: float | None = None
     huber_delta: float | None = None
-    value_coef: float = 0.25
-    entropy_coef: float = 0.0
+    value_coef: float = field(default=0.25, metadata=GRAPH_INPUT)
+    entropy_coef: float = field(default=0.0, metadata=GRAPH_INPUT)
+    final_clip: float | None = None
+    final_entropy_coef: float | None = None
 
     def __post_init__(self) -> None:
         check_range("model.objective.clip", self.clip, above=0)
@@ -29,6 +35,8 @@ class Objective:
         check_range("model.objective.huber_delta", self.huber_delta, above=0)
         check_range("model.objective.value_coef", self.value_coef, at_least=0)
         check_range("model.objective.entropy_coef", self.entropy_coef, at_least=0)
+        check_range("model.objective.final_clip", self.final_clip, at_least=0)
+        check_range("model.objective.final_entropy_coef", self.final_entropy_coef, at_least=0)
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Advantages:
     Args:
         gae_lambda: From 0, one-step errors, to 1, whole returns.
         recompute: Estimate them again before each epoch, with the critic as it then is.
-        normalize: Shift and scale each batch's to mean 0 and spread 1.
+        normalize: Shift and scale each batch's to mean 0 and standard deviation 1.
     """
 
     gae_lambda: float = 0.95
@@ -70,8 +78,8 @@ class Normalize(NormalizeObservations):
     """What is scaled by running statistics.
 
     Args:
-        rewards: Divide rewards by the spread of each env's discounted sum of rewards.
-        value_targets: Divide the critic's targets by their spread.
+        rewards: Divide rewards by the standard deviation of each env's discounted reward sum.
+        value_targets: Divide the critic's targets by their standard deviation.
     """
 
     rewards: bool = False
@@ -79,45 +87,15 @@ class Normalize(NormalizeObservations):
 
 
 @dataclass(frozen=True)
-class Optimizer:
-    """Adam, and the schedule of its learning rate.
+class PPOOptimizer(Optimizer):
+    """The optimiser, and the schedule of its learning rate.
 
     Args:
-        max_grad_norm: Longer gradients are scaled down to this; null for no limit.
-        eps: Adam's epsilon.
-        warmup_steps: The learning rate rises linearly to `lr` over these env steps.
-        final_lr_factor: It then falls linearly to this multiple of `lr`.
-        decay_steps: The env step where the fall ends; null for `total_steps`.
-        halve_every: On top of that, it is halved at this cadence in env steps; null for never.
+        desired_kl: Adapt the rate after each epoch, to keep `approx_kl` near this; null for never.
     """
 
-    max_grad_norm: float | None = 0.5
-    eps: float = 1e-8
-    warmup_steps: int = 0
-    final_lr_factor: float = 1.0
-    decay_steps: int | None = None
-    halve_every: int | None = None
+    desired_kl: float | None = None
 
     def __post_init__(self) -> None:
-        check_range("model.optimizer.max_grad_norm", self.max_grad_norm, above=0)
-        check_range("model.optimizer.eps", self.eps, above=0)
-        check_range("model.optimizer.warmup_steps", self.warmup_steps, at_least=0)
-        check_range("model.optimizer.final_lr_factor", self.final_lr_factor, at_least=0)
-        check_range("model.optimizer.decay_steps", self.decay_steps, above=self.warmup_steps)
-        check_range("model.optimizer.halve_every", self.halve_every, at_least=1)
-
-    def lr_factor(self, first_step: int, last_step: int, total_steps: int) -> float:
-        """The multiple of `lr` for a batch that spans these env steps.
-
-        The rise counts the batch's end and the fall its start, so that no batch gets zero.
-        """
-        if last_step < self.warmup_steps:
-            return last_step / self.warmup_steps
-        span = max(1, (self.decay_steps or total_steps) - self.warmup_steps)
-        halvings = first_step // self.halve_every if self.halve_every else 0
-        return ramp(1, self.final_lr_factor, first_step - self.warmup_steps, span) * 0.5**halvings
-
-
-def ramp(start: float, end: float, step: int, steps: int) -> float:
-    """A straight line from `start` at step 0 to `end` at `steps`, and level outside them."""
-    return start + min(1.0, max(0, step) / steps) * (end - start)
+        super().__post_init__()
+        check_range("model.optimizer.desired_kl", self.desired_kl, above=0)

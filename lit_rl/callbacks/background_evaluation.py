@@ -2,12 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
-from tensordict import TensorDictBase
-
-from lit_rl.cadence import crossed
-from lit_rl.callbacks.base import LateScore, Row, RunCallback
+from lit_rl.callbacks.base import LateScore, Row
+from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.errors import InputError, RunError
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
@@ -15,23 +14,30 @@ from lit_rl.policy.playing import Episode, envs_to_play
 from lit_rl.policy.scorer import Scorer, eval_columns
 from lit_rl.processes import ranks
 from lit_rl.processes.helper import Helper, close_all
-from lit_rl.runs.state import policy_checkpoint
+from lit_rl.processes.signals import StopSignals
 
 
-class BackgroundEvaluation(RunCallback):
+class BackgroundEvaluation(Evaluation):
     """The first rank hands over snapshots. While one is scored, only the newest waits its turn."""
 
-    def __init__(self, every: int, episodes: int, max_steps: int) -> None:
-        self.every, self.episodes, self.max_steps = every, episodes, max_steps
-        self._process: _ScoringProcess | None = None
+    _process: "_ScoringProcess | None" = None
+
+    @property
+    def late_scores(self) -> list[LateScore]:
+        return [score for score in self.scores if score.env_steps != self.clock.env_steps]
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         self._snapshots: list[dict[str, Any]] = []  # unscored, oldest first
         self._is_retry = False
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
-        self._snapshots = []
-        if trainer.data.has_envs:
-            ranks.on_first(lambda: check_spaces(pl_module.policy, self._started().answer()))
+    def connect(self, snapshot: Callable[[], dict[str, Any]], signals: StopSignals) -> None:
+        super().connect(snapshot, signals)
+        self._waits = False
+
+    def keep_in_step(self, column: str) -> None:
+        self._waits = True
+        log.info(f"Training waits for each evaluation, because {column} is monitored.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"snapshots": self._snapshots}
@@ -39,22 +45,33 @@ class BackgroundEvaluation(RunCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._snapshots = state_dict["snapshots"]
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        trainer, algorithm = self.trainer, self.trainer.algorithm
-        trainer.late_scores.clear()
-        if not (trainer.is_global_zero and trainer.data.has_envs):
-            return
-        due = crossed(self.every, algorithm.steps_before_batch, algorithm.env_steps)
-        if due or trainer.finished:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if trainer.is_global_zero and self._snapshots:
+            self._collect(outputs["metrics"], wait=False)
+
+    def after_hooks(self, row: Row) -> None:
+        if self.trainer.is_global_zero and self.clock.finished:  # EarlyStopping has ended the run
+            self._collect(row, wait=True)
+
+    def _open(self) -> None:
+        def check() -> None:
+            policy, process = self.trainer.lightning_module.policy, self._started()
+            check_spaces(policy, process.answer())
+            process.check_can_load(policy.to_checkpoint())
+
+        ranks.on_first(check)
+
+    def _evaluate(self) -> tuple[list[Episode], Row]:
+        self._checked_at = self.clock.env_steps
+        columns: Row = {}
+        if self.trainer.is_global_zero:
             self._snapshots[1:] = []
-            self._snapshots.append(policy_checkpoint(trainer))
-        self._collect(row)
-        while self._snapshots and trainer.finished:
-            if trainer.signals.received:
-                log.warning("The last evaluation was cut short. Score last.ckpt with evaluate.")
-                break
-            time.sleep(0.05)
-            self._collect(row)
+            self._snapshots.append(self._snapshot())
+            self._collect(columns, wait=self._waits or self.clock.finished)
+        return [], ranks.gather(columns)[0]
 
     def close(self) -> None:
         if self._process is not None:
@@ -63,16 +80,14 @@ class BackgroundEvaluation(RunCallback):
 
     def _started(self) -> "_ScoringProcess":
         if self._process is None:
-            trainer, (backend, recipe) = self.trainer, self.trainer.data.eval_envs()
-            count = envs_to_play(self.episodes, trainer.data.num_envs)
-            envs = (backend, recipe.portable()), count, 1
-            self._process = _ScoringProcess(
-                *envs, trainer.seed, range(self.episodes), self.max_steps
-            )
+            data = self.trainer.datamodule
+            backend, recipe = data.eval_envs()
+            envs = (backend, recipe.portable()), envs_to_play(self.episodes, data.num_envs), 1
+            self._process = _ScoringProcess(*envs, data.seed, range(self.episodes), self.max_steps)
         return self._process
 
-    def _collect(self, row: Row) -> None:
-        """Take the scores that are ready, and keep the process busy."""
+    def _collect(self, row: Row, wait: bool) -> None:
+        """Take the scores that are ready, or wait for them all, and keep the process busy."""
         while self._snapshots:
             snapshot = self._snapshots[0]
             try:
@@ -80,14 +95,22 @@ class BackgroundEvaluation(RunCallback):
             except (InputError, RunError) as error:  # no reason to lose the training
                 self._after_failure(error)
                 continue
-            if episodes is None:
+            if episodes is not None:
+                self._snapshots, self._is_retry = self._snapshots[1:], False
+                self.scores.append(
+                    LateScore(snapshot["env_steps"], eval_columns(episodes), snapshot)
+                )
+                if snapshot["env_steps"] == self.clock.env_steps:
+                    row.update(self.scores[-1].columns)
+            elif not wait:
                 return
-            self._snapshots, self._is_retry = self._snapshots[1:], False
-            if snapshot["env_steps"] == row.get("env_steps"):
-                row.update(eval_columns(episodes))
+            elif self._signals.received:
+                if self.clock.finished:
+                    log.warning("The last evaluation was cut short. Score last.ckpt with evaluate.")
+                    self._snapshots = []
+                return
             else:
-                score = LateScore(snapshot["env_steps"], eval_columns(episodes), snapshot)
-                self.trainer.late_scores.append(score)
+                time.sleep(0.05)
 
     def _after_failure(self, error: Exception) -> None:
         steps = self._snapshots[0]["env_steps"]
@@ -115,6 +138,15 @@ class _ScoringProcess:
             self._helper.send("play_snapshot", policy)
             self._is_scoring = True
         return self.answer() if self._is_scoring and self._helper.is_ready() else None
+
+    def check_can_load(self, policy: dict[str, Any]) -> None:
+        self._helper.send("load_snapshot", policy)
+        try:
+            self.answer()
+        except InputError as error:
+            raise InputError(
+                f"eval_process needs the network's classes in a module. {error}"
+            ) from None
 
     def answer(self) -> Any:
         result, error = self._helper.receive(math.inf)

@@ -1,43 +1,62 @@
 """What our callbacks have in common."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
 from lightning import Callback
-from tensordict import TensorDictBase
 
-if TYPE_CHECKING:
-    from lit_rl.training.trainer import Trainer
+from lit_rl.clock import Clock
 
 Row = dict[str, float]
 
 
 class LateScore(NamedTuple):
-    """An evaluation that belongs to an earlier row."""
+    """An evaluation, which may belong to an earlier row."""
 
     env_steps: int
     columns: Row
-    snapshot: dict[str, Any]  # internal: the policy checkpoint that was scored
+    snapshot: dict[str, Any]  # internal: the weights that were scored, as a checkpoint
 
 
 class RunCallback(Callback):
-    """Acts after each batch, on that batch's row of metrics.
+    """Acts on the rows of metrics.
 
-    The row is the `metrics` entry of what `training_step` returned. Callbacks run in order, and
-    each sees what the earlier ones added. An off-policy algorithm leaves most of its rows empty.
+    A row is the `metrics` entry of a batch's outputs. Callbacks run in order, and each sees what
+    the earlier ones added. With an off-policy algorithm, most batches have no row.
     """
 
-    trainer: "Trainer"
+    trainer: Any
+    clock: Clock
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.trainer = trainer
+        self.trainer, self.clock = trainer, pl_module.clock
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.after_batch(outputs["metrics"], batch)
+        if self.clock.row_due:
+            self.on_row(outputs["metrics"])
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
+    def on_row(self, row: Row) -> None:
         """Read or add to the row."""
 
+    def after_hooks(self, row: Row) -> None:
+        """Called for each batch after all of Lightning's hooks, the epoch's too if it has ended."""
+
     def close(self) -> None:
-        """Release what is held. Called however the fit ends."""
+        """Release what is held. Called however the fit ends, perhaps more than once."""
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.close()
+
+
+def publish(trainer: Any, columns: Mapping[str, float]) -> None:
+    """Put those that have a value where Lightning's callbacks look for them."""
+    known = {name: float(value) for name, value in columns.items() if not math.isnan(value)}
+    values = torch.tensor(list(known.values()), dtype=torch.float64).unbind()
+    trainer.callback_metrics.update(zip(known, values, strict=True))

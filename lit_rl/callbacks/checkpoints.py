@@ -1,79 +1,127 @@
-"""Keeping the last, the best and any numbered checkpoints."""
+"""Keeping the last, the best and any numbered checkpoints in the run folder."""
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from tensordict import TensorDictBase
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
-from lit_rl.cadence import crossed
-from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.errors import InputError
 from lit_rl.notices import log
 from lit_rl.processes import ranks
-from lit_rl.runs.checkpoint import CorruptCheckpoint, read_checkpoint, write_checkpoint
+from lit_rl.runs.checkpoint import CorruptCheckpoint
 from lit_rl.runs.files import write_atomically
-from lit_rl.runs.state import policy_checkpoint
+from lit_rl.runs.folder import Run
 
 _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
 
 
-class Checkpoints(RunCallback):
-    def __init__(self, every: int, seconds: float, keep_every: int, evaluated: bool) -> None:
-        self.every, self.seconds, self.keep_every = every, seconds, keep_every
-        self.evaluated = evaluated
+class Store(Protocol):
+    run: Run | None
+
+    def snapshot(self) -> dict[str, Any]: ...
+    def read(self, path: Path) -> dict[str, Any] | None: ...
+    def write(self, path: Path, contents: dict[str, Any]) -> None: ...
+
+
+class Checkpoints(RunCallback, Checkpoint):
+    """It has those attributes of ModelCheckpoint that a logger's `log_model` reads."""
+
+    save_top_k = 1
+    save_last = True
+
+    def __init__(
+        self,
+        store: Store,
+        scores: Sequence[LateScore],
+        cadences: tuple[int, float, int],
+        monitor: str | None,
+        mode: str,
+    ) -> None:
+        self._store, self._scores = store, scores
+        self.every, self.seconds, self.keep_every = cadences
+        self._chosen, self.monitor, self.mode = monitor, monitor, mode
+        self.best_model_path = self.last_model_path = ""
+        self.best_model_score: float | None = None
+        self.current_score: float | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self.score = (
-            "eval_return_mean" if self.evaluated and trainer.data.has_envs else "return_mean"
-        )
+        evaluated = self.clock.eval_every and trainer.datamodule.has_envs
+        self.monitor = self._chosen or ("eval_return_mean" if evaluated else "return_mean")
         self._other_best: Path | None = None  # where to keep a best that another measure chose
-        self._best_score = ranks.on_first(self._saved_best_score)
+        self.best_model_score = ranks.on_first(self._saved_best_score)
         self._unwritten_best: dict[str, Any] | None = None
-        self._steps = pl_module.env_steps
         self._last_at, self._best_at = time.monotonic(), -math.inf
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        trainer, now = self.trainer, time.monotonic()
-        before, self._steps = self._steps, trainer.algorithm.env_steps
-        for _, columns, snapshot in trainer.late_scores:
-            if columns[self.score] > self._best_score:
-                self._keep_as_best(snapshot, columns[self.score])
-        if trainer.is_global_zero and row.get(self.score, math.nan) > self._best_score:
-            self._keep_as_best(policy_checkpoint(trainer), row[self.score])
+    def after_hooks(self, row: Row) -> None:
+        trainer, clock, now, run = self.trainer, self.clock, time.monotonic(), self._store.run
+        assert run is not None
+        if trainer.is_global_zero:
+            self._look_for_a_best(row)
         overdue = any(ranks.gather(now - self._last_at >= self.seconds))
-        on_cadence = overdue or crossed(self.every, before, self._steps)
-        due = trainer.should_stop or (on_cadence and not trainer.diverging)
+        due = trainer.should_stop or (
+            (overdue or clock.crossed(self.every)) and not clock.diverging
+        )
         if due or now - self._best_at >= _SECONDS_BETWEEN_BESTS:
-            self._write_best()  # first, so that a resume never passes over a best that was lost
-        if crossed(self.keep_every, before, self._steps):
-            trainer.save_checkpoint(trainer.run.numbered_checkpoint(self._steps))
+            self._write_best(run)  # first, so that a resume never passes over a best that was lost
+        if clock.crossed(self.keep_every):
+            trainer.save_checkpoint(run.numbered_checkpoint(clock.env_steps))
         if due:
-            trainer.save_checkpoint(trainer.run.last_checkpoint)
-            self._last_at = time.monotonic()
+            trainer.save_checkpoint(run.last_checkpoint)
+            self._last_at, self.last_model_path = time.monotonic(), str(run.last_checkpoint)
+            self._tell_loggers()
 
-    def _keep_as_best(self, snapshot: dict[str, Any], score: float) -> None:
-        self._best_score, self._unwritten_best = score, snapshot | {"score": {self.score: score}}
+    def _look_for_a_best(self, row: Row) -> None:
+        for env_steps, columns, snapshot in self._scores:
+            whole_row = row if env_steps == row.get("env_steps") else columns
+            if self._is_record(whole_row):
+                self._keep_as_best(snapshot)
+        if self._is_record(row):
+            self._keep_as_best(self._store.snapshot())
 
-    def _write_best(self) -> None:
-        if self._unwritten_best is not None:
-            if self._other_best is not None:
-                write_atomically(self._other_best, self.trainer.run.best_checkpoint.read_bytes())
-                log.info(f"The best is now by {self.score}. The old one is {self._other_best}")
-                self._other_best = None
-            write_checkpoint(self.trainer.run.best_checkpoint, self._unwritten_best)
-            self._unwritten_best, self._best_at = None, time.monotonic()
+    def _is_record(self, row: Row) -> bool:
+        if math.isnan(score := row.get(str(self.monitor), math.nan)):
+            return False
+        self.current_score, best = score, self.best_model_score
+        return best is None or (score > best if self.mode == "max" else score < best)
 
-    def _saved_best_score(self) -> float:
+    def _keep_as_best(self, snapshot: dict[str, Any]) -> None:
+        self.best_model_score = self.current_score
+        score = {"score": {self.monitor: self.current_score}, "score_mode": self.mode}
+        self._unwritten_best = snapshot | score
+
+    def _write_best(self, run: Run) -> None:
+        if self._unwritten_best is None:
+            return
+        if self._other_best is not None and run.best_checkpoint.exists():
+            write_atomically(self._other_best, run.best_checkpoint.read_bytes())
+            log.info(f"The best is now by {self.monitor}. The old one is {self._other_best}")
+        self._store.write(run.best_checkpoint, self._unwritten_best)
+        self._unwritten_best, self._other_best, self._best_at = None, None, time.monotonic()
+        self.best_model_path = str(run.best_checkpoint)
+
+    def _tell_loggers(self) -> None:
+        # A logger may remember only one such callback, and then it should be the user's.
+        if self.trainer.is_global_zero and not any(
+            isinstance(callback, ModelCheckpoint) for callback in self.trainer.callbacks
+        ):
+            for logger in self.trainer.loggers:
+                logger.after_save_checkpoint(self)
+
+    def _saved_best_score(self) -> float | None:
         """From the file itself, which may be newer than the checkpoint that was resumed."""
-        run = getattr(self.trainer, "run", None)
-        if run is None or not run.best_checkpoint.exists():
-            return -math.inf
+        run = self._store.run
         try:
-            best = read_checkpoint(run.best_checkpoint)
+            best = run and self._store.read(run.best_checkpoint)
         except CorruptCheckpoint as error:
             raise InputError(f"{error}. Move it away to resume without it.") from None
-        if self.score not in best.get("score", {}):
-            self._other_best = run.best_checkpoint.with_name(f"best-at-{best['env_steps']}.ckpt")
-        return best.get("score", {}).get(self.score, -math.inf)
+        if not (run and best):
+            return None
+        self.best_model_path = str(run.best_checkpoint)
+        if self.monitor in best.get("score", {}) and best.get("score_mode", "max") == self.mode:
+            return best["score"][self.monitor]
+        self._other_best = run.best_checkpoint.with_name(f"best-at-{best['env_steps']}.ckpt")
+        return None

@@ -5,9 +5,7 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
-from tensordict import TensorDictBase
-
-from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.errors import InputError
 from lit_rl.policy.playing import Episode, mean_info
 from lit_rl.processes import ranks
@@ -21,8 +19,13 @@ class Counters(RunCallback):
         self._elapsed = 0.0
         self._recent: deque[Episode] = deque(maxlen=_WINDOW)
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if self.clock.env_steps == 0:  # the Trainer may have fitted another model
+            self.load_state_dict({"episodes": 0, "elapsed": 0.0, "recent": []})
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._clock, self._steps = time.perf_counter(), pl_module.env_steps
+        self._time, self._steps = time.perf_counter(), self.clock.env_steps
 
     def state_dict(self) -> dict[str, Any]:
         return {"episodes": self._episodes, "elapsed": self._elapsed, "recent": list(self._recent)}
@@ -31,31 +34,38 @@ class Counters(RunCallback):
         self._episodes, self._elapsed = state_dict["episodes"], state_dict["elapsed"]
         self._recent = deque((Episode(*item) for item in state_dict["recent"]), _WINDOW)
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        trainer, algorithm = self.trainer, self.trainer.algorithm
-        ended = [item for rank in ranks.gather(trainer.data.ended_episodes) for item in rank]
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        ended = [x for rank in ranks.gather(trainer.datamodule.ended_episodes) for x in rank]
         self._recent.extend(episode for _, episode in sorted(ended, key=lambda item: item[0]))
         self._episodes += len(ended)
-        if not row:
-            return
-        before, self._clock = self._clock, time.perf_counter()
-        self._elapsed += self._clock - before
-        steps, self._steps = algorithm.env_steps - self._steps, algorithm.env_steps
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def on_row(self, row: Row) -> None:
+        trainer, clock = self.trainer, self.clock
+        before, self._time = self._time, time.perf_counter()
+        self._elapsed += self._time - before
+        steps, self._steps = clock.env_steps - self._steps, clock.env_steps
         recent, nan = self._recent, float("nan")
         counters = {
-            "env_steps": algorithm.env_steps,
+            "env_steps": clock.env_steps,
             "elapsed_s": self._elapsed,
-            "sps": steps / (self._clock - before),
+            "sps": steps / (self._time - before),
             "episodes": self._episodes,
             "return_mean": fmean(item.total_reward for item in recent) if recent else nan,
             "length_mean": fmean(item.length for item in recent) if recent else nan,
-            "lr": trainer.optimizers[0].param_groups[0]["lr"],
-            "updates": algorithm.updates,
+            "lr": float(trainer.optimizers[0].param_groups[0]["lr"]),
+            "updates": clock.updates,
             "world_size": trainer.world_size,
         }
         if taken := counters.keys() & row.keys():
             raise InputError(f"{min(taken)} is already a column. Give your term another name.")
         info = mean_info(episode.info for episode in recent)
         merged = counters | row | {f"info/{key}": mean for key, mean in info.items()}
+        merged["skipped_updates"] = clock.skipped_updates
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            merged["loss_scale"] = scaler.get_scale()
         row.clear()  # so that the counters are the first columns
         row.update(merged)
+        publish(trainer, row)

@@ -1,40 +1,70 @@
-"""Evaluation during training, on envs of its own."""
+"""Evaluation during training, on envs of its own, as Lightning's validation loop."""
 
 from collections.abc import Callable
 from typing import Any
 
-from tensordict import TensorDictBase
+import torch
 
-from lit_rl.cadence import crossed
-from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.callbacks.base import LateScore, Row, RunCallback, publish
+from lit_rl.clock import crossed
+from lit_rl.config_values import whole
+from lit_rl.errors import InputError, check_range
+from lit_rl.loop import internals
+from lit_rl.networks.cost import multiply_adds
 from lit_rl.policy.compatibility import check_spaces
-from lit_rl.policy.playing import envs_to_play
-from lit_rl.policy.scorer import Scorer, eval_columns
+from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES, Episode, envs_to_play
+from lit_rl.policy.scorer import Scorer, eval_columns, is_eval_column
 from lit_rl.processes import ranks
-from lit_rl.processes.cores import torch_threads
+from lit_rl.processes.cores import torch_threads, useful_threads
+from lit_rl.processes.signals import StopSignals
 from lit_rl.random_state import globals_kept
 
 _SECONDS_AFTER_SIGNAL = 10
 
 
 class Evaluation(RunCallback):
-    """Plays the same seeds each time, shared out among the ranks, and adds `eval_` columns."""
+    """Plays the same seeds each time, shared out among the ranks, and adds `eval_` columns.
 
-    def __init__(self, every: int, episodes: int, max_steps: int) -> None:
-        self.every, self.episodes, self.max_steps = every, episodes, max_steps
+    Give one to Lightning's own Trainer to change how it evaluates. `lit_rl.Trainer` has keys.
+
+    Args:
+        every: The cadence in env steps, which is also the length of an epoch.
+        episodes: Episodes in each evaluation.
+        max_steps: An episode is cut short at this length, with a notice.
+    """
+
+    def __init__(
+        self, every: int = 100_000, episodes: int = 10, max_steps: int = MAX_EPISODE_STEPS
+    ) -> None:
+        check_range("Evaluation's every", every, at_least=1)
+        check_range("Evaluation's episodes", episodes, at_least=1, at_most=MAX_EPISODES)
+        check_range("Evaluation's max_steps", max_steps, at_least=1)
+        self.every, self.episodes, self.max_steps = whole(every), episodes, whole(max_steps)
+        self.scores: list[LateScore] = []  # those that came in during this batch; on the first rank
         self._scorer: Scorer | None = None
+
+    def connect(self, snapshot: Callable[[], dict[str, Any]], signals: StopSignals) -> None:
+        self._snapshot, self._signals = snapshot, signals
+
+    def keep_in_step(self, column: str) -> None:
+        """Something monitors this column, so each score must come with the weights that got it."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._checked_at: int | None = None
+        self._evaluated_at = -1
+        self.scores.clear()
+        if stage == "validate":
+            if not trainer.datamodule.has_envs:
+                raise InputError("There are no envs to evaluate on")
+            self._open()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Open the envs now, so that bad `eval_env_kwargs` stop the run before it starts."""
-        self._checked_at = pl_module.env_steps
-        if not trainer.data.has_envs:
-            return
-        mine = range(trainer.global_rank, self.episodes, trainer.world_size)
-        self._num_envs = envs_to_play(len(mine), trainer.data.num_envs)
-        envs = trainer.data.eval_envs(), self._num_envs, trainer.cores
-        with globals_kept(pl_module.device):
-            self._scorer = Scorer(*envs, trainer.seed, mine, self.max_steps)
-        check_spaces(pl_module.policy, self._scorer.describe())
+        if self._checked_at is None:
+            self._checked_at = self.clock.env_steps
+        if self._is_on:
+            self._open()
 
     def state_dict(self) -> dict[str, Any]:
         return {"checked_at": self._checked_at}
@@ -42,27 +72,66 @@ class Evaluation(RunCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._checked_at = state_dict["checked_at"]
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        trainer, algorithm = self.trainer, self.trainer.algorithm
-        if not row:
-            return
-        due = crossed(self.every, self._checked_at, algorithm.env_steps)
-        if self._scorer is None or not (due or trainer.finished):
-            self._checked_at = algorithm.env_steps
-            return
-        with globals_kept(algorithm.device), torch_threads(algorithm.threads_for(self._num_envs)):
-            mine = self._scorer.play(algorithm.policy, self._give_up())
-        episodes = [episode for rank in ranks.gather(mine) for episode in rank]
-        if len(episodes) == self.episodes:  # or it stays due, for the first row after the resume
-            self._checked_at = algorithm.env_steps
-            row.update(eval_columns(episodes))
+    def on_row(self, row: Row) -> None:
+        clock = self.clock
+        due = clock.finished or crossed(clock.eval_every, self._checked_at or 0, clock.env_steps)
+        if not (due and self._is_on):
+            self._checked_at = clock.env_steps
+        elif self._evaluated_at != clock.env_steps:
+            self._row, self._evaluated_at = row, clock.env_steps
+            internals.validate(self.trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        """Within the loop, so that it plays with the weights that WeightAveraging swaps in."""
+        for name in list(filter(is_eval_column, trainer.callback_metrics)):
+            del trainer.callback_metrics[name]
+        mine, columns = self._evaluate()
+        batch["returns"] = torch.tensor([episode.total_reward for episode in mine])
+        batch["lengths"] = torch.tensor([episode.length for episode in mine])
+        if trainer.state.fn == "validate":  # whose result is what has been logged
+            pl_module.log_dict(columns, batch_size=1, sync_dist=True)
+        else:
+            self._row.update(columns)
+            publish(trainer, columns)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.scores.clear()
 
     def close(self) -> None:
         if self._scorer is not None:
             self._scorer.close()
             self._scorer = None
 
-    def _give_up(self) -> Callable[[], bool]:
+    @property
+    def _is_on(self) -> bool:
+        return self.clock.eval_every > 0 and self.trainer.datamodule.has_envs
+
+    def _open(self) -> None:
+        trainer, data = self.trainer, self.trainer.datamodule
+        mine = range(trainer.global_rank, self.episodes, trainer.world_size)
+        policy, num_envs = trainer.lightning_module.policy, envs_to_play(len(mine), data.num_envs)
+        self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
+        with globals_kept(policy.device):
+            envs = data.eval_envs(), num_envs, data.cores
+            self._scorer = Scorer(*envs, data.seed, mine, self.max_steps)
+        check_spaces(policy, self._scorer.describe())
+
+    def _evaluate(self) -> tuple[list[Episode], Row]:
+        """This rank's episodes, and the columns for those of all ranks."""
+        assert self._scorer is not None
+        policy = self.trainer.lightning_module.policy
+        with globals_kept(policy.device), torch_threads(self._threads):
+            mine = self._scorer.play(policy, self._should_give_up)
+        episodes = [episode for rank in ranks.gather(mine) for episode in rank]
+        if len(episodes) < self.episodes:  # it stays due, for the first row after the resume
+            return mine, {}
+        self._checked_at, columns = self.clock.env_steps, eval_columns(episodes)
+        if self.trainer.is_global_zero:
+            self.scores.append(LateScore(self.clock.env_steps, columns, self._snapshot()))
+        return mine, columns
+
+    def _should_give_up(self) -> bool:
         """After a signal, a slow evaluation must not use up the time that saving needs."""
-        signals, last = self.trainer.signals, self.trainer.finished
-        return lambda: not last and signals.seconds_pending() > _SECONDS_AFTER_SIGNAL
+        return not self.clock.finished and self._signals.seconds_pending() > _SECONDS_AFTER_SIGNAL

@@ -5,8 +5,6 @@ import math
 import time
 from typing import Any
 
-from tensordict import TensorDictBase
-
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.extras import import_extra
 
@@ -26,9 +24,11 @@ class LiveCurve(RunCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._handle: Any = None
         self._drawn_at = -math.inf
+        self._rows: list[Row] = []
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if row and time.monotonic() - self._drawn_at >= self.seconds:
+    def on_row(self, row: Row) -> None:
+        self._rows.append(row)  # not a copy, so that it gets the columns that later callbacks add
+        if time.monotonic() - self._drawn_at >= self.seconds:
             self._draw()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -37,10 +37,9 @@ class LiveCurve(RunCallback):
     def _draw(self) -> None:
         if not self.trainer.is_global_zero:
             return
-        figure, rows = (
-            self._figure(figsize=(6, 3), layout="constrained"),
-            self.trainer.run.metrics(),
-        )
+        run = getattr(self.trainer, "run", None)  # Lightning's own Trainer has none
+        rows = self._rows if run is None else run.metrics()
+        figure = self._figure(figsize=(6, 3), layout="constrained")
         axes = figure.subplots()
         for column, look, name in (
             ("return_mean", "-", "training"),
@@ -48,7 +47,8 @@ class LiveCurve(RunCallback):
         ):
             known = [row for row in rows if column in row]
             axes.plot([x["env_steps"] for x in known], [x[column] for x in known], look, label=name)
-        axes.set(xlabel="env steps", ylabel="return", xlim=(0, 1.03 * self.trainer.total_steps))
+        end = 1.03 * self.clock.total_steps
+        axes.set(xlabel="env steps", ylabel="return", xlim=(0, end if math.isfinite(end) else None))
         axes.legend(loc="upper left")
         content = io.BytesIO()
         figure.savefig(content, format="png")

@@ -1,72 +1,77 @@
-"""Writing each row to `metrics.csv`, to TensorBoard and to the trainer's own loggers."""
+"""Completing each row, and passing it to the loggers."""
 
 import math
-import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
-from tensordict import TensorDictBase
-
-from lit_rl.callbacks.base import Row, RunCallback
-from lit_rl.runs.metrics_file import MetricsFile
+from lit_rl.callbacks.base import LateScore, Row, RunCallback
+from lit_rl.callbacks.run_logger import RunLogger
 
 
 class Logs(RunCallback):
-    def __init__(self, tensorboard: bool) -> None:
-        self.tensorboard = tensorboard
-        self._file: MetricsFile | None = None
-        self._events: EventFileWriter | None = None
+    """Every logger gets the rows against env steps.
+
+    Args:
+        config: Gives the run's config.
+        run_logger: The run folder's files, if there is one.
+        scores: The list in which evaluations come in.
+    """
+
+    def __init__(
+        self,
+        config: Callable[[], dict[str, Any]],
+        run_logger: RunLogger | None = None,
+        scores: Sequence[LateScore] = (),
+    ) -> None:
+        self._config, self._run_logger, self._scores = config, run_logger, scores
+        self._least_updates: int | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.is_global_zero:
-            return
-        self._file = MetricsFile(trainer.run.metrics_file, pl_module.env_steps)
-        if self.tensorboard:
-            # TensorBoard reads files in the order of their names, which start with the second.
-            while any(trainer.run.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
-                time.sleep(0.05)
-            self._events = EventFileWriter(str(trainer.run.dir), flush_secs=5)
-            # Tells TensorBoard to drop what a killed job logged after its last checkpoint.
-            restart = SessionLog(status=SessionLog.START)
-            self._events.add_event(Event(step=pl_module.env_steps + 1, session_log=restart))
+        self._least_updates, self._logged_at = trainer.log_every_n_steps, trainer.global_step
+        self._let_others_log(True)
+        self._early: Row = {}  # columns that were added between two rows
         for logger in trainer.loggers:
-            logger.log_hyperparams(trainer.config)
+            logger.log_hyperparams(self._config())
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        if self._file is None:
+    def after_hooks(self, row: Row) -> None:
+        for env_steps, columns, _ in self._scores:
+            if env_steps != row.get("env_steps"):
+                if self._run_logger is not None:
+                    self._run_logger.amend(env_steps, columns)
+                self._pass_on(columns, env_steps)
+        if not self.clock.row_due:
+            self._early |= row
+            self._let_others_log(False)
             return
-        for env_steps, columns, _ in self.trainer.late_scores:
-            self._file.amend(env_steps, columns)
-            self._publish(columns, env_steps)
-        if not row:
-            return
-        # What a subclass or a callback passed to `self.log` joins the row.
-        row.update({name: value.item() for name, value in self.trainer.callback_metrics.items()})
-        self._file.append({name: "" if math.isnan(x) else x for name, x in row.items()})
-        known = {name: value for name, value in row.items() if not math.isnan(value)}
-        self._publish(known, int(row["env_steps"]))
-
-    def _publish(self, known: Row, step: int) -> None:
-        if self._events is not None:
-            # One event for the row: TensorBoardLogger writes one for each number.
-            values = [Summary.Value(tag=name, simple_value=x) for name, x in known.items()]
-            summary = Summary(value=values)
-            self._events.add_event(Event(wall_time=time.time(), step=step, summary=summary))
-        for logger in self.trainer.loggers:
-            logger.log_metrics(known, step)
-            logger.save()
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """A resume does not repeat the rows before its checkpoint, so they must be on disk."""
-        if self._file is not None:
-            self._file.sync()
-        if self._events is not None:
-            self._events.flush()
+        added, self._early = self._early | row | self._logged(), {}
+        row.update({name: x if isinstance(x, int) else float(x) for name, x in added.items()})
+        if self._run_logger is not None:
+            self._run_logger.write(row)
+        updates = self.trainer.global_step - self._logged_at
+        is_due = self.clock.ends_epoch or not 0 < updates < (self._least_updates or math.inf)
+        if is_due:
+            self._logged_at = self.trainer.global_step
+            self._pass_on({k: x for k, x in row.items() if not math.isnan(x)}, self.clock.env_steps)
+        self._let_others_log(is_due)
 
     def close(self) -> None:
-        self._file = None
-        if self._events is not None:
-            self._events.close()
-            self._events = None
+        if self._least_updates is not None:
+            self.trainer.log_every_n_steps, self._least_updates = self._least_updates, None
+
+    def _logged(self) -> Row:
+        """What was passed to `self.log` since the last row. Lightning would repeat older values."""
+        names, metrics = self.trainer.lightning_module.logged_names, self.trainer.callback_metrics
+        due = [name for name, waits in names.items() if self.clock.ends_epoch or not waits]
+        for name in due:
+            del names[name]
+        return {name: metrics[name].item() for name in due if name in metrics}
+
+    def _pass_on(self, columns: Row, step: int) -> None:
+        for logger in self.trainer.loggers if self.trainer.is_global_zero else []:
+            if logger is not self._run_logger:
+                logger.log_metrics(columns, step)
+                logger.save()
+
+    def _let_others_log(self, allowed: bool) -> None:
+        """Callbacks such as LearningRateMonitor ask this, and so log once for each row."""
+        self.trainer.log_every_n_steps = int(allowed and bool(self._least_updates))

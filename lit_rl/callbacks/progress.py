@@ -3,20 +3,21 @@
 import math
 import sys
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from tensordict import TensorDictBase
 from tqdm import tqdm
 
-from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.notices import can_draw_bars, short_number
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress(RunCallback):
-    def __init__(self) -> None:
+    def __init__(self, scores: Sequence[LateScore]) -> None:
+        self._scores = scores
         self._bar: tqdm | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -24,13 +25,12 @@ class Progress(RunCallback):
         self._line_time = -math.inf
         self._start: tuple[float, int] | None = None
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        for columns in [*(score.columns for score in self.trainer.late_scores), row]:
-            if "eval_return_mean" in columns:
-                self._evaluation = f" | eval {short_number(columns['eval_return_mean'])}"
-        if not (row and self.trainer.is_global_zero):
+    def after_hooks(self, row: Row) -> None:
+        for score in self._scores:
+            self._evaluation = f" | eval {short_number(score.columns['eval_return_mean'])}"
+        if not (self.clock.row_due and self.trainer.is_global_zero):
             return
-        total, now = self.trainer.total_steps, time.monotonic()
+        total, now = int(self.clock.total_steps), time.monotonic()
         steps = int(row["env_steps"])
         # Speed counts from the end of the first batch, which includes the compilation.
         start_time, start_steps = self._start = self._start or (now, steps)
@@ -45,7 +45,7 @@ class Progress(RunCallback):
         text = " | ".join(fields)
         if can_draw_bars():
             self._draw(text, min(steps, total))
-        elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.trainer.finished:
+        elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.clock.finished:
             self._line_time = now
             print(text, file=sys.stderr, flush=True)
 
@@ -60,7 +60,7 @@ class Progress(RunCallback):
     def _draw(self, text: str, steps: int) -> None:
         if self._bar is None:
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            total = self.trainer.total_steps
+            total = int(self.clock.total_steps)
             self._bar = tqdm(desc=text, total=total, bar_format=layout, dynamic_ncols=True)
         self._bar.set_description_str(text, refresh=False)
         self._bar.update(steps - self._bar.n)

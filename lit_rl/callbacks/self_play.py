@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from tensordict import TensorDictBase
-
-from lit_rl.cadence import crossed
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.config_values import whole
 from lit_rl.errors import InputError, check_range
 from lit_rl.policy.policy import Policy
-from lit_rl.runs.state import start_episodes
 
 
 class SelfPlay(RunCallback):
@@ -34,7 +30,7 @@ class SelfPlay(RunCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if getattr(pl_module.network, "memory", None):
+        if pl_module.policy.memory_width:
             raise InputError("SelfPlay's opponents share a policy, so it can't have memory")
         try:
             self._set_pool(self.pool)
@@ -47,16 +43,19 @@ class SelfPlay(RunCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._set_pool(state_dict["pool"])
 
-    def after_batch(self, row: Row, batch: TensorDictBase) -> None:
-        algorithm = self.trainer.algorithm
-        if crossed(self.every, algorithm.steps_before_batch, algorithm.env_steps):
-            self._set_pool([*self.pool, algorithm.policy.to_checkpoint()])
-            start_episodes(self.trainer)
-        if row:
-            row["self_play_pool"] = len(self.pool)
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self.clock.crossed(self.every):
+            self._set_pool([*self.pool, pl_module.policy.to_checkpoint()])
+            trainer.datamodule.start_episodes(self.clock.env_steps)
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def on_row(self, row: Row) -> None:
+        row["self_play_pool"] = len(self.pool)
 
     def _set_pool(self, pool: list[dict[str, Any]]) -> None:
         self.pool = pool[-self.pool_size :]
         opponents: list[Any] = [Policy.from_checkpoint(saved).act for saved in self.pool]
         default = [None] if self.keep_default or not opponents else []
-        self.trainer.data.call_envs("set_opponents", default + opponents)
+        self.trainer.datamodule.call_envs("set_opponents", default + opponents)

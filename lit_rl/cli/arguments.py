@@ -6,13 +6,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
 from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.errors import InputError
 from lit_rl.runs.folder import Run
 
 
-def normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[str, Any]]]:
+def normalized(
+    arguments: Sequence[str], classes: ClassKeys
+) -> tuple[list[str], dict[Path, dict[str, Any]]]:
     """The arguments with each config as clean YAML text and counts in digits, and those configs."""
     pairs: list[list[str]] = []
     for argument in arguments:
@@ -25,17 +28,20 @@ def normalized(arguments: Sequence[str]) -> tuple[list[str], dict[Path, dict[str
         if len(pair) == 2 and pair[0] in ("--config", "-c"):
             path = find_config(pair[1])
             configs[path] = as_meant("", read_config(path))
+            classes.take_from(configs[path])
             pair[:] = "--config", as_yaml(configs[path])
+        elif len(pair) == 2 and (rest := classes.take_flag(*pair)) is not None:
+            pair[:] = ("--config", as_yaml(as_meant("", rest))) if rest else ()
         elif pair[1:] == ["null"] and pair[0].startswith("--model."):
             # Inside a group of the model's, the parser would turn it into the text "None".
             config: Any = None
-            keys = pair[0].replace("init_args.", "").split(".")[1:]
+            keys = pair[0].replace("model.init_args.", "model.").split(".")[1:]
             for key in reversed(["model", "init_args", *keys]):
                 config = {key: config}
             pair[:] = "--config", as_yaml(as_meant("", config))
         elif len(pair) == 2:
             pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
-    return ["=".join(pair) for pair in pairs], configs
+    return ["=".join(pair) for pair in pairs if pair], configs
 
 
 def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:

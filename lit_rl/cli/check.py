@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +20,8 @@ from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder, pa
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
 from lit_rl.seeding import seed_globals
+from lit_rl.session.footprint import check_fits
+from lit_rl.session.learner import Learner
 from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
@@ -33,7 +36,7 @@ def check(arguments: Sequence[str]) -> None:
     seed_globals(trainer.seed)
     outside: set[str] = set()
     with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
-        memory = model.check_memory(envs, data.num_envs)
+        memory = check_fits(cast(Learner, model), envs, data.num_envs)
     with closing(Backend("in_process").open(_watched(data.recipe, outside), 1, 1)) as envs:
         print(f"Observation space: {envs.observation_space}\nAction space: {envs.action_space}")
         policy = model.build_policy(envs.observation_space, envs.action_space)
@@ -75,10 +78,10 @@ def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:
 
 def _describe(policy: Policy) -> Iterator[str]:
     network, description = policy.network, policy.description
-    encoder: Any = next(x for x in network.modules() if isinstance(x, ObservationEncoder))
-    for part, stages, width in zip(
-        policy.observations.parts, encoder.parts, encoder.widths, strict=True
-    ):
+    sizes = description["hidden_sizes"]
+    encoders: list[Any] = [x for x in network.modules() if isinstance(x, ObservationEncoder)][:1]
+    parts = [zip(policy.observations.parts, x.parts, x.widths, strict=True) for x in encoders]
+    for part, stages, width in chain.from_iterable(parts):
         reader, kind = stages[0], type(stages[1])
         name = next(
             (key for key, (built_in, _) in BUILT_IN.items() if built_in is kind), kind.__name__
@@ -87,8 +90,10 @@ def _describe(policy: Policy) -> Iterator[str]:
             reader, ImageReader
         )
         yield f"{part_name(part)}: {read}{name}, giving {width} features"
-    settings = [f"{k}: {x}" for k, x in description["network"].items() if k != "encoders"]
-    yield f"hidden layers {description['hidden_sizes']} ({', '.join(settings)})"
+    settings = dict(description["network"])
+    path, arguments, _ = (settings.pop(key) for key in ("class_path", "init_args", "encoders"))
+    listed = ", ".join(f"{key}: {x}" for key, x in (arguments if path else settings).items())
+    yield f"{path or f'hidden layers {sizes}'} ({listed})"
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
 
 

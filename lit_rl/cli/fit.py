@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import lightning
 import torch
@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
+from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
 from lit_rl.config_values import as_data, import_class
@@ -40,11 +41,11 @@ def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
     # A notebook cell that is stopped and run again goes on, even without a `run_dir`.
     call = repr(as_data([os.path.abspath(config), overrides]))
     trainer, model, datamodule = build(["--config", os.fspath(config)], overrides)
-    trainer.run_dir = trainer.run_dir or _interrupted.pop(call, None)
+    trainer.place.folder = trainer.place.folder or _interrupted.pop(call, None)
     try:
         return trainer.fit(model, datamodule)
     except KeyboardInterrupt:
-        _interrupted[call] = trainer.run_dir
+        _interrupted[call] = trainer.place.folder
         raise
 
 
@@ -56,20 +57,22 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    arguments, contents = normalized(arguments)
+    arguments, contents = normalized(arguments, classes := ClassKeys())
     configs, overrides = list(contents), as_meant("", overrides)
+    classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
     if "." in algorithm:  # the parser takes a default on trust
         import_class(algorithm, Algorithm)
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
-        cli = _FitCLI(arguments, overrides, algorithm)
+        cli = _FitCLI([*classes.as_arguments(), *arguments], overrides, algorithm)
     except ArgumentError as error:
         raise InputError(explain(error)) from None
     trainer: Any = cli.trainer
-    refuse_stale_run_dir(configs, trainer.run_dir, arguments, overrides)
-    trainer.run_name, trainer.parsed = configs[0].stem if configs else "run", cli.parsed_sections()
+    refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)
+    trainer.place.name = configs[0].stem if configs else "run"
+    trainer.parsed = cli.parsed_sections()
     return trainer, cli.model, cli.datamodule
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, get_args
@@ -32,13 +33,26 @@ def as_meant(key: str, value: Any) -> Any:
 
     It refuses an empty value where one is needed, which the parser would let through.
     """
+    key = key.replace("model.init_args.", "model.")
     if isinstance(value, Mapping):
+        value = _with_init_args(value) if key == "model" else value
         return {name: as_meant(f"{key}.{name}".lstrip("."), x) for name, x in value.items()}
-    key = key.replace("init_args.", "")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     kind, is_group = known_keys().get(key), any(x.startswith(f"{key}.") for x in known_keys())
     if value is None and (is_group or (kind and type(None) not in get_args(kind))):
         raise InputError(f"{key} is empty. Give it a value, or remove it.")
     return whole(value) if kind in (int, int | None) else value
+
+
+def _with_init_args(model: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The parser wants the keys of a model that names its class under `init_args`."""
+    beside = {k: x for k, x in model.items() if k not in ("class_path", "init_args", "dict_kwargs")}
+    if "class_path" not in model or not beside:
+        return model
+    kept = {key: x for key, x in model.items() if key not in beside}
+    dotted = {key.removeprefix("init_args."): x for key, x in beside.items()}
+    return kept | {"init_args": dict(model.get("init_args") or {}) | dotted}
 
 
 def keys_of(kind: type, prefix: str = "") -> dict[str, Any]:

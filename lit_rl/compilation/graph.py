@@ -14,21 +14,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lit_rl.compilation import products
+from lit_rl.compilation.guard import Guard, has_hooks
 from lit_rl.random_state import globals_kept
 
 
-class Method(nn.Module):
-    """One method of a module as a forward pass, for `torch.func.functional_call`."""
+class Traced(nn.Module):
+    """A function that reads a module, to be traced with stand-ins for the module's `tensors`."""
 
-    def __init__(self, owner: nn.Module, name: str) -> None:
+    def __init__(self, owner: nn.Module, function: Callable[..., Any], *inputs: str) -> None:
+        """`inputs` names tensor attributes, apart from parameters and buffers, that may change."""
         super().__init__()
-        self.owner, self.name = owner, name
+        if has_hooks(owner):
+            raise RuntimeError("a module has a hook, which a graph would not call")
+        self.owner, self.function, self.guard = owner, function, Guard(inputs)
+        self.tensors: dict[str, Tensor] = dict(self.named_parameters()) | dict(self.named_buffers())
+
+    def call(self, tensors: list[Tensor], *arguments: Any) -> Any:
+        named = dict(zip(self.tensors, tensors, strict=True))
+        return torch.func.functional_call(self, named, arguments)
 
     def forward(self, *arguments: Any) -> Any:
-        return getattr(self.owner, self.name)(*arguments)
+        with self.guard.recording(self.owner):
+            return self.function(*arguments)
+
+
+def is_being_traced(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
 
 
 def compile_graph(
@@ -60,8 +75,11 @@ def compile_graph(
             lambda *flat: function(*tree_unflatten(flat, layout)),
             decomposition_table=replacements,
             tracing_mode="fake",
-            _allow_non_fake_inputs=True,  # buffers become constants
+            _allow_non_fake_inputs=True,  # other tensors become constants
         )(*leaves)
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if getattr(getattr(graph, node.target), "requires_grad", False):
+                raise RuntimeError("it reads a weight that is not a parameter of the model")
         products.absorb_relus(graph)
         with torch.no_grad():
             return inductor_compile(graph, leaves, options)

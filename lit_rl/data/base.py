@@ -1,8 +1,8 @@
-"""What the trainer needs from a source of batches."""
+"""What a session needs from a source of batches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,33 +10,49 @@ from gymnasium import Space
 from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
+from lit_rl.data.collector import Choose
 from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import InputError
 from lit_rl.policy.playing import Episode
+from lit_rl.policy.policy import Policy
 from lit_rl.processes.cores import torch_threads
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.parts import Arrays
 
-if TYPE_CHECKING:
-    from lit_rl.training.trainer import Trainer
-
-_STEPS_THAT_REPAY_A_SWITCH = 8  # from the update's number of threads to the one that suits acting
+_ENDLESS = 2**40  # batches
 
 
 class BatchSource(LightningDataModule):
     """Serves [envs, steps] batches, each collected with the policy as it is at that moment."""
 
-    trainer: "Trainer"
     has_envs = False  # with them, batches have one size and the policy can be evaluated
     num_envs: int
     stacked_frames = 1
-    observation_space: Space  # both known after `setup`
+    observation_space: Space  # both known after `open`
     action_space: Space
     ended_episodes: list[tuple[int, Episode]]  # in the latest batch, each with its last step
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.episode_state: dict[str, Any] = {}  # what a learner keeps about episodes in progress
 
     def settings(self) -> dict[str, Any]:
         """The `data` section of the run's config."""
         raise NotImplementedError
+
+    def open(self, seed: int, rank: int, cores: int) -> None:
+        self.seed, self.rank, self.cores = seed, rank, cores
+
+    def connect(
+        self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
+    ) -> None:
+        """Collect `steps` of each env for a batch, acting on this many of torch's threads.
+
+        Given a batch's first observations, `actor` returns a fast form of `policy.choose`.
+        """
+        self.policy, self._threads = policy, threads
 
     def batches(self) -> Iterator[TensorDictBase]:
         raise NotImplementedError
@@ -52,18 +68,18 @@ class BatchSource(LightningDataModule):
         """Call a method of each env that this rank trains on."""
         raise InputError(f"There are no envs to call {method} on")
 
-    def open_collector(self) -> None:
-        """Called once the policy has its weights."""
-
-    def start_episodes(self, seed: int) -> None:
+    def start_episodes(self, env_steps: int) -> None:
+        """Start the envs and generators on streams that no earlier part of the run has used."""
+        seed_globals(spawn_seed(self.seed, Stream.RANK, self.rank, env_steps))
         self._episodes = EpisodeTracker(np.zeros(self.num_envs), np.zeros(self.num_envs, int))
+        self.episode_state.clear()
 
-    def state_dict(self) -> dict[str, Any]:
-        """This rank's episodes in progress."""
+    def episodes_in_progress(self) -> dict[str, Any]:
+        """This rank's. Not as `state_dict`, of which Lightning keeps only the first rank's."""
         return asdict(self._episodes)
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        """Go on with the episodes of a `state_dict`, or return why that can't be done."""
+        """Go on with `episodes_in_progress`, or return why that can't be done."""
         self._episodes = EpisodeTracker(state["returns"], state["lengths"])
         return None
 
@@ -71,8 +87,10 @@ class BatchSource(LightningDataModule):
         """Release what is held. Called however the fit ends."""
 
     def train_dataloader(self) -> "_Sized":
-        remaining = self.trainer.total_steps - self.trainer.algorithm.env_steps
-        return _Sized(self._scored_batches, at_most=max(0, remaining))
+        return _Sized(self._scored_batches())
+
+    def val_dataloader(self) -> "_OneEvaluation":
+        return _OneEvaluation()
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -81,11 +99,9 @@ class BatchSource(LightningDataModule):
         return batch
 
     def _scored_batches(self) -> Iterator[TensorDictBase]:
-        batches, algorithm = self.batches(), self.trainer.algorithm
-        brief = algorithm.rollout_steps < _STEPS_THAT_REPAY_A_SWITCH
-        threads = algorithm.threads_for(algorithm.minibatch_size if brief else self.num_envs)
+        batches = self.batches()
         while True:
-            with torch_threads(threads):
+            with torch_threads(self._threads):
                 batch = next(batches)
             self.ended_episodes = self._episodes.ended_in(batch["next"])
             self.shape_for_learning(batch["next"])
@@ -95,11 +111,21 @@ class BatchSource(LightningDataModule):
 class _Sized:
     """Has a length, or else Lightning would fetch ahead and make each batch one update stale."""
 
-    def __init__(self, start: Callable[[], Iterator[TensorDictBase]], at_most: int) -> None:
-        self._start, self._at_most = start, at_most
+    def __init__(self, batches: Iterator[TensorDictBase]) -> None:
+        self._batches = batches
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        return self._start()
+        return self._batches  # each epoch goes on where the last one ended
 
     def __len__(self) -> int:
-        return self._at_most
+        return _ENDLESS
+
+
+class _OneEvaluation:
+    """A validation loop has one batch, which the evaluation callback fills with its episodes."""
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        yield {}
+
+    def __len__(self) -> int:
+        return 1

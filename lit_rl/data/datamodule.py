@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
-from lit_rl.data.collector import FastCollector
+from lit_rl.data.collector import Choose, FastCollector
 from lit_rl.data.stock import StockCollector
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batch import EnvBatch
@@ -16,7 +16,9 @@ from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.evaluation import backend_for_scoring
+from lit_rl.policy.policy import Policy
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.parts import Arrays
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
@@ -95,10 +97,11 @@ class EnvDataModule(BatchSource):
             }
         )
 
-    def setup(self, stage: str) -> None:
-        seed_globals(spawn_seed(self.trainer.seed, Stream.CONSTRUCTION, self.trainer.global_rank))
+    def open(self, seed: int, rank: int, cores: int) -> None:
+        super().open(seed, rank, cores)
+        seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
         if self.collector_kind == "fast":
-            self.envs = self.backend.open(self.recipe, self.num_envs, self.trainer.cores)
+            self.envs = self.backend.open(self.recipe, self.num_envs, cores)
             if self.envs.num_envs != self.num_envs:
                 size = self.envs.num_envs
                 raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
@@ -118,31 +121,33 @@ class EnvDataModule(BatchSource):
             raise InputError(f"Calling {method} on the envs needs data.collector fast")
         self.envs.call(method, *arguments)
 
-    def open_collector(self) -> None:
-        algorithm = self.trainer.algorithm
+    def connect(
+        self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
+    ) -> None:
+        super().connect(policy, actor, steps, threads)
         if self.collector_kind == "fast":
-            envs = with_memory(self.envs, algorithm.policy.memory_width)
-            self.collector = FastCollector(envs, algorithm.actor, algorithm.rollout_steps)
+            envs = with_memory(self.envs, policy.memory_width)
+            self.collector = FastCollector(envs, actor, steps)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
-        if algorithm.policy.memory_width:
+        if policy.memory_width:
             raise InputError("model.network.memory needs data.collector fast")
         # Each of TorchRL's workers loads torch, so by default there are few.
         workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
         self.collector = StockCollector(
             self.recipe,
             getattr(self.envs, "translator", None),
-            algorithm.policy,
-            (self.num_envs, algorithm.rollout_steps),
+            policy,
+            (self.num_envs, steps),
             workers if self.backend.name == "workers" else 0,
         )
         log.info(
             f"Envs: {self.num_envs} stepped by TorchRL's {type(self.collector.inner).__name__}."
         )
 
-    def start_episodes(self, seed: int) -> None:
-        super().start_episodes(seed)
-        self.collector.set_seed(seed)
+    def start_episodes(self, env_steps: int) -> None:
+        super().start_episodes(env_steps)
+        self.collector.set_seed(spawn_seed(self.seed, Stream.ENVS, self.rank, env_steps))
 
     def batches(self) -> Iterator[TensorDictBase]:
         return iter(self.collector)
@@ -158,10 +163,10 @@ class EnvDataModule(BatchSource):
             for name in ("terminated", "done"):
                 outcomes[name] = outcomes[name] | outcomes["life_lost"]
 
-    def state_dict(self) -> dict[str, Any]:
+    def episodes_in_progress(self) -> dict[str, Any]:
         if isinstance(self.collector, StockCollector):
             return {}
-        return super().state_dict() | {"collector": self.collector.state_dict()}
+        return super().episodes_in_progress() | {"collector": self.collector.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> str | None:
         if isinstance(self.collector, StockCollector):

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
+from lit_rl.data.collector import Choose
 from lit_rl.data.layout import tensordict
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
@@ -44,17 +45,20 @@ class RecordedEpisodes(BatchSource):
     def settings(self) -> dict[str, Any]:
         return {"env": as_data(self.play), "recorded": True}
 
-    def open_collector(self) -> None:
-        if self.trainer.algorithm.policy.actions.continuous:
+    def connect(
+        self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
+    ) -> None:
+        super().connect(policy, actor, steps, threads)
+        if policy.actions.continuous:
             raise InputError("Recorded episodes can't have Box actions, which may be clipped")
-        if self.trainer.algorithm.policy.memory_width:
+        if policy.memory_width:
             raise InputError("model.network.memory needs an env, and not recorded episodes")
 
     def restore(self, state: dict[str, Any]) -> str | None:
         return "your game loop's own state is not saved"
 
     def batches(self) -> Iterator[TensorDictBase]:
-        policy = self.trainer.algorithm.policy
+        policy = self.policy
         while True:
             rows: list[tuple[Arrays, Arrays]] = []
             policy.ways_asked.clear()

@@ -6,6 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from lit_rl.notices import log
 from lit_rl.runs.changes import flat_settings, within
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import Run
+from lit_rl.runs.migration import with_new_keys
 from lit_rl.spaces.description import rebuild_space
 
 _DEEPEST = 4  # folders below the one given
@@ -26,6 +28,7 @@ _DEEPEST = 4  # folders below the one given
 _IGNORED = (
     "seed_everything", "run_dir", "threads", "eval_every", "eval_process", "checkpoint_every",
     "checkpoint_seconds", "keep_every", "trainer.logger", "trainer.enable_progress_bar",
+    "trainer.max_time", "best_monitor", "best_mode",
 )  # fmt: skip
 
 
@@ -41,6 +44,14 @@ class Member(NamedTuple):
     @property
     def steps(self) -> int:
         return int(self.frame["env_steps"].iloc[-1]) if len(self.frame) else 0
+
+    @property
+    def is_finished(self) -> bool:
+        if self.steps >= self.total_steps:
+            return True
+        with suppress(InputError, KeyError):
+            return read_checkpoint(self.run.last_checkpoint)["training"]["stopped_early"]
+        return False
 
     def latest(self, column: str) -> float:
         known = self.frame[column].dropna() if column in self.frame else []
@@ -66,7 +77,7 @@ class Group:
             "setting": self.name,
             "measure": self.measure,
             "seeds": len(scores),
-            "unfinished": sum(member.steps < member.total_steps for member in self.members),
+            "unfinished": sum(not member.is_finished for member in self.members),
             "iqm": float(interquartile_mean(scores)) if scores else math.nan,
             "low": low,
             "high": high,
@@ -80,7 +91,7 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
     groups: dict[str, Group] = {}
     for run in _find_runs(places):
         try:
-            config = run.config()
+            config = with_new_keys(run.config())
             evaluated = config.get("eval_every", 0) > 0 and not config["data"].get("recorded")
             frame = run.dataframe().dropna(axis="columns", how="all")
             seed, steps = config["seed_everything"], config["total_steps"]
@@ -118,7 +129,8 @@ def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     """What makes runs comparable. One whose settings changed in a resume is like no other."""
     earlier = sorted(run.dir.glob("config-until-*.yaml"))
     settings = flat_settings(config, whole=())
-    others = [flat_settings(yaml.safe_load(path.read_bytes()), whole=()) for path in earlier]
+    others = [with_new_keys(yaml.safe_load(path.read_bytes())) for path in earlier]
+    others = [flat_settings(other, whole=()) for other in others]
     settings = {key: x for key, x in settings.items() if not within(key, *_IGNORED)}
     for path, old in zip(earlier, others, strict=True):
         changed = [x for x in settings if within(x, "model", "data") and old.get(x) != settings[x]]

@@ -63,7 +63,7 @@ class ActorCritic(nn.Module):
         return distribution, self._value(features) if self.shared else self.value(observation)
 
     def distribution_and_memory(self, observation: Tensors) -> tuple[Distribution, Tensor]:
-        """For acting with memory. The critic's keeps up too, since learning starts from it."""
+        """For acting. The critic's memory is stepped too, because the update starts from it."""
         features, states = self._body(_ACTOR, observation)
         states += [] if self.shared else self._body(_CRITIC, observation)[1]
         return self.action_head(features, observation), torch.cat(states, dim=1)
@@ -71,7 +71,7 @@ class ActorCritic(nn.Module):
     def critic_weights(self) -> list[nn.Parameter]:
         """Those that the actor does not use."""
         body = [] if self.shared else [self.critic_encoder, self.critic, self.memories[1:]]
-        return [x for x in nn.ModuleList([*body, self.value_head]).parameters() if x.requires_grad]
+        return list(nn.ModuleList([*body, self.value_head]).parameters())
 
     def _body(self, role: int, observation: Tensors) -> tuple[Tensor, list[Tensor]]:
         """The features for a head, and the new state of the memory if there is one."""

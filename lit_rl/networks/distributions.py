@@ -23,7 +23,7 @@ class Distribution(Protocol):
 
 class Gaussian(NamedTuple):
     mean: Tensor  # [batch, width]
-    log_std: Tensor  # [width]; for sampling and densities, also [batch, width]
+    log_std: Tensor  # [width] or [batch, width]
 
     def sample(self) -> Tensor:
         return torch.addcmul(self.mean, torch.randn_like(self.mean), self.log_std.exp())
@@ -38,7 +38,7 @@ class Gaussian(NamedTuple):
         return (-0.5 * noise.square() - self.log_std - _HALF_LOG_TWO_PI).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum().expand(len(self.mean))
+        return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1).expand(len(self.mean))
 
 
 class Categorical(NamedTuple):
@@ -94,7 +94,7 @@ class Hybrid(NamedTuple):
         return torch.cat([self.numbers.mode(), self.choices.mode()], dim=1)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        split = len(self.numbers.log_std)
+        split = self.numbers.mean.shape[1]
         return self.numbers.log_prob(action[:, :split]) + self.choices.log_prob(action[:, split:])
 
     def entropy(self) -> Tensor:

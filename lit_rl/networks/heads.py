@@ -11,7 +11,7 @@ from lit_rl.networks.distributions import (
     Gaussian,
     Hybrid,
 )
-from lit_rl.networks.layers import linear
+from lit_rl.networks.layers import Constant, linear
 from lit_rl.networks.readers import Tensors
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
@@ -32,26 +32,29 @@ def head_for(
 
 
 class ActionHead(nn.Module):
-    """A Gaussian for the Box parts of an action, and a logit for every option of its choices."""
+    """A Gaussian for the Box parts of an action, and a logit for every option of its choices.
 
-    columns: Tensor
-    is_option: Tensor
+    With `features` None it has no layers, and its input is the means followed by the logits.
+    """
 
-    def __init__(self, features: int, actions: ActionCodec, log_std_init: float) -> None:
+    def __init__(self, features: int | None, actions: ActionCodec, log_std_init: float) -> None:
         super().__init__()
         self.continuous, self.choices = actions.continuous, len(actions.choices)
+
+        def layer(start: int, width: int) -> nn.Module:
+            return _Columns(start, width) if features is None else linear(features, width, _GAIN)
+
         if self.continuous:
-            self.mean = linear(features, self.continuous, _GAIN)
+            self.mean = layer(0, self.continuous)
             self.log_std = nn.Parameter(torch.full((self.continuous,), float(log_std_init)))
         if self.choices:
-            self.logits = linear(features, sum(actions.choices), _GAIN)
+            self.logits = layer(self.continuous, sum(actions.choices))
             sizes, options = (
                 torch.tensor(actions.choices)[:, None],
                 torch.arange(max(actions.choices)),
             )
             columns = sizes.cumsum(0) - sizes + torch.minimum(options, sizes - 1)
-            self.register_buffer("columns", columns, persistent=False)
-            self.register_buffer("is_option", options < sizes, persistent=False)
+            self.columns, self.is_option = Constant(columns), Constant(options < sizes)
 
     def forward(self, features: Tensor, observation: Tensors) -> Distribution:
         if not self.choices:
@@ -62,11 +65,21 @@ class ActionHead(nn.Module):
         if self.choices == 1:
             choices = Categorical(logits[:, None])
         else:
-            choices = Categorical(torch.where(self.is_option, logits[:, self.columns], ILLEGAL))
+            padded = logits[:, self.columns.value]
+            choices = Categorical(torch.where(self.is_option.value, padded, ILLEGAL))
         return Hybrid(self._numbers(features), choices) if self.continuous else choices
 
     def _numbers(self, features: Tensor) -> Gaussian:
         return Gaussian(self.mean(features).float(), self.log_std)
+
+
+class _Columns(nn.Module):
+    def __init__(self, start: int, width: int) -> None:
+        super().__init__()
+        self.start, self.width = start, width
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs[:, self.start : self.start + self.width]
 
 
 class CandidateHead(nn.Module):

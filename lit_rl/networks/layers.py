@@ -1,10 +1,11 @@
-"""Dense layers with the orthogonal initialisation that PPO is tuned for."""
+"""Small building blocks. Dense layers get the orthogonal initialisation that PPO is tuned for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from lit_rl.networks.wide_linear import WideLinear
 
@@ -22,3 +23,15 @@ def mlp(sizes: Sequence[int], activation: type[nn.Module]) -> nn.Sequential:
     for inputs, outputs in pairwise(sizes):
         layers += [linear(inputs, outputs), activation()]
     return nn.Sequential(*layers)
+
+
+class Constant(nn.Module):
+    """A tensor that moves with the network. Weight averaging would corrupt a buffer of indices."""
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.value = value
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.value = fn(self.value)
+        return self

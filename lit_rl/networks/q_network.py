@@ -1,7 +1,7 @@
 """A network that values each legal action."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from lit_rl.spaces.observations import ObservationCodec
 class ActionValues(NamedTuple):
     """Q-values, and the epsilon-greedy choice among them. An action is an id [batch, 1]."""
 
-    values: Tensor  # [batch, options]; `ILLEGAL` where an option is
+    values: Tensor  # [batch, options]; an illegal action has the value `ILLEGAL`
     ids: Tensor  # [batch, options]
     epsilon: Tensor
 
@@ -33,8 +33,21 @@ class ActionValues(NamedTuple):
 
     def sample(self) -> Tensor:
         explores = torch.rand_like(self.values[:, :1]) < self.epsilon
-        lots = torch.where(self.values > ILLEGAL, torch.rand_like(self.values), ILLEGAL)
-        return self._replace(values=torch.where(explores, lots, self.values)).mode()
+        random_values = torch.where(self.values > ILLEGAL, torch.rand_like(self.values), ILLEGAL)
+        return self._replace(values=torch.where(explores, random_values, self.values)).mode()
+
+
+def action_values(scores: Any, epsilon: Tensor) -> ActionValues:
+    """Q-values from the `Categorical` or `Candidates` of a head, whose logits they are."""
+    listed = isinstance(scores, Candidates)
+    values = (scores.places if listed else scores).logits[:, 0]
+    ids = scores.ids if listed else torch.arange(values.shape[1], device=values.device)
+    return ActionValues(values, ids.expand_as(values), epsilon)
+
+
+def check_one_choice(actions: ActionCodec) -> None:
+    if actions.continuous or len(actions.choices) != 1:
+        raise InputError(f"DQN takes one Discrete action, not {actions.space}. Try ppo_default.")
 
 
 class QNetwork(nn.Module):
@@ -54,10 +67,7 @@ class QNetwork(nn.Module):
         normalized: bool,
     ) -> None:
         super().__init__()
-        if actions.continuous or len(actions.choices) != 1:
-            raise InputError(
-                f"DQN takes one Discrete action, not {actions.space}. Try ppo_default."
-            )
+        check_one_choice(actions)
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes = [self.encoder.width, *hidden_sizes]
         self.hidden = mlp(sizes, ACTIVATIONS[settings.activation])
@@ -75,13 +85,10 @@ class QNetwork(nn.Module):
         return self(observation)
 
     def _values(self, features: Tensor, observation: Tensors) -> ActionValues:
-        scores = self.action_head(features, observation)
-        listed = isinstance(scores, Candidates)
-        values = (scores.places if listed else scores).logits[:, 0]
-        if self.value_head is not None:
-            legal = values != ILLEGAL
-            mean = torch.where(legal, values, 0).sum(1) / legal.sum(1).clamp(min=1)
-            shift = self.value_head(features) - mean[:, None]
-            values = torch.where(legal, values + shift, ILLEGAL)
-        ids = scores.ids if listed else torch.arange(values.shape[1], device=values.device)
-        return ActionValues(values, ids.expand_as(values), self.epsilon)
+        q = action_values(self.action_head(features, observation), self.epsilon)
+        if self.value_head is None:
+            return q
+        legal = q.values != ILLEGAL
+        mean = torch.where(legal, q.values, 0).sum(1) / legal.sum(1).clamp(min=1)
+        shift = self.value_head(features) - mean[:, None]
+        return q._replace(values=torch.where(legal, q.values + shift, ILLEGAL))

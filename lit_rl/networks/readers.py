@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from lit_rl.networks.layers import Constant
 from lit_rl.spaces.images import ImageLayout
 from lit_rl.spaces.parts import GraphPart, Leaf, Part, SetPart, Table
 
@@ -90,19 +91,17 @@ class ImageReader(nn.Module):
 class IdReader(nn.Module):
     """One-hot vectors side by side, or learnt ones where there are very many ids."""
 
-    offsets: Tensor
-
     def __init__(self, leaf: Leaf, choices: np.ndarray) -> None:
         super().__init__()
         self.key, self.width, sizes = leaf.key, feature_count(leaf), torch.tensor(choices).flatten()
         self.space = features(self.width)
-        self.register_buffer("offsets", sizes.cumsum(0) - sizes, persistent=False)
+        self.offsets = Constant(sizes.cumsum(0) - sizes)
         embedded = choices.max(initial=0) > MAX_ONE_HOT
         self.embedding = nn.Embedding(int(sizes.sum()), EMBEDDING_WIDTH) if embedded else None
 
     def forward(self, observation: Tensors) -> Tensor:
-        ids = observation[self.key]
-        ids = ids.reshape(ids.shape[0], len(self.offsets)) + self.offsets
+        ids, offsets = observation[self.key], self.offsets.value
+        ids = ids.reshape(ids.shape[0], len(offsets)) + offsets
         if self.embedding is not None:
             return self.embedding(ids).flatten(1)
         return torch.zeros(ids.shape[0], self.width, device=ids.device).scatter(1, ids, 1.0)

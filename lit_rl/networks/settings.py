@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import nn
 
+from lit_rl.config_values import name_the_class
 from lit_rl.errors import check_choice, check_range
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
@@ -19,13 +20,18 @@ class NetworkSettings:
         activation: The function after each hidden layer.
         encoders: By the name of a part of the observation, an encoder to replace its usual one:
             a built-in's name or a class path, alone or as `class_path` with `init_args`.
+        class_path: A subclass of `lit_rl.Network`, to use in place of the built-in network.
+        init_args: Arguments for its constructor.
     """
 
-    kind: ClassVar[str]  # names the network in a checkpoint
+    kind: ClassVar[str] = "actor"  # what the algorithm needs of it; a checkpoint records this
     activation: Activation = "relu"
     encoders: dict[str, Any] = field(default_factory=dict)
+    class_path: str | type | None = None
+    init_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        name_the_class(self, "model.network")
         check_choice("model.network.activation", self.activation, ACTIVATIONS)
 
 
@@ -49,7 +55,7 @@ class ActorCriticSettings(ChoosingSettings):
     """The shape of the actor and the critic.
 
     Args:
-        log_std_init: Log of the starting spread of Box actions, whose bounds count as -1 and 1.
+        log_std_init: Log of the first standard deviation of Box actions, whose bounds count as ±1.
         shared: Whether actor and critic share their encoders and hidden layers.
         memory: A recurrent layer after the hidden ones, for an env that hides part of its state.
         memory_size: Its width.

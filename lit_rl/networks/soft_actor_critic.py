@@ -25,7 +25,7 @@ class SquashedGaussian(NamedTuple):
     """tanh of a Gaussian. Actions and their densities are on -1..1, whatever the env's bounds."""
 
     inner: Gaussian
-    is_uniform: Tensor  # while the buffer first fills, `sample` ignores the Gaussian
+    is_uniform: Tensor  # 1 while the buffer first fills: `sample` then ignores the Gaussian
 
     def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
         """A sample that gradients flow through, and its log-density [batch]."""
@@ -37,10 +37,24 @@ class SquashedGaussian(NamedTuple):
 
     def sample(self) -> Tensor:
         uniform = 2 * torch.rand_like(self.inner.mean) - 1
-        return torch.where(self.is_uniform, uniform, self.inner.sample().tanh())
+        return torch.where(self.is_uniform > 0.5, uniform, self.inner.sample().tanh())
 
     def mode(self) -> Tensor:
         return self.inner.mean.tanh()
+
+
+def squashed_gaussian(outputs: Tensor, is_uniform: Tensor) -> SquashedGaussian:
+    """From the means followed by the log standard deviations, [batch, 2 * width]."""
+    mean, log_std = outputs.chunk(2, 1)
+    return SquashedGaussian(Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE)), is_uniform)
+
+
+def check_bounded(actions: ActionCodec, algorithm: str) -> None:
+    if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
+        raise InputError(
+            f"{algorithm} takes Box actions with finite bounds, not {actions.space}. "
+            "Bound them with a wrapper, or try ppo_default."
+        )
 
 
 class TwinCritics(nn.Module):
@@ -68,7 +82,7 @@ class TwinCritics(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight)
             x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-        # Not a product, so that it stays in float32 under autocast.
+        # Not a matmul, so that it stays in float32 under autocast.
         return (x.float() * weight.view(2, 1, -1)).sum(-1) + bias[..., 0]
 
 
@@ -84,11 +98,7 @@ class SoftActorCritic(nn.Module):
         normalized: bool,
     ) -> None:
         super().__init__()
-        if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
-            raise InputError(
-                f"SAC takes Box actions with finite bounds, not {actions.space}. "
-                "Bound them with a wrapper, or try ppo_default."
-            )
+        check_bounded(actions, "SAC")
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes, self.actor = [self.encoder.width, *hidden_sizes], nn.Sequential()
         for inputs, outputs in pairwise(sizes):
@@ -100,10 +110,14 @@ class SoftActorCritic(nn.Module):
             settings,
         )
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
-        self.register_buffer("is_uniform", torch.tensor(False), persistent=False)
+        # A float, because weight averaging can't subtract booleans.
+        self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
 
     def distribution(self, observation: Tensors) -> SquashedGaussian:
         features = self.actor(self.encoder(observation)).float()
-        with torch.autocast(features.device.type, enabled=False):  # rounding may exceed the spread
-            mean, log_std = self.action_head(features).chunk(2, 1)
-        return SquashedGaussian(Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE)), self.is_uniform)
+        # In half precision, the mean's rounding error could exceed the standard deviation.
+        with torch.autocast(features.device.type, enabled=False):
+            return squashed_gaussian(self.action_head(features), self.is_uniform)
+
+    def critic_weights(self) -> list[nn.Parameter]:
+        return list(self.critics.parameters())

@@ -1,13 +1,10 @@
 """Whether a policy fits an env or a checkpoint, and if not, what differs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_rl.errors import InputError
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
-
-if TYPE_CHECKING:
-    from lit_rl.policy.policy import Policy
 
 _NOT_IN_WEIGHTS = (
     "kind",
@@ -16,33 +13,40 @@ _NOT_IN_WEIGHTS = (
     "activation",
     "layer_norm",
     "memory",
+    "class_path",
 )
 
 
-def check_spaces(policy: "Policy", envs: Any) -> None:
+def check_spaces(policy: Any, envs: Any) -> None:
+    """Both are anything with an `observation_space` and an `action_space`."""
     for name in ("observation_space", "action_space"):
         expected, found = getattr(policy, name), getattr(envs, name)
         if describe_space(expected) != describe_space(found):
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")
 
 
-def check_checkpoint_fits(policy: "Policy", saved: Mapping[str, Any], same_spaces: bool) -> None:
+def check_checkpoint_fits(
+    description: dict[str, Any],
+    weights: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    same_spaces: bool,
+) -> None:
     for name in ("observation_space", "action_space"):
-        theirs, ours = saved["description"][name], policy.description[name]
+        theirs, ours = saved["description"][name], description[name]
         if not same_spaces and name == "observation_space":
             theirs, ours = without_bounds(theirs), without_bounds(ours)
         if theirs != ours:
-            found = rebuild_space(saved["description"][name])
-            raise InputError(
-                f"The checkpoint's {name} is {found}, but the env's is {getattr(policy, name)}"
-            )
+            theirs, ours = (rebuild_space(x[name]) for x in (saved["description"], description))
+            raise InputError(f"The checkpoint's {name} is {theirs}, but the env's is {ours}")
     for name in _NOT_IN_WEIGHTS:
-        theirs, ours = (
-            (d | d["network"]).get(name) for d in (saved["description"], policy.description)
-        )
+        theirs, ours = ((d | d["network"]).get(name) for d in (saved["description"], description))
         if theirs != ours:
             raise InputError(f"The checkpoint's {name} is {theirs}, but the model's is {ours}")
-    theirs, ours = _shapes(saved["weights"]), _shapes(policy.state_dict())
+    check_weights_fit(weights, saved["weights"])
+
+
+def check_weights_fit(weights: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    theirs, ours = _shapes(saved), _shapes(weights)
     for name in ours | theirs:
         if theirs.get(name) != ours.get(name):
             raise InputError(

@@ -34,7 +34,7 @@ def export(
     policy = load(run_or_checkpoint)
     import_extra("onnxscript", "export")
     try:
-        with _quiet_exporter():
+        with _quiet_exporter(), _unchecked_distributions():
             model = _to_onnx(policy)
     except (RuntimeError, TypeError, ValueError, AssertionError) as error:
         raise InputError(f"ONNX can't express {_suspect(policy)}: {_cause(error)}") from None
@@ -81,6 +81,8 @@ def _sums_by_index(node: Any) -> bool:
 def _suspect(policy: Policy) -> str:
     known = ("lit_rl.", "torch.", "torch_geometric.")
     own = [type(x).__name__ for x in policy.modules() if not x.__module__.startswith(known)]
+    if path := policy.description["network"].get("class_path"):
+        return f"the network {path}"
     return f"the encoder {own[0]}" if own else f"a policy for {policy.observation_space}"
 
 
@@ -90,6 +92,18 @@ def _cause(error: BaseException) -> str:
     if "specialized" in str(error):
         return "it fixes the batch size. Write x.shape[0] in place of len(x)."
     return first_line(error)
+
+
+@contextmanager
+def _unchecked_distributions() -> Iterator[None]:
+    """torch's distributions branch on the values of their arguments, which a graph can't do."""
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(before)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A policy: raw observation in, environment action out."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from torch import nn
 
 from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, first_line
+from lit_rl.networks import custom
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.normalizer import ObservationNormalizers, Scale
 from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
 from lit_rl.networks.soft_actor_critic import SoftActorCritic
-from lit_rl.policy.compatibility import check_checkpoint_fits
+from lit_rl.notices import log
+from lit_rl.policy.compatibility import check_checkpoint_fits, check_weights_fit
+from lit_rl.policy.fingerprint import fingerprint, matches
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.spaces.actions import ActionCodec
@@ -25,10 +29,12 @@ from lit_rl.spaces.description import describe_space, rebuild_space
 from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
 from lit_rl.spaces.parts import Arrays
 
-_NETWORKS: dict[Any, Any] = {
-    ActorCriticSettings: ActorCritic,
-    QSettings: QNetwork,
-    SoftSettings: SoftActorCritic,
+# By what an algorithm needs: its built-in network, and the adapter of one named by `class_path`.
+_KINDS: dict[Any, tuple[Any, Any]] = {
+    ActorCriticSettings: (ActorCritic, custom.CustomActorCritic),
+    QSettings: (QNetwork, custom.CustomQNetwork),
+    SoftSettings: (SoftActorCritic, custom.CustomSoftActorCritic),
+    NetworkSettings: (custom.CustomActor, custom.CustomActor),
 }
 
 
@@ -57,7 +63,8 @@ class Policy(nn.Module):
             "normalize_observations": normalize_observations,
             "observation_clip": observation_clip,
         }
-        self.network = _NETWORKS[type(network)](
+        built_in, adapter = _KINDS[type(network)]
+        self.network = (adapter if network.class_path else built_in)(
             self.observations, self.actions, hidden_sizes, network, normalize_observations
         )
         leaves = self.observations.leaves if normalize_observations else []
@@ -66,7 +73,8 @@ class Policy(nn.Module):
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
         self.ways_asked: set[str] = set()  # of `act`; recorded episodes must not be all greedy
-        self.memory_width: int = getattr(self.network, "memory_width", 0)
+        self.memory_width: int = vars(self.network).get("memory_width", 0)
+        self.train_mode = bool(network.class_path) and self.network.module.train_mode
         self.reset()
         self.eval()
 
@@ -124,27 +132,48 @@ class Policy(nn.Module):
         """Stays in evaluation mode: dropout would make a learner differ from the one that acted."""
         return super().train(False)
 
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Within this, a user's network that asks for training mode is in it."""
+        if not self.train_mode:
+            yield
+            return
+        self.network.module.train()
+        try:
+            yield
+        finally:
+            self.network.module.eval()
+
     def to_checkpoint(self) -> dict[str, Any]:
         weights = {
             name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
             for name, item in self.state_dict().items()
         }
-        return {"description": self.description, "weights": weights, "masked": self.masked}
+        saved = {"description": self.description, "weights": weights, "masked": self.masked}
+        return saved | {"fingerprint": fingerprint(self.network, self.observations)}
+
+    def acts_as(self, saved: Mapping[str, Any]) -> bool:
+        """Whether this network, with a checkpoint's weights, gives the outputs that it records."""
+        if "fingerprint" not in saved:  # format 1
+            return True
+        return matches(fingerprint(self.network, self.observations), saved["fingerprint"])
 
     def load_weights(self, saved: Mapping[str, Any], *, same_spaces: bool) -> None:
         """Take a checkpoint's weights and normalisers, or name what does not fit.
 
         Unless `same_spaces` is set, the bounds of an observation may differ.
         """
-        check_checkpoint_fits(self, saved, same_spaces)
+        check_checkpoint_fits(self.description, self.state_dict(), saved, same_spaces)
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
+        if same_spaces and not self.acts_as(saved):
+            log.warning("The network's code has changed, so the saved weights now act differently.")
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
         try:
             description = saved["description"]
-            settings = {kind.kind: kind for kind in _NETWORKS}[description["kind"]]
+            settings = {kind.kind: kind for kind in _KINDS}[description["kind"]]
             with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's draws
                 policy = cls(
                     rebuild_space(description["observation_space"]),
@@ -154,10 +183,16 @@ class Policy(nn.Module):
                     description["normalize_observations"],
                     description["observation_clip"],
                 )
+            check_weights_fit(policy.state_dict(), saved["weights"])
             policy.load_state_dict(saved["weights"])
             policy.masked = saved["masked"]
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
+        if not policy.acts_as(saved):
+            raise InputError(
+                "The rebuilt network does not act as the saved one did. Its class was edited, "
+                "or its layers were changed after it was made."
+            )
         return policy
 
 

@@ -41,11 +41,18 @@ class Scorer:
         seed_globals(spawn_seed(self._seed, Stream.EVALUATION))
         return play(policy, self._envs, self._seeds, self._max_steps, interrupted)
 
+    def load_snapshot(self, saved: Mapping[str, Any]) -> None:
+        Policy.from_checkpoint(saved)
+
     def play_snapshot(self, saved: Mapping[str, Any]) -> list[Episode]:
         return self.play(Policy.from_checkpoint(saved))
 
     def close(self) -> None:
         self._envs.close()
+
+
+def is_eval_column(name: str) -> bool:
+    return name.startswith("eval_info/") or name in eval_columns([Episode(0.0, 0, {})])
 
 
 def eval_columns(episodes: list[Episode]) -> dict[str, float]:

@@ -16,6 +16,7 @@ _FIXED = (
     "model.hidden_sizes",
     "model.network",
     "model.normalize",
+    "model.optimizer.class_path",
 )
 
 _PLACE = (
@@ -24,6 +25,12 @@ _PLACE = (
     "trainer.callbacks",
     "trainer.logger",
     "trainer.enable_progress_bar",
+    "trainer.max_time",
+)
+_CLASS_ARGUMENTS = (
+    "model.network.init_args",
+    "model.optimizer.init_args",
+    "model.optimizer.lr_scheduler",
 )
 
 Changes = dict[str, tuple[Any, Any]]
@@ -72,8 +79,11 @@ def flat_settings(
     """Each key as a flag names it. A group whose name ends in one of `whole` stays one value."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping) and not str(key).endswith(whole):
-            flat |= flat_settings(value, whole, prefix if key == "init_args" else f"{prefix}{key}.")
+        if whole and f"{prefix}{key}" in _CLASS_ARGUMENTS:
+            flat[f"{prefix}{key}"] = value
+        elif isinstance(value, Mapping) and not str(key).endswith(whole):
+            is_silent = key == "init_args" and f"{prefix}{key}" not in _CLASS_ARGUMENTS
+            flat |= flat_settings(value, whole, prefix if is_silent else f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
     return flat

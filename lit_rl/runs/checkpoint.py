@@ -11,9 +11,11 @@ import torch
 
 from lit_rl.errors import InputError, RunError
 from lit_rl.runs.files import write_atomically
+from lit_rl.runs.migration import from_format_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ARRAY = "__ndarray__"
+_PLAIN = (bool, int, float, str, torch.device, torch.dtype)
 
 
 class CorruptCheckpoint(InputError):
@@ -21,46 +23,67 @@ class CorruptCheckpoint(InputError):
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
-    buffer = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, **_pack(contents, "")}, buffer)
-    write_atomically(path, buffer.getvalue())
+    write_packed(path, packed(contents))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Its contents in the present format."""
+    return opened(read_packed(path), path)
+
+
+def packed(contents: dict[str, Any]) -> dict[str, Any]:
+    """As it is in a file."""
+    return pack(contents, "") | {"format_version": FORMAT_VERSION}
+
+
+def write_packed(path: Path, contents: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(contents, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def read_packed(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             # torch.load ignores the archive's checksums, and would accept a flipped bit.
             if zipfile.ZipFile(file).testzip() is not None:
                 raise zipfile.BadZipFile
             file.seek(0)
-            contents = torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Can't read {path}: {error.strerror}") from None
     except Exception:  # damage surfaces as almost any kind of error
         raise CorruptCheckpoint(f"{path} is corrupt, or is not a lit_rl checkpoint") from None
+
+
+def opened(contents: Any, path: object) -> dict[str, Any]:
+    """What a file at this path held, checked and brought up to the present format."""
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{path} has checkpoint format {version}, and this lit_rl reads up to "
             f"{FORMAT_VERSION}. Upgrade lit_rl to open it."
         )
-    if version != FORMAT_VERSION or not {"policy", "config", "env_steps"} <= contents.keys():
+    if (
+        version not in (1, FORMAT_VERSION)
+        or not {"policy", "config", "env_steps"} <= contents.keys()
+    ):
         raise InputError(f"{path} is not a lit_rl checkpoint")
-    return _unpack(contents)
+    return from_format_1(unpack(contents)) if version == 1 else unpack(contents)
 
 
-def _pack(value: Any, where: str) -> Any:
+def pack(value: Any, where: str) -> Any:
     """Only what `weights_only=True` loads. Anything else is refused now, and not on resuming."""
-    if value is None or type(value) in (bool, int, float, str) or torch.is_tensor(value):
+    if value is None or type(value) in _PLAIN or torch.is_tensor(value):
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {_ARRAY: torch.from_numpy(value.copy())}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping):
-        return {_pack(key, where): _pack(item, f"{where}/{key}") for key, item in value.items()}
+        return {pack(key, where): pack(item, f"{where}/{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_pack(item, where) for item in value]
+        items = [pack(item, where) for item in value]
         return items if isinstance(value, list) else tuple(items)
     raise RunError(
         f"Can't save the {type(value).__name__} at {where}: "
@@ -68,9 +91,9 @@ def _pack(value: Any, where: str) -> Any:
     )
 
 
-def _unpack(value: Any) -> Any:
+def unpack(value: Any) -> Any:
     if isinstance(value, dict):
         if _ARRAY in value:
             return value[_ARRAY].numpy()
-        return {key: _unpack(item) for key, item in value.items()}
-    return type(value)(map(_unpack, value)) if isinstance(value, list | tuple) else value
+        return {key: unpack(item) for key, item in value.items()}
+    return type(value)(map(unpack, value)) if isinstance(value, list | tuple) else value

@@ -50,6 +50,11 @@ class Run:
     def best_checkpoint(self) -> Path:
         return self.dir / "checkpoints" / "best.ckpt"
 
+    @property
+    def lightning_checkpoints(self) -> Path:
+        """The folder of a ModelCheckpoint that was given none."""
+        return self.dir / "checkpoints" / "lightning"
+
     def numbered_checkpoint(self, env_steps: int) -> Path:
         return self.dir / "checkpoints" / f"step-{env_steps:010}.ckpt"
 

@@ -36,7 +36,7 @@ class ObservationCodec:
     """
 
     def __init__(self, space: Space, actions: ActionCodec) -> None:
-        self.space, self._actions = space, actions
+        self.space, self.actions = space, actions
         top = space.spaces if isinstance(space, spaces.Dict) else {}
         self.has_mask = MASK in top
         self._candidates = _candidate_table(top, actions) if CANDIDATES in top else None
@@ -77,7 +77,7 @@ class ObservationCodec:
 
     def _restrict(self, arrays: Arrays, mask: Any) -> None:
         """An action must pass every way in which the env tells legality."""
-        flags = self._actions.encode_mask(mask)
+        flags = self.actions.encode_mask(mask)
         if self.has_candidates:
             kept = flags[arrays[CANDIDATES]]
             arrays |= {key: arrays[key][kept] for key in (CANDIDATES, CANDIDATE_PRESENT)}
@@ -87,13 +87,13 @@ class ObservationCodec:
     def allows(self, arrays: Arrays, sample: np.ndarray) -> bool:
         if self.has_candidates:
             return sample[0] in arrays[CANDIDATES]
-        return MASK not in arrays or self._actions.allows(arrays[MASK], sample)
+        return MASK not in arrays or self.actions.allows(arrays[MASK], sample)
 
     def check_playable(self, arrays: Arrays) -> None:
         """For a state in which the policy must act."""
         if self.has_candidates and len(arrays[CANDIDATES]) == 0:
             raise InputError(f"{CANDIDATES} is empty, but the episode has not ended")
-        if MASK in arrays and not self._actions.allows_any(arrays[MASK]):
+        if MASK in arrays and not self.actions.allows_any(arrays[MASK]):
             raise InputError(f"{MASK} allows no action, but the episode has not ended")
 
 

@@ -1,6 +1,7 @@
 """Fitting Lightning's Trainer to reinforcement learning: its arguments, and its chatter."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +10,9 @@ from typing import Any
 
 from lightning.pytorch import callbacks as lightning_callbacks
 
+from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.errors import InputError, suggestion
+from lit_rl.session.refusals import UNSUITABLE_CALLBACKS, check_callbacks
 from lit_rl.training.devices import choose_devices, choose_precision
 
 # Lightning's other arguments count epochs or act on automatic optimisation, and would be ignored.
@@ -27,6 +30,7 @@ SUPPORTED = (
     "benchmark",
     "detect_anomaly",
     "profiler",
+    "max_time",
 )
 REPLACED = {
     "max_steps": "total_steps",
@@ -36,20 +40,29 @@ REPLACED = {
     "val_check_interval": "eval_every",
     "default_root_dir": "run_dir",
 }
-_UNSUITABLE_CALLBACKS = {
-    lightning_callbacks.Checkpoint: "Use checkpoint_every and keep_every.",
+_UNSUITABLE_CALLBACKS = UNSUITABLE_CALLBACKS | {
     lightning_callbacks.ProgressBar: "Progress is already shown, in env steps.",
-    lightning_callbacks.LearningRateMonitor: "The learning rate is already logged.",
-    lightning_callbacks.EarlyStopping: "It acts between epochs; set trainer.should_stop instead.",
+    lightning_callbacks.OnExceptionCheckpoint: "A run goes on from its own last.ckpt.",
+    Evaluation: "Use eval_every, eval_episodes and eval_max_steps.",
 }
+_BANNER_LOGGERS = (
+    "pytorch.utilities.rank_zero",
+    "pytorch.accelerators.cuda",
+    "fabric.utilities.rank_zero",
+    "fabric.utilities.distributed",
+)
+_BANNERS = re.compile(
+    r"GPU available|TPU available|Tip:|Using .*Precision|Initializing distributed|LOCAL_RANK"
+    r"|distributed_backend=|`Trainer.fit` stopped|static graph|current_model_state"
+)
 _FIXED = {
     "max_epochs": -1,
-    "enable_checkpointing": False,
+    "enable_checkpointing": True,  # ours counts as one, so Lightning adds none
     "enable_model_summary": False,
     "enable_progress_bar": False,
     "enable_autolog_hparams": False,
     "use_distributed_sampler": False,
-    "log_every_n_steps": sys.maxsize,  # rows reach the loggers by env step, through a callback
+    "log_every_n_steps": 1,
 }
 
 
@@ -60,14 +73,10 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
             raise InputError(f"trainer.{name} does not apply here. Use {REPLACED[name]}.")
         if name not in SUPPORTED:
             raise InputError(f"Unknown key trainer.{name}.{suggestion(name, [*SUPPORTED, *own])}")
-    logger, callbacks = given.get("logger"), given.get("callbacks") or []
-    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
-    for callback in callbacks:
-        for kind, instead in _UNSUITABLE_CALLBACKS.items():
-            if isinstance(callback, kind):
-                raise InputError(
-                    f"trainer.callbacks: {type(callback).__name__} does not apply here. {instead}"
-                )
+    logger, callbacks = given.get("logger"), _as_list(given.get("callbacks") or [])
+    check_callbacks(callbacks, _UNSUITABLE_CALLBACKS)
+    if given.get("max_time") and any(isinstance(x, lightning_callbacks.Timer) for x in callbacks):
+        raise InputError("Give trainer.max_time or a Timer, not both")
     arguments = {**given, **choose_devices(given)}
     if arguments.get("strategy") == "ddp" and (hasattr(sys, "ps1") or sys.flags.interactive):
         arguments["strategy"] = "ddp_notebook"  # there is no script for the ranks to run
@@ -76,29 +85,36 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
     return {
         **arguments,
         **_FIXED,
-        "logger": False if logger in (None, True) else logger,
+        "logger": [] if logger in (None, True, False) else _as_list(logger),
         "callbacks": callbacks,
     }
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide its banners, and its warnings about choices that we make on purpose."""
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not _BANNERS.search(record.getMessage())
+
+    loggers = [logging.getLogger(f"lightning.{name}") for name in _BANNER_LOGGERS]
     for logger in loggers:
-        logger.setLevel(logging.WARNING)
+        logger.addFilter(is_wanted)
     try:
         with warnings.catch_warnings():
             for expected in (
                 ".*in eval mode",
                 ".*LeafSpec",
-                ".*logging interval",
                 "GPU available",
-                ".*length.* is zero",
+                "Using ModelCheckpoint with manual optimization",
+                "Checkpoint directory .* is not empty",
             ):
                 warnings.filterwarnings("ignore", expected)
             yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        for logger in loggers:
+            logger.removeFilter(is_wanted)

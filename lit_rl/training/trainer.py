@@ -3,9 +3,8 @@
 import atexit
 import os
 from contextlib import ExitStack
-from functools import cached_property
-from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import lightning
 import torch
@@ -15,27 +14,29 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.background_evaluation import BackgroundEvaluation
 from lit_rl.callbacks.base import LateScore, RunCallback
 from lit_rl.callbacks.checkpoints import Checkpoints
-from lit_rl.callbacks.counters import Counters
-from lit_rl.callbacks.divergence import Divergence
 from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.callbacks.logs import Logs
 from lit_rl.callbacks.progress import Progress
-from lit_rl.callbacks.start import Start
-from lit_rl.callbacks.stop import Stop
+from lit_rl.callbacks.run_logger import RunLogger
 from lit_rl.callbacks.tuning import Tuning
 from lit_rl.config_values import as_data, whole
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
+from lit_rl.loop import internals
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.processes import ranks
-from lit_rl.processes.cores import own_cores, torch_threads
+from lit_rl.processes.cores import torch_threads
 from lit_rl.processes.launcher import end_with_launcher, reap_ranks
-from lit_rl.processes.signals import Stopped, StopSignals
-from lit_rl.runs.checkpoint import write_checkpoint
+from lit_rl.processes.signals import Stopped
 from lit_rl.runs.folder import Run
-from lit_rl.runs.state import full_checkpoint
+from lit_rl.session.checkpoint_io import SafeCheckpointIO
+from lit_rl.session.refusals import PRECISIONS
 from lit_rl.training.forked_ranks import fit_in_forks
 from lit_rl.training.lightning_setup import lightning_arguments, quiet_lightning
+from lit_rl.training.run_session import Place, RunSession
+
+# Where another Trainer takes up a model whose fit was stopped, as when a cell is run again.
+_UNFINISHED: WeakKeyDictionary[Algorithm, Run] = WeakKeyDictionary()
 
 
 class Trainer(lightning.Trainer):
@@ -57,11 +58,12 @@ class Trainer(lightning.Trainer):
         checkpoint_seconds: Also save it when it is this old.
         keep_every: Keep a numbered checkpoint at this cadence in env steps; 0 for none.
         threads: The most threads that each rank uses; by default its share of the cores.
+        best_monitor: The column by which `best.ckpt` is chosen; by default the evaluation return.
+        best_mode: Whether its highest or its lowest value is the best.
     """
 
-    run: Run
-    is_forked = False
     callbacks: list[lightning.Callback]
+    profiler: Any
 
     def __init__(
         self,
@@ -78,6 +80,8 @@ class Trainer(lightning.Trainer):
         checkpoint_seconds: float = 60.0,
         keep_every: int = 0,
         threads: int | None = None,
+        best_monitor: str | None = None,
+        best_mode: Literal["max", "min"] = "max",
         **lightning_args: Any,
     ) -> None:
         check_range("total_steps", total_steps, at_least=1)
@@ -89,18 +93,11 @@ class Trainer(lightning.Trainer):
         check_range("checkpoint_seconds", checkpoint_seconds, at_least=0)
         check_range("keep_every", keep_every, at_least=0)
         check_range("threads", threads, at_least=1, at_most=1024)
+        check_choice("best_mode", best_mode, ("max", "min"))
         counts = total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every
         total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
-        self.total_steps, self.seed, self._threads = total_steps, seed_everything, threads
-        self.run_dir, self.init_from, self.eval_every = run_dir, init_from, eval_every
-        self._names_its_run = run_dir is not None
-        self.diverging = False  # while it is, the last good checkpoint is not replaced
-        self.late_scores: list[LateScore] = []  # those that came in during this batch
-        self.unclaimed_state: dict[str, Any] = {}  # of callbacks that a resume left out
-        self.signals = StopSignals()
-        self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
-        self.run_name = "run"  # the stem of a default `run_dir`
-        self.config: dict[str, Any] = {}
+        self.total_steps, self.seed = total_steps, seed_everything
+        self.place, self._names_its_run = Place(run_dir), run_dir is not None
         self.parsed: dict[str, Any] = {}  # sections of the config that a parser knows better
         self._settings = {
             "seed_everything": seed_everything,
@@ -115,50 +112,49 @@ class Trainer(lightning.Trainer):
             "checkpoint_seconds": checkpoint_seconds,
             "keep_every": keep_every,
             "threads": threads,
+            "best_monitor": best_monitor,
+            "best_mode": best_mode,
             "trainer": lightning_args,
         }
         arguments = lightning_arguments(lightning_args, self._settings)
-        evaluation = BackgroundEvaluation if eval_process else Evaluation
-        # The order matters: each callback sees what the earlier ones added to the row.
+        kind = BackgroundEvaluation if eval_process else Evaluation
+        evaluation = kind(eval_every, eval_episodes, eval_max_steps) if eval_every else None
+        scores = evaluation.scores if evaluation else []
+        has_logger = lightning_args.get("logger") is not False
+        logger = RunLogger(tensorboard=has_logger)
+        self.session = session = RunSession(evaluation, self.place, logger)
+        self.signals = session.signals
+        cadences = checkpoint_every, checkpoint_seconds, keep_every
         arguments["callbacks"] = [
+            *session.around(arguments["callbacks"]),
             Tuning(),
-            Counters(),
-            Divergence(),
-            *([evaluation(eval_every, eval_episodes, eval_max_steps)] if eval_every else []),
-            Start(),
-            *arguments["callbacks"],
-            Logs(tensorboard=lightning_args.get("logger") is not False),
-            *([] if lightning_args.get("enable_progress_bar") is False else [Progress()]),
-            Stop(),
-            Checkpoints(checkpoint_every, checkpoint_seconds, keep_every, evaluated=eval_every > 0),
+            Logs(lambda: session.config, logger, scores),
+            *([] if lightning_args.get("enable_progress_bar") is False else [Progress(scores)]),
+            Checkpoints(session, scores, cadences, best_monitor, best_mode),
         ]
+        arguments["logger"] = has_logger and [*arguments["logger"], logger]
         try:
             with quiet_lightning():
                 super().__init__(**arguments)
         except (MisconfigurationException, ValueError) as error:
             raise InputError(f"trainer: {first_line(error)}") from None
         # Lightning's SIGTERM handler exits with 0 and saves nothing, and under DDP it can hang.
-        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        if getattr(self.strategy, "_start_method", None) == "spawn":
+        internals.leave_signals_alone(self)
+        internals.set_default_checkpoint_io(self, SafeCheckpointIO())
+        if internals.spawns(self):
             raise InputError("trainer.strategy can't spawn. Use ddp, which a notebook takes too.")
-        check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed", "16-mixed"))
+        check_choice("trainer.precision", self.precision, PRECISIONS)
 
     @property
-    def algorithm(self) -> Algorithm:
-        return cast(Algorithm, self.lightning_module)
+    def run(self) -> Run:
+        if self.session.run is None:
+            raise AttributeError("There is no run folder until training starts")
+        return self.session.run
 
     @property
-    def data(self) -> BatchSource:
-        return self.datamodule  # type: ignore[attr-defined]
-
-    @property
-    def finished(self) -> bool:
-        return self.algorithm.env_steps >= self.total_steps
-
-    @cached_property
-    def cores(self) -> int:
-        # OpenMP's threads do not survive a fork, and waiting for them would hang.
-        return 1 if self.is_forked else self._threads or own_cores()
+    def late_scores(self) -> list[LateScore]:
+        """With `eval_process`, the evaluations of earlier rows that came in during this batch."""
+        return getattr(self.session.evaluation, "late_scores", [])
 
     def fit(self, model: Algorithm, datamodule: BatchSource) -> Run:  # type: ignore[override]
         """Train until the budget is spent, and return the run.
@@ -171,14 +167,29 @@ class Trainer(lightning.Trainer):
         if not self._names_its_run and self.lightning_module not in (None, model):
             raise InputError("This Trainer has trained another model. Make a new one for this.")
         sections = {"model": model.settings(), "data": datamodule.settings()}
-        self.config = as_data(self._settings | sections | self.parsed)
-        self.config["trainer"]["precision"] = self.precision
-        self.should_stop, self.stop_signal = False, None
-        if getattr(self.strategy.launcher, "is_interactive_compatible", False):
-            fit_in_forks(self, model, lambda: self._fit_as_rank(model, datamodule))
-        else:
-            self._fit_as_rank(model, datamodule)
+        session = self.session
+        session.config = as_data(self._settings | sections | self.parsed)
+        session.config["trainer"]["precision"] = self.precision
+        self.place.folder = self.place.folder or _UNFINISHED.get(model)
+        try:
+            if getattr(self.strategy.launcher, "is_interactive_compatible", False):
+                fit_in_forks(self, session, model, lambda: self._fit_as_rank(model, datamodule))
+            else:
+                self._fit_as_rank(model, datamodule)
+        finally:
+            _UNFINISHED.pop(model, None)
+            if session.run is not None and not model.clock.finished:
+                _UNFINISHED[model] = session.run
         return self.run
+
+    def save_checkpoint(
+        self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        """Write all that a resume needs. Every rank must call this, between batches."""
+        if self.model is None:
+            raise InputError("There is nothing to save before fit")
+        with self.profiler.profile("save_checkpoint"):
+            self.session.save(filepath, weights_only, storage_options)
 
     def _fit_as_rank(self, model: Algorithm, datamodule: BatchSource) -> None:
         end_with_launcher()
@@ -188,8 +199,7 @@ class Trainer(lightning.Trainer):
             stack.push(self._reap_ranks)
             stack.enter_context(quiet_lightning())
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
-            stack.callback(datamodule.close)
-            stack.callback(model.close)
+            stack.callback(self.session.release)
             for callback in self.callbacks:
                 if isinstance(callback, RunCallback):
                     stack.callback(callback.close)
@@ -201,15 +211,8 @@ class Trainer(lightning.Trainer):
                 if 2 in reap_ranks(self.strategy.launcher, now=True):
                     raise InputError("Another rank stopped on bad input, named above.") from None
                 raise RunError("Another rank has died. The last checkpoint stands.") from None
-            if self.stop_signal and not self.finished:
-                raise Stopped(self.stop_signal)
+            if self.session.stop_signal and not model.clock.finished:
+                raise Stopped(self.session.stop_signal)
 
     def _reap_ranks(self, error_kind: type | None, *_: Any) -> None:
         reap_ranks(self.strategy.launcher, now=error_kind is not None)
-
-    def save_checkpoint(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
-        """Write all that a resume needs. Every rank must call this, between batches."""
-        checkpoint = full_checkpoint(self)
-        ranks.on_first(lambda: write_checkpoint(Path(filepath), checkpoint))
-        if Path(filepath) == self.run.last_checkpoint:
-            self.algorithm.after_last_checkpoint()

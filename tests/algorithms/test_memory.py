@@ -87,7 +87,7 @@ def test_learning_sees_what_acting_saw_and_bootstraps_from_the_whole_episode(kin
         expected[:, env, time] = torch.cat([log_prob, network.value(seen), after]).detach()
     last = batches.seen[-1]
     assert (last["next", "truncated"] & ~last["next", "terminated"]).any()
-    rollout = Rollout(last, ppo.policy, last["next", "reward"][..., 0], span=8)
+    rollout = Rollout(last, ppo.policy, last["next", "reward"][..., 0])
     log_probs, values = rollout.log_probs_and_values()
     found = torch.stack([log_probs.view(4, 32), values, rollout.next_values(values)])
     torch.testing.assert_close(found, expected[..., 32:])

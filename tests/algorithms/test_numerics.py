@@ -44,14 +44,16 @@ def test_it_learns_in_half_precision(half):
 
 def test_fp16_gradients_are_clipped_after_unscaling():
     class Norms(lit_rl.PPO):
-        def on_before_optimizer_step(self, optimizer):
-            super().on_before_optimizer_step(optimizer)
-            if gradients := [x.grad for x in self.parameters() if x.grad is not None]:
-                norms.append(torch.nn.utils.get_total_norm(gradients).item())
+        def on_train_start(self):
+            self.optimizers().register_step_pre_hook(lambda *_: norms.append(self.norm()))
+
+        def norm(self):
+            return torch.nn.utils.get_total_norm([x.grad for x in self.parameters()]).item()
 
     norms, model = [], {"lr": 1e-9, "optimizer": {"max_grad_norm": 0.01}}
     half, _ = fit(steps=640, algorithm=Norms, model=model, run_dir="half", **fp16())
     full, _ = fit(steps=640, model=model)
+    assert len(norms) >= 10
     assert norms == pytest.approx([0.01] * len(norms), rel=1e-3)
     last = half.metrics()[-1]
     assert last["grad_norm"] == pytest.approx(full.metrics()[-1]["grad_norm"], rel=0.02)
@@ -85,7 +87,7 @@ def test_a_non_finite_update_is_skipped_and_counted(compiled):
     counts = [(row["updates"], row["skipped_updates"]) for row in run.metrics()]
     assert counts == [(4, 0), (4, 4), (8, 4)]
     before, after = (read_checkpoint(run.numbered_checkpoint(steps)) for steps in (128, 256))
-    assert_same_weights(before["training"]["optimizers"], after["training"]["optimizers"])
+    assert_same_weights(*(x["optimizer_states"][0]["state"] for x in (before, after)))
     networks = (lit_rl.Policy.from_checkpoint(x["policy"]).network for x in (before, after))
     assert_same_weights(*(network.state_dict() for network in networks))
 

@@ -12,7 +12,6 @@ from torchrl.objectives import ClipPPOLoss
 
 import lit_rl
 from lit_rl.algorithms.ppo import Samples
-from lit_rl.algorithms.settings import Optimizer
 from tests.helpers import Batches, Watched, fit
 
 RAW = {"normalize": {"observations": False, "value_targets": False}}
@@ -114,26 +113,30 @@ def test_a_batch_of_one_sample_has_no_nan():
     assert all(weight.isfinite().all() for weight in ppo.parameters())
 
 
+class WithDropout(lit_rl.Network):
+    def __init__(self, spec):
+        super().__init__()
+        encoder, head = spec.encoder(), nn.Linear(16, spec.outputs)
+        head.weight.data *= 0.01
+        self.actor = nn.Sequential(encoder, nn.Linear(encoder.width, 16), nn.Dropout(0.5), head)
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_the_first_minibatchs_ratio_is_one(env):
-    class WithDropout(Watched):
-        def build_policy(self, *spaces):
-            policy = super().build_policy(*spaces)
-            policy.network.actor.append(nn.Dropout(0.5))
-            return policy
+    class Noting(Watched):
+        def on_train_start(self):
+            super().on_train_start()
+            self.policy.choose = self.choose
 
-        def actor(self, observations):
-            def choose(observations):
-                inputs = self.policy.prepare({k: torch.tensor(x) for k, x in observations.items()})
-                distribution = self.policy.network.distribution(inputs)
-                action = distribution.sample().detach()
-                when_acting.append(distribution.log_prob(action).detach())
-                return action.numpy()
-
-            return choose
+        def choose(self, observations):
+            inputs = self.policy.prepare({k: torch.tensor(x) for k, x in observations.items()})
+            distribution = self.policy.network.distribution(inputs)
+            action = distribution.sample().detach()
+            when_acting.append(distribution.log_prob(action).detach())
+            return action.numpy()
 
     when_acting = []
-    _, ppo = fit(env, 640, algorithm=WithDropout, model={"lr": 0.01})
+    _, ppo = fit(env, 640, algorithm=Noting, model={"lr": 0.01, "network": WithDropout})
     acted = torch.stack(when_acting).view(5, 32, 4).transpose(1, 2).flatten(1)
     learnt = torch.stack([samples.old_log_prob for samples, _ in ppo.seen[:: ppo.epochs]])
     torch.testing.assert_close(learnt[1:], acted[1:])
@@ -185,7 +188,7 @@ def test_the_saved_normaliser_has_seen_each_observation_once():
 
 
 def test_the_learning_rate_warms_up_and_falls():
-    optimizer = Optimizer(warmup_steps=256, final_lr_factor=0.2, decay_steps=512)
+    optimizer = {"warmup_steps": 256, "final_lr_factor": 0.2, "decay_steps": 512}
     run, _ = fit(steps=768, model={"lr": 0.01, "optimizer": optimizer})
     expected = [0.005, 0.01, 0.01, 0.006, 0.002, 0.002]
     assert [row["lr"] for row in run.metrics()] == pytest.approx(expected)

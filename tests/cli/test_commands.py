@@ -82,7 +82,7 @@ def test_help_does_not_load_torch(arguments):
         ("--total_steps=-1", "total_steps must be at least 1"),
         ("--trainer.accelerator=abacus", "abacus"),
         ("--data.env_kwargs.ctrl_cost_weight=abc", "ctrl_cost_weight"),
-        ("--trainer.callbacks=ModelCheckpoint", "Use checkpoint_every"),
+        ("--trainer.callbacks=BatchSizeFinder", "Try sizes with sweep"),
         ("--trainer.strategy=ddp_spawn", "can't spawn"),
         ("--trainer.logger=lightning.pytorch.loggers.CometLogger", "comet"),
         ("--model.hidden_sizes=32,32", "a list, such as [64,64]"),

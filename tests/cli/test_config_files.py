@@ -26,7 +26,7 @@ def settings(content, *flags, **overrides):
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     trainer, model, data = build([f"--config={path}", *flags], overrides)
-    return repr((trainer.total_steps, trainer.run_dir, model.settings(), data.settings()))
+    return repr((trainer.total_steps, trainer.place.folder, model.settings(), data.settings()))
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class Replay(Callback):
 
     def on_fit_start(self, trainer, pl_module):
         joined = (torch.cat([TensorDict(x, [4, 16]) for x in parts]) for parts in self.batches)
-        trainer.data.batches = lambda: joined
+        trainer.datamodule.batches = lambda: joined
 
 
 def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch():

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 import lit_rl
-from lit_rl.algorithms import compiler
 from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.session import compiling
 from tests.helpers import assert_same_run, assert_same_weights, curve, fit, weights
 from tests.jobs import SendSignal, interrupted, run_job, with_callback, write_config
 
@@ -70,7 +70,7 @@ def test_three_ranks_with_memory_round_alike_after_a_resume():
 def test_a_run_that_began_without_a_compiler_stays_eager(monkeypatch, notices):
     reference = lit_rl.train(write_config("unbroken"))
     config = write_config(model={"compile": "auto"})
-    monkeypatch.setattr(compiler, "_SECONDS_WORTH_COMPILING", 0)
+    monkeypatch.setattr(compiling, "_SECONDS_WORTH_COMPILING", 0)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
         interrupted(config, 128)

@@ -41,8 +41,8 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     assert last["env_steps"] == 384
     assert last["updates"] > before[-1]["updates"] > 0
     assert last["episodes"] >= before[-1]["episodes"]
-    (adam,) = read_checkpoint(run.last_checkpoint)["training"]["optimizers"]
-    assert {state["step"].item() for state in adam.values()} == {last["updates"]}
+    (adam,) = read_checkpoint(run.last_checkpoint)["optimizer_states"]
+    assert {state["step"].item() for state in adam["state"].values()} == {last["updates"]}
     warned = [x.message for x in notices.records if x.levelno >= logging.WARNING]
     assert not [message for message in warned if not message.startswith("Evaluation cut")]
 

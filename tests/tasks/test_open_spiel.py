@@ -114,7 +114,7 @@ def test_self_play_meets_its_snapshots_and_resumes_exactly(notices):
     assert np.equal(*losses).tolist() == [True, True, False]
     train("broken", 1152, callbacks=False)  # which must not lose the pool
     assert "SelfPlay is not among the callbacks" in notices.text
-    pool = read_checkpoint(run.last_checkpoint)["training"]["callbacks"]["SelfPlay"]["pool"]
+    pool = read_checkpoint(run.last_checkpoint)["callbacks"]["SelfPlay"]["pool"]
     kept = [lit_rl.load(run.numbered_checkpoint(steps)).state_dict() for steps in (768, 1024)]
     assert_same_weights([saved["weights"] for saved in pool], kept)
 

@@ -1,0 +1,142 @@
+"""A TorchRL loss module as the algorithm."""
+
+import copy
+import math
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule, SoftUpdate
+
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.off_policy import OffPolicy, Transitions
+from lit_rl.algorithms.ppo import PPO, Samples
+from lit_rl.errors import InputError
+from lit_rl.networks.readers import Tensors
+
+
+class _WithLossModule(Algorithm):
+    loss_methods = ("make_loss",)
+    loss_module: Any
+
+    def make_loss(self) -> LossModule:
+        """The loss, built on the TensorDictModules of `self.policy.network`."""
+        raise InputError(f"{type(self).__name__} needs a method make_loss(self)")
+
+    def build_modules(self) -> None:
+        self.loss_module = self.make_loss()
+        if not isinstance(self.loss_module, LossModule):
+            raise InputError("make_loss must return one of TorchRL's loss modules")
+        used = set(self.loss_module.parameters())
+        if used.isdisjoint(self.policy.parameters()):
+            raise InputError(
+                "The loss would not train the policy. Give it self.policy.network.actor"
+            )
+        # A loss learns its own stacked copies of a critic, and leaves the original as it is.
+        for weight in self.policy.parameters():
+            weight.requires_grad_(weight.requires_grad and weight in used)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copied loss would stop sharing weights with the policy, so make a new one."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = self.__getstate__()
+        state["_modules"] = {k: x for k, x in state["_modules"].items() if k != "loss_module"}
+        twin.__setstate__(copy.deepcopy(state, memo))
+        if hasattr(self, "loss_module"):
+            with torch.random.fork_rng(devices=[]):
+                twin.build_modules()
+            twin._modules = {name: twin._modules[name] for name in self._modules}
+            twin.loss_module.load_state_dict(self.loss_module.state_dict())
+        return twin
+
+    def _action(self, action: Tensor) -> Tensor:
+        """Our flat float vector in the form that the loss reads."""
+        choices = self.policy.actions.choices
+        if len(choices) != 1 or self.policy.actions.continuous:
+            return action
+        index = action[:, 0].long()
+        is_one_hot = getattr(self.loss_module, "action_space", None) == "one_hot"
+        return torch.nn.functional.one_hot(index, choices[0]) if is_one_hot else index
+
+    def _terms(self, batch: TensorDictBase) -> Tensors:
+        """The mean of each output, and as `loss` the sum of those whose names begin so."""
+        outputs = self.loss_module(batch)
+        terms = {key: x.float().mean() for key, x in outputs.items() if torch.is_tensor(x)}
+        losses = [x for key, x in terms.items() if key.startswith("loss")]
+        return terms | {"loss": torch.stack(losses).sum()}
+
+
+class TorchRLOffPolicy(_WithLossModule, OffPolicy):
+    """Trains one of TorchRL's off-policy losses, such as `TD3Loss`. A subclass writes `make_loss`.
+
+    It takes the keys of `OffPolicy`. The loss's target parameters follow as `model.target` says.
+    The weights that act are the parameter group "main", and the loss's others are "critic".
+    """
+
+    def build_modules(self) -> None:
+        super().build_modules()
+        loss = self.loss_module
+        if self.target_pairs():
+            SoftUpdate(loss, tau=0.5)  # never stepped; without one, the loss warns on each call
+        if "_value_estimator" not in dict(loss.named_children()):
+            loss.make_value_estimator(gamma=self.gamma)
+        if not math.isclose(loss.value_estimator.gamma, self.gamma, rel_tol=1e-6):
+            raise InputError("The loss's value estimator has its own gamma. Set model.gamma alone.")
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        acting = set(self.policy.parameters())
+        others = [weight for weight in self.loss_module.parameters() if weight not in acting]
+        return [{"name": "critic", "params": others}] if others else []
+
+    def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = super().target_pairs()
+        for name, targets in self.loss_module.named_children():
+            if name.startswith("target_") and name.endswith("_params"):
+                sources = getattr(self.loss_module, name.removeprefix("target_"))
+                found = targets.items(include_nested=True, leaves_only=True)
+                pairs += [(x, sources[key]) for key, x in found if x.is_floating_point()]
+        return pairs
+
+    def loss(self, minibatch: Transitions) -> Tensors:
+        keys, discount = self.loss_module.tensor_keys, minibatch.discount[:, None]
+        self.loss_module.value_estimator.gamma.fill_(self.gamma)  # a resume loads the old one
+        ended = discount == 0
+        outcome = {"reward": minibatch.reward[:, None], "terminated": ended, "done": ended}
+        steps: dict[str, Any] = minibatch.observation | {"action": self._action(minibatch.action)}
+        if self.replay.n_step > 1 and 0 < self.gamma < 1:
+            span = discount.log() / math.log(self.gamma)
+            steps["steps_to_next_obs"] = torch.where(ended, 1, span.round())
+        if self.replay.prioritized:
+            if not hasattr(keys, "priority_weight"):
+                raise InputError(f"{type(self.loss_module).__name__} takes no prioritised replay")
+            steps[keys.priority_weight] = minibatch.weight
+        batch = TensorDict(steps | {"next": minibatch.next_observation | outcome}, [len(ended)])
+        terms = self._terms(batch)
+        if self.replay.prioritized:  # TorchRL's losses leave a squared error there
+            terms["priority"] = batch[keys.priority].detach().flatten().sqrt()
+        return terms
+
+
+class TorchRLOnPolicy(_WithLossModule, PPO):
+    """Trains one of TorchRL's on-policy losses, such as `ClipPPOLoss`, on PPO's samples.
+
+    It takes the keys of `PPO`, apart from `objective`. A subclass writes `make_loss`.
+    """
+
+    def build_modules(self) -> None:
+        if self.objective != type(self.objective)():
+            raise InputError("model.objective does not apply here. Set the loss up in make_loss.")
+        super().build_modules()
+
+    def loss(self, minibatch: Samples) -> Tensors:
+        keys, action = self.loss_module.tensor_keys, self._action(minibatch.action)
+        columns = {
+            keys.action: action,
+            keys.sample_log_prob: minibatch.old_log_prob,
+            keys.advantage: minibatch.advantage[:, None],
+            keys.value_target: minibatch.value_target[:, None],
+            keys.value: minibatch.old_value[:, None],
+        }
+        terms = self._terms(TensorDict(minibatch.observation | columns, [len(action)]))
+        return terms | {"approx_kl": terms["kl_approx"]} if "kl_approx" in terms else terms

@@ -1,0 +1,78 @@
+"""Whether a run compiles its graphs, and telling the user."""
+
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import torch
+
+from lit_rl.clock import Clock
+from lit_rl.compilation.graph import missing_toolchain
+from lit_rl.errors import first_line
+from lit_rl.notices import log
+from lit_rl.processes import ranks
+from lit_rl.processes.signals import Stopped, StopSignals
+
+T = TypeVar("T")
+Compile = bool | Literal["auto"]
+CHANGED = "a setting changed, and the graph holds its old value"
+
+
+class Compiler:
+    """Compiling is never required. Graphs round differently, so all ranks take the same path.
+
+    Args:
+        obstacle: Why the run is eager, or None to try compiling.
+        forced: Whether the user has asked for their own code to be compiled too.
+    """
+
+    def __init__(
+        self,
+        obstacle: str | None,
+        forced: bool,
+        device: torch.device,
+        clock: Clock,
+        signals: StopSignals,
+    ) -> None:
+        self.obstacle, self.forced = obstacle, forced
+        self._device, self._clock, self._signals = device, clock, signals
+        self._said = ""
+        if clock.env_steps == 0:
+            clock.eager_because = obstacle
+
+    def attempt(self, build: Callable[[], T]) -> T | None:
+        """What `build` compiles, or None for the eager path. All ranks call this together."""
+        built, self.obstacle = None, ranks.first_of(self.obstacle)
+        if self.obstacle is None:
+            built, failure = self._build(build)
+            # A signal to the process group kills the compiler too: no reason to go eager for good.
+            if signal := ranks.first_of(failure and self._signals.received):
+                raise Stopped(signal)
+            self.obstacle = ranks.first_of(failure)
+            if self._clock.updates == 0 or self.obstacle is None:
+                self._clock.eager_because = self.obstacle
+            else:
+                log.warning("The run goes on without compiling, so it will round differently.")
+        if self.obstacle is None:
+            return built
+        self._say(f"eager, because {self.obstacle}")
+        return None
+
+    def give_up(self, reason: str) -> None:
+        """Take the eager path for the rest of the run, resumes included."""
+        if self.obstacle is None:
+            self.obstacle = self._clock.eager_because = reason
+            self._say(f"eager, because {reason}")
+
+    def _say(self, path: str) -> None:
+        if path != self._said:
+            self._said = path
+            log.info(f"Update: {path}.")
+
+    def _build(self, build: Callable[[], T]) -> tuple[T | None, str | None]:
+        if missing := missing_toolchain(self._device):
+            return None, missing
+        self._say("compiling, which takes about half a minute unless it is cached")
+        try:
+            return build(), None
+        except Exception as error:
+            return None, f"compiling failed: {first_line(error)}"

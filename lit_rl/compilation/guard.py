@@ -1,0 +1,114 @@
+"""Noticing that a module is no longer what a graph was traced from.
+
+A graph holds each Python value that the traced code read. `torch.compile` checks such values on
+every call. This checks them once for a round of calls, and only the attributes of modules.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+# Marks a field of a frozen dataclass that a graph takes as an input, and so may change.
+GRAPH_INPUT = {"graph_input": True}
+
+_CHILDREN = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def input_fields(value: Any) -> list[str]:
+    """The fields that are marked with `GRAPH_INPUT`, if this is a dataclass."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return []
+    return [field.name for field in dataclasses.fields(value) if field.metadata == GRAPH_INPUT]
+
+
+def has_hooks(root: nn.Module) -> bool:
+    """A hook would run once, while tracing, and never again."""
+    own = (vars(module)[name] for module in root.modules() for name in _HOOKS)
+    return any(chain(own, _global_hooks()))
+
+
+class Guard:
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        """`ignored` names attributes that the graph takes as inputs."""
+        self._ignored = ignored
+        self._reads: dict[tuple[int, str], dict[str, Any]] = {}
+
+    @contextmanager
+    def recording(self, root: nn.Module) -> Iterator[None]:
+        """Note which attributes of any module are read within this, and refuse writes to `root`."""
+        own = set(root.modules())
+
+        def read(module: nn.Module, name: str) -> Any:
+            attributes = object.__getattribute__(module, "__dict__")
+            # A layer or a weight is looked up in one of torch's dicts, by way of `__dict__`.
+            for key in _CHILDREN if name == "__dict__" else [name]:
+                self._reads[id(module), key] = attributes
+            return object.__getattribute__(module, name)
+
+        def write(module: nn.Module, name: str, value: Any) -> None:
+            if name != "training" and module in own:
+                raise RuntimeError(f"it sets {name}, which a graph would do only once")
+            usual_write(module, name, value)
+
+        kind: Any = nn.Module
+        usual_write, kind.__setattr__, kind.__getattribute__ = kind.__setattr__, write, read
+        try:
+            yield
+        finally:
+            kind.__setattr__ = usual_write
+            del kind.__getattribute__
+
+    def arm(self) -> None:
+        """Remember the present values of those attributes."""
+        reads = [(x, name) for (_, name), x in self._reads.items() if name not in self._ignored]
+        self._owners, self._names = [x for x, _ in reads], [name for _, name in reads]
+        values = [*map(dict.get, self._owners, self._names), *_global_hooks()]
+        self._contents = [contents for x in values if (contents := _contents_of(x)) is not None]
+        self._constants = [x for x in values if isinstance(x, Tensor) and not x.is_inference()]
+        self._saved, self._versions = self._present(), [x._version for x in self._constants]
+
+    def holds(self) -> bool:
+        present = self._present()
+        if len(present) != len(self._saved):
+            return False
+        if not all(map(is_, present, self._saved)):
+            if not all(map(_same, present, self._saved)):
+                return False
+            self._saved = present
+        return self._versions == [x._version for x in self._constants]
+
+    def _present(self) -> list[Any]:
+        attributes = map(dict.get, self._owners, self._names)
+        return [*attributes, *chain.from_iterable(self._contents)]
+
+
+def _global_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+
+
+def _contents_of(value: Any) -> Collection[Any] | None:
+    """A live view of what can change inside the value."""
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | set):
+        return value
+    parameters = getattr(type(value), "__dataclass_params__", None)
+    is_mutable_record = parameters is not None and not parameters.frozen
+    return vars(value).values() if is_mutable_record and hasattr(value, "__dict__") else None
+
+
+def _same(new: Any, old: Any) -> bool:
+    if new is old:
+        return True
+    if type(new) is not type(old):
+        return False
+    if inputs := input_fields(new):
+        return all(_same(x, vars(old)[key]) for key, x in vars(new).items() if key not in inputs)
+    return isinstance(new, int | float | str | frozenset) and new == old

@@ -1,0 +1,1 @@
+"""Lightning's training loop, as reinforcement learning uses it."""

@@ -1,0 +1,20 @@
+"""A rough count of a network's arithmetic."""
+
+from torch import nn
+
+from lit_rl.networks.encoders import GraphEncoder, SetEncoder
+from lit_rl.spaces.parts import ASSUMED_ROWS
+
+# Roughly how often a forward pass runs each weight of these modules. Others run theirs once.
+_USES_A_SAMPLE: dict[type, int] = {
+    nn.Embedding: 0,
+    nn.Conv2d: 64,
+    SetEncoder: ASSUMED_ROWS,
+    GraphEncoder: ASSUMED_ROWS,
+}
+
+
+def multiply_adds(module: nn.Module) -> int:
+    """Those of one sample's forward pass."""
+    own = sum(weight.numel() for weight in module.parameters(recurse=False))
+    return _USES_A_SAMPLE.get(type(module), 1) * (own + sum(map(multiply_adds, module.children())))

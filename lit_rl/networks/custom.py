@@ -1,0 +1,333 @@
+"""A user's `Network`, behind the interface that each algorithm expects of its built-in one."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from lit_rl.config_values import import_class
+from lit_rl.errors import InputError, first_line
+from lit_rl.networks.foreign import call
+from lit_rl.networks.layers import linear, mlp
+from lit_rl.networks.network import Network, NetworkSpec
+from lit_rl.networks.outputs import Exploring, OutputHead
+from lit_rl.networks.q_network import ActionValues, action_values, check_one_choice
+from lit_rl.networks.readers import Tensors
+from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
+from lit_rl.notices import log
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.examples import EXAMPLES, example_observations
+from lit_rl.spaces.observations import ObservationCodec
+
+
+class CustomNetwork(nn.Module):
+    """Holds the user's network as `module`, and passes on lookups of its attributes."""
+
+    outputs_per_number = 1  # of a Box action
+    takes_critic = True
+
+    def __init__(
+        self,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        hidden_sizes: Sequence[int],
+        settings: Any,
+        normalized: bool,
+    ) -> None:
+        super().__init__()
+        if settings.class_path is None:
+            raise InputError("This algorithm has no built-in network. Set model.network.class_path")
+        self._check_actions(actions)
+        self.class_path: str = settings.class_path
+        self.built_in_roles: list[str] = []
+        self.output_head = OutputHead(
+            observations, actions, getattr(settings, "log_std_init", None)
+        )
+        outputs = self.outputs_per_number * actions.continuous + sum(actions.choices)
+        spec = NetworkSpec(observations, actions, hidden_sizes, settings, normalized, outputs)
+        example = {k: torch.from_numpy(x) for k, x in example_observations(observations).items()}
+        kind = import_class(settings.class_path, Network, TensorDictModuleBase)
+        try:
+            self.module: Any = _with_roles(kind(spec, **settings.init_args)).eval()
+            self._check_roles()
+            with torch.inference_mode(False), torch.enable_grad():
+                self._complete(spec, settings, example)
+                self._trace_roles(example, torch.zeros(EXAMPLES, actions.width))
+        except InputError as error:
+            raise InputError(f"{self.class_path}: {error}") from None
+        except (TypeError, ValueError, RuntimeError, AttributeError, LookupError) as error:
+            raise InputError(
+                f"{self.class_path} fails: {first_line(error)}. It is made as (spec, **init_args) "
+                f"and called with a dict of the tensors {', '.join(example)}."
+            ) from error
+        self._idle_keys = [key for key in self._sizing_keys(settings) if key not in spec.keys_read]
+        if settings.encoders and "encoders" not in spec.keys_read:
+            raise InputError(
+                f"model.network.encoders needs {self.class_path} to use spec.encoder()"
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+    def distribution(self, observation: Tensors) -> Any:
+        raise NotImplementedError
+
+    def critic_weights(self) -> list[nn.Parameter]:
+        """Those that the critic uses and the actor does not."""
+        return [x for name, x in self.named_parameters() if name in self._critic_only]
+
+    def announce(self) -> None:
+        """Tell the user which parts and keys are in use, since a misspelt role is not an error."""
+        built_in = "".join(f", with the built-in {role}" for role in self.built_in_roles)
+        idle = f" It does not read {', '.join(self._idle_keys)}." * bool(self._idle_keys)
+        log.info(f"Network: {self.class_path}{built_in}.{idle}")
+        if self._unused_weights:
+            name = self._unused_weights[0].removeprefix("module.")
+            log.warning(f"Neither the actor nor the critic uses the weight {name}.")
+
+    def _sizing_keys(self, settings: Any) -> list[str]:
+        """Those that shape the built-in network."""
+        return ["hidden_sizes", "activation", *["dueling"] * getattr(settings, "dueling", False)]
+
+    def _check_actions(self, actions: ActionCodec) -> None:
+        """Refuse an action space that this kind of network can't act in."""
+
+    def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
+        """Add what the algorithm needs beside the user's parts."""
+
+    def _values(self, observation: Tensors, action: Tensor) -> Tensor | None:
+        """The critic's output, if the algorithm calls one."""
+        return None
+
+    def _acting(self, observation: Tensors) -> Any:
+        """The output of the part that chooses actions."""
+        if "actor" in self.built_in_roles:
+            return self.built_in_actor(observation)
+        return call(self.module if _has_forward(self.module) else self.module.actor, observation)
+
+    def _check_roles(self) -> None:
+        acts = _has_forward(self.module) or hasattr(self.module, "actor")
+        if not acts and not (self.takes_critic and hasattr(self.module, "critic")):
+            critic = ", a `critic`" * self.takes_critic
+            raise InputError(f"it needs an `actor`{critic} or a `forward`")
+        if not acts:
+            self.built_in_roles.append("actor")
+
+    def _add_built_in_actor(self, spec: NetworkSpec) -> None:
+        if "actor" in self.built_in_roles:
+            self.built_in_actor = _dense(spec, spec.outputs, gain=0.01)
+
+    def _trace_roles(self, example: Tensors, action: Tensor) -> None:
+        """Try both roles, and learn from the gradients which weights each of them uses."""
+        self.output_head.check(self.distribution(example))
+        values = self._values(example, action)
+        acting = self._reached(self.output_head.tensors_of(_first(self._acting(example))))
+        valuing = self._reached([] if values is None else [values])
+        self._critic_only = valuing - acting
+        own = {f"module.{name}" for name, x in self.module.named_parameters() if x.requires_grad}
+        self._unused_weights = sorted(own - acting - valuing)
+
+    def _reached(self, outputs: list[Tensor]) -> set[str]:
+        weights = {name: x for name, x in self.named_parameters() if x.requires_grad}
+        sums = [x.sum() for x in outputs if x.requires_grad]
+        if not sums:
+            return set()
+        gradients = torch.autograd.grad(sums, list(weights.values()), allow_unused=True)
+        return {name for name, x in zip(weights, gradients, strict=True) if x is not None}
+
+
+class CustomActorCritic(CustomNetwork):
+    def distribution(self, observation: Tensors) -> Any:
+        return self.output_head(_first(self._acting(observation)), observation)
+
+    def value(self, observation: Tensors) -> Tensor:
+        if self._shared:
+            return _one_per_sample(self._acting(observation)[1], observation)
+        built_in = "critic" in self.built_in_roles
+        critic = self.built_in_critic if built_in else self.module.critic
+        return _one_per_sample(call(critic, observation), observation)
+
+    def forward(self, observation: Tensors) -> tuple[Any, Tensor]:
+        if not self._shared:
+            return self.distribution(observation), self.value(observation)
+        output, value = self._acting(observation)
+        return self.output_head(output, observation), _one_per_sample(value, observation)
+
+    def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
+        for key in ("memory", "shared"):
+            if getattr(settings, key):
+                raise InputError(f"model.network.{key} applies only to the built-in network")
+        self._add_built_in_actor(spec)
+        self._shared = type(output := self._acting(example)) is tuple
+        self.output_head.adapt_to(_first(output))
+        if not self._shared and not hasattr(self.module, "critic"):
+            self.built_in_roles.append("critic")
+            self.built_in_critic = _dense(spec, 1, gain=math.sqrt(2))
+
+    def _values(self, observation: Tensors, action: Tensor) -> Tensor:
+        return self.value(observation)
+
+
+class CustomQNetwork(CustomNetwork):
+    takes_critic = False
+
+    def forward(self, observation: Tensors) -> ActionValues:
+        values = self._acting(observation)
+        if not torch.is_tensor(values):
+            raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
+        return action_values(self.output_head(values, observation), self.epsilon)
+
+    def distribution(self, observation: Tensors) -> ActionValues:
+        return self(observation)
+
+    def _check_actions(self, actions: ActionCodec) -> None:
+        check_one_choice(actions)
+
+    def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
+        self.register_buffer("epsilon", torch.ones(()))
+
+
+class CustomSoftActorCritic(CustomNetwork):
+    outputs_per_number = 2
+
+    def distribution(self, observation: Tensors) -> Any:
+        return self.output_head.squashed(self._acting(observation), self.is_uniform)
+
+    def _check_actions(self, actions: ActionCodec) -> None:
+        check_bounded(actions, "SAC")
+
+    def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
+        self._add_built_in_actor(spec)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
+        self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
+        if not hasattr(self.module, "critic"):
+            self.built_in_roles.append("critic")
+            encoder = spec.encoder()
+            sizes = [encoder.width + spec.action_size, *spec.hidden_sizes]
+            self.critics = TwinCritics(encoder, sizes, settings)
+            spec.keys_read.add("activation")
+        elif settings.layer_norm:
+            raise InputError("model.network.layer_norm applies only to the built-in critics")
+        else:  # not a submodule, or the checkpoint would list its weights twice
+            vars(self)["critics"] = _CustomCritics(self.module)
+        self.distribution(example).sample_with_log_prob()
+
+    def _values(self, observation: Tensors, action: Tensor) -> Tensor:
+        return self.critics(self.critics.encoder(observation), action)
+
+
+class CustomActor(CustomNetwork):
+    """For an off-policy algorithm of the user's, which calls the network's other parts itself."""
+
+    takes_critic = False
+
+    def distribution(self, observation: Tensors) -> Any:
+        output, head = self._acting(observation), self.output_head
+        if not head.actions.choices:
+            return Exploring(head.bounded(output), self.epsilon, self.noise)
+        if torch.is_tensor(output):
+            return action_values(head(output, observation), self.epsilon)
+        return head(output, observation)
+
+    def _check_actions(self, actions: ActionCodec) -> None:
+        if len(actions.choices) != 1 or actions.continuous:
+            check_bounded(actions, "Beside one Discrete action, an off-policy algorithm")
+
+    def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
+        self.register_buffer("epsilon", torch.zeros(()))
+        self.register_buffer("noise", torch.zeros(()))
+
+    def _trace_roles(self, example: Tensors, action: Tensor) -> None:
+        super()._trace_roles(example, action)
+        self._unused_weights = []
+
+
+class _CustomCritics(nn.Module):
+    """The user's critics, with the interface of `TwinCritics`."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        critic: Any = network.critic
+        # A method may use any of the network's layers, so a target must copy them all.
+        self.is_method = not isinstance(critic, nn.Module)
+        self.module: Any = network if self.is_method else critic
+        self.encoder: Callable[[Tensors], Tensors] = dict
+
+    def forward(self, observation: Tensors, action: Tensor, frozen: bool = False) -> Tensor:
+        """Values [critics, batch]. If frozen, only `action` gets a gradient."""
+        critic = self.module.critic if self.is_method else self.module
+        with _frozen(self.module, frozen):
+            parts = critic if isinstance(critic, nn.ModuleList) else [critic]
+            outputs = tree_leaves([call(part, observation, action) for part in parts])
+        columns = [x for output in outputs for x in _columns(output, action.shape[0])]
+        return torch.stack([_one_per_sample(x, observation) for x in columns])
+
+
+@contextmanager
+def _frozen(module: nn.Module, frozen: bool) -> Iterator[None]:
+    """Within this, neither the weights nor the statistics of batch norm learn."""
+    weights = [x for x in module.parameters() if x.requires_grad] if frozen else []
+    layers = [x for x in module.modules() if x.training] if frozen else []
+
+    def set_learning(state: bool) -> None:
+        for weight in weights:
+            weight.requires_grad_(state)
+        for layer in layers:
+            layer.training = state
+
+    set_learning(False)
+    try:
+        yield
+    finally:
+        set_learning(True)
+
+
+def _columns(output: Tensor, batch_size: int) -> Sequence[Tensor]:
+    """An ensemble's values may come side by side, as [batch, critics]."""
+    return output.unbind(1) if output.ndim == 2 and output.shape[0] == batch_size else [output]
+
+
+def _one_per_sample(value: Any, observation: Tensors) -> Tensor:
+    count = next(iter(observation.values())).shape[0]
+    if not torch.is_tensor(value) or value.shape not in ((count,), (count, 1)):
+        found = list(value.shape) if torch.is_tensor(value) else f"a {type(value).__name__}"
+        raise InputError(f"a critic must give [batch, 1], but gave {found} for a batch of {count}")
+    return value.reshape(count).float()
+
+
+def _first(output: Any) -> Any:
+    """The actor's output, which a shared trunk gives together with the value."""
+    return output[0] if type(output) is tuple else output
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _with_roles(made: nn.Module) -> nn.Module:
+    """A TensorDictModule is an actor, unless it is one of TorchRL's actor-critic pairs."""
+    if isinstance(made, Network):
+        return made
+    network = Network()
+    if hasattr(type(made), "get_value_operator"):
+        network.actor = made.get_policy_operator()  # type: ignore[operator]
+        network.critic = made.get_value_operator()  # type: ignore[operator]
+    else:
+        network.actor = made
+    return network
+
+
+def _dense(spec: NetworkSpec, outputs: int, gain: float) -> nn.Module:
+    encoder = spec.encoder()
+    sizes = [encoder.width, *spec.hidden_sizes]
+    return nn.Sequential(encoder, mlp(sizes, spec.activation), linear(sizes[-1], outputs, gain))

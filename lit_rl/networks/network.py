@@ -1,0 +1,70 @@
+"""The base of a user's network, and what its constructor is told."""
+
+from collections.abc import Sequence
+
+from gymnasium import Space, spaces
+from torch import nn
+
+from lit_rl.networks.observation_encoder import ObservationEncoder
+from lit_rl.networks.settings import ACTIVATIONS, NetworkSettings
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import ObservationCodec
+
+
+class Network(nn.Module):
+    """A network of your own, made as `YourNetwork(spec, **init_args)`.
+
+    Give it an `actor`, a `critic` or both, as modules or as methods. The algorithm's usual network
+    fills the role that you leave out. A `forward` takes the actor's place: it gives DQN its
+    Q-values, and may give PPO the pair (actor's output, value) from one shared trunk.
+
+    Each is called with a dict of normalised observations, and SAC's critic with the action too.
+    """
+
+    train_mode = False  # set it to run the loss in training mode, for batch norm or dropout
+
+
+class NetworkSpec:
+    """The sizes of the problem, for a network's constructor.
+
+    Attributes:
+        observation_space: The env's.
+        action_space: The env's, except that a Box is flat and scaled to -1..1.
+        action_size: The length of an action vector.
+        outputs: How many numbers the algorithm needs from the actor or the Q-network.
+    """
+
+    def __init__(
+        self,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        hidden_sizes: Sequence[int],
+        settings: NetworkSettings,
+        normalized: bool,
+        outputs: int,
+    ) -> None:
+        self.observation_space, self.action_size = observations.space, actions.width
+        self.action_space: Space = actions.space
+        if not actions.choices:
+            self.action_space = spaces.Box(-1, 1, (actions.width,))
+        self.outputs = outputs
+        self.keys_read: set[str] = set()  # so that the user can be told of keys that do nothing
+        self._observations, self._normalized = observations, normalized
+        self._hidden_sizes, self._settings = list(hidden_sizes), settings
+
+    @property
+    def hidden_sizes(self) -> list[int]:
+        """The key `model.hidden_sizes`."""
+        self.keys_read.add("hidden_sizes")
+        return list(self._hidden_sizes)
+
+    @property
+    def activation(self) -> type[nn.Module]:
+        """The class that `model.network.activation` names."""
+        self.keys_read.add("activation")
+        return ACTIVATIONS[self._settings.activation]
+
+    def encoder(self) -> ObservationEncoder:
+        """A new module that turns any observation into features [batch, its `width`]."""
+        self.keys_read.add("encoders")
+        return ObservationEncoder(self._observations, self._settings.encoders, self._normalized)

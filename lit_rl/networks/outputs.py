@@ -1,0 +1,154 @@
+"""From what a user's actor returns to a distribution over the legal actions."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch import distributions as td
+
+from lit_rl.errors import InputError
+from lit_rl.networks.distributions import ILLEGAL, Candidates, Categorical
+from lit_rl.networks.foreign import TorchDistribution, unwrapped
+from lit_rl.networks.heads import ActionHead
+from lit_rl.networks.readers import Tensors
+from lit_rl.networks.soft_actor_critic import squashed_gaussian
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.examples import EXAMPLES
+from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
+
+
+class OutputHead(nn.Module):
+    """Takes a tensor, a `torch.distributions.Distribution`, or an object with our four methods."""
+
+    def __init__(
+        self, observations: ObservationCodec, actions: ActionCodec, log_std_init: float | None
+    ) -> None:
+        super().__init__()
+        self.actions, self._has_candidates = actions, observations.has_candidates
+        # Only a policy gradient method learns a standard deviation beside the actor's means.
+        has_parameters = log_std_init is not None or not actions.continuous
+        self.head = ActionHead(None, actions, log_std_init or 0) if has_parameters else None
+
+    def adapt_to(self, output: Any) -> None:
+        """An actor that makes its own distribution needs no standard deviation from us."""
+        if self.actions.continuous and not torch.is_tensor(output):
+            self.head = None
+
+    def forward(self, output: Any, observation: Tensors) -> Any:
+        if isinstance(output, td.Distribution):
+            inner = unwrapped(output)
+            if not isinstance(inner, td.Categorical | td.OneHotCategorical):
+                self._refuse_masks(inner, observation)
+                return TorchDistribution(output, discrete=bool(self.actions.choices))
+            output = inner.logits.flatten(1).clamp(min=ILLEGAL)
+        if not torch.is_tensor(output):
+            self._refuse_masks(output, observation)
+            return output
+        _check_width(output, self.actions.continuous + sum(self.actions.choices))
+        if self._has_candidates:
+            ids, present = observation[CANDIDATES], observation[CANDIDATE_PRESENT]
+            logits = torch.where(present, output.float().gather(1, ids), ILLEGAL)
+            return Candidates(Categorical(logits[:, None]), ids)
+        if self.head is None:
+            raise InputError(f"a Categorical can't act in {self.actions.space}")
+        return self.head(output, observation)
+
+    def squashed(self, output: Any, is_uniform: Tensor) -> Any:
+        """For SAC: a tensor or a Normal is squashed by tanh, and others must have bounds."""
+        if isinstance(output, td.Distribution) and isinstance(
+            normal := unwrapped(output), td.Normal
+        ):
+            output = torch.cat([normal.loc, normal.scale.log()], 1)
+        if not torch.is_tensor(output):
+            return Exploring(self.bounded(output), is_uniform, torch.zeros_like(is_uniform))
+        _check_width(output, 2 * self.actions.width)
+        return squashed_gaussian(output.float(), is_uniform)
+
+    def bounded(self, output: Any) -> Any:
+        """A distribution on -1..1. A tensor is the action itself."""
+        if torch.is_tensor(output):
+            _check_width(output, self.actions.width)
+            return Deterministic(output.float().clamp(-1, 1))
+        if not isinstance(output, td.Distribution):
+            return output
+        distribution = TorchDistribution(output, discrete=False)
+        if not distribution.is_bounded:
+            raise InputError(f"a {type(output).__name__} has no bounds. Squash it with tanh.")
+        return distribution
+
+    def check(self, distribution: Any) -> None:
+        """Try a distribution made from the example observations."""
+        shape = [EXAMPLES, self.actions.width]
+        action = distribution.sample()
+        expected = {"sample": (action, shape), "mode": (distribution.mode(), shape)}
+        if hasattr(distribution, "log_prob"):
+            expected["log_prob"] = distribution.log_prob(action.detach()), shape[:1]
+            expected["entropy"] = distribution.entropy(), shape[:1]
+        for method, (result, wanted) in expected.items():
+            if list(result.shape) != wanted:
+                raise InputError(
+                    f"for a batch of {EXAMPLES}, its distribution's {method} must give {wanted}, "
+                    f"but gave {list(result.shape)}"
+                )
+        choices = action[:, self.actions.continuous :]
+        if not choices.eq(choices.round()).all() or (choices < 0).any():
+            raise InputError(f"its distribution draws real numbers, not {self.actions.space}")
+
+    def tensors_of(self, output: Any) -> list[Tensor]:
+        """Tensors that between them depend on all the parameters of an actor's output."""
+        if torch.is_tensor(output):
+            return [output]
+        if isinstance(output, td.Distribution):
+            return [output.log_prob(output.sample())]
+        if hasattr(output, "log_prob"):
+            return [output.log_prob(output.sample().detach())]
+        return list(output.sample_with_log_prob())
+
+    def _refuse_masks(self, distribution: Any, observation: Tensors) -> None:
+        if MASK in observation or self._has_candidates:
+            raise InputError(
+                f"A {type(distribution).__name__} can't leave out illegal actions. "
+                "Return logits or a Categorical from the actor."
+            )
+
+
+class Deterministic(NamedTuple):
+    action: Tensor
+
+    def sample(self) -> Tensor:
+        return self.action
+
+    def mode(self) -> Tensor:
+        return self.action
+
+
+class Exploring(NamedTuple):
+    """Box actions that are uniformly random with chance `epsilon`.
+
+    Otherwise a deterministic action gets Gaussian noise of standard deviation `noise`.
+    """
+
+    inner: Any
+    epsilon: Tensor
+    noise: Tensor
+
+    def sample(self) -> Tensor:
+        action = self.inner.sample()
+        if isinstance(self.inner, Deterministic):
+            action = (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
+        explores = torch.rand_like(action[:, :1]) < self.epsilon
+        return torch.where(explores, 2 * torch.rand_like(action) - 1, action)
+
+    def mode(self) -> Tensor:
+        return self.inner.mode()
+
+    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        return self.inner.sample_with_log_prob()
+
+
+def _check_width(output: Tensor, width: int) -> None:
+    if output.ndim != 2 or output.shape[1] != width:
+        raise InputError(
+            f"its output must be [batch, spec.outputs], here [{output.shape[0]}, {width}], "
+            f"not {list(output.shape)}"
+        )

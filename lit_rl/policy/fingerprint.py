@@ -1,0 +1,51 @@
+"""Telling whether a network that was rebuilt from a checkpoint is the one that was saved.
+
+A checkpoint holds weights and names classes. If a class is edited, or a layer is swapped after
+the network is made, the same weights would load as another policy.
+"""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from lit_rl.networks.distributions import ILLEGAL
+from lit_rl.spaces.examples import EXAMPLES, example_observations
+from lit_rl.spaces.observations import MEMORY, ObservationCodec
+
+_MOST_NUMBERS = 64
+_TOLERANCE = 2e-3  # far above the rounding of another CPU
+
+
+def fingerprint(network: Any, observations: ObservationCodec) -> dict[str, Any]:
+    """Some of the actor's outputs for a fixed input, on the CPU, and the size of its weights."""
+    if not all(weight.is_cpu for weight in network.parameters()):
+        network = copy.deepcopy(network).cpu()
+    example = {key: torch.from_numpy(x) for key, x in example_observations(observations).items()}
+    if width := vars(network).get("memory_width", 0):
+        example[MEMORY] = torch.zeros(EXAMPLES, width)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        torch.default_generator.manual_seed(0)
+        distribution = network.distribution(example)
+        # Means, logits or Q-values, which say more than the greedy action does.
+        parameters = (x for x in tree_leaves(distribution) if torch.is_tensor(x) and x.ndim > 1)
+        outputs = next(parameters, None)
+        outputs = (distribution.mode() if outputs is None else outputs).flatten()
+    outputs = torch.where(outputs > ILLEGAL, outputs, 0)
+    size = sum(weight.detach().double().abs().sum().item() for weight in network.parameters())
+    return {"outputs": outputs[:: math.ceil(len(outputs) / _MOST_NUMBERS)].clone(), "size": size}
+
+
+def matches(found: dict[str, Any], saved: dict[str, Any]) -> bool:
+    if not math.isclose(found["size"], saved["size"], rel_tol=1e-9):
+        return True  # the weights in the file were edited, so its outputs say nothing
+    ours, theirs = found["outputs"], saved["outputs"]
+    tolerance = _TOLERANCE * theirs.nan_to_num().abs().max().item() + 1e-6
+    return ours.shape == theirs.shape and ours.allclose(theirs, 0, tolerance, equal_nan=True)
+
+
+def layers_of(module: nn.Module) -> dict[str, str]:
+    return {name: type(layer).__name__ for name, layer in module.named_modules()}

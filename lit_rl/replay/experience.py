@@ -1,0 +1,93 @@
+"""One rank's replay buffer through the life of a run: sizing, filling, saving, resuming."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from lit_rl.errors import InputError
+from lit_rl.limits import check_disk, check_memory
+from lit_rl.replay.buffer import TransitionBuffer, frames_kept_once, record_bytes
+from lit_rl.replay.files import remove_all_but
+from lit_rl.replay.records import NO_RECORD
+from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler
+from lit_rl.replay.settings import Replay
+from lit_rl.replay.storage import RecordStorage
+from lit_rl.spaces.observations import ObservationCodec
+
+LATEST = "latest_records"  # in the episodes' state, so that restarted episodes link to nothing
+
+
+class Experience:
+    """Each rank writes its own files, on its own machine."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        size: int,
+        gamma: float,
+        observations: ObservationCodec,
+        stacked_frames: int,
+        seed: int,
+    ) -> None:
+        frames = frames_kept_once(observations, stacked_frames)
+        folder = Path(replay.folder).expanduser() if replay.folder else None
+        self.buffer = TransitionBuffer(
+            RecordStorage(size, observations, frames, replay.n_step, gamma, folder),
+            PrioritizedSampler(size, seed, replay.alpha)
+            if replay.prioritized
+            else UniformSampler(size, seed),
+        )
+        self.record_bytes = record_bytes(observations, observations.actions, frames)
+        self._checkpointed_files: list[str] = []
+
+    def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:
+        if LATEST not in episode_state:
+            episode_state[LATEST] = torch.full((len(batch),), NO_RECORD)
+        self.buffer.store(batch, episode_state[LATEST].numpy())
+
+    def save_to(self, folder: Path | None) -> None:
+        """Keep a copy of the buffer there from now on; with None, nowhere."""
+        if (folder is None) != (self.buffer.files is None):
+            self.buffer.save_to(folder)
+
+    def checkpoint(self) -> dict[str, Any]:
+        saved = self.buffer.checkpoint()
+        self._checkpointed_files = saved["files"]
+        return saved
+
+    def remove_unused_files(self, folder: Path) -> None:
+        """Call this once the latest checkpoint is safe."""
+        remove_all_but(folder, self._checkpointed_files)
+
+
+def check_buffer_fits(
+    replay: Replay,
+    size: int,
+    observations: ObservationCodec,
+    stacked_frames: int,
+    batch_shape: tuple[int, int],
+    copies: int,
+    other_bytes: int,
+) -> int:
+    """Refuse a buffer that is too small or too large, or else return the memory that it takes."""
+    frames, (num_envs, steps) = frames_kept_once(observations, stacked_frames), batch_shape
+    # Each step may open an episode, and the oldest frame of a stack lies `frames` steps back.
+    least = num_envs * (steps + frames) * (1 + frames)
+    if size < least:
+        raise InputError(
+            f"model.buffer_size must be at least {least:,}, not {size}, "
+            "for this data.num_envs and model.rollout_steps"
+        )
+    needed = size * record_bytes(observations, observations.actions, frames)
+    what = f"A replay buffer of {size:,}" + f" on each of {copies} ranks" * (copies > 1)
+    if folder := replay.folder:
+        path = Path(folder).expanduser()
+        if any(place.is_file() for place in (path, *path.parents)):
+            raise InputError(f"model.replay.folder: {folder} is not a folder")
+        check_disk(what, copies * needed, path, "Lower model.buffer_size.")
+        needed = size * 16  # links and priorities stay in memory
+    remedy = "Lower model.buffer_size, or put it on disk with model.replay.folder."
+    check_memory(what, copies * (needed + other_bytes), remedy)
+    return needed

@@ -1,0 +1,33 @@
+"""The `model.replay` keys."""
+
+from dataclasses import dataclass
+
+from lit_rl.errors import check_range
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How transitions are kept and drawn.
+
+    Args:
+        n_step: Steps of real reward in a target, before it bootstraps.
+        prioritized: Draw transitions by the size of their last error.
+        alpha: The power of a priority; 0 is uniform.
+        beta_start: The power of the importance weights at the first step,
+        beta_end: and at `total_steps`.
+        folder: Hold the buffer in memory-mapped files in this folder; null for in memory.
+        save: Keep a copy in the run folder, for a resume.
+    """
+
+    n_step: int = 1
+    prioritized: bool = False
+    alpha: float = 0.6
+    beta_start: float = 0.4
+    beta_end: float = 1.0
+    folder: str | None = None
+    save: bool = True
+
+    def __post_init__(self) -> None:
+        check_range("model.replay.n_step", self.n_step, at_least=1, at_most=1000)
+        for name in ("alpha", "beta_start", "beta_end"):
+            check_range(f"model.replay.{name}", getattr(self, name), at_least=0, at_most=1)

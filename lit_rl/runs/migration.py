@@ -1,0 +1,70 @@
+"""Bringing what an earlier release wrote up to the present format."""
+
+import copy
+from typing import Any
+
+# What a run of format 1 did, in the keys that have been added since.
+_RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
+_MODEL_KEYS: dict[str, dict[str, Any]] = {
+    "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
+    "network": {"class_path": None, "init_args": {}},
+}
+
+
+def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's config, with the keys that its release lacked."""
+    config = copy.deepcopy(config)
+    arguments = config.get("model", {}).get("init_args", {})
+    for group, keys in _MODEL_KEYS.items():
+        if isinstance(arguments.get(group), dict):
+            arguments[group] = keys | arguments[group]
+    return _RUN_KEYS | config
+
+
+def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 is a Lightning checkpoint too: it has `state_dict`, `callbacks` and the like."""
+    new = _snapshot(old)
+    if (training := old.get("training")) is None:
+        return new
+    counts, every = training["algorithm"], old["config"]["eval_every"]
+    callbacks = {key: state for key, state in training["callbacks"].items() if state}
+    if background := callbacks.get("BackgroundEvaluation"):
+        background["snapshots"] = list(map(_snapshot, background["snapshots"]))
+    by_name = training["optimizers"]
+    new["state_dict"] |= training["other_weights"]
+    return new | {
+        "pytorch-lightning_version": "2.6.0",
+        "global_step": counts["updates"] + counts["skipped_updates"],
+        "callbacks": callbacks,
+        "optimizer_states": [
+            {"state": dict(enumerate(x.values())), "param_groups": [{}]} for x in by_name
+        ],
+        "lr_schedulers": [],
+        "training": {
+            "clock": {"filling_since": 0, "epochs": every and old["env_steps"] // every} | counts,
+            "optimizers": {
+                "names": [[list(x)] for x in by_name],
+                "scheduler_classes": [],
+                "frozen": [],
+                "configured": {"optimizers": [[] for _ in by_name], "schedulers": [], "frozen": []},
+            },
+            "schedulers_left_at": [],
+            "precision": training["precision"],
+            "ranks": list(map(_rank, training["ranks"])),
+            "stopped_early": False,
+        },
+    }
+
+
+def _snapshot(old: dict[str, Any]) -> dict[str, Any]:
+    weights = {f"policy.{name}": x for name, x in old["policy"]["weights"].items()}
+    return old | {"config": with_new_keys(old["config"]), "state_dict": weights}
+
+
+def _rank(old: dict[str, Any]) -> dict[str, Any]:
+    tally = old["algorithm"].get("tally", {"sums": {}, "steps": 0})
+    return {
+        **{key: old[key] for key in ("random", "data", "episodes")},
+        "replay": old["algorithm"].get("replay"),
+        "tally": {"sums": tally["sums"], "counts": dict.fromkeys(tally["sums"], tally["steps"])},
+    }

@@ -1,0 +1,1 @@
+"""What runs around an algorithm under any Lightning Trainer."""

@@ -1,0 +1,44 @@
+"""Checkpoint files through Lightning's plugin interface."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from fsspec.utils import get_protocol
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from lit_rl.runs.checkpoint import read_packed, write_packed
+from lit_rl.runs.files import writing
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Lightning's goes through a temporary folder, so a kill can leave half a file."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None or not _is_local(path):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        with writing(path := Path(path)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return write_packed(path, checkpoint)
+
+
+def is_ours(plugin: Any) -> bool:
+    """Whether it reads ordinary files, and not in some way of the user's."""
+    inner = getattr(plugin, "checkpoint_io", None)
+    is_stock_wrapper = inner is not None and type(plugin).__module__.startswith("lightning.")
+    return type(inner if is_stock_wrapper else plugin) in (SafeCheckpointIO, TorchCheckpointIO)
+
+
+def load_with(plugin: Any, path: str | os.PathLike[str]) -> Any:
+    """The packed contents of a checkpoint."""
+    if is_ours(plugin) and _is_local(path):
+        return read_packed(Path(path))
+    takes_it = "weights_only" in inspect.signature(plugin.load_checkpoint).parameters
+    return plugin.load_checkpoint(os.fspath(path), **{"weights_only": True} if takes_it else {})
+
+
+def _is_local(path: Any) -> bool:
+    return get_protocol(str(path)) == "file"

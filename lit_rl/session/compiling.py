@@ -1,0 +1,55 @@
+"""Deciding, at the start of a fit, whether to compile."""
+
+from typing import Any
+
+from torch import nn
+
+from lit_rl.compilation.compiler import CHANGED
+from lit_rl.data.base import BatchSource
+from lit_rl.loop import internals
+from lit_rl.networks.cost import multiply_adds
+from lit_rl.session.learner import Learner
+
+# Rough, and never measured in a run: the choice must not depend on the clock or on a cache.
+_SECONDS_SAVED_PER_UPDATE = 6e-4
+_SECONDS_SAVED_PER_MULTIPLY_ADD = 4e-11  # of a minibatch's forward pass
+_MOST_SECONDS_SAVED = 3e-3
+_SECONDS_WORTH_COMPILING = 5  # more than loading the graphs takes, if less than building them
+
+
+def obstacle_to_compiling(
+    module: Learner, data: BatchSource, trainer: Any, updates: float, minibatch_size: int
+) -> str | None:
+    """Why a run of this many updates should be eager, or None."""
+    clock = module.clock
+    if module.compile_mode is False:
+        return "model.compile is false"
+    if trainer.precision != "32-true":
+        return f"the precision is {trainer.precision}"
+    if internals.detects_anomalies(trainer):
+        return "detect_anomaly can't see into a graph"
+    if not (module.policy.observations.fixed_size and data.has_envs):
+        return "its batches vary in shape"
+    if clock.eager_because == CHANGED:
+        return CHANGED
+    if module.compile_mode is True:
+        return None
+    if path := module.policy.description["network"]["class_path"]:
+        return f"the network is your {path} (see model.compile)"
+    for layer in module.policy.modules():
+        is_known = layer.__module__.startswith(("lit_rl.", "torch."))
+        if isinstance(layer, nn.RNNCellBase) or not is_known:
+            return f"the network has a {type(layer).__name__} (see model.compile)"
+    for name in module.loss_methods:
+        if not getattr(module, name).__module__.startswith("lit_rl."):
+            return f"a graph would freeze the Python values in your {name} (see model.compile)"
+    work = multiply_adds(module.policy) * minibatch_size
+    saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work
+    if (
+        clock.env_steps == 0
+        and updates * min(saved, _MOST_SECONDS_SAVED) < _SECONDS_WORTH_COMPILING
+    ):
+        return "the starting budget is too small to repay a compile (see model.compile)"
+    if clock.env_steps > 0 and clock.eager_because:
+        return f"a resume keeps its first choice: {clock.eager_because}"
+    return None

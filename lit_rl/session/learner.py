@@ -1,0 +1,59 @@
+"""What a session needs of the module that it trains. `lit_rl.Algorithm` provides it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from gymnasium import Space
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from lit_rl.clock import Clock
+from lit_rl.compilation.compiler import Compile
+from lit_rl.policy.policy import Policy
+from lit_rl.replay.experience import Experience
+from lit_rl.replay.settings import Replay
+from lit_rl.update.settings import Optimizer
+
+
+class Learner(Protocol):
+    clock: Clock
+    tally: Any
+    policy: Policy
+    gamma: float
+    hidden_sizes: Sequence[int]
+    rollout_steps: int
+    minibatch_size: int | None
+    steps_per_row: int
+    compile_mode: Compile
+    loss_methods: tuple[str, ...]
+    network_settings: Any
+    optimizer_settings: Optimizer
+    device: torch.device
+
+    # The session sets these for a fit.
+    is_pretrained: bool
+    update: Any
+    compiler: Any
+    episode_state: dict[str, Any]
+
+    # If it reuses data, it has the rest of these too.
+    reuses_data: bool
+    replay: Replay
+    buffer_size: int
+    learning_starts: int
+    experience: Experience
+
+    def build_policy(self, observation_space: Space, action_space: Space) -> Policy: ...
+    def build_modules(self) -> None: ...
+    def parameter_groups(self) -> list[dict[str, Any]]: ...
+    def target_pairs(self) -> list[tuple[Tensor, Tensor]]: ...
+    def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int: ...
+    def update_normalizers(self, batch: TensorDictBase) -> None: ...
+    def set_exploration(self) -> dict[str, float]: ...
+    def row_metrics(self) -> dict[str, float]: ...
+    def settings(self) -> dict[str, Any]: ...
+    def constructor_arguments(self) -> dict[str, Any]: ...
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any: ...

@@ -1,0 +1,65 @@
+"""Callbacks and schedulers that watch a column, which in RL may have no value for a while."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import Tensor
+
+from lit_rl.clock import Clock, crossed
+from lit_rl.errors import InputError, suggestion
+from lit_rl.loop import internals
+from lit_rl.notices import log
+from lit_rl.policy.scorer import is_eval_column
+from lit_rl.processes import ranks
+
+
+class Monitors:
+    def __init__(self, trainer: Any, clock: Clock) -> None:
+        self._trainer, self._clock = trainer, clock
+        self._announced: set[str] = set()
+        keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
+        self._periodic = [x for x in keepers if internals.triggers_of(x) != (0, math.inf)]
+        self._saved_at = dict.fromkeys(self._periodic, time.monotonic())
+
+    def evaluation_columns(self) -> list[str]:
+        """Those that Lightning's callbacks and the schedulers watch."""
+        callbacks = [
+            x for x in self._trainer.callbacks if isinstance(x, EarlyStopping | ModelCheckpoint)
+        ]
+        watched = [x.monitor for x in (*callbacks, *self._trainer.lr_scheduler_configs)]
+        return [name for name in watched if name and is_eval_column(name)]
+
+    def value_of(self, name: str, row: Mapping[str, float], strict: bool = True) -> Tensor | None:
+        """A column's latest value, or None while it has none. An unknown name is refused."""
+        metrics = self._trainer.callback_metrics
+        if name in metrics:
+            return metrics[name]
+        if name.startswith(("info/", "eval_info/")):
+            if name not in self._announced:
+                self._announced.add(name)
+                log.warning(
+                    f"{name} is monitored, but has no value yet.{suggestion(name, metrics)}"
+                )
+        elif strict and self._clock.updates and not (name in row or is_eval_column(name)):
+            hint = suggestion(name, metrics) or " Try eval_return_mean or return_mean."
+            raise InputError(f"{name} is monitored, but no such column is logged.{hint}")
+        return None
+
+    def is_ready(self, callback: Any, row: Mapping[str, float]) -> bool:
+        if (name := getattr(callback, "monitor", None)) is None:
+            return True
+        return self.value_of(name, row, getattr(callback, "strict", True)) is not None
+
+    def save_periodic_checkpoints(self, step_before_batch: int) -> None:
+        """ModelCheckpoint misses a multiple of steps within a batch, and here ignores its timer."""
+        for callback in self._periodic:
+            steps, seconds = internals.triggers_of(callback)
+            due = crossed(steps, step_before_batch, self._trainer.global_step)
+            if math.isfinite(seconds):
+                due = any(ranks.gather(time.monotonic() - self._saved_at[callback] >= seconds))
+            if due and callback.monitor in (None, *self._trainer.callback_metrics):
+                internals.save_with(callback, self._trainer)
+                self._saved_at[callback] = time.monotonic()

@@ -1,0 +1,75 @@
+"""What Lightning would accept here and then ignore, or fail on late."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule
+from lightning.pytorch import callbacks
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lit_rl.data.base import BatchSource
+from lit_rl.errors import InputError, check_choice
+
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+UNSUITABLE_CALLBACKS: dict[type, str] = {
+    callbacks.GradientAccumulationScheduler: "Raise model.minibatch_size or batch_size.",
+    callbacks.StochasticWeightAveraging: "Use WeightAveraging.",
+    callbacks.BatchSizeFinder: "Try sizes with sweep.",
+    callbacks.LearningRateFinder: "Try rates with sweep.",
+    callbacks.ModelPruning: "A pruned layer can't be rebuilt from its checkpoint.",
+    callbacks.BasePredictionWriter: "There is no prediction loop. Use lit_rl.load.",
+    callbacks.SpikeDetection: "A batch has many losses. Non-finite updates are already skipped.",
+}
+# Lightning calls these only under automatic optimisation.
+_UNCALLED_HOOKS = {
+    "configure_gradient_clipping": "Set model.optimizer.max_grad_norm, or clip in",
+    "optimizer_step": "Use configure_optimizers, or",
+    "optimizer_zero_grad": "Use on_before_zero_grad, or",
+}
+
+
+def check_callbacks(given: Iterable[Callback], unsuitable: Mapping[type, str]) -> None:
+    for callback in given:
+        for kind, instead in unsuitable.items():
+            if isinstance(callback, kind):
+                name = type(callback).__name__
+                raise InputError(f"trainer.callbacks: {name} does not apply here. {instead}")
+
+
+def check_setup(trainer: Any, module: LightningModule) -> None:
+    if not isinstance(trainer.datamodule, BatchSource):
+        raise InputError("Give the envs as datamodule=lit_rl.EnvDataModule(env)")
+    check_callbacks(trainer.callbacks, UNSUITABLE_CALLBACKS)
+    for callback in trainer.callbacks:
+        logs = isinstance(callback, callbacks.LearningRateMonitor | callbacks.DeviceStatsMonitor)
+        if logs and not trainer.loggers:
+            raise InputError(
+                f"{type(callback).__name__} needs a logger, and trainer.logger is false"
+            )
+    check_choice("trainer.precision", trainer.precision, PRECISIONS)
+    strategy = trainer.strategy
+    is_known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+    if not is_known or isinstance(strategy, DeepSpeedStrategy):
+        raise InputError(f"trainer.strategy can't be {type(strategy).__name__}. Use ddp.")
+    if module.automatic_optimization:
+        raise InputError("A batch holds many updates, so automatic_optimization must stay False")
+    for hook, instead in _UNCALLED_HOOKS.items():
+        if is_overridden(hook, module, LightningModule):
+            raise InputError(
+                f"Lightning would never call {hook}. {instead} on_before_optimizer_step."
+            )
+
+
+def check_optimizers(trainer: Any) -> None:
+    for optimizer in trainer.optimizers:
+        if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise InputError(
+                f"{type(optimizer).__name__} can't step on one dense gradient. Try Adam or RMSprop."
+            )
+    if len(trainer.optimizers) > 1 and getattr(trainer.precision_plugin, "scaler", None):
+        raise InputError(
+            "With fp16, Lightning changes the loss scale between two optimisers' steps. "
+            "Use one optimiser with several groups, or bf16-mixed."
+        )

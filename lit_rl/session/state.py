@@ -1,0 +1,98 @@
+"""What we add to Lightning's checkpoint, so that `load` reads it and a resume is exact."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_rl.callbacks.divergence import non_finite_weight
+from lit_rl.data.base import BatchSource
+from lit_rl.errors import RunError
+from lit_rl.notices import log
+from lit_rl.processes import ranks
+from lit_rl.random_state import global_state, restore_globals
+from lit_rl.replay.experience import LATEST
+from lit_rl.session.learner import Learner
+
+
+def snapshot(module: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the weights, with enough beside them to act, evaluate and fine-tune."""
+    state = {
+        name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
+        for name, item in module.state_dict().items()
+    }
+    return with_policy(module, config, {"state_dict": state})
+
+
+def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint, with the policy that its `state_dict` stands for."""
+    if name := non_finite_weight(module):
+        raise RunError(f"{name} is not finite, so it was not saved. The last checkpoint stands.")
+    policy, state = module.policy, checkpoint["state_dict"]
+    if current := checkpoint.get("current_model_state"):
+        # WeightAveraging's copy of the module still has the normalisers that it was made with.
+        state |= {name: x for name, x in current.items() if name.endswith("_extra_state")}
+        policy = copy.deepcopy(policy)
+        policy.load_state_dict(_of_the_policy(state))
+    saved = policy.to_checkpoint()
+    # The file stores a tensor once, however many entries name it.
+    state |= {f"policy.{name}": item for name, item in saved["weights"].items()}
+    return checkpoint | {
+        "env_steps": module.clock.env_steps,
+        "config": config,
+        "hyper_parameters": module.constructor_arguments(),
+        "policy": saved,
+    }
+
+
+def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
+    """Each rank's generators, episodes and replay buffer. All ranks call this together."""
+    return ranks.gather(
+        {
+            "random": global_state(module.device),
+            "data": data.episodes_in_progress(),
+            "episodes": data.episode_state,
+            "replay": module.experience.checkpoint() if module.reuses_data else None,
+            "tally": module.tally.state_dict(),
+        }
+    )
+
+
+def restore_episodes(
+    data: BatchSource, saved: list[dict[str, Any]], world_size: int, device: torch.device
+) -> str | None:
+    """Bring back this rank's envs and generators, or return why that can't be done."""
+    if not saved:
+        return "the checkpoint was saved after training had ended"
+    if len(saved) != world_size:
+        return f"the number of ranks changed from {len(saved)} to {world_size}"
+    mine = saved[data.rank]
+    if (obstacle := data.restore(mine["data"])) is None:
+        data.episode_state.clear()
+        data.episode_state.update(mine["episodes"])
+        restore_globals(mine["random"], device)
+    return obstacle
+
+
+def restore_replay(module: Learner, saved: dict[str, Any] | None, folder: Path | None) -> None:
+    """Bring back as much of the buffer as there is. All ranks call this together."""
+    buffer = module.experience.buffer
+    if folder is None:
+        reason: str | None = "only lit_rl.Trainer saves it"
+    else:
+        reason = "a rank is new" if saved is None else buffer.restore(saved, folder)
+    if len(buffer) == 0:
+        module.episode_state.pop(LATEST, None)
+    if (reason := ranks.first_of(reason)) is None:
+        return
+    effect, sizes = "has lost its oldest steps", ranks.gather(buffer.transitions)
+    if min(sizes) * len(sizes) <= module.learning_starts:
+        module.clock.filling_since = module.clock.env_steps
+        effect = f"refills for {module.learning_starts:,} steps before updates go on"
+    log.warning(f"This resume is not exact: the replay buffer {effect}, because {reason}.")
+
+
+def _of_the_policy(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix("policy."): x for k, x in state.items() if k.startswith("policy.")}

@@ -1,0 +1,132 @@
+"""A session under Lightning's own Trainer, whose limits count updates, batches and epochs."""
+
+import math
+import os
+from bisect import bisect_left
+from functools import partial
+from typing import Any
+
+import torch
+
+from lit_rl.callbacks.base import RunCallback
+from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.callbacks.logs import Logs
+from lit_rl.config_values import as_data
+from lit_rl.errors import InputError
+from lit_rl.loop import internals
+from lit_rl.processes import ranks
+from lit_rl.processes.cores import own_cores
+from lit_rl.runs.changes import changed_settings, within
+from lit_rl.runs.checkpoint import opened
+from lit_rl.session.checkpoint_io import load_with
+from lit_rl.session.session import Session
+
+
+def attach(trainer: Any) -> None:
+    """Give a Trainer the callbacks that an algorithm needs, unless it has them."""
+    if any(isinstance(callback, Session) for callback in trainer.callbacks):
+        return
+    evaluation = next((x for x in trainer.callbacks if isinstance(x, Evaluation)), Evaluation())
+    others = [callback for callback in trainer.callbacks if callback is not evaluation]
+    session = StockSession(evaluation)
+    trainer.callbacks = session.around([*others, Logs(lambda: session.config)])
+
+
+class StockSession(Session):
+    evaluation: Evaluation
+    _changed: list[str]
+
+    def plan(self) -> None:
+        trainer, evaluation = self.trainer, self.evaluation
+        given = os.environ.get("PL_GLOBAL_SEED")  # by `lightning.seed_everything`
+        self.seed = ranks.gather(int(given or torch.randint(2**31, ())))[0]
+        # OpenMP's threads do not survive a fork, and waiting for them would hang.
+        is_forked = getattr(trainer.strategy.launcher, "is_interactive_compatible", False)
+        self.cores = 1 if is_forked else own_cores()
+
+        limit, interval = trainer.limit_train_batches, trainer.val_check_interval
+        if internals.has_timed_validation(trainer) or any(
+            isinstance(x, float) and x != 1 for x in (limit, interval)
+        ):
+            raise InputError(
+                "The batches have no end, so limit_train_batches and val_check_interval "
+                "must be whole numbers of them"
+            )
+        self._all_ranks_batch = batch = self.batch_size * trainer.world_size
+        counts = [x for x in (limit, interval) if isinstance(x, int) and x]
+        self.epoch_steps = counts[0] * batch if counts else max(evaluation.every, batch)
+        every = self.epoch_steps * (trainer.check_val_every_n_epoch or 1)
+        every = interval * batch if isinstance(interval, int) else every
+        self.clock.eval_every = every if trainer.limit_val_batches else 0
+        self.clock.epochs = trainer.current_epoch
+        self._set_budget()
+        self.config = as_data(
+            {
+                "seed_everything": self.seed,
+                "eval_every": self.clock.eval_every,
+                "eval_episodes": evaluation.episodes,
+                "eval_max_steps": evaluation.max_steps,
+                "model": self.module.settings(),
+                "data": self.data.settings(),
+            }
+        )
+
+    def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None:
+        if path is None:
+            return None
+        saved = opened(load_with(self.trainer.strategy.checkpoint_io, path), path)
+        self.seed = self.data.seed = self.config["seed_everything"] = saved["config"][
+            "seed_everything"
+        ]
+        self._changed = list(changed_settings(saved["config"], self.config))
+        return saved
+
+    def restore_module(self, checkpoint: dict[str, Any]) -> None:
+        super().restore_module(checkpoint)
+        self._set_budget()
+
+    def obstacle_to_resuming_episodes(self) -> str | None:
+        return next((f"{key} changed" for key in self._changed if within(key, "data")), None)
+
+    def is_finished(self) -> bool:
+        out_of_updates = 0 <= self.trainer.max_steps <= self.trainer.global_step
+        return out_of_updates or self.clock.env_steps >= self._end_of_epochs
+
+    def end_batch(self) -> bool:
+        """A stop ends the epoch, so that it is evaluated and saved, as Lightning's users expect."""
+        clock = self.clock
+        self.agree_on_stopping()
+        if self.trainer.should_stop and not clock.ends_epoch:
+            clock.finished = clock.ends_epoch = True
+            clock.epochs += 1
+            late = [self.evaluation] if clock.row_due else self.trainer.callbacks
+            clock.row_due = True
+            for callback in late:
+                if isinstance(callback, RunCallback):
+                    callback.on_row(self._row)
+        if clock.row_due:  # a batch may take more or fewer updates than were planned
+            clock.total_steps = min(self._end_of_epochs, self._end_of_updates())
+        return super().end_batch()
+
+    def _set_budget(self) -> None:
+        """Schedules run in env steps, so work out at which one Lightning's limits will end."""
+        trainer, self._end_of_epochs = self.trainer, math.inf
+        if trainer.max_epochs not in (None, -1):
+            left = trainer.max_epochs - trainer.current_epoch
+            self._end_of_epochs = (
+                self.clock.env_steps // self.epoch_steps + left
+            ) * self.epoch_steps
+        self.clock.total_steps = min(self._end_of_epochs, self._end_of_updates())
+
+    def _end_of_updates(self) -> float:
+        trainer = self.trainer
+        if trainer.max_steps == -1:
+            return math.inf
+        planned = partial(
+            self.module.planned_updates, batch_size=self.batch_size, ranks=trainer.world_size
+        )
+        so_far = planned(self.clock.env_steps // self._all_ranks_batch)
+        batches = bisect_left(
+            range(2**40), so_far + trainer.max_steps - trainer.global_step, key=planned
+        )
+        return max(1, batches) * self._all_ranks_batch

@@ -1,0 +1,145 @@
+"""Making a module's weights, and taking them from a checkpoint."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from lit_rl.config_values import import_class
+from lit_rl.errors import InputError, first_line
+from lit_rl.notices import log
+from lit_rl.policy.compatibility import check_spaces, check_weights_fit
+from lit_rl.policy.fingerprint import layers_of
+from lit_rl.policy.policy import Policy
+from lit_rl.processes.cores import torch_threads
+from lit_rl.runs.checkpoint import pack, read_checkpoint, unpack
+from lit_rl.runs.folder import find_checkpoint
+from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.session.learner import Learner
+from lit_rl.spaces.description import rebuild_space
+
+BLUEPRINT = "_extra_state"  # torch's key for it in a state dict
+_SPACES = ("observation_space", "action_space")
+_REMEDY = "Build it in a lit_rl.Network, and name that in model.network.class_path."
+
+
+def build(module: Learner, envs: Any, seed: int) -> None:
+    """Make the policy and the other layers for these spaces, unless an earlier fit has."""
+    if hasattr(module, "policy"):
+        check_spaces(module.policy, envs)
+        return
+    with torch.random.fork_rng(devices=[]), torch_threads(1):
+        torch.manual_seed(spawn_seed(seed, Stream.WEIGHTS))
+        module.policy = module.build_policy(envs.observation_space, envs.action_space).eval()
+        module.build_modules()
+
+
+def blueprint(module: Any) -> dict[str, Any]:
+    """What a module that has met no env needs, to take the rest of a state dict."""
+    if not hasattr(module, "policy"):
+        return {}
+    spaces = {name: module.policy.description[name] for name in _SPACES}
+    return pack(spaces | {"masked": module.policy.masked, "clock": module.clock.state_dict()}, "")
+
+
+def build_from(module: Any, saved: Mapping[str, Any]) -> None:
+    saved = unpack(saved)
+    build(module, SimpleNamespace(**{name: rebuild_space(saved[name]) for name in _SPACES}), 0)
+    module.policy.masked = saved["masked"]
+    module.clock.load_state_dict(module.clock.state_dict() | saved["clock"])
+
+
+def load_module(
+    kind: Any, source: str | os.PathLike[str], keys: Mapping[str, Any], strict: bool
+) -> Any:
+    """`kind.load_from_checkpoint`. It reads every format, and unpickles no code."""
+    checkpoint = read_checkpoint(find_checkpoint(source))
+    model = checkpoint["config"]["model"]
+    if kind.__module__.startswith("lit_rl."):  # the run may be a subclass's
+        kind = import_class(model["class_path"], kind)
+    arguments = checkpoint.get("hyper_parameters", model["init_args"])
+    parameters = inspect.signature(kind.__init__).parameters
+    if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        arguments = {name: x for name, x in arguments.items() if name in parameters}
+    for name, value in arguments.items():
+        objects = [x for x in tree_leaves(value) if isinstance(x, str) and x.startswith("<")]
+        if objects and name not in (*keys, "network"):
+            raise InputError(f"A checkpoint can't hold the argument {name}, {objects[0]}. Pass it.")
+    module, saved = kind(**{**arguments, **keys}), checkpoint["policy"]
+    counts = checkpoint["state_dict"].get(BLUEPRINT) or checkpoint.get("training", {})
+    clock = counts.get("clock", {"env_steps": checkpoint["env_steps"]})
+    build_from(module, saved["description"] | {"masked": saved["masked"], "clock": clock})
+    module.on_load_checkpoint(checkpoint)
+    module.policy.load_weights(saved, same_spaces=True)
+    sync_targets(module)
+    others = _beside_the_policy(checkpoint["state_dict"])
+    if strict and others:  # a best.ckpt of format 1 holds only the policy
+        check_weights_fit(_beside_the_policy(module.state_dict()), others)
+    module.load_state_dict(others, strict=False)
+    return module
+
+
+def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
+    """For a resume: the weights that were learning, even if the checkpoint's are an average."""
+    state = checkpoint.get("current_model_state", checkpoint["state_dict"])
+    module.policy.load_weights(checkpoint["policy"], same_spaces=True)
+    _, missing = _fitting(module, state)
+    if misfits := [name for name in missing if name in state]:
+        raise InputError(f"The layer {misfits[0]} has another shape in the checkpoint")
+    module.load_state_dict(state, strict=False)
+
+
+def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
+    """For `init_from`: the policy, and those of the module's other layers that fit."""
+    module.policy.load_weights(checkpoint["policy"], same_spaces=False)
+    fitting, missing = _fitting(module, checkpoint["state_dict"])
+    module.load_state_dict(fitting, strict=False)
+    sync_targets(module)
+    learning = {name for name, weight in module.named_parameters() if weight.requires_grad}
+    if fresh := [name for name in missing if name in learning]:
+        log.warning(f"init_from has no weights that fit {', '.join(fresh[:3])}: they start afresh.")
+
+
+@torch.no_grad()
+def sync_targets(module: Learner) -> None:
+    for target, source in reversed(module.target_pairs()):
+        target.copy_(source)
+
+
+def check_loadable(policy: Policy) -> None:
+    """Refuse a policy that `load` would fail to rebuild, or would rebuild as another."""
+    try:
+        rebuilt = Policy.from_checkpoint(unpack(pack(policy.to_checkpoint(), "")))
+    except InputError as error:
+        raise InputError(
+            f"The network could not be loaded from its checkpoint: {first_line(error)} {_REMEDY} "
+            "Its classes must be importable, and their arguments plain data."
+        ) from None
+    check_same_layers(policy, layers_of(rebuilt))
+
+
+def check_same_layers(policy: Policy, expected: Mapping[str, str]) -> None:
+    found = layers_of(policy)
+    for name in (*found, *expected):
+        if found.get(name) != expected.get(name):
+            raise InputError(
+                f"The layer {name} is {found.get(name, 'missing')}, but would be "
+                f"{expected.get(name, 'missing')} when loaded from a checkpoint. {_REMEDY}"
+            )
+
+
+def _beside_the_policy(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: x for k, x in state.items() if not k.startswith("policy.") and k != BLUEPRINT}
+
+
+def _fitting(module: Learner, state: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The saved tensors beside the policy's that fit the module, and the names of its others."""
+    shapes = {
+        k: getattr(x, "shape", None) for k, x in _beside_the_policy(module.state_dict()).items()
+    }
+    fitting = {k: x for k, x in state.items() if shapes.get(k, ...) == getattr(x, "shape", None)}
+    return fitting, [name for name in shapes if name not in fitting]

@@ -1,0 +1,284 @@
+"""A session with a run folder: a budget in env steps, exact resume and clean stops."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
+from lightning.pytorch.plugins import AsyncCheckpointIO
+
+from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.callbacks.run_logger import RunLogger
+from lit_rl.errors import InputError
+from lit_rl.limits import check_disk
+from lit_rl.loop import internals
+from lit_rl.notices import log
+from lit_rl.policy.scorer import is_eval_column
+from lit_rl.processes import ranks
+from lit_rl.processes.cores import own_cores
+from lit_rl.runs.changes import Changes, changed_settings, check_resumable, check_same_units, within
+from lit_rl.runs.checkpoint import CorruptCheckpoint, opened, packed, read_checkpoint
+from lit_rl.runs.claim import Claim
+from lit_rl.runs.folder import Run, find_checkpoint, record_setup
+from lit_rl.session import weights
+from lit_rl.session.checkpoint_io import is_ours, load_with
+from lit_rl.session.session import Session
+
+_ENV_KEYS = ("data.num_envs", "data.env_kwargs", "data.wrappers", "data.collector")
+_KEYS_THAT_CHANGE_A_STEP = (
+    "data.env_kwargs",
+    "data.wrappers",
+    "data.clip_rewards",
+    "data.life_loss_terminals",
+)
+
+
+@dataclass
+class Place:
+    """Where a run is to go."""
+
+    folder: str | os.PathLike | None
+    name: str = "run"  # the stem of a default folder
+
+
+class RunSession(Session):
+    """Writes nothing until everything that bad input could break has been built.
+
+    Only the first rank touches the run's files. `config` is set before each fit.
+    """
+
+    numbers_batches_across_epochs = True
+
+    def __init__(self, evaluation: Evaluation | None, place: Place, logger: RunLogger) -> None:
+        super().__init__(evaluation)
+        self.place, self._logger, self._claim = place, logger, Claim()
+        self.run: Run | None = None
+        self.is_forked = False
+        self._in_run_folder: list[ModelCheckpoint] = []  # those that were given no folder
+
+    # Starting and resuming.
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            raise InputError("lit_rl.Trainer only fits. Score a run with lit_rl.evaluate.")
+        self.run, self._resumed_at = None, None
+        self._changes: Changes = {}
+        super().setup(trainer, pl_module, stage)
+        self.signals.defer()  # not sooner: a rank that waits for the others must stay killable
+        keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
+        self._in_run_folder += [x for x in keepers if x.dirpath is None]
+        if folder := self._chosen_run():
+            ours = folder.last_checkpoint.parent.resolve()
+            if any(x.dirpath and Path(x.dirpath) == ours for x in keepers):
+                raise InputError(f"ModelCheckpoint can't share {ours}. Give it another dirpath.")
+        if not self.data.has_envs:
+            self.epoch_steps = 0
+        if is_eval_column(name := self.config["best_monitor"] or "") and not self.epoch_steps:
+            raise InputError(f"best_monitor is {name}, but nothing is evaluated")
+
+    def plan(self) -> None:
+        config, clock = self.config, self.clock
+        self.seed = config["seed_everything"]
+        # OpenMP's threads do not survive a fork, and waiting for them would hang.
+        self.cores = 1 if self.is_forked else config["threads"] or own_cores()
+        clock.total_steps = config["total_steps"]
+        self.module.is_pretrained = bool(config["init_from"])
+        clock.eval_every = self.epoch_steps = config["eval_every"]
+        internals.set_progress(self.trainer, clock.attempted_updates, clock.epochs)
+
+    def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None:
+        if (saved := ranks.on_first(self._last_checkpoint)) is None:
+            self._begin()
+            return None
+        self.run, self._resumed_at = self._chosen_run(), saved["env_steps"]
+        assert self.run is not None
+        self._changes = changed_settings(saved["config"], self.config)
+        self.stopped_early = saved["training"]["stopped_early"] and self._stays_stopped(saved)
+        finished = self.stopped_early or saved["env_steps"] >= self.clock.total_steps
+        check_resumable(self.run, self._changes, finished)
+        self._adapt_callback_states(saved["callbacks"])
+        if finished:
+            how = "was stopped early" if self.stopped_early else "is done"
+            steps = saved["env_steps"]
+            log.info(f"{self.run.dir} {how}, at {steps:,} steps. Raise total_steps to train it on.")
+            return saved
+        log.info(f"Resuming {self.run.dir} at {saved['env_steps']:,} steps.")
+        for key, (old, new) in self._changes.items():
+            log.info(f"{key} changes from {old} to {new}.")
+        stale = [key for key in self._changes if within(key, *_KEYS_THAT_CHANGE_A_STEP)]
+        if stale and self.module.reuses_data:
+            log.warning(f"The replay buffer still holds steps taken with the old {stale[0]}.")
+        return saved
+
+    def obstacle_to_resuming_episodes(self) -> str | None:
+        return next((f"{key} changed" for key in self._changes if within(key, *_ENV_KEYS)), None)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        if is_new := self.run is None:
+            self._check_room_for_replay()
+            self.run = ranks.on_first(
+                lambda: self._claim.create(self._chosen_run(), self.place.name)
+            )
+            log.info(f"Run folder: {self.run.dir}")
+        run = self.run
+        assert run is not None
+        self.place.folder = self.config["run_dir"] = str(run.dir)
+        self._point_callbacks_at(run)
+        if self.module.reuses_data:
+            self.module.experience.save_to(
+                self.replay_folder() if self.module.replay.save else None
+            )
+        if is_new:  # first, because it is what makes the folder a run that can be resumed
+            trainer.save_checkpoint(run.last_checkpoint)
+        superseded_at = self._resumed_at if self._changes else None
+        ranks.on_first(lambda: record_setup(run, self.config, superseded_at))
+        if trainer.is_global_zero:
+            self._logger.open(run, self.clock.env_steps)
+
+    def replay_folder(self) -> Path | None:
+        return self.run.replay_folder(self.trainer.global_rank) if self.run else None
+
+    def _chosen_run(self) -> Run | None:
+        folder = self.place.folder
+        return Run(Path(folder).expanduser().absolute()) if folder else None
+
+    def _last_checkpoint(self) -> dict[str, Any] | None:
+        if (run := self._chosen_run()) is None or not run.dir.is_dir():
+            return None
+        if run.last_checkpoint.exists():
+            self._claim.hold(run)
+        try:
+            saved = self.read(run.last_checkpoint)
+        except CorruptCheckpoint as error:
+            remedy = "Copy a numbered checkpoint over it, or start a new run with init_from."
+            raise InputError(f"{error}. {remedy}") from None
+        if saved is not None:
+            self._claim.hold(run)
+            if "training" not in saved:
+                raise InputError(
+                    f"{run.last_checkpoint} holds only a policy. Use it with init_from."
+                )
+        return saved
+
+    def _begin(self) -> None:
+        steps, source = self.clock.env_steps, self.config["init_from"]
+        if self.is_finished():
+            raise InputError(f"This model has already taken {steps:,} steps. Raise total_steps.")
+        if source and steps == 0:
+            saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))
+            weights.start_from(self.module, saved)
+            check_same_units(changed_settings(saved["config"], self.config))
+            log.info(f"Starting from the weights of {source}.")
+
+    def _stays_stopped(self, saved: dict[str, Any]) -> bool:
+        """A run that EarlyStopping ended goes on with a larger budget, or without that callback."""
+        states = [saved["callbacks"].get(x.state_key, {}) for x in self._early_stoppers()]
+        has_grown = self.clock.total_steps > saved["config"]["total_steps"]
+        return not has_grown and any(state.get("stopping_reason") for state in states)
+
+    def _adapt_callback_states(self, states: dict[str, Any]) -> None:
+        assert self.run is not None
+        for key in [key for key in states if key.startswith(Timer.__name__)]:
+            del states[key]  # each launch has the whole of its `max_time`
+        for stopper in self._early_stoppers():
+            if state := states.get(stopper.state_key):
+                state["patience"] = stopper.patience
+                if state["stopping_reason"] and not self.stopped_early:
+                    state |= {"wait_count": 0, "stopping_reason": 0, "stopped_epoch": 0}
+        self._point_callbacks_at(self.run)
+        for keeper in self._in_run_folder:  # which would forget its best if the folder has moved
+            if state := states.get(keeper.state_key):
+                states[keeper.state_key] = _moved(state, state["dirpath"], str(keeper.dirpath))
+
+    def _point_callbacks_at(self, run: Run) -> None:
+        for keeper in self._in_run_folder:
+            keeper.dirpath = os.path.realpath(run.lightning_checkpoints)
+        if self.trainer.profiler.dirpath is None:
+            self.trainer.profiler.dirpath = str(run.dir)
+
+    def _check_room_for_replay(self) -> None:
+        """For a new run. A resumed one already takes up much of the room that it needs."""
+        module, trainer = self.module, self.trainer
+        if module.reuses_data and module.replay.save:
+            records = min(module.buffer_size, self.clock.total_steps // trainer.world_size)
+            size = trainer.num_devices * records * module.experience.record_bytes
+            remedy = "Lower model.buffer_size, or set model.replay.save to false."
+            folder = Path(self.place.folder or ".").expanduser()
+            check_disk("The saved replay buffer", size, folder, remedy)
+
+    # Files, through the Trainer's CheckpointIO plugin.
+
+    def read(self, path: Path) -> dict[str, Any] | None:
+        plugin = self.trainer.strategy.checkpoint_io
+        if is_ours(plugin) and not path.exists():
+            return None
+        try:
+            return opened(load_with(plugin, path), path)
+        except FileNotFoundError:  # a plugin may keep its files anywhere
+            return None
+
+    def write(self, path: Path, contents: dict[str, Any]) -> None:
+        self.trainer.strategy.save_checkpoint(packed(contents), str(path))
+
+    def save(self, path: Any, weights_only: bool | None, storage_options: Any) -> None:
+        strategy = self.trainer.strategy
+        self._logger.sync()
+        checkpoint = internals.dump_checkpoint(self.trainer, weights_only)
+        is_last = self.run is not None and Path(path) == self.run.last_checkpoint
+        has_replay = is_last and hasattr(self.module, "experience")
+
+        def write() -> None:
+            strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options=storage_options)
+            if has_replay and isinstance(strategy.checkpoint_io, AsyncCheckpointIO):
+                strategy.checkpoint_io.teardown()  # waits: the old file needs the old replay files
+
+        ranks.on_first(write)
+        if has_replay and (folder := self.replay_folder()):
+            self.module.experience.remove_unused_files(folder)
+
+    # Stopping.
+
+    def is_finished(self) -> bool:
+        return self.stopped_early or self.clock.env_steps >= self.clock.total_steps
+
+    def agree_on_stopping(self) -> None:
+        super().agree_on_stopping()
+        if self.trainer.should_stop and (stoppers := self._early_stoppers()):
+            reasons = (
+                stopper.stopping_reason_message
+                for stopper in stoppers
+                if stopper.stopping_reason.value
+            )
+            if reason := ranks.first_of(next(reasons, None)):
+                self.stopped_early = self.clock.finished = True
+                log.info(f"EarlyStopping ends the run. {reason.split(' Signaling')[0]}")
+        self.trainer.should_stop |= self.clock.finished
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.run is not None and not self.is_finished():
+            log.info(
+                f"Stopped and saved at {self.clock.env_steps:,} steps. "
+                f"To go on, run it again with run_dir {self.run.dir}"
+            )
+
+    def close(self) -> None:
+        super().close()
+        self._logger.close()
+
+    def release(self) -> None:
+        """Once the last checkpoint is on disk, which a plugin may put off until the very end."""
+        self._claim.release()
+
+    def _early_stoppers(self) -> list[EarlyStopping]:
+        return self.trainer.early_stopping_callbacks
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    """A ModelCheckpoint's state, with its paths in another folder."""
+    if isinstance(value, dict):
+        return {_moved(key, old, new): _moved(item, old, new) for key, item in value.items()}
+    return (
+        new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
+    )

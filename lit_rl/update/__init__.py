@@ -1,0 +1,1 @@
+"""Gradient steps on a loss: eager or compiled, on one rank or several."""

@@ -1,0 +1,51 @@
+"""Averaging gradients over ranks, whichever of the weights an update touches."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class GradientAverage:
+    """DDP waits for a gradient for each weight that was trainable when it wrapped the module.
+
+    It fails if one is frozen since, or is left out of a loss, and it ignores one that is unfrozen.
+    Make this before any weight changes in that way.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._known = [weight for weight in module.parameters() if weight.requires_grad]
+        self._known_set = set(self._known)
+
+    def link(self) -> Tensor:
+        """A zero to add to a loss, through which the backward pass reaches all of DDP's weights."""
+        frozen = [weight for weight in self._known if not weight.requires_grad]
+        for weight in frozen:
+            weight.requires_grad_(True)
+        zero = _NoGradient.apply(*self._known)
+        for weight in frozen:
+            weight.requires_grad_(False)
+        return zero
+
+    def average_the_rest(self, weights: Sequence[Tensor]) -> None:
+        unknown = (weight for weight in weights if weight not in self._known_set)
+        average_over_ranks(weight.grad for weight in unknown if weight.grad is not None)
+
+
+def average_over_ranks(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        dist.all_reduce(tensor)
+        tensor /= dist.get_world_size()
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        ctx.count = len(weights)
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count

@@ -1,0 +1,80 @@
+"""Clipping and Adam's step in a form that can be traced. Tests hold it equal to torch's own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+
+class AdamWeight(NamedTuple):
+    weight: Tensor
+    gradient: Tensor
+    state: list[Tensor]  # the step count and the two moments
+    clip_group: int
+    settings: Tensor  # a row of `settings_of`
+    decay: str | None  # see `decay_of`
+
+
+def can_fuse(optimizer: Optimizer) -> bool:
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if type(optimizer) not in (Adam, AdamW) or hooked:
+        return False
+    return not any(
+        group["amsgrad"] or group["maximize"] or not (group["fused"] or group["params"][0].is_cpu)
+        for group in optimizer.param_groups
+        if group["params"]
+    )
+
+
+def settings_of(group: dict[str, Any]) -> list[float]:
+    return [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
+
+
+def decay_of(group: dict[str, Any]) -> str | None:
+    if not group["weight_decay"]:
+        return None
+    return "decoupled" if group["decoupled_weight_decay"] else "L2"
+
+
+def state_of(optimizer: Optimizer, weight: Tensor) -> list[Tensor]:
+    state = optimizer.state[weight]
+    if not state:
+        state["step"] = weight.new_zeros(())
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+    return [state["step"], state["exp_avg"], state["exp_avg_sq"]]
+
+
+def clip_and_step(weights: Sequence[AdamWeight], max_norm: Tensor) -> Tensor:
+    """Update the weights and states in place if the gradient is finite, and return its norm."""
+    groups = sorted({item.clip_group for item in weights})
+    squares = torch.stack(
+        [
+            torch.stack([x.gradient.square().sum() for x in weights if x.clip_group == group]).sum()
+            for group in groups
+        ]
+    )
+    norm = squares.sum().sqrt()
+    finite, scales = norm.isfinite(), (max_norm.float() / (squares.sqrt() + 1e-6)).clamp(max=1)
+
+    # A weight that was frozen for a while has taken fewer steps, so each has its own count.
+    counts = torch.stack([item.state[0] for item in weights]).double() + 1
+    lr, beta1, beta2, eps, decay = torch.stack([item.settings for item in weights], dim=1)
+    columns = [lr / (1 - beta1**counts), (1 - beta2**counts).sqrt(), 1 - beta1, 1 - beta2, eps]
+    # Stacked so that Inductor computes them once, and not again for each number of a weight.
+    table = torch.stack([x.float() for x in (*columns, decay, 1 - lr * decay)], dim=1)
+    for item, row in zip(weights, table, strict=True):
+        step_size, second_bias, first_rate, second_rate, eps, decay, shrink = row
+        weight, (count, first, second) = item.weight, item.state
+        gradient = item.gradient * scales[groups.index(item.clip_group)]
+        if item.decay == "L2":
+            gradient = gradient + decay * weight
+        new_first = first + first_rate * (gradient - first)
+        new_second = second + second_rate * (gradient.square() - second)
+        start = weight * shrink if item.decay == "decoupled" else weight
+        new_weight = start - step_size * new_first / (new_second.sqrt() / second_bias + eps)
+        for old, new in ((weight, new_weight), (first, new_first), (second, new_second)):
+            old.copy_(torch.where(finite, new, old))
+        count.add_(finite)
+    return norm

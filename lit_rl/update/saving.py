@@ -1,0 +1,137 @@
+"""Optimisers and schedulers in a checkpoint.
+
+Their state follows the weights by name, because torch's numbering changes with the groups. What
+changed during the run is restored, unless today's config sets it differently from the old one.
+"""
+
+import copy
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+from lightning import LightningModule
+from torch.optim import Optimizer
+
+from lit_rl.errors import InputError
+from lit_rl.notices import log
+from lit_rl.update.rates import scaled
+
+
+class OptimizerSaver:
+    """Make it while the optimisers are as configured, before any state is restored."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module, self._trainer = module, module.trainer
+        self._configured = {
+            "optimizers": [self._groups(optimizer) for optimizer in self._trainer.optimizers],
+            "schedulers": [copy.deepcopy(x.state_dict()) for x in self._schedulers],
+            "frozen": self._frozen(),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """What `restore` needs, beside Lightning's `optimizer_states` and `lr_schedulers`."""
+        return {
+            "classes": [type(x).__name__ for x in self._trainer.optimizers],
+            "scheduler_classes": [type(x).__name__ for x in self._schedulers],
+            "names": [[x["params"] for x in self._groups(y)] for y in self._trainer.optimizers],
+            "frozen": self._frozen(),
+            "configured": self._configured,
+        }
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> bool:
+        """Returns whether the schedulers are the saved ones."""
+        saved, optimizers = checkpoint["training"]["optimizers"], self._trainer.optimizers
+        classes = [type(optimizer).__name__ for optimizer in optimizers]
+        if len(saved["names"]) != len(classes) or saved.get("classes", classes) != classes:
+            raise InputError(
+                f"The run's optimisers were {saved.get('classes', len(saved['names']))}, which "
+                f"can't change to {classes}. Start a new run with init_from."
+            )
+        for index, optimizer in enumerate(optimizers):
+            self._restore_optimizer(index, optimizer, checkpoint["optimizer_states"][index], saved)
+        for name, weight in self._module.named_parameters():
+            if (name in saved["frozen"]) != (name in saved["configured"]["frozen"]):
+                weight.requires_grad_(name not in saved["frozen"])
+        if saved["scheduler_classes"] != [type(x).__name__ for x in self._schedulers]:
+            log.warning("The run had other learning-rate schedulers, so these start afresh.")
+            return False
+        then, today = saved["configured"]["schedulers"], self._configured["schedulers"]
+        states = zip(today, then, checkpoint["lr_schedulers"], strict=True)
+        for scheduler, versions in zip(self._schedulers, states, strict=True):
+            scheduler.load_state_dict(_merged(*versions))
+        return True
+
+    def _restore_optimizer(
+        self, index: int, optimizer: Optimizer, state: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> None:
+        def by_names(groups: list[dict[str, Any]]) -> dict[frozenset[str], dict[str, Any]]:
+            return {frozenset(group["params"]): group for group in groups}
+
+        names = saved["names"][index]
+        last = by_names(
+            [x | {"params": y} for x, y in zip(state["param_groups"], names, strict=True)]
+        )
+        then = by_names(saved["configured"]["optimizers"][index])
+        today = by_names(self._configured["optimizers"][index])
+        weights = dict(self._module.named_parameters())
+        held = {name for group in self._groups(optimizer) for name in group["params"]}
+        for members in last.keys() - then.keys():  # groups that were added during the run
+            if members <= weights.keys() - held and len(last[members]) > 1:
+                optimizer.add_param_group({"params": [weights[x] for x in last[members]["params"]]})
+
+        fresh = optimizer.state_dict()
+        named = self._groups(optimizer)
+        for group, members in zip(fresh["param_groups"], by_names(named), strict=True):
+            settings = {k: x for k, x in last.get(members, {}).items() if k != "params"}
+            if members in then and members in today:
+                new, old = today[members], then[members]
+                settings = _merged(new, old, settings)
+                if new["lr"] != old["lr"] and old["lr"]:
+                    settings |= scaled(last[members], new["lr"], old["lr"])
+            group.update({key: x for key, x in settings.items() if key != "params"})
+        old_places = {name: place for place, name in enumerate(chain(*names))}
+        order = [name for group in named for name in group["params"]]
+        kept = {key: x for key, x in state["state"].items() if not isinstance(key, int)}
+        for place, name in enumerate(order):
+            if old_places.get(name) in state["state"]:
+                kept[place] = state["state"][old_places[name]]
+        optimizer.load_state_dict({**state, "state": kept, "param_groups": fresh["param_groups"]})
+
+    @property
+    def _schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def _frozen(self) -> list[str]:
+        return [name for name, x in self._module.named_parameters() if not x.requires_grad]
+
+    def _groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """Each group's settings, with its weights' names as `params`."""
+        names = {weight: name for name, weight in self._module.named_parameters()}
+        try:
+            return [
+                copy.deepcopy(group | {"params": [names[weight] for weight in group["params"]]})
+                for group in optimizer.param_groups
+            ]
+        except KeyError:
+            raise InputError(
+                f"{type(optimizer).__name__} has a weight that the model does not, so it would not "
+                "be saved. Keep each layer in an attribute of the model."
+            ) from None
+
+
+def _merged(today: Any, then: Any, last: Any) -> Any:
+    """`last`, but for the parts that are configured differently today."""
+    if all(isinstance(x, Mapping) for x in (today, then, last)):
+        kept = {
+            k: _merged(today[k], then[k], x) if k in today and k in then else x
+            for k, x in last.items()
+        }
+        changed = today.keys() ^ then.keys()
+        return {k: x for k, x in kept.items() if k not in changed} | {
+            k: today[k] for k in changed & today.keys()
+        }
+    if all(isinstance(x, list) for x in (today, then, last)) and len(today) == len(then) == len(
+        last
+    ):
+        return list(map(_merged, today, then, last))
+    return last if repr(today) == repr(then) else today

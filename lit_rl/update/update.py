@@ -1,0 +1,281 @@
+"""Gradient steps on a loss: compiled where that works, eager otherwise."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import reduce
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
+
+from lit_rl.clock import Clock
+from lit_rl.compilation.compiler import CHANGED, Compiler
+from lit_rl.errors import InputError, suggestion
+from lit_rl.functional.losses import spread_non_finite
+from lit_rl.loop import internals
+from lit_rl.networks.readers import Tensors
+from lit_rl.notices import log
+from lit_rl.spaces.parts import Arrays
+from lit_rl.update import fused_adam
+from lit_rl.update.averaging import GradientAverage
+from lit_rl.update.compiled_step import CompiledStep
+from lit_rl.update.layout import MAIN, Layout, param_groups
+
+Loss = Callable[[Any], Tensors]
+Pairs = Sequence[tuple[Tensor, Tensor]]
+
+_STEP_HOOKS = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
+_MOST_GRAPHS = 8
+
+
+class Update:
+    """Takes the steps in one of three ways, which tests hold equal.
+
+    - Eager: the loss, then Lightning's backward and optimiser step.
+    - Compiled gradient: a graph gives the gradient, and Lightning still averages it and steps.
+    - Compiled step: gather, loss, gradient, clipping, Adam and the Polyak update are one graph.
+
+    Args:
+        groups: Weights by name. Each group is clipped apart, and can be stepped without the others.
+        targets: Each tensor of a target network, with the one that it follows.
+    """
+
+    def __init__(
+        self,
+        module: LightningModule,
+        groups: Mapping[str, Collection[Tensor]],
+        targets: Pairs,
+        compiler: Compiler,
+        clock: Clock,
+    ) -> None:
+        self._module, self._trainer, self._groups = module, module.trainer, groups
+        self._targets, self._compiler, self._clock = targets, compiler, clock
+        self.group_names = frozenset([MAIN, *groups])
+        self.after_each: list[Callable[[], None]] = []  # called after every update
+        self._weights = list(module.parameters())
+        self._average = GradientAverage(module) if self._trainer.world_size > 1 else None
+        self._must_settle_buckets = self._average is not None
+        self._layouts: dict[tuple, Layout] = {}
+        self._graphs: dict[tuple, CompiledStep | None] = {}
+        self._is_plain = _lightning_adds_nothing(module)
+        self._grad_norm = torch.zeros(())
+
+    def steps(
+        self,
+        loss: Loss,
+        samples: Any,
+        minibatches: Tensor,
+        max_norm: float | None,
+        taus: Sequence[float],
+        groups: frozenset[str],
+    ) -> Arrays:
+        """Take a step on these groups for each row of indices into `samples`, a tree of tensors.
+
+        After each comes a Polyak update of the targets, with that step's entry in `taus`.
+
+        Returns each step's value [steps] of `grad_norm` and of all that the loss reports. A step
+        whose loss or gradient is not finite, on any rank, is skipped on all of them.
+        """
+        if not self.after_each:
+            return self._steps(loss, samples, minibatches, max_norm, taus, groups)
+        rounds = []
+        for indices, tau in zip(minibatches.split(1), taus, strict=True):
+            rounds.append(self._steps(loss, samples, indices, max_norm, [tau], groups))
+            for listener in self.after_each:
+                listener()
+        return {name: np.concatenate([terms[name] for terms in rounds]) for name in rounds[0]}
+
+    def _steps(
+        self,
+        loss: Loss,
+        samples: Any,
+        minibatches: Tensor,
+        max_norm: float | None,
+        taus: Sequence[float],
+        groups: frozenset[str],
+    ) -> Arrays:
+        layout = self._layout(groups)
+        graph, inputs = self._graph(loss, layout, samples, minibatches[0])
+        if graph is not None and graph.includes_optimizer:
+            terms = graph.steps(inputs, minibatches, taus, max_norm)
+            internals.count_steps(self._trainer, len(taus))
+        else:
+            steps = []
+            for indices, tau in zip(minibatches, taus, strict=True):
+                self._zero_gradients(layout)
+                if graph is None:
+                    logged, total = _evaluate(loss, samples, indices)
+                else:
+                    logged, gradients = graph.gradient(inputs, indices)
+                    total = _WithGradient.apply(logged["loss"], gradients, *layout.weights)
+                self._step(total, layout, max_norm, tau)
+                logged = {name: term.detach().float() for name, term in logged.items()}
+                steps.append(logged | {"grad_norm": self._grad_norm})
+            terms = {key: torch.stack([x[key] for x in steps]).cpu().numpy() for key in steps[0]}
+        self._count(terms)
+        return terms
+
+    def _count(self, terms: Arrays) -> None:
+        norms = terms["grad_norm"]
+        taken = int(np.isfinite(norms).sum())
+        self._clock.updates += taken
+        if taken < len(norms):
+            self._clock.skipped_updates += len(norms) - taken
+            faulty = [name for name, values in terms.items() if not np.isfinite(values).all()]
+            self._clock.non_finite_terms = [name for name in faulty if name != "grad_norm"]
+
+    def _layout(self, groups: frozenset[str]) -> Layout:
+        """Looked up for each round, since a callback may have frozen a layer or added one."""
+        optimizers = self._trainer.optimizers
+        held = [group["params"] for group in param_groups(optimizers)]
+        trainable = [id(x) for x in chain.from_iterable(held) if x.requires_grad]
+        key = groups, *map(id, optimizers), *map(len, held), *trainable
+        if key not in self._layouts:
+            for name in groups - self.group_names:
+                hint = suggestion(name, self.group_names)
+                raise InputError(f"There is no parameter group {name}.{hint}")
+            self._layouts[key] = Layout(optimizers, self._groups, groups)
+            self._weights = list(self._module.parameters())
+            self._warn_of_idle_weights(set(trainable))
+        if not self._layouts[key].weights:
+            raise InputError(f"No optimiser has a trainable weight of {', '.join(sorted(groups))}")
+        return self._layouts[key]
+
+    def _warn_of_idle_weights(self, optimized: set[int]) -> None:
+        named = self._module.named_parameters()
+        if idle := [name for name, x in named if x.requires_grad and id(x) not in optimized]:
+            log.warning(
+                f"{len(idle)} weights are in no optimiser and won't learn, such as {idle[0]}."
+            )
+
+    def _graph(
+        self, loss: Loss, layout: Layout, samples: Any, indices: Tensor
+    ) -> tuple[CompiledStep | None, list[Tensor]]:
+        """The graph for this loss and layout, with its inputs. None stands for the eager path."""
+        compiler, method = self._compiler, getattr(loss, "__func__", None)
+        fused = compiler.obstacle is None and self._can_fuse(layout)
+        groups = param_groups(self._trainer.optimizers) if fused else []
+        key = method, layout, *map(fused_adam.decay_of, groups)
+        if key not in self._graphs:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                compiler.give_up("the weights that learn keep changing")
+                return None, []
+            if method is None or not (compiler.forced or method.__module__.startswith("lit_rl.")):
+                compiler.give_up("a graph would freeze the Python values in your loss")
+            optimizers = self._trainer.optimizers if fused else []
+            parts = self._module, loss, layout, optimizers, self._targets, samples, indices
+            self._graphs[key] = compiler.attempt(lambda: CompiledStep(*parts))
+        graph = self._graphs[key]
+        if graph is None or compiler.obstacle:
+            return None, []
+        if not graph.is_current():
+            compiler.give_up(CHANGED)
+        elif inputs := graph.inputs_for(samples, indices):
+            return graph, inputs
+        compiler.give_up("its batches vary in shape")
+        return None, []
+
+    def _can_fuse(self, layout: Layout) -> bool:
+        """Whether nothing needs to come between the gradient and the optimiser's step."""
+        return (
+            self._is_plain
+            and len(layout.slots) == len(layout.weights)
+            and all(map(fused_adam.can_fuse, self._trainer.optimizers))
+            and not any(x._backward_hooks or x._post_accumulate_grad_hooks for x in layout.weights)
+        )
+
+    def _zero_gradients(self, layout: Layout) -> None:
+        if self._average is not None and self._must_settle_buckets:
+            # DDP rearranges its buckets after its first backward pass, which changes the order of
+            # its sums. Get that over with, so that a resumed run rounds as an unbroken one does.
+            self._must_settle_buckets = False
+            internals.backward_without_hooks(self._trainer, self._average.link())
+        if not self._is_plain:
+            for optimizer in layout.optimizers:
+                internals.call_hooks(self._trainer, "on_before_zero_grad", optimizer)
+        for weight in self._weights:
+            weight.grad = None
+
+    def _step(self, total: Tensor, layout: Layout, max_norm: float | None, tau: float) -> None:
+        with torch.autocast(self._module.device.type, enabled=False):
+            self._module.manual_backward(total + self._average.link() if self._average else total)
+        if self._average:
+            self._average.average_the_rest(layout.weights)
+        if len(layout.weights) < len(self._weights):
+            stepped = set(layout.weights)
+            for weight in self._weights:
+                if weight not in stepped:
+                    weight.grad = None
+        self._grad_norm = torch.full((), torch.nan, device=total.device)
+        internals.step_optimizers(
+            self._trainer, layout.optimizers, lambda x: self._clip(x, layout, max_norm)
+        )
+        if tau:
+            with torch.no_grad():
+                for target, source in self._targets:
+                    target.lerp_(source, tau)
+
+    def _clip(self, optimizer: Optimizer, layout: Layout, max_norm: float | None) -> None:
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
+            scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimiser's own step
+        gradients = [[x.grad for x in y if x.grad is not None] for y in layout.clip_groups]
+        norms = [torch.nn.utils.get_total_norm(group) for group in gradients]
+        self._grad_norm = reduce(torch.hypot, norms)
+        if not self._grad_norm.isfinite():
+            # Optimisers pass over a parameter without a gradient, so this skips the step.
+            for weight in layout.weights:
+                weight.grad = None
+        elif max_norm is not None:
+            for group, norm in zip(layout.clip_groups, norms, strict=True):
+                if norm + 1e-6 > max_norm:  # or torch would spend a pass on multiplying by 1
+                    torch.nn.utils.clip_grads_with_norm_(group, max_norm, norm)
+
+
+def _evaluate(loss: Loss, samples: Any, indices: Tensor) -> tuple[Tensors, Tensor]:
+    if isinstance(samples, TensorDictBase):
+        terms = loss(samples[indices])
+    else:
+        terms = loss(tree_map(lambda x: x.index_select(0, indices), samples))
+    if not isinstance(terms, dict) or "loss" not in terms:
+        raise InputError('`loss` must return a dict of tensors, with one named "loss"')
+    return terms, spread_non_finite(terms["loss"])
+
+
+def _lightning_adds_nothing(module: LightningModule) -> bool:
+    """Whether no hook, plugin or strategy acts between a loss and the optimiser's step."""
+    trainer: Any = module.trainer
+    hooked = any(is_overridden(x, y, Callback) for y in trainer.callbacks for x in _STEP_HOOKS)
+    overridden = any(is_overridden(x, module, LightningModule) for x in (*_STEP_HOOKS, "backward"))
+    stock = type(trainer.strategy) is SingleDeviceStrategy
+    return stock and type(trainer.precision_plugin) is Precision and not hooked and not overridden
+
+
+class _WithGradient(torch.autograd.Function):
+    """A loss whose gradient is given, so that hooks and DDP see an ordinary backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *weights: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (scale,) = upstream  # 1, unless a `backward` of the user's scales the loss
+        gradients = (
+            ctx.gradients if scale == 1 else [x if x is None else x * scale for x in ctx.gradients]
+        )
+        return None, None, *gradients

@@ -1,0 +1,67 @@
+"""The guides' examples, as written. `benchmarks/guides.py` trains them in full."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import lit_rl
+from benchmarks.guides import DOCS, EXAMPLES, largest_gaps, resumes_exactly, write_examples
+from tests.helpers import curve, fit
+
+SHORT = {
+    "residual_ppo": {"rollout_steps": 16, "epochs": 2},
+    "residual_sac": {"learning_starts": 200, "batch_size": 32, "updates_per_step": 0.2},
+    "td3": {"learning_starts": 100, "batch_size": 32, "updates_per_step": 0.2},
+}
+
+
+@pytest.fixture(autouse=True)
+def _examples(monkeypatch):
+    write_examples(Path())
+    monkeypatch.syspath_prepend(".")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_it_resumes_exactly_and_acts_alike_in_a_new_process_and_in_onnx(name):
+    keys = {"model": SHORT[name], "eval_every": 0, "threads": 1}
+    run = lit_rl.train(f"{name}.yaml", total_steps=512, run_dir="run", **keys)
+    assert run.metrics()[-1]["updates"] >= 8
+    assert resumes_exactly(run)
+    assert largest_gaps(run) == (0, pytest.approx(0, abs=1e-4))
+
+
+@pytest.mark.parametrize("name", ["residual", "td3"])
+def test_it_is_under_60_lines_with_its_config(name):
+    lines = [len(path.read_text().splitlines()) for path in sorted(Path().glob(f"{name}*.*"))]
+    assert lines[0] + max(lines[1:]) < 60
+
+
+@pytest.mark.parametrize("name", ["td3.TD3", "ddpg.DDPG"])
+def test_the_off_policy_examples_learn(name):
+    module, kind = name.split(".")
+    model = {"lr": 1e-2, "updates_per_step": 0.2, "learning_starts": 256}
+    run, _ = fit("Aim-v0", 1536, algorithm=getattr(import_module(module), kind), model=model)
+    assert lit_rl.evaluate(run.last_checkpoint, 50)["return_mean"] > -0.25  # chance: -0.5
+
+
+def test_a2c_learns_and_resumes_exactly():
+    a2c = import_module("a2c").A2C
+    unbroken, _ = fit(steps=8192, model=a2c())
+    fit(steps=4096, model=a2c(), run_dir="run")
+    assert curve(lit_rl.train("run/config.yaml", total_steps=8192)) == curve(unbroken)
+    assert lit_rl.evaluate(unbroken.last_checkpoint)["return_mean"] > 60  # random play scores 22
+
+
+def test_no_example_imports_anything_internal():
+    assert not [
+        x.name for x in DOCS.glob("*.md") if re.search(r"(from|import) lit_rl\.", x.read_text())
+    ]
+
+
+def test_a_run_may_stand_for_a_path_and_a_class_beside_the_models_keys():
+    keys = {"total_steps": 1, "eval_every": 0}
+    run = lit_rl.train("ppo_default", model={"class_path": "lit_rl.PPO", "epochs": 1}, **keys)
+    assert run.metrics()[0]["epochs"] == 1
+    assert lit_rl.train("ppo_default", init_from=run, **keys).config()["init_from"] == str(run.dir)

@@ -1,0 +1,223 @@
+"""Any optimiser and scheduler, and their state across a resume."""
+
+import math
+
+import pytest
+import torch
+from lightning import Callback
+from lightning.pytorch.callbacks import BaseFinetuning
+from torch.optim import lr_scheduler
+
+import lit_rl
+from lit_rl.cli.main import main
+from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.jobs import SendSignal
+
+EXPONENTIAL = {"class_path": "torch.optim.lr_scheduler.ExponentialLR", "init_args": {"gamma": 0.5}}
+
+
+class Rates(Callback):
+    """The first optimiser's rate at each of its steps."""
+
+    def __init__(self):
+        self.used = []
+
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].register_step_pre_hook(self.note)
+
+    def note(self, optimizer, *_):
+        self.used.append(optimizer.param_groups[0]["lr"])
+
+
+def rates_of(steps=512, callbacks=(), **keys):
+    fit(steps=steps, callbacks=[rates := Rates(), *callbacks], **keys)
+    return rates.used
+
+
+def each_batch(*rates):
+    return pytest.approx([rate for rate in rates for _ in range(4)])
+
+
+class StepsItself(lit_rl.PPO):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.08, momentum=0.9)
+        return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def on_train_batch_end(self, *_):
+        self.lr_schedulers().step()
+
+
+class OneCycle(lit_rl.PPO):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
+        cycle = lr_scheduler.OneCycleLR(optimizer, 0.01, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
+
+
+class TwoOptimizers(lit_rl.PPO):
+    def configure_optimizers(self):
+        critic = self.policy.network.critic_weights()
+        actor = [weight for weight in self.parameters() if weight not in set(critic)]
+        first, second = torch.optim.Adam(actor, 1e-3), torch.optim.RMSprop(critic, 1e-3)
+        return [first, second], [lr_scheduler.CosineAnnealingLR(second, self.trainer.max_epochs)]
+
+
+class Halve(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.optimizers[0].param_groups[0]["lr"] /= 2
+
+
+class Unfreeze(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.policy.network.actor)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1 and len(optimizer.param_groups) == 1:
+            self.unfreeze_and_add_param_group(module.policy.network.actor, optimizer)
+
+
+def test_a_scheduler_that_the_user_steps_is_not_stepped_again():
+    assert rates_of(algorithm=StepsItself) == each_batch(0.08, 0.04, 0.02, 0.01)
+
+
+def test_a_scheduler_is_stepped_at_its_interval_and_multiplies_with_our_schedule():
+    def rates(scheduler, **optimizer):
+        model = {"lr": 0.08, "optimizer": {"lr_scheduler": scheduler} | optimizer}
+        return rates_of(model=model, eval_every=256, eval_episodes=1)
+
+    assert rates(EXPONENTIAL) == each_batch(0.08, 0.08, 0.04, 0.04)
+    assert rates(EXPONENTIAL | {"interval": "step", "frequency": 4}) == each_batch(
+        0.08, 0.04, 0.02, 0.01
+    )
+    absolute = {
+        "class_path": "torch.optim.lr_scheduler.CosineAnnealingWarmRestarts",
+        "init_args": {"T_0": 2},
+    }
+    assert rates(absolute, final_lr_factor=0) == each_batch(0.08, 0.06, 0.02, 0.01)
+
+
+def test_one_cycle_spans_the_run():
+    rates = rates_of(algorithm=OneCycle)
+    assert (len(rates), rates[0], rates[-1]) == (16, pytest.approx(4e-4), pytest.approx(4e-8))
+
+
+def test_a_plateau_scheduler_watches_its_column():
+    plateau = {
+        "class_path": "torch.optim.lr_scheduler.ReduceLROnPlateau",
+        "monitor": "eval_return_mean",
+    }
+    plateau["init_args"] = {"mode": "max", "patience": 0}
+    model = {"lr": 0.1, "optimizer": {"lr_scheduler": plateau}}
+    assert rates_of(env="Clock-v0", model=model, eval_every=128) == each_batch(
+        0.1, 0.1, 0.01, 0.001
+    )
+
+
+def test_a_rate_that_a_callback_sets_stays_and_our_schedule_scales_it():
+    assert rates_of(model={"lr": 0.08}, callbacks=[Halve()]) == each_batch(0.08, 0.04, 0.02, 0.01)
+    model = {"lr": 0.08, "optimizer": {"final_lr_factor": 0}}
+    assert rates_of(model=model, callbacks=[Halve()]) == each_batch(0.08, 0.03, 0.01, 0.0025)
+
+
+def test_the_cosine_decay_and_the_objectives_schedules_by_hand():
+    objective = {"clip": 0.3, "final_clip": 0.1, "entropy_coef": 0.1, "final_entropy_coef": 0}
+    optimizer = {"decay": "cosine", "final_lr_factor": 0}
+    run, ppo = fit(steps=512, model={"lr": 0.01, "objective": objective, "optimizer": optimizer})
+    for batch, row in enumerate(run.metrics()):
+        left = (1 + math.cos(math.pi * batch / 4)) / 2
+        found = row["lr"], row["clip"], row["entropy_coef"]
+        assert found == pytest.approx((0.01 * left, 0.1 + 0.2 * left, 0.1 * left))
+        terms = row["policy_loss"] + row["value_loss"] / 4 - 0.1 * left * row["entropy"]
+        assert row["loss"] == pytest.approx(terms, abs=1e-6)
+    assert ppo.objective.clip == 0.3
+
+
+@pytest.mark.parametrize(("desired", "factor"), [(1e-12, 1 / 1.5), (10.0, 1.5)])
+def test_the_rate_adapts_to_the_kl_after_each_epoch(desired, factor):
+    rates = rates_of(256, model={"lr": 1e-3, "optimizer": {"desired_kl": desired}})
+    assert rates == pytest.approx([1e-3 * factor ** (update // 2) for update in range(8)])
+
+
+@pytest.mark.parametrize(
+    ("keys", "callback"),
+    [
+        ({"algorithm": StepsItself}, Callback),
+        ({"algorithm": OneCycle}, Callback),
+        ({"algorithm": TwoOptimizers}, Callback),
+        (
+            {
+                "model": {
+                    "optimizer": {"class_path": "torch.optim.RAdam", "lr_scheduler": EXPONENTIAL}
+                }
+            },
+            Callback,
+        ),
+        ({"model": {"optimizer": {"desired_kl": 1e-4, "final_lr_factor": 0.1}}}, Halve),
+        ({}, Unfreeze),
+    ],
+)
+def test_it_resumes_exactly(keys, callback):
+    def train(name, *others):
+        common = {"steps": 768, "eval_every": 256, "eval_episodes": 1, "run_dir": name}
+        return fit(callbacks=[callback(), *others], **keys | common)
+
+    for steps in (256, 384):  # at an epoch's end, and within one
+        with pytest.raises(KeyboardInterrupt):
+            train("broken", SendSignal("SIGINT", steps))
+    (run, module), (unbroken, _) = train("broken"), train("unbroken")
+    assert curve(run) == curve(unbroken)
+    assert_same_weights(weights(run), weights(unbroken))
+    assert module.trainer.global_step == 24
+    assert len(module.trainer.optimizers[0].state) >= 6
+
+
+def test_flags_name_an_optimiser_and_new_values_win_on_a_resume(capsys):
+    def train(*flags):
+        small = ["--model.rollout_steps=16", "--model.epochs=1", "--eval_every=0", "--run_dir=run"]
+        scheduler = f"--model.optimizer.lr_scheduler={EXPONENTIAL}"
+        main(["fit", "--data.env=CartPole-v1", *small, scheduler, *flags])
+        (group,) = torch.load("run/checkpoints/last.ckpt")["optimizer_states"][0]["param_groups"]
+        return group
+
+    sgd = "--model.optimizer=torch.optim.SGD"
+    group = train(
+        sgd, "--total_steps=128", "--model.lr=0.1", "--model.optimizer.init_args.momentum=0.5"
+    )
+    assert (group["lr"], group["momentum"]) == (0.05, 0.5)
+    group = train(
+        sgd, "--total_steps=256", "--model.lr=0.2", "--model.optimizer.init_args.momentum=0.8"
+    )
+    assert (group["lr"], group["momentum"]) == (0.05, 0.8)
+    with pytest.raises(SystemExit):
+        train("--total_steps=384")
+    assert (
+        "model.optimizer.class_path torch.optim.SGD, which can't change" in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        ({"class_path": "torch.optim.SGD", "init_args": {"lr": 1}}, "Use model.lr"),
+        ({"class_path": "torch.optim.SGD", "eps": 1e-5}, "can't make SGD.*eps"),
+        ("torch.optim.LBFGS", "can't step"),
+        ("torch.nn.Linear", "not a subclass"),
+        ({"lr_scheduler": EXPONENTIAL | {"interval": "batch"}}, "interval must be one of"),
+        (
+            {"lr_scheduler": {"class_path": "torch.optim.lr_scheduler.ReduceLROnPlateau"}},
+            "needs a monitor",
+        ),
+    ],
+)
+def test_a_bad_optimiser_is_named(optimizer, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        fit(model={"optimizer": optimizer})
+
+
+def test_weights_that_no_optimiser_holds_are_named(notices):
+    class Partial(lit_rl.PPO):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.policy.network.actor.parameters())
+
+    fit(steps=1, algorithm=Partial)
+    assert "weights are in no optimiser" in notices.text
