@@ -70,8 +70,8 @@ def main() -> None:
     parser.add_argument("--examples", nargs="+", choices=EXAMPLES, default=EXAMPLES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options = parser.parse_args()
-    print("| Example | Seed | Return | Seconds | Exact resume | Gap, new process | Gap, ONNX |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Example | Seed | Return | Exact resume | Gap, new process | Gap, ONNX |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_examples(Path(folder))
         sys.path.append(folder)
@@ -83,11 +83,7 @@ def main() -> None:
                 is_first = seed == options.seeds[0]
                 exact = resumes_exactly(run) if is_first else "not run"
                 gaps = " | ".join(f"{gap:.1g}" for gap in largest_gaps(run))
-                seconds = run.metrics()[-1]["elapsed_s"]
-                print(
-                    f"| {name} | {seed} | {score:.0f} | {seconds:.0f} | {exact} | {gaps} |",
-                    flush=True,
-                )
+                print(f"| {name} | {seed} | {score:.0f} | {exact} | {gaps} |", flush=True)
 
 
 if __name__ == "__main__":

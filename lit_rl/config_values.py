@@ -79,6 +79,11 @@ def path_of(value: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def is_ours(value: Any) -> bool:
+    """Whether lit_rl defines this class or function, and not the user."""
+    return value.__module__.startswith("lit_rl.")
+
+
 def public_path(value: Any) -> str:
     """As `path_of`, but our own classes go by the names that `lit_rl` exports."""
     path = path_of(value)

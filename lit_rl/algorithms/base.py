@@ -21,7 +21,7 @@ from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import Compile
 from lit_rl.compilation.graph import is_being_traced
-from lit_rl.config_values import as_data, as_group, public_path
+from lit_rl.config_values import as_data, as_group, is_ours, public_path
 from lit_rl.errors import InputError, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
@@ -71,6 +71,7 @@ class Algorithm(LightningModule, _KeepsArguments):
     steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
     loss_methods: tuple[str, ...] = ("loss",)  # if a subclass overrides one, `auto` stays eager
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
+    used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Policy
     update: Update
     updating: frozenset[str]  # the parameter groups that the present update steps
@@ -103,22 +104,24 @@ class Algorithm(LightningModule, _KeepsArguments):
         self.network: Any = (
             network if is_made else as_group("network", ActorCriticSettings, network)
         )
-        self.clock, self.tally = Clock(), Tally()
+        self.run_clock, self.row_tally = Clock(), Tally()
         self.normalized_at = 0  # the env step up to which the normalisers have seen the batches
         self.logged_names: dict[str, bool] = {}  # since the last row; True if due at an epoch's end
+        self.register_state_dict_post_hook(weights.add_blueprint)
+        self.register_load_state_dict_pre_hook(weights.drop_blueprint)
 
     @property
     def env_steps(self) -> int:
         """Summed over ranks. In `training_step`, they include its batch."""
-        return self.clock.env_steps
+        return self.run_clock.env_steps
 
     @property
     def updates(self) -> int:
-        return self.clock.updates
+        return self.run_clock.updates
 
     @property
     def skipped_updates(self) -> int:
-        return self.clock.skipped_updates
+        return self.run_clock.skipped_updates
 
     @property
     def optimizer_settings(self) -> Optimizer:
@@ -180,7 +183,7 @@ class Algorithm(LightningModule, _KeepsArguments):
             terms = self.update.steps(
                 loss or self.loss, samples, minibatches, limit, taus, self.updating
             )
-        self.tally.add(terms)
+        self.row_tally.add(terms)
         return terms
 
     def update_normalizers(self, batch: TensorDictBase) -> None:
@@ -209,7 +212,7 @@ class Algorithm(LightningModule, _KeepsArguments):
 
     def row_metrics(self) -> dict[str, float]:
         """The algorithm's columns for a row, over all ranks."""
-        return self.tally.take()
+        return self.row_tally.take()
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of the run's config."""
@@ -218,15 +221,16 @@ class Algorithm(LightningModule, _KeepsArguments):
         for kind in (x for x in type(self).__mro__ if issubclass(x, Algorithm)):
             parameters = inspect.signature(kind.__init__).parameters
             names += parameters
-            if kind.__module__.startswith("lit_rl.") and "lr" in parameters:
+            if is_ours(kind) and "lr" in parameters:
                 break
         arguments = {name: values[name] for name in names if name in values}
         return {"class_path": public_path(type(self)), "init_args": as_data(arguments)}
 
     def constructor_arguments(self) -> dict[str, Any]:
         """Those that make this module again. A subclass may fix some of its base's keys."""
-        is_ours = type(self).__init__.__module__.startswith("lit_rl.")
-        return self.settings()["init_args"] if is_ours else as_data(self._arguments)
+        if is_ours(type(self).__init__):
+            return self.settings()["init_args"]
+        return as_data(self._arguments)
 
     def _taus(self, updates: int) -> list[float]:
         return [0.0] * updates
@@ -253,6 +257,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         # A frozen weight is held too, in case it is unfrozen; but BaseFinetuning adds those itself.
         if any(isinstance(x, BaseFinetuning) for x in self.trainer.callbacks):  # type: ignore[attr-defined]
             groups = [x | {"params": [y for y in x["params"] if y.requires_grad]} for x in groups]
+        self.used_optimizer_keys = True
         # Fused Adam unscales fp16 gradients inside its step, so hooks would see them scaled.
         may_fuse = self.trainer.precision != "16-mixed"
         return self.optimizer_settings.build([x for x in groups if x["params"]], self.lr, may_fuse)
@@ -266,8 +271,10 @@ class Algorithm(LightningModule, _KeepsArguments):
             raise RuntimeError("a graph can't call self.log; return the term from the loss")
         if self._trainer is None or self.trainer.state.fn != "fit":
             return super().log(name, value, *args, **kwargs)
-        kwargs["logger"] = False
+        is_hidden, kwargs["logger"] = kwargs.get("logger") is False, False
         super().log(name, value, *args, **kwargs)
+        if is_hidden:
+            return None
         on_epoch, on_step = kwargs.get("on_epoch"), kwargs.get("on_step")
         waits = bool(on_epoch) and on_step is False and not self.trainer.validating
         self.logged_names |= {name: waits, f"{name}_step": False, f"{name}_epoch": True}
@@ -286,19 +293,13 @@ class Algorithm(LightningModule, _KeepsArguments):
         module = weights.load_module(cls, checkpoint_path, keys, strict is not False)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return weights.blueprint(self)
-
-    def set_extra_state(self, state: Any) -> None:
-        """`load_state_dict` has used it already."""
-
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """A module that has met no env yet first builds its policy, for the saved spaces."""
         if not hasattr(self, "policy") and state_dict.get(weights.BLUEPRINT):
             weights.build_from(self, state_dict[weights.BLUEPRINT])
-        return super().load_state_dict({weights.BLUEPRINT: {}, **state_dict}, strict, assign)
+        return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as WeightAveraging makes, takes neither graphs nor the replay buffer."""

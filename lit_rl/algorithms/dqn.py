@@ -114,7 +114,7 @@ class DQN(OffPolicy):
         return minibatch.reward + minibatch.discount * torch.where(best > ILLEGAL, best, 0)
 
     def set_exploration(self) -> dict[str, float]:
-        steps = self.epsilon_steps or max(1, self.clock.budget("set model.epsilon_steps") // 5)
+        steps = self.epsilon_steps or max(1, self.run_clock.budget("set model.epsilon_steps") // 5)
         epsilon = ramp(self.epsilon_start, self.epsilon_end, self.env_steps, steps)
         if self.plays_at_random:
             epsilon = 1.0

@@ -114,7 +114,13 @@ class OffPolicy(Algorithm):
 
     def make_target(self, source: M) -> M:
         """A frozen copy that follows `source` as `model.target` says. Keep it in an attribute."""
-        target = copy.deepcopy(source).requires_grad_(False).eval()
+        try:
+            target = copy.deepcopy(source).requires_grad_(False).eval()
+        except RuntimeError:
+            raise InputError(
+                "The network keeps a computed tensor, so no target network can copy it. "
+                "For spectral or weight norm, use those in torch.nn.utils.parametrizations."
+            ) from None
         # A target of a target is updated first, and so stays one generation behind.
         self._followers.insert(0, (target, source))
         return target
@@ -138,7 +144,7 @@ class OffPolicy(Algorithm):
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         self.experience.store(batch, self.episode_state)
         self.update_normalizers(batch)
-        clock, world_size = self.clock, self.trainer.world_size
+        clock, world_size = self.run_clock, self.trainer.world_size
         before, now = clock.steps_before_batch, clock.env_steps
         due = self._earned(now, world_size) - self._earned(before, world_size)
         steps = len(batch) * self.rollout_steps
@@ -154,7 +160,7 @@ class OffPolicy(Algorithm):
         drawn["weight"] = importance_weights(info["odds"].reshape(shape), self._beta()).ravel()
         samples = Transitions(**{name: self._prepared(item) for name, item in drawn.items()})
         minibatches = torch.arange(math.prod(shape), device=self.device).view(shape)
-        first, priorities = self.clock.attempted_updates + 1, []
+        first, priorities = self.run_clock.attempted_updates + 1, []
         for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
             rows = list(run)
             terms = self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)
@@ -184,19 +190,19 @@ class OffPolicy(Algorithm):
         return self._earned(batches * batch_size * ranks, ranks)
 
     def _taus(self, updates: int) -> list[float]:
-        every, first = self.target.every_updates, self.clock.attempted_updates + 1
+        every, first = self.target.every_updates, self.run_clock.attempted_updates + 1
         return [self.target.tau * (count % every == 0) for count in range(first, first + updates)]
 
     def _beta(self) -> float:
         start, end = self.replay.beta_start, self.replay.beta_end
         if not self.replay.prioritized or start == end:
             return start
-        budget = self.clock.budget("make model.replay.beta_start equal to beta_end")
+        budget = self.run_clock.budget("make model.replay.beta_start equal to beta_end")
         return ramp(start, end, self.env_steps, budget)
 
     def _earned(self, env_steps: int, world_size: int) -> int:
         """The updates that the steps since the buffers were filled have paid for."""
-        steps = max(0, env_steps - self.clock.filling_since - self.learning_starts)
+        steps = max(0, env_steps - self.run_clock.filling_since - self.learning_starts)
         return math.floor(round(steps * self.updates_per_step / world_size, 6))
 
     def _prepared(self, drawn: Any) -> Any:

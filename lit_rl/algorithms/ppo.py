@@ -215,7 +215,7 @@ class PPO(Algorithm):
         for name in ("clip", "entropy_coef"):
             start, end = getattr(configured, name), getattr(configured, f"final_{name}")
             if end is not None:
-                present[name] = self.optimizer_settings.decayed(start, end, self.clock)
+                present[name] = self.optimizer_settings.decayed(start, end, self.run_clock)
         if present:  # not by `replace`, which would refuse a clip range that has reached 0
             self.objective = copy.copy(configured)
             vars(self.objective).update(present)

@@ -6,14 +6,23 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives import LossModule, SoftUpdate
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_map
+from torchrl.objectives import KLPENPPOLoss, LossModule, SoftUpdate
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.ppo import PPO, Samples
 from lit_rl.errors import InputError
+from lit_rl.networks.foreign import TorchDistribution
 from lit_rl.networks.readers import Tensors
+from lit_rl.spaces.examples import example_observations
+from lit_rl.spaces.observations import CANDIDATES, MASK
+
+# These leave an absolute error as the priority. TorchRL's other losses leave a squared one.
+_ABSOLUTE_ERROR = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss")
 
 
 class _WithLossModule(Algorithm):
@@ -28,6 +37,12 @@ class _WithLossModule(Algorithm):
         self.loss_module = self.make_loss()
         if not isinstance(self.loss_module, LossModule):
             raise InputError("make_loss must return one of TorchRL's loss modules")
+        try:  # some losses make this buffer on first use, and a checkpoint must find it
+            getattr(self.loss_module, "target_entropy", None)
+        except RuntimeError:
+            raise InputError(
+                "Give the loss a target_entropy, such as minus the action's size"
+            ) from None
         used = set(self.loss_module.parameters())
         if used.isdisjoint(self.policy.parameters()):
             raise InputError(
@@ -36,6 +51,27 @@ class _WithLossModule(Algorithm):
         # A loss learns its own stacked copies of a critic, and leaves the original as it is.
         for weight in self.policy.parameters():
             weight.requires_grad_(weight.requires_grad and weight in used)
+        self._read_actor()
+
+    def _read_actor(self) -> None:
+        """The loss calls the actor itself, so it sees none of our rescaling or masking."""
+        actor = getattr(self.policy.network, "actor", None)
+        if not isinstance(actor, TensorDictModuleBase):
+            raise InputError("A TorchRL loss needs a network whose `actor` is a TensorDictModule")
+        example = example_observations(self.policy.observations)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            output = self.policy.network.actor_output(tree_map(torch.from_numpy, example))
+        self._actor_reads_masks = MASK in actor.in_keys
+        self._is_one_hot = getattr(self.loss_module, "action_space", None) == "one_hot"
+        if not isinstance(output, Distribution):
+            return
+        if self.policy.actions.choices:
+            self._is_one_hot |= bool(output.event_shape) or "OneHot" in type(output).__name__
+        elif TorchDistribution(output, discrete=False).is_rescaled:
+            raise InputError(
+                f"A TorchRL loss gets actions on ±1, so its {type(output).__name__} must have "
+                "those bounds. They are mapped onto the env's."
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copied loss would stop sharing weights with the policy, so make a new one."""
@@ -56,11 +92,15 @@ class _WithLossModule(Algorithm):
         if len(choices) != 1 or self.policy.actions.continuous:
             return action
         index = action[:, 0].long()
-        is_one_hot = getattr(self.loss_module, "action_space", None) == "one_hot"
-        return torch.nn.functional.one_hot(index, choices[0]) if is_one_hot else index
+        return torch.nn.functional.one_hot(index, choices[0]) if self._is_one_hot else index
 
     def _terms(self, batch: TensorDictBase) -> Tensors:
         """The mean of each output, and as `loss` the sum of those whose names begin so."""
+        if CANDIDATES in batch or (self.policy.masked and not self._actor_reads_masks):
+            raise InputError(
+                f"A TorchRL loss would count illegal actions. Have the env give {MASK} and the "
+                "actor read it, as with MaskedCategorical or QValueActor's action_mask_key."
+            )
         outputs = self.loss_module(batch)
         terms = {key: x.float().mean() for key, x in outputs.items() if torch.is_tensor(x)}
         losses = [x for key, x in terms.items() if key.startswith("loss")]
@@ -113,8 +153,10 @@ class TorchRLOffPolicy(_WithLossModule, OffPolicy):
             steps[keys.priority_weight] = minibatch.weight
         batch = TensorDict(steps | {"next": minibatch.next_observation | outcome}, [len(ended)])
         terms = self._terms(batch)
-        if self.replay.prioritized:  # TorchRL's losses leave a squared error there
-            terms["priority"] = batch[keys.priority].detach().flatten().sqrt()
+        if self.replay.prioritized:
+            error = batch[keys.priority].detach().flatten()
+            is_absolute = any(x.__name__ in _ABSOLUTE_ERROR for x in type(self.loss_module).__mro__)
+            terms["priority"] = error if is_absolute else error.sqrt()
         return terms
 
 
@@ -128,6 +170,18 @@ class TorchRLOnPolicy(_WithLossModule, PPO):
         if self.objective != type(self.objective)():
             raise InputError("model.objective does not apply here. Set the loss up in make_loss.")
         super().build_modules()
+        if isinstance(self.loss_module, KLPENPPOLoss):
+            raise InputError(
+                "KLPENPPOLoss needs the old distributions, which are not kept. Use ClipPPOLoss."
+            )
+        critic = self.policy.network.critic_weights()
+        if "critic" in self.policy.network.built_in_roles or (
+            critic and not any(weight.requires_grad for weight in critic)
+        ):
+            raise InputError(
+                "The loss would not train the critic that the advantages come from. "
+                "Give the network a `critic`, and pass it to the loss."
+            )
 
     def loss(self, minibatch: Samples) -> Tensors:
         keys, action = self.loss_module.tensor_keys, self._action(minibatch.action)

@@ -31,7 +31,7 @@ class RunCallback(Callback):
     clock: Clock
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.trainer, self.clock = trainer, pl_module.clock
+        self.trainer, self.clock = trainer, pl_module.run_clock
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

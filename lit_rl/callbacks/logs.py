@@ -6,6 +6,7 @@ from typing import Any
 
 from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.callbacks.run_logger import RunLogger
+from lit_rl.notices import log
 
 
 class Logs(RunCallback):
@@ -25,6 +26,7 @@ class Logs(RunCallback):
     ) -> None:
         self._config, self._run_logger, self._scores = config, run_logger, scores
         self._least_updates: int | None = None
+        self._replaced: set[str] = set()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._least_updates, self._logged_at = trainer.log_every_n_steps, trainer.global_step
@@ -43,7 +45,11 @@ class Logs(RunCallback):
             self._early |= row
             self._let_others_log(False)
             return
-        added, self._early = self._early | row | self._logged(), {}
+        logged = self._logged()
+        for name in sorted(logged.keys() & row.keys() - self._replaced):
+            self._replaced.add(name)
+            log.warning(f"self.log replaces the column {name}. Another name would keep both.")
+        added, self._early = self._early | row | logged, {}
         row.update({name: x if isinstance(x, int) else float(x) for name, x in added.items()})
         if self._run_logger is not None:
             self._run_logger.write(row)

@@ -28,8 +28,9 @@ class ClassKeys:
     def take_from(self, config: dict[str, Any]) -> None:
         """Move them out of a config, over those that came before."""
         model = config.get("model")
-        for section in [model, model.get("init_args")] if isinstance(model, dict) else []:
-            for group in _ANOTHER_KEY.keys() & (section if isinstance(section, dict) else ()):
+        sections = [model, model.get("init_args")] if isinstance(model, dict) else []
+        for section in (x for x in sections if isinstance(x, dict)):
+            for group in _ANOTHER_KEY.keys() & section:
                 if not isinstance(section[group], dict):
                     section[group] = {"class_path": section[group]}
                 self._add(group, {x: section[group].pop(x) for x in _KEYS if x in section[group]})

@@ -49,5 +49,6 @@ def _nearest(key: str) -> str:
     known = [*known_keys(), *(f"trainer.{name}" for name in SUPPORTED)]
     if key in known:
         return f" It belongs to another algorithm: {' or '.join(algorithms_with(key))}."
-    namesakes = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    endings = key.split(".")[-1], f"{key}.class_path"
+    namesakes = [x for x in known if f".{x}".endswith(tuple(f".{end}" for end in endings))]
     return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)

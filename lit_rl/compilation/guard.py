@@ -5,6 +5,7 @@ every call. This checks them once for a round of calls, and only the attributes 
 """
 
 import dataclasses
+import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -17,6 +18,7 @@ from torch.nn.modules import module as torch_module
 # Marks a field of a frozen dataclass that a graph takes as an input, and so may change.
 GRAPH_INPUT = {"graph_input": True}
 
+_LIBRARIES = ("lit_rl.", "torch.", "lightning.")
 _CHILDREN = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -38,6 +40,7 @@ class Guard:
     def __init__(self, ignored: Collection[str] = ()) -> None:
         """`ignored` names attributes that the graph takes as inputs."""
         self._ignored = ignored
+        self.allows_users_code = True  # which may read values that no attribute shows
         self._reads: dict[tuple[int, str], dict[str, Any]] = {}
 
     @contextmanager
@@ -46,6 +49,10 @@ class Guard:
         own = set(root.modules())
 
         def read(module: nn.Module, name: str) -> Any:
+            if name == "_trainer":
+                raise RuntimeError("it reads the trainer, whose counts a graph would freeze")
+            if not self.allows_users_code and _is_users_code(getattr(type(module), name, None)):
+                raise RuntimeError(f"a graph would freeze the Python values in your {name}")
             attributes = object.__getattribute__(module, "__dict__")
             # A layer or a weight is looked up in one of torch's dicts, by way of `__dict__`.
             for key in _CHILDREN if name == "__dict__" else [name]:
@@ -87,6 +94,11 @@ class Guard:
     def _present(self) -> list[Any]:
         attributes = map(dict.get, self._owners, self._names)
         return [*attributes, *chain.from_iterable(self._contents)]
+
+
+def _is_users_code(member: Any) -> bool:
+    function = member.fget if isinstance(member, property) else member
+    return inspect.isfunction(function) and not function.__module__.startswith(_LIBRARIES)
 
 
 def _global_hooks() -> list[dict[int, Any]]:

@@ -23,6 +23,8 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_rl.errors import InputError
+
 
 class Driver(Protocol):
     """What the loops ask of the session."""
@@ -59,7 +61,16 @@ class _Epochs(_FitLoop):
         self.max_batches = self.driver.batches_in_epoch()  # only progress bars read it
         super().on_advance_start()
 
+    def _warn_if_modules_in_eval_mode(self) -> None:
+        """A policy is in evaluation mode on purpose."""
+
     def on_advance_end(self) -> None:
+        batches: Any = self.epoch_loop.batch_progress.current
+        if batches.processed > batches.completed:
+            raise InputError(
+                "on_train_batch_start can't skip a collected batch by returning -1. "
+                "Return early from training_step, or set trainer.should_stop."
+            )
         is_whole = self.epoch_loop.batch_progress.is_last_batch
         # Lightning calls the monitoring callbacks last, and their checkpoints must come after this.
         end_epoch = cache(self.driver.end_epoch)
@@ -166,15 +177,22 @@ def validate(trainer: Any) -> None:
 def step_optimizers(
     trainer: Any, optimizers: Sequence[Optimizer], clip: Callable[[Optimizer], None]
 ) -> None:
-    """One step of Lightning's count. `clip` runs once, after `on_before_optimizer_step`."""
+    """One step of Lightning's count. `clip` runs once, after each `on_before_optimizer_step`."""
+
+    def before_step(_: Any, optimizer: Optimizer) -> None:
+        if optimizer is optimizers[0]:
+            for each in optimizers:
+                call_hooks(trainer, "on_before_optimizer_step", each)
+            clip(optimizer)
+
     plugin = trainer.precision_plugin
-    plugin._clip_gradients = lambda _, x, *__, **___: clip(x) if x is optimizers[0] else None
+    plugin._after_closure = before_step
     try:
         with trainer.profiler.profile("optimizer_step"):
             for optimizer in optimizers:
                 trainer.strategy.optimizer_step(optimizer, lambda: None)
     finally:
-        del plugin._clip_gradients
+        del plugin._after_closure
     count_steps(trainer, 1)
 
 
@@ -209,10 +227,6 @@ def set_progress(trainer: Any, steps: int, epochs: int) -> None:
 def set_logged_step(trainer: Any, step: int) -> None:
     """The step against which callbacks such as LearningRateMonitor log."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
-
-
-def has_timed_validation(trainer: Any) -> bool:
-    return trainer._val_check_time_interval is not None
 
 
 def detects_anomalies(trainer: Any) -> bool:

@@ -22,7 +22,7 @@ from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
 from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.examples import EXAMPLES, example_observations
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.observations import MASK, ObservationCodec
 
 
 class CustomNetwork(nn.Module):
@@ -66,6 +66,8 @@ class CustomNetwork(nn.Module):
                 f"and called with a dict of the tensors {', '.join(example)}."
             ) from error
         self._idle_keys = [key for key in self._sizing_keys(settings) if key not in spec.keys_read]
+        if getattr(settings, "log_std_init", 0) and self.output_head.head is None:
+            self._idle_keys.append("log_std_init")
         if settings.encoders and "encoders" not in spec.keys_read:
             raise InputError(
                 f"model.network.encoders needs {self.class_path} to use spec.encoder()"
@@ -109,11 +111,16 @@ class CustomNetwork(nn.Module):
         """The critic's output, if the algorithm calls one."""
         return None
 
-    def _acting(self, observation: Tensors) -> Any:
+    def actor_output(self, observation: Tensors) -> Any:
         """The output of the part that chooses actions."""
         if "actor" in self.built_in_roles:
             return self.built_in_actor(observation)
-        return call(self.module if _has_forward(self.module) else self.module.actor, observation)
+        actor = self.module if _has_forward(self.module) else self.module.actor
+        if MASK in getattr(actor, "in_keys", ()) and MASK not in observation:
+            first = next(iter(observation.values()))
+            shape = first.shape[0], sum(self.output_head.actions.choices)
+            observation = observation | {MASK: first.new_ones(shape, dtype=torch.bool)}
+        return call(actor, observation)
 
     def _check_roles(self) -> None:
         acts = _has_forward(self.module) or hasattr(self.module, "actor")
@@ -131,7 +138,7 @@ class CustomNetwork(nn.Module):
         """Try both roles, and learn from the gradients which weights each of them uses."""
         self.output_head.check(self.distribution(example))
         values = self._values(example, action)
-        acting = self._reached(self.output_head.tensors_of(_first(self._acting(example))))
+        acting = self._reached(self.output_head.tensors_of(_first(self.actor_output(example))))
         valuing = self._reached([] if values is None else [values])
         self._critic_only = valuing - acting
         own = {f"module.{name}" for name, x in self.module.named_parameters() if x.requires_grad}
@@ -148,11 +155,11 @@ class CustomNetwork(nn.Module):
 
 class CustomActorCritic(CustomNetwork):
     def distribution(self, observation: Tensors) -> Any:
-        return self.output_head(_first(self._acting(observation)), observation)
+        return self.output_head(_first(self.actor_output(observation)), observation)
 
     def value(self, observation: Tensors) -> Tensor:
         if self._shared:
-            return _one_per_sample(self._acting(observation)[1], observation)
+            return _one_per_sample(self.actor_output(observation)[1], observation)
         built_in = "critic" in self.built_in_roles
         critic = self.built_in_critic if built_in else self.module.critic
         return _one_per_sample(call(critic, observation), observation)
@@ -160,7 +167,7 @@ class CustomActorCritic(CustomNetwork):
     def forward(self, observation: Tensors) -> tuple[Any, Tensor]:
         if not self._shared:
             return self.distribution(observation), self.value(observation)
-        output, value = self._acting(observation)
+        output, value = self.actor_output(observation)
         return self.output_head(output, observation), _one_per_sample(value, observation)
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
@@ -168,7 +175,7 @@ class CustomActorCritic(CustomNetwork):
             if getattr(settings, key):
                 raise InputError(f"model.network.{key} applies only to the built-in network")
         self._add_built_in_actor(spec)
-        self._shared = type(output := self._acting(example)) is tuple
+        self._shared = type(output := self.actor_output(example)) is tuple
         self.output_head.adapt_to(_first(output))
         if not self._shared and not hasattr(self.module, "critic"):
             self.built_in_roles.append("critic")
@@ -182,7 +189,7 @@ class CustomQNetwork(CustomNetwork):
     takes_critic = False
 
     def forward(self, observation: Tensors) -> ActionValues:
-        values = self._acting(observation)
+        values = self.actor_output(observation)
         if not torch.is_tensor(values):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
         return action_values(self.output_head(values, observation), self.epsilon)
@@ -201,7 +208,7 @@ class CustomSoftActorCritic(CustomNetwork):
     outputs_per_number = 2
 
     def distribution(self, observation: Tensors) -> Any:
-        return self.output_head.squashed(self._acting(observation), self.is_uniform)
+        return self.output_head.squashed(self.actor_output(observation), self.is_uniform)
 
     def _check_actions(self, actions: ActionCodec) -> None:
         check_bounded(actions, "SAC")
@@ -232,7 +239,7 @@ class CustomActor(CustomNetwork):
     takes_critic = False
 
     def distribution(self, observation: Tensors) -> Any:
-        output, head = self._acting(observation), self.output_head
+        output, head = self.actor_output(observation), self.output_head
         if not head.actions.choices:
             return Exploring(head.bounded(output), self.epsilon, self.noise)
         if torch.is_tensor(output):

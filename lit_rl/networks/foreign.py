@@ -43,6 +43,10 @@ class TorchDistribution:
         low, high = bounds or (-1.0, 1.0)
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
 
+    @property
+    def is_rescaled(self) -> bool:
+        return bool(torch.as_tensor((self._centre != 0) | (self._radius != 1)).any())
+
     def sample(self) -> Tensor:
         return self._flat(self._inner.sample())
 
@@ -59,7 +63,7 @@ class TorchDistribution:
         try:
             entropy = _per_sample(self._inner.entropy())
         except NotImplementedError:  # there is no closed form, so estimate it from one sample
-            return -self.sample_with_log_prob()[1]
+            return self._estimated_entropy()
         return entropy - self._log_scale(entropy.new_empty(1, *self._shape[1:]))
 
     def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
@@ -67,6 +71,13 @@ class TorchDistribution:
             raise InputError(f"{type(self._inner).__name__} has no rsample to pass gradients on")
         value = self._inner.rsample()
         return self._flat(value), _per_sample(self._inner.log_prob(value)) + self._log_scale(value)
+
+    def _estimated_entropy(self) -> Tensor:
+        if self._inner.has_rsample:
+            return -self.sample_with_log_prob()[1]
+        log_prob = self.log_prob(self.sample())
+        fixed = log_prob.detach()
+        return -fixed * (1 + log_prob - fixed)  # its gradient is the score-function estimate
 
     def _flat(self, value: Tensor) -> Tensor:
         scaled = (value.float() - self._centre) / self._radius
@@ -90,6 +101,8 @@ def _per_sample(values: Tensor) -> Tensor:
 def _bounds(distribution: Any) -> tuple[Any, Any] | None:
     if hasattr(distribution, "low") and hasattr(distribution, "high"):  # as TorchRL's have
         return distribution.low, distribution.high
+    if type(distribution).support is td.Distribution.support:  # it declares none
+        return None
     support = distribution.support
     support = getattr(support, "base_constraint", support)
     if hasattr(support, "lower_bound") and hasattr(support, "upper_bound"):
@@ -103,4 +116,6 @@ def _centre_of(distribution: Any) -> Tensor:
         return td.ComposeTransform(distribution.transforms)(_centre_of(distribution.base_dist))
     if isinstance(distribution, td.Independent):
         return _centre_of(distribution.base_dist)
-    return distribution.mean
+    return (
+        distribution.loc if isinstance(distribution, td.Cauchy | td.StudentT) else distribution.mean
+    )

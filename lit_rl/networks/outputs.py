@@ -72,6 +72,8 @@ class OutputHead(nn.Module):
         if not isinstance(output, td.Distribution):
             return output
         distribution = TorchDistribution(output, discrete=False)
+        if type(output).__name__.endswith("Delta"):  # TorchRL's form of a deterministic action
+            return Deterministic(distribution.mode().clamp(-1, 1))
         if not distribution.is_bounded:
             raise InputError(f"a {type(output).__name__} has no bounds. Squash it with tanh.")
         return distribution
@@ -90,6 +92,10 @@ class OutputHead(nn.Module):
                     f"for a batch of {EXAMPLES}, its distribution's {method} must give {wanted}, "
                     f"but gave {list(result.shape)}"
                 )
+        if not expected["mode"][0].isfinite().all():
+            raise InputError(
+                "its greedy action is not finite. Give the distribution a finite mean."
+            )
         choices = action[:, self.actions.continuous :]
         if not choices.eq(choices.round()).all() or (choices < 0).any():
             raise InputError(f"its distribution draws real numbers, not {self.actions.space}")

@@ -191,7 +191,8 @@ class Policy(nn.Module):
         if not policy.acts_as(saved):
             raise InputError(
                 "The rebuilt network does not act as the saved one did. Its class was edited, "
-                "or its layers were changed after it was made."
+                "its layers were changed after it was made, or it has a tensor or a layer that "
+                "is not saved (use register_buffer and nn.ModuleList)."
             )
         return policy
 

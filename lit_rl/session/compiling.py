@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from lit_rl.compilation.compiler import CHANGED
+from lit_rl.config_values import is_ours
 from lit_rl.data.base import BatchSource
 from lit_rl.loop import internals
 from lit_rl.networks.cost import multiply_adds
@@ -21,7 +22,7 @@ def obstacle_to_compiling(
     module: Learner, data: BatchSource, trainer: Any, updates: float, minibatch_size: int
 ) -> str | None:
     """Why a run of this many updates should be eager, or None."""
-    clock = module.clock
+    clock = module.run_clock
     if module.compile_mode is False:
         return "model.compile is false"
     if trainer.precision != "32-true":
@@ -41,7 +42,7 @@ def obstacle_to_compiling(
         if isinstance(layer, nn.RNNCellBase) or not is_known:
             return f"the network has a {type(layer).__name__} (see model.compile)"
     for name in module.loss_methods:
-        if not getattr(module, name).__module__.startswith("lit_rl."):
+        if not is_ours(getattr(module, name)):
             return f"a graph would freeze the Python values in your {name} (see model.compile)"
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work

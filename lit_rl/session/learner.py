@@ -17,9 +17,10 @@ from lit_rl.update.settings import Optimizer
 
 
 class Learner(Protocol):
-    clock: Clock
-    tally: Any
+    run_clock: Clock
+    row_tally: Any
     policy: Policy
+    lr: float
     gamma: float
     hidden_sizes: Sequence[int]
     rollout_steps: int

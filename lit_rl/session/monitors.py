@@ -32,6 +32,11 @@ class Monitors:
         watched = [x.monitor for x in (*callbacks, *self._trainer.lr_scheduler_configs)]
         return [name for name in watched if name and is_eval_column(name)]
 
+    def scheduler_columns(self) -> dict[str, Tensor]:
+        """The latest value of each column that a scheduler watches."""
+        watched = {config.monitor for config in self._trainer.lr_scheduler_configs}
+        return {name: x for name, x in self._trainer.callback_metrics.items() if name in watched}
+
     def value_of(self, name: str, row: Mapping[str, float], strict: bool = True) -> Tensor | None:
         """A column's latest value, or None while it has none. An unknown name is refused."""
         metrics = self._trainer.callback_metrics

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, check_choice
+from lit_rl.notices import log
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 UNSUITABLE_CALLBACKS: dict[type, str] = {
@@ -60,6 +61,31 @@ def check_setup(trainer: Any, module: LightningModule) -> None:
             raise InputError(
                 f"Lightning would never call {hook}. {instead} on_before_optimizer_step."
             )
+
+
+def check_trainer_flags(trainer: Any) -> None:
+    """Before Lightning does, whose advice is to switch to automatic optimisation."""
+    if trainer.gradient_clip_val:
+        raise InputError(
+            "gradient_clip_val does not apply here. Set model.optimizer.max_grad_norm."
+        )
+    if trainer.accumulate_grad_batches != 1:
+        raise InputError(
+            "accumulate_grad_batches does not apply here. Raise model.minibatch_size or batch_size."
+        )
+
+
+def check_optimizer_keys(module: Any) -> None:
+    """A `configure_optimizers` of the user's may pass over the keys that ours reads."""
+    if module.used_optimizer_keys:
+        return
+    for key in ("class_path", "init_args", "lr_scheduler"):
+        if getattr(module.optimizer_settings, key):
+            raise InputError(
+                f"Your configure_optimizers ignores model.optimizer.{key}. "
+                "Leave out that key, or call super().configure_optimizers()."
+            )
+    log.info("Optimiser: yours. Rates and eps from the config count only where it reads them.")
 
 
 def check_optimizers(trainer: Any) -> None:

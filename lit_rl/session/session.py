@@ -98,7 +98,7 @@ class Session(RunCallback):
         self._resumed: dict[str, Any] | None = None
         self._row: Row = {}
         self._is_collecting = self.clock.finished = self.stopped_early = False
-        self.stop_signal = None
+        self.stop_signal, self._scheduled_epochs = None, trainer.current_epoch
         self.batch_size = self.data.num_envs * self.module.rollout_steps  # of one rank
         self.plan()
         self.data.open(self.seed, trainer.global_rank, self.cores)
@@ -120,6 +120,7 @@ class Session(RunCallback):
         self._resumed = checkpoint
         self.clock.load_state_dict(checkpoint["training"]["clock"])
         internals.set_progress(self.trainer, checkpoint["global_step"], self.clock.epochs)
+        self._scheduled_epochs = self.clock.epochs
         present, states = {x.state_key for x in self.trainer.callbacks}, checkpoint["callbacks"]
         absent = {key: states.pop(key) for key in states.keys() - present}
         # Evaluation follows from keys of the config, whose changes are announced.
@@ -138,6 +139,7 @@ class Session(RunCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         refusals.check_optimizers(trainer)
+        refusals.check_optimizer_keys(pl_module)
         self._saver, self._rates = OptimizerSaver(pl_module), Rates(pl_module)
         if self.is_finished():
             self.clock.finished = trainer.should_stop = True
@@ -155,6 +157,8 @@ class Session(RunCallback):
         training, self._resumed = checkpoint["training"], None
         if self._saver.restore(checkpoint):
             self._rates.left_at = training["schedulers_left_at"]
+        if (columns := training.get("unscheduled_epoch")) is not None:
+            self._rates.step_schedulers("epoch", self.clock.epochs, columns.get)
         if training["precision"]:
             self.trainer.precision_plugin.load_state_dict(training["precision"])
         self.trainer.precision_plugin.on_load_checkpoint(checkpoint)
@@ -209,7 +213,7 @@ class Session(RunCallback):
         if reason := ranks.first_of(obstacle):
             log.warning(f"This resume is not exact: episodes restart, because {reason}.")
         mine = saved[data.rank] if data.rank < len(saved) else {}
-        module.tally.load_state_dict(mine.get("tally", {}))
+        module.row_tally.load_state_dict(mine.get("tally", {}))
         if module.reuses_data:
             state.restore_replay(module, mine.get("replay"), self.replay_folder())
 
@@ -230,6 +234,7 @@ class Session(RunCallback):
             self._batch_end += steps
             if met_a_mask:
                 self.module.policy.masked = True
+        self._rates.follow(self.module.lr)
         self._rates.set_factor(self.module.optimizer_settings.lr_factor(clock, self._batch_end))
         self._counts_before = trainer.global_step, clock.attempted_updates
         set_threads(self._update_threads)
@@ -255,7 +260,7 @@ class Session(RunCallback):
         clock.updates += steps - (clock.attempted_updates - self._counts_before[1])
         module.update_normalizers(batch)
         if steps and trainer.world_size > 1 and module.policy.train_mode:
-            average_over_ranks(x for x in module.policy.buffers() if x.is_floating_point())
+            average_over_ranks(x for x in pl_module.buffers() if x.is_floating_point())
         module.set_exploration()
         self._row = outputs.setdefault("metrics", {})
         clock.finished = self.is_finished()
@@ -284,6 +289,7 @@ class Session(RunCallback):
         """After `on_train_epoch_end`, but before that of the monitoring callbacks."""
         value_of = partial(self.monitors.value_of, row=self._row)
         self._rates.step_schedulers("epoch", self.trainer.current_epoch + 1, value_of)
+        self._scheduled_epochs = self.clock.epochs
 
     def can_monitor(self, callback: Callback) -> bool:
         return self.monitors.is_ready(callback, self._row)
@@ -326,6 +332,8 @@ class Session(RunCallback):
                 "ranks": state.rank_states(self.module, self.data) if self._is_collecting else [],
                 "stopped_early": self.stopped_early,
             }
+            if self._scheduled_epochs < self.clock.epochs:  # a save at an epoch's last batch
+                checkpoint["training"]["unscheduled_epoch"] = self.monitors.scheduler_columns()
         return packed(checkpoint)
 
     def close(self) -> None:
@@ -346,4 +354,8 @@ class _AfterOthers(Callback):
         self._session.count_batch()
 
     def on_train_end(self, *_: Any) -> None:
-        self._session.module.set_exploration()  # WeightAveraging has averaged its buffers too
+        module = self._session.module
+        module.set_exploration()  # WeightAveraging has averaged its buffers too
+        clock = module.run_clock
+        if clock.finished and clock.env_steps and not (clock.updates or module.reuses_data):
+            log.warning("Nothing was learnt: training_step never called self.optimize.")

@@ -15,6 +15,9 @@ from lit_rl.processes import ranks
 from lit_rl.random_state import global_state, restore_globals
 from lit_rl.replay.experience import LATEST
 from lit_rl.session.learner import Learner
+from lit_rl.session.weights import BLUEPRINT
+
+_NOT_AVERAGED = ("_extra_state", BLUEPRINT)
 
 
 def snapshot(module: Any, config: dict[str, Any]) -> dict[str, Any]:
@@ -33,14 +36,14 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
     policy, state = module.policy, checkpoint["state_dict"]
     if current := checkpoint.get("current_model_state"):
         # WeightAveraging's copy of the module still has the normalisers that it was made with.
-        state |= {name: x for name, x in current.items() if name.endswith("_extra_state")}
+        state |= {name: x for name, x in current.items() if name.endswith(_NOT_AVERAGED)}
         policy = copy.deepcopy(policy)
         policy.load_state_dict(_of_the_policy(state))
     saved = policy.to_checkpoint()
     # The file stores a tensor once, however many entries name it.
     state |= {f"policy.{name}": item for name, item in saved["weights"].items()}
     return checkpoint | {
-        "env_steps": module.clock.env_steps,
+        "env_steps": module.run_clock.env_steps,
         "config": config,
         "hyper_parameters": module.constructor_arguments(),
         "policy": saved,
@@ -55,7 +58,7 @@ def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
             "data": data.episodes_in_progress(),
             "episodes": data.episode_state,
             "replay": module.experience.checkpoint() if module.reuses_data else None,
-            "tally": module.tally.state_dict(),
+            "tally": module.row_tally.state_dict(),
         }
     )
 
@@ -89,7 +92,7 @@ def restore_replay(module: Learner, saved: dict[str, Any] | None, folder: Path |
         return
     effect, sizes = "has lost its oldest steps", ranks.gather(buffer.transitions)
     if min(sizes) * len(sizes) <= module.learning_starts:
-        module.clock.filling_since = module.clock.env_steps
+        module.run_clock.filling_since = module.run_clock.env_steps
         effect = f"refills for {module.learning_starts:,} steps before updates go on"
     log.warning(f"This resume is not exact: the replay buffer {effect}, because {reason}.")
 

@@ -13,17 +13,18 @@ from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.callbacks.logs import Logs
 from lit_rl.config_values import as_data
 from lit_rl.errors import InputError
-from lit_rl.loop import internals
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import own_cores
 from lit_rl.runs.changes import changed_settings, within
 from lit_rl.runs.checkpoint import opened
 from lit_rl.session.checkpoint_io import load_with
+from lit_rl.session.refusals import check_trainer_flags
 from lit_rl.session.session import Session
 
 
 def attach(trainer: Any) -> None:
     """Give a Trainer the callbacks that an algorithm needs, unless it has them."""
+    check_trainer_flags(trainer)
     if any(isinstance(callback, Session) for callback in trainer.callbacks):
         return
     evaluation = next((x for x in trainer.callbacks if isinstance(x, Evaluation)), Evaluation())
@@ -44,10 +45,9 @@ class StockSession(Session):
         is_forked = getattr(trainer.strategy.launcher, "is_interactive_compatible", False)
         self.cores = 1 if is_forked else own_cores()
 
-        limit, interval = trainer.limit_train_batches, trainer.val_check_interval
-        if internals.has_timed_validation(trainer) or any(
-            isinstance(x, float) and x != 1 for x in (limit, interval)
-        ):
+        limit = trainer.limit_train_batches
+        interval = getattr(trainer, "val_check_interval", None)  # missing if it is a duration
+        if interval is None or any(isinstance(x, float) and x != 1 for x in (limit, interval)):
             raise InputError(
                 "The batches have no end, so limit_train_batches and val_check_interval "
                 "must be whole numbers of them"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lit_rl.config_values import import_class
+from lit_rl.config_values import import_class, is_ours
 from lit_rl.errors import InputError, first_line
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces, check_weights_fit
@@ -22,7 +22,7 @@ from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.description import rebuild_space
 
-BLUEPRINT = "_extra_state"  # torch's key for it in a state dict
+BLUEPRINT = "_blueprint"  # its key in a state dict
 _SPACES = ("observation_space", "action_space")
 _REMEDY = "Build it in a lit_rl.Network, and name that in model.network.class_path."
 
@@ -38,19 +38,23 @@ def build(module: Learner, envs: Any, seed: int) -> None:
         module.build_modules()
 
 
-def blueprint(module: Any) -> dict[str, Any]:
+def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """What a module that has met no env needs, to take the rest of a state dict."""
-    if not hasattr(module, "policy"):
-        return {}
-    spaces = {name: module.policy.description[name] for name in _SPACES}
-    return pack(spaces | {"masked": module.policy.masked, "clock": module.clock.state_dict()}, "")
+    if hasattr(module, "policy"):
+        spaces = {name: module.policy.description[name] for name in _SPACES}
+        rest = {"masked": module.policy.masked, "clock": module.run_clock.state_dict()}
+        state[prefix + BLUEPRINT] = pack(spaces | rest, "")
+
+
+def drop_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.pop(prefix + BLUEPRINT, None)
 
 
 def build_from(module: Any, saved: Mapping[str, Any]) -> None:
     saved = unpack(saved)
     build(module, SimpleNamespace(**{name: rebuild_space(saved[name]) for name in _SPACES}), 0)
     module.policy.masked = saved["masked"]
-    module.clock.load_state_dict(module.clock.state_dict() | saved["clock"])
+    module.run_clock.load_state_dict(module.run_clock.state_dict() | saved["clock"])
 
 
 def load_module(
@@ -59,7 +63,7 @@ def load_module(
     """`kind.load_from_checkpoint`. It reads every format, and unpickles no code."""
     checkpoint = read_checkpoint(find_checkpoint(source))
     model = checkpoint["config"]["model"]
-    if kind.__module__.startswith("lit_rl."):  # the run may be a subclass's
+    if is_ours(kind):  # the run may be a subclass's
         kind = import_class(model["class_path"], kind)
     arguments = checkpoint.get("hyper_parameters", model["init_args"])
     parameters = inspect.signature(kind.__init__).parameters
@@ -69,7 +73,12 @@ def load_module(
         objects = [x for x in tree_leaves(value) if isinstance(x, str) and x.startswith("<")]
         if objects and name not in (*keys, "network"):
             raise InputError(f"A checkpoint can't hold the argument {name}, {objects[0]}. Pass it.")
-    module, saved = kind(**{**arguments, **keys}), checkpoint["policy"]
+    groups = {  # as with flags, a group keeps the keys that are not named
+        name: arguments[name] | given
+        for name, given in keys.items()
+        if isinstance(given, dict) and isinstance(arguments.get(name), dict)
+    }
+    module, saved = kind(**{**arguments, **keys, **groups}), checkpoint["policy"]
     counts = checkpoint["state_dict"].get(BLUEPRINT) or checkpoint.get("training", {})
     clock = counts.get("clock", {"env_steps": checkpoint["env_steps"]})
     build_from(module, saved["description"] | {"masked": saved["masked"], "clock": clock})

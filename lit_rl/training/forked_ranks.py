@@ -34,13 +34,13 @@ def fit_in_forks(
             ending = error
             if isinstance(error, InputError) and not trainer.is_global_zero:
                 print(f"error on rank {trainer.global_rank}: {error}", file=sys.stderr, flush=True)
-        return session.run.dir if session.run else None, model.clock.finished, ending
+        return session.run.dir if session.run else None, model.run_clock.finished, ending
 
     launcher.procs, had_port = [], "MASTER_PORT" in os.environ
     with StopSignals(pass_on=launcher.kill) as signals:
         signals.defer()
         try:
-            folder, model.clock.finished, ending = launcher.launch(as_rank)
+            folder, model.run_clock.finished, ending = launcher.launch(as_rank)
         except torch.multiprocessing.ProcessExitedException as error:
             raise RunError(f"A rank has died: {error}. The last checkpoint stands.") from None
         finally:
@@ -49,7 +49,7 @@ def fit_in_forks(
     session.trainer = trainer
     if folder is not None and (saved := session.read(Run(folder).last_checkpoint)):
         model.load_state_dict(saved["state_dict"], strict=False)
-        model.clock.load_state_dict(saved["training"]["clock"])
+        model.run_clock.load_state_dict(saved["training"]["clock"])
         model.policy.masked = saved["policy"]["masked"]
         session.run = session.place.folder = Run(folder)
     if ending is not None:

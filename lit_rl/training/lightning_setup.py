@@ -107,7 +107,6 @@ def quiet_lightning() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             for expected in (
-                ".*in eval mode",
                 ".*LeafSpec",
                 "GPU available",
                 "Using ModelCheckpoint with manual optimization",

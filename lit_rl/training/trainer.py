@@ -156,7 +156,7 @@ class Trainer(lightning.Trainer):
         """With `eval_process`, the evaluations of earlier rows that came in during this batch."""
         return getattr(self.session.evaluation, "late_scores", [])
 
-    def fit(self, model: Algorithm, datamodule: BatchSource) -> Run:  # type: ignore[override]
+    def fit(self, model: Algorithm, datamodule: BatchSource, ckpt_path: Any = None) -> Run:  # type: ignore[override]
         """Train until the budget is spent, and return the run.
 
         After a signal it saves, and then raises KeyboardInterrupt for SIGINT or SystemExit(143)
@@ -164,6 +164,8 @@ class Trainer(lightning.Trainer):
         """
         if not isinstance(model, Algorithm) or not isinstance(datamodule, BatchSource):
             raise InputError("fit takes an algorithm and envs: fit(PPO(), EnvDataModule(env))")
+        if ckpt_path is not None:
+            raise InputError("Give the Trainer run_dir to resume a run, or init_from to fine-tune")
         if not self._names_its_run and self.lightning_module not in (None, model):
             raise InputError("This Trainer has trained another model. Make a new one for this.")
         sections = {"model": model.settings(), "data": datamodule.settings()}
@@ -178,7 +180,7 @@ class Trainer(lightning.Trainer):
                 self._fit_as_rank(model, datamodule)
         finally:
             _UNFINISHED.pop(model, None)
-            if session.run is not None and not model.clock.finished:
+            if session.run is not None and not model.run_clock.finished:
                 _UNFINISHED[model] = session.run
         return self.run
 
@@ -211,7 +213,7 @@ class Trainer(lightning.Trainer):
                 if 2 in reap_ranks(self.strategy.launcher, now=True):
                     raise InputError("Another rank stopped on bad input, named above.") from None
                 raise RunError("Another rank has died. The last checkpoint stands.") from None
-            if self.session.stop_signal and not model.clock.finished:
+            if self.session.stop_signal and not model.run_clock.finished:
                 raise Stopped(self.session.stop_signal)
 
     def _reap_ranks(self, error_kind: type | None, *_: Any) -> None:

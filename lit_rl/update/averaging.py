@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lit_rl.processes import ranks
+
 
 class GradientAverage:
     """DDP waits for a gradient for each weight that was trainable when it wrapped the module.
@@ -32,6 +34,25 @@ class GradientAverage:
     def average_the_rest(self, weights: Sequence[Tensor]) -> None:
         unknown = (weight for weight in weights if weight not in self._known_set)
         average_over_ranks(weight.grad for weight in unknown if weight.grad is not None)
+
+    def drop_unused(self, weights: Sequence[Tensor], loss: Tensor) -> None:
+        """DDP gives zeros to a weight that no rank's loss used, and momentum would then move it."""
+        zeros = [x for x in weights if x.grad is not None and not x.grad.any()]
+        if zeros:  # they are the same on every rank, since the gradients are
+            used = _leaves_of(loss)
+            on_each_rank = ranks.gather([weight in used for weight in zeros])
+            for weight, *flags in zip(zeros, *on_each_rank, strict=True):
+                weight.grad = weight.grad if any(flags) else None
+
+
+def _leaves_of(loss: Tensor) -> set[Tensor]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (parent for parent, _ in node.next_functions)
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def average_over_ranks(tensors: Iterable[Tensor]) -> None:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 from operator import is_
 from typing import Any
 
@@ -40,11 +40,13 @@ class CompiledStep:
         targets: Sequence[tuple[Tensor, Tensor]],
         samples: Any,
         indices: Tensor,
+        allows_users_code: bool,
     ) -> None:
         self.includes_optimizer = bool(optimizers)
         self._module, self._layout = module, layout
         self._optimizers, self._targets = optimizers, targets
         self._loss = Traced(module, loss)
+        self._loss.guard.allows_users_code = allows_users_code
         self._coefficients = [
             (k, name) for k, x in vars(module).items() for name in input_fields(x)
         ]
@@ -88,12 +90,12 @@ class CompiledStep:
         logged = torch.stack(outputs).cpu().numpy()
         return self._terms(logged) | {"grad_norm": logged[:, -1]}
 
-    def gradient(self, inputs: list[Tensor], indices: Tensor) -> tuple[Tensors, list[Any]]:
-        """The loss's terms, and for each of the layout's weights its gradient or None."""
+    def gradient(self, inputs: list[Tensor], indices: Tensor) -> tuple[Tensors, dict[Any, Tensor]]:
+        """The loss's terms, and the gradient of each of the layout's weights that it uses."""
         with torch.no_grad():
             logged, *found = self._graph(*inputs, indices.contiguous(), self._numbers([0], None)[0])
-        gradients = iter(found)
-        return self._terms(logged), [next(gradients) if x else None for x in self._has_gradient]
+        used = compress(self._layout.weights, self._has_gradient)
+        return self._terms(logged), dict(zip(used, found, strict=True))
 
     def _hold(self) -> None:
         self._tensors = list(self._loss.tensors.values())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 class AdamWeight(NamedTuple):
@@ -18,14 +19,18 @@ class AdamWeight(NamedTuple):
 
 
 def can_fuse(optimizer: Optimizer) -> bool:
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if type(optimizer) not in (Adam, AdamW) or hooked:
+    if type(optimizer) not in (Adam, AdamW) or _has_hooks(optimizer):
         return False
     return not any(
         group["amsgrad"] or group["maximize"] or not (group["fused"] or group["params"][0].is_cpu)
         for group in optimizer.param_groups
         if group["params"]
     )
+
+
+def _has_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def settings_of(group: dict[str, Any]) -> list[float]:

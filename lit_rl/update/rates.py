@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lit_rl.errors import check_choice, check_range
+from lit_rl.errors import InputError, check_choice, check_range
+from lit_rl.update.layout import param_groups
+
+RATE_KEYS = ("lr", "base_lr", "lr_factor")  # of a parameter group
 
 
 class Rates:
@@ -19,14 +21,29 @@ class Rates:
     the user's code steps is left to it.
     """
 
-    def __init__(self, module: LightningModule) -> None:
+    def __init__(self, module: Any) -> None:
         self._module, self._trainer = module, module.trainer
         self._configs = list(self._trainer.lr_scheduler_configs)
         for config in self._configs:
             check_choice("A scheduler's interval", config.interval, ("step", "epoch"))
             check_range("A scheduler's frequency", config.frequency, at_least=1)
+            is_torchs = isinstance(config.scheduler, LRScheduler)
+            if not (is_torchs or is_overridden("lr_scheduler_step", module)):
+                raise InputError(
+                    f"{type(config.scheduler).__name__} is no torch LRScheduler. "
+                    "Override lr_scheduler_step to say how it is stepped."
+                )
+        self._first_lr = self._last_lr = module.lr
+        self._first_rates = [group["lr"] for group in param_groups(self._trainer.optimizers)]
         self.left_at = [self._position(config) for config in self._configs]
         self.steps_with_updates = any(config.interval == "step" for config in self._configs)
+
+    def follow(self, lr: float) -> None:
+        """If the module's `lr` has changed, set the rates that the run would have begun with."""
+        if lr != self._last_lr:
+            self._last_lr, groups = lr, param_groups(self._trainer.optimizers)
+            for group, first in zip(groups, self._first_rates, strict=False):
+                group.update(lr=lr * (first / self._first_lr), lr_factor=1.0)
 
     def set_factor(self, factor: float) -> None:
         for optimizer in self._trainer.optimizers:
@@ -49,11 +66,9 @@ class Rates:
             metric = value_of(config.monitor) if config.monitor else None
             if metric is None and isinstance(config.scheduler, ReduceLROnPlateau):
                 continue
-            is_torchs = isinstance(config.scheduler, LRScheduler)
-            if is_torchs or is_overridden("lr_scheduler_step", self._module):
-                with self._unscheduled():
-                    self._module.lr_scheduler_step(config.scheduler, metric)
-                self.left_at[index] = self._position(config)
+            with self._unscheduled():
+                self._module.lr_scheduler_step(config.scheduler, metric)
+            self.left_at[index] = self._position(config)
 
     @contextmanager
     def _unscheduled(self) -> Iterator[None]:

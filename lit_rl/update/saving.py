@@ -11,10 +11,11 @@ from typing import Any
 
 from lightning import LightningModule
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lit_rl.errors import InputError
 from lit_rl.notices import log
-from lit_rl.update.rates import scaled
+from lit_rl.update.rates import RATE_KEYS, scaled
 
 
 class OptimizerSaver:
@@ -47,27 +48,37 @@ class OptimizerSaver:
                 f"The run's optimisers were {saved.get('classes', len(saved['names']))}, which "
                 f"can't change to {classes}. Start a new run with init_from."
             )
-        for index, optimizer in enumerate(optimizers):
-            self._restore_optimizer(index, optimizer, checkpoint["optimizer_states"][index], saved)
+        is_same = saved["scheduler_classes"] == [type(x).__name__ for x in self._schedulers]
+        then, today = saved["configured"]["schedulers"], self._configured["schedulers"]
+        # Many schedulers multiply the last rate, so a changed one must be run from its start.
+        reruns = is_same and any(
+            _follows_a_count(scheduler) and repr(_merged(new, old, old)) != repr(old)
+            for scheduler, new, old in zip(self._schedulers, today, then, strict=True)
+        )
+        for index, state in enumerate(checkpoint["optimizer_states"]):
+            self._restore_optimizer(index, state, saved, keeps_rates=is_same and not reruns)
         for name, weight in self._module.named_parameters():
             if (name in saved["frozen"]) != (name in saved["configured"]["frozen"]):
                 weight.requires_grad_(name not in saved["frozen"])
-        if saved["scheduler_classes"] != [type(x).__name__ for x in self._schedulers]:
-            log.warning("The run had other learning-rate schedulers, so these start afresh.")
+        if not is_same:
+            log.warning("The run had other learning-rate schedulers, so the rate starts afresh.")
             return False
-        then, today = saved["configured"]["schedulers"], self._configured["schedulers"]
-        states = zip(today, then, checkpoint["lr_schedulers"], strict=True)
-        for scheduler, versions in zip(self._schedulers, states, strict=True):
-            scheduler.load_state_dict(_merged(*versions))
+        states = zip(self._schedulers, today, then, checkpoint["lr_schedulers"], strict=True)
+        for scheduler, new, old, last in states:
+            if reruns and _follows_a_count(scheduler):
+                for _ in range(last["last_epoch"] - scheduler.last_epoch):
+                    scheduler.step()
+            else:
+                scheduler.load_state_dict(_merged(new, old, last))
         return True
 
     def _restore_optimizer(
-        self, index: int, optimizer: Optimizer, state: Mapping[str, Any], saved: Mapping[str, Any]
+        self, index: int, state: Mapping[str, Any], saved: Mapping[str, Any], keeps_rates: bool
     ) -> None:
         def by_names(groups: list[dict[str, Any]]) -> dict[frozenset[str], dict[str, Any]]:
             return {frozenset(group["params"]): group for group in groups}
 
-        names = saved["names"][index]
+        optimizer, names = self._trainer.optimizers[index], saved["names"][index]
         last = by_names(
             [x | {"params": y} for x, y in zip(state["param_groups"], names, strict=True)]
         )
@@ -75,9 +86,10 @@ class OptimizerSaver:
         today = by_names(self._configured["optimizers"][index])
         weights = dict(self._module.named_parameters())
         held = {name for group in self._groups(optimizer) for name in group["params"]}
-        for members in last.keys() - then.keys():  # groups that were added during the run
-            if members <= weights.keys() - held and len(last[members]) > 1:
-                optimizer.add_param_group({"params": [weights[x] for x in last[members]["params"]]})
+        for members, group in last.items():  # in their saved order, which all ranks share
+            has_settings = len(group) > 1  # those of format 1 have none, and were never added
+            if members not in then and members <= weights.keys() - held and has_settings:
+                optimizer.add_param_group({"params": [weights[x] for x in group["params"]]})
 
         fresh = optimizer.state_dict()
         named = self._groups(optimizer)
@@ -86,7 +98,9 @@ class OptimizerSaver:
             if members in then and members in today:
                 new, old = today[members], then[members]
                 settings = _merged(new, old, settings)
-                if new["lr"] != old["lr"] and old["lr"]:
+                if not keeps_rates:
+                    settings = {k: x for k, x in settings.items() if k not in RATE_KEYS}
+                elif new["lr"] != old["lr"] and old["lr"]:
                     settings |= scaled(last[members], new["lr"], old["lr"])
             group.update({key: x for key, x in settings.items() if key != "params"})
         old_places = {name: place for place, name in enumerate(chain(*names))}
@@ -117,6 +131,10 @@ class OptimizerSaver:
                 f"{type(optimizer).__name__} has a weight that the model does not, so it would not "
                 "be saved. Keep each layer in an attribute of the model."
             ) from None
+
+
+def _follows_a_count(scheduler: Any) -> bool:
+    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
 def _merged(today: Any, then: Any, last: Any) -> Any:

@@ -57,6 +57,8 @@ class Optimizer:
         name_the_class(self, "model.optimizer")
         if "lr" in self.init_args:
             raise InputError("model.optimizer.init_args can't set lr. Use model.lr.")
+        if "eps" in self.init_args and self.eps != _DEFAULT_EPS:
+            raise InputError("Set eps once, in model.optimizer.eps or in its init_args")
 
     def lr_factor(self, clock: Clock, batch_end: int) -> float:
         """The multiple of `lr` for the batch that goes from the clock's env step to `batch_end`.

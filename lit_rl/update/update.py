@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map
 
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import CHANGED, Compiler
+from lit_rl.config_values import is_ours
 from lit_rl.errors import InputError, suggestion
 from lit_rl.functional.losses import spread_non_finite
 from lit_rl.loop import internals
@@ -120,7 +121,7 @@ class Update:
                     logged, total = _evaluate(loss, samples, indices)
                 else:
                     logged, gradients = graph.gradient(inputs, indices)
-                    total = _WithGradient.apply(logged["loss"], gradients, *layout.weights)
+                    total = _WithGradient.apply(logged["loss"], [*gradients.values()], *gradients)
                 self._step(total, layout, max_norm, tau)
                 logged = {name: term.detach().float() for name, term in logged.items()}
                 steps.append(logged | {"grad_norm": self._grad_norm})
@@ -173,11 +174,11 @@ class Update:
             if len(self._graphs) >= _MOST_GRAPHS:
                 compiler.give_up("the weights that learn keep changing")
                 return None, []
-            if method is None or not (compiler.forced or method.__module__.startswith("lit_rl.")):
+            if method is None or not (compiler.forced or is_ours(method)):
                 compiler.give_up("a graph would freeze the Python values in your loss")
             optimizers = self._trainer.optimizers if fused else []
             parts = self._module, loss, layout, optimizers, self._targets, samples, indices
-            self._graphs[key] = compiler.attempt(lambda: CompiledStep(*parts))
+            self._graphs[key] = compiler.attempt(lambda: CompiledStep(*parts, compiler.forced))
         graph = self._graphs[key]
         if graph is None or compiler.obstacle:
             return None, []
@@ -214,6 +215,7 @@ class Update:
             self._module.manual_backward(total + self._average.link() if self._average else total)
         if self._average:
             self._average.average_the_rest(layout.weights)
+            self._average.drop_unused(layout.weights, total)
         if len(layout.weights) < len(self._weights):
             stepped = set(layout.weights)
             for weight in self._weights:
@@ -268,14 +270,12 @@ class _WithGradient(torch.autograd.Function):
     """A loss whose gradient is given, so that hooks and DDP see an ordinary backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
         ctx.gradients = gradients
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (scale,) = upstream  # 1, unless a `backward` of the user's scales the loss
-        gradients = (
-            ctx.gradients if scale == 1 else [x if x is None else x * scale for x in ctx.gradients]
-        )
+        gradients = ctx.gradients if scale == 1 else [x * scale for x in ctx.gradients]
         return None, None, *gradients

@@ -1,4 +1,4 @@
-"""The public bases, and TorchRL's losses on them."""
+"""The public bases, `Algorithm` and `OffPolicy`."""
 
 import copy
 
@@ -6,11 +6,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from lightning import Callback
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
 
 import lit_rl
-from lit_rl.algorithms.off_policy import Transitions
 from tests import networks_of_users as theirs
 from tests.helpers import assert_same_weights, fit, weights
 from tests.jobs import DumpRank, dumps, run_job, with_callback, write_config
@@ -121,61 +119,6 @@ def test_exploration_is_uniform_and_then_gaussian_around_the_action():
     assert network.distribution(observation).sample().std() == pytest.approx(3**-0.5, rel=0.03)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env", "model", "good"),
-    [
-        (
-            theirs.TorchRLSAC,
-            "Aim-v0",
-            {"lr": 1e-2, "updates_per_step": 0.1},
-            -0.25,
-        ),
-        (theirs.TorchRLPPO, "Aim-v0", {"lr": 3e-3, "epochs": 3}, -0.2),
-        (
-            theirs.TorchRLDQN,
-            "Corridor-v0",
-            {
-                "lr": 1e-2,
-                "gamma": 0.7,
-                "updates_per_step": 0.1,
-                "learning_starts": 600,
-                "replay": {"n_step": 2, "prioritized": True},
-                "optimizer": {"final_lr_factor": 0},
-                "target": {"tau": 0.2},
-            },
-            0.99,
-        ),
-    ],
-)
-def test_a_torchrl_loss_learns(algorithm, env, model, good):
-    run, _ = fit(env, 2560, algorithm=algorithm, model=model)
-    assert lit_rl.evaluate(run.last_checkpoint, 50)["return_mean"] > good
-
-
-def test_a_torchrl_loss_gets_n_step_targets_as_by_hand():
-    model = {"gamma": 0.5, "replay": {"n_step": 3, "prioritized": True}}
-    _, dqn = fit(steps=80, algorithm=theirs.TorchRLDQN, model=model)
-    before, after = ({"observation": torch.randn(4, 4)} for _ in range(2))
-    action, reward, discount = torch.ones(4, 1), torch.randn(4), torch.tensor([0, 0.5, 0.25, 0.125])
-    weight = torch.ones(4)
-    with dqn.loss_module.target_value_network_params.to_module(
-        dqn.policy.network.actor, preserve_module_state=False
-    ):
-        best = dqn.policy.network.distribution(after).values.amax(1)
-    error = dqn.policy.network.distribution(before).of(action) - reward - discount * best
-    terms = dqn.loss(Transitions(before, action, reward, discount, after, weight))
-    torch.testing.assert_close(terms["loss"], error.square().mean())
-    torch.testing.assert_close(terms["priority"], error.abs())
-
-
-def test_a_torchrl_algorithm_can_be_copied_averaged_and_loaded():
-    run, sac = fit(
-        "Aim-v0", 96, algorithm=theirs.TorchRLSAC, callbacks=[EMAWeightAveraging(decay=0.5)]
-    )
-    for twin in (copy.deepcopy(sac), theirs.TorchRLSAC.load_from_checkpoint(run.last_checkpoint)):
-        assert_same_weights(dict(twin.named_parameters()), dict(sac.named_parameters()))
-
-
 class Idle(lit_rl.Algorithm):
     def training_step(self, batch, batch_idx):
         return self.policy.network.value({"observation": batch["observation"][0]}).mean()
@@ -225,3 +168,35 @@ def test_an_algorithm_may_step_lightnings_optimiser_itself():
     run, module = fit(algorithm=ByHand)
     assert [row["updates"] for row in run.metrics()] == [1, 2]
     assert module.policy.normalizers[0].moments.samples == 256
+
+
+class TwoLosses(lit_rl.Algorithm):
+    def build_modules(self):
+        self.extra = nn.Parameter(torch.ones(1))
+
+    def loss(self, observation):
+        return {"loss": self.policy.network.value(observation).square().mean()}
+
+    def training_step(self, batch, batch_idx):
+        observation = lit_rl.Rollout(batch, self.policy).observation
+        self.optimize(observation, loss=lambda _: {"loss": self.extra.square().sum()})
+        before = self.extra.item()
+        self.optimize(observation)
+        return {"metrics": {"moved": self.extra.item() - before, "extra": before}}
+
+
+def test_on_two_ranks_momentum_does_not_move_a_weight_that_the_loss_left_out():
+    run, _ = fit(steps=1, algorithm=TwoLosses, devices=2, strategy="ddp_notebook")
+    (row,) = run.metrics()
+    assert row["moved"] == 0
+    assert row["extra"] < 1
+
+
+def test_two_ranks_resume_exactly_with_batch_norm_in_a_target():
+    def train(name, steps):
+        model = {"network": theirs.BatchNorm, "target": {"tau": 0.1}}
+        keys = {"devices": 2, "strategy": "ddp_notebook", "run_dir": name}
+        return fit("Aim-v0", steps, algorithm=lit_rl.SAC, model=model, **keys)[0]
+
+    train("broken", 96)
+    assert_same_weights(weights(train("broken", 128)), weights(train("unbroken", 128)))

@@ -12,6 +12,7 @@ from lightning import Callback
 from torch import distributions, nn
 
 import lit_rl
+from lit_rl.networks import distributions as ours
 from lit_rl.networks.foreign import TorchDistribution
 from tests import networks_of_users as theirs
 from tests.helpers import assert_same_weights, curve, fit, weights
@@ -211,3 +212,26 @@ def test_the_critic_of_a_users_network_can_have_its_own_rate():
     ppo.policy = ppo.build_policy(Box(-1, 1, (3,)), gym.spaces.Discrete(2))
     (group,) = ppo.parameter_groups()
     assert group["params"] == list(ppo.policy.network.critic.parameters())
+
+
+def test_without_rsample_the_entropy_and_its_gradient_are_still_estimated():
+    torch.manual_seed(0)
+    scale = torch.tensor(2.0, requires_grad=True)
+    twice = distributions.Independent(distributions.Normal(torch.zeros(10**5, 2, 1), scale), 1)
+    mixture = distributions.MixtureSameFamily(
+        distributions.Categorical(torch.ones(10**5, 2)), twice
+    )
+    entropy = TorchDistribution(mixture, discrete=False).entropy().mean()
+    assert entropy.item() == pytest.approx(distributions.Normal(0, 2).entropy().item(), abs=0.02)
+    assert torch.autograd.grad(entropy, scale)[0].item() == pytest.approx(1 / 2, abs=0.05)
+
+
+def test_the_greedy_action_of_a_distribution_without_a_mean_is_its_centre():
+    cauchy = distributions.Cauchy(torch.tensor([[0.25]]), 1)
+    assert TorchDistribution(cauchy, discrete=False).mode().item() == 0.25
+
+
+def test_a_gaussian_with_a_deviation_for_each_state_has_one_entropy_a_sample():
+    log_std = torch.tensor([[0.0, 1.0], [2.0, -1.0], [0.5, 0.5]])
+    expected = distributions.Normal(0, log_std.exp()).entropy().sum(1)
+    torch.testing.assert_close(ours.Gaussian(torch.zeros(3, 2), log_std).entropy(), expected)

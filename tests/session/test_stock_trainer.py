@@ -214,3 +214,72 @@ def test_init_from_takes_a_subclasss_layers_from_the_best_checkpoint(notices):
     assert torch.equal(first.extra.weight, second.extra.weight)
     fit(model=WithLayer(8, **keys), init_from=fit(model={"hidden_sizes": [8]})[0])
     assert "no weights that fit extra.weight, extra.bias" in notices.text
+
+
+@pytest.mark.parametrize(
+    ("saving", "epochs"),
+    [({"every_n_train_steps": 8}, {"limit_train_batches": 2}), ({}, {"val_check_interval": 2})],
+)
+def test_a_save_at_an_epochs_last_batch_loses_no_scheduler_step(saving, epochs):
+    def final_rate(ckpt_path=None):
+        halving = {
+            "class_path": "torch.optim.lr_scheduler.ExponentialLR",
+            "init_args": {"gamma": 0.5},
+        }
+        keeper = callbacks.ModelCheckpoint("kept", "{step}", save_top_k=-1, **saving)
+        keys = {"callbacks": [lit_rl.Evaluation(episodes=1), keeper], "max_epochs": 3} | epochs
+        model = small(lr=0.08, optimizer={"lr_scheduler": halving})
+        return stock_fit(model, ckpt_path=ckpt_path, **keys).optimizers[0].param_groups[0]["lr"]
+
+    assert final_rate() == final_rate("kept/step=8.ckpt") == 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"gradient_clip_val": 1}, "max_grad_norm"),
+        ({"accumulate_grad_batches": 2}, "minibatch_size"),
+        ({"val_check_interval": "00:00:00:01"}, "whole numbers"),
+    ],
+)
+def test_a_flag_that_does_not_apply_gets_the_remedy(flags, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        stock_fit(small(), max_steps=1, **flags)
+
+
+def test_a_loaded_module_keeps_the_other_keys_of_a_group():
+    run, _ = fit(steps=1, model={"objective": {"clip": 0.1, "entropy_coef": 0.3}})
+    objective = lit_rl.PPO.load_from_checkpoint(run.dir, objective={"clip": 0.3}).objective
+    assert (objective.clip, objective.entropy_coef) == (0.3, 0.3)
+
+
+class Counting(lit_rl.PPO):
+    clock = tally = 0
+
+    def on_train_batch_end(self, *_):
+        self.clock += 1
+        self.log("hidden", 1.0, logger=False)
+
+    def get_extra_state(self):
+        return self.clock
+
+    def set_extra_state(self, state):
+        self.clock = state
+
+
+def test_a_subclass_keeps_its_own_names_and_extra_state():
+    for steps in (128, 256):
+        run, module = fit(steps=steps, algorithm=Counting, run_dir="run")
+    assert module.clock == 2
+    assert "hidden" not in run.metrics()[-1]
+    assert fit(steps=1, algorithm=Counting, init_from="run")[1].updates == 4
+    assert Counting.load_from_checkpoint(run.last_checkpoint).env_steps == 256
+
+
+def test_skipping_a_batch_is_refused_in_place_of_never_ending():
+    class Skips(lit_rl.PPO):
+        def on_train_batch_start(self, *_):
+            return -1
+
+    with pytest.raises(lit_rl.InputError, match="can't skip a collected batch"):
+        fit(algorithm=Skips)

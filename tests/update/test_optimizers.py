@@ -1,6 +1,7 @@
 """Any optimiser and scheduler, and their state across a resume."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -221,3 +222,79 @@ def test_weights_that_no_optimiser_holds_are_named(notices):
 
     fit(steps=1, algorithm=Partial)
     assert "weights are in no optimiser" in notices.text
+
+
+def warm_up(start):
+    path = "torch.optim.lr_scheduler.LinearLR"
+    arguments = {"start_factor": start, "total_iters": 4}
+    return {"lr_scheduler": {"class_path": path, "init_args": arguments}}
+
+
+@pytest.mark.parametrize(("today", "rates"), [({}, (1, 1)), (warm_up(0.2), (0.6, 0.8))])
+def test_a_changed_scheduler_does_not_multiply_the_saved_rate(today, rates):
+    fit(steps=256, model={"lr": 0.01, "optimizer": warm_up(0.01)}, run_dir="run")
+    found = rates_of(model={"lr": 0.01, "optimizer": today}, run_dir="run")
+    assert found == each_batch(*(0.01 * rate for rate in rates))
+
+
+def test_groups_that_were_added_come_back_in_their_order():
+    class OneByOne(Callback):
+        def setup(self, trainer, module, stage):
+            self.weights = list(module.policy.network.actor.requires_grad_(False).parameters())
+
+        def on_train_start(self, trainer, module):
+            for weight in self.weights if module.env_steps == 0 else []:
+                trainer.optimizers[0].add_param_group({"params": [weight.requires_grad_()]})
+
+    class Trainable(lit_rl.PPO):
+        def configure_optimizers(self):
+            return torch.optim.Adam(x for x in self.parameters() if x.requires_grad)
+
+    for steps in (128, 256):
+        _, ppo = fit(
+            steps=steps, algorithm=Trainable, callbacks=[adds := OneByOne()], run_dir="run"
+        )
+    added = [id(group["params"][0]) for group in ppo.trainer.optimizers[0].param_groups[1:]]
+    assert added == list(map(id, adds.weights))
+
+
+def test_a_new_lr_on_the_model_is_obeyed():
+    class Lower(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.lr = 0.04
+
+    model = {"lr": 0.08, "optimizer": {"final_lr_factor": 0}}
+    assert rates_of(model=model, callbacks=[Lower()]) == each_batch(0.08, 0.03, 0.02, 0.01)
+
+
+def test_each_optimisers_hook_comes_before_the_clipping():
+    class Norms(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            norms.append(torch.nn.utils.get_total_norm([x.grad for x in module.parameters()]))
+
+    norms, model = [], {"optimizer": {"max_grad_norm": 1e-4}}
+    fit(steps=1, algorithm=TwoOptimizers, model=model, callbacks=[Norms()])
+    assert norms[0] == norms[1] > 1e-3
+
+
+class NotTorchs(lit_rl.PPO):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        return [optimizer], [SimpleNamespace(optimizer=optimizer, state_dict=dict)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "optimizer", "expected"),
+    [
+        (NotTorchs, {}, "Override lr_scheduler_step"),
+        (StepsItself, {"lr_scheduler": EXPONENTIAL}, "ignores model.optimizer.lr_scheduler"),
+        (
+            lit_rl.PPO,
+            {"class_path": "torch.optim.AdamW", "eps": 1e-3, "init_args": {"eps": 1e-5}},
+            "Set eps once",
+        ),
+    ],
+)
+def test_what_would_be_ignored_is_refused(algorithm, optimizer, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        fit(algorithm=algorithm, model={"optimizer": optimizer})

@@ -90,6 +90,20 @@ def test_a_loss_of_the_users_is_obeyed(mode, reason, notices):
     assert_same_weights(weights(run), weights(fit()[0]))
 
 
+class Annealed(lit_rl.SAC):
+    @property
+    def temperature(self):
+        return torch.tensor(0.5**self.global_step)
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("auto", "your temperature"), (True, "the trainer")])
+def test_other_code_that_the_loss_calls_is_obeyed(mode, reason):
+    waits = [lambda *_: None] * 20
+    stop = After(*waits, lambda sac, _: setattr(sac.trainer, "should_stop", True))
+    _, sac = fit("Aim-v0", 10**6, algorithm=Annealed, model={"compile": mode}, callbacks=[stop])
+    assert reason in sac.compiler.obstacle
+
+
 class After(Callback):
     """Makes one change after each batch."""
 
