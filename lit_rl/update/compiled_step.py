@@ -143,7 +143,7 @@ class CompiledStep:
         indices: Tensor,
         numbers: Tensor,
     ) -> list[Tensor]:
-        minibatch = tree_unflatten([leaf[indices] for leaf in leaves], self._form[0])
+        minibatch = tree_unflatten([_gathered(leaf, indices) for leaf in leaves], self._form[0])
         traced = dict(zip(self._tensors, tensors, strict=True))
         weights = {x: traced[x].detach().requires_grad_() for x in self._layout.weights}
         with torch.enable_grad(), self._coefficients_from(numbers[2:]):
@@ -177,15 +177,21 @@ class CompiledStep:
                 gradient,
                 state,
                 slot.clip_group,
-                settings[slot.group],
+                slot.group,
                 fused_adam.decay_of(groups[slot.group]),
             )
             for (slot, state), gradient in zip(stepped, gradients, strict=True)
         ]
-        norm = fused_adam.clip_and_step(weights, max_norm=numbers[1])
+        norm = fused_adam.clip_and_step(weights, settings, max_norm=numbers[1])
         for target, source in self._targets:
             traced[target].lerp_(traced[source], numbers[0].float())
         return [torch.cat([logged, norm[None]])]
+
+
+def _gathered(leaf: Tensor, indices: Tensor) -> Tensor:
+    """`as_strided` makes Inductor store the rows, which it would gather again for each product."""
+    rows = leaf[indices]
+    return rows.as_strided(rows.shape, rows.stride()) if rows.ndim > 1 else rows
 
 
 def _form_of(tensors: list[Tensor]) -> list[Any]:

@@ -14,7 +14,7 @@ class AdamWeight(NamedTuple):
     gradient: Tensor
     state: list[Tensor]  # the step count and the two moments
     clip_group: int
-    settings: Tensor  # a row of `settings_of`
+    group: int
     decay: str | None  # see `decay_of`
 
 
@@ -51,8 +51,11 @@ def state_of(optimizer: Optimizer, weight: Tensor) -> list[Tensor]:
     return [state["step"], state["exp_avg"], state["exp_avg_sq"]]
 
 
-def clip_and_step(weights: Sequence[AdamWeight], max_norm: Tensor) -> Tensor:
-    """Update the weights and states in place if the gradient is finite, and return its norm."""
+def clip_and_step(weights: Sequence[AdamWeight], settings: Tensor, max_norm: Tensor) -> Tensor:
+    """Update the weights and states in place if the gradient is finite, and return its norm.
+
+    `settings` has a row of `settings_of` for each parameter group.
+    """
     groups = sorted({item.clip_group for item in weights})
     squares = torch.stack(
         [
@@ -65,7 +68,7 @@ def clip_and_step(weights: Sequence[AdamWeight], max_norm: Tensor) -> Tensor:
 
     # A weight that was frozen for a while has taken fewer steps, so each has its own count.
     counts = torch.stack([item.state[0] for item in weights]).double() + 1
-    lr, beta1, beta2, eps, decay = torch.stack([item.settings for item in weights], dim=1)
+    lr, beta1, beta2, eps, decay = settings[[item.group for item in weights]].T
     columns = [lr / (1 - beta1**counts), (1 - beta2**counts).sqrt(), 1 - beta1, 1 - beta2, eps]
     # Stacked so that Inductor computes them once, and not again for each number of a weight.
     table = torch.stack([x.float() for x in (*columns, decay, 1 - lr * decay)], dim=1)
