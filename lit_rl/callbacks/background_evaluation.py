@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lit_rl.callbacks.base import LateScore, Row
-from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.callbacks.evaluation import Evaluation, beside_the_training_envs
+from lit_rl.envs.info import KnownKeys
 from lit_rl.errors import InputError, RunError
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
@@ -40,10 +41,11 @@ class BackgroundEvaluation(Evaluation):
         log.info(f"Training waits for each evaluation, because {column} is monitored.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"snapshots": self._snapshots}
+        return {"snapshots": self._snapshots, "info_keys": list(self._info_keys.known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._snapshots = state_dict["snapshots"]
+        self._info_keys = KnownKeys(state_dict.get("info_keys", []))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -59,7 +61,9 @@ class BackgroundEvaluation(Evaluation):
     def _open(self) -> None:
         def check() -> None:
             policy, process = self.trainer.lightning_module.policy, self._started()
-            check_spaces(policy, process.answer())
+            with beside_the_training_envs():
+                spaces = process.answer()
+            check_spaces(policy, spaces)
             process.check_can_load(policy.to_checkpoint())
 
         ranks.on_first(check)
@@ -81,7 +85,7 @@ class BackgroundEvaluation(Evaluation):
     def _started(self) -> "_ScoringProcess":
         if self._process is None:
             data = self.trainer.datamodule
-            backend, recipe = data.eval_envs()
+            backend, recipe = data.eval_envs(self.trainer.world_size)
             envs = (backend, recipe.portable()), envs_to_play(self.episodes, data.num_envs), 1
             self._process = _ScoringProcess(*envs, data.seed, range(self.episodes), self.max_steps)
         return self._process
@@ -98,7 +102,9 @@ class BackgroundEvaluation(Evaluation):
             if episodes is not None:
                 self._snapshots, self._is_retry = self._snapshots[1:], False
                 self.scores.append(
-                    LateScore(snapshot["env_steps"], eval_columns(episodes), snapshot)
+                    LateScore(
+                        snapshot["env_steps"], eval_columns(episodes, self._info_keys), snapshot
+                    )
                 )
                 if snapshot["env_steps"] == self.clock.env_steps:
                     row.update(self.scores[-1].columns)

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from lit_rl.callbacks.base import Row, RunCallback, publish
+from lit_rl.envs.info import KnownKeys, info_columns
 from lit_rl.errors import InputError
 from lit_rl.policy.playing import Episode, mean_info
 from lit_rl.processes import ranks
@@ -18,6 +19,7 @@ class Counters(RunCallback):
         self._episodes = 0
         self._elapsed = 0.0
         self._recent: deque[Episode] = deque(maxlen=_WINDOW)
+        self._info_keys = KnownKeys([])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -28,17 +30,20 @@ class Counters(RunCallback):
         self._time, self._steps = time.perf_counter(), self.clock.env_steps
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self._episodes, "elapsed": self._elapsed, "recent": list(self._recent)}
+        counts = {"episodes": self._episodes, "elapsed": self._elapsed}
+        return counts | {"recent": list(self._recent), "info_keys": list(self._info_keys.known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._episodes, self._elapsed = state_dict["episodes"], state_dict["elapsed"]
         self._recent = deque((Episode(*item) for item in state_dict["recent"]), _WINDOW)
+        self._info_keys = KnownKeys(state_dict.get("info_keys", []))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         ended = [x for rank in ranks.gather(trainer.datamodule.ended_episodes) for x in rank]
-        self._recent.extend(episode for _, episode in sorted(ended, key=lambda item: item[0]))
+        for _, episode in sorted(ended, key=lambda item: item[0]):
+            self._recent.append(episode._replace(info=self._info_keys.admitted(episode.info)))
         self._episodes += len(ended)
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
@@ -62,7 +67,7 @@ class Counters(RunCallback):
         if taken := counters.keys() & row.keys():
             raise InputError(f"{min(taken)} is already a column. Give your term another name.")
         info = mean_info(episode.info for episode in recent)
-        merged = counters | row | {f"info/{key}": mean for key, mean in info.items()}
+        merged = counters | row | info_columns(info)
         merged["skipped_updates"] = clock.skipped_updates
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             merged["loss_scale"] = scaler.get_scale()

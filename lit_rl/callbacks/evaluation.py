@@ -1,6 +1,7 @@
 """Evaluation during training, on envs of its own, as Lightning's validation loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from lit_rl.callbacks.base import LateScore, Row, RunCallback, publish
 from lit_rl.clock import crossed
 from lit_rl.config_values import whole
-from lit_rl.errors import InputError, check_range
+from lit_rl.envs.info import KnownKeys
+from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.loop import internals
 from lit_rl.networks.cost import multiply_adds
 from lit_rl.policy.compatibility import check_spaces
@@ -20,6 +22,22 @@ from lit_rl.processes.signals import StopSignals
 from lit_rl.random_state import globals_kept
 
 _SECONDS_AFTER_SIGNAL = 10
+
+
+@contextmanager
+def beside_the_training_envs() -> Iterator[None]:
+    """The training envs have opened by now, so an env that fails here may allow no more copies."""
+    remedy = "If the env allows no more copies than training has, set eval_every to 0."
+    try:
+        yield
+    except (InputError, RunError) as error:
+        cause = str(error).strip().removesuffix(".")
+        raise type(error)(
+            f"For evaluation: {cause}. {remedy * ('eval_every' not in cause)}"
+        ) from error
+    except Exception as error:
+        error.add_note(f"This came from making the envs for evaluation. {remedy}")
+        raise
 
 
 class Evaluation(RunCallback):
@@ -52,7 +70,7 @@ class Evaluation(RunCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._checked_at: int | None = None
-        self._evaluated_at = -1
+        self._evaluated_at, self._info_keys = -1, KnownKeys([])
         self.scores.clear()
         if stage == "validate":
             if not trainer.datamodule.has_envs:
@@ -67,10 +85,11 @@ class Evaluation(RunCallback):
             self._open()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"checked_at": self._checked_at}
+        return {"checked_at": self._checked_at, "info_keys": list(self._info_keys.known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._checked_at = state_dict["checked_at"]
+        self._info_keys = KnownKeys(state_dict.get("info_keys", []))
 
     def on_row(self, row: Row) -> None:
         clock = self.clock
@@ -113,8 +132,8 @@ class Evaluation(RunCallback):
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
         policy, num_envs = trainer.lightning_module.policy, envs_to_play(len(mine), data.num_envs)
         self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
-        with globals_kept(policy.device):
-            envs = data.eval_envs(), num_envs, data.cores
+        with globals_kept(policy.device), beside_the_training_envs():
+            envs = data.eval_envs(trainer.world_size), num_envs, data.cores
             self._scorer = Scorer(*envs, data.seed, mine, self.max_steps)
         check_spaces(policy, self._scorer.describe())
 
@@ -127,7 +146,7 @@ class Evaluation(RunCallback):
         episodes = [episode for rank in ranks.gather(mine) for episode in rank]
         if len(episodes) < self.episodes:  # it stays due, for the first row after the resume
             return mine, {}
-        self._checked_at, columns = self.clock.env_steps, eval_columns(episodes)
+        self._checked_at, columns = self.clock.env_steps, eval_columns(episodes, self._info_keys)
         if self.trainer.is_global_zero:
             self.scores.append(LateScore(self.clock.env_steps, columns, self._snapshot()))
         return mine, columns

@@ -10,6 +10,7 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
@@ -28,6 +29,7 @@ from lit_rl.spaces.parts import Arrays
 
 _EPISODES = 20
 _SECONDS = 20
+_COMPARED_STEPS = 10
 _SLOW_STEP_SECONDS = 0.001
 
 
@@ -43,8 +45,36 @@ def check(arguments: Sequence[str]) -> None:
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
         print(*_try_out(with_memory(envs, policy.memory_width), policy, trainer.seed), sep="\n")
+        warnings = list(envs.warnings)
+    if data.num_envs > 1:
+        warnings += _try_two_copies(data.recipe, policy, trainer.seed)
+    for warning in warnings:
+        print(f"Warning: {warning}")
     for name in sorted(outside):
         print(f"Warning: {name} was not always a member of its space. Check its dtype and bounds.")
+
+
+def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
+    """One copy must play the same way, whatever the other is doing."""
+
+    def course(envs: EnvBatch, other_seed: int) -> list[Any]:
+        observation, seen = envs.reset([seed, other_seed]), []
+        for _ in range(_COMPARED_STEPS):
+            step = envs.step(policy.choose(observation, greedy=True))
+            observation = step.observation
+            own = {
+                key: x[0] for key, x in observation.items() if key not in policy.observations.padded
+            }
+            seen.append([own, step.reward[0]])
+        return seen
+
+    with closing(Backend("in_process").open(recipe, 2, 1)) as plain:
+        envs = with_memory(plain, policy.memory_width)
+        first, again, beside_another = (course(envs, seed + offset) for offset in (1, 1, 2))
+    # An env that does not follow from its seed can't be judged in this way.
+    if data_equivalence(first, again) and not data_equivalence(first, beside_another):
+        return ["what one copy of the env does changes another. Do they share a simulator?"]
+    return []
 
 
 def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:

@@ -60,7 +60,7 @@ class BatchSource(LightningDataModule):
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         """Change the rewards and ends under a batch's `next`, once its scores have been taken."""
 
-    def eval_envs(self) -> tuple[Backend, EnvRecipe]:
+    def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         """How to make the envs for evaluation, if it `has_envs`."""
         raise NotImplementedError
 

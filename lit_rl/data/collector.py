@@ -10,12 +10,14 @@ from torchrl.collectors import BaseCollector
 
 from lit_rl.data.layout import tensordict
 from lit_rl.envs.batch import EnvBatch, Step, check_finite
+from lit_rl.envs.info import MAX_KEYS
 from lit_rl.errors import CannotRestore
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.observations import MEMORY, stack
 from lit_rl.spaces.parts import Arrays
 
 Choose = Callable[[Arrays], np.ndarray]
+_MOST_INFO_ARRAYS = 4 * MAX_KEYS  # past the limit of what is logged, so that it is noticed
 
 
 class FastCollector(BaseCollector):
@@ -23,7 +25,7 @@ class FastCollector(BaseCollector):
 
     A batch holds raw observations, the policy's unclipped `action`, and under `next` the
     observation that followed, `reward`, `terminated`, `truncated` and `done`. The numbers in an
-    episode's last `info` are under `("next", "info")`, which is NaN at other steps.
+    episode's last `info`, and their sums, are under `("next", "info")`, and NaN at other steps.
     """
 
     def __init__(self, envs: EnvBatch, actor: Callable[[Arrays], Choose], steps: int) -> None:
@@ -97,9 +99,10 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
     for time, step in enumerate(steps):
         for index, numbers in step.final_info.items():
             for key, number in numbers.items():
-                if key not in info:
+                if key not in info and len(info) < _MOST_INFO_ARRAYS:
                     info[key] = np.full(shape, np.nan)
-                info[key][index, time] = number
+                if key in info:
+                    info[key][index, time] = number
 
     if MEMORY in following:  # the policy's state has come off the end of its action vector
         actions = [action[:, : -following[MEMORY].shape[-1]] for action in actions]

@@ -11,12 +11,14 @@ from lit_rl.data.collector import Choose, FastCollector
 from lit_rl.data.stock import StockCollector
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.copies import check_alike
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.evaluation import backend_for_scoring
 from lit_rl.policy.policy import Policy
+from lit_rl.processes import ranks
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.parts import Arrays
 
@@ -100,21 +102,27 @@ class EnvDataModule(BatchSource):
     def open(self, seed: int, rank: int, cores: int) -> None:
         super().open(seed, rank, cores)
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
+        self._own_recipe = self.recipe.from_index(rank * self.num_envs)
         if self.collector_kind == "fast":
-            self.envs = self.backend.open(self.recipe, self.num_envs, cores)
+            self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
             if self.envs.num_envs != self.num_envs:
                 size = self.envs.num_envs
                 raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
         else:  # only for its spaces: the stock collector makes envs of its own
-            self.envs = Backend("in_process").open(self.recipe, 1, 1)
+            self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
             self.envs.close()
-        self.observation_space = self.envs.observation_space
-        self.action_space = self.envs.action_space
+        spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
+        check_alike(spaces, "rank")
+        self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
+        for warning in self.envs.warnings:
+            log.warning(warning)
         self.stacked_frames = self.envs.stacked_frames
 
-    def eval_envs(self) -> tuple[Backend, EnvRecipe]:
+    def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
-        return backend_for_scoring(self.settings()), recipe
+        # Their indices follow those of every rank's training envs.
+        first_index = (world_size + self.rank) * self.num_envs
+        return backend_for_scoring(self.settings()), recipe.from_index(first_index)
 
     def call_envs(self, method: str, *arguments: Any) -> None:
         if self.collector_kind != "fast":
@@ -135,7 +143,7 @@ class EnvDataModule(BatchSource):
         # Each of TorchRL's workers loads torch, so by default there are few.
         workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
         self.collector = StockCollector(
-            self.recipe,
+            self._own_recipe,
             getattr(self.envs, "translator", None),
             policy,
             (self.num_envs, steps),

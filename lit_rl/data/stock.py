@@ -47,13 +47,14 @@ class StockCollector:
         self._policy, self._shape = policy, shape
         self._actor = _Actor(policy, translator or _Untranslated())
         make = _torchrl_envs if translator else _gymnasium_envs
-        make_envs = partial(make, recipe.portable(), shape[0] // (workers or 1))
+        each, portable = shape[0] // (workers or 1), recipe.portable()
+        makers = [partial(make, portable.from_index(x), each) for x in range(0, shape[0], each)]
         options: dict[str, Any] = {"frames_per_batch": shape[0] * shape[1], "trust_policy": True}
         options["auto_register_policy_transforms"] = False
         self.inner: Any = (
-            MultiSyncCollector([make_envs] * workers, self._actor, cat_results=0, **options)
+            MultiSyncCollector(makers, self._actor, cat_results=0, **options)
             if workers
-            else Collector(make_envs, self._actor, **options)
+            else Collector(makers[0], self._actor, **options)
         )
 
     def set_seed(self, seed: int) -> None:
@@ -162,8 +163,12 @@ def _any_like(array: np.ndarray) -> gym.spaces.Box:
     return gym.spaces.Box(low, high, array.shape, array.dtype.type)
 
 
+def _gymnasium_env(recipe: EnvRecipe) -> EnvBase:
+    return GymWrapper(_Encoded(recipe))
+
+
 def _gymnasium_envs(recipe: EnvRecipe, count: int) -> EnvBase:
-    return SerialEnv(count, lambda: GymWrapper(_Encoded(recipe)))
+    return SerialEnv(count, [partial(_gymnasium_env, recipe.from_index(i)) for i in range(count)])
 
 
 def _torchrl_envs(recipe: EnvRecipe, count: int) -> EnvBase:

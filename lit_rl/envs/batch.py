@@ -1,8 +1,7 @@
 """The interface of every env back end."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +31,7 @@ class EnvBatch(ABC):
     observation_space: Space
     action_space: Space
     summary: str  # how they are stepped, and why not in a faster way
+    warnings: Sequence[str] = ()  # about the env, for whoever trains on it
     stacked_frames = 1  # if more, an observation's first axis holds this many latest frames
 
     @abstractmethod
@@ -55,16 +55,6 @@ class EnvBatch(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
-    """The finite scalars of an `info`, flags included."""
-    numeric = int | float | np.integer | np.floating | np.bool_
-    return {
-        str(key): float(value)
-        for key, value in info.items()
-        if isinstance(value, numeric) and math.isfinite(value)
-    }
 
 
 def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import psutil
 
-from lit_rl.envs.batch import EnvBatch, Step, numbers_in
+from lit_rl.envs import copies
+from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.info import with_sums
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
 from lit_rl.limits import check_memory
+from lit_rl.spaces.nesting import without
 from lit_rl.spaces.observations import stack
 from lit_rl.spaces.parts import Arrays
 
@@ -23,15 +27,23 @@ class InProcessEnvs(EnvBatch):
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, first_index: int = 0) -> None:
         self.num_envs = num_envs
-        self._made = [(recipe if first_index == 0 else recipe.unwatched()).make()]
+        self._made: list[gym.Env] = []
+        recipe = recipe.from_index(first_index)
         try:
+            self._add(recipe if first_index == 0 else recipe.unwatched())
             observations, self._actions = codecs_for(self._made[0], recipe.ignore_keys)
             self._make_the_rest(recipe.unwatched())
+            spaces = [
+                (without(x.observation_space, recipe.ignore_keys), x.action_space)
+                for x in self._made
+            ]
+            copies.check_alike(spaces, "copy")
         except BaseException:
             self.close()
             raise
         self.observation_space, self.action_space = observations.space, self._actions.space
         self.stacked_frames = stacked_frames(self._made[0])
+        self.warnings = copies.running_statistics(self._made[0])
         numbered = enumerate(self._made, first_index)
         self._envs = [SingleEnv(env, index, observations, self._actions) for index, env in numbered]
 
@@ -49,12 +61,12 @@ class InProcessEnvs(EnvBatch):
         for index, action in enumerate(self._actions.decode(samples)):
             env = self._envs[index]
             lives = env.lives
-            reward[index], terminated[index], truncated[index], info = env.step(
+            reward[index], terminated[index], truncated[index], numbers = env.step(
                 action, samples[index]
             )
             reached.append(env.observation)
             if terminated[index] or truncated[index]:
-                final_info[index] = numbers_in(info)
+                final_info[index] = with_sums(numbers, env.info_sums)
                 env.reset()
             elif life_lost is not None and None not in (lives, env.lives):
                 life_lost[index] = env.lives < lives
@@ -77,12 +89,17 @@ class InProcessEnvs(EnvBatch):
 
     def close(self) -> None:
         while self._made:
-            self._made.pop().close()
+            copies.release(env := self._made.pop())
+            env.close()
+
+    def _add(self, recipe: EnvRecipe) -> None:
+        copies.claim(env := recipe.from_index(len(self._made)).make())
+        self._made.append(env)
 
     def _make_the_rest(self, recipe: EnvRecipe) -> None:
         before = psutil.Process().memory_info().rss
         while len(self._made) < self.num_envs:
-            self._made.append(recipe.make())
+            self._add(recipe)
             if len(self._made) == _SAMPLED_ENVS:
                 each = (psutil.Process().memory_info().rss - before) / _SAMPLED_ENVS
                 check_memory(

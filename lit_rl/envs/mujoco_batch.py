@@ -7,12 +7,15 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from lit_rl.envs.batch import EnvBatch, Step, numbers_in
+from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import CannotRestore, InputError, first_line
 from lit_rl.spaces.actions import BoxAction
 from lit_rl.spaces.parts import Arrays
+
+_MOST_INFO_KEYS = 16
 
 
 def _try_a_step(env: Any, recipe: EnvRecipe) -> None:
@@ -39,6 +42,7 @@ class MujocoEnvs(EnvBatch):
         self._actions = BoxAction(made.action_space)
         self._time_limit = made.spec.max_episode_steps or math.inf
         self._elapsed = np.zeros(num_envs, dtype=np.int64)
+        self._info_sums = np.zeros((_MOST_INFO_KEYS, num_envs))
         self._generators: list[np.random.Generator] = []
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
@@ -51,10 +55,14 @@ class MujocoEnvs(EnvBatch):
         self._task.batch.step(nstep=self._env.frame_skip)
         reached, reward, terminated, info = self._task.outcome(action)
         self._elapsed += 1
+        if info:
+            self._info_sums[: len(info)] += list(info.values())
         truncated = self._elapsed >= self._time_limit
         latest, final_info = reached.copy(), {}
         for index in (terminated | truncated).nonzero()[0].tolist():
-            final_info[index] = numbers_in({key: values[index] for key, values in info.items()})
+            last = numbers_in({key: values[index] for key, values in info.items()})
+            sums = numbers_in(dict(zip(info, self._info_sums[:, index], strict=False)))
+            final_info[index] = with_sums(last, sums)
             latest[index] = self._reset(index)
         observations = {"observation": latest}, {"observation": reached}
         return Step(*observations, reward, terminated, truncated, final_info)
@@ -64,6 +72,8 @@ class MujocoEnvs(EnvBatch):
         return arrays | {"generators": [item.bit_generator.state for item in self._generators]}
 
     def restore(self, state: dict[str, Any]) -> None:
+        # Format 1 has no sums, so the episodes in progress then report none.
+        state = {"info_sums": np.full_like(self._info_sums, np.nan)} | state
         for name, array in self._arrays().items():
             if state[name].shape != array.shape:
                 raise CannotRestore("this version of MuJoCo lays its state out differently")
@@ -77,7 +87,8 @@ class MujocoEnvs(EnvBatch):
 
     def _arrays(self) -> Arrays:
         task = self._task
-        return {"physics": task.batch.state, "position": task.position, "elapsed": self._elapsed}
+        counts = {"elapsed": self._elapsed, "info_sums": self._info_sums}
+        return {"physics": task.batch.state, "position": task.position, **counts}
 
     def _reset(self, index: int) -> np.ndarray:
         """Let Gymnasium's own env draw the starting state, and copy it into the batch."""
@@ -87,5 +98,5 @@ class MujocoEnvs(EnvBatch):
         whole_state = mujoco.mjtState.mjSTATE_INTEGRATION
         mujoco.mj_getState(env.model, env.data, task.batch.state[index], whole_state)
         task.position[index] = task.position_in(env.data)
-        self._elapsed[index] = 0
+        self._elapsed[index] = self._info_sums[:, index] = 0
         return observation

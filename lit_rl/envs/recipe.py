@@ -1,5 +1,6 @@
 """How to make one environment: its id or factory, its arguments and its wrappers."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lit_rl.config_values import class_entry, import_class
 from lit_rl.envs.atari import is_preprocessed, preprocessed
@@ -19,6 +20,7 @@ from lit_rl.extras import import_extra
 from lit_rl.notices import log
 
 EnvSource = str | Callable[..., Any]
+_INDEX = "env_index"
 
 
 class NotGymnasium(Exception):
@@ -34,6 +36,7 @@ class EnvRecipe:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
     ignore_keys: Sequence[str] = ()
+    first_index: int = 0  # the `env_index` of copy 0
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
@@ -65,6 +68,10 @@ class EnvRecipe:
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":
         return replace(self, kwargs={**self.kwargs, **kwargs})
 
+    def from_index(self, index: int) -> "EnvRecipe":
+        """For the copies from this one on."""
+        return replace(self, first_index=self.first_index + index)
+
     def unwatched(self) -> "EnvRecipe":
         """For all copies but one: a user who watches wants a single window."""
         watched = self.kwargs.get("render_mode") == "human"
@@ -91,7 +98,9 @@ class EnvRecipe:
 
     def make_unwrapped(self) -> Any:
         try:
-            return _Maker(self.maker(), "")(**self.kwargs)
+            maker = self.maker()
+            index = {_INDEX: self.first_index} if _takes_an_index(maker) else {}
+            return _Maker(maker, "")(**index | dict(self.kwargs))
         except InputError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError, OSError) as error:
@@ -115,6 +124,21 @@ class _Maker:
 
     def __str__(self) -> str:
         return self.name
+
+
+def _takes_an_index(source: Any) -> bool:
+    """Whether it has the parameter `env_index`, with no value bound to it."""
+    if isinstance(source, _Maker):
+        return _takes_an_index(source.source)
+    if isinstance(source, EnvSpec):
+        entry = source.entry_point
+        maker = load_env_creator(entry) if isinstance(entry, str) else entry
+        return _INDEX not in source.kwargs and _takes_an_index(maker)
+    try:
+        parameters = inspect.signature(source).parameters
+    except (TypeError, ValueError):  # a class from an extension module may have no signature
+        return False
+    return _INDEX in parameters and _INDEX not in getattr(source, "keywords", {})
 
 
 def _find(name: str) -> EnvSpec | Callable[..., Any]:

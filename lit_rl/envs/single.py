@@ -1,6 +1,8 @@
 """One Gymnasium env, seen through the codecs."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,7 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.envs.atari import AtariGame
+from lit_rl.envs.info import MAX_KEYS, numbers_in
 from lit_rl.envs.trace import MAX_STEPS, EpisodeTrace, generator_state
 from lit_rl.errors import CannotRestore, InputError, first_line
 from lit_rl.notices import log
@@ -17,6 +20,9 @@ from lit_rl.spaces.nesting import walk, without
 from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
 from lit_rl.spaces.parts import Arrays
 
+OLD_API = "The package shimmy converts an env with the old Gym API."
+_RESET = f"reset must return (observation, info), with a dict for info. {OLD_API}"
+_STEP = f"step must return (observation, reward, terminated, truncated, info). {OLD_API}"
 _KEEP_OBSERVATIONS = (
     gym.ActionWrapper,
     gym.RewardWrapper,
@@ -56,33 +62,53 @@ class SingleEnv:
 
     def reset(self, seed: int | None = None) -> None:
         self._trace = EpisodeTrace.before_reset(self.env, seed)
+        self.info_sums: dict[str, float] = {}
         try:
             result = self.env.reset(seed=seed)
-        except TypeError as error:
-            if "unexpected keyword argument" not in str(error):
-                raise
-            raise self._fault(f"reset must take `seed` and `options`: {error}") from None
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise self._fault("reset must return (observation, info)")
+        except (TypeError, ValueError) as error:
+            if "unexpected keyword argument" in str(error):
+                cause = f"reset must take `seed` and `options`: {error}"
+                raise self._fault(f"{cause}. {OLD_API}") from None
+            if _is_a_wrappers_unpacking(error):
+                raise self._fault(_RESET) from None
+            raise
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise self._fault(_RESET)
         self._observe(*result, ended=False)
         if self._unchecked:
             self._unchecked = False
             self._warn_of_unread_mask(result[1])
 
     def step(self, action: Any, sample: np.ndarray) -> tuple[float, bool, bool, dict]:
-        """`action` is the decoded `sample`."""
-        result = self.env.step(action)
+        """`action` is the decoded `sample`. The last result is the numbers in its `info`."""
+        try:
+            result = self.env.step(action)
+        except (TypeError, ValueError) as error:
+            if _is_a_wrappers_unpacking(error):
+                raise self._fault(_STEP) from None
+            raise
         self._trace.record(sample)
         if not isinstance(result, tuple) or len(result) != 5:
-            raise self._fault("step must return (observation, reward, terminated, truncated, info)")
+            raise self._fault(_STEP)
         observation, reward, terminated, truncated, info = result
+        if not isinstance(info, dict | Mapping):
+            raise self._fault(
+                f"info must be a dict, not {info!r:.60}. Return {{}} if there is none."
+            )
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = self._flag("terminated", terminated)
+            truncated = self._flag("truncated", truncated)
         try:
-            reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())
-        except (TypeError, ValueError):
+            reward = float(reward if isinstance(reward, float) else _only_item(reward))
+        except (TypeError, ValueError, RuntimeError):
             raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
         self._trace.total_reward += reward
         self._observe(observation, info, ended=terminated or truncated)
-        return reward, terminated, truncated, info
+        numbers, sums = numbers_in(info), self.info_sums
+        for key, number in numbers.items():
+            if key in sums or len(sums) <= MAX_KEYS:
+                sums[key] = sums.get(key, 0.0) + number
+        return reward, terminated, truncated, numbers
 
     def state(self) -> dict[str, Any]:
         """The trace, and where it must lead."""
@@ -113,7 +139,7 @@ class SingleEnv:
             if any(self.step(action, sample)[1:3]):
                 raise RuntimeError("it ended early")
 
-    def _observe(self, observation: Any, info: dict, ended: bool) -> None:
+    def _observe(self, observation: Any, info: Mapping, ended: bool) -> None:
         self.lives = info.get("lives")
         mask = info.get(MASK) if self._actions.choices else None
         if mask is None and self._has_mask_method and not ended:
@@ -131,7 +157,7 @@ class SingleEnv:
         except InputError as error:
             raise self._fault(str(error)) from None
 
-    def _warn_of_unread_mask(self, info: dict) -> None:
+    def _warn_of_unread_mask(self, info: Mapping) -> None:
         """An env that only penalises illegal actions would train without its mask unnoticed."""
         self._expects_info_mask = MASK in info and not self._observations.has_mask
         if MASK in self.observation or self._observations.has_candidates:
@@ -149,5 +175,23 @@ class SingleEnv:
                     "so every action counts as legal. See docs/environments.md."
                 )
 
+    def _flag(self, name: str, value: Any) -> bool:
+        with suppress(TypeError, ValueError, RuntimeError):
+            if (flag := _only_item(value)) in (0, 1):
+                return bool(flag)
+        raise self._fault(f"{name} must be True or False, not {value!r:.60}")
+
     def _fault(self, cause: str) -> InputError:
         return InputError(f"Env {self._index}, step {self._trace.steps} of its episode: {cause}")
+
+
+def _only_item(value: Any) -> Any:
+    """The one element of a scalar, list, array or tensor."""
+    return (value if hasattr(value, "item") else np.asarray(value)).item()
+
+
+def _is_a_wrappers_unpacking(error: Exception) -> bool:
+    """Whether a wrapper failed to unpack what the env inside it returned."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_wrapper = isinstance(frame.f_locals.get("self"), gym.Wrapper)
+    return "unpack" in str(error) and in_wrapper and frame.f_code.co_name in ("reset", "step")

@@ -8,6 +8,7 @@ from torchrl.envs import EnvBase, SerialEnv
 
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.single import OLD_API
 from lit_rl.envs.torchrl_specs import Translator
 from lit_rl.errors import CannotRestore, InputError
 from lit_rl.spaces.parts import Arrays
@@ -18,7 +19,7 @@ def batched(recipe: EnvRecipe, first: EnvBase, num_envs: int) -> EnvBase:
     if first.batch_size:
         return first
     first.close(raise_if_closed=False)
-    return SerialEnv(num_envs, recipe.make_unwrapped)
+    return SerialEnv(num_envs, [recipe.from_index(i).make_unwrapped for i in range(num_envs)])
 
 
 class TorchRLEnvs(EnvBatch):
@@ -27,7 +28,11 @@ class TorchRLEnvs(EnvBatch):
 
     def __init__(self, recipe: EnvRecipe, first: Any, num_envs: int) -> None:
         if not isinstance(first, EnvBase):
-            raise InputError(f"The env is a {type(first).__name__}, not a Gymnasium or TorchRL env")
+            is_old = any(kind.__module__.split(".")[0] == "gym" for kind in type(first).__mro__)
+            remedy = f" It is for the old gym package. {OLD_API}" * is_old
+            raise InputError(
+                f"The env is a {type(first).__name__}, not a Gymnasium or TorchRL env.{remedy}"
+            )
         if recipe.wrappers:
             raise InputError("data.wrappers are for Gymnasium envs. Give a TorchRL env transforms.")
         if len(first.batch_size) > 1:

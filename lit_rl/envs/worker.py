@@ -24,8 +24,8 @@ class WorkersShare(InProcessEnvs):
         except NotGymnasium:
             raise InputError("data.backend workers takes only Gymnasium envs") from None
 
-    def describe(self) -> tuple[Any, Any, int]:
-        return self.observation_space, self.action_space, self.stacked_frames
+    def describe(self) -> tuple[Any, ...]:
+        return self.observation_space, self.action_space, self.stacked_frames, self.warnings
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         seed_globals(spawn_seed(seeds[0], Stream.RANK))

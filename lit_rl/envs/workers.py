@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.copies import check_alike
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.worker import WorkersShare
 from lit_rl.errors import CannotRestore
@@ -31,10 +32,11 @@ class WorkerEnvs(EnvBatch):
             seed = int(np.random.randint(2**31))  # the trainer has seeded this generator
             shares = [(recipe, rows, seed) for rows in self._rows]
             spaces = self._call(WorkersShare, shares, seconds=SECONDS_TO_START + timeout)
+            check_alike([found[:2] for found in spaces], "worker")
         except BaseException:
             self.close()
             raise
-        self.observation_space, self.action_space, self.stacked_frames = spaces[0]
+        self.observation_space, self.action_space, self.stacked_frames, self.warnings = spaces[0]
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         return concatenate(self._call("reset", [(seeds[rows],) for rows in self._rows]))
@@ -72,8 +74,9 @@ class WorkerEnvs(EnvBatch):
     def _call(self, method: Any, arguments: list[Any], seconds: float | None = None) -> list[Any]:
         for worker, own in zip(self._workers, arguments, strict=True):
             worker.send(method, *own)
+        task = f"in {method}" if isinstance(method, str) else "while it made its envs"
         # Hear every worker out first, so that no reply is left to answer a later call.
-        replies = [worker.receive(seconds or self._timeout) for worker in self._workers]
+        replies = [worker.receive(seconds or self._timeout, task) for worker in self._workers]
         for _, error in replies:
             if error is not None:
                 raise error

@@ -21,7 +21,10 @@ def check_spaces(policy: Any, envs: Any) -> None:
     """Both are anything with an `observation_space` and an `action_space`."""
     for name in ("observation_space", "action_space"):
         expected, found = getattr(policy, name), getattr(envs, name)
-        if describe_space(expected) != describe_space(found):
+        described = [describe_space(expected), describe_space(found)]
+        if name == "observation_space":  # whose bounds often come from the data
+            described = without_bounds(described, keep_dtype=True)
+        if described[0] != described[1]:
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")
 
 

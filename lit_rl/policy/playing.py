@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, check_finite
+from lit_rl.envs.info import last_values
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
@@ -20,7 +21,7 @@ _MAX_ENVS = 16
 class Episode(NamedTuple):
     total_reward: float
     length: int
-    info: dict[str, float]  # the numbers in its last `info`
+    info: dict[str, float]  # the numbers in its last `info`, and their sums
     capped: bool = False
 
 
@@ -74,7 +75,7 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
         "return_std": pstdev(returns),
         "returns": returns,
         "lengths": [episode.length for episode in episodes],
-        "info": mean_info(episode.info for episode in episodes),
+        "info": mean_info(last_values(episode.info) for episode in episodes),
     }
 
 

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from lit_rl.envs.backends import Backend
+from lit_rl.envs.info import KnownKeys, info_columns, is_info_column
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.policy.playing import Episode, play, summarize
+from lit_rl.policy.playing import Episode, mean_info, play, summarize
 from lit_rl.policy.policy import Policy
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 
@@ -52,10 +53,11 @@ class Scorer:
 
 
 def is_eval_column(name: str) -> bool:
-    return name.startswith("eval_info/") or name in eval_columns([Episode(0.0, 0, {})])
+    usual = eval_columns([Episode(0.0, 0, {})], KnownKeys([]))
+    return name.startswith("eval_") and (is_info_column(name) or name in usual)
 
 
-def eval_columns(episodes: list[Episode]) -> dict[str, float]:
+def eval_columns(episodes: list[Episode], keys: KnownKeys) -> dict[str, float]:
     result = summarize(episodes)
     return {
         "eval_return_mean": result["return_mean"],
@@ -63,4 +65,4 @@ def eval_columns(episodes: list[Episode]) -> dict[str, float]:
         "eval_return_min": min(result["returns"]),
         "eval_return_max": max(result["returns"]),
         "eval_length_mean": fmean(result["lengths"]),
-    } | {f"eval_info/{key}": mean for key, mean in result["info"].items()}
+    } | info_columns(keys.admitted(mean_info(episode.info for episode in episodes)), "eval_")

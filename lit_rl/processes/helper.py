@@ -57,7 +57,7 @@ class Helper:
         """Whether `receive` would return, or raise, at once."""
         return self.connection.poll() or self.process.poll() is not None
 
-    def receive(self, seconds: float) -> tuple[Any, Exception | None]:
+    def receive(self, seconds: float, task: str = "") -> tuple[Any, Exception | None]:
         deadline = time.monotonic() + seconds
         with suppress(EOFError, OSError):
             # An env's own child may hold the pipe open, so watch the process too.
@@ -66,7 +66,7 @@ class Helper:
                     return self.connection.recv()
                 if time.monotonic() > deadline:
                     raise RunError(
-                        f"{self.name} timed out after {seconds:g} s (data.step_timeout)."
+                        f"{self.name} timed out after {seconds:g} s {task} (data.step_timeout)."
                     )
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(1)

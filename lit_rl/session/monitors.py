@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
 from lit_rl.clock import Clock, crossed
+from lit_rl.envs.info import is_info_column
 from lit_rl.errors import InputError, suggestion
 from lit_rl.loop import internals
 from lit_rl.notices import log
@@ -42,7 +43,7 @@ class Monitors:
         metrics = self._trainer.callback_metrics
         if name in metrics:
             return metrics[name]
-        if name.startswith(("info/", "eval_info/")):
+        if is_info_column(name):
             if name not in self._announced:
                 self._announced.add(name)
                 log.warning(

@@ -55,14 +55,18 @@ def rebuild_space(description: dict[str, Any]) -> Space:
     raise InputError(f"{description} does not describe a space")
 
 
-def without_bounds(description: Any) -> Any:
+def without_bounds(description: Any, keep_dtype: bool = False) -> Any:
     """What a network's shape depends on."""
     if isinstance(description, list):
-        return [without_bounds(item) for item in description]
+        return [without_bounds(item, keep_dtype) for item in description]
     if not isinstance(description, dict):
         return description
-    ignored = ("low", "high", "dtype")
-    return {key: without_bounds(item) for key, item in description.items() if key not in ignored}
+    ignored = ("low", "high") if keep_dtype else ("low", "high", "dtype")
+    return {
+        key: without_bounds(item, keep_dtype)
+        for key, item in description.items()
+        if key not in ignored
+    }
 
 
 def _compact(bound: np.ndarray) -> Any:

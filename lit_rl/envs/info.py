@@ -1,0 +1,71 @@
+"""The numbers in an env's `info`: their last values in an episode, and their sums over it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lit_rl.limits import MAX_DEPTH
+from lit_rl.notices import log
+
+MAX_KEYS = 200
+_SUM = "<sum>"  # before a key, among an episode's numbers
+_SCALARS = (float, int, np.floating, np.integer, np.bool_)
+
+
+def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """The finite scalars, flags and one-element arrays or tensors, by keys such as `a/b`."""
+    numbers: dict[str, float] = {}
+    for key, value in info.items():
+        if not isinstance(value, _SCALARS):
+            if isinstance(value, Mapping) and prefix.count("/") < MAX_DEPTH:
+                numbers |= numbers_in(value, f"{prefix}{key}/")
+            if not hasattr(value, "item") or math.prod(getattr(value, "shape", [0])) != 1:
+                continue
+            if not isinstance(value := value.item(), _SCALARS):
+                continue
+        if math.isfinite(value):
+            numbers[f"{prefix}{key}"] = float(value)
+    return numbers
+
+
+def with_sums(last: Mapping[str, float], sums: Mapping[str, float]) -> dict[str, float]:
+    """An episode's numbers."""
+    return {**last, **{_SUM + key: total for key, total in sums.items()}}
+
+
+def last_values(numbers: Mapping[str, float]) -> dict[str, float]:
+    return {key: x for key, x in numbers.items() if not key.startswith(_SUM)}
+
+
+def info_columns(numbers: Mapping[str, float], prefix: str = "") -> dict[str, float]:
+    """As `info/KEY` and `info_sum/KEY`, each on one line."""
+    columns = {}
+    for key, value in numbers.items():
+        name = f"info_sum/{key.removeprefix(_SUM)}" if key.startswith(_SUM) else f"info/{key}"
+        columns[prefix + " ".join(name.splitlines())] = value
+    return columns
+
+
+def is_info_column(name: str) -> bool:
+    return name.removeprefix("eval_").startswith(("info/", "info_sum/"))
+
+
+class KnownKeys:
+    """Lets the first `MAX_KEYS` keys through. An env may make up a new one in every episode."""
+
+    def __init__(self, known: list[str]) -> None:
+        self.known = dict.fromkeys(known)
+        self._has_warned = False
+
+    def admitted(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        kept = {}
+        for name, value in numbers.items():
+            key = name.removeprefix(_SUM)
+            if key in self.known or len(self.known) < MAX_KEYS:
+                self.known[key], kept[name] = None, value
+            elif not self._has_warned:
+                self._has_warned = True
+                log.warning(f"Only the first {MAX_KEYS} keys of info are logged, and not {key!r}.")
+        return kept

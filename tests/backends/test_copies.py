@@ -1,0 +1,142 @@
+"""Copies of an env may be one object, may differ, or may need to know which they are."""
+
+import itertools
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import lit_rl
+from lit_rl.cli.main import main
+from tests.envs import Clock, Dice
+from tests.helpers import fit
+from tests.jobs import run_job, write_config
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda env: env, partial(gym.wrappers.TimeLimit, max_episode_steps=5)]
+)
+@pytest.mark.parametrize(("num_envs", "eval_every"), [(2, 0), (1, 100)])
+def test_one_object_for_two_copies_is_refused(wrap, num_envs, eval_every):
+    env = Clock()
+    with pytest.raises(lit_rl.InputError, match="same object twice"):
+        fit(lambda: wrap(env), data={"num_envs": num_envs}, eval_every=eval_every)
+    run, _ = fit(lambda: wrap(env), 32, data={"num_envs": 1})
+    assert lit_rl.evaluate(run, 1, env=lambda: env, max_steps=3)["lengths"] == [3]
+
+
+class Differs(Dice):
+    def __init__(self, env_index, name, spaces):
+        setattr(self, name, spaces[env_index % 2])
+
+
+@pytest.mark.parametrize("backend", ["in_process", "workers"])
+@pytest.mark.parametrize(
+    ("name", "other"), [("action_space", Box(-2, 2, (2,))), ("observation_space", Discrete(3))]
+)
+def test_copies_with_other_spaces_are_refused(backend, name, other):
+    kwargs = {"name": name, "spaces": [getattr(Dice, name), other]}
+    with pytest.raises(lit_rl.InputError, match=f"{name.replace('_', ' ')} of (copy|worker) 1 is"):
+        fit(partial(Differs, **kwargs), data={"backend": backend, "num_envs": 2})
+
+
+def test_the_bounds_of_observations_may_differ_between_copies_and_in_evaluation():
+    tops = itertools.count(10)
+
+    def make():
+        env = gym.wrappers.TimeLimit(Dice(), 5)
+        env.observation_space = Box(-(top := next(tops)), top, (3,))
+        return env
+
+    run, _ = fit(make, eval_every=128, eval_episodes=1)
+    assert "eval_return_mean" in run.metrics()[-1]
+    assert len(lit_rl.evaluate(run, 2, env=make)["returns"]) == 2
+
+
+class Client(Clock):
+    """Holds a port of its own while it is open."""
+
+    def __init__(self, env_index):
+        super().__init__(terminal=3)
+        self.port = Path(f"port-{env_index}")
+        self.port.touch(exist_ok=False)
+        Path(f"used-{env_index}").touch()
+
+    def close(self):
+        self.port.unlink(missing_ok=True)
+
+
+gym.register("Client-v0", Client)
+
+
+def used_indices():
+    return sorted(int(path.name.removeprefix("used-")) for path in Path().glob("used-*"))
+
+
+@pytest.mark.parametrize(
+    ("env", "data"),
+    [
+        ("Client-v0", {}),
+        (Client, {"backend": "workers", "num_workers": 2}),
+        (Client, {"collector": "torchrl"}),
+    ],
+)
+def test_each_open_copy_has_its_own_index(env, data):
+    fit(env, 128, data=data, eval_every=128, eval_episodes=2)
+    assert used_indices() == [0, 1, 2, 3, 4, 5]
+
+
+def test_ranks_have_their_own_indices_too():
+    env = "tests.backends.test_copies:Client"
+    run_job(write_config(env=env, trainer={"devices": 2}, total_steps=128))
+    assert used_indices() == [*range(8), 8, 9, 12]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"env": partial(Client, env_index=7)}, {"env": Client, "env_kwargs": {"env_index": 7}}]
+)
+def test_an_index_that_the_user_gives_is_kept(keys):
+    lit_rl.Trainer(1, eval_every=0).fit(lit_rl.PPO(), lit_rl.EnvDataModule(num_envs=1, **keys))
+    assert used_indices() == [7]
+
+
+def test_an_env_that_allows_no_further_copy_names_the_remedy():
+    with pytest.raises(lit_rl.InputError, match=r"For evaluation: .*set eval_every to 0"):
+        fit(partial(Client, env_index=0), data={"num_envs": 1}, eval_every=100)
+
+
+class SharesAWorld(Clock):
+    world = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.world[:] = self.np_random.random()
+        return self.world, {}
+
+    def step(self, action):
+        return self.world, *super().step(action)[1:]
+
+
+@pytest.mark.parametrize(
+    ("env", "warns"),
+    [
+        ("tests.backends.test_copies:SharesAWorld", True),
+        ("Dice-v0", False),
+        ("Unrepeatable-v0", False),
+    ],
+)
+def test_check_notices_a_shared_simulator(env, warns, capsys):
+    limit = "{class_path: gymnasium.wrappers.TimeLimit, init_args: {max_episode_steps: 4}}"
+    main(["check", "--config=ppo_default", f"--data.env={env}", f"--data.wrappers=[{limit}]"])
+    assert ("share a simulator" in capsys.readouterr().out) == warns
+
+
+@pytest.mark.parametrize("backend", ["in_process", "workers"])
+def test_wrappers_with_running_statistics_are_flagged_once(backend, notices):
+    names = ["NormalizeObservation", "NormalizeReward"]
+    data = {"wrappers": [f"gymnasium.wrappers.{x}" for x in names], "backend": backend}
+    fit(steps=1, data=data | {"num_envs": 1}, eval_every=1, eval_episodes=1)
+    assert [notices.text.count(f"wrapped in {name}") for name in names] == [1, 1]
