@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from lit_rl import cgroup
 from lit_rl.errors import InputError
 
 MAX_SIZE = 2**24  # numbers in one array of an observation, or choices; float32 holds such an index
@@ -20,8 +21,8 @@ def check_size(what: str, size: int) -> None:
 def check_memory(what: str, needed_bytes: float, remedy: str) -> None:
     if needed_bytes > (memory := _machine_bytes()):
         raise InputError(
-            f"{what} would take about {needed_bytes / 1e9:,.1f} GB, "
-            f"and this machine has {memory / 1e9:,.1f} GB. {remedy}"
+            f"{what} would take about {_size(needed_bytes)}, "
+            f"and this machine has {_size(memory)}. {remedy}"
         )
 
 
@@ -29,14 +30,18 @@ def check_disk(what: str, needed_bytes: float, folder: Path, remedy: str) -> Non
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if needed_bytes > (free := shutil.disk_usage(existing).free):
         raise InputError(
-            f"{what} would take about {needed_bytes / 1e9:,.1f} GB, "
-            f"and {folder} has {free / 1e9:,.1f} GB free. {remedy}"
+            f"{what} would take about {_size(needed_bytes)}, "
+            f"and {folder} has {_size(free)} free. {remedy}"
         )
 
 
-def _machine_bytes() -> int:
-    total = psutil.virtual_memory().total
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # no cgroup, or a limit of "max"
-        return total
+def _machine_bytes() -> float:
+    limits = [psutil.virtual_memory().total, cgroup.memory_limit()]
+    if psutil.LINUX:  # `ulimit -v`, which is negative where there is none
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)
+
+
+def _size(count: float) -> str:
+    unit, name = (1e9, "GB") if count >= 1e8 else (1e6, "MB") if count >= 1e5 else (1e3, "kB")
+    return f"{count / unit:,.1f} {name}"

@@ -58,7 +58,7 @@ def running_statistics(env: gym.Env) -> list[str]:
     warnings = []
     while isinstance(env, gym.Wrapper):
         for kind, effect in _WITH_STATISTICS.items():
-            if isinstance(env, kind) and env.update_running_mean:
+            if isinstance(env, kind) and env.get_wrapper_attr("update_running_mean"):
                 warnings.append(f"The env is wrapped in {kind.__name__}. {effect}")
         env = env.env
     return warnings

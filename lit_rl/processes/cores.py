@@ -4,10 +4,10 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
+from lit_rl.cgroup import cpu_quota
 from lit_rl.processes import ranks
 
 # Multiply-adds in a forward pass that keep one more thread busy for longer than it takes to wake.
@@ -19,7 +19,7 @@ def own_cores() -> int:
     host, mine = socket.gethostname(), _allowed_cores()
     neighbours = [cores for name, cores in ranks.gather((host, mine)) if name == host]
     share = len(mine) / sum(bool(mine & cores) for cores in neighbours)
-    return max(1, int(min(share, _container_quota() / len(neighbours))))
+    return max(1, int(min(share, cpu_quota() / len(neighbours))))
 
 
 def useful_threads(work: int, cores: int) -> int:
@@ -46,11 +46,3 @@ def _allowed_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
-
-
-def _container_quota() -> float:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return float("inf")

@@ -14,7 +14,7 @@ import psutil
 
 from lit_rl.errors import CannotRestore, InputError, RunError
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 def serve(connection: Connection) -> None:

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from lit_rl.notices import log
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _REPEAT_SECONDS = 1.0  # sooner than this, a second SIGINT is a launcher passing on the first
 
 
@@ -52,8 +53,10 @@ class StopSignals:
 
     def defer(self) -> None:
         self._deferring = True
-        for number in self._before:
-            signal.signal(number, self._handle)
+        for number, handler in self._before.items():
+            under_nohup = handler == signal.SIG_IGN and signal.Signals(number).name == "SIGHUP"
+            if not under_nohup:
+                signal.signal(number, self._handle)
 
     def seconds_pending(self) -> float:
         return 0.0 if self.received is None else time.monotonic() - self._received_at

@@ -10,7 +10,7 @@ from lit_rl.notices import log
 from lit_rl.processes.launcher import UNDER_TORCHRUN
 
 
-def choose_devices(given: Mapping[str, Any]) -> dict[str, Any]:
+def choose_devices(given: Mapping[str, Any], under_srun: bool = False) -> dict[str, Any]:
     """Replacements for Lightning's `accelerator`, `devices` and `num_nodes`."""
     accelerator, devices = given.get("accelerator", "auto"), given.get("devices", "auto")
     chosen: dict[str, Any] = {}
@@ -19,7 +19,8 @@ def choose_devices(given: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
     if accelerator not in ("auto", "gpu", "cuda", "mps"):
         return chosen
-    return chosen | within_gpus(accelerator, devices, _gpu_count(accelerator), UNDER_TORCHRUN)
+    ranks_fixed = UNDER_TORCHRUN or under_srun
+    return chosen | within_gpus(accelerator, devices, _gpu_count(accelerator), ranks_fixed)
 
 
 def within_gpus(accelerator: str, devices: Any, gpus: int, ranks_fixed: bool) -> dict[str, Any]:

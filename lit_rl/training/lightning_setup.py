@@ -14,6 +14,7 @@ from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.errors import InputError, suggestion
 from lit_rl.session.refusals import UNSUITABLE_CALLBACKS, check_callbacks
 from lit_rl.training.devices import choose_devices, choose_precision
+from lit_rl.training.slurm import slurm_arguments
 
 # Lightning's other arguments count epochs or act on automatic optimisation, and would be ignored.
 SUPPORTED = (
@@ -77,7 +78,8 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
     check_callbacks(callbacks, _UNSUITABLE_CALLBACKS)
     if given.get("max_time") and any(isinstance(x, lightning_callbacks.Timer) for x in callbacks):
         raise InputError("Give trainer.max_time or a Timer, not both")
-    arguments = {**given, **choose_devices(given)}
+    slurm = slurm_arguments(_as_list(given.get("plugins") or []))
+    arguments = {**given, **slurm, **choose_devices({**given, **slurm}, "num_nodes" in slurm)}
     if arguments.get("strategy") == "ddp" and (hasattr(sys, "ps1") or sys.flags.interactive):
         arguments["strategy"] = "ddp_notebook"  # there is no script for the ranks to run
     if arguments.get("precision") == "auto":

@@ -27,6 +27,7 @@ from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
 from lit_rl.processes.launcher import end_with_launcher, reap_ranks
+from lit_rl.processes.output import optional_output
 from lit_rl.processes.signals import Stopped
 from lit_rl.runs.folder import Run
 from lit_rl.session.checkpoint_io import SafeCheckpointIO
@@ -160,7 +161,7 @@ class Trainer(lightning.Trainer):
         """Train until the budget is spent, and return the run.
 
         After a signal it saves, and then raises KeyboardInterrupt for SIGINT or SystemExit(143)
-        for SIGTERM and SIGUSR1. Calling it again goes on from there.
+        for SIGTERM, SIGUSR1 and SIGHUP. Calling it again goes on from there.
         """
         if not isinstance(model, Algorithm) or not isinstance(datamodule, BatchSource):
             raise InputError("fit takes an algorithm and envs: fit(PPO(), EnvDataModule(env))")
@@ -198,6 +199,7 @@ class Trainer(lightning.Trainer):
         if self.world_size > 1:
             atexit.register(ranks.disband)
         with self.signals, ExitStack() as stack:
+            stack.enter_context(optional_output())
             stack.push(self._reap_ranks)
             stack.enter_context(quiet_lightning())
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
