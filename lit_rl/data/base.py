@@ -14,7 +14,7 @@ from lit_rl.data.collector import Choose
 from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, RunError
 from lit_rl.policy.playing import Episode
 from lit_rl.policy.policy import Policy
 from lit_rl.processes.cores import torch_threads
@@ -37,13 +37,15 @@ class BatchSource(LightningDataModule):
     def __init__(self) -> None:
         super().__init__()
         self.episode_state: dict[str, Any] = {}  # what a learner keeps about episodes in progress
+        self.on_failure: Callable[[], None] | None = None  # called before an env's error goes on
+        self.has_failed = False
 
     def settings(self) -> dict[str, Any]:
         """The `data` section of the run's config."""
         raise NotImplementedError
 
     def open(self, seed: int, rank: int, cores: int) -> None:
-        self.seed, self.rank, self.cores = seed, rank, cores
+        self.seed, self.rank, self.cores, self.has_failed = seed, rank, cores, False
 
     def connect(
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
@@ -101,8 +103,16 @@ class BatchSource(LightningDataModule):
     def _scored_batches(self) -> Iterator[TensorDictBase]:
         batches = self.batches()
         while True:
-            with torch_threads(self._threads):
-                batch = next(batches)
+            try:
+                with torch_threads(self._threads):
+                    batch = next(batches)
+            except (Exception, SystemExit) as error:
+                self.has_failed = True
+                if self.on_failure is not None:
+                    self.on_failure()
+                if isinstance(error, SystemExit):  # its status may be 0, as if the run were done
+                    raise RunError(f"An env called sys.exit({error.code!r})") from error
+                raise
             self.ended_episodes = self._episodes.ended_in(batch["next"])
             self.shape_for_learning(batch["next"])
             yield batch
