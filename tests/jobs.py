@@ -133,9 +133,10 @@ class Job:
 
 
 @contextmanager
-def job(config, *arguments, launcher=TRAIN, cwd=".", **popen):
+def job(config, *arguments, launcher=TRAIN, cwd=".", variables=None, **popen):
     log = Path(f"{time.monotonic_ns()}.log")
     environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    environment |= {name: str(value) for name, value in (variables or {}).items()}
     command = [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments]
     with log.open("a") as file:
         if launcher is TRAIN and not popen:

@@ -102,7 +102,11 @@ class AtariEnvs(EnvBatch):
 class AtariGame(gym.Env):
     """One such game as a Gymnasium env, for wrappers, workers and rendering."""
 
-    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 15}  # type: ignore[misc]
+    metadata: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+        "render_modes": ["rgb_array"],
+        "render_fps": 15,
+        "sums_info": False,  # it only carries the lives, and the native back end has no such column
+    }
 
     def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
         if render_mode not in (None, "rgb_array"):

@@ -58,6 +58,7 @@ class SingleEnv:
         self._has_mask_method = bool(actions.choices) and env.has_wrapper_attr("action_masks")
         self._unchecked = index == 0 and bool(actions.choices)  # one env's warnings will do
         self._expects_info_mask = False
+        self._sums_info = env.unwrapped.metadata.get("sums_info", True)
         self.lives: Any = None  # as the latest `info` gave them
 
     def reset(self, seed: int | None = None) -> None:
@@ -105,7 +106,7 @@ class SingleEnv:
         self._trace.total_reward += reward
         self._observe(observation, info, ended=terminated or truncated)
         numbers, sums = numbers_in(info), self.info_sums
-        for key, number in numbers.items():
+        for key, number in numbers.items() if self._sums_info else ():
             if key in sums or len(sums) <= MAX_KEYS:
                 sums[key] = sums.get(key, 0.0) + number
         return reward, terminated, truncated, numbers

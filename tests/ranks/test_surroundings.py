@@ -19,15 +19,14 @@ from tests.jobs import (
     write_config,
 )
 
-SLURM = {"SLURM_JOB_NAME": "train", "SLURM_NNODES": 1, "SLURM_NODEID": 0, "SLURM_NTASKS": 2}
+
+def task(number):
+    whole = {"SLURM_JOB_NAME": "train", "SLURM_NNODES": 1, "SLURM_NODEID": 0, "SLURM_NTASKS": 2}
+    return whole | {"SLURM_PROCID": number, "SLURM_LOCALID": number}
 
 
 def saved_steps():
     return torch.load(lit_rl.Run("job").last_checkpoint)["env_steps"]
-
-
-def within(**variables):
-    return ["env", *(f"{name}={value}" for name, value in variables.items()), *TRAIN]
 
 
 @pytest.mark.parametrize(
@@ -51,19 +50,17 @@ def test_a_closed_pipe_stops_neither_the_run_nor_its_save():
 
 def test_a_batch_script_starts_its_own_ranks():
     config = write_config(total_steps=128, trainer={"devices": 2})
-    launcher = within(**SLURM, SLURM_PROCID=0, SLURM_LOCALID=0)
-    run_job(config, with_callback(DumpRank), launcher=launcher)
+    run_job(config, with_callback(DumpRank), variables=task(0))
     assert_same_weights(*(rank["weights"] for rank in dumps()))
 
 
 def test_the_tasks_of_srun_are_one_job():
     config = write_config(total_steps=128)
-    step = SLURM | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
+    step = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
     with ExitStack() as stack:
-        launchers = [within(**step, SLURM_PROCID=x, SLURM_LOCALID=x) for x in (0, 1)]
         dump = with_callback(DumpRank)
-        tasks = [stack.enter_context(job(config, dump, launcher=x)) for x in launchers]
-        assert [task.finish() for task in tasks] == [0, 0], tasks[0].output
+        tasks = [stack.enter_context(job(config, dump, variables=step | task(x))) for x in (0, 1)]
+        assert [running.finish() for running in tasks] == [0, 0], tasks[0].output
     first, second = dumps()
     assert_same_weights(first["weights"], second["weights"])
     assert len(first["batches"]) == 1
