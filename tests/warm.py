@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -33,6 +34,7 @@ class WarmProcess:
 
 def _run(argv, environment, folder, log):
     os.setpgid(0, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
