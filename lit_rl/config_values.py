@@ -12,13 +12,14 @@ from lit_rl.errors import InputError, first_line, suggestion
 T = TypeVar("T")
 
 
-def as_group(name: str, kind: type[T], value: Any) -> T:
+def as_group(name: str, kind: type[T], value: Any, base: type | None = None) -> T:
     """The group `model.<name>` as its dataclass, from a dict of some of its fields.
 
-    For a group that has a `class_path`, a class or its path alone will do.
+    For a group that has a `class_path`, a class or its path alone will do. Any instance of `base`
+    is taken as it is, so that an algorithm's subclass can pass on a group of its own kind.
     """
-    if isinstance(value, kind):
-        return value
+    if isinstance(value, base or kind):
+        return cast(T, value)
     known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     if "class_path" in known and not isinstance(value, Mapping):
         value = {"class_path": value}

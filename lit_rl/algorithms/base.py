@@ -100,10 +100,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         self.rollout_steps, self.compile_mode = rollout_steps, compile
         self.normalize: Any = as_group("normalize", NormalizeObservations, normalize)
         self.optimizer: Any = as_group("optimizer", Optimizer, optimizer)
-        is_made = isinstance(network, NetworkSettings)  # by a subclass, of its own kind
-        self.network: Any = (
-            network if is_made else as_group("network", ActorCriticSettings, network)
-        )
+        self.network: Any = as_group("network", ActorCriticSettings, network, NetworkSettings)
         self.run_clock, self.row_tally = Clock(), Tally()
         self.normalized_at = 0  # the env step up to which the normalisers have seen the batches
         self.logged_names: dict[str, bool] = {}  # since the last row; True if due at an epoch's end

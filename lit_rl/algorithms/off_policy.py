@@ -87,14 +87,13 @@ class OffPolicy(Algorithm):
         network: NetworkSettings = NetworkSettings(),
         compile: Compile = "auto",
     ) -> None:
-        is_made = isinstance(optimizer, Optimizer)  # by a subclass, with its own defaults
         super().__init__(
             lr=lr,
             gamma=gamma,
             hidden_sizes=hidden_sizes,
             rollout_steps=rollout_steps,
             normalize=normalize,
-            optimizer=optimizer if is_made else as_group("optimizer", SoftOptimizer, optimizer),
+            optimizer=as_group("optimizer", SoftOptimizer, optimizer, Optimizer),
             network=as_group("network", NetworkSettings, network),  # type: ignore[arg-type]
             compile=compile,
         )
@@ -107,9 +106,7 @@ class OffPolicy(Algorithm):
         self.updates_per_step = updates_per_step
         self.exploration = as_group("exploration", Exploration, exploration)
         self.replay = as_group("replay", Replay, replay)
-        self.target = (
-            target if isinstance(target, Target) else as_group("target", SoftTarget, target)
-        )
+        self.target = as_group("target", SoftTarget, target, Target)
         self._followers: list[tuple[nn.Module, nn.Module]] = []
 
     def make_target(self, source: M) -> M:

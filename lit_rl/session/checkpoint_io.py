@@ -25,7 +25,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
         return write_packed(path, checkpoint)
 
 
-def is_ours(plugin: Any) -> bool:
+def reads_plain_files(plugin: Any) -> bool:
     """Whether it reads ordinary files, and not in some way of the user's."""
     inner = getattr(plugin, "checkpoint_io", None)
     is_stock_wrapper = inner is not None and type(plugin).__module__.startswith("lightning.")
@@ -34,7 +34,7 @@ def is_ours(plugin: Any) -> bool:
 
 def load_with(plugin: Any, path: str | os.PathLike[str]) -> Any:
     """The packed contents of a checkpoint."""
-    if is_ours(plugin) and _is_local(path):
+    if reads_plain_files(plugin) and _is_local(path):
         return read_packed(Path(path))
     takes_it = "weights_only" in inspect.signature(plugin.load_checkpoint).parameters
     return plugin.load_checkpoint(os.fspath(path), **{"weights_only": True} if takes_it else {})

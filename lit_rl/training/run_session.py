@@ -22,7 +22,7 @@ from lit_rl.runs.checkpoint import CorruptCheckpoint, opened, packed, read_check
 from lit_rl.runs.claim import Claim
 from lit_rl.runs.folder import Run, find_checkpoint, record_setup
 from lit_rl.session import weights
-from lit_rl.session.checkpoint_io import is_ours, load_with
+from lit_rl.session.checkpoint_io import load_with, reads_plain_files
 from lit_rl.session.session import Session
 
 _ENV_KEYS = ("data.num_envs", "data.env_kwargs", "data.wrappers", "data.collector")
@@ -212,7 +212,7 @@ class RunSession(Session):
 
     def read(self, path: Path) -> dict[str, Any] | None:
         plugin = self.trainer.strategy.checkpoint_io
-        if is_ours(plugin) and not path.exists():
+        if reads_plain_files(plugin) and not path.exists():
             return None
         try:
             return opened(load_with(plugin, path), path)
