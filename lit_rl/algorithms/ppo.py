@@ -18,10 +18,12 @@ from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
+from lit_rl.functional.outliers import RECURRENCES
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
+from lit_rl.notices import log
 from lit_rl.spaces.parts import Arrays
 
 
@@ -139,7 +141,9 @@ class PPO(Algorithm):
         old_log_prob, output = rollout.log_probs_and_values()
         value, advantage = self.estimate(rollout, output)
         metrics = batch_statistics(rollout.reward.flatten(), value, advantage)
-        old_value = value / self.value_unit
+        old_value = (
+            output.flatten() if self.policy.value_scale.is_unknown else value / self.value_unit
+        )
         if self.normalize.value_targets:
             self.policy.value_scale.update(value + advantage)
         for epoch in range(self.epochs):
@@ -151,7 +155,7 @@ class PPO(Algorithm):
                 old_log_prob,
                 old_value,
                 value_target=(value + advantage) / self.value_unit,
-                advantage=standardize(advantage) if self.advantages.normalize else advantage,
+                advantage=self._prepared(advantage),
             )
             terms = self.optimize(samples, rollout.minibatches(self.minibatch_size))
             if self._react_to_kl(terms):
@@ -160,7 +164,10 @@ class PPO(Algorithm):
 
     def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
         """From the critic's output, each sample's value and advantage in the rewards' units."""
-        value, next_value = (x * self.value_unit for x in (output, rollout.next_values(output)))
+        # Before the first reward the unit is unknown, and a new critic's noise could swamp it.
+        is_unknown = self.normalize.value_targets and self.policy.value_scale.is_unknown
+        unit = 0.0 if is_unknown else self.value_unit
+        value, next_value = (x * unit for x in (output, rollout.next_values(output)))
         advantage = generalized_advantages(
             rollout.reward,
             value,
@@ -179,6 +186,8 @@ class PPO(Algorithm):
 
     def scaled_rewards(self, batch: TensorDictBase) -> Tensor:
         reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
+        if self.normalize.rewards or self.normalize.value_targets:
+            reward = self._without_outliers(reward)
         if not self.normalize.rewards:
             return reward
         carried = self.episode_state.get("reward_sums", reward.new_zeros(len(reward)))
@@ -194,6 +203,21 @@ class PPO(Algorithm):
 
     def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
         return batches * self.epochs * math.ceil(batch_size / self.minibatch_size)
+
+    def _without_outliers(self, reward: Tensor) -> Tensor:
+        """One freak reward would set the scale of all returns for the rest of the run."""
+        limit = self.policy.reward_scale.limit(reward)
+        if (largest := reward.abs().max().item()) > limit:
+            log.warning(
+                f"A reward of size {largest:.3g} is an outlier, and is learnt from as {limit:.3g}. "
+                f"Such rewards count in full once there have been {RECURRENCES}."
+            )
+        return reward.clamp(-limit, limit)
+
+    def _prepared(self, advantage: Tensor) -> Tensor:
+        if not self.advantages.normalize:
+            return advantage
+        return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit)
 
     def _react_to_kl(self, terms: Arrays) -> bool:
         """Adapt the learning rate to an epoch's KL, and return whether to leave the batch."""
@@ -226,6 +250,7 @@ class PPO(Algorithm):
                 self.objective = configured
 
 
-def standardize(advantage: Tensor) -> Tensor:
+def standardize(advantage: Tensor, unit: float = 1.0) -> Tensor:
+    """Mean 0 and standard deviation 1, unless they differ by next to nothing of `unit`."""
     moments = global_moments(advantage)
-    return (advantage - moments.mean.item()) / (moments.std.item() + 1e-8)
+    return (advantage - moments.mean.item()) / (moments.std.item() + 1e-8 * unit)

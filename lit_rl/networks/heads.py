@@ -98,3 +98,7 @@ class CandidateHead(nn.Module):
         scores = (self.actions(ids[rows, places]) * queries).sum(-1)
         logits = scores.new_full(ids.shape, ILLEGAL).index_put((rows, places), scores)
         return Candidates(Categorical(logits[:, None]), ids)
+
+    def mean_score(self, features: Tensor) -> Tensor:
+        """The mean [batch] over every action, listed or not."""
+        return (self.query(features).float() * self.actions.weight.mean(0)).sum(-1)

@@ -1,5 +1,6 @@
 """Running statistics that travel with the weights."""
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
@@ -9,6 +10,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
+from lit_rl.functional.outliers import OUTLIER_FACTOR, largest_magnitudes, winsorized
 from lit_rl.networks.readers import Tensors
 from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Leaf
@@ -22,11 +24,13 @@ def global_moments(samples: Tensor) -> Moments:
 
 
 class Normalizer(nn.Module):
-    """The mean and spread of every sample that any rank has shown it.
+    """The mean and standard deviation of what all ranks have shown it, but for outliers.
 
     The statistics are extra state and not buffers, so they stay in float64 on the CPU wherever
-    the network moves: float32 loses a feature whose mean dwarfs its spread.
+    the network moves: float32 loses a feature whose mean dwarfs its variation.
     """
+
+    legacy = False  # a run of format 1 counts outliers in full
 
     def __init__(self, shape: tuple[int, ...] = (), clip: float = 10.0) -> None:
         super().__init__()
@@ -34,9 +38,7 @@ class Normalizer(nn.Module):
         self._adopt(no_moments(shape))
 
     def update(self, samples: Tensor) -> None:
-        merged = merge_moments(self.moments, global_moments(samples))
-        if merged.variance.isfinite().all():  # one NaN would otherwise stay for ever
-            self._adopt(merged)
+        self._merge(global_moments(samples if self.legacy else winsorized(samples, self.moments)))
 
     def forward(self, samples: Tensor) -> Tensor:
         return ((samples.double() - self.mean) / self.std).float().clamp_(-self.clip, self.clip)
@@ -46,6 +48,11 @@ class Normalizer(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._adopt(Moments(**state))
+
+    def _merge(self, moments: Moments) -> None:
+        merged = merge_moments(self.moments, moments)
+        if merged.variance.isfinite().all():  # one NaN would otherwise stay for ever
+            self._adopt(merged)
 
     def _adopt(self, moments: Moments) -> None:
         self.moments, self.mean = moments, moments.mean
@@ -103,9 +110,43 @@ def _channel_shape(leaf: Leaf) -> tuple[int, ...]:
 
 
 class Scale(Normalizer):
-    """The spread of returns, to divide by without centring."""
+    """The standard deviation of returns, to divide by without centring. It has no unit built in."""
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether every return so far was 0. `std` is then 1, which says nothing of their unit."""
+        return self.moments.samples == 0 and not self.legacy
+
+    def update(self, samples: Tensor) -> None:
+        moments = global_moments(samples)
+        if not self.is_unknown or moments.mean != 0 or moments.variance != 0:
+            self._merge(moments)
 
     def _adopt(self, moments: Moments) -> None:
         super()._adopt(moments)
         # Returns that barely vary would otherwise be magnified without limit.
-        self.std = torch.maximum(self.std, 0.01 * moments.mean.abs())
+        self.std = torch.maximum(self.std if self.legacy else moments.std, 0.01 * self.mean.abs())
+
+
+class RewardScale(Scale):
+    """Also knows the largest rewards so far, by which it tells an outlier."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._largest = torch.zeros(0, dtype=torch.float64)
+
+    def limit(self, rewards: Tensor) -> float:
+        """Note these rewards, and return the size past which one is an outlier."""
+        if self.legacy:
+            return math.inf
+        candidates = torch.cat([self._largest, *ranks.gather(largest_magnitudes(rewards.cpu()))])
+        self._largest = largest_magnitudes(candidates)
+        return OUTLIER_FACTOR * self._largest[-1].item() if len(self._largest) else math.inf
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"largest": self._largest}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        moments = dict(state)
+        self._largest = moments.pop("largest", self._largest)  # format 1 has none
+        super().set_extra_state(moments)

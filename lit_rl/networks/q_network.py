@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from lit_rl.errors import InputError
 from lit_rl.networks.distributions import ILLEGAL, Candidates
-from lit_rl.networks.heads import head_for
+from lit_rl.networks.heads import CandidateHead, head_for
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, QSettings
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.observations import MASK, ObservationCodec
 
 
 class ActionValues(NamedTuple):
@@ -53,9 +53,11 @@ def check_one_choice(actions: ActionCodec) -> None:
 class QNetwork(nn.Module):
     """Encoder, hidden layers and head.
 
-    If dueling, Q = V + A - mean(A), with the mean over the legal actions (Wang et al., 2016).
+    If dueling, Q = V + A - mean(A) (Wang et al., 2016). The mean is over all actions, legal or
+    not: V does not see the mask, so it could not make up for a mean that moves with it.
     """
 
+    legacy = False  # a run of format 1 takes the mean over the legal actions
     epsilon: Tensor
 
     def __init__(
@@ -71,7 +73,7 @@ class QNetwork(nn.Module):
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes = [self.encoder.width, *hidden_sizes]
         self.hidden = mlp(sizes, ACTIVATIONS[settings.activation])
-        self.action_head = head_for(sizes[-1], observations, actions, settings.candidate_width)
+        self.action_head: Any = head_for(sizes[-1], observations, actions, settings.candidate_width)
         self.value_head = linear(sizes[-1], 1, gain=0.01) if settings.dueling else None
         self.register_buffer("epsilon", torch.ones(()))
 
@@ -88,7 +90,12 @@ class QNetwork(nn.Module):
         q = action_values(self.action_head(features, observation), self.epsilon)
         if self.value_head is None:
             return q
-        legal = q.values != ILLEGAL
-        mean = torch.where(legal, q.values, 0).sum(1) / legal.sum(1).clamp(min=1)
+        legal, head = q.values != ILLEGAL, self.action_head
+        if self.legacy:
+            mean = torch.where(legal, q.values, 0).sum(1) / legal.sum(1).clamp(min=1)
+        elif isinstance(head, CandidateHead):
+            mean = head.mean_score(features)
+        else:
+            mean = (head.logits(features) if MASK in observation else q.values).mean(1)
         shift = self.value_head(features) - mean[:, None]
         return q._replace(values=torch.where(legal, q.values + shift, ILLEGAL))

@@ -14,7 +14,7 @@ from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, first_line
 from lit_rl.networks import custom
 from lit_rl.networks.actor_critic import ActorCritic
-from lit_rl.networks.normalizer import ObservationNormalizers, Scale
+from lit_rl.networks.normalizer import Normalizer, ObservationNormalizers, RewardScale, Scale
 from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
@@ -62,6 +62,7 @@ class Policy(nn.Module):
             "network": as_data(network),
             "normalize_observations": normalize_observations,
             "observation_clip": observation_clip,
+            "legacy": False,
         }
         built_in, adapter = _KINDS[type(network)]
         self.network = (adapter if network.class_path else built_in)(
@@ -69,7 +70,7 @@ class Policy(nn.Module):
         )
         leaves = self.observations.leaves if normalize_observations else []
         self.normalizers = ObservationNormalizers(leaves, observation_clip)
-        self.reward_scale = Scale()  # of discounted sums of past rewards
+        self.reward_scale = RewardScale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
         self.ways_asked: set[str] = set()  # of `act`; recorded episodes must not be all greedy
@@ -87,6 +88,18 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.network.parameters()).device
+
+    @property
+    def legacy(self) -> bool:
+        """Whether its weights stem from a run of format 1, whose maths they must keep."""
+        return self.description["legacy"]
+
+    def set_legacy(self, legacy: bool, owner: nn.Module | None = None) -> None:
+        """Tell each layer that cares. `owner` holds this policy, and perhaps target networks."""
+        self.description["legacy"] = legacy
+        for layer in (self if owner is None else owner).modules():
+            if isinstance(layer, Normalizer | QNetwork):
+                layer.legacy = legacy
 
     def act(self, observation: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
         """The action for one raw observation: the best, or with `greedy=False` as in training.
@@ -164,6 +177,7 @@ class Policy(nn.Module):
         Unless `same_spaces` is set, the bounds of an observation may differ.
         """
         check_checkpoint_fits(self.description, self.state_dict(), saved, same_spaces)
+        self.set_legacy(saved["description"]["legacy"])
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
         if same_spaces and not self.acts_as(saved):
@@ -184,6 +198,7 @@ class Policy(nn.Module):
                     description["observation_clip"],
                 )
             check_weights_fit(policy.state_dict(), saved["weights"])
+            policy.set_legacy(description["legacy"])
             policy.load_state_dict(saved["weights"])
             policy.masked = saved["masked"]
         except (KeyError, TypeError, RuntimeError) as error:

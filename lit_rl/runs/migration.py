@@ -58,7 +58,8 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
 
 def _snapshot(old: dict[str, Any]) -> dict[str, Any]:
     weights = {f"policy.{name}": x for name, x in old["policy"]["weights"].items()}
-    return old | {"config": with_new_keys(old["config"]), "state_dict": weights}
+    policy = old["policy"] | {"description": old["policy"]["description"] | {"legacy": True}}
+    return old | {"config": with_new_keys(old["config"]), "state_dict": weights, "policy": policy}
 
 
 def _rank(old: dict[str, Any]) -> dict[str, Any]:

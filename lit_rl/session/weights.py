@@ -41,7 +41,7 @@ def build(module: Learner, envs: Any, seed: int) -> None:
 def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """What a module that has met no env needs, to take the rest of a state dict."""
     if hasattr(module, "policy"):
-        spaces = {name: module.policy.description[name] for name in _SPACES}
+        spaces = {name: module.policy.description[name] for name in (*_SPACES, "legacy")}
         rest = {"masked": module.policy.masked, "clock": module.run_clock.state_dict()}
         state[prefix + BLUEPRINT] = pack(spaces | rest, "")
 
@@ -54,6 +54,7 @@ def build_from(module: Any, saved: Mapping[str, Any]) -> None:
     saved = unpack(saved)
     build(module, SimpleNamespace(**{name: rebuild_space(saved[name]) for name in _SPACES}), 0)
     module.policy.masked = saved["masked"]
+    module.policy.set_legacy(saved["legacy"], module)
     module.run_clock.load_state_dict(module.run_clock.state_dict() | saved["clock"])
 
 
@@ -96,6 +97,7 @@ def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     """For a resume: the weights that were learning, even if the checkpoint's are an average."""
     state = checkpoint.get("current_model_state", checkpoint["state_dict"])
     module.policy.load_weights(checkpoint["policy"], same_spaces=True)
+    module.policy.set_legacy(module.policy.legacy, module)
     _, missing = _fitting(module, state)
     if misfits := [name for name in missing if name in state]:
         raise InputError(f"The layer {misfits[0]} has another shape in the checkpoint")
@@ -105,6 +107,7 @@ def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
 def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     """For `init_from`: the policy, and those of the module's other layers that fit."""
     module.policy.load_weights(checkpoint["policy"], same_spaces=False)
+    module.policy.set_legacy(module.policy.legacy, module)
     fitting, missing = _fitting(module, checkpoint["state_dict"])
     module.load_state_dict(fitting, strict=False)
     sync_targets(module)
