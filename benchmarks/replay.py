@@ -12,6 +12,7 @@ import psutil
 from lit_rl.data.collector import FastCollector
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.process_state import EnvGlobals
 from lit_rl.replay.buffer import TransitionBuffer
 from lit_rl.replay.records import NO_RECORD
 from lit_rl.replay.sampler import PrioritizedSampler
@@ -41,7 +42,7 @@ def main() -> None:
     def at_random(_: object) -> np.ndarray:
         return np.random.randint(6, size=(_ENVS, 1)).astype(np.float32)
 
-    collector = FastCollector(envs, lambda _: at_random, _STEPS)
+    collector = FastCollector(envs, lambda _: at_random, _STEPS, EnvGlobals())
     collector.set_seed(0)
     batch, process = next(iter(collector)), psutil.Process()  # stored again and again
     buffers, rows = [], []

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     SCORING = 4  # `evaluate`: never the episodes that chose the best checkpoint
     CONSTRUCTION = 5  # for what envs draw from the global generators while they are made
     REPLAY = 6
+    ENV_GLOBALS = 7  # for what envs draw from the global generators afterwards
 
 
 def spawn_seed(seed: int, stream: Stream, *position: int) -> int:

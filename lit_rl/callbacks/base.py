@@ -45,6 +45,9 @@ class RunCallback(Callback):
     def after_hooks(self, row: Row) -> None:
         """Called for each batch after all of Lightning's hooks, the epoch's too if it has ended."""
 
+    def before_failure(self) -> None:
+        """Called if an error is about to end the fit, and has left the learner whole."""
+
     def close(self) -> None:
         """Release what is held. Called however the fit ends, perhaps more than once."""
 

@@ -3,14 +3,13 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lit_rl.callbacks.base import LateScore, Row, RunCallback
-from lit_rl.errors import InputError, RunError
+from lit_rl.errors import InputError
 from lit_rl.notices import log
 from lit_rl.processes import ranks
 from lit_rl.runs.checkpoint import CorruptCheckpoint
@@ -48,7 +47,6 @@ class Checkpoints(RunCallback, Checkpoint):
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
         self.current_score: float | None = None
-        self._data: Any = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         evaluated = self.clock.eval_every and trainer.datamodule.has_envs
@@ -58,14 +56,6 @@ class Checkpoints(RunCallback, Checkpoint):
         self._unwritten_best: dict[str, Any] | None = None
         self._last_at, self._best_at = time.monotonic(), -math.inf
         self._saved_steps = self.clock.env_steps
-        if trainer.world_size == 1:  # other ranks would not know that they must save too
-            self._data = trainer.datamodule
-            self._data.on_failure = self._save_after_failure
-
-    def close(self) -> None:
-        if self._data is not None:
-            self._data.on_failure = None
-            self._data = None
 
     def after_hooks(self, row: Row) -> None:
         trainer, clock, now, run = self.trainer, self.clock, time.monotonic(), self._store.run
@@ -83,15 +73,13 @@ class Checkpoints(RunCallback, Checkpoint):
         if due:
             self._write_last(run)
 
-    def _save_after_failure(self) -> None:
-        """All but the envs is still as the last whole batch left it."""
+    def before_failure(self) -> None:
         run, clock = self._store.run, self.clock
         if run is None or clock.diverging or clock.env_steps == self._saved_steps:
             return
-        with suppress(RunError):  # the env's error is the one to report
-            self._write_best(run)
-            self._write_last(run)
-            log.warning(f"An env failed. The run is saved at {clock.env_steps:,} steps.")
+        self._write_best(run)
+        self._write_last(run)
+        log.warning(f"The run is saved at {clock.env_steps:,} steps, its last whole batch.")
 
     def _write_last(self, run: Run) -> None:
         self.trainer.save_checkpoint(run.last_checkpoint)

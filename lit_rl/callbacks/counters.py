@@ -17,6 +17,7 @@ _WINDOW = 100
 class Counters(RunCallback):
     def __init__(self) -> None:
         self._episodes = 0
+        self._failures: int | None = None
         self._elapsed = 0.0
         self._recent: deque[Episode] = deque(maxlen=_WINDOW)
         self._info_keys = KnownKeys([])
@@ -30,18 +31,23 @@ class Counters(RunCallback):
         self._time, self._steps = time.perf_counter(), self.clock.env_steps
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"episodes": self._episodes, "elapsed": self._elapsed}
+        counts = {"episodes": self._episodes, "elapsed": self._elapsed, "failures": self._failures}
         return counts | {"recent": list(self._recent), "info_keys": list(self._info_keys.known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._episodes, self._elapsed = state_dict["episodes"], state_dict["elapsed"]
+        self._failures = state_dict.get("failures")
         self._recent = deque((Episode(*item) for item in state_dict["recent"]), _WINDOW)
         self._info_keys = KnownKeys(state_dict.get("info_keys", []))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        ended = [x for rank in ranks.gather(trainer.datamodule.ended_episodes) for x in rank]
+        data = trainer.datamodule
+        by_rank, failures = zip(*ranks.gather((data.ended_episodes, data.failed_envs)), strict=True)
+        if data.failed_envs is not None:
+            self._failures = (self._failures or 0) + sum(failures)
+        ended = [x for rank in by_rank for x in rank]
         for _, episode in sorted(ended, key=lambda item: item[0]):
             self._recent.append(episode._replace(info=self._info_keys.admitted(episode.info)))
         self._episodes += len(ended)
@@ -69,6 +75,8 @@ class Counters(RunCallback):
         info = mean_info(episode.info for episode in recent)
         merged = counters | row | info_columns(info)
         merged["skipped_updates"] = clock.skipped_updates
+        if self._failures is not None:
+            merged["env_failures"] = self._failures
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             merged["loss_scale"] = scaler.get_scale()
         row.clear()  # so that the counters are the first columns

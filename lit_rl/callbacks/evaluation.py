@@ -18,6 +18,7 @@ from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES, Episode, envs
 from lit_rl.policy.scorer import Scorer, eval_columns, is_eval_column
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads, useful_threads
+from lit_rl.processes.failures import ENV_ERRORS, as_env_failure, for_others
 from lit_rl.processes.signals import StopSignals
 from lit_rl.random_state import globals_kept
 
@@ -70,6 +71,7 @@ class Evaluation(RunCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._checked_at: int | None = None
+        self.failure: BaseException | None = None  # for the session to raise, once it has saved
         self._evaluated_at, self._info_keys = -1, KnownKeys([])
         self.scores.clear()
         if stage == "validate":
@@ -132,7 +134,7 @@ class Evaluation(RunCallback):
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
         policy, num_envs = trainer.lightning_module.policy, envs_to_play(len(mine), data.num_envs)
         self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
-        with globals_kept(policy.device), beside_the_training_envs():
+        with data.env_globals, globals_kept(policy.device), beside_the_training_envs():
             envs = data.eval_envs(trainer.world_size), num_envs, data.cores
             self._scorer = Scorer(*envs, data.seed, mine, self.max_steps)
         check_spaces(policy, self._scorer.describe())
@@ -140,10 +142,18 @@ class Evaluation(RunCallback):
     def _evaluate(self) -> tuple[list[Episode], Row]:
         """This rank's episodes, and the columns for those of all ranks."""
         assert self._scorer is not None
-        policy = self.trainer.lightning_module.policy
-        with globals_kept(policy.device), torch_threads(self._threads):
-            mine = self._scorer.play(policy, self._should_give_up)
-        episodes = [episode for rank in ranks.gather(mine) for episode in rank]
+        policy, data = self.trainer.lightning_module.policy, self.trainer.datamodule
+        mine, failure = [], None
+        try:
+            with data.env_globals, globals_kept(policy.device), torch_threads(self._threads):
+                mine = self._scorer.play(policy, self._should_give_up)
+        except ENV_ERRORS as error:
+            if self.trainer.state.fn != "fit":
+                raise
+            failure = as_env_failure(error)
+        played, others = zip(*ranks.gather((mine, for_others(failure))), strict=True)
+        self.failure = failure or next(filter(None, others), None)
+        episodes = [episode for rank in played for episode in rank]
         if len(episodes) < self.episodes:  # it stays due, for the first row after the resume
             return mine, {}
         self._checked_at, columns = self.clock.env_steps, eval_columns(episodes, self._info_keys)

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.cli.fit import build
@@ -20,6 +19,7 @@ from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder, part_name
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
+from lit_rl.process_state import standard_defaults
 from lit_rl.seeding import seed_globals
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
@@ -41,7 +41,8 @@ def check(arguments: Sequence[str]) -> None:
         memory = check_fits(cast(Learner, model), envs, data.num_envs)
     with closing(Backend("in_process").open(_watched(data.recipe, outside), 1, 1)) as envs:
         print(f"Observation space: {envs.observation_space}\nAction space: {envs.action_space}")
-        policy = model.build_policy(envs.observation_space, envs.action_space)
+        with standard_defaults():
+            policy = model.build_policy(envs.observation_space, envs.action_space)
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
         print(*_try_out(with_memory(envs, policy.memory_width), policy, trainer.seed), sep="\n")
@@ -158,5 +159,5 @@ def _random_samples(policy: Policy, observation: Arrays) -> np.ndarray:
     """A new policy's choices are all but uniform; its numbers are redrawn to span the bounds."""
     check_finite(observation, "after a reset")
     samples, numbers = policy.choose(observation).copy(), policy.actions.continuous
-    samples[:, :numbers] = 2 * torch.rand(len(samples), numbers).numpy() - 1
+    samples[:, :numbers] = 2 * np.random.rand(len(samples), numbers) - 1
     return samples

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lit_rl.compilation import products
 from lit_rl.compilation.guard import Guard, has_hooks
+from lit_rl.compilation.whole_builds import only_whole_builds
 from lit_rl.random_state import globals_kept
 
 
@@ -46,6 +47,7 @@ def is_being_traced(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
+@only_whole_builds()
 def compile_graph(
     function: Callable[..., list[Tensor]], inputs: list[Any]
 ) -> Callable[..., list[Tensor]]:

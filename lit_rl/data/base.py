@@ -14,11 +14,15 @@ from lit_rl.data.collector import Choose
 from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import InputError, RunError
+from lit_rl.errors import InputError
 from lit_rl.policy.playing import Episode
 from lit_rl.policy.policy import Policy
+from lit_rl.process_state import EnvGlobals
+from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
+from lit_rl.processes.failures import ENV_ERRORS, as_env_failure, for_others
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
 
 _ENDLESS = 2**40  # batches
@@ -33,19 +37,26 @@ class BatchSource(LightningDataModule):
     observation_space: Space  # both known after `open`
     action_space: Space
     ended_episodes: list[tuple[int, Episode]]  # in the latest batch, each with its last step
+    failed_envs: int | None  # in the latest batch, if envs that fail are restarted
+    steps_in_batch: int  # over all ranks
+    met_a_mask: bool  # whether a mask forbade something in the latest batch, on any rank
+    env_globals: EnvGlobals
 
     def __init__(self) -> None:
         super().__init__()
         self.episode_state: dict[str, Any] = {}  # what a learner keeps about episodes in progress
-        self.on_failure: Callable[[], None] | None = None  # called before an env's error goes on
-        self.has_failed = False
+        self.has_failed = False  # on any rank, and all of them know it
+        self.is_rewound = False
 
     def settings(self) -> dict[str, Any]:
         """The `data` section of the run's config."""
         raise NotImplementedError
 
-    def open(self, seed: int, rank: int, cores: int) -> None:
-        self.seed, self.rank, self.cores, self.has_failed = seed, rank, cores, False
+    def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
+        self.seed, self.rank, self.cores = seed, rank, cores
+        self.has_failed = self.is_rewound = False
+        self.env_globals = EnvGlobals(device)
+        self._before_batch: tuple[dict[str, torch.Tensor], EpisodeTracker] | None = None
 
     def connect(
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
@@ -73,8 +84,21 @@ class BatchSource(LightningDataModule):
     def start_episodes(self, env_steps: int) -> None:
         """Start the envs and generators on streams that no earlier part of the run has used."""
         seed_globals(spawn_seed(self.seed, Stream.RANK, self.rank, env_steps))
+        with self.env_globals:
+            seed_globals(spawn_seed(self.seed, Stream.ENV_GLOBALS, self.rank, env_steps))
         self._episodes = EpisodeTracker(np.zeros(self.num_envs), np.zeros(self.num_envs, int))
         self.episode_state.clear()
+
+    def keep_batch(self) -> None:
+        """The learner has begun to use the latest batch."""
+        self._before_batch = None
+
+    def rewind(self) -> None:
+        """For a last save: forget a batch that was not kept, so that a resume collects it anew."""
+        if self._before_batch is not None:
+            generators, self._episodes = self._before_batch
+            self.env_globals.torch_stream.use(generators)
+            self.is_rewound = True
 
     def episodes_in_progress(self) -> dict[str, Any]:
         """This rank's. Not as `state_dict`, of which Lightning keeps only the first rank's."""
@@ -103,19 +127,31 @@ class BatchSource(LightningDataModule):
     def _scored_batches(self) -> Iterator[TensorDictBase]:
         batches = self.batches()
         while True:
-            try:
-                with torch_threads(self._threads):
-                    batch = next(batches)
-            except (Exception, SystemExit) as error:
-                self.has_failed = True
-                if self.on_failure is not None:
-                    self.on_failure()
-                if isinstance(error, SystemExit):  # its status may be 0, as if the run were done
-                    raise RunError(f"An env called sys.exit({error.code!r})") from error
-                raise
-            self.ended_episodes = self._episodes.ended_in(batch["next"])
-            self.shape_for_learning(batch["next"])
+            self._before_batch = self.env_globals.torch_stream.in_use(), self._episodes.copy()
+            batch = self._next_on_every_rank(batches)
+            outcomes = batch["next"]
+            self.ended_episodes = self._episodes.ended_in(outcomes)
+            self.failed_envs = int(outcomes["failed"].sum()) if "failed" in outcomes else None
+            self.shape_for_learning(outcomes)
             yield batch
+
+    def _next_on_every_rank(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
+        """If the envs of one rank fail, all ranks raise here, and so can save together."""
+        steps, masked, failure = 0, False, None
+        try:
+            with torch_threads(self._threads):
+                batch = next(batches)
+            steps, masked = batch.numel(), self.has_envs and MASK in batch and not batch[MASK].all()
+        except ENV_ERRORS as error:
+            failure = as_env_failure(error)
+        counts, masks, others = zip(
+            *ranks.gather((steps, masked, for_others(failure))), strict=True
+        )
+        if failure := failure or next(filter(None, others), None):
+            self.has_failed = True
+            raise failure
+        self.steps_in_batch, self.met_a_mask = sum(counts), any(masks)
+        return batch
 
 
 class _Sized:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
+import torch
 from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
@@ -43,6 +44,8 @@ class EnvDataModule(BatchSource):
         backend: `auto` steps natively where it can; `workers` uses processes, for slow envs.
         num_workers: Processes for `workers`; by default one for each env, up to 16.
         step_timeout: Seconds that a worker may take over a step.
+        restart_failed_envs: Step the envs in workers, and replace one whose env raises, dies,
+            times out or gives a NaN. Its episodes count as truncated.
         collector: `fast` is ours; `torchrl` is TorchRL's stock one, multi-process with `workers`.
         restore_episodes: On resuming, replay the episodes in progress. Turn it off for an env
             that acts on the world.
@@ -64,17 +67,20 @@ class EnvDataModule(BatchSource):
         backend: BackendName = "auto",
         num_workers: int | None = None,
         step_timeout: float = STEP_TIMEOUT,
+        restart_failed_envs: bool = False,
         collector: CollectorKind = "fast",
         restore_episodes: bool = True,
     ) -> None:
         super().__init__()
         check_range("data.num_envs", num_envs, at_least=1, at_most=MAX_ENVS)
         check_choice("data.collector", collector, get_args(CollectorKind))
+        if restart_failed_envs and collector != "fast":
+            raise InputError("data.restart_failed_envs needs data.collector fast")
         ignored = [str(key) for key in ignore_keys or []]
         self.recipe = EnvRecipe(env, env_kwargs or {}, wrappers or [], ignored)
         self.eval_env_kwargs = eval_env_kwargs or {}
         self.clip_rewards, self.life_loss_terminals = clip_rewards, life_loss_terminals
-        self.backend = Backend(backend, num_workers, step_timeout)
+        self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes = restore_episodes
         self.envs: EnvBatch
@@ -94,23 +100,24 @@ class EnvDataModule(BatchSource):
                 "backend": self.backend.name,
                 "num_workers": self.backend.num_workers,
                 "step_timeout": self.backend.step_timeout,
+                "restart_failed_envs": self.backend.restarts,
                 "collector": self.collector_kind,
                 "restore_episodes": self.restore_episodes,
             }
         )
 
-    def open(self, seed: int, rank: int, cores: int) -> None:
-        super().open(seed, rank, cores)
-        seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
+    def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
+        super().open(seed, rank, cores, device)
         self._own_recipe = self.recipe.from_index(rank * self.num_envs)
-        if self.collector_kind == "fast":
-            self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
-            if self.envs.num_envs != self.num_envs:
-                size = self.envs.num_envs
-                raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
-        else:  # only for its spaces: the stock collector makes envs of its own
-            self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
-            self.envs.close()
+        with self.env_globals:
+            seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
+            if self.collector_kind == "fast":
+                self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
+            else:  # only for its spaces: the stock collector makes envs of its own
+                self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
+                self.envs.close()
+        if self.collector_kind == "fast" and (size := self.envs.num_envs) != self.num_envs:
+            raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
         spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
         check_alike(spaces, "rank")
         self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
@@ -127,7 +134,10 @@ class EnvDataModule(BatchSource):
     def call_envs(self, method: str, *arguments: Any) -> None:
         if self.collector_kind != "fast":
             raise InputError(f"Calling {method} on the envs needs data.collector fast")
-        self.envs.call(method, *arguments)
+        if isinstance(collector := vars(self).get("collector"), FastCollector):
+            collector.note_change()
+        with self.env_globals:
+            self.envs.call(method, *arguments)
 
     def connect(
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
@@ -135,7 +145,7 @@ class EnvDataModule(BatchSource):
         super().connect(policy, actor, steps, threads)
         if self.collector_kind == "fast":
             envs = with_memory(self.envs, policy.memory_width)
-            self.collector = FastCollector(envs, actor, steps)
+            self.collector = FastCollector(envs, actor, steps, self.env_globals)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
         if policy.memory_width:
@@ -148,6 +158,7 @@ class EnvDataModule(BatchSource):
             policy,
             (self.num_envs, steps),
             workers if self.backend.name == "workers" else 0,
+            self.env_globals,
         )
         log.info(
             f"Envs: {self.num_envs} stepped by TorchRL's {type(self.collector.inner).__name__}."
@@ -174,13 +185,17 @@ class EnvDataModule(BatchSource):
     def episodes_in_progress(self) -> dict[str, Any]:
         if isinstance(self.collector, StockCollector):
             return {}
-        return super().episodes_in_progress() | {"collector": self.collector.state_dict()}
+        collector = self.collector
+        state = collector.state_before_batch() if self.is_rewound else collector.state_dict()
+        return super().episodes_in_progress() | {"collector": state}
 
     def restore(self, state: dict[str, Any]) -> str | None:
         if isinstance(self.collector, StockCollector):
             return "TorchRL's collectors don't save their envs"
         if not self.restore_episodes:
             return "data.restore_episodes is false"
+        if state["collector"] is None:
+            return "the envs had failed"
         try:
             self.collector.load_state_dict(state["collector"])
         except CannotRestore as reason:

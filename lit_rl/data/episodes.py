@@ -14,6 +14,9 @@ class EpisodeTracker:
     returns: np.ndarray  # [envs], so far
     lengths: np.ndarray
 
+    def copy(self) -> "EpisodeTracker":
+        return EpisodeTracker(self.returns.copy(), self.lengths.copy())
+
     def ended_in(self, outcomes: TensorDictBase) -> list[tuple[int, Episode]]:
         """The episodes that a batch's `next` ends, each with the step at which it does."""
         reward, done = outcomes["reward"].numpy()[..., 0], outcomes["done"].numpy()[..., 0]

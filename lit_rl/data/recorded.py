@@ -60,10 +60,8 @@ class RecordedEpisodes(BatchSource):
     def batches(self) -> Iterator[TensorDictBase]:
         policy = self.policy
         while True:
-            rows: list[tuple[Arrays, Arrays]] = []
             policy.ways_asked.clear()
-            for number, episode in enumerate(self.play(policy) or []):
-                rows += _episode_rows(policy, number, list(episode))
+            rows = [x for item in enumerate(self._played()) for x in _episode_rows(policy, *item)]
             if policy.ways_asked == {"greedy"}:
                 raise InputError("Learning needs sampled actions: play with act(..., greedy=False)")
             if not rows:
@@ -74,6 +72,16 @@ class RecordedEpisodes(BatchSource):
             )
             shape = (1, len(rows))
             yield tensordict(current, shape, next=tensordict(following, shape))
+
+    def _played(self) -> list[list[RecordedStep]]:
+        """The game loop has the envs' global generators, and the policy in it the learner's."""
+        policy, stream = self.policy, self.env_globals.torch_stream
+        vars(policy)["choose_one"] = stream.swapped_for(policy.choose_one)
+        try:
+            with self.env_globals:
+                return [list(episode) for episode in self.play(policy) or []]
+        finally:
+            del vars(policy)["choose_one"]
 
 
 def _episode_rows(policy: Policy, number: int, steps: list[Any]) -> list[tuple[Arrays, Arrays]]:

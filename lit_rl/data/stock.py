@@ -22,6 +22,8 @@ from lit_rl.envs.torchrl_specs import Translator
 from lit_rl.errors import InputError
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
+from lit_rl.process_state import EnvGlobals, TorchStream
+from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.observations import MASK, is_observation_key
 from lit_rl.spaces.parts import Arrays
 
@@ -39,27 +41,31 @@ class StockCollector:
         policy: Policy,
         shape: tuple[int, int],
         workers: int,
+        env_globals: EnvGlobals,
     ) -> None:
         if not policy.observations.fixed_size:
             raise InputError("TorchRL's collectors take no sets, graphs or lists of legal actions")
         if workers and shape[0] % workers:
             raise InputError(f"data.num_envs must be a multiple of data.num_workers, {workers}")
-        self._policy, self._shape = policy, shape
+        self._policy, self._shape, self._env_globals = policy, shape, env_globals
         self._actor = _Actor(policy, translator or _Untranslated())
         make = _torchrl_envs if translator else _gymnasium_envs
         each, portable = shape[0] // (workers or 1), recipe.portable()
         makers = [partial(make, portable.from_index(x), each) for x in range(0, shape[0], each)]
         options: dict[str, Any] = {"frames_per_batch": shape[0] * shape[1], "trust_policy": True}
         options["auto_register_policy_transforms"] = False
-        self.inner: Any = (
-            MultiSyncCollector(makers, self._actor, cat_results=0, **options)
-            if workers
-            else Collector(makers[0], self._actor, **options)
-        )
+        with env_globals:
+            self.inner: Any = (
+                MultiSyncCollector(makers, self._actor, cat_results=0, **options)
+                if workers
+                else Collector(makers[0], self._actor, **options)
+            )
 
     def set_seed(self, seed: int) -> None:
-        self.inner.set_seed(seed)
-        self.inner.reset()
+        self._actor.stream = TorchStream(spawn_seed(seed, Stream.RANK))
+        with self._env_globals:
+            self.inner.set_seed(seed)
+            self.inner.reset()
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         batches = iter(self.inner)
@@ -67,7 +73,9 @@ class StockCollector:
             self._actor.follow(self._policy)
             if isinstance(self.inner, MultiSyncCollector):
                 self.inner.update_policy_weights_()
-            yield self._in_our_layout(next(batches))
+            with self._env_globals:
+                batch = next(batches)
+            yield self._in_our_layout(batch)
 
     def shutdown(self) -> None:
         self.inner.shutdown()
@@ -97,6 +105,7 @@ class _Actor(nn.Module):
     def __init__(self, policy: Policy, translator: Any) -> None:
         super().__init__()
         self.policy, self.translator = copy.deepcopy(policy).cpu(), translator
+        self.stream: TorchStream | None = None  # of its own, since an env may seed torch's
         for module in self.policy.modules():
             if isinstance(module, Normalizer):
                 for name in ("mean", "std"):
@@ -111,7 +120,8 @@ class _Actor(nn.Module):
     def forward(self, steps: TensorDictBase) -> TensorDictBase:
         observations = self.translator.read(steps, live=True)
         check_finite(observations, "under TorchRL's collector")
-        samples = self.policy.choose(observations)
+        self.stream = self.stream or TorchStream(int(torch.randint(2**31, ())))  # in a worker
+        samples = self.stream.swapped_for(self.policy.choose)(observations)
         self.translator.write(steps, samples)
         return steps.set("sample", torch.from_numpy(samples))
 

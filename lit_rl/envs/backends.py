@@ -11,8 +11,9 @@ from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
+from lit_rl.envs.restarts import RestartingWorkers
 from lit_rl.envs.workers import WorkerEnvs
-from lit_rl.errors import check_choice, check_range
+from lit_rl.errors import InputError, check_choice, check_range
 
 BackendName = Literal["auto", "in_process", "workers"]
 DEFAULT_WORKERS = 16
@@ -24,16 +25,19 @@ class Backend:
     name: BackendName = "auto"
     num_workers: int | None = None
     step_timeout: float = STEP_TIMEOUT
+    restarts: bool = False
 
     def __post_init__(self) -> None:
         check_choice("data.backend", self.name, get_args(BackendName))
         check_range("data.num_workers", self.num_workers, at_least=1, at_most=256)
         check_range("data.step_timeout", self.step_timeout, above=0)
+        if self.restarts and self.name == "in_process":
+            raise InputError("data.restart_failed_envs needs workers. Leave data.backend at auto.")
 
     def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:
-        if self.name == "workers":
-            workers = self.num_workers or DEFAULT_WORKERS
-            return WorkerEnvs(recipe, num_envs, workers, self.step_timeout)
+        if self.name == "workers" or self.restarts:
+            kind = RestartingWorkers if self.restarts else WorkerEnvs
+            return kind(recipe, num_envs, self.num_workers or DEFAULT_WORKERS, self.step_timeout)
         obstacle = native_obstacle(recipe) if self.name == "auto" else "data.backend is in_process"
         if obstacle is None:
             spec: Any = recipe.maker()

@@ -21,6 +21,7 @@ class Step(NamedTuple):
     truncated: np.ndarray
     final_info: dict[int, dict[str, float]]  # by index, for exactly the envs whose episode ended
     life_lost: np.ndarray | None = None  # if the env counts lives
+    failed: np.ndarray | None = None  # if envs that fail are restarted; they count as truncated
 
 
 class EnvBatch(ABC):

@@ -12,8 +12,8 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.envs.atari import AtariGame
 from lit_rl.envs.info import MAX_KEYS, numbers_in
-from lit_rl.envs.trace import MAX_STEPS, EpisodeTrace, generator_state
-from lit_rl.errors import CannotRestore, InputError, first_line
+from lit_rl.envs.trace import ANOTHER_WAY, MAX_STEPS, EpisodeTrace, generator_state, replaying
+from lit_rl.errors import CannotRestore, InputError
 from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.nesting import walk, without
@@ -119,14 +119,10 @@ class SingleEnv:
     def restore(self, saved: dict[str, Any]) -> None:
         if saved["steps"] > MAX_STEPS:
             raise CannotRestore(f"an episode is longer than {MAX_STEPS:,} steps")
-        try:
+        with replaying():
             self._replay(saved)
-        except Exception as error:  # off its old course, an env may refuse the old actions
-            raise CannotRestore(
-                f"the env does not repeat an episode ({first_line(error)})"
-            ) from None
         if not data_equivalence(self.state(), saved, exact=True):
-            raise CannotRestore("the env went another way when its actions were replayed")
+            raise CannotRestore(ANOTHER_WAY)
 
     def _replay(self, saved: dict[str, Any]) -> None:
         if saved["generator"] is not None:

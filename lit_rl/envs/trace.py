@@ -1,12 +1,17 @@
 """Saving any env's state without pickling it: keep how its episode went, and replay that."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from lit_rl.errors import CannotRestore, first_line
+
 MAX_STEPS = 100_000
+ANOTHER_WAY = "the env went another way when its actions were replayed"
 
 
 @dataclass
@@ -28,6 +33,15 @@ class EpisodeTrace:
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"samples": np.frombuffer(self.samples, np.float32).copy()}
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Off its old course, an env may refuse the old actions. A flaky one may fail anyway."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise CannotRestore(f"the env does not repeat an episode ({first_line(error)})") from None
 
 
 def generator_state(env: gym.Env) -> dict[str, Any] | None:

@@ -22,7 +22,9 @@ class WorkersShare(InProcessEnvs):
         try:
             super().__init__(recipe, rows.stop - rows.start, rows.start)
         except NotGymnasium:
-            raise InputError("data.backend workers takes only Gymnasium envs") from None
+            raise InputError(
+                "data.backend workers and data.restart_failed_envs take only Gymnasium envs"
+            ) from None
 
     def describe(self) -> tuple[Any, ...]:
         return self.observation_space, self.action_space, self.stacked_frames, self.warnings

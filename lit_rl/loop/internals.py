@@ -8,6 +8,7 @@ on a count of env steps or count a compiled step, so a few of their methods are 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -17,10 +18,12 @@ from lightning.pytorch.core.optimizer import _configure_optimizers, _validate_op
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from lit_rl.errors import InputError
@@ -261,6 +264,14 @@ def set_default_checkpoint_io(trainer: Any, default: CheckpointIO) -> None:
         trainer.strategy.checkpoint_io = default
     elif isinstance(given, _WrappingCheckpointIO) and given.checkpoint_io is None:
         given.checkpoint_io = default
+
+
+def process_group_settings(trainer: Any) -> tuple[str | None, timedelta]:
+    """The back end and the timeout with which DDP would start one; no back end without DDP."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, DDPStrategy):
+        return None, default_pg_timeout
+    return strategy._get_process_group_backend(), strategy._timeout or default_pg_timeout
 
 
 def spawns(trainer: Any) -> bool:

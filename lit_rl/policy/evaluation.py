@@ -72,4 +72,4 @@ def evaluate(
 def backend_for_scoring(data: Mapping[str, Any]) -> Backend:
     """That of the config's `data` section. A stock collector's workers are of no use here."""
     name: Any = data["backend"] if data["collector"] == "fast" else "auto"
-    return Backend(name, data["num_workers"], data["step_timeout"])
+    return Backend(name, data["num_workers"], data["step_timeout"], data["restart_failed_envs"])

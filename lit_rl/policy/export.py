@@ -15,12 +15,14 @@ from lit_rl.errors import InputError, first_line
 from lit_rl.extras import import_extra
 from lit_rl.policy.onnx_graph import Acting, torch_dtype
 from lit_rl.policy.policy import Policy, load
+from lit_rl.process_state import standard_defaults
 from lit_rl.runs.files import output_path, write_atomically
 
 _OPSET = 18
 _EXAMPLE_BATCH, _EXAMPLE_ROWS = 2, 3  # not 0 or 1, which the exporter would take for constants
 
 
+@standard_defaults()
 def export(
     run_or_checkpoint: str | os.PathLike[str], output: str | os.PathLike[str] = "policy.onnx"
 ) -> Path:

@@ -1,6 +1,6 @@
 """Scoring a policy by playing whole episodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from lit_rl.policy.policy import Policy
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
 _MAX_ENVS = 16
+_MOST_ATTEMPTS = 10
 
 
 class Episode(NamedTuple):
@@ -35,32 +36,58 @@ def play(
     """One greedy episode for each seed, or fewer if interrupted.
 
     Episodes are played in rounds, one an env. Counting the first ones to end would favour short
-    episodes.
+    episodes. One whose env failed and was restarted is played again.
     """
-    episodes: list[Episode] = []
-    envs = with_memory(envs, policy.memory_width)
-    for start in range(0, len(seeds), envs.num_envs):
-        wanted = seeds[start : start + envs.num_envs]
-        observation = envs.reset([wanted[i % len(wanted)] for i in range(envs.num_envs)])
-        totals = np.zeros(envs.num_envs)
-        ended: dict[int, Episode] = {}
-        for length in range(1, max_steps + 1):
-            if interrupted():
-                return episodes
-            check_finite(observation, f"step {length - 1} of an evaluation")
-            step = envs.step(policy.choose(observation, greedy=True))
-            check_finite({"reward": step.reward}, f"step {length} of an evaluation")
-            observation = step.observation
-            totals += step.reward
-            for index, info in step.final_info.items():
-                if index < len(wanted):
-                    ended.setdefault(index, Episode(float(totals[index]), length, info))
-            if len(ended) == len(wanted):
-                break
-        for index in range(len(wanted)):
-            capped = Episode(float(totals[index]), max_steps, {}, capped=True)
-            episodes.append(ended.get(index, capped))
-    return episodes
+    envs, waiting = with_memory(envs, policy.memory_width), list(enumerate(seeds))
+    episodes: dict[int, Episode] = {}
+    attempts: Counter[int] = Counter()
+    while waiting:
+        wanted, waiting = waiting[: envs.num_envs], waiting[envs.num_envs :]
+        outcomes = _round(policy, envs, [seed for _, seed in wanted], max_steps, interrupted)
+        if outcomes is None:
+            break
+        for (position, seed), (episode, failed) in zip(wanted, outcomes, strict=True):
+            attempts[position] += 1
+            if failed and attempts[position] < _MOST_ATTEMPTS:
+                waiting.append((position, seed))
+                continue
+            if failed:
+                log.warning(
+                    f"An env failed in {_MOST_ATTEMPTS} tries of an episode. It counts as cut."
+                )
+            episodes[position] = episode
+    return [episodes[position] for position in sorted(episodes)]
+
+
+def _round(
+    policy: Policy,
+    envs: EnvBatch,
+    seeds: Sequence[int],
+    max_steps: int,
+    interrupted: Callable[[], bool],
+) -> list[tuple[Episode, bool]] | None:
+    """Each seed's episode, and whether the failure of its env ended it."""
+    observation = envs.reset([seeds[i % len(seeds)] for i in range(envs.num_envs)])
+    totals = np.zeros(envs.num_envs)
+    ended: dict[int, tuple[Episode, bool]] = {}
+    for length in range(1, max_steps + 1):
+        if interrupted():
+            return None
+        check_finite(observation, f"step {length - 1} of an evaluation")
+        step = envs.step(policy.choose(observation, greedy=True))
+        check_finite({"reward": step.reward}, f"step {length} of an evaluation")
+        observation = step.observation
+        totals += step.reward
+        for index, info in step.final_info.items():
+            if index < len(seeds):
+                failed = step.failed is not None and bool(step.failed[index])
+                ended.setdefault(index, (Episode(float(totals[index]), length, info), failed))
+        if len(ended) == len(seeds):
+            break
+    return [
+        ended.get(index, (Episode(float(totals[index]), max_steps, {}, capped=True), False))
+        for index in range(len(seeds))
+    ]
 
 
 def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:

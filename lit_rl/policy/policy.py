@@ -22,6 +22,7 @@ from lit_rl.networks.soft_actor_critic import SoftActorCritic
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_checkpoint_fits, check_weights_fit
 from lit_rl.policy.fingerprint import fingerprint, matches
+from lit_rl.process_state import standard_defaults
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.spaces.actions import ActionCodec
@@ -94,7 +95,7 @@ class Policy(nn.Module):
         """Whether its weights stem from a run of format 1, whose maths they must keep."""
         return self.description["legacy"]
 
-    def set_legacy(self, legacy: bool, owner: nn.Module | None = None) -> None:
+    def set_legacy(self, legacy: bool, owner: Any = None) -> None:
         """Tell each layer that cares. `owner` holds this policy, and perhaps target networks."""
         self.description["legacy"] = legacy
         for layer in (self if owner is None else owner).modules():
@@ -120,6 +121,7 @@ class Policy(nn.Module):
         self._memory = dict.fromkeys(self._memory, vector[self.actions.width :])
         return vector[: self.actions.width]
 
+    @standard_defaults()
     @torch.inference_mode()
     def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
         """Action vectors [envs, width] for encoded observations, with any memory on their end."""
@@ -157,6 +159,7 @@ class Policy(nn.Module):
         finally:
             self.network.module.eval()
 
+    @standard_defaults()
     def to_checkpoint(self) -> dict[str, Any]:
         weights = {
             name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
@@ -165,6 +168,7 @@ class Policy(nn.Module):
         saved = {"description": self.description, "weights": weights, "masked": self.masked}
         return saved | {"fingerprint": fingerprint(self.network, self.observations)}
 
+    @standard_defaults()
     def acts_as(self, saved: Mapping[str, Any]) -> bool:
         """Whether this network, with a checkpoint's weights, gives the outputs that it records."""
         if "fingerprint" not in saved:  # format 1
@@ -184,6 +188,7 @@ class Policy(nn.Module):
             log.warning("The network's code has changed, so the saved weights now act differently.")
 
     @classmethod
+    @standard_defaults()
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
         try:
             description = saved["description"]

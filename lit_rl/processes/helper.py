@@ -50,27 +50,28 @@ class Helper:
             message = cloudpickle.dumps((method, arguments))
         except Exception as error:
             raise InputError(f"Can't send the env to a worker: {first_line(error)}") from None
+        self._sent_at = time.monotonic()
         with suppress(OSError):  # if it has died, `receive` says so
             self.connection.send_bytes(message)
 
     def is_ready(self) -> bool:
-        """Whether `receive` would return, or raise, at once."""
+        """Whether `receive` would return at once."""
         return self.connection.poll() or self.process.poll() is not None
 
     def receive(self, seconds: float, task: str = "") -> tuple[Any, Exception | None]:
-        deadline = time.monotonic() + seconds
+        """A result or an error, within this long of the question."""
+        deadline = self._sent_at + seconds
         with suppress(EOFError, OSError):
             # An env's own child may hold the pipe open, so watch the process too.
             while (ready := self.connection.poll(0.2)) or self.process.poll() is None:
                 if ready:
                     return self.connection.recv()
                 if time.monotonic() > deadline:
-                    raise RunError(
-                        f"{self.name} timed out after {seconds:g} s {task} (data.step_timeout)."
-                    )
+                    cause = f"timed out after {seconds:g} s {task} (data.step_timeout)"
+                    return None, RunError(f"{self.name} {cause}.")
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
-        raise RunError(f"{self.name} died, with exit status {self.process.returncode}.")
+        return None, RunError(f"{self.name} died, with exit status {self.process.returncode}.")
 
 
 def close_all(helpers: Sequence[Helper], seconds: float = 5) -> None:

@@ -33,7 +33,7 @@ def serve(connection: Connection) -> None:
                 reply = pickle.dumps((getattr(held, method)(*arguments), None))
         except (InputError, RunError, CannotRestore) as error:
             reply = pickle.dumps((None, error))
-        except Exception:
+        except (Exception, SystemExit):
             failure = RunError(f"An env failed in its worker:\n{traceback.format_exc()}")
             reply = pickle.dumps((None, failure))
         with suppress(OSError):  # the trainer has stopped listening

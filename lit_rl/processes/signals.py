@@ -1,17 +1,24 @@
 """Signals that ask a run to stop."""
 
+import os
 import signal
+import socket
+import sys
+import sysconfig
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 from lit_rl.notices import log
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-_REPEAT_SECONDS = 1.0  # sooner than this, a second SIGINT is a launcher passing on the first
+_REPEAT_SECONDS = 1.0  # sooner than this, a second signal is a launcher passing on the first
+_STUCK_SECONDS = 3.0
 
 
 class Stopped(BaseException):
@@ -31,42 +38,106 @@ class StopSignals:
     def __init__(self, pass_on: Callable[[int], None] = lambda number: None) -> None:
         self._pass_on = pass_on
         self.received: int | None = None
-        self._received_at = 0.0
+        self._received_at = self._handled_at = 0.0
         self._deferring = False
-        self._before: dict[int, Any] = {}
+        self._is_in_envs: Callable[[], bool] = bool
+        self._undo: ExitStack | None = None
 
     def __enter__(self) -> Self:
         self.received, self._deferring = None, False
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.getsignal(number) for number in _SIGNALS}
-            signal.signal(signal.SIGINT, self._handle)
+            self._undo = ExitStack()
+            self._take(signal.SIGINT)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        while self._before:
-            number, handler = self._before.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._undo is not None:
+            self._undo.close()
+        self._undo, self._is_in_envs = None, bool
         if isinstance(error, Stopped):
             raise (
                 KeyboardInterrupt() if error.number == signal.SIGINT else SystemExit(143)
             ) from None
 
-    def defer(self) -> None:
+    def defer(self, is_in_envs: Callable[[], bool] | None = None) -> None:
+        """While `is_in_envs`, any second signal stops at once. Otherwise only SIGINT does."""
         self._deferring = True
-        for number, handler in self._before.items():
-            under_nohup = handler == signal.SIG_IGN and signal.Signals(number).name == "SIGHUP"
-            if not under_nohup:
-                signal.signal(number, self._handle)
+        if self._undo is None:
+            return
+        for number in _SIGNALS:
+            is_ignored = signal.getsignal(number) == signal.SIG_IGN
+            if not (is_ignored and signal.Signals(number).name == "SIGHUP"):  # as under nohup
+                self._take(number)
+        if is_in_envs is not None:
+            self._is_in_envs = is_in_envs
+            # Python runs no handler while the main thread is in C, but it does write to this.
+            reader, writer = socket.socketpair()
+            self._undo.enter_context(writer).setblocking(False)
+            self._undo.callback(_last_word, writer)
+            self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            threading.Thread(target=self._watch_envs, args=[reader], daemon=True).start()
 
     def seconds_pending(self) -> float:
         return 0.0 if self.received is None else time.monotonic() - self._received_at
 
+    def _take(self, number: int) -> None:
+        assert self._undo is not None
+        before = signal.signal(number, self._handle)
+        self._undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._handled_at = time.monotonic()
         if not self._deferring:
             raise Stopped(number)
         self._pass_on(number)
         if self.received is None:
-            self.received, self._received_at = number, time.monotonic()
-        elif number == signal.SIGINT and self.seconds_pending() > _REPEAT_SECONDS:
-            log.warning("Stopping at once. The last checkpoint stands.")
+            self.received, self._received_at = number, self._handled_at
+        elif self.seconds_pending() > _REPEAT_SECONDS and (
+            number == signal.SIGINT or self._is_in_envs()
+        ):
+            log.warning("Stopping at once.")
             raise Stopped(number)
+
+    def _watch_envs(self, reader: socket.socket) -> None:
+        """Say where a run that was asked to stop is waiting, and end it if it can't be reached."""
+        first = latest = 0.0
+        has_spoken = False
+        with reader:
+            while True:
+                with suppress(TimeoutError):
+                    if not (numbers := reader.recv(64)):
+                        return
+                    if set(numbers) & set(_SIGNALS):
+                        first, latest = first or time.monotonic(), time.monotonic()
+                        reader.settimeout(0.5)
+                if not (
+                    first and time.monotonic() > latest + _STUCK_SECONDS and self._is_in_envs()
+                ):
+                    continue
+                if not has_spoken:
+                    has_spoken = True
+                    _say(f"Waiting for the envs, {_place()}. A second signal stops at once.")
+                if latest > first + _REPEAT_SECONDS and self._handled_at < latest - _REPEAT_SECONDS:
+                    _say("An env is stuck in native code. The last checkpoint stands.")
+                    os._exit(143)
+
+
+def _last_word(writer: socket.socket) -> None:
+    """Closing it would not end the watcher, if an env's child process holds a copy."""
+    writer.shutdown(socket.SHUT_WR)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)  # on any rank, which the logger is not
+
+
+def _place() -> str:
+    """The main thread's innermost line outside the standard library."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    library = sysconfig.get_path("stdlib")
+    *_, line = (
+        x
+        for x in traceback.extract_stack(frame)
+        if not x.filename.startswith(library) or "-packages" in x.filename
+    )
+    return f"in {line.name} at {line.filename}:{line.lineno}"

@@ -5,6 +5,7 @@ from typing import Any
 
 # What a run of format 1 did, in the keys that have been added since.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
+_DATA_KEYS = {"restart_failed_envs": False}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {"class_path": None, "init_args": {}},
@@ -18,6 +19,8 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
     for group, keys in _MODEL_KEYS.items():
         if isinstance(arguments.get(group), dict):
             arguments[group] = keys | arguments[group]
+    if isinstance(config.get("data"), dict) and not config["data"].get("recorded"):
+        config["data"] = _DATA_KEYS | config["data"]
     return _RUN_KEYS | config
 
 
@@ -64,8 +67,12 @@ def _snapshot(old: dict[str, Any]) -> dict[str, Any]:
 
 def _rank(old: dict[str, Any]) -> dict[str, Any]:
     tally = old["algorithm"].get("tally", {"sums": {}, "steps": 0})
+    data = dict(old["data"])
+    if "collector" in data:  # the envs and the learner had the same global generators
+        data["collector"] = data["collector"] | {"random": old["random"]}
     return {
-        **{key: old[key] for key in ("random", "data", "episodes")},
+        **{key: old[key] for key in ("random", "episodes")},
+        "data": data,
         "replay": old["algorithm"].get("replay"),
         "tally": {"sums": tally["sums"], "counts": dict.fromkeys(tally["sums"], tally["steps"])},
     }

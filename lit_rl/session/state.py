@@ -55,7 +55,7 @@ def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
     return ranks.gather(
         {
             "random": global_state(module.device),
-            "data": None if data.has_failed else data.episodes_in_progress(),
+            "data": data.episodes_in_progress(),
             "episodes": data.episode_state,
             "replay": module.experience.checkpoint() if module.reuses_data else None,
             "tally": module.row_tally.state_dict(),
@@ -72,8 +72,6 @@ def restore_episodes(
     if len(saved) != world_size:
         return f"the number of ranks changed from {len(saved)} to {world_size}"
     mine = saved[data.rank]
-    if mine["data"] is None:
-        return "an env had failed"
     if (obstacle := data.restore(mine["data"])) is None:
         data.episode_state.clear()
         data.episode_state.update(mine["episodes"])

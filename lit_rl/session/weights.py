@@ -15,6 +15,7 @@ from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces, check_weights_fit
 from lit_rl.policy.fingerprint import layers_of
 from lit_rl.policy.policy import Policy
+from lit_rl.process_state import standard_defaults
 from lit_rl.processes.cores import torch_threads
 from lit_rl.runs.checkpoint import pack, read_checkpoint, unpack
 from lit_rl.runs.folder import find_checkpoint
@@ -27,6 +28,7 @@ _SPACES = ("observation_space", "action_space")
 _REMEDY = "Build it in a lit_rl.Network, and name that in model.network.class_path."
 
 
+@standard_defaults()
 def build(module: Learner, envs: Any, seed: int) -> None:
     """Make the policy and the other layers for these spaces, unless an earlier fit has."""
     if hasattr(module, "policy"):
@@ -58,6 +60,7 @@ def build_from(module: Any, saved: Mapping[str, Any]) -> None:
     module.run_clock.load_state_dict(module.run_clock.state_dict() | saved["clock"])
 
 
+@standard_defaults()
 def load_module(
     kind: Any, source: str | os.PathLike[str], keys: Mapping[str, Any], strict: bool
 ) -> Any:

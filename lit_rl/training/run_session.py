@@ -24,6 +24,7 @@ from lit_rl.runs.folder import Run, find_checkpoint, record_setup
 from lit_rl.session import weights
 from lit_rl.session.checkpoint_io import load_with, reads_plain_files
 from lit_rl.session.session import Session
+from lit_rl.training.elastic import Attempt
 
 _ENV_KEYS = ("data.num_envs", "data.env_kwargs", "data.wrappers", "data.collector")
 _KEYS_THAT_CHANGE_A_STEP = (
@@ -55,6 +56,7 @@ class RunSession(Session):
         self.place, self._logger, self._claim = place, logger, Claim()
         self.run: Run | None = None
         self.is_forked = False
+        self.attempt: Attempt | None = None  # under torchrun
         self._in_run_folder: list[ModelCheckpoint] = []  # those that were given no folder
 
     # Starting and resuming.
@@ -65,7 +67,8 @@ class RunSession(Session):
         self.run, self._resumed_at = None, None
         self._changes: Changes = {}
         super().setup(trainer, pl_module, stage)
-        self.signals.defer()  # not sooner: a rank that waits for the others must stay killable
+        # Not sooner: a rank that waits for the others must stay killable.
+        self.signals.defer(lambda: self.data.env_globals.is_active)
         keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
         self._in_run_folder += [x for x in keepers if x.dirpath is None]
         if folder := self._chosen_run():
@@ -132,6 +135,8 @@ class RunSession(Session):
             )
         if is_new:  # first, because it is what makes the folder a run that can be resumed
             trainer.save_checkpoint(run.last_checkpoint)
+        if self.attempt is not None and trainer.is_global_zero:
+            self.attempt.remember_folder(str(run.dir))
         superseded_at = self._resumed_at if self._changes else None
         ranks.on_first(lambda: record_setup(run, self.config, superseded_at))
         if trainer.is_global_zero:
@@ -262,6 +267,10 @@ class RunSession(Session):
                 f"Stopped and saved at {self.clock.env_steps:,} steps. "
                 f"To go on, run it again with run_dir {self.run.dir}"
             )
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.keep_last_whole_batch()
+        super().on_exception(trainer, pl_module, exception)
 
     def close(self) -> None:
         super().close()

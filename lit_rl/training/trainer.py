@@ -32,6 +32,7 @@ from lit_rl.processes.signals import Stopped
 from lit_rl.runs.folder import Run
 from lit_rl.session.checkpoint_io import SafeCheckpointIO
 from lit_rl.session.refusals import PRECISIONS
+from lit_rl.training.elastic import Attempt
 from lit_rl.training.forked_ranks import fit_in_forks
 from lit_rl.training.lightning_setup import lightning_arguments, quiet_lightning
 from lit_rl.training.run_session import Place, RunSession
@@ -199,6 +200,8 @@ class Trainer(lightning.Trainer):
         if self.world_size > 1:
             atexit.register(ranks.disband)
         with self.signals, ExitStack() as stack:
+            if Attempt.has_lasting_store():
+                self._join_attempt()
             stack.enter_context(optional_output())
             stack.push(self._reap_ranks)
             stack.enter_context(quiet_lightning())
@@ -217,6 +220,14 @@ class Trainer(lightning.Trainer):
                 raise RunError("Another rank has died. The last checkpoint stands.") from None
             if self.session.stop_signal and not model.run_clock.finished:
                 raise Stopped(self.session.stop_signal)
+
+    def _join_attempt(self) -> None:
+        """So that ranks which torchrun has restarted find each other, and their run."""
+        backend, timeout = internals.process_group_settings(self)
+        self.session.attempt = attempt = Attempt(timeout)
+        if backend is not None:
+            attempt.connect_ranks(backend, self.strategy.root_device)
+        self.place.folder = self.place.folder or attempt.earlier_folder()
 
     def _reap_ranks(self, error_kind: type | None, *_: Any) -> None:
         reap_ranks(self.strategy.launcher, now=error_kind is not None)

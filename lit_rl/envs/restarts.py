@@ -1,0 +1,122 @@
+"""Outliving a flaky simulator: a worker that fails is replaced, and its episodes are cut short."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lit_rl.envs.batch import Step, check_finite
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.workers import WorkerEnvs
+from lit_rl.errors import CannotRestore, InputError, RunError
+from lit_rl.notices import log
+from lit_rl.processes.helper import SECONDS_TO_START, close_all
+from lit_rl.spaces.observations import concatenate, stack
+from lit_rl.spaces.parts import Arrays
+
+MOST_FAILURES, WITHIN_STEPS = 10, 200  # of one worker; a simulator that fails as often is broken
+_ANNOUNCED = 3
+
+
+class RestartingWorkers(WorkerEnvs):
+    """A failure is an exception, a death, a time-out, or a number that is not finite."""
+
+    def __init__(self, recipe: EnvRecipe, num_envs: int, count: int, timeout: float) -> None:
+        super().__init__(recipe, num_envs, count, timeout)
+        self.summary += ", which restart if they fail"
+        self._steps = self._failures = 0
+        self._failed_at = [deque[int](maxlen=MOST_FAILURES) for _ in self._rows]
+        self._latest: list[Arrays] = []  # each worker's observations
+        self._calls: dict[str, tuple[Any, ...]] = {}  # which a new worker must get too
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        replies = self._ask("reset", [(seeds[rows],) for rows in self._rows])
+        self._latest = [
+            found if error is None else self._restart(index, error, seeds[self._rows[index]])
+            for index, (found, error) in enumerate(replies)
+        ]
+        return concatenate(self._latest)
+
+    def step(self, samples: np.ndarray) -> Step:
+        self._steps += 1
+        steps, failed = [], np.zeros(self.num_envs, bool)
+        for index, (step, error) in enumerate(self._ask("step", self._shares_of(samples))):
+            if error := error or _non_finite(step):
+                step, failed[self._rows[index]] = self._cut_short(index, error), True
+            steps.append(step)
+        self._latest = [step.observation for step in steps]
+        return self._joined(steps)._replace(failed=failed)
+
+    def call(self, method: str, *arguments: Any) -> None:
+        super().call(method, *arguments)
+        self._calls[method] = arguments
+
+    def state(self) -> dict[str, Any]:
+        try:
+            return super().state()
+        except RunError:  # it died between two steps, and the next one will replace it
+            return {"workers": None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["workers"] is None:
+            raise CannotRestore("a worker had died")
+        try:
+            super().restore(state)
+        except RunError:
+            raise CannotRestore("a worker failed while it replayed its episodes") from None
+        self._latest = [
+            stack([episode["observation"] for episode in worker["episodes"]])
+            for worker in state["workers"]
+        ]
+
+    def _cut_short(self, index: int, error: Exception) -> Step:
+        """A step that leads nowhere, pays nothing and truncates the worker's episodes."""
+        count, before = len(range(self.num_envs)[self._rows[index]]), self._latest[index]
+        first = self._restart(index, error, _new_seeds(count))
+        no, yes = np.zeros(count, bool), np.ones(count, bool)
+        ended: dict[int, dict[str, float]] = {row: {} for row in range(count)}
+        return Step(first, before, np.zeros(count), no, yes, ended, life_lost=no)
+
+    def _restart(self, index: int, error: Exception | None, seeds: Sequence[int]) -> Arrays:
+        """The first observations of a new worker in this one's place."""
+        while error is not None:
+            self._count(index, error)
+            close_all([self._workers[index]], seconds=1)
+            self._workers[index] = worker = self._new_worker(self._rows[index])
+            calls = [("call", name, *given) for name, given in self._calls.items()]
+            for message in (self._first_message(self._rows[index]), *calls, ("reset", seeds)):
+                worker.send(*message)
+                found, error = worker.receive(SECONDS_TO_START + self._timeout, "in a restart")
+                if error is not None:  # the fault may come with these seeds, or with being made
+                    error, seeds = RunError(str(error)), _new_seeds(len(seeds))
+                    break
+        return found
+
+    def _count(self, index: int, error: Exception) -> None:
+        if not isinstance(error, RunError):  # bad input, which a restart would not mend
+            raise error
+        times, name = self._failed_at[index], self._workers[index].name
+        times.append(self._steps)
+        if len(times) == MOST_FAILURES and times[-1] - times[0] < WITHIN_STEPS:
+            raise RunError(
+                f"{name} has failed {MOST_FAILURES} times within {WITHIN_STEPS} steps, "
+                f"which is too often to go on. {error}"
+            )
+        self._failures += 1
+        if self._failures <= _ANNOUNCED:
+            rest = " Later failures are only counted." * (self._failures == _ANNOUNCED)
+            log.warning(f"{name} restarts.{rest} {str(error).strip().splitlines()[-1]}")
+
+
+def _non_finite(step: Step) -> RunError | None:
+    try:
+        for arrays in (step.next_observation, step.observation | {"reward": step.reward}):
+            check_finite(arrays, "of the worker")
+    except InputError as error:
+        return RunError(str(error).partition(": ")[2])
+    return None
+
+
+def _new_seeds(count: int) -> list[int]:
+    return np.random.randint(2**31, size=count).tolist()  # the caller has seeded this generator

@@ -1,0 +1,123 @@
+"""Keeping the learner apart from what envs and scripts do to process-wide state.
+
+An env may call `torch.manual_seed` in each reset, or switch gradients off for a model of its own.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+
+from lit_rl.random_state import restore_globals
+
+T = TypeVar("T")
+_CPU = torch.device("cpu")
+
+
+class TorchDefaults(NamedTuple):
+    dtype: torch.dtype = torch.float32
+    device: torch.device = _CPU
+    gradients: bool = True
+
+    @classmethod
+    def present(cls) -> Self:
+        return cls(torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled())
+
+    def swap_in(self) -> Self:
+        """Make these the defaults, and return the former ones."""
+        if (former := self.present()) != self:
+            torch.set_default_dtype(self.dtype)
+            torch.set_default_device(None if self.device == _CPU else self.device)
+            torch.set_grad_enabled(self.gradients)
+        return former
+
+
+@contextmanager
+def standard_defaults() -> Iterator[None]:
+    """New tensors are float32 and on the CPU, and gradients are on."""
+    former = TorchDefaults().swap_in()
+    try:
+        yield
+    finally:
+        former.swap_in()
+
+
+class TorchStream:
+    """A second state for torch's global generators, of the CPU and of one device."""
+
+    def __init__(self, seed: int, device: torch.device = _CPU) -> None:
+        self._device = device
+        self.states = {
+            x.type: torch.Generator(x).manual_seed(seed).get_state() for x in {_CPU, device}
+        }
+
+    def swap(self) -> None:
+        """Exchange the state that is held with the one in use."""
+        held, self.states = self.states, self.in_use()
+        self.use(held)
+
+    def in_use(self) -> dict[str, torch.Tensor]:
+        states, device = {"cpu": torch.default_generator.get_state()}, self._device
+        if len(self.states) > 1:
+            states[device.type] = torch.get_device_module(device).get_rng_state(device)
+        return states
+
+    def use(self, states: dict[str, torch.Tensor]) -> None:
+        torch.default_generator.set_state(states["cpu"])
+        if len(states) > 1:
+            device = self._device
+            torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+    def swapped_for(self, function: Callable[..., T]) -> Callable[..., T]:
+        def swapped(*arguments: Any, **keywords: Any) -> T:
+            self.swap()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                self.swap()
+
+        return swapped
+
+
+class EnvGlobals:
+    """Within this context, the global generators and torch's defaults are the envs' own.
+
+    The defaults start as the user's script left them. To draw the learner's numbers from within,
+    call a function through `torch_stream.swapped_for`.
+    """
+
+    def __init__(self, device: torch.device = _CPU) -> None:
+        self.is_active = False
+        self.torch_stream, self._device = TorchStream(0, device), device
+        self._python = random.Random(0).getstate()
+        self._numpy: Any = np.random.MT19937(0)
+        self._defaults = TorchDefaults.present()
+
+    def __enter__(self) -> None:
+        self._swap()
+        self.is_active = True
+
+    def __exit__(self, *_: object) -> None:
+        self.is_active = False
+        self._swap()
+
+    def state_dict(self) -> dict[str, Any]:
+        """In the form of `global_state`. Call it from outside the context."""
+        numpy = self._numpy.state | {"has_gauss": 0, "gauss": 0.0}
+        return {"python": self._python, "numpy": numpy, **self.torch_stream.states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self:
+            restore_globals(state, self._device)
+
+    def _swap(self) -> None:
+        python, self._python = self._python, random.getstate()
+        random.setstate(python)
+        # Copying NumPy's state would take a hundred times as long.
+        numpy, self._numpy = self._numpy, np.random.get_bit_generator()  # type: ignore[attr-defined]
+        np.random.set_bit_generator(numpy)  # type: ignore[attr-defined]
+        self.torch_stream.swap()
+        self._defaults = self._defaults.swap_in()

@@ -1,0 +1,24 @@
+"""Errors of an env on one rank, for which every rank must save and stop."""
+
+from lit_rl.errors import InputError, RunError
+from lit_rl.notices import launch_rank
+from lit_rl.processes.signals import Stopped
+
+ENV_ERRORS = (Exception, SystemExit, Stopped)
+
+
+def as_env_failure(error: BaseException) -> BaseException:
+    """What to raise for it. The status of a `sys.exit` may be 0, as if the run were done."""
+    if not isinstance(error, SystemExit):
+        return error
+    failure = RunError(f"An env called sys.exit({error.code!r})")
+    failure.__cause__ = error
+    return failure
+
+
+def for_others(failure: BaseException | None) -> BaseException | None:
+    """What the other ranks raise: an error with the same exit status, and sure to pickle."""
+    if failure is None or isinstance(failure, Stopped):
+        return failure and Stopped(failure.number)
+    kind = InputError if isinstance(failure, InputError) else RunError
+    return kind(f"An env failed on rank {launch_rank()}, whose own output says how.")

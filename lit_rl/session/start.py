@@ -1,0 +1,227 @@
+"""The start of a fit: opening the envs, building the learner, and restoring both."""
+
+import math
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
+
+from lit_rl.callbacks.base import RunCallback
+from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.compilation.compiler import Compiler
+from lit_rl.data.base import BatchSource
+from lit_rl.errors import InputError
+from lit_rl.loop import internals
+from lit_rl.networks.cost import multiply_adds
+from lit_rl.networks.custom import CustomNetwork
+from lit_rl.notices import log
+from lit_rl.policy.fingerprint import layers_of
+from lit_rl.process_state import standard_defaults
+from lit_rl.processes import ranks
+from lit_rl.processes.cores import set_threads, useful_threads
+from lit_rl.processes.signals import StopSignals
+from lit_rl.replay.experience import Experience
+from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.session import refusals, state, weights
+from lit_rl.session.actor import Actor
+from lit_rl.session.compiling import obstacle_to_compiling
+from lit_rl.session.footprint import check_fits
+from lit_rl.session.learner import Learner
+from lit_rl.session.monitors import Monitors
+from lit_rl.update.rates import Rates
+from lit_rl.update.saving import OptimizerSaver
+from lit_rl.update.update import Update
+
+# Changing torch's number of threads takes time. For a shorter rollout, acting keeps the update's.
+_LEAST_STEPS_FOR_OWN_THREADS = 8
+
+
+class SessionStart(RunCallback):
+    """The first half of `Session`: what it builds or restores before training, and releases after.
+
+    A subclass says where the budget, the seed and a checkpoint to resume come from.
+    """
+
+    numbers_batches_across_epochs = False
+    seed: int
+    cores: int
+    epoch_steps: int  # env steps in an epoch; 0 for an epoch with each row
+    config: dict[str, Any]
+
+    def __init__(self, evaluation: Evaluation | None) -> None:
+        self.evaluation, self.signals = evaluation, StopSignals()
+        self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
+        self.stopped_early = False
+        self.unclaimed_state: dict[str, Any] = {}  # of callbacks that a resume left out
+        self._undo = ExitStack()
+
+    # For a subclass.
+
+    def plan(self) -> None:
+        """Set `seed`, `cores`, `epoch_steps`, `config`, and the clock's budget and cadence."""
+        raise NotImplementedError
+
+    def is_finished(self) -> bool:
+        raise NotImplementedError
+
+    def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None:
+        raise NotImplementedError
+
+    def replay_folder(self) -> Path | None:
+        return None
+
+    def obstacle_to_resuming_episodes(self) -> str | None:
+        return None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        refusals.check_setup(trainer, pl_module)
+        trainer.num_sanity_val_steps = 0  # the evaluation envs are opened and checked instead
+        self.module: Learner = pl_module
+        self.data: BatchSource = trainer.datamodule
+        self._undo = undo = ExitStack()
+        undo.callback(self._close_data)
+        undo.callback(set_threads, torch.get_num_threads())
+        self._resumed: dict[str, Any] | None = None
+        self._is_collecting = self.clock.finished = self.stopped_early = False
+        self.stop_signal, self._scheduled_epochs = None, trainer.current_epoch
+        self.batch_size = self.data.num_envs * self.module.rollout_steps  # of one rank
+        self.plan()
+        self.data.open(self.seed, trainer.global_rank, self.cores, trainer.strategy.root_device)
+        if torch.get_default_dtype() != torch.float32:
+            pl_module.float()  # for layers that its constructor made
+        undo.enter_context(standard_defaults())  # the envs have kept those of the user's script
+        check_fits(self.module, self.data, self.data.num_envs, trainer.num_devices)
+        weights.build(self.module, self.data, self.seed)
+        self.module.episode_state = self.data.episode_state
+        self.monitors = Monitors(trainer, self.clock)
+        if isinstance(network := self.module.policy.network, CustomNetwork):
+            network.announce()
+        if self.evaluation is not None:
+            self.evaluation.connect(self.snapshot, self.signals)
+
+    def restore_module(self, checkpoint: dict[str, Any]) -> None:
+        weights.restore(self.module, checkpoint)
+        if self.trainer.state.fn != "fit":
+            return
+        if "training" not in checkpoint:
+            raise InputError("That checkpoint holds only weights. Use load_from_checkpoint.")
+        self._resumed = checkpoint
+        self.clock.load_state_dict(checkpoint["training"]["clock"])
+        internals.set_progress(self.trainer, checkpoint["global_step"], self.clock.epochs)
+        self._scheduled_epochs = self.clock.epochs
+        present, states = {x.state_key for x in self.trainer.callbacks}, checkpoint["callbacks"]
+        absent = {key: states.pop(key) for key in states.keys() - present}
+        # Evaluation follows from keys of the config, whose changes are announced.
+        self.unclaimed_state = {k: x for k, x in absent.items() if not k.endswith("Evaluation")}
+        for key in self.unclaimed_state if not self.is_finished() else []:
+            log.warning(f"{key} is not among the callbacks this time. Its state is kept.")
+
+    def planned_length(self) -> tuple[float, float]:
+        """The epochs and the updates of the whole run."""
+        if math.isinf(total := self.clock.total_steps):
+            return math.inf, math.inf
+        world_size = self.trainer.world_size
+        batches = math.ceil(total / (self.batch_size * world_size))
+        epochs = min(batches, math.ceil(total / (self.epoch_steps or self.module.steps_per_row)))
+        return epochs, self.module.planned_updates(batches, self.batch_size, world_size)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        refusals.check_optimizers(trainer)
+        refusals.check_optimizer_keys(pl_module)
+        self._saver, self._rates = OptimizerSaver(pl_module), Rates(pl_module)
+        if self.is_finished():
+            self.clock.finished = trainer.should_stop = True
+            return
+        if columns := self.monitors.evaluation_columns():
+            if not (self.clock.eval_every and self.data.has_envs and self.evaluation):
+                raise InputError(f"{columns[0]} is monitored, but nothing is evaluated")
+            self.evaluation.keep_in_step(columns[0])
+        self._start_update(pl_module)
+        self._start_collecting()
+
+    def restore_optimizers(self, checkpoint: dict[str, Any] | None) -> None:
+        if checkpoint is None or self._resumed is None:
+            return
+        training, self._resumed = checkpoint["training"], None
+        if self._saver.restore(checkpoint):
+            self._rates.left_at = training["schedulers_left_at"]
+        if (columns := training.get("unscheduled_epoch")) is not None:
+            self._rates.step_schedulers("epoch", self.clock.epochs, columns.get)
+        if training["precision"]:
+            self.trainer.precision_plugin.load_state_dict(training["precision"])
+        self.trainer.precision_plugin.on_load_checkpoint(checkpoint)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        weights.check_loadable(self.module.policy)
+        self._layers: dict[str, str] | None = layers_of(self.module.policy)
+        self.module.set_exploration()
+        internals.set_logged_step(trainer, self.clock.env_steps)
+        if self.module.reuses_data and self.module.learning_starts >= self.clock.total_steps:
+            log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
+
+    def _start_update(self, pl_module: Any) -> None:
+        module, trainer = self.module, self.trainer
+        size, updates = module.minibatch_size or self.batch_size, self.planned_length()[1]
+        obstacle = obstacle_to_compiling(module, self.data, trainer, updates, size)
+        forced = module.compile_mode is True
+        module.compiler = Compiler(obstacle, forced, module.device, self.clock, self.signals)
+        groups = {x["name"]: list(x["params"]) for x in module.parameter_groups()}
+        module.update = Update(
+            pl_module, groups, module.target_pairs(), module.compiler, self.clock
+        )
+        self._update_threads = useful_threads(multiply_adds(module.policy) * size, self.cores)
+        # Lightning's "step" is an update, and one of our batches holds many.
+        if self._rates.steps_with_updates:
+            module.update.after_each.append(self._step_schedulers)
+        for callback in trainer.callbacks:
+            if isinstance(callback, WeightAveraging):
+                average = partial(callback.on_train_batch_end, trainer, pl_module, {}, None, 0)
+                module.update.after_each.append(average)
+
+    def _start_collecting(self) -> None:
+        module, data, clock = self.module, self.data, self.clock
+        threads = self._update_threads
+        if module.rollout_steps >= _LEAST_STEPS_FOR_OWN_THREADS:
+            threads = useful_threads(multiply_adds(module.policy) * data.num_envs, self.cores)
+        actor = Actor(module.policy, module.compiler, data.num_envs)
+        data.connect(module.policy, actor.for_batch, module.rollout_steps, threads)
+        if module.reuses_data and (self._resumed or not hasattr(module, "experience")):
+            seed = spawn_seed(self.seed, Stream.REPLAY, data.rank, clock.env_steps)
+            buffer = module.replay, module.buffer_size, module.gamma, module.policy.observations
+            module.experience = Experience(*buffer, data.stacked_frames, seed)
+            clock.filling_since = clock.filling_since if self._resumed else clock.env_steps
+        self._is_collecting = True
+        if self._resumed is None:
+            data.start_episodes(clock.env_steps)
+            return
+        saved, world_size = self._resumed["training"]["ranks"], self.trainer.world_size
+        obstacle = self.obstacle_to_resuming_episodes()
+        if obstacle := obstacle or state.restore_episodes(data, saved, world_size, module.device):
+            data.start_episodes(clock.env_steps)
+        if reason := ranks.first_of(obstacle):
+            log.warning(f"This resume is not exact: episodes restart, because {reason}.")
+        mine = saved[data.rank] if data.rank < len(saved) else {}
+        module.row_tally.load_state_dict(mine.get("tally", {}))
+        if module.reuses_data:
+            state.restore_replay(module, mine.get("replay"), self.replay_folder())
+
+    def _step_schedulers(self) -> None:
+        step, limit = self.trainer.global_step, self.trainer.max_steps
+        if limit == -1 or step < limit:  # the last batch may pass the end of a schedule
+            self._rates.step_schedulers("step", step, self.trainer.callback_metrics.get)
+
+    def snapshot(self) -> dict[str, Any]:
+        return state.snapshot(self.module, self.config)
+
+    def close(self) -> None:
+        self._is_collecting = False
+        self._undo.close()
+
+    def _close_data(self) -> None:
+        self.data.close()
+        if hasattr(self.module, "experience"):
+            self.module.experience.save_to(None)
