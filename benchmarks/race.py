@@ -37,7 +37,7 @@ def race(command: Sequence[str], folder: Path, cold: bool) -> Result:
     try:
         while process.poll() is None:
             time.sleep(0.25)
-            rows = read_metrics(folder / "run/metrics.csv")
+            rows = read_metrics(folder / "run/metrics.csv")[1]
             seconds = time.perf_counter() - started
             first_batch = first_batch or seconds * bool(rows)
             if reached := [row for row in rows if row.get("return_mean", 0) >= GOAL]:

@@ -19,6 +19,7 @@ from benchmarks import scripted
 from benchmarks.learning import draw
 from benchmarks.processes import FIT, finish, start
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.policy.evaluation import recorded_recipe
 from lit_rl.policy.playing import Episode, summarize
 from lit_rl.processes.cores import own_cores
 from lit_rl.seeding import Stream, spawn_seed
@@ -94,7 +95,7 @@ def photograph(recipe: EnvRecipe, policy: lit_rl.Policy, steps: int, path: Path)
 
 def score(name: str, runs: dict[int, lit_rl.Run], folder: Path) -> None:
     episodes, data = TASKS[name].episodes, next(iter(runs.values())).config()["data"]
-    recipe = EnvRecipe.recorded(data)
+    recipe = recorded_recipe(data)
     for seed, run in runs.items():
         trained = partial(lit_rl.evaluate, run.last_checkpoint, episodes)
         last = run.metrics()[-1]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from lit_rl.errors import InputError
 from lit_rl.notices import log
 from lit_rl.processes import ranks
 from lit_rl.runs.checkpoint import CorruptCheckpoint
-from lit_rl.runs.files import write_atomically
+from lit_rl.runs.files import FileInUse, write_atomically
 from lit_rl.runs.folder import Run
 
 _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
@@ -67,19 +67,30 @@ class Checkpoints(RunCallback, Checkpoint):
             (overdue or clock.crossed(self.every)) and not clock.diverging
         )
         if due or now - self._best_at >= _SECONDS_BETWEEN_BESTS:
-            self._write_best(run)  # first, so that a resume never passes over a best that was lost
+            # First, so that a resume never passes over a best that was lost.
+            self._unless_in_use(self._write_best, run)
         if clock.crossed(self.keep_every):
             trainer.save_checkpoint(run.numbered_checkpoint(clock.env_steps))
         if due:
-            self._write_last(run)
+            self._unless_in_use(self._write_last, run, must=trainer.should_stop)
 
     def before_failure(self) -> None:
         run, clock = self._store.run, self.clock
         if run is None or clock.diverging or clock.env_steps == self._saved_steps:
             return
-        self._write_best(run)
+        self._unless_in_use(self._write_best, run)
         self._write_last(run)
         log.warning(f"The run is saved at {clock.env_steps:,} steps, its last whole batch.")
+
+    def _unless_in_use(self, write: Callable[[Run], None], run: Run, must: bool = False) -> None:
+        try:
+            write(run)
+        except FileInUse as error:
+            if must:
+                raise
+            log.warning(f"{error} The run goes on, and saves again later.")
+            self._last_at = time.monotonic()
+            self._best_at = self._last_at + self.seconds
 
     def _write_last(self, run: Run) -> None:
         self.trainer.save_checkpoint(run.last_checkpoint)

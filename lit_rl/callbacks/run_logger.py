@@ -1,8 +1,11 @@
 """The logger of a run folder: `metrics.csv`, and TensorBoard's events."""
 
 import math
+import threading
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
@@ -10,6 +13,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
+from lit_rl.runs.files import writing
 from lit_rl.runs.folder import Run
 from lit_rl.runs.metrics_file import MetricsFile
 
@@ -46,7 +50,9 @@ class RunLogger(Logger):
             while any(run.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
                 time.sleep(0.05)
             # The purge drops what a killed job logged after its last checkpoint.
-            self._writer = SummaryWriter(run.dir, purge_step=env_steps + 1, flush_secs=5)
+            with writing(run.dir):
+                self._writer = SummaryWriter(run.dir, purge_step=env_steps + 1, flush_secs=5)
+            self._thread_hook, threading.excepthook = threading.excepthook, self._on_thread_error
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """They join the next row."""
@@ -71,13 +77,24 @@ class RunLogger(Logger):
         if self._file is not None:
             self._file.sync()
         if self._writer is not None:
-            self._writer.flush()
+            with self._writing_events():
+                self._writer.flush()
 
     def close(self) -> None:
         self._file = None
         if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+            with suppress(OSError):  # `sync` has said so, if it mattered
+                self._writer.close()
+            self._writer, threading.excepthook = None, self._thread_hook
+
+    def _writing_events(self) -> AbstractContextManager[None]:
+        return writing(Path(str(self.save_dir), "events.out.*"))
+
+    def _on_thread_error(self, failure: Any) -> None:
+        """TensorBoard's thread also hands its error to our next call, which reports it."""
+        is_tensorboards = type(failure.thread).__module__.startswith("tensorboard.")
+        if not (is_tensorboards and isinstance(failure.exc_value, OSError)):
+            self._thread_hook(failure)
 
     def _add_event(self, columns: Mapping[str, float], step: int) -> None:
         if self._writer is not None and (events := self._writer.file_writer):
@@ -87,4 +104,5 @@ class RunLogger(Logger):
                 for k, x in columns.items()
                 if not math.isnan(x)
             ]
-            events.add_summary(Summary(value=values), step)
+            with self._writing_events():
+                events.add_summary(Summary(value=values), step)

@@ -16,7 +16,7 @@ from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.with_memory import with_memory
-from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder, part_name
+from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import standard_defaults
@@ -25,7 +25,7 @@ from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
-from lit_rl.spaces.parts import Arrays
+from lit_rl.spaces.parts import Arrays, part_name
 
 _EPISODES = 20
 _SECONDS = 20
@@ -123,6 +123,7 @@ def _describe(policy: Policy) -> Iterator[str]:
         yield f"{part_name(part)}: {read}{name}, giving {width} features"
     settings = dict(description["network"])
     path, arguments, _ = (settings.pop(key) for key in ("class_path", "init_args", "encoders"))
+    settings["layouts"] = {x.name: x.layout for x in policy.observations.boxes if len(x.shape) > 1}
     listed = ", ".join(f"{key}: {x}" for key, x in (arguments if path else settings).items())
     yield f"{path or f'hidden layers {sizes}'} ({listed})"
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"

@@ -4,7 +4,7 @@ import argparse
 import json
 import shlex
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import yaml
@@ -12,11 +12,13 @@ import yaml
 import lit_rl
 from lit_rl.config_files import parse_yaml
 from lit_rl.errors import InputError
+from lit_rl.policy.headless import offscreen_drawing
 
 
 def evaluate(options: argparse.Namespace) -> None:
     names = ("episodes", "seed", "env", "env_kwargs", "max_steps", "video")
-    with redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
+    drawing = offscreen_drawing() if options.video else nullcontext()  # before MuJoCo is imported
+    with drawing, redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
         result = lit_rl.evaluate(options.run, **{name: vars(options)[name] for name in names})
     if options.json:
         print(json.dumps(result))

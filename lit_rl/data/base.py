@@ -47,10 +47,15 @@ class BatchSource(LightningDataModule):
         self.episode_state: dict[str, Any] = {}  # what a learner keeps about episodes in progress
         self.has_failed = False  # on any rank, and all of them know it
         self.is_rewound = False
+        self.files: dict[str, str] = {}  # that the envs' arguments name, by their relative paths
 
     def settings(self) -> dict[str, Any]:
         """The `data` section of the run's config."""
         raise NotImplementedError
+
+    def arguments_in_format_1(self) -> dict[str, Any]:
+        """Those keys of `settings` that format 1 wrote in another way, as it would have."""
+        return {}
 
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
         self.seed, self.rank, self.cores = seed, rank, cores

@@ -10,6 +10,7 @@ from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import Choose, FastCollector
 from lit_rl.data.stock import StockCollector
+from lit_rl.envs import arguments
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.copies import check_alike
@@ -17,7 +18,6 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
-from lit_rl.policy.evaluation import backend_for_scoring
 from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
@@ -25,6 +25,7 @@ from lit_rl.spaces.parts import Arrays
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
+_PASS_IT = "Pass it again, from Python."
 
 
 class EnvDataModule(BatchSource):
@@ -77,8 +78,12 @@ class EnvDataModule(BatchSource):
         if restart_failed_envs and collector != "fast":
             raise InputError("data.restart_failed_envs needs data.collector fast")
         ignored = [str(key) for key in ignore_keys or []]
-        self.recipe = EnvRecipe(env, env_kwargs or {}, wrappers or [], ignored)
-        self.eval_env_kwargs = eval_env_kwargs or {}
+        env_kwargs = arguments.restored(env_kwargs or {}, "data.env_kwargs", _PASS_IT)
+        wrappers = arguments.restored_wrappers(wrappers or [], _PASS_IT)
+        self.recipe = EnvRecipe(env, env_kwargs, wrappers, ignored)
+        self.eval_env_kwargs = arguments.restored(
+            eval_env_kwargs or {}, "data.eval_env_kwargs", _PASS_IT
+        )
         self.clip_rewards, self.life_loss_terminals = clip_rewards, life_loss_terminals
         self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
@@ -91,9 +96,9 @@ class EnvDataModule(BatchSource):
             {
                 "env": self.recipe.env,
                 "num_envs": self.num_envs,
-                "env_kwargs": self.recipe.kwargs,
-                "eval_env_kwargs": self.eval_env_kwargs,
-                "wrappers": self.recipe.wrappers,
+                "env_kwargs": arguments.recorded(self.recipe.kwargs),
+                "eval_env_kwargs": arguments.recorded(self.eval_env_kwargs),
+                "wrappers": arguments.recorded_wrappers(self.recipe.wrappers),
                 "ignore_keys": self.recipe.ignore_keys,
                 "clip_rewards": self.clip_rewards,
                 "life_loss_terminals": self.life_loss_terminals,
@@ -106,8 +111,13 @@ class EnvDataModule(BatchSource):
             }
         )
 
+    def arguments_in_format_1(self) -> dict[str, Any]:
+        given = {"env_kwargs": self.recipe.kwargs, "wrappers": self.recipe.wrappers}
+        return as_data(given | {"eval_env_kwargs": self.eval_env_kwargs})
+
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
         super().open(seed, rank, cores, device)
+        self.files = arguments.relative_files([self.recipe.kwargs, self.eval_env_kwargs])
         self._own_recipe = self.recipe.from_index(rank * self.num_envs)
         with self.env_globals:
             seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
@@ -129,7 +139,8 @@ class EnvDataModule(BatchSource):
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
         # Their indices follow those of every rank's training envs.
         first_index = (world_size + self.rank) * self.num_envs
-        return backend_for_scoring(self.settings()), recipe.from_index(first_index)
+        backend = self.backend.for_scoring(self.collector_kind)
+        return backend, recipe.from_index(first_index)
 
     def call_envs(self, method: str, *arguments: Any) -> None:
         if self.collector_kind != "fast":

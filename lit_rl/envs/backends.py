@@ -1,6 +1,6 @@
 """Choosing a back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from gymnasium.envs.registration import EnvSpec
@@ -33,6 +33,10 @@ class Backend:
         check_range("data.step_timeout", self.step_timeout, above=0)
         if self.restarts and self.name == "in_process":
             raise InputError("data.restart_failed_envs needs workers. Leave data.backend at auto.")
+
+    def for_scoring(self, collector: str) -> "Backend":
+        """A stock collector's workers are of no use there."""
+        return self if collector == "fast" else replace(self, name="auto")
 
     def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:
         if self.name == "workers" or self.restarts:

@@ -50,20 +50,15 @@ class EnvRecipe:
                 "Pass it again: lit_rl.evaluate(run, env=function), or data.env for training."
             )
 
-    @classmethod
-    def recorded(cls, data: Mapping[str, Any], env: EnvSource | None = None) -> "EnvRecipe":
-        """The recipe in the `data` section of a checkpoint's config, with `env` if it is given."""
-        recipe = cls(env or data["env"], data["env_kwargs"], data["wrappers"], data["ignore_keys"])
-        recipe = recipe.unwatched()
-        if env is None and not isinstance(maker := recipe.maker(), EnvSpec):
-            # Only an env's class may be called: a file must not be able to run any function.
+    def check_trusted(self) -> None:
+        """For a recipe from a checkpoint, which may name an env but no function to call."""
+        if not isinstance(maker := self.maker(), EnvSpec):
             bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
             if not {"Env", "EnvBase"} & set(bases):
                 raise InputError(
-                    f"This run's env comes from the function {recipe.env}, which is not called "
-                    f"on a file's word. If you trust it, add --env {recipe.env}"
+                    f"This run's env comes from the function {self.env}, and a checkpoint can't "
+                    f"name a function to run. If you trust it, add --env {self.env}"
                 )
-        return recipe
 
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":
         return replace(self, kwargs={**self.kwargs, **kwargs})

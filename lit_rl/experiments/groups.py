@@ -1,6 +1,5 @@
 """Finding runs, and grouping those that differ only in their seed."""
 
-import csv
 import json
 import math
 import os
@@ -89,6 +88,7 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
     """Scores on different envs don't compare, so each env has its own list."""
     import_extra("pandas", "report")  # or each run would seem unreadable
     groups: dict[str, Group] = {}
+    faults = []
     for run in _find_runs(places):
         try:
             config = with_new_keys(run.config())
@@ -99,13 +99,14 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
                 Member(run, seed, steps, evaluated, frame),
                 _settings(run, config),
             )
-        except (OSError, ValueError, LookupError, TypeError, csv.Error, yaml.YAMLError) as error:
-            log.warning(f"Leaving out {run.dir}, which can't be read: {first_line(error)}")
+        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+            faults.append(first_line(error))
+            log.warning(f"Leaving out {run.dir}, which can't be read: {faults[-1]}")
             continue
         key = repr(sorted((name, text(x)) for name, x in settings.items() if x is not None))
         groups.setdefault(key, Group(settings, [])).members.append(member)
     if not groups:
-        raise InputError("None of the runs can be read")
+        raise InputError(f"None of the runs can be read: {faults[0]}")
     by_env = defaultdict(list)
     for group in groups.values():
         by_env[group.settings["data.env"]].append(group)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from lit_rl.errors import InputError
 from lit_rl.notices import can_draw_bars
-from lit_rl.processes.launcher import SWEEP_PID, child_environment
+from lit_rl.processes.launcher import STOP_FILE, SWEEP_PID, child_environment
 from lit_rl.processes.signals import Stopped, StopSignals
 from lit_rl.runs.files import write_atomically, writing
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import is_locked
+from lit_rl.runs.metrics_file import latest_env_steps
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -27,6 +27,7 @@ class Job:
         self._receipt = run.dir / ".done"  # holds what the run was last finished with
         self.name = f"{run.dir.parent.name}/{run.dir.name}"
         self.log = run.dir.with_name(f"{run.dir.name}.log")
+        self._stop = run.dir.with_name(f".{run.dir.name}.stop-{os.getpid()}").absolute()
         self.process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -47,6 +48,7 @@ class Job:
     def start(self) -> None:
         with writing(self.log):
             self._receipt.unlink(missing_ok=True)
+            self._stop.unlink(missing_ok=True)
             self.log.parent.mkdir(parents=True, exist_ok=True)
             with self.log.open("ab") as log:
                 self.process = subprocess.Popen(
@@ -58,16 +60,26 @@ class Job:
                         f"--config={self._config}",
                         *self._flags,
                     ],
-                    env=child_environment() | {SWEEP_PID: str(os.getpid())},
+                    env=child_environment()
+                    | {SWEEP_PID: str(os.getpid()), STOP_FILE: str(self._stop)},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,  # so that Ctrl-C reaches it once, through us
                 )
 
+    def ask_to_stop(self) -> None:
+        self._stop.touch()
+
+    def wait(self) -> None:
+        if self.process is not None:
+            self.process.wait()
+        self._stop.unlink(missing_ok=True)
+
     def share_done(self) -> float:
-        with suppress(InputError, OSError, LookupError):  # it has no rows yet
-            return min(1.0, self.run.metrics()[-1]["env_steps"] / self.run.config()["total_steps"])
+        with suppress(ValueError, OSError, LookupError):  # it has no rows yet
+            steps = latest_env_steps(self.run.metrics_file)
+            return min(1.0, steps / self.run.config()["total_steps"])
         return 0.0
 
     def outcome(self) -> str:
@@ -103,11 +115,10 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                     progress.write(job.outcome(), file=sys.stderr)
                 progress.show(waiting, running)
         finally:
-            processes = [job.process for job in running if job.process]
-            for process in processes:
-                process.terminate()
-            for process in processes:
-                process.wait()
+            for job in running:
+                job.ask_to_stop()
+            for job in running:
+                job.wait()
 
 
 class _Progress(tqdm):

@@ -8,6 +8,7 @@ from lit_rl.spaces.parts import ASSUMED_ROWS
 # Roughly how often a forward pass runs each weight of these modules. Others run theirs once.
 _USES_A_SAMPLE: dict[type, int] = {
     nn.Embedding: 0,
+    nn.Conv1d: 16,
     nn.Conv2d: 64,
     SetEncoder: ASSUMED_ROWS,
     GraphEncoder: ASSUMED_ROWS,

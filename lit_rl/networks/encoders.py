@@ -76,6 +76,24 @@ class ImageEncoder(nn.Module):
         return self.layers(x.contiguous(memory_format=torch.channels_last))  # faster on CPUs
 
 
+class SequenceEncoder(nn.Module):
+    """Convolutions along the time axis of [batch, time, features], which halve it down to 8."""
+
+    def __init__(self, space: spaces.Box, channels: int = 32, width: int = 128) -> None:
+        super().__init__()
+        length, features = space.shape
+        layers: list[nn.Module] = [nn.Conv1d(features, channels, 3, padding=1), nn.ReLU()]
+        while length > 8:
+            layers += [nn.Conv1d(channels, channels, 3, stride=2, padding=1), nn.ReLU()]
+            length = (length + 1) // 2
+        self.layers = nn.Sequential(*layers, nn.Flatten())
+        # The latest step often matters most, so it also passes the convolutions by.
+        self.output = nn.Sequential(linear(channels * length + features, width), nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(torch.cat([self.layers(x.mT), x[:, -1]], dim=1))
+
+
 class SetEncoder(nn.Module):
     """The same layers on each item, then pooling, so that order can't matter (Deep Sets)."""
 

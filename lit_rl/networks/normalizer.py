@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
 from lit_rl.functional.outliers import OUTLIER_FACTOR, largest_magnitudes, winsorized
-from lit_rl.networks.readers import Tensors
+from lit_rl.networks.readers import Tensors, is_normalized
 from lit_rl.processes import ranks
+from lit_rl.spaces.layouts import BY_ROW
 from lit_rl.spaces.parts import Leaf
 
 _SMALLEST_STD = 1e-8
@@ -71,14 +72,15 @@ class _GridNormalizer(Normalizer):
 class ObservationNormalizers(nn.ModuleList):
     """One for each Box of an observation, by feature; for a small image, by channel.
 
-    Larger images are only scaled, by their reader. Ids and flags are left alone.
+    The rows of a set or sequence share theirs. Larger images are only scaled, by their reader.
+    Ids and flags are left alone.
     """
 
     def __init__(self, leaves: Iterable[Leaf], clip: float) -> None:
         boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
-        self._leaves = [leaf for leaf in boxes if leaf.image is None or leaf.image.is_grid]
+        self._leaves = [leaf for leaf in boxes if leaf.image is None or is_normalized(leaf)]
         super().__init__(
-            _GridNormalizer(_channel_shape(leaf)) if leaf.image else Normalizer(leaf.shape, clip)
+            (_GridNormalizer if leaf.image else Normalizer)(_statistics_shape(leaf), clip)
             for leaf in self._leaves
         )
 
@@ -91,8 +93,8 @@ class ObservationNormalizers(nn.ModuleList):
             samples = observations[leaf.key]
             if leaf.present is not None:
                 samples = samples[observations[leaf.present]]
-            elif leaf.image is not None:
-                channels = leaf.image.channel_axis
+            elif leaf.layout != "vector":
+                channels = leaf.image.channel_axis if leaf.image else None
                 samples = samples if channels is None else samples.movedim(channels + 1, -1)
                 samples = samples.reshape(-1, *normalizer.mean.shape)
             normalizer.update(samples)
@@ -104,9 +106,10 @@ class ObservationNormalizers(nn.ModuleList):
         return zip(self._leaves, self, strict=True)
 
 
-def _channel_shape(leaf: Leaf) -> tuple[int, ...]:
-    channels = leaf.image and leaf.image.channel_axis
-    return tuple(n if axis == channels else 1 for axis, n in enumerate(leaf.shape))
+def _statistics_shape(leaf: Leaf) -> tuple[int, ...]:
+    if (image := leaf.image) is None:
+        return (1, *leaf.shape[1:]) if leaf.layout in BY_ROW else leaf.shape
+    return tuple(n if axis == image.channel_axis else 1 for axis, n in enumerate(leaf.shape))
 
 
 class Scale(Normalizer):

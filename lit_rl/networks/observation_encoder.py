@@ -8,19 +8,20 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.config_values import class_entry, import_class
-from lit_rl.errors import InputError, first_line, suggestion
+from lit_rl.errors import InputError, first_line
 from lit_rl.networks import encoders
 from lit_rl.networks.readers import Graphs, Sets, Tensors, reader_for
-from lit_rl.spaces.nesting import name_of
+from lit_rl.spaces.layouts import BY_ROW
 from lit_rl.spaces.observations import ObservationCodec
-from lit_rl.spaces.parts import GraphPart, Leaf, Part, SetPart
+from lit_rl.spaces.parts import Leaf, Part, SetPart, check_part_names, part_name
 
 BUILT_IN: dict[str, tuple[type[nn.Module], type]] = {
-    "flatten": (encoders.FlattenEncoder, Leaf),
-    "mlp": (encoders.MlpEncoder, Leaf),
-    "cnn": (encoders.ImageEncoder, Leaf),
-    "set": (encoders.SetEncoder, SetPart),
-    "graph": (encoders.GraphEncoder, GraphPart),
+    "flatten": (encoders.FlattenEncoder, spaces.Box),
+    "mlp": (encoders.MlpEncoder, spaces.Box),
+    "cnn": (encoders.ImageEncoder, spaces.Box),
+    "sequence": (encoders.SequenceEncoder, spaces.Box),
+    "set": (encoders.SetEncoder, spaces.Sequence),
+    "graph": (encoders.GraphEncoder, spaces.Graph),
 }
 
 
@@ -30,12 +31,7 @@ class ObservationEncoder(nn.Module):
     ) -> None:
         super().__init__()
         names = [part_name(part) for part in codec.parts]
-        for name in chosen:
-            if str(name) not in names:
-                known = suggestion(str(name), names) or f" It has {', '.join(names)}."
-                raise InputError(
-                    f"model.network.encoders: the observation has no part {name}.{known}"
-                )
+        check_part_names("model.network.encoders", chosen, codec.parts, "part")
         chosen = {str(name): choice for name, choice in chosen.items()}
         self.parts, self.widths = nn.ModuleList(), []
         for name, part in zip(names, codec.parts, strict=True):
@@ -53,13 +49,9 @@ class ObservationEncoder(nn.Module):
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1)
 
 
-def part_name(part: Part) -> str:
-    return name_of(part.path) if part.path else "observation"
-
-
 def default_encoder(part: Part) -> str:
     if isinstance(part, Leaf):
-        return "flatten" if part.image is None else "cnn"
+        return part.layout if part.layout in BY_ROW else "cnn" if part.image else "flatten"
     return "set" if isinstance(part, SetPart) else "graph"
 
 
@@ -67,7 +59,12 @@ def _build(where: str, choice: Any, part: Part, space: Any) -> tuple[nn.Module, 
     """The encoder, and the width of its output, found by trying it."""
     kind, arguments = class_entry(where, choice)
     if kind in BUILT_IN:
-        if not isinstance(part, BUILT_IN[kind][1]):
+        is_box = isinstance(part, Leaf) and len(part.shape) > 1
+        if is_box and kind in BY_ROW and default_encoder(part) != kind:
+            raise InputError(
+                f"{where}: first set model.network.layouts.{part_name(part)} to {kind}"
+            )
+        if not isinstance(space, BUILT_IN[kind][1]):
             raise InputError(f"{where}: {kind} can't encode {part.space}")
         if kind == "cnn" and isinstance(part, Leaf):
             arguments = {"channels_known": part.image is not None, **arguments}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.layers import Constant
 from lit_rl.spaces.images import ImageLayout
+from lit_rl.spaces.layouts import BY_ROW
 from lit_rl.spaces.parts import GraphPart, Leaf, Part, SetPart, Table
 
 Tensors = dict[str, Tensor]
@@ -57,6 +58,11 @@ def channels_first(images: Tensor, layout: ImageLayout) -> Tensor:
     return images.reshape(images.shape[0], -1, layout.height, layout.width)
 
 
+def is_normalized(image: Leaf) -> bool:
+    """Whether running statistics scale it, if they are on. Otherwise its upper bound does."""
+    return bool(image.image and image.image.is_grid) or not image.space.is_bounded("above")
+
+
 class NumberReader(nn.Module):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
@@ -66,13 +72,32 @@ class NumberReader(nn.Module):
         return observation[self.key].float()
 
 
+class RowsReader(nn.Module):
+    """Gives a sequence as [batch, time, features], and a set as `Sets`."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.key, self.is_set = leaf.key, leaf.layout == "set"
+        self.rows, self.width = leaf.shape[0], math.prod(leaf.shape[1:])
+        as_set = spaces.Sequence(features(self.width))
+        self.space = as_set if self.is_set else features(self.rows, self.width)
+
+    def forward(self, observation: Tensors) -> Tensor | Sets:
+        x = observation[self.key].float()
+        if not self.is_set:
+            return x.reshape(x.shape[0], self.rows, self.width)
+        batch = torch.arange(x.shape[0], device=x.device)[:, None].expand(-1, self.rows)
+        return Sets(x.reshape(-1, self.width), batch.reshape(-1), x.shape[0])
+
+
 class ImageReader(nn.Module):
     """Gives [batch, channels, height, width], scaled to 0..1 unless it is already normalised."""
 
     def __init__(self, leaf: Leaf, layout: ImageLayout, normalized: bool) -> None:
         super().__init__()
         self.key, self.layout = leaf.key, layout
-        self.scale = 1.0 if normalized else 1 / max(1.0, float(leaf.space.high.max()))
+        high = max(1.0, float(leaf.space.high.max()))
+        self.scale = 1.0 if normalized or math.isinf(high) else 1 / high
         channels = math.prod(leaf.shape) // (layout.height * layout.width)
         self.space = features(channels, layout.height, layout.width)
 
@@ -163,5 +188,7 @@ def reader_for(part: Part, normalized: bool) -> nn.Module:
     if isinstance(part, GraphPart):
         return GraphReader(part)
     if part.image is not None:
-        return ImageReader(part, part.image, normalized and part.image.is_grid)
+        return ImageReader(part, part.image, normalized and is_normalized(part))
+    if part.layout in BY_ROW:
+        return RowsReader(part)
     return NumberReader(part) if part.choices is None else IdReader(part, part.choices)

@@ -20,6 +20,8 @@ class NetworkSettings:
         activation: The function after each hidden layer.
         encoders: By the name of a part of the observation, an encoder to replace its usual one:
             a built-in's name or a class path, alone or as `class_path` with `init_args`.
+        layouts: By the name of a Box, what its axes mean, in place of a guess: vector, grayscale,
+            channels_first, channels_last, set or sequence.
         class_path: A subclass of `lit_rl.Network`, to use in place of the built-in network.
         init_args: Arguments for its constructor.
     """
@@ -27,6 +29,7 @@ class NetworkSettings:
     kind: ClassVar[str] = "actor"  # what the algorithm needs of it; a checkpoint records this
     activation: Activation = "relu"
     encoders: dict[str, Any] = field(default_factory=dict)
+    layouts: dict[str, str] = field(default_factory=dict)
     class_path: str | type | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
 

@@ -36,11 +36,17 @@ def check_checkpoint_fits(
 ) -> None:
     for name in ("observation_space", "action_space"):
         theirs, ours = saved["description"][name], description[name]
-        if not same_spaces and name == "observation_space":
-            theirs, ours = without_bounds(theirs), without_bounds(ours)
+        if name == "observation_space":
+            theirs, ours = without_bounds([theirs, ours], keep_dtype=same_spaces)
         if theirs != ours:
             theirs, ours = (rebuild_space(x[name]) for x in (saved["description"], description))
             raise InputError(f"The checkpoint's {name} is {theirs}, but the env's is {ours}")
+    for key, theirs in saved["description"]["layouts"].items():
+        if theirs != (ours := description["layouts"][key]):
+            raise InputError(
+                f"The checkpoint reads {key} as {theirs}, but the model as {ours}. "
+                "Set model.network.layouts."
+            )
     for name in _NOT_IN_WEIGHTS:
         theirs, ours = ((d | d["network"]).get(name) for d in (saved["description"], description))
         if theirs != ours:

@@ -1,21 +1,22 @@
 """`evaluate`: scoring a checkpoint on the env that it records."""
 
 import os
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
-import torch
-
+from lit_rl.envs.arguments import restored, restored_wrappers
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
 from lit_rl.errors import InputError, check_range
 from lit_rl.policy.compatibility import check_spaces
+from lit_rl.policy.headless import offscreen_drawing
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, summarize
 from lit_rl.policy.policy import Policy
 from lit_rl.policy.video import record
+from lit_rl.process_state import EnvGlobals
 from lit_rl.processes.cores import own_cores, torch_threads
-from lit_rl.random_state import globals_kept
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.files import output_path
 from lit_rl.runs.folder import find_checkpoint
@@ -29,6 +30,7 @@ def evaluate(
     *,
     env: EnvSource | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
     max_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
@@ -40,6 +42,7 @@ def evaluate(
         seed: Chooses the episodes. They differ from those played in training, whatever its seed.
         env: Replaces the recorded env; its recorded arguments and wrappers still apply.
         env_kwargs: Laid over the recorded arguments.
+        wrappers: Replace the recorded ones.
         max_steps: Cuts an episode short, with a notice; by default the run's `eval_max_steps`.
         video: An `.mp4` or `.gif` file to write the first episode to.
     """
@@ -53,14 +56,15 @@ def evaluate(
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
     max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
-    recipe = (
-        EnvRecipe.recorded(data, env).overlaid(data["eval_env_kwargs"]).overlaid(env_kwargs or {})
-    )
     num_envs = envs_to_play(episodes, data["num_envs"])
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
-    with globals_kept(torch.device("cpu")), torch_threads(1):
+    keys = "backend", "num_workers", "step_timeout", "restart_failed_envs"
+    backend = Backend(*(data[key] for key in keys)).for_scoring(data["collector"])
+    drawing = offscreen_drawing() if video_file else nullcontext()
+    with drawing, EnvGlobals(), torch_threads(1), _moved_files_named(checkpoint.get("files", {})):
         seed_globals(spawn_seed(seed, Stream.SCORING))
-        with closing(backend_for_scoring(data).open(recipe, num_envs, own_cores())) as envs:
+        recipe = recorded_recipe(data, env, env_kwargs, wrappers)
+        with closing(backend.open(recipe, num_envs, own_cores())) as envs:
             check_spaces(policy, envs)
             result = summarize(play(policy, envs, seeds, max_steps))
         if video_file is not None:
@@ -69,7 +73,34 @@ def evaluate(
     return result
 
 
-def backend_for_scoring(data: Mapping[str, Any]) -> Backend:
-    """That of the config's `data` section. A stock collector's workers are of no use here."""
-    name: Any = data["backend"] if data["collector"] == "fast" else "auto"
-    return Backend(name, data["num_workers"], data["step_timeout"], data["restart_failed_envs"])
+def recorded_recipe(
+    data: Mapping[str, Any],
+    env: EnvSource | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+) -> EnvRecipe:
+    """From the `data` section of a checkpoint's config, and what the caller gives in its place."""
+    remedy = "Pass it again, as in lit_rl.evaluate(run, {}=...)."
+    overlay = {**data["eval_env_kwargs"], **(env_kwargs or {})}
+    kwargs = restored(data["env_kwargs"] | overlay, "data.env_kwargs", remedy.format("env_kwargs"))
+    if wrappers is None:
+        wrappers = restored_wrappers(data["wrappers"], remedy.format("wrappers"))
+    recipe = EnvRecipe(env or data["env"], kwargs, wrappers, data["ignore_keys"])
+    if env is None:
+        recipe.check_trusted()
+    return recipe if "render_mode" in overlay else recipe.unwatched()
+
+
+@contextmanager
+def _moved_files_named(files: Mapping[str, str]) -> Iterator[None]:
+    """An env that fails may have been given a path from the folder in which it was trained."""
+    try:
+        yield
+    except Exception as error:
+        missing = [x for x in files if not os.path.exists(x) and Path(x).name in str(error)]
+        if not missing:
+            raise
+        raise InputError(
+            f"The env's {missing[0]} is not in this folder. In training it was "
+            f"{files[missing[0]]}. Evaluate from the same folder, or give its path in env_kwargs."
+        ) from error

@@ -50,11 +50,16 @@ class Policy(nn.Module):
         network: NetworkSettings,
         normalize_observations: bool,
         observation_clip: float,
+        guessed_layouts: Mapping[str, str] | None = None,
     ) -> None:
+        """`guessed_layouts` are those of a checkpoint, which stand whatever we would guess now."""
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.actions = ActionCodec(action_space)
         self.observations = ObservationCodec(observation_space, self.actions)
+        self.observations.set_layouts(network.layouts)
+        for box in self.observations.boxes:
+            box.layout = (guessed_layouts or {}).get(box.key, box.layout)
         self.description: dict[str, Any] = {
             "observation_space": describe_space(observation_space),
             "action_space": describe_space(action_space),
@@ -63,6 +68,7 @@ class Policy(nn.Module):
             "network": as_data(network),
             "normalize_observations": normalize_observations,
             "observation_clip": observation_clip,
+            "layouts": {box.key: box.layout for box in self.observations.boxes},
             "legacy": False,
         }
         built_in, adapter = _KINDS[type(network)]
@@ -178,7 +184,7 @@ class Policy(nn.Module):
     def load_weights(self, saved: Mapping[str, Any], *, same_spaces: bool) -> None:
         """Take a checkpoint's weights and normalisers, or name what does not fit.
 
-        Unless `same_spaces` is set, the bounds of an observation may differ.
+        The bounds of an observation may differ, and unless `same_spaces` is set, its dtype.
         """
         check_checkpoint_fits(self.description, self.state_dict(), saved, same_spaces)
         self.set_legacy(saved["description"]["legacy"])
@@ -201,6 +207,7 @@ class Policy(nn.Module):
                     settings(**description["network"]),
                     description["normalize_observations"],
                     description["observation_clip"],
+                    description["layouts"],
                 )
             check_weights_fit(policy.state_dict(), saved["weights"])
             policy.set_legacy(description["legacy"])

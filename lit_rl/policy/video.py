@@ -1,9 +1,7 @@
 """One episode as an MP4 or a GIF, made without a display."""
 
-import ctypes.util
 import io
-import os
-import sys
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
@@ -20,6 +18,7 @@ from lit_rl.envs.single import SingleEnv, codecs_for
 from lit_rl.errors import InputError, first_line
 from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
+from lit_rl.policy.headless import GL_REMEDY, has_no_display
 from lit_rl.policy.policy import Policy
 from lit_rl.runs.files import write_atomically
 
@@ -30,8 +29,6 @@ _SHORTEST_SIDE = 200  # a smaller picture is magnified
 
 def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: Path) -> None:
     encode = _as_gif if path.suffix.lower() == ".gif" else _as_mp4
-    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error of its own
     try:
         env = recipe.overlaid({"render_mode": "rgb_array"}).make()
     except NotGymnasium:
@@ -39,8 +36,6 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: P
     except InputError as error:
         raise InputError(f"Video needs render_mode rgb_array. {error}") from None
     with closing(env):
-        if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco"):
-            _choose_headless_gl()
         fps = env.metadata.get("render_fps") or 30
         stride = -int(-fps // _MOST_FPS)
         single = SingleEnv(env, 0, *codecs_for(env, recipe.ignore_keys))
@@ -74,6 +69,10 @@ def _picture(env: gym.Env) -> Image.Image:
         raise InputError(hint) from None
     except NotImplementedError:
         frame = None
+    except Exception as error:
+        if not (has_no_display() and re.search("OpenGL|EGL|GLFW|gladLoad|MUJOCO_GL", str(error))):
+            raise
+        raise InputError(f"The env can't draw: {first_line(error)}. {GL_REMEDY}") from None
     if np.ndim(frame) != 3 or frame.shape[2] not in (3, 4):
         raise InputError("For video, the env's render() must return an [height, width, 3] array")
     if frame.dtype.kind == "f" and frame.max() <= 1:
@@ -81,19 +80,6 @@ def _picture(env: gym.Env) -> Image.Image:
     picture = Image.fromarray(frame[..., :3].astype(np.uint8))
     scale = max(1, _SHORTEST_SIDE // min(picture.size))
     return picture.resize((picture.width * scale, picture.height * scale), Image.Resampling.NEAREST)
-
-
-def _choose_headless_gl() -> None:
-    if sys.platform != "linux" or "MUJOCO_GL" in os.environ:
-        return
-    found = [name for name in ("EGL", "OSMesa") if ctypes.util.find_library(name)]
-    if found:
-        os.environ["MUJOCO_GL"] = found[0].lower()
-    elif not os.environ.get("DISPLAY"):
-        raise InputError(
-            "MuJoCo needs EGL or OSMesa to draw without a display. "
-            "On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri"
-        )
 
 
 def _as_gif(frames: Iterator[Image.Image], fps: float) -> bytes:

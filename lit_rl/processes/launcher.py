@@ -7,15 +7,19 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import cache
 from typing import Any
+
+import psutil
 
 # Read on import: Lightning sets these variables in the first rank too, when it starts the others.
 UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
 _STARTED_BY_LIGHTNING = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ
-SWEEP_PID = "LIT_RL_SWEEP_PID"
-_SWEEP = int(os.environ.pop(SWEEP_PID, 0))  # taken out, because it is not our children's parent
-_PARENT = _SWEEP or os.getppid()
+_PARENT = os.getppid()
+SWEEP_PID, STOP_FILE = "LIT_RL_SWEEP_PID", "LIT_RL_STOP_FILE"
+# Taken out, because they are not meant for our children.
+_SWEEP, _STOP_FILE = int(os.environ.pop(SWEEP_PID, 0)), os.environ.pop(STOP_FILE, "")
 
 
 def child_environment() -> dict[str, str]:
@@ -26,17 +30,25 @@ def child_environment() -> dict[str, str]:
 @cache
 def end_with_launcher() -> None:
     """End if the process that started this one dies: a rank at once, a sweep's run after saving."""
+    if _SWEEP or UNDER_TORCHRUN or _STARTED_BY_LIGHTNING:
+        threading.Thread(target=_watch_sweep if _SWEEP else _watch_parent, daemon=True).start()
 
-    def watch() -> None:
-        while os.getppid() == _PARENT:
-            time.sleep(0.5)
-        if _SWEEP:
-            os.kill(os.getpid(), signal.SIGTERM)
-        else:
-            os._exit(1)
 
-    if UNDER_TORCHRUN or _STARTED_BY_LIGHTNING or _SWEEP:
-        threading.Thread(target=watch, daemon=True).start()
+def _watch_parent() -> None:
+    while os.getppid() == _PARENT:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _watch_sweep() -> None:
+    """On Windows a venv's launcher stands between it and us, and it can't send a signal."""
+    with suppress(psutil.NoSuchProcess):
+        sweep = psutil.Process(_SWEEP)
+        while sweep.is_running() and sweep.status() != psutil.STATUS_ZOMBIE:
+            if os.path.exists(_STOP_FILE):
+                break
+            time.sleep(0.25)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def reap_ranks(launcher: Any, *, now: bool) -> list[int | None]:

@@ -10,12 +10,13 @@ from torchrl.data import ReplayBuffer, RoundRobinWriter
 
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
+from lit_rl.replay.ragged import Records
 from lit_rl.replay.records import as_records
 from lit_rl.replay.sampler import SlotSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import ObservationCodec
-from lit_rl.spaces.parts import ASSUMED_ROWS, Arrays
+from lit_rl.spaces.parts import ASSUMED_ROWS
 
 _BOOKKEEPING_BYTES = 32  # of a record: reward, flags, two links and a priority
 
@@ -101,7 +102,7 @@ class TransitionBuffer(ReplayBuffer):
         storage.forget_before(first_id)
         self.writer.load_state_dict({"_cursor": first_id % storage.max_size})
 
-    def _append(self, records: Arrays) -> None:
+    def _append(self, records: Records) -> None:
         storage = self.storage
         slots = storage.slots(storage.written, storage.written + len(records["previous"]))
         touched = np.concatenate([slots, storage.resting_on(slots)])

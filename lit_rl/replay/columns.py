@@ -3,51 +3,52 @@
 import math
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lit_rl.limits import check_disk, check_memory
+from lit_rl.replay.ragged import Ragged, RaggedColumn, Records
 from lit_rl.runs.files import writing
 from lit_rl.spaces.observations import MASK
-from lit_rl.spaces.parts import Arrays
 
 
 class Columns:
-    """A column is made on its first write, and widens for a longer set, graph or list."""
+    """A column is made on its first write."""
 
     def __init__(self, slots: int, folder: Path | None) -> None:
         self.slots, self._folder = slots, folder
-        self.arrays: Arrays = {}
+        self.arrays: dict[str, Any] = {}  # arrays, or `RaggedColumn`s
 
-    def write(self, slots: np.ndarray, rows: Arrays) -> None:
-        if MASK in self.arrays and MASK not in rows:
+    def write(self, slots: np.ndarray, records: Records) -> None:
+        if MASK in self.arrays and MASK not in records:
             self.arrays[MASK][slots] = True
-        for key, values in rows.items():
-            column = self.arrays.get(key)
-            if column is None or values.shape[1:2] > column.shape[1:2]:
-                column = self.arrays[key] = self._widened(key, column, values)
-            if values.shape[1:] == column.shape[1:]:
-                column[slots] = values
-            else:
-                column[slots] = 0
-                column[slots, : values.shape[1]] = values
+        for key, values in records.items():
+            if key not in self.arrays:
+                self.arrays[key] = self._column_for(key, values)
+            self.arrays[key][slots] = values
 
-    def _widened(self, key: str, old: np.ndarray | None, values: np.ndarray) -> np.ndarray:
-        if old is None:
-            column = self._allocate(key, (self.slots, *values.shape[1:]), values.dtype)
-            if key == MASK:  # the steps before an env's first mask allowed everything
-                column[:] = True
-            return column
-        width = max(values.shape[1], old.shape[1] * 3 // 2)
-        column = self._allocate(key, (self.slots, width, *values.shape[2:]), values.dtype)
-        column[:, : old.shape[1]] = old
+    def record_bytes(self, count: int) -> float:
+        """The mean over the `count` records that are held."""
+        return sum(
+            x.held_bytes / max(1, count) if isinstance(x, RaggedColumn) else x[:1].nbytes
+            for x in self.arrays.values()
+        )
+
+    def _column_for(self, key: str, values: np.ndarray | Ragged) -> np.ndarray | RaggedColumn:
+        if isinstance(values, Ragged):
+            return RaggedColumn(self.slots, values.rows, partial(self._allocate, key))
+        column = self._allocate(key, (self.slots, *values.shape[1:]), values.dtype)
+        if key == MASK:  # the steps before an env's first mask allowed everything
+            column[:] = True
         return column
 
     def _allocate(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         held = sum(array.nbytes for array in self.arrays.values())
-        what = f"The replay buffer, with {key} of shape {shape[1:]},"
+        what = f"The replay buffer, with {key} of shape {shape},"
         if self._folder is None or size == 0:
             check_memory(what, held + size, "Lower model.buffer_size, or set model.replay.folder.")
             return np.zeros(shape, dtype)

@@ -3,11 +3,13 @@
 import io
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from lit_rl.errors import InputError
+from lit_rl.replay.ragged import Records, as_arrays, from_arrays
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.runs.files import write_atomically, writing
 from lit_rl.spaces.parts import Arrays
@@ -47,8 +49,8 @@ class ReplayFiles:
         self._writer.shutdown()
 
     def _records_a_file(self) -> int:
-        size = sum(column[:1].nbytes for column in self._storage.columns.arrays.values())
-        return max(1, _FILE_BYTES // max(1, size))
+        size = self._storage.columns.record_bytes(len(self._storage))
+        return max(1, int(_FILE_BYTES // max(1, size)))
 
     def _write_new(self) -> None:
         storage = self._storage
@@ -57,7 +59,7 @@ class ReplayFiles:
             slots = storage.slots(first, self._saved)
             records = {key: column[slots] for key, column in storage.columns.arrays.items()}
             self._wait()
-            self._pending = self._writer.submit(self._write, first, self._saved, records)
+            self._pending = self._writer.submit(self._write, first, self._saved, as_arrays(records))
 
     def _wait(self) -> None:
         if self._pending is not None:
@@ -77,14 +79,15 @@ class ReplayFiles:
 def remove_all_but(folder: Path, names: list[str]) -> None:
     for path in folder.glob("*-*-*.records*"):
         if path.name not in names:
-            path.unlink(missing_ok=True)
+            with suppress(PermissionError):  # Windows keeps an open file; the next save tries again
+                path.unlink(missing_ok=True)
 
 
 def ids_of(name: str) -> range:
     return range(*map(int, name.split("-")[:2]))
 
 
-def read_records(folder: Path, name: str) -> Arrays:
+def read_records(folder: Path, name: str) -> Records:
     path = folder / Path(name).name
     try:
         content = path.read_bytes()
@@ -94,4 +97,5 @@ def read_records(folder: Path, name: str) -> Arrays:
         raise InputError(f"Can't read {path}: {error.strerror}") from None
     if not name.endswith(f"-{zlib.crc32(content):08x}.records"):
         raise MissingReplay(f"{path} is corrupt")
-    return {k: x.numpy() for k, x in torch.load(io.BytesIO(content), weights_only=True).items()}
+    tensors = torch.load(io.BytesIO(content), weights_only=True)
+    return from_arrays({key: tensor.numpy() for key, tensor in tensors.items()})

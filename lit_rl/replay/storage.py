@@ -11,6 +11,7 @@ import numpy as np
 from torchrl.data import Storage
 
 from lit_rl.replay.columns import Columns
+from lit_rl.replay.ragged import Records, unpadded
 from lit_rl.replay.records import NO_RECORD, is_stacked
 from lit_rl.spaces.observations import ObservationCodec, is_observation_key
 from lit_rl.spaces.parts import Arrays
@@ -38,9 +39,9 @@ class RecordStorage(Storage):
     def __len__(self) -> int:
         return self.written - self.oldest
 
-    def set(self, cursor: Any, data: Arrays, *, set_cursor: bool = True) -> None:
+    def set(self, cursor: Any, data: Records, *, set_cursor: bool = True) -> None:
         slots, previous = np.asarray(cursor), data["previous"]
-        self.columns.write(slots, data)
+        self.columns.write(slots, unpadded(data, self._padded))
         self.written += len(slots)
         self.oldest = max(self.oldest, self.written - self.max_size)
         self._following[slots] = NO_RECORD
@@ -105,8 +106,4 @@ class RecordStorage(Storage):
             for key, column in self.columns.arrays.items()
             if is_observation_key(key)
         }
-        # A column is as wide as its longest row ever, which is mostly padding.
-        return found | {
-            key: found[key][:, : max(1, found[present].sum(1).max())]
-            for key, present in self._padded.items()
-        }
+        return found | {key: found[key].padded() for key in self._padded}

@@ -74,7 +74,9 @@ def within(key: str, *groups: str) -> bool:
 
 
 def flat_settings(
-    config: Mapping[str, Any], whole: tuple[str, ...] = ("kwargs", "encoders"), prefix: str = ""
+    config: Mapping[str, Any],
+    whole: tuple[str, ...] = ("kwargs", "encoders", "layouts"),
+    prefix: str = "",
 ) -> dict[str, Any]:
     """Each key as a flag names it. A group whose name ends in one of `whole` stays one value."""
     flat: dict[str, Any] = {}

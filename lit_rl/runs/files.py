@@ -1,11 +1,19 @@
 """Writing a file so that it is either whole or as it was."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from lit_rl.errors import InputError, RunError
+
+SECONDS_TO_WAIT = 5.0
+
+
+class FileInUse(RunError):
+    """A later try may work."""
 
 
 @contextmanager
@@ -32,13 +40,34 @@ def output_path(path: str | os.PathLike[str], *suffixes: str) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write to, which takes this one's place once it is whole."""
     partial = path.with_name(f".{path.name}.partial")  # beside it: a rename can't cross disks
     with writing(path):
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _rename(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while another program reads the target, which is seldom for long."""
+    deadline = time.monotonic() + SECONDS_TO_WAIT
+    while True:
+        try:
+            source.replace(target)
+        except PermissionError:
+            if time.monotonic() > deadline:
+                raise FileInUse(f"Can't replace {target}: another program holds it.") from None
+            time.sleep(0.05)
+        else:
+            return

@@ -15,7 +15,7 @@ from lit_rl.config_files import as_yaml
 from lit_rl.errors import InputError
 from lit_rl.extras import import_extra
 from lit_rl.runs.files import write_atomically
-from lit_rl.runs.metrics_file import read_columns, read_metrics
+from lit_rl.runs.metrics_file import read_metrics
 
 _PACKAGES = (
     "lit-rl torch lightning torchrl tensordict gymnasium mujoco ale-py torch-geometric numpy"
@@ -68,14 +68,17 @@ class Run:
 
     def metrics(self) -> list[dict[str, float]]:
         """The rows of `metrics.csv` so far, without their empty cells."""
-        if not self.dir.is_dir():
-            raise InputError(f"There is no run at {self.dir}")
-        return read_metrics(self.metrics_file)
+        return self._table()[1]
 
     def dataframe(self) -> Any:
         """The same rows as a pandas DataFrame, with NaN in the empty cells."""
-        rows, columns = self.metrics(), read_columns(self.metrics_file)
+        columns, rows = self._table()
         return import_extra("pandas", "report").DataFrame(rows, columns=columns, dtype=float)
+
+    def _table(self) -> tuple[list[str], list[dict[str, float]]]:
+        if not self.dir.is_dir():
+            raise InputError(f"There is no run at {self.dir}")
+        return read_metrics(self.metrics_file)
 
 
 def new_run(name: str) -> Run:

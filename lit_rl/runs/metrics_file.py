@@ -2,93 +2,197 @@
 
 import csv
 import io
+import mmap
 import os
-from collections.abc import Iterable, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
+from lit_rl.errors import InputError, first_line
 from lit_rl.notices import log
-from lit_rl.runs.files import write_atomically, writing
+from lit_rl.runs.files import FileInUse, replacing, writing
+
+_UNREADABLE = (ValueError, csv.Error)
+_END = b"\r\n"
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+_SECONDS_BETWEEN_TRIES = 10
 
 
-def read_metrics(path: Path) -> list[dict[str, float]]:
-    """Each row's filled cells."""
-    return _as_numbers(_read(path)[1])
+def read_metrics(path: Path) -> tuple[list[str], list[dict[str, float]]]:
+    """The columns, and each row's filled cells."""
+    try:
+        columns = next(table := _table(path))
+        pairs = (zip(columns, row, strict=True) for row in table)
+        return columns, [{name: float(cell) for name, cell in row if cell} for row in pairs]
+    except _UNREADABLE as error:
+        raise InputError(f"{path} is not a table of numbers: {first_line(error)}") from None
 
 
-def read_columns(path: Path) -> list[str]:
-    """The header, without parsing the rows."""
-    if not path.exists():
-        return []
-    with path.open("rb") as file:
-        return _parse(file.readline())[0]
+def latest_env_steps(path: Path) -> float:
+    """Without reading the rows before the last. For a file that a run is writing."""
+    with closing(_table(path)) as table, path.open("rb") as file:
+        position = next(table).index("env_steps")
+        return next((float(cells[position]) for _, cells in _rows_from_the_end(file)), 0.0)
 
 
 class MetricsFile:
+    """What can't be written while another program holds the file is written later."""
+
     def __init__(self, path: Path, env_steps: int) -> None:
         """Go on from `env_steps`. Later rows, left by a killed job, are about to be run again."""
         self.path = path
-        try:
-            self._columns, rows = _rows_up_to(path, env_steps)
-        except (ValueError, KeyError, TypeError, csv.Error):
-            self._columns, rows = [], []
-            names = (path.with_name(f"metrics-unreadable-{number}.csv") for number in count(1))
-            aside = path.rename(next(name for name in names if not name.exists()))
-            log.warning(f"{path} is no longer a table of numbers. It is kept as {aside.name}.")
-        if path.exists():
-            self._rewrite(rows)
+        self._columns: list[str] = []
+        self._due: deque[Callable[[], None]] = deque()
+        self._next_try = 0.0
+        self._do(partial(self._keep_up_to, env_steps))
 
     def append(self, row: Mapping[str, float | str]) -> None:
-        if new := [name for name in row if name not in self._columns]:
-            self._columns += new
-            self._rewrite(_read(self.path)[1])
-        with writing(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self._columns).writerow(row)
+        self._do(partial(self._append, dict(row)))
 
     def amend(self, env_steps: int, cells: Mapping[str, float]) -> None:
-        """Fill in more cells of an earlier row."""
-        self._columns += [name for name in cells if name not in self._columns]
-        rows = _read(self.path)[1]
-        self._rewrite({**x, **cells} if float(x["env_steps"]) == env_steps else x for x in rows)
+        """Fill in more cells of a recent row."""
+        self._do(partial(self._amend, env_steps, dict(cells)))
 
     def sync(self) -> None:
         """Make the rows so far survive a power cut."""
+        self._next_try = 0.0
+        if not self._due or self._due[-1] != self._sync:
+            self._due.append(self._sync)
+        self._catch_up()
+
+    def _do(self, action: Callable[[], None]) -> None:
+        self._due.append(action)
+        if time.monotonic() >= self._next_try:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._due:
+            action = self._due.popleft()
+            try:
+                action()
+            except FileInUse:
+                if action != self._sync and len(self._due) == 0:
+                    log.warning(f"Another program holds {self.path}. Rows wait until it lets go.")
+                self._due.appendleft(action)
+                self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
+                return
+
+    def _keep_up_to(self, env_steps: int) -> None:
+        """Another program may have saved the file since, so it is written anew in our form."""
+        if not self.path.exists():
+            return
+        try:
+            with replacing(self.path) as file, closing(_table(self.path)) as table:
+                if columns := next(table):
+                    file.write(_line(columns))
+                    file.writelines(_lines_up_to(table, columns.index("env_steps"), env_steps))
+            self._columns = columns
+        except _UNREADABLE:
+            names = (self.path.with_name(f"metrics-unreadable-{number}.csv") for number in count(1))
+            with writing(self.path):
+                aside = self.path.rename(next(name for name in names if not name.exists()))
+            log.warning(f"{self.path} is not a table of numbers. It is kept as {aside.name}.")
+
+    def _append(self, row: Mapping[str, float | str]) -> None:
+        self._add_columns(row)
+        with self._opened("ab") as file:
+            file.write(_line([row.get(name, "") for name in self._columns]))
+
+    def _amend(self, env_steps: int, cells: Mapping[str, float]) -> None:
+        """Only the rows from that one on are written again, in a single call."""
+        self._add_columns(cells)
+        position = self._columns.index("env_steps")
+        with self._opened("r+b") as file:
+            with closing(_rows_from_the_end(file)) as rows:
+                earlier = (x for x in rows if float(x[1][position]) <= env_steps)
+                offset, row = next(earlier, (0, []))
+            if row and float(row[position]) == env_steps:
+                file.seek(offset)
+                later = file.read().partition(_END)[2]
+                file.seek(offset)
+                new = [cells.get(name, old) for name, old in zip(self._columns, row, strict=True)]
+                file.write(_line(new) + later)
+                file.truncate()
+
+    def _add_columns(self, names: Mapping[str, object]) -> None:
+        if not (new := [name for name in names if name not in self._columns]):
+            return
+        with replacing(self.path) as file:
+            file.write(_line(self._columns + new))
+            if self._columns:
+                with self.path.open("rb") as old:
+                    old.seek(len(_line(self._columns)))
+                    ending = b"," * len(new) + _END
+                    file.writelines(line.removesuffix(_END) + ending for line in old)
+        self._columns = self._columns + new
+
+    def _sync(self) -> None:
         if self._columns:
-            with writing(self.path), self.path.open("a") as file:
+            with self._opened("ab") as file:
                 os.fsync(file.fileno())
 
-    def _rewrite(self, rows: Iterable[Mapping[str, object]]) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns)
-        if self._columns:
-            writer.writeheader()
-        writer.writerows(rows)
-        write_atomically(self.path, text.getvalue().encode())
+    @contextmanager
+    def _opened(self, mode: str) -> Iterator[BinaryIO]:
+        with writing(self.path):
+            try:
+                with self.path.open(mode) as file:
+                    yield file  # type: ignore[misc]
+            except PermissionError:  # as from Windows, while a spreadsheet has it open
+                raise FileInUse(f"Another program holds {self.path}.") from None
 
 
-def _rows_up_to(path: Path, env_steps: int) -> tuple[list[str], list[dict[str, str]]]:
-    """Another program may have saved the file since, with other line ends or without the last."""
-    content = path.read_bytes() if path.exists() else b""
-    columns, rows = _parse(content + b"\n") if content else ([], [])
-    if rows and None in rows[-1].values():  # cut short by a kill
-        rows.pop()
-    if not rows and "env_steps" not in columns:  # likewise, within the header
-        return [], []
-    rows = [row for row in rows if any(row.values()) and float(row["env_steps"]) <= env_steps]
-    _as_numbers(rows)  # raises now, and not in whatever reads the file next
-    return columns, rows
+def _line(cells: Sequence[object]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().encode()
 
 
-def _as_numbers(rows: list[dict[str, str]]) -> list[dict[str, float]]:
-    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+def _table(path: Path) -> Generator[list[str], None, None]:
+    """The header, and then each row that has a filled cell, with as many cells as the header."""
+    if not path.exists():
+        yield []
+        return
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        yield (header := next(rows := csv.reader(file), []))
+        if header and "env_steps" not in header:
+            raise ValueError("it has no column env_steps")
+        short: list[str] = []
+        for row in filter(any, rows):
+            if short:
+                yield short
+            if len(row) > len(header):
+                raise ValueError(f"line {rows.line_num} has more cells than the header")
+            short = row + [""] * (len(header) - len(row)) if len(row) < len(header) else []
+            if not short:
+                yield row
+    if short:
+        with path.open("rb") as raw:
+            raw.seek(-1, os.SEEK_END)
+            if raw.read(1) in _END:  # or else a kill has cut it short
+                yield short
 
 
-def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
-    return _parse(path.read_bytes() if path.exists() else b"")
+def _lines_up_to(rows: Iterator[list[str]], position: int, env_steps: float) -> Iterator[bytes]:
+    checked: set[str] = set()
+    for row in rows:
+        if float(row[position]) <= env_steps:
+            line = ",".join(row)
+            # Parsing every number would take most of the time. Rows differ mostly in their digits.
+            if (form := line.translate(_WITHOUT_DIGITS)) not in checked:
+                checked.add(form)
+                list(map(float, filter(None, row)))  # raises now, and not in the next reader
+            yield line.encode() + _END
 
 
-def _parse(content: bytes) -> tuple[list[str], list[dict[str, str]]]:
-    whole_lines = content[: content.rfind(b"\n") + 1]  # the last may be half written
-    reader = csv.DictReader(io.StringIO(whole_lines.decode("utf-8-sig"), newline=""))
-    rows = list(reader)
-    return list(reader.fieldnames or []), rows
+def _rows_from_the_end(file: BinaryIO) -> Generator[tuple[int, list[str]], None, None]:
+    """Each whole row's offset and cells, in a file as we write it."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = content.rfind(_END)
+        while (before := content.rfind(_END, 0, max(end, 0))) >= 0:
+            yield before + len(_END), content[before + len(_END) : end].decode().split(",")
+            end = before

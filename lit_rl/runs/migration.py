@@ -8,7 +8,7 @@ _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
 _DATA_KEYS = {"restart_failed_envs": False}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
-    "network": {"class_path": None, "init_args": {}},
+    "network": {"layouts": {}, "class_path": None, "init_args": {}},
 }
 
 
@@ -61,7 +61,9 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
 
 def _snapshot(old: dict[str, Any]) -> dict[str, Any]:
     weights = {f"policy.{name}": x for name, x in old["policy"]["weights"].items()}
-    policy = old["policy"] | {"description": old["policy"]["description"] | {"legacy": True}}
+    policy = old["policy"] | {
+        "description": old["policy"]["description"] | {"legacy": True, "layouts": {}}
+    }
     return old | {"config": with_new_keys(old["config"]), "state_dict": weights, "policy": policy}
 
 

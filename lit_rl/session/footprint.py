@@ -22,6 +22,7 @@ def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> in
     """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
     actions, batch_size = ActionCodec(envs.action_space), num_envs * module.rollout_steps
     observations = ObservationCodec(envs.observation_space, actions)
+    observations.set_layouts(getattr(module.network_settings, "layouts", {}))
     sizes = module.hidden_sizes, batch_size, module.minibatch_size or batch_size
     needed = _estimate_bytes(observations, actions, *sizes, module.network_settings)
     remedy = "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."

@@ -11,6 +11,7 @@ from lightning import Callback
 from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.callbacks.counters import Counters
 from lit_rl.callbacks.divergence import Divergence
+from lit_rl.callbacks.observations import ObservationNotices
 from lit_rl.errors import InputError
 from lit_rl.loop import internals
 from lit_rl.notices import log
@@ -30,7 +31,8 @@ class Session(SessionStart):
     def around(self, others: list[Callback]) -> list[Callback]:
         """The order matters: each callback sees what the earlier ones added to the row."""
         evaluation = [self.evaluation] if self.evaluation else []
-        return [self, Counters(), Divergence(), *evaluation, *others, _AfterOthers(self)]
+        last = ObservationNotices(), _AfterOthers(self)
+        return [self, Counters(), Divergence(), *evaluation, *others, *last]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._row: Row = {}

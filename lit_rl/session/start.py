@@ -24,6 +24,7 @@ from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads, useful_threads
 from lit_rl.processes.signals import StopSignals
 from lit_rl.replay.experience import Experience
+from lit_rl.runs.changes import Changes, changed_settings
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session import refusals, state, weights
 from lit_rl.session.actor import Actor
@@ -102,6 +103,12 @@ class SessionStart(RunCallback):
             network.announce()
         if self.evaluation is not None:
             self.evaluation.connect(self.snapshot, self.signals)
+
+    def changes_since(self, checkpoint: dict[str, Any]) -> Changes:
+        config = self.config
+        if checkpoint["format_version"] == 1:
+            config = config | {"data": config["data"] | self.data.arguments_in_format_1()}
+        return changed_settings(checkpoint["config"], config)
 
     def restore_module(self, checkpoint: dict[str, Any]) -> None:
         weights.restore(self.module, checkpoint)

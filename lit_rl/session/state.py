@@ -47,6 +47,7 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
         "config": config,
         "hyper_parameters": module.constructor_arguments(),
         "policy": saved,
+        "files": getattr(module.trainer.datamodule, "files", {}),
     }
 
 

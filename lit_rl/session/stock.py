@@ -15,7 +15,7 @@ from lit_rl.config_values import as_data
 from lit_rl.errors import InputError
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import own_cores
-from lit_rl.runs.changes import changed_settings, within
+from lit_rl.runs.changes import within
 from lit_rl.runs.checkpoint import opened
 from lit_rl.session.checkpoint_io import load_with
 from lit_rl.session.refusals import check_trainer_flags
@@ -78,7 +78,7 @@ class StockSession(Session):
         self.seed = self.data.seed = self.config["seed_everything"] = saved["config"][
             "seed_everything"
         ]
-        self._changed = list(changed_settings(saved["config"], self.config))
+        self._changed = list(self.changes_since(saved))
         return saved
 
     def restore_module(self, checkpoint: dict[str, Any]) -> None:

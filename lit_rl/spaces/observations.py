@@ -1,7 +1,7 @@
 """Observations as a flat dict of arrays, which is how batches and networks hold them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from lit_rl.errors import InputError
 from lit_rl.limits import MAX_SIZE, check_memory
 from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.layouts import check_layout
 from lit_rl.spaces.nesting import Path, name_of, pick, walk
 from lit_rl.spaces.parts import (
     FIXED_SIZE,
@@ -19,6 +20,7 @@ from lit_rl.spaces.parts import (
     Part,
     SetPart,
     Table,
+    check_part_names,
     unique_key,
 )
 
@@ -48,10 +50,22 @@ class ObservationCodec:
                 key = unique_key(name_of(("observation", *path)), taken)
                 self.parts.append(_part(key, path, member))
         self.leaves = [leaf for part in self.parts for leaf in part.leaves]
+        self.boxes = [
+            x for x in self.parts if isinstance(x, Leaf) and isinstance(x.space, spaces.Box)
+        ]
         # For each array whose length varies, the key that tells its rows from padding.
         self.padded = {key: x for part in self.parts for key, x in part.padded.items()}
         self.padded |= self._candidates.padded if self._candidates else {}
         self.fixed_size = not self.padded
+
+    def set_layouts(self, chosen: Mapping[Any, str]) -> None:
+        """`model.network.layouts`. They change only how a network reads the arrays."""
+        check_part_names("model.network.layouts", chosen, self.boxes, "Box")
+        by_name = {str(name): layout for name, layout in chosen.items()}
+        for box in self.boxes:
+            if box.name in by_name:
+                check_layout(f"model.network.layouts.{box.name}", by_name[box.name], box.shape)
+                box.layout, box.layout_is_guessed = by_name[box.name], False
 
     def encode(self, observation: Any, mask: Any = None) -> Arrays:
         """`mask` is an action mask that came beside the observation."""

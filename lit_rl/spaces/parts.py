@@ -1,14 +1,16 @@
 """The parts that an observation is made of, each turned into named arrays."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, suggestion
 from lit_rl.limits import check_size
-from lit_rl.spaces.images import ImageLayout, image_layout
+from lit_rl.spaces.images import ImageLayout
+from lit_rl.spaces.layouts import guess_layout, image_of
 from lit_rl.spaces.nesting import Path, name_of, pick, walk
 
 Arrays = dict[str, np.ndarray]
@@ -25,16 +27,24 @@ class Leaf:
         self.shape: tuple[int, ...] = space.shape
         check_size(key, math.prod(self.shape))
         self.choices: np.ndarray | None = None  # for each id
-        self.image: ImageLayout | None = None
+        self.layout, self.layout_is_guessed = "vector", True
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.choices = np.asarray(choices, np.int64)
             check_size(key, int(self.choices.sum(dtype=float)))
         elif isinstance(space, spaces.Box) and present is None:
-            self.image = image_layout(space)
+            self.layout = guess_layout(space)
         self.dtype = space.dtype if self.choices is None else np.dtype(np.int64)
         self.leaves = [self]
         self.padded: dict[str, str] = {}
+
+    @property
+    def name(self) -> str:
+        return part_name(self)
+
+    @property
+    def image(self) -> ImageLayout | None:
+        return image_of(self.layout, self.shape)
 
     def encode(self, value: Any) -> Arrays:
         return {self.key: self.array(value, self.shape)}
@@ -129,6 +139,19 @@ class GraphPart:
 
 
 Part = Leaf | SetPart | GraphPart
+
+
+def part_name(part: Part) -> str:
+    """As a config names it."""
+    return name_of(part.path) if part.path else "observation"
+
+
+def check_part_names(where: str, names: Iterable[Any], parts: Sequence[Part], what: str) -> None:
+    known = list(map(part_name, parts))
+    for name in map(str, names):
+        if name not in known:
+            hint = suggestion(name, known) or f" It has {', '.join(known) or 'none'}."
+            raise InputError(f"{where}: the observation has no {what} {name}.{hint}")
 
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -20,6 +20,7 @@ except ModuleNotFoundError:
 Opponent = Callable[[dict[str, Any]], int]  # from its own observation to an action
 
 _MAX_DEALS = 1000
+_SAMPLED = pyspiel.GameType.ChanceMode.SAMPLED_STOCHASTIC
 _LETTER_WIDTH, _LINE_HEIGHT, _PICTURE_SIZE = 9, 16, (560, 400)
 
 
@@ -69,6 +70,9 @@ class OpenSpielGame(gym.Env):
         self.seat = int(self.np_random.integers(len(self._seats)))
         self._opponent = self._opponents[self.np_random.integers(len(self._opponents))]
         self._paid = 0.0
+        if name := _seed_parameter(self.game):
+            parameters = self.game.get_parameters() | {name: int(self.np_random.integers(2**31))}
+            self.game = pyspiel.load_game(self.game.get_type().short_name, parameters)
         for _ in range(_MAX_DEALS):  # a game may end before the learner's first turn
             self.state = self.game.new_initial_state()
             self._play_the_others()
@@ -146,4 +150,12 @@ def _load(name: str) -> Any:
         )
     if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):
         raise ValueError(f"{name} gives its players no observation tensor")
+    if kind.chance_mode == _SAMPLED and not _seed_parameter(game):
+        raise ValueError(f"{name} draws its own chance events and takes no seed, so games repeat")
     return game
+
+
+def _seed_parameter(game: Any) -> str | None:
+    """That of a game which draws chance events itself, from a generator that it alone holds."""
+    names = [x for x in ("rng_seed", "seed") if x in game.get_type().parameter_specification]
+    return names[0] if names and game.get_type().chance_mode == _SAMPLED else None

@@ -96,7 +96,7 @@ class RunSession(Session):
             return None
         self.run, self._resumed_at = self._chosen_run(), saved["env_steps"]
         assert self.run is not None
-        self._changes = changed_settings(saved["config"], self.config)
+        self._changes = self.changes_since(saved)
         self.stopped_early = saved["training"]["stopped_early"] and self._stays_stopped(saved)
         finished = self.stopped_early or saved["env_steps"] >= self.clock.total_steps
         check_resumable(self.run, self._changes, finished)
@@ -108,7 +108,7 @@ class RunSession(Session):
             return saved
         log.info(f"Resuming {self.run.dir} at {saved['env_steps']:,} steps.")
         for key, (old, new) in self._changes.items():
-            log.info(f"{key} changes from {old} to {new}.")
+            log.info(f"{key} changes from {old!s:.300} to {new!s:.300}.")
         stale = [key for key in self._changes if within(key, *_KEYS_THAT_CHANGE_A_STEP)]
         if stale and self.module.reuses_data:
             log.warning(f"The replay buffer still holds steps taken with the old {stale[0]}.")

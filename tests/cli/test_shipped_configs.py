@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lit_rl
-from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.policy.evaluation import recorded_recipe
 from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
@@ -26,7 +26,7 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
     assert_same_weights(weights(second), weights(first))
 
     policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
-    with EnvRecipe.recorded(first.config()["data"]).make() as env:
+    with recorded_recipe(first.config()["data"]).make() as env:
         observation, _ = env.reset(seed=0)
         for _ in range(30):
             seen.append(observation)

@@ -1,0 +1,81 @@
+"""Telling the user how each Box is read, and when its values belie its declared bounds."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from lightning import Callback
+
+from lit_rl.networks.readers import is_normalized
+from lit_rl.notices import log
+from lit_rl.spaces.layouts import is_doubtful
+from lit_rl.spaces.parts import Leaf
+
+_LEAST_SAMPLES = 128  # before an image counts as dark; a game may fade in
+_DARK_SHARE = 1 / 50
+
+
+class ObservationNotices(Callback):
+    """It looks at batches 1, 2, 4, 8 and so on, which costs next to nothing."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        policy = pl_module.policy
+        self._watched = [x for x in policy.observations.boxes if x.space.low.size]
+        self._is_normalized = policy.description["normalize_observations"]
+        self._batches = self._samples = 0
+        self._brightest: dict[str, float] = {}
+        for leaf in self._watched if pl_module.env_steps == 0 else []:
+            if leaf.layout_is_guessed and sum(side > 1 for side in leaf.shape) > 1:
+                _announce(leaf)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        self._batches += 1
+        if self._batches.bit_count() > 1:
+            return
+        self._samples += batch.numel()
+        for leaf in list(self._watched):
+            values = batch[leaf.key].flatten(0, 1).cpu().numpy()
+            low, high = values.min(0).astype(float), values.max(0).astype(float)
+            if warning := _far_outside(leaf, low, high) or self._too_dark(leaf, high.max()):
+                self._watched.remove(leaf)
+                log.warning(warning)
+
+    def _too_dark(self, leaf: Leaf, high: float) -> str | None:
+        if leaf.image is None or (self._is_normalized and is_normalized(leaf)):
+            return None
+        high = self._brightest[leaf.key] = max(high, self._brightest.get(leaf.key, 0))
+        bound = float(leaf.space.high.max())
+        if self._samples < _LEAST_SAMPLES or not 0 < high <= _DARK_SHARE * bound < np.inf:
+            return None
+        return (
+            f"The image {leaf.name} is divided by its upper bound of {bound:g}, but its values "
+            f"only reach {high:.3g}, so the network sees almost nothing. Correct its Box."
+        )
+
+
+def _announce(leaf: Leaf) -> None:
+    how = f"The layout of {leaf.name} {leaf.shape} is taken to be {leaf.layout}"
+    key = f"model.network.layouts.{leaf.name}"
+    if is_doubtful(leaf.space, leaf.image):
+        log.warning(
+            f"{how}, which is a guess. Set {key} to say if it is an image, and where its "
+            "channels are, or a vector, set or sequence."
+        )
+    else:
+        log.info(f"{how} (see {key}).")
+
+
+def _far_outside(leaf: Leaf, low: np.ndarray, high: np.ndarray) -> str | None:
+    """Further from a bound than the two bounds are apart."""
+    space: Box = leaf.space
+    least, most = space.low.astype(float), space.high.astype(float)
+    with np.errstate(invalid="ignore", over="ignore"):
+        above, below = high - most > most - least, least - low > most - least
+    if not (far := np.flatnonzero((above | below) & (most > least))).size:
+        return None
+    value = np.where(above, high, low).flat[far[0]]
+    effect = " An image is scaled by its bounds." * (leaf.image is not None)
+    return (
+        f"{leaf.name} has the value {value:.3g}, far outside its declared range of "
+        f"{least.flat[far[0]]:g} to {most.flat[far[0]]:g}.{effect} Check the env, or its Box."
+    )

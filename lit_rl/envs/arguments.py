@@ -1,0 +1,127 @@
+"""An env's arguments in a config: whole where plain data can hold them, or else as fingerprints."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lit_rl.config_values import path_of
+from lit_rl.errors import InputError
+
+MOST_NUMBERS = 1000  # in the arrays of one argument, so that config.yaml stays small
+_OBJECT = "<object>"
+_OBJECT_IN_FORMAT_1 = re.compile(r"<\w+(\.[\w<>]+)+>")
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class _NotData(Exception):
+    pass
+
+
+def recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """As dicts, lists and primitives, from which `restored` makes them again or refuses to."""
+    return {name: _recorded(value) for name, value in arguments.items()}
+
+
+def restored(arguments: Mapping[str, Any], where: str, remedy: str) -> dict[str, Any]:
+    """Arguments as an env takes them. Those that are not in recorded form stay the same objects."""
+    found = {}
+    for name, value in arguments.items():
+        try:
+            found[name] = _decoded(value)
+        except _NotData as kind:
+            raise InputError(
+                f"{where}.{name} was a {kind}, which a run does not keep. {remedy}"
+            ) from None
+    return found
+
+
+def recorded_wrappers(entries: Sequence[Any]) -> list[Any]:
+    return [x | {"init_args": recorded(x["init_args"])} if _has_args(x) else x for x in entries]
+
+
+def restored_wrappers(entries: Sequence[Any], remedy: str) -> list[Any]:
+    return [
+        x | {"init_args": restored(x["init_args"], "data.wrappers: init_args", remedy)}
+        if _has_args(x)
+        else x
+        for x in entries
+    ]
+
+
+def relative_files(arguments: Any) -> dict[str, str]:
+    """Each value that names a file or folder from the working folder, with its absolute path."""
+    names = (x for x in tree_leaves(arguments) if isinstance(x, str | Path))
+    return {str(x): os.path.abspath(x) for x in names if os.path.exists(x) and not os.path.isabs(x)}
+
+
+def _has_args(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("init_args"), Mapping)
+
+
+def _recorded(value: Any) -> Any:
+    try:
+        return _encoded(value, sizes=[])
+    except _NotData:
+        return {_OBJECT: path_of(value), "fingerprint": _fingerprint(value)}
+
+
+def _encoded(value: Any, sizes: list[int]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, np.generic):
+        return _encoded(value.item(), sizes)
+    if isinstance(value, Path):
+        return {"<path>": str(value)}
+    if type(value) in (list, tuple):
+        items = [_encoded(item, sizes) for item in value]
+        return items if isinstance(value, list) else {"<tuple>": items}
+    if isinstance(value, Mapping) and all(type(key) in _PLAIN for key in value):
+        return {key: _encoded(item, sizes) for key, item in value.items()}
+    is_tensor = type(value) is torch.Tensor and value.is_cpu and value.dtype != torch.bfloat16
+    if type(array := value.detach().numpy() if is_tensor else value) is np.ndarray:
+        sizes.append(array.size)
+        if array.dtype.kind in "biufU" and sum(sizes) <= MOST_NUMBERS:
+            form = {"dtype": array.dtype.str, "shape": list(array.shape)}
+            return {"<tensor>" if is_tensor else "<array>": array.ravel().tolist(), **form}
+    raise _NotData
+
+
+def _decoded(value: Any) -> Any:
+    match value:
+        case {"<object>": kind}:
+            raise _NotData(kind)
+        case str() if _OBJECT_IN_FORMAT_1.fullmatch(value):
+            raise _NotData(value[1:-1])
+        case {"<path>": path}:
+            return Path(path)
+        case {"<tuple>": items}:
+            return tuple(map(_decoded, items))
+        case {"<array>": items, "dtype": dtype, "shape": shape}:
+            return np.array(items, dtype).reshape(shape)
+        case {"<tensor>": items, "dtype": dtype, "shape": shape}:
+            return torch.from_numpy(np.array(items, dtype).reshape(shape))
+    if type(value) not in (dict, list):
+        return value
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    changed = {key: new for key in keys if (new := _decoded(value[key])) is not value[key]}
+    if not changed:  # the user may hold on to it, to see what the env puts there
+        return value
+    return value | changed if isinstance(value, dict) else [changed.get(x, value[x]) for x in keys]
+
+
+def _fingerprint(value: Any) -> str | None:
+    """A hash of its contents; None for what has no pickle, such as a lambda or a connection."""
+    if isinstance(value, torch.nn.Module):
+        value = value.state_dict()
+    try:
+        # A tensor's pickle holds its address.
+        return joblib.hash(tree_map_only(torch.Tensor, lambda x: x.numpy(force=True), value))
+    except Exception:  # pickling runs the object's own code
+        return None
