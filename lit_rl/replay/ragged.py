@@ -16,6 +16,9 @@ class Ragged:
     rows: np.ndarray  # of all records, end to end
     lengths: np.ndarray  # [records]
 
+    def __len__(self) -> int:
+        return len(self.lengths)
+
     def __getitem__(self, records: slice) -> "Ragged":
         first, lengths = self.lengths[: records.start].sum(), self.lengths[records]
         return Ragged(self.rows[first : first + lengths.sum()], lengths)

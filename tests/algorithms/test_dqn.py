@@ -2,6 +2,7 @@ import copy
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -12,7 +13,8 @@ from torchrl.objectives import DQNLoss
 
 import lit_rl
 from lit_rl.algorithms.off_policy import Transitions
-from tests.helpers import assert_same_weights, curve, fit, weights
+from lit_rl.spaces.observations import stack
+from tests.helpers import ROOT, assert_same_weights, curve, fit, weights
 
 
 def fit_dqn(env="CartPole-v1", steps=256, **options):
@@ -90,14 +92,31 @@ def test_targets_equal_brute_force_and_ignore_illegal_actions(double):
         )
 
 
-def test_dueling_values_average_to_the_states_over_the_legal_actions():
-    network = random_dqn().policy.network
-    observation = {
-        "observation": torch.randn(1, 3),
-        "action_mask": torch.tensor([[1, 0, 1, 1]]) > 0,
-    }
-    value = network.value_head(network.hidden(observation["observation"]))
-    torch.testing.assert_close(network(observation).values[0, [0, 2, 3]].mean(), value[0, 0])
+@pytest.mark.parametrize("listed", [False, True])
+def test_dueling_values_average_to_the_states_whichever_actions_are_legal(listed):
+    legal = {"legal_actions": spaces.Sequence(spaces.Discrete(4))} if listed else {}
+    space = spaces.Dict({"x": spaces.Box(-1, 1, (3,))} | legal)
+    policy, x = lit_rl.DQN().build_policy(space, spaces.Discrete(4)), np.float32([1, 0, -1])
+
+    def values(*actions):
+        given = {"x": x, "legal_actions": actions}, None if listed else np.isin(range(4), actions)
+        arrays = stack([policy.observations.encode(*given)])
+        q = policy.network({key: torch.tensor(array) for key, array in arrays.items()})
+        return torch.cat([q.of(torch.tensor([[action]])) for action in actions])
+
+    value = policy.network.value_head(policy.network.hidden(torch.tensor(x)))[0]
+    torch.testing.assert_close(values(0, 1, 2, 3).mean(), value)
+    torch.testing.assert_close(values(0, 2), values(0, 1, 2, 3)[::2])
+    policy.set_legacy(True)
+    torch.testing.assert_close(values(0, 2).mean(), value)
+
+
+def test_the_target_network_of_a_run_of_format_1_keeps_its_mean():
+    dqn = lit_rl.DQN.load_from_checkpoint(
+        ROOT / "tests/fixtures/format-1/dqn/checkpoints/last.ckpt"
+    )
+    assert dqn.policy.network.legacy
+    assert dqn.target_network.legacy
 
 
 def test_half_precision_keeps_the_gaps_between_large_values():

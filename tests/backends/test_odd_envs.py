@@ -232,3 +232,9 @@ def test_a_constant_feature_and_one_with_a_huge_mean():
     raw = torch.tensor([[1e9, 7], [1e9 + 0.01, 7]], dtype=torch.float64)
     seen = policy.prepare({"observation": raw})["observation"]
     torch.testing.assert_close(seen, torch.tensor([[-1.0, 0], [1, 0]]), atol=0.1, rtol=0)
+
+
+def test_an_env_of_the_old_gym_package_is_told_of_shimmy():
+    old = type("Env", (), {"__module__": "gym.core"})
+    with pytest.raises(lit_rl.InputError, match=r"old gym package.*shimmy"):
+        fit(type("Mine", (old,), {}))

@@ -1,8 +1,13 @@
+import os
 import signal
 import subprocess
+import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import lit_rl
 from lit_rl.errors import RunError
@@ -31,6 +36,25 @@ def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
     assert [x.dir for x in again] == [run.dir.absolute()]
     assert Path(f"{run.dir}.log").read_text() == output
     assert_same_run(run, lit_rl.train(config, seed_everything=7, model={"lr": 1e-3, "gamma": 0.9}))
+
+
+def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
+    """On Windows, a venv's python.exe starts the real one as its child."""
+    (launcher := Path("python")).write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher.absolute()))
+    config = write_config(total_steps=10**9, checkpoint_every=0)
+
+    def interrupt():
+        while not any(Path().glob("sweep/*/*/checkpoints/best.ckpt")):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        lit_rl.sweep(config, "sweep", [1])
+    (run,) = map(lit_rl.Run, Path().glob("sweep/*/seed-1"))
+    assert torch.load(run.last_checkpoint)["env_steps"] == run.metrics()[-1]["env_steps"] > 0
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 import ctypes.util
+import os
 import sys
 
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 import lit_rl
 from lit_rl.envs.recipe import EnvRecipe
+from tests.envs import Clock
 from tests.helpers import fit
 
 TINY = {"model": {"rollout_steps": 2, "hidden_sizes": [4]}, "data": {"num_envs": 1}}
@@ -54,3 +57,31 @@ def test_what_is_missing_is_named(env, file, missing, expected, monkeypatch):
     monkeypatch.setitem(sys.modules, missing or "nothing", None)
     with pytest.raises(lit_rl.InputError, match=expected):
         lit_rl.evaluate(run, 1, video=file)
+
+
+class Screen(Clock):
+    """Draws as highway-env and dm_control do, by what the variables say."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        super().__init__(terminal=2)
+        self.gl = os.environ.get("MUJOCO_GL")
+
+    def render(self):
+        if self.gl not in ("egl", "osmesa"):
+            raise RuntimeError("an OpenGL platform library has not been loaded")
+        return np.full((8, 8, 3), 0 if os.environ["SDL_VIDEODRIVER"] == "dummy" else 200, np.uint8)
+
+
+@pytest.mark.skipif(NO_GL or sys.platform != "linux", reason="needs EGL")
+def test_any_env_is_told_how_to_draw_without_a_display(monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    run, _ = fit(Screen, 2, **TINY)
+    lit_rl.evaluate(run, 1, env=Screen, video="a.gif")
+    assert np.array(Image.open("a.gif").convert("RGB")).min() == 200
+    assert "SDL_VIDEODRIVER" not in os.environ
+    monkeypatch.setenv("MUJOCO_GL", "glfw")
+    with pytest.raises(lit_rl.InputError, match="MUJOCO_GL=egl"):
+        lit_rl.evaluate(run, 1, env=Screen, video="a.gif")

@@ -1,10 +1,14 @@
 """Real jobs whose terminal, pipe or scheduler is not the usual one."""
 
+import os
+import signal
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
+from lightning import Callback
 
 import lit_rl
 from tests.helpers import ENVIRONMENT, TRAIN, assert_same_weights
@@ -15,6 +19,7 @@ from tests.jobs import (
     free_port,
     job,
     run_job,
+    torchrun,
     with_callback,
     write_config,
 )
@@ -64,3 +69,21 @@ def test_the_tasks_of_srun_are_one_job():
     first, second = dumps()
     assert_same_weights(first["weights"], second["weights"])
     assert len(first["batches"]) == 1
+
+
+class DieOnce(Callback):
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        if trainer.global_rank == 1 and pl_module.env_steps == 384 and not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_ranks_that_torchrun_restarts_find_each_other_and_their_run():
+    config = write_config(total_steps=512, run_dir=None)
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    death = with_callback(DieOnce).replace(__name__, "tests.ranks.test_surroundings")
+    output = run_job(config, death, launcher=torchrun(*options, "--max-restarts=1"))
+    (run,) = map(lit_rl.Run, Path("runs").iterdir())
+    assert f"Resuming {run.dir.absolute()} at 256 steps" in output
+    assert "not exact" not in output
+    assert [row["env_steps"] for row in run.metrics()] == [128, 256, 384, 512]

@@ -144,6 +144,36 @@ def test_sets_that_grow_and_a_mask_that_comes_late():
             assert found.get("action_mask", np.ones((1, 3)))[0].tolist() == (mask or [1, 1, 1])
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("folder", [None, Path("mapped")])
+def test_graphs_come_back_whole_and_take_the_sum_of_their_sizes(seed, folder):
+    space, rng = spaces.Graph(spaces.Box(0, 1e6, (2,)), None), np.random.default_rng(seed)
+    codec, latest = ObservationCodec(space, ActionCodec(spaces.Discrete(3))), np.array([NO_RECORD])
+    sizes = rng.integers(1, 20, 130)
+    sizes[rng.integers(90, 130)] = 8000
+    seen = [
+        codec.encode((np.full((n, 2), t), None, rng.integers(n, size=(n // 2, 2))))
+        for t, n in enumerate(sizes)
+    ]
+    buffer = new_buffer(50, space=space, folder=folder)
+    buffer.save_to(Path("saved"))
+    for start in range(0, 129, 3):
+        steps = [(seen[t], t, seen[t + 1], 0.0, False, False) for t in range(start, start + 3)]
+        buffer.store(as_batch([steps]), latest)
+    restored = new_buffer(50, space=space)
+    assert restored.restore(buffer.checkpoint(), Path("saved")) is None
+    for each in (buffer, restored):
+        drawn = each.storage.get(np.flatnonzero(each.sampler.weights))
+        assert sorted(drawn["action"][:, 0]) == list(range(80, 129))
+        for row, time in enumerate(drawn["action"][:, 0].astype(int)):
+            for key, present in codec.padded.items():
+                found = drawn["next_observation"]
+                assert found[key][row][found[present][row]].tolist() == seen[time + 1][key].tolist()
+    needed = sum(array.nbytes for arrays in seen for array in arrays.values())
+    assert sum(column.nbytes for column in buffer.storage.columns.arrays.values()) < 2 * needed
+    assert sum(path.stat().st_size for path in Path("saved").iterdir()) < 2 * needed
+
+
 def saved_buffer(monkeypatch):
     monkeypatch.setattr(files, "_FILE_BYTES", 500)
     buffer, world = new_buffer(120, 3, 2), World(np.random.default_rng(0), 3, 3)

@@ -1,64 +1,153 @@
-"""What a run keeps when its env fails, or when another program has saved its metrics."""
+"""However a run ends, its last whole batch is saved, and a resume goes on exactly."""
 
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from lightning import Callback
 
 import lit_rl
-from lit_rl.errors import RunError
-from lit_rl.runs.metrics_file import MetricsFile, read_metrics
-from tests.envs import Aim
-from tests.helpers import assert_same_weights, fit, weights
+from lit_rl.errors import InputError, RunError
+from tests.helpers import assert_same_run, assert_same_weights, fit, weights
+from tests.jobs import job, run_job, write_config
+
+FAULTS = {
+    "raise": lambda: 1 / 0,
+    "exit": lambda: sys.exit(0),
+    "inf": lambda: (np.full(3, np.inf), 0, False, False, {}),
+    "die": lambda: os._exit(3),
+}
 
 
-class Fails(Aim):
-    error, steps = None, 0
+def failing_env(fault, index, at):
+    """Pendulum. While the file `armed` exists, the copy of this index fails at this step."""
 
-    def step(self, action):
-        self.steps += 1
-        if self.error and self.steps == 100:
-            raise self.error
-        return super().step(action)
+    class Failing(gym.Wrapper):
+        def __init__(self, env_index):
+            super().__init__(gym.make("Pendulum-v1", max_episode_steps=23))
+            self.left = at if env_index == index and Path("armed").exists() else -1
+
+        def step(self, action):
+            self.left -= 1
+            return fault() if self.left == 0 else self.env.step(action)
+
+    return Failing
+
+
+def on_the_second_rank(env_index):
+    return failing_env(FAULTS["exit"], 5, 40)(env_index)
+
+
+def saved_steps(folder="run"):
+    return torch.load(lit_rl.Run(folder).last_checkpoint)["env_steps"]
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "error", "raised"),
-    [(lit_rl.PPO, OSError("lost contact"), OSError), (lit_rl.SAC, SystemExit(0), RunError)],
-)
-def test_the_last_whole_batch_is_saved(algorithm, error, raised, monkeypatch, notices):
-    keys = {"algorithm": algorithm, "model": {"rollout_steps": 32}, "data": {"num_envs": 1}}
-    with monkeypatch.context() as patch:
-        patch.setattr(Fails, "error", error)
-        with pytest.raises(raised):
-            fit(Fails, 160, run_dir="run", **keys)
-    run = lit_rl.Run("run")
-    assert torch.load(run.last_checkpoint)["env_steps"] == 96
-    assert_same_weights(weights(run), weights(fit(Fails, 96, **keys)[0]))
-    assert fit(Fails, 160, run_dir="run", **keys)[1].env_steps == 160
-    assert "episodes restart, because an env had failed" in notices.text
-
-
-@pytest.mark.parametrize(
-    "text",
+    ("fault", "raised", "algorithm", "backend", "at"),
     [
-        "env_steps,x\n128.0,1\n256.0,2\n384.0,3\n",
-        "env_steps,x\r128,1\r256,2\r",
-        "env_steps,x\n128,1\n,\n256,2",
-        "env_steps,x\n128,1\n256,2\n3",
+        ("raise", ZeroDivisionError, lit_rl.PPO, "auto", 300),  # past the collector's first anchor
+        ("exit", RunError, lit_rl.SAC, "auto", 100),
+        ("inf", InputError, lit_rl.PPO, "auto", 100),
+        ("die", RunError, lit_rl.PPO, "workers", 100),
     ],
 )
-def test_a_resume_keeps_the_rows_of_a_file_that_was_saved_again(text):
-    (path := Path("metrics.csv")).write_bytes(text.encode())
-    MetricsFile(path, 256).append({"env_steps": 384, "x": 5})
-    assert [tuple(row.values()) for row in read_metrics(path)] == [(128, 1), (256, 2), (384, 5)]
+def test_an_env_that_fails(fault, raised, algorithm, backend, at, notices):
+    env, steps = failing_env(FAULTS[fault], 1, at), 2 * (at + 60)
+    model = {"rollout_steps": 32} | ({"updates_per_step": 0.1} if algorithm.reuses_data else {})
+    keys = {"algorithm": algorithm, "model": model, "data": {"num_envs": 2, "backend": backend}}
+    unbroken, _ = fit(env, steps, **keys)
+    Path("armed").touch()
+    with pytest.raises(raised):
+        fit(env, steps, run_dir="run", **keys)
+    assert saved_steps() == at // 32 * 64
+    Path("armed").unlink()
+    assert_same_run(fit(env, steps, run_dir="run", **keys)[0], unbroken)
+    assert "not exact" not in notices.text
 
 
-def test_files_that_cannot_be_read_are_each_set_aside(notices):
-    contents = b"env_steps;x\n128;1\n", b"env_steps,note\n128,good\n", "env_steps".encode("utf-16")
-    for number, content in enumerate(contents, 1):
-        (path := Path("metrics.csv")).write_bytes(content)
-        MetricsFile(path, 128).append({"env_steps": 256})
-        assert read_metrics(path) == [{"env_steps": 256}]
-        assert Path(f"metrics-unreadable-{number}.csv").read_bytes() == content
-        assert f"metrics-unreadable-{number}.csv" in notices.text
+def test_an_env_that_fails_on_another_rank():
+    env = "tests.resume.test_accidents:on_the_second_rank"
+    config = write_config(env=env, total_steps=512, eval_every=0, trainer={"devices": 2})
+    run_job(config, "--run_dir=unbroken")
+    Path("armed").touch()
+    output = run_job(config, status=1)
+    assert "error on rank 1: An env called sys.exit(0)" in output
+    assert saved_steps("job") == 256
+    Path("armed").unlink()
+    run_job(config)
+    assert_same_run(lit_rl.Run("job"), lit_rl.Run("unbroken"))
+
+
+def test_an_evaluation_env_that_fails_is_tried_again_after_the_resume():
+    env, keys = failing_env(FAULTS["exit"], 4, 5), {"eval_every": 256, "eval_episodes": 1}
+    unbroken, _ = fit(env, 512, **keys)
+    Path("armed").touch()
+    with pytest.raises(RunError, match=r"sys\.exit"):
+        fit(env, 512, run_dir="run", **keys)
+    assert saved_steps() == 256
+    Path("armed").unlink()
+    run, _ = fit(env, 512, run_dir="run", **keys)
+    assert [x["env_steps"] for x in run.metrics() if "eval_return_mean" in x] == [384, 512]
+    assert_same_weights(weights(run), weights(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("hook", "saved"),
+    [("on_train_batch_start", 256), ("on_train_batch_end", 256), ("on_before_optimizer_step", 0)],
+)
+def test_a_callback_that_fails_saves_unless_an_update_was_under_way(hook, saved):
+    def fail(trainer, module, *_):
+        if module.env_steps == 256:
+            raise ConnectionError
+
+    setattr(callback := Callback(), hook, fail)
+    with pytest.raises(ConnectionError):
+        fit(steps=512, run_dir="run", callbacks=[callback])
+    assert saved_steps() == saved
+    assert_same_run(fit(steps=512, run_dir="run")[0], fit(steps=512)[0])
+
+
+def hang(how):
+    Path("hung").touch()
+    if how == "in Python":
+        time.sleep(1000)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # another thread takes it
+    ctypes.CDLL(None).sleep(1000)
+
+
+def hanging_env(how, env_index):
+    return failing_env(lambda: hang(how), 0, 40)(env_index)
+
+
+@pytest.mark.parametrize(("how", "saved"), [("in Python", 128), ("in C", 0)])
+def test_a_hung_env_is_named_and_a_second_signal_ends_it(how, saved):
+    Path("armed").touch()
+    env = "tests.resume.test_accidents:hanging_env"
+    with job(write_config(env=env, data={"env_kwargs": {"how": how}})) as running:
+        running.wait_for(Path("hung").exists)
+        running.process.send_signal(signal.SIGTERM)
+        running.wait_for(lambda: f"in hang at {__file__}:" in running.output, 30)
+        running.process.send_signal(signal.SIGTERM)
+        assert running.finish(30) == 143, running.output
+    assert saved_steps("job") == saved
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_disk_that_fills_under_tensorboards_thread_gets_one_line(monkeypatch):
+    class Fill(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            events = trainer.loggers[-1].experiment.file_writer.event_writer
+            events._general_file_writer.filename = "/dev/full"
+
+    monkeypatch.setattr(threading, "excepthook", (tracebacks := []).append)
+    with pytest.raises(RunError, match=r"Can't write .*events.* No space left"):
+        fit(steps=1024, callbacks=[Fill()])
+    assert (tracebacks, threading.excepthook) == ([], tracebacks.append)

@@ -122,3 +122,12 @@ def test_self_play_meets_its_snapshots_and_resumes_exactly(notices):
 def test_self_play_needs_an_env_that_takes_opponents():
     with pytest.raises(lit_rl.InputError, match="no method set_opponents"):
         fit(callbacks=[lit_rl.SelfPlay()])
+
+
+def test_a_game_that_draws_its_own_chance_events_follows_the_seed():
+    def deals(seed):
+        env = OpenSpielGame("negotiation")
+        return [env.reset(seed=x) and str(env.state) for x in (seed, None)]
+
+    assert deals(1) == deals(1)
+    assert len({*deals(1), *deals(2)}) == 4

@@ -1,0 +1,93 @@
+"""One wild value does not end learning, and the unit of the rewards does not matter."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import lit_rl
+from lit_rl.networks.normalizer import Normalizer, RewardScale
+from tests.helpers import ROOT, assert_same_weights, fit
+
+
+class Sign(gym.Env):
+    """Ten steps, each paying `unit` for the sign of the first number. Chance scores 5."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (3,)), Discrete(2)
+
+    def __init__(self, unit=1.0, wild=None, at=0, unpaid_steps=0):
+        self.unit, self.wild, self.at, self.unpaid_steps, self.steps = (
+            unit,
+            wild,
+            at,
+            unpaid_steps,
+            0,
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 3).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = self.unit * (action == (self.x[0] > 0)) * (self.steps > self.unpaid_steps)
+        wild = self.wild if self.steps == self.at else None
+        seen = self.reset()[0] + np.float32([1e6 * (wild == "observation"), 0, 0])
+        return seen, -1e9 if wild == "reward" else reward, self.steps % 10 == 0, False, {}
+
+
+@pytest.mark.parametrize("at", [5, 105], ids=["first batch", "later"])
+@pytest.mark.parametrize("wild", ["observation", "reward"])
+def test_ppo_learns_after_an_outlier(wild, at, notices):
+    model = {"lr": 3e-3, "rollout_steps": 64, "epochs": 4, "minibatch_size": 128, "gamma": 0.5}
+    run, _ = fit(Sign, 4096, model=model, data={"env_kwargs": {"wild": wild, "at": at}})
+    assert lit_rl.evaluate(run.last_checkpoint, env=Sign, env_kwargs={"at": 0})["return_mean"] > 9
+    assert ("is an outlier" in notices.text) == (wild == "reward")
+
+
+@pytest.mark.parametrize("normalize", [{}, {"rewards": True, "value_targets": False}], ids=str)
+@pytest.mark.parametrize("unpaid_steps", [0, 70])
+def test_the_unit_of_the_rewards_changes_no_weight(unpaid_steps, normalize):
+    def trained(unit):
+        data = {"env_kwargs": {"unit": unit, "unpaid_steps": unpaid_steps}}
+        return fit(Sign, 640, model={"normalize": normalize}, data=data)[1].policy.network
+
+    # Powers of two scale without rounding.
+    for unit in (2.0**-40, 2.0**30):
+        assert_same_weights(trained(unit).state_dict(), trained(1.0).state_dict())
+
+
+@pytest.mark.parametrize("size", [1, 8, 500])
+def test_statistics_pass_over_a_glitch_but_follow_a_new_range(size):
+    normalizer, noise = Normalizer((2,)), torch.randn(3000, 2).double()
+    noise[1010] = torch.tensor([1e6, 0])
+    noise[1500:, 1] *= 1e4
+    for batch in noise.split(size):
+        normalizer.update(batch)
+    assert normalizer.std[0].item() == pytest.approx(1, abs=0.1)
+    assert normalizer.std[1].item() == pytest.approx(1e4 / 2**0.5, rel=0.2)
+
+
+def test_a_rare_feature_that_is_otherwise_constant_counts_in_full():
+    normalizer, touches = Normalizer((1,)), torch.zeros(400, 1)
+    touches[7] = 50
+    normalizer.update(touches)
+    assert normalizer.std.item() == pytest.approx(touches.std(correction=0).item())
+
+
+def test_a_reward_that_keeps_coming_is_no_outlier():
+    scale, rewards = RewardScale(), torch.tensor([[-0.5] * 9 + [1000.0]]).double()
+    assert [scale.limit(rewards) for _ in range(6)] == [50] * 4 + [100_000] * 2
+    assert RewardScale().limit(torch.tensor([[0, 0, 1e9]]).double()) == 1e11
+
+
+def test_a_policy_of_format_1_keeps_its_maths_through_later_saves():
+    old = ROOT / "tests/fixtures/format-1/ppo"
+    run = lit_rl.train(old / "config.yaml", run_dir="new", init_from=old, total_steps=64)
+    for policy in map(lit_rl.load, (old, run)):
+        (normalizer,) = policy.normalizers
+        normalizer.update(torch.full((1, 11), 1e9))
+        assert normalizer.std.min() > 1e6
+        assert policy.reward_scale.limit(torch.tensor([[1, 1e9]])) == np.inf
