@@ -63,7 +63,7 @@ def as_data(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type | os.PathLike):
         return as_data(vars(value))
     if isinstance(value, Mapping):
-        return {as_data(key): as_data(item) for key, item in value.items()}
+        return {_as_key(key): as_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_data(item) for item in value]
     if isinstance(value, os.PathLike):
@@ -73,6 +73,19 @@ def as_data(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return f"<{path_of(value)}>"
+
+
+def _as_key(key: Any) -> Any:
+    return repr(key) if isinstance(plain := as_data(key), list | dict) else plain
+
+
+def is_data(value: Any) -> bool:
+    """Whether YAML holds it exactly."""
+    if type(value) is dict:
+        return all(map(is_data, [*value, *value.values()]))
+    if type(value) is list:
+        return all(map(is_data, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def path_of(value: Any) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 
+from lit_rl.errors import RunError
 from lit_rl.random_state import restore_globals
 
 T = TypeVar("T")
@@ -100,9 +101,11 @@ class EnvGlobals:
         self._swap()
         self.is_active = True
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.is_active = False
         self._swap()
+        if isinstance(error, SystemExit):  # its status may be 0, as if the run were done
+            raise RunError(f"An env called sys.exit({error.code!r})") from error
 
     def state_dict(self) -> dict[str, Any]:
         """In the form of `global_state`. Call it from outside the context."""

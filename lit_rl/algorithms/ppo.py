@@ -155,7 +155,7 @@ class PPO(Algorithm):
                 old_log_prob,
                 old_value,
                 value_target=(value + advantage) / self.value_unit,
-                advantage=self._prepared(advantage),
+                advantage=self._standardized(advantage),
             )
             terms = self.optimize(samples, rollout.minibatches(self.minibatch_size))
             if self._react_to_kl(terms):
@@ -206,15 +206,20 @@ class PPO(Algorithm):
 
     def _without_outliers(self, reward: Tensor) -> Tensor:
         """One freak reward would set the scale of all returns for the rest of the run."""
-        limit = self.policy.reward_scale.limit(reward)
-        if (largest := reward.abs().max().item()) > limit:
+        scale = self.policy.reward_scale
+        (largest, was_misled), limit = scale.note(reward), scale.limit
+        if was_misled:
+            scale.forget()
+            self.policy.value_scale.forget()
+            self.episode_state.pop("reward_sums", None)
+        if largest > limit:
             log.warning(
                 f"A reward of size {largest:.3g} is an outlier, and is learnt from as {limit:.3g}. "
-                f"Such rewards count in full once there have been {RECURRENCES}."
+                f"Such rewards count in full once {RECURRENCES} batches have had one."
             )
         return reward.clamp(-limit, limit)
 
-    def _prepared(self, advantage: Tensor) -> Tensor:
+    def _standardized(self, advantage: Tensor) -> Tensor:
         if not self.advantages.normalize:
             return advantage
         return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit)

@@ -21,6 +21,7 @@ _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batc
 
 class Store(Protocol):
     run: Run | None
+    hook_failed: bool
 
     def snapshot(self) -> dict[str, Any]: ...
     def read(self, path: Path) -> dict[str, Any] | None: ...
@@ -93,6 +94,8 @@ class Checkpoints(RunCallback, Checkpoint):
             self._best_at = self._last_at + self.seconds
 
     def _write_last(self, run: Run) -> None:
+        if self._store.hook_failed and (earlier := self._store.read(run.last_checkpoint)):
+            self._store.write(run.numbered_checkpoint(earlier["env_steps"]), earlier)
         self.trainer.save_checkpoint(run.last_checkpoint)
         self._last_at, self.last_model_path = time.monotonic(), str(run.last_checkpoint)
         self._saved_steps = self.clock.env_steps

@@ -18,7 +18,7 @@ from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES, Episode, envs
 from lit_rl.policy.scorer import Scorer, eval_columns, is_eval_column
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads, useful_threads
-from lit_rl.processes.failures import ENV_ERRORS, as_env_failure, for_others
+from lit_rl.processes.failures import ENV_ERRORS, for_others
 from lit_rl.processes.signals import StopSignals
 from lit_rl.random_state import globals_kept
 
@@ -150,7 +150,7 @@ class Evaluation(RunCallback):
         except ENV_ERRORS as error:
             if self.trainer.state.fn != "fit":
                 raise
-            failure = as_env_failure(error)
+            failure = error
         played, others = zip(*ranks.gather((mine, for_others(failure))), strict=True)
         self.failure = failure or next(filter(None, others), None)
         episodes = [episode for rank in played for episode in rank]

@@ -81,7 +81,9 @@ class RunLogger(Logger):
                 self._writer.flush()
 
     def close(self) -> None:
-        self._file = None
+        if (file := self._file) is not None:
+            self._file = None
+            file.close()
         if self._writer is not None:
             with suppress(OSError):  # `sync` has said so, if it mattered
                 self._writer.close()

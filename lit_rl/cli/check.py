@@ -11,7 +11,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.fit import build
+from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
@@ -19,7 +21,7 @@ from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.policy import Policy
-from lit_rl.process_state import standard_defaults
+from lit_rl.process_state import EnvGlobals, standard_defaults
 from lit_rl.seeding import seed_globals
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
@@ -35,7 +37,12 @@ _SLOW_STEP_SECONDS = 0.001
 
 def check(arguments: Sequence[str]) -> None:
     trainer, model, data = build(arguments, {})
-    seed_globals(trainer.seed)
+    with EnvGlobals():
+        seed_globals(trainer.seed)
+        _check(model, data, trainer.seed)
+
+
+def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
     outside: set[str] = set()
     with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
         memory = check_fits(cast(Learner, model), envs, data.num_envs)
@@ -45,10 +52,10 @@ def check(arguments: Sequence[str]) -> None:
             policy = model.build_policy(envs.observation_space, envs.action_space)
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
-        print(*_try_out(with_memory(envs, policy.memory_width), policy, trainer.seed), sep="\n")
+        print(*_try_out(with_memory(envs, policy.memory_width), policy, seed), sep="\n")
         warnings = list(envs.warnings)
     if data.num_envs > 1:
-        warnings += _try_two_copies(data.recipe, policy, trainer.seed)
+        warnings += _try_two_copies(data.recipe, policy, seed)
     for warning in warnings:
         print(f"Warning: {warning}")
     for name in sorted(outside):

@@ -15,7 +15,7 @@ from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_d
 from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
-from lit_rl.config_values import as_data, import_class
+from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError, check_range
 from lit_rl.runs.folder import Run
@@ -57,6 +57,7 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
+    overrides, objects = _without_env_objects(overrides)
     arguments, contents = normalized(arguments, classes := ClassKeys())
     configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
@@ -72,8 +73,21 @@ def build(
     trainer: Any = cli.trainer
     refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)
     trainer.place.name = configs[0].stem if configs else "run"
+    cli.datamodule.recipe = cli.datamodule.recipe.overlaid(objects["env_kwargs"])
+    cli.datamodule.eval_env_kwargs |= objects["eval_env_kwargs"]
     trainer.parsed = cli.parsed_sections()
     return trainer, cli.model, cli.datamodule
+
+
+def _without_env_objects(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Set aside the env's arguments that are not plain data, which the parser would convert."""
+    data = overrides.get("data")
+    objects: dict[str, Any] = {"env_kwargs": {}, "eval_env_kwargs": {}}
+    for key in objects:
+        if isinstance(data, Mapping) and isinstance(given := data.get(key), Mapping):
+            objects[key] = {name: x for name, x in given.items() if not is_data(x)}
+            data = {**data, key: {**given, **dict.fromkeys(objects[key])}}
+    return dict(overrides) | ({} if data is None else {"data": data}), objects
 
 
 def _holds_objects(value: Any) -> bool:

@@ -20,7 +20,7 @@ from lit_rl.policy.policy import Policy
 from lit_rl.process_state import EnvGlobals
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
-from lit_rl.processes.failures import ENV_ERRORS, as_env_failure, for_others
+from lit_rl.processes.failures import ENV_ERRORS, for_others
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
@@ -148,7 +148,7 @@ class BatchSource(LightningDataModule):
                 batch = next(batches)
             steps, masked = batch.numel(), self.has_envs and MASK in batch and not batch[MASK].all()
         except ENV_ERRORS as error:
-            failure = as_env_failure(error)
+            failure = error
         counts, masks, others = zip(
             *ranks.gather((steps, masked, for_others(failure))), strict=True
         )

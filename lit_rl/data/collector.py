@@ -96,9 +96,11 @@ class FastCollector(BaseCollector):
         self._steps_taken, self._observation = state_dict["steps_taken"], state_dict["observation"]
 
     def _replay(self, actions: np.ndarray, expected: Arrays) -> None:
-        with self._env_globals, replaying():
-            for action in actions:
-                reached = self.envs.step(action).observation
+        # Batch by batch, as they were taken: NumPy drops a spare Gaussian draw at each swap.
+        for first in range(0, len(actions), self.steps):
+            with self._env_globals, replaying():
+                for action in actions[first : first + self.steps]:
+                    reached = self.envs.step(action).observation
         if not data_equivalence(reached, expected, exact=True):
             raise CannotRestore(ANOTHER_WAY)
 

@@ -119,6 +119,7 @@ class EnvDataModule(BatchSource):
         super().open(seed, rank, cores, device)
         self.files = arguments.relative_files([self.recipe.kwargs, self.eval_env_kwargs])
         self._own_recipe = self.recipe.from_index(rank * self.num_envs)
+        given = arguments.recorded(self.recipe.kwargs)
         with self.env_globals:
             seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
             if self.collector_kind == "fast":
@@ -126,6 +127,12 @@ class EnvDataModule(BatchSource):
             else:  # only for its spaces: the stock collector makes envs of its own
                 self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
                 self.envs.close()
+        for name, value in arguments.recorded(self.recipe.kwargs).items():
+            if repr(value) != repr(given[name]):
+                log.warning(
+                    f"Making the envs changed data.env_kwargs.{name}, which all of them share. "
+                    "If that is not meant, copy it in the env."
+                )
         if self.collector_kind == "fast" and (size := self.envs.num_envs) != self.num_envs:
             raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
         spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
@@ -217,4 +224,5 @@ class EnvDataModule(BatchSource):
         if (collector := vars(self).pop("collector", None)) is not None:
             collector.shutdown()
         if envs := vars(self).pop("envs", None):
-            envs.close()
+            with self.env_globals:
+                envs.close()

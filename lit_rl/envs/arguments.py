@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from joblib.hashing import NumpyHasher
+from torch.utils._pytree import tree_leaves
 
 from lit_rl.config_values import path_of
 from lit_rl.errors import InputError
@@ -75,22 +75,27 @@ def _recorded(value: Any) -> Any:
 def _encoded(value: Any, sizes: list[int]) -> Any:
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, np.generic):
-        return _encoded(value.item(), sizes)
+    if isinstance(value, np.generic) and _is_plain(value.dtype):
+        return value.item()
     if isinstance(value, Path):
         return {"<path>": str(value)}
     if type(value) in (list, tuple):
         items = [_encoded(item, sizes) for item in value]
         return items if isinstance(value, list) else {"<tuple>": items}
-    if isinstance(value, Mapping) and all(type(key) in _PLAIN for key in value):
+    is_dict = isinstance(value, Mapping) and not hasattr(value, "__missing__")
+    if is_dict and all(type(key) in _PLAIN for key in value):
         return {key: _encoded(item, sizes) for key, item in value.items()}
     is_tensor = type(value) is torch.Tensor and value.is_cpu and value.dtype != torch.bfloat16
     if type(array := value.detach().numpy() if is_tensor else value) is np.ndarray:
         sizes.append(array.size)
-        if array.dtype.kind in "biufU" and sum(sizes) <= MOST_NUMBERS:
+        if _is_plain(array.dtype) and sum(sizes) <= MOST_NUMBERS:
             form = {"dtype": array.dtype.str, "shape": list(array.shape)}
             return {"<tensor>" if is_tensor else "<array>": array.ravel().tolist(), **form}
     raise _NotData
+
+
+def _is_plain(dtype: np.dtype) -> bool:
+    return dtype.kind == "U" or (dtype.kind in "biuf" and dtype.itemsize <= 8)
 
 
 def _decoded(value: Any) -> Any:
@@ -116,12 +121,15 @@ def _decoded(value: Any) -> Any:
     return value | changed if isinstance(value, dict) else [changed.get(x, value[x]) for x in keys]
 
 
+class _Hasher(NumpyHasher):
+    def save(self, value: Any) -> None:
+        # A tensor's pickle holds its address.
+        super().save(value.numpy(force=True) if torch.is_tensor(value) else value)
+
+
 def _fingerprint(value: Any) -> str | None:
     """A hash of its contents; None for what has no pickle, such as a lambda or a connection."""
-    if isinstance(value, torch.nn.Module):
-        value = value.state_dict()
     try:
-        # A tensor's pickle holds its address.
-        return joblib.hash(tree_map_only(torch.Tensor, lambda x: x.numpy(force=True), value))
+        return _Hasher().hash(value)
     except Exception:  # pickling runs the object's own code
         return None

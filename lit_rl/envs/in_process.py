@@ -13,7 +13,9 @@ from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.info import with_sums
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
+from lit_rl.errors import first_line
 from lit_rl.limits import check_memory
+from lit_rl.notices import log
 from lit_rl.spaces.nesting import without
 from lit_rl.spaces.observations import stack
 from lit_rl.spaces.parts import Arrays
@@ -90,7 +92,10 @@ class InProcessEnvs(EnvBatch):
     def close(self) -> None:
         while self._made:
             copies.release(env := self._made.pop())
-            env.close()
+            try:
+                env.close()
+            except Exception as error:  # it changes nothing about how the run went
+                log.warning(f"An env failed to close: {first_line(error)}")
 
     def _add(self, recipe: EnvRecipe) -> None:
         copies.claim(env := recipe.from_index(len(self._made)).make())

@@ -1,7 +1,9 @@
 """Outliving a flaky simulator: a worker that fails is replaced, and its episodes are cut short."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -49,7 +51,11 @@ class RestartingWorkers(WorkerEnvs):
         return self._joined(steps)._replace(failed=failed)
 
     def call(self, method: str, *arguments: Any) -> None:
-        super().call(method, *arguments)
+        everyone = [(method, *arguments)] * len(self._workers)
+        replies = self._ask("call", everyone, SECONDS_TO_START + self._timeout)
+        for worker, (_, error) in zip(self._workers, replies, strict=True):
+            if error is not None and worker.process.poll() is None:  # a dead one gets it later
+                raise error
         self._calls[method] = arguments
 
     def state(self) -> dict[str, Any]:
@@ -80,8 +86,10 @@ class RestartingWorkers(WorkerEnvs):
 
     def _restart(self, index: int, error: Exception | None, seeds: Sequence[int]) -> Arrays:
         """The first observations of a new worker in this one's place."""
+        waits = chain([0.0], (self._timeout / 2**x for x in range(MOST_FAILURES - 2, 0, -1)))
         while error is not None:
             self._count(index, error)
+            time.sleep(next(waits, 0))  # a simulator's server may need time to come back
             close_all([self._workers[index]], seconds=1)
             self._workers[index] = worker = self._new_worker(self._rows[index])
             calls = [("call", name, *given) for name, given in self._calls.items()]

@@ -21,8 +21,8 @@ from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
 from lit_rl.spaces.parts import Arrays
 
 OLD_API = "The package shimmy converts an env with the old Gym API."
-_RESET = f"reset must return (observation, info), with a dict for info. {OLD_API}"
-_STEP = f"step must return (observation, reward, terminated, truncated, info). {OLD_API}"
+_RESET = f"reset must return the tuple (observation, info), with a dict for info. {OLD_API}"
+_STEP = f"step must return the tuple (observation, reward, terminated, truncated, info). {OLD_API}"
 _KEEP_OBSERVATIONS = (
     gym.ActionWrapper,
     gym.RewardWrapper,

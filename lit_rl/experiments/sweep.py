@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from lit_rl.config_files import as_yaml, find_config, read_config
-from lit_rl.config_values import as_data, whole
+from lit_rl.config_values import as_data, path_of, whole
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.experiments.jobs import Job, run_all
 from lit_rl.notices import log
@@ -90,6 +90,10 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
 
 def _text(value: Any) -> str:
     data = as_data(value)
+    if data == f"<{path_of(value)}>" and not isinstance(value, type):
+        raise InputError(
+            f"A sweep's runs are commands, so they take no {path_of(value)}. Give a path."
+        )
     data = whole(data) if isinstance(data, float) else data  # 1e5 and 100000 are one setting
     return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
 

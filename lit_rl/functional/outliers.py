@@ -6,35 +6,35 @@ from torch import Tensor
 from lit_rl.functional.moments import Moments
 
 OUTLIER_FACTOR = 100.0  # how many times the usual size a value must have, to be an outlier
-RECURRENCES = 5  # a reward that has come this often is part of the task, whatever its size
+RECURRENCES = 5  # a reward that has come in this many batches is part of the task
 _REPLACEMENT_FACTOR = 10.0
-_LEAST_BATCH = 100  # a smaller one may be a single step, at which every env glitched
 
 
 def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     """Samples [count, ...] whose outliers are moved in, to 10 times the usual deviation.
 
-    A feature's usual deviation is its running standard deviation, or the 90th percentile in a
-    large batch if that is more. So a feature that takes on a new range is followed: at once in
-    large batches, and in small ones as the moved values raise the standard deviation.
+    A feature's usual deviation is its running standard deviation, or at first the 90th percentile
+    in these samples. If it takes on a far wider range, the moved values raise that step by step.
     """
     if len(samples) == 0:
         return samples
     samples, is_new = samples.cpu().double(), so_far.samples == 0
     centre = samples.median(0).values if is_new else so_far.mean
-    usual = torch.zeros_like(centre) if is_new else so_far.std
     deviation = (samples - centre).abs()
-    if not (deviation > OUTLIER_FACTOR * usual).any():
+    usual = _ninth_decile(deviation) if is_new else so_far.std
+    if not (is_far := deviation > OUTLIER_FACTOR * usual).any():
         return samples
-    if is_new or len(samples) >= _LEAST_BATCH:
-        usual = usual.maximum(deviation.kthvalue(max(1, len(samples) * 9 // 10), 0).values)
     # A feature that has never varied gives nothing to judge by.
-    is_outlier = (deviation > OUTLIER_FACTOR * usual) & (usual > 0)
+    is_outlier = is_far & (usual > 0)
     moved = centre + (samples - centre).sign() * _REPLACEMENT_FACTOR * usual
     return torch.where(is_outlier, moved, samples)
 
 
-def largest_magnitudes(values: Tensor) -> Tensor:
-    """The `RECURRENCES` largest absolute values, from the largest down, without zeros."""
-    largest = values.abs().flatten().topk(min(RECURRENCES, values.numel())).values
-    return largest[largest > 0]
+def largest_and_usual(rewards: Tensor) -> tuple[float, float]:
+    """The maximum and the 90th percentile of the sizes of those that are not 0."""
+    sizes = rewards[rewards != 0].abs()
+    return (sizes.max().item(), _ninth_decile(sizes).item()) if len(sizes) else (0.0, 0.0)
+
+
+def _ninth_decile(samples: Tensor) -> Tensor:
+    return samples.kthvalue(max(1, len(samples) * 9 // 10), 0).values

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
-from lit_rl.functional.outliers import OUTLIER_FACTOR, largest_magnitudes, winsorized
+from lit_rl.functional.outliers import OUTLIER_FACTOR, RECURRENCES, largest_and_usual, winsorized
 from lit_rl.networks.readers import Tensors, is_normalized
 from lit_rl.processes import ranks
 from lit_rl.spaces.layouts import BY_ROW
@@ -120,6 +120,9 @@ class Scale(Normalizer):
         """Whether every return so far was 0. `std` is then 1, which says nothing of their unit."""
         return self.moments.samples == 0 and not self.legacy
 
+    def forget(self) -> None:
+        self._adopt(no_moments())
+
     def update(self, samples: Tensor) -> None:
         moments = global_moments(samples)
         if not self.is_unknown or moments.mean != 0 or moments.variance != 0:
@@ -136,20 +139,34 @@ class RewardScale(Scale):
 
     def __init__(self) -> None:
         super().__init__()
-        self._largest = torch.zeros(0, dtype=torch.float64)
+        self._largest: list[float] = []  # one of each batch, from the largest down
+        self._admitted = 0.0  # the largest that the statistics have seen
 
-    def limit(self, rewards: Tensor) -> float:
-        """Note these rewards, and return the size past which one is an outlier."""
-        if self.legacy:
-            return math.inf
-        candidates = torch.cat([self._largest, *ranks.gather(largest_magnitudes(rewards.cpu()))])
-        self._largest = largest_magnitudes(candidates)
-        return OUTLIER_FACTOR * self._largest[-1].item() if len(self._largest) else math.inf
+    @property
+    def limit(self) -> float:
+        """The size past which a reward is an outlier."""
+        return OUTLIER_FACTOR * self._largest[-1] if self._largest else math.inf
+
+    def note(self, rewards: Tensor) -> tuple[float, bool]:
+        """Take a batch into the limit.
+
+        Returns its largest size on any rank, and whether an earlier reward that counted in full
+        now proves to be an outlier, as the first of a sparse task can.
+        """
+        largest, usual = map(max, zip(*ranks.gather(largest_and_usual(rewards)), strict=True))
+        if self.legacy or largest == 0:
+            return largest, False
+        self._largest = sorted([*(self._largest or [usual]), largest], reverse=True)[:RECURRENCES]
+        was_misled = self._admitted > self.limit
+        self._admitted = max(0 if was_misled else self._admitted, min(largest, self.limit))
+        return largest, was_misled
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"largest": self._largest}
+        sizes = torch.tensor([self._admitted, *self._largest], dtype=torch.float64)
+        return super().get_extra_state() | {"sizes": sizes}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         moments = dict(state)
-        self._largest = moments.pop("largest", self._largest)  # format 1 has none
+        if "sizes" in moments:  # format 1 has none
+            self._admitted, *self._largest = moments.pop("sizes").tolist()
         super().set_extra_state(moments)

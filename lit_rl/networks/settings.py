@@ -1,12 +1,13 @@
 """What a network looks like, apart from its spaces and layer sizes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from torch import nn
 
 from lit_rl.config_values import name_the_class
-from lit_rl.errors import check_choice, check_range
+from lit_rl.errors import InputError, check_choice, check_range
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 Activation = Literal["tanh", "relu", "elu", "silu"]
@@ -35,6 +36,8 @@ class NetworkSettings:
 
     def __post_init__(self) -> None:
         name_the_class(self, "model.network")
+        if not isinstance(self.layouts, Mapping):
+            raise InputError(f"model.network.layouts must be like {{observation: {self.layouts}}}")
         check_choice("model.network.activation", self.activation, ACTIVATIONS)
 
 

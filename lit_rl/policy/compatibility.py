@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_rl.errors import InputError
+from lit_rl.runs.migration import description_of
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
 
 _NOT_IN_WEIGHTS = (
@@ -41,7 +42,7 @@ def check_checkpoint_fits(
         if theirs != ours:
             theirs, ours = (rebuild_space(x[name]) for x in (saved["description"], description))
             raise InputError(f"The checkpoint's {name} is {theirs}, but the env's is {ours}")
-    for key, theirs in saved["description"]["layouts"].items():
+    for key, theirs in description_of(saved)["layouts"].items():
         if theirs != (ours := description["layouts"][key]):
             raise InputError(
                 f"The checkpoint reads {key} as {theirs}, but the model as {ours}. "

@@ -12,6 +12,7 @@ from lit_rl.envs.info import last_values
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
+from lit_rl.seeding import Stream, spawn_seed
 
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
@@ -49,7 +50,9 @@ def play(
         for (position, seed), (episode, failed) in zip(wanted, outcomes, strict=True):
             attempts[position] += 1
             if failed and attempts[position] < _MOST_ATTEMPTS:
-                waiting.append((position, seed))
+                # The fault may lie with the seed, as when a solver diverges.
+                other = spawn_seed(seed, Stream.EVALUATION)
+                waiting.append((position, seed if attempts[position] == 1 else other))
                 continue
             if failed:
                 log.warning(

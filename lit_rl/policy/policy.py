@@ -25,6 +25,7 @@ from lit_rl.policy.fingerprint import fingerprint, matches
 from lit_rl.process_state import standard_defaults
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
+from lit_rl.runs.migration import description_of
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space
 from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
@@ -187,7 +188,7 @@ class Policy(nn.Module):
         The bounds of an observation may differ, and unless `same_spaces` is set, its dtype.
         """
         check_checkpoint_fits(self.description, self.state_dict(), saved, same_spaces)
-        self.set_legacy(saved["description"]["legacy"])
+        self.set_legacy(description_of(saved)["legacy"])
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
         if same_spaces and not self.acts_as(saved):
@@ -197,7 +198,7 @@ class Policy(nn.Module):
     @standard_defaults()
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
         try:
-            description = saved["description"]
+            description = description_of(saved)
             settings = {kind.kind: kind for kind in _KINDS}[description["kind"]]
             with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's draws
                 policy = cls(

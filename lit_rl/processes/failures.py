@@ -4,16 +4,7 @@ from lit_rl.errors import InputError, RunError
 from lit_rl.notices import launch_rank
 from lit_rl.processes.signals import Stopped
 
-ENV_ERRORS = (Exception, SystemExit, Stopped)
-
-
-def as_env_failure(error: BaseException) -> BaseException:
-    """What to raise for it. The status of a `sys.exit` may be 0, as if the run were done."""
-    if not isinstance(error, SystemExit):
-        return error
-    failure = RunError(f"An env called sys.exit({error.code!r})")
-    failure.__cause__ = error
-    return failure
+ENV_ERRORS = (Exception, Stopped)
 
 
 def for_others(failure: BaseException | None) -> BaseException | None:

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 from lit_rl.notices import log
 
@@ -38,15 +38,17 @@ class StopSignals:
     def __init__(self, pass_on: Callable[[int], None] = lambda number: None) -> None:
         self._pass_on = pass_on
         self.received: int | None = None
-        self._received_at = self._handled_at = 0.0
+        self._received_at = 0.0
         self._deferring = False
         self._is_in_envs: Callable[[], bool] = bool
         self._undo: ExitStack | None = None
+        self._former: dict[int, Any] = {}  # handlers
 
     def __enter__(self) -> Self:
         self.received, self._deferring = None, False
         if threading.current_thread() is threading.main_thread():
-            self._undo = ExitStack()
+            self._undo, self._former = ExitStack(), {}
+            self._undo.callback(self._give_back)
             self._take(signal.SIGINT)
         return self
 
@@ -75,23 +77,26 @@ class StopSignals:
             self._undo.enter_context(writer).setblocking(False)
             self._undo.callback(_last_word, writer)
             self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            _WATCHING.append(self)
+            self._undo.callback(_WATCHING.remove, self)
             threading.Thread(target=self._watch_envs, args=[reader], daemon=True).start()
 
     def seconds_pending(self) -> float:
         return 0.0 if self.received is None else time.monotonic() - self._received_at
 
     def _take(self, number: int) -> None:
-        assert self._undo is not None
-        before = signal.signal(number, self._handle)
-        self._undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+        self._former.setdefault(number, signal.signal(number, self._handle))
+
+    def _give_back(self) -> None:
+        for number, handler in self._former.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self._handled_at = time.monotonic()
         if not self._deferring:
             raise Stopped(number)
         self._pass_on(number)
         if self.received is None:
-            self.received, self._received_at = number, self._handled_at
+            self.received, self._received_at = number, time.monotonic()
         elif self.seconds_pending() > _REPEAT_SECONDS and (
             number == signal.SIGINT or self._is_in_envs()
         ):
@@ -101,7 +106,7 @@ class StopSignals:
     def _watch_envs(self, reader: socket.socket) -> None:
         """Say where a run that was asked to stop is waiting, and end it if it can't be reached."""
         first = latest = 0.0
-        has_spoken = False
+        has_spoken, status = False, 143
         with reader:
             while True:
                 with suppress(TimeoutError):
@@ -109,6 +114,7 @@ class StopSignals:
                         return
                     if set(numbers) & set(_SIGNALS):
                         first, latest = first or time.monotonic(), time.monotonic()
+                        status = 130 if signal.SIGINT in numbers else 143
                         reader.settimeout(0.5)
                 if not (
                     first and time.monotonic() > latest + _STUCK_SECONDS and self._is_in_envs()
@@ -117,9 +123,23 @@ class StopSignals:
                 if not has_spoken:
                     has_spoken = True
                     _say(f"Waiting for the envs, {_place()}. A second signal stops at once.")
-                if latest > first + _REPEAT_SECONDS and self._handled_at < latest - _REPEAT_SECONDS:
-                    _say("An env is stuck in native code. The last checkpoint stands.")
-                    os._exit(143)
+                if latest > first + _REPEAT_SECONDS:
+                    _say("The envs do not stop. The last checkpoint stands.")
+                    os._exit(status)
+
+
+_WATCHING: list[StopSignals] = []
+
+
+def _let_go_in_child() -> None:
+    """A process that an env forks must not take its own signals for the trainer's."""
+    for signals in _WATCHING:
+        signal.set_wakeup_fd(-1)
+        signals._give_back()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 def _last_word(writer: socket.socket) -> None:

@@ -42,8 +42,12 @@ def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Chan
     return {
         key: (old[key], new[key])
         for key in new
-        if key in old and old[key] != new[key] and not within(key, *_PLACE)
+        if key in old and _differ(old[key], new[key]) and not within(key, *_PLACE)
     }
+
+
+def _differ(old: Any, new: Any) -> bool:
+    return old != new and repr(old) != repr(new)  # a NaN does not equal itself
 
 
 def check_resumable(run: Run, changes: Changes, finished: bool) -> None:

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import math
 import mmap
 import os
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -28,7 +30,8 @@ def read_metrics(path: Path) -> tuple[list[str], list[dict[str, float]]]:
     try:
         columns = next(table := _table(path))
         pairs = (zip(columns, row, strict=True) for row in table)
-        return columns, [{name: float(cell) for name, cell in row if cell} for row in pairs]
+        rows = [{name: float(cell) for name, cell in row if cell} for row in pairs]
+        return columns, sorted(rows, key=lambda row: row.get("env_steps", 0))  # after a spreadsheet
     except _UNREADABLE as error:
         raise InputError(f"{path} is not a table of numbers: {first_line(error)}") from None
 
@@ -48,7 +51,7 @@ class MetricsFile:
         self.path = path
         self._columns: list[str] = []
         self._due: deque[Callable[[], None]] = deque()
-        self._next_try = 0.0
+        self._next_try, self._size = 0.0, -1  # as we left it; another means that it was saved again
         self._do(partial(self._keep_up_to, env_steps))
 
     def append(self, row: Mapping[str, float | str]) -> None:
@@ -65,6 +68,20 @@ class MetricsFile:
             self._due.append(self._sync)
         self._catch_up()
 
+    def close(self) -> None:
+        """If another program still holds the file, the whole table is written beside it."""
+        self._catch_up()
+        if self._due:
+            held, self.path = self.path, self._beside("whole")
+            with writing(self.path):
+                shutil.copyfile(held, self.path)
+            self._catch_up()
+            log.warning(f"Another program still holds {held}. Replace it with {self.path.name}.")
+
+    def _beside(self, kind: str) -> Path:
+        names = (self.path.with_name(f"metrics-{kind}-{number}.csv") for number in count(1))
+        return next(name for name in names if not name.exists())
+
     def _do(self, action: Callable[[], None]) -> None:
         self._due.append(action)
         if time.monotonic() >= self._next_try:
@@ -74,7 +91,10 @@ class MetricsFile:
         while self._due:
             action = self._due.popleft()
             try:
+                if self._size not in (-1, self._present_size()):
+                    self._keep_up_to(math.inf)
                 action()
+                self._size = self._present_size()
             except FileInUse:
                 if action != self._sync and len(self._due) == 0:
                     log.warning(f"Another program holds {self.path}. Rows wait until it lets go.")
@@ -82,8 +102,12 @@ class MetricsFile:
                 self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
                 return
 
-    def _keep_up_to(self, env_steps: int) -> None:
+    def _present_size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def _keep_up_to(self, env_steps: float) -> None:
         """Another program may have saved the file since, so it is written anew in our form."""
+        self._columns = []
         if not self.path.exists():
             return
         try:
@@ -93,9 +117,8 @@ class MetricsFile:
                     file.writelines(_lines_up_to(table, columns.index("env_steps"), env_steps))
             self._columns = columns
         except _UNREADABLE:
-            names = (self.path.with_name(f"metrics-unreadable-{number}.csv") for number in count(1))
             with writing(self.path):
-                aside = self.path.rename(next(name for name in names if not name.exists()))
+                aside = self.path.rename(self._beside("unreadable"))
             log.warning(f"{self.path} is not a table of numbers. It is kept as {aside.name}.")
 
     def _append(self, row: Mapping[str, float | str]) -> None:
@@ -161,29 +184,20 @@ def _table(path: Path) -> Generator[list[str], None, None]:
         yield (header := next(rows := csv.reader(file), []))
         if header and "env_steps" not in header:
             raise ValueError("it has no column env_steps")
-        short: list[str] = []
         for row in filter(any, rows):
-            if short:
-                yield short
             if len(row) > len(header):
                 raise ValueError(f"line {rows.line_num} has more cells than the header")
-            short = row + [""] * (len(header) - len(row)) if len(row) < len(header) else []
-            if not short:
-                yield row
-    if short:
-        with path.open("rb") as raw:
-            raw.seek(-1, os.SEEK_END)
-            if raw.read(1) in _END:  # or else a kill has cut it short
-                yield short
+            if len(row) > 1 or len(header) == 1:  # or else a kill has cut it off in its first cell
+                yield row + [""] * (len(header) - len(row))
 
 
 def _lines_up_to(rows: Iterator[list[str]], position: int, env_steps: float) -> Iterator[bytes]:
-    checked: set[str] = set()
+    checked: set[tuple[str, bool]] = set()
     for row in rows:
         if float(row[position]) <= env_steps:
             line = ",".join(row)
             # Parsing every number would take most of the time. Rows differ mostly in their digits.
-            if (form := line.translate(_WITHOUT_DIGITS)) not in checked:
+            if (form := (line.translate(_WITHOUT_DIGITS), "-" in row)) not in checked:
                 checked.add(form)
                 list(map(float, filter(None, row)))  # raises now, and not in the next reader
             yield line.encode() + _END

@@ -1,6 +1,7 @@
 """Bringing what an earlier release wrote up to the present format."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 # What a run of format 1 did, in the keys that have been added since.
@@ -22,6 +23,11 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(config.get("data"), dict) and not config["data"].get("recorded"):
         config["data"] = _DATA_KEYS | config["data"]
     return _RUN_KEYS | config
+
+
+def description_of(policy: Mapping[str, Any]) -> dict[str, Any]:
+    """That of a saved policy of any format. One may lie anywhere, as in a callback's state."""
+    return {"legacy": True, "layouts": {}} | policy["description"]
 
 
 def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -55,16 +61,14 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             "precision": training["precision"],
             "ranks": list(map(_rank, training["ranks"])),
             "stopped_early": False,
+            "hook_failed": False,
         },
     }
 
 
 def _snapshot(old: dict[str, Any]) -> dict[str, Any]:
     weights = {f"policy.{name}": x for name, x in old["policy"]["weights"].items()}
-    policy = old["policy"] | {
-        "description": old["policy"]["description"] | {"legacy": True, "layouts": {}}
-    }
-    return old | {"config": with_new_keys(old["config"]), "state_dict": weights, "policy": policy}
+    return old | {"config": with_new_keys(old["config"]), "state_dict": weights}
 
 
 def _rank(old: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.callbacks.counters import Counters
 from lit_rl.callbacks.divergence import Divergence
 from lit_rl.callbacks.observations import ObservationNotices
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, first_line
 from lit_rl.loop import internals
 from lit_rl.notices import log
 from lit_rl.processes import ranks
@@ -26,7 +26,8 @@ from lit_rl.update.averaging import average_over_ranks
 class Session(SessionStart):
     """The first callback. All that must happen is here, and not in hooks of the module."""
 
-    _is_whole = False  # whether the learner is as the end of a batch left it
+    _is_whole = False  # whether no update is under way
+    hook_failed = False  # a hook may then have left its work half done, and others theirs undone
 
     def around(self, others: list[Callback]) -> list[Callback]:
         """The order matters: each callback sees what the earlier ones added to the row."""
@@ -37,7 +38,7 @@ class Session(SessionStart):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._row: Row = {}
         self._awaiting: Iterator[RunCallback] = iter(())  # those whose `after_hooks` is still due
-        self._is_whole = self._all_ranks_fail = False
+        self._is_whole = self._evaluation_failed = self.hook_failed = False
         internals.install(trainer, self)
         super().setup(trainer, pl_module, stage)
 
@@ -127,7 +128,9 @@ class Session(SessionStart):
         for callback in self._awaiting:
             callback.after_hooks(self._row)
         if self.evaluation is not None and self.evaluation.failure is not None:
-            self._all_ranks_fail = True
+            if self.clock.finished:
+                log.warning("The run is done, but its last evaluation failed. Use evaluate.")
+            self._evaluation_failed = True
             raise self.evaluation.failure
 
     def agree_on_stopping(self) -> None:
@@ -151,6 +154,7 @@ class Session(SessionStart):
                 "precision": self.trainer.precision_plugin.state_dict(),
                 "ranks": state.rank_states(self.module, self.data) if self._is_collecting else [],
                 "stopped_early": self.stopped_early,
+                "hook_failed": self.hook_failed,
             }
             if self._scheduled_epochs < self.clock.epochs:  # a save at an epoch's last batch
                 checkpoint["training"]["unscheduled_epoch"] = self.monitors.scheduler_columns()
@@ -161,16 +165,20 @@ class Session(SessionStart):
         trainer = self.trainer
         if not (self._is_whole and self._is_collecting) or trainer.validating:
             return
-        if trainer.world_size > 1 and not (self._all_ranks_fail or self.data.has_failed):
+        envs_failed = self._evaluation_failed or self.data.has_failed
+        if trainer.world_size > 1 and not envs_failed:
             return
         self.data.rewind()
+        self.hook_failed = not envs_failed
         with suppress(Exception):  # the first error is the one to report
             for callback in self._awaiting:
                 callback.after_hooks(self._row)
-        with suppress(Exception):
+        try:
             for callback in trainer.callbacks:
                 if isinstance(callback, RunCallback):
                     callback.before_failure()
+        except Exception as error:
+            log.warning(f"The last whole batch could not be saved. {first_line(error)}")
 
 
 class _AfterOthers(Callback):

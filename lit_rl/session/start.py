@@ -80,6 +80,10 @@ class SessionStart(RunCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         refusals.check_setup(trainer, pl_module)
+        if stage == "fit" and (
+            torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
+        ):
+            raise InputError("Call fit outside inference_mode and autocast. See trainer.precision.")
         trainer.num_sanity_val_steps = 0  # the evaluation envs are opened and checked instead
         self.module: Learner = pl_module
         self.data: BatchSource = trainer.datamodule

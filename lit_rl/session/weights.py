@@ -19,6 +19,7 @@ from lit_rl.process_state import standard_defaults
 from lit_rl.processes.cores import torch_threads
 from lit_rl.runs.checkpoint import pack, read_checkpoint, unpack
 from lit_rl.runs.folder import find_checkpoint
+from lit_rl.runs.migration import description_of
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.description import rebuild_space
@@ -49,7 +50,8 @@ def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
 
 
 def drop_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.pop(prefix + BLUEPRINT, None)
+    if blueprint := state.pop(prefix + BLUEPRINT, None):
+        module.policy.set_legacy(blueprint["legacy"], module)
 
 
 def build_from(module: Any, saved: Mapping[str, Any]) -> None:
@@ -85,7 +87,7 @@ def load_module(
     module, saved = kind(**{**arguments, **keys, **groups}), checkpoint["policy"]
     counts = checkpoint["state_dict"].get(BLUEPRINT) or checkpoint.get("training", {})
     clock = counts.get("clock", {"env_steps": checkpoint["env_steps"]})
-    build_from(module, saved["description"] | {"masked": saved["masked"], "clock": clock})
+    build_from(module, description_of(saved) | {"masked": saved["masked"], "clock": clock})
     module.on_load_checkpoint(checkpoint)
     module.policy.load_weights(saved, same_spaces=True)
     sync_targets(module)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from lit_rl.errors import InputError, suggestion
+from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.limits import check_size
 from lit_rl.spaces.images import ImageLayout
 from lit_rl.spaces.layouts import guess_layout, image_of
@@ -59,6 +59,8 @@ class Leaf:
             raise InputError(
                 f"{self.key} has values that do not fit the dtype of {self.space}"
             ) from None
+        except RuntimeError as error:  # as for a tensor that needs gradients
+            raise InputError(f"{self.key} is no array: {first_line(error)}") from None
         if array.shape != shape:
             if array.size or math.prod(shape):
                 raise InputError(f"{self.key} has shape {array.shape}, not {shape}")

@@ -107,6 +107,11 @@ class RunSession(Session):
             log.info(f"{self.run.dir} {how}, at {steps:,} steps. Raise total_steps to train it on.")
             return saved
         log.info(f"Resuming {self.run.dir} at {saved['env_steps']:,} steps.")
+        if saved["training"]["hook_failed"]:
+            log.warning(
+                "This resume may not be exact, because the run was saved after a hook had failed. "
+                "The checkpoint before that is the latest step-N.ckpt."
+            )
         for key, (old, new) in self._changes.items():
             log.info(f"{key} changes from {old!s:.300} to {new!s:.300}.")
         stale = [key for key in self._changes if within(key, *_KEYS_THAT_CHANGE_A_STEP)]

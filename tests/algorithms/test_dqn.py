@@ -117,6 +117,11 @@ def test_the_target_network_of_a_run_of_format_1_keeps_its_mean():
     )
     assert dqn.policy.network.legacy
     assert dqn.target_network.legacy
+    dqn.policy.set_legacy(False, dqn)
+    dqn.load_state_dict(
+        type(dqn).load_from_checkpoint(ROOT / "tests/fixtures/format-1/dqn").state_dict()
+    )
+    assert dqn.target_network.legacy
 
 
 def test_half_precision_keeps_the_gaps_between_large_values():

@@ -38,13 +38,23 @@ class Sign(gym.Env):
         return seen, -1e9 if wild == "reward" else reward, self.steps % 10 == 0, False, {}
 
 
-@pytest.mark.parametrize("at", [5, 105], ids=["first batch", "later"])
-@pytest.mark.parametrize("wild", ["observation", "reward"])
-def test_ppo_learns_after_an_outlier(wild, at, notices):
-    model = {"lr": 3e-3, "rollout_steps": 64, "epochs": 4, "minibatch_size": 128, "gamma": 0.5}
-    run, _ = fit(Sign, 4096, model=model, data={"env_kwargs": {"wild": wild, "at": at}})
-    assert lit_rl.evaluate(run.last_checkpoint, env=Sign, env_kwargs={"at": 0})["return_mean"] > 9
-    assert ("is an outlier" in notices.text) == (wild == "reward")
+@pytest.mark.parametrize(
+    ("wild", "at", "unpaid_steps"),
+    [
+        ("observation", 5, 0),
+        ("observation", 55, 0),
+        ("reward", 5, 0),
+        ("reward", 55, 0),
+        ("reward", 5, 40),
+    ],
+)
+def test_ppo_learns_after_an_outlier_in_every_env(wild, at, unpaid_steps, notices):
+    model = {"lr": 3e-3, "rollout_steps": 32, "epochs": 4, "minibatch_size": 128, "gamma": 0.5}
+    data = {"num_envs": 8, "env_kwargs": {"wild": wild, "at": at, "unpaid_steps": unpaid_steps}}
+    run, _ = fit(Sign, 4096, model=model, data=data)
+    sound = {"at": 0, "unpaid_steps": 0}
+    assert lit_rl.evaluate(run.last_checkpoint, env=Sign, env_kwargs=sound)["return_mean"] > 9
+    assert ("is an outlier" in notices.text) == (wild == "reward" and not unpaid_steps)
 
 
 @pytest.mark.parametrize("normalize", [{}, {"rewards": True, "value_targets": False}], ids=str)
@@ -59,15 +69,23 @@ def test_the_unit_of_the_rewards_changes_no_weight(unpaid_steps, normalize):
         assert_same_weights(trained(unit).state_dict(), trained(1.0).state_dict())
 
 
-@pytest.mark.parametrize("size", [1, 8, 500])
+@pytest.mark.parametrize("size", [1, 8, 100])
 def test_statistics_pass_over_a_glitch_but_follow_a_new_range(size):
-    normalizer, noise = Normalizer((2,)), torch.randn(3000, 2).double()
-    noise[1010] = torch.tensor([1e6, 0])
+    normalizer, noise = Normalizer((2,)), torch.randn(5000, 2).double()
+    noise[1010, 0] = 1e6
     noise[1500:, 1] *= 1e4
     for batch in noise.split(size):
         normalizer.update(batch)
     assert normalizer.std[0].item() == pytest.approx(1, abs=0.1)
-    assert normalizer.std[1].item() == pytest.approx(1e4 / 2**0.5, rel=0.2)
+    assert normalizer.std[1].item() == pytest.approx(1e4, rel=0.4)
+
+
+def test_a_sensor_that_is_stuck_for_a_whole_batch_does_no_lasting_harm():
+    normalizer, readings = Normalizer((1,)), torch.randn(100, 128, 1)
+    readings[50] = -99_999
+    for batch in readings:
+        normalizer.update(batch)
+    assert normalizer.std.item() == pytest.approx(2**0.5, abs=0.1)
 
 
 def test_a_rare_feature_that_is_otherwise_constant_counts_in_full():
@@ -79,8 +97,7 @@ def test_a_rare_feature_that_is_otherwise_constant_counts_in_full():
 
 def test_a_reward_that_keeps_coming_is_no_outlier():
     scale, rewards = RewardScale(), torch.tensor([[-0.5] * 9 + [1000.0]]).double()
-    assert [scale.limit(rewards) for _ in range(6)] == [50] * 4 + [100_000] * 2
-    assert RewardScale().limit(torch.tensor([[0, 0, 1e9]]).double()) == 1e11
+    assert [scale.note(rewards) and scale.limit for _ in range(6)] == [50] * 4 + [100_000] * 2
 
 
 def test_a_policy_of_format_1_keeps_its_maths_through_later_saves():
@@ -90,4 +107,5 @@ def test_a_policy_of_format_1_keeps_its_maths_through_later_saves():
         (normalizer,) = policy.normalizers
         normalizer.update(torch.full((1, 11), 1e9))
         assert normalizer.std.min() > 1e6
-        assert policy.reward_scale.limit(torch.tensor([[1, 1e9]])) == np.inf
+        policy.reward_scale.note(torch.tensor([[1, 1e9]]))
+        assert policy.reward_scale.limit == np.inf

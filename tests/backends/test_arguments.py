@@ -1,5 +1,6 @@
 """An env's arguments come back whole, or are asked for by name, and a change is noticed."""
 
+import collections
 import dataclasses
 import enum
 import shutil
@@ -19,6 +20,7 @@ import lit_rl
 from lit_rl.envs.arguments import recorded, restored
 from tests.envs import Clock
 from tests.helpers import ROOT, fit
+from tests.jobs import write_config
 
 Level = enum.Enum("Level", "EASY HARD")
 
@@ -71,6 +73,9 @@ def test_small_arrays_tuples_and_paths_come_back_as_they_were():
         lambda x: {(0, x): "wall"},
         lambda x: {"a", "b", x},
         lambda x: torch.full((2000,), x),
+        lambda x: Rules(torch.full((2,), x)),
+        lambda x: np.datetime64(x, "ns"),
+        lambda x: collections.Counter(a=x),
         Level,
         Rules,
     ],
@@ -106,6 +111,10 @@ def test_so_it_is_for_a_wrappers_arguments():
     assert lit_rl.evaluate(run, 1, wrappers=wrappers)["returns"] == [5]
 
 
+def test_a_nan_is_no_change():
+    assert trained(np.array([np.nan]), run_dir="run") == trained(np.array([np.nan]), run_dir="run")
+
+
 def test_the_env_gets_the_users_own_list():
     trained(log := [])
     assert Keeper.given is log
@@ -127,3 +136,20 @@ def test_a_file_that_is_not_in_this_folder_is_named_with_its_old_place():
     where = str(model.absolute())
     with chdir(run.dir), pytest.raises(lit_rl.InputError, match=f"In training it was {where}"):
         lit_rl.evaluate(run, 1)
+
+
+def test_train_hands_objects_on_as_they_are():
+    prices = {(0, 1): Path("a"), "counts": collections.Counter()}
+    lit_rl.train(
+        write_config(env="Keeper-v0", total_steps=64), data={"env_kwargs": {"prices": prices}}
+    )
+    assert Keeper.given is prices
+
+
+def test_an_env_that_changes_an_argument_for_the_other_copies_is_noticed(notices):
+    fit(
+        lambda options: Clock(options.pop("end", 9)),
+        128,
+        data={"env_kwargs": {"options": {"end": 3}}},
+    )
+    assert "Making the envs changed data.env_kwargs.options" in notices.text

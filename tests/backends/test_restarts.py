@@ -13,6 +13,7 @@ import lit_rl
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import RunError
+from lit_rl.policy.playing import play
 from tests.envs import Clock
 from tests.helpers import fit
 from tests.jobs import helper_processes
@@ -78,7 +79,7 @@ def test_an_env_that_always_fails_ends_the_run():
             raise OSError("no licence")
 
     with pytest.raises(RunError, match=r"(?s)failed 10 times within 200 steps.*no licence"):
-        fit(Broken, data=RESTART | {"num_envs": 1})
+        fit(Broken, data=RESTART | {"num_envs": 1, "step_timeout": 1})
 
 
 def test_bad_input_is_not_a_failure_to_outlive():
@@ -96,3 +97,18 @@ def test_a_slow_reset_is_named_as_one():
 
     with pytest.raises(RunError, match=r"timed out after 0\.5 s in reset"):
         fit(Slow, data={"backend": "workers", "num_envs": 1, "step_timeout": 0.5})
+
+
+def test_an_evaluation_seed_that_always_fails_gives_way_to_another():
+    class Diverging(Clock):
+        def reset(self, *, seed=None, options=None):
+            self.is_doomed, self.terminal = seed == 7, 3
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            assert not self.is_doomed
+            return super().step(action)
+
+    policy = lit_rl.PPO().build_policy(Clock.observation_space, Clock.action_space)
+    with closing(Backend(restarts=True).open(EnvRecipe(Diverging), 1, 1)) as envs:
+        assert [episode.length for episode in play(policy, envs, [7], 9)] == [3]

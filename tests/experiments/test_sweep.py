@@ -61,6 +61,7 @@ def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
     ("arguments", "expected"),
     [
         ({"seeds": [1, 1]}, "seeds has a value twice"),
+        ({"overrides": {"data.env_kwargs.walls": {1, 2}}}, "take no builtins.set"),
         ({"grid": {"model.lr": 0.1}}, "needs a list of values"),
         ({"grid": {"seed_everything": [1, 2]}}, "Use seeds"),
         ({"grid": {"a": range(1000), "b": range(1000)}}, "the limit is 10,000"),

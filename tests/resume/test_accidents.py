@@ -15,7 +15,9 @@ import torch
 from lightning import Callback
 
 import lit_rl
+from lit_rl.cli.main import main
 from lit_rl.errors import InputError, RunError
+from tests.envs import Clock
 from tests.helpers import assert_same_run, assert_same_weights, fit, weights
 from tests.jobs import job, run_job, write_config
 
@@ -73,6 +75,14 @@ def test_an_env_that_fails(fault, raised, algorithm, backend, at, notices):
     assert "not exact" not in notices.text
 
 
+def test_an_env_that_exits_as_it_is_made_is_an_error_and_one_that_cannot_close_is_not(notices):
+    for command in ("fit", "check"):
+        with pytest.raises(SystemExit, match="1"):
+            main([command, "--config=ppo_default", "--data.env=sys:exit"])
+    fit(type("Stubborn", (Clock,), {"close": FAULTS["raise"]}), 128)
+    assert "An env failed to close" in notices.text
+
+
 def test_an_env_that_fails_on_another_rank():
     env = "tests.resume.test_accidents:on_the_second_rank"
     config = write_config(env=env, total_steps=512, eval_every=0, trainer={"devices": 2})
@@ -103,7 +113,7 @@ def test_an_evaluation_env_that_fails_is_tried_again_after_the_resume():
     ("hook", "saved"),
     [("on_train_batch_start", 256), ("on_train_batch_end", 256), ("on_before_optimizer_step", 0)],
 )
-def test_a_callback_that_fails_saves_unless_an_update_was_under_way(hook, saved):
+def test_a_callback_that_fails_saves_unless_an_update_was_under_way(hook, saved, notices):
     def fail(trainer, module, *_):
         if module.env_steps == 256:
             raise ConnectionError
@@ -113,6 +123,21 @@ def test_a_callback_that_fails_saves_unless_an_update_was_under_way(hook, saved)
         fit(steps=512, run_dir="run", callbacks=[callback])
     assert saved_steps() == saved
     assert_same_run(fit(steps=512, run_dir="run")[0], fit(steps=512)[0])
+    assert lit_rl.Run("run").numbered_checkpoint(0).exists() == bool(saved)
+    assert ("may not be exact" in notices.text) == bool(saved)
+
+
+def test_signals_to_a_process_that_an_env_forks_are_its_own():
+    class Forking(Clock):
+        def reset(self, *, seed=None, options=None):
+            if (child := os.fork()) == 0:
+                is_free = signal.getsignal(signal.SIGTERM) == before
+                os._exit(0 if is_free and signal.set_wakeup_fd(-1) == -1 else 1)
+            assert os.waitpid(child, 0)[1] == 0
+            return super().reset(seed=seed)
+
+    before = signal.getsignal(signal.SIGTERM)
+    assert fit(Forking, 32, data={"num_envs": 1})[1].env_steps == 32
 
 
 def hang(how):

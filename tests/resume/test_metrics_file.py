@@ -25,8 +25,9 @@ def rows():
     [
         "env_steps,x\n128.0,1\n256.0,2\n",
         "env_steps,x\r128,1\r256,2\r",
-        "env_steps,x\n128,1\n,\n256,2",
+        "env_steps,x\n256,2\n,\n128,1",
         "env_steps,x\n128,1\n256,2\n3",
+        "env_steps,x,y\n128,1,\n256,2",
         '\ufeff"env_steps","x",y\r\n"128",1\r\n256,2\r\n',
     ],
 )
@@ -40,7 +41,7 @@ def test_no_row_is_lost_from_a_file_that_was_saved_again(text):
 
 
 def test_files_that_cannot_be_read_are_named_and_each_set_aside(notices):
-    texts = "env_steps;x\n128;1\n", "env_steps,note\n128,good\n", "env_steps,x\n128,1,5\n"
+    texts = "env_steps;x\n128;1\n", "env_steps,note\n128,good\n", "env_steps,x\n64,-1\n128,-\n"
     for number, content in enumerate([*map(str.encode, texts), "env_steps".encode("utf-16")], 1):
         PATH.write_bytes(content)
         with pytest.raises(lit_rl.InputError, match=r"metrics\.csv is not a table of numbers"):
@@ -49,6 +50,14 @@ def test_files_that_cannot_be_read_are_named_and_each_set_aside(notices):
         assert rows() == [(256,)]
         assert Path(f"metrics-unreadable-{number}.csv").read_bytes() == content
         assert f"metrics-unreadable-{number}.csv" in notices.text
+
+
+@pytest.mark.parametrize("text", ["env_steps,x\n128.0,1.0\n", "env_steps,x\r\n128,1"])
+def test_a_file_may_be_saved_again_while_the_run_goes_on(text):
+    (file := MetricsFile(PATH, 0)).append({"env_steps": 128, "x": 1})
+    PATH.write_bytes(text.encode())
+    file.append({"env_steps": 256, "y": 2})
+    assert rows() == [(128, 1), (256, 2)]
 
 
 def test_a_report_names_the_file():
@@ -110,3 +119,12 @@ def test_the_run_goes_on_while_another_program_holds_a_file(name, monkeypatch, n
     assert curve(run) == curve(fit(steps=512)[0])
     assert torch.load(run.last_checkpoint)["env_steps"] == 512
     assert run.best_checkpoint.exists()
+
+
+def test_rows_that_wait_to_the_end_are_written_beside_the_file(monkeypatch, notices):
+    (file := MetricsFile(PATH, 0)).append({"env_steps": 128})
+    with held_as_on_windows(monkeypatch, PATH.name):
+        file.append({"env_steps": 256})
+        file.close()
+    assert read_metrics(Path("metrics-whole-1.csv"))[1] == [{"env_steps": 128}, {"env_steps": 256}]
+    assert "metrics-whole-1.csv" in notices.text
