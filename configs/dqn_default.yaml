@@ -24,3 +24,6 @@ model:
 data:
   env: CartPole-v1
   num_envs: 8
+
+trainer:
+  devices: 1

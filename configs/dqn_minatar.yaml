@@ -28,3 +28,6 @@ model:
 data:
   env: MinAtar/Breakout-v1
   num_envs: 16
+
+trainer:
+  devices: 1

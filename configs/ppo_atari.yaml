@@ -27,3 +27,6 @@ data:
   env_kwargs: {repeat_action_probability: 0.25} # sticky actions
   clip_rewards: true
   life_loss_terminals: true
+
+trainer:
+  devices: 1

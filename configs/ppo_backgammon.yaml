@@ -25,4 +25,5 @@ data:
   num_envs: 128
 
 trainer:
+  devices: 1
   precision: auto # bf16 where the hardware has it

@@ -28,4 +28,5 @@ data:
   clip_rewards: true # learn to win: stakes double with each bomb, and a few games would dominate
 
 trainer:
+  devices: 1
   precision: auto # bf16 where the hardware has it

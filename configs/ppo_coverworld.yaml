@@ -27,3 +27,6 @@ data:
   env: lit_rl.tasks:CoverWorld-v0
   num_envs: 64
   wrappers: [lit_rl.tasks.cover_world.DirectionToHeading]
+
+trainer:
+  devices: 1

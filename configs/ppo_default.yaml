@@ -21,3 +21,6 @@ model:
 data:
   env: CartPole-v1
   num_envs: 16
+
+trainer:
+  devices: 1

@@ -21,3 +21,6 @@ model:
 data:
   env: lit_rl.tasks:BlindCartPole-v0
   num_envs: 64
+
+trainer:
+  devices: 1

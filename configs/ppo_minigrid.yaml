@@ -21,3 +21,6 @@ data:
   env: MiniGrid-DoorKey-5x5-v0
   num_envs: 16
   ignore_keys: [mission]
+
+trainer:
+  devices: 1

@@ -30,4 +30,5 @@ data:
   num_envs: 8
 
 trainer:
+  devices: 1
   accelerator: cpu # with networks this small, the time goes on the simulator and on dispatch

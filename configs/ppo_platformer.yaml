@@ -30,3 +30,6 @@ data:
   num_envs: 64
   backend: workers
   num_workers: 2
+
+trainer:
+  devices: 1

@@ -21,3 +21,6 @@ model:
 data:
   env: HalfCheetah-v5
   num_envs: 1
+
+trainer:
+  devices: 1

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lit_rl.algorithms.rollout import Rollout
     from lit_rl.algorithms.sac import SAC
     from lit_rl.algorithms.torchrl_loss import TorchRLOffPolicy, TorchRLOnPolicy
+    from lit_rl.callbacks.curriculum import Curriculum
     from lit_rl.callbacks.evaluation import Evaluation
     from lit_rl.callbacks.live_curve import LiveCurve
     from lit_rl.callbacks.self_play import SelfPlay
@@ -36,6 +37,7 @@ __all__ = [
     "PPO",
     "SAC",
     "Algorithm",
+    "Curriculum",
     "EnvDataModule",
     "Evaluation",
     "InputError",
@@ -66,6 +68,7 @@ _HOMES = {
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "Algorithm": "algorithms.base",
+    "Curriculum": "callbacks.curriculum",
     "EnvDataModule": "data.datamodule",
     "Evaluation": "callbacks.evaluation",
     "InputError": "errors",

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from lit_rl.errors import RunError
-from lit_rl.random_state import restore_globals
+from lit_rl.random_state import globals_kept, restore_globals
+from lit_rl.transfers import CPU
 
 T = TypeVar("T")
-_CPU = torch.device("cpu")
 
 
 class TorchDefaults(NamedTuple):
     dtype: torch.dtype = torch.float32
-    device: torch.device = _CPU
+    device: torch.device = CPU
     gradients: bool = True
 
     @classmethod
@@ -31,7 +31,7 @@ class TorchDefaults(NamedTuple):
         """Make these the defaults, and return the former ones."""
         if (former := self.present()) != self:
             torch.set_default_dtype(self.dtype)
-            torch.set_default_device(None if self.device == _CPU else self.device)
+            torch.set_default_device(None if self.device == CPU else self.device)
             torch.set_grad_enabled(self.gradients)
         return former
 
@@ -49,11 +49,13 @@ def standard_defaults() -> Iterator[None]:
 class TorchStream:
     """A second state for torch's global generators, of the CPU and of one device."""
 
-    def __init__(self, seed: int, device: torch.device = _CPU) -> None:
+    def __init__(self, seed: int, device: torch.device = CPU) -> None:
         self._device = device
-        self.states = {
-            x.type: torch.Generator(x).manual_seed(seed).get_state() for x in {_CPU, device}
-        }
+        self.states = {"cpu": torch.Generator().manual_seed(seed).get_state()}
+        if device.type != "cpu":
+            with globals_kept(device):
+                torch.manual_seed(seed)
+                self.states[device.type] = torch.get_device_module(device).get_rng_state(device)
 
     def swap(self) -> None:
         """Exchange the state that is held with the one in use."""
@@ -90,7 +92,7 @@ class EnvGlobals:
     call a function through `torch_stream.swapped_for`.
     """
 
-    def __init__(self, device: torch.device = _CPU) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         self.is_active = False
         self.torch_stream, self._device = TorchStream(0, device), device
         self._python = random.Random(0).getstate()
@@ -106,6 +108,12 @@ class EnvGlobals:
         self._swap()
         if isinstance(error, SystemExit):  # its status may be 0, as if the run were done
             raise RunError(f"An env called sys.exit({error.code!r})") from error
+
+    def forget_device(self) -> None:
+        """From now on, only the CPU's generators are swapped."""
+        states, self._device = self.torch_stream.states, CPU
+        self.torch_stream = TorchStream(0)
+        self.torch_stream.states["cpu"] = states["cpu"]
 
     def state_dict(self) -> dict[str, Any]:
         """In the form of `global_state`. Call it from outside the context."""

@@ -16,21 +16,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lit_rl.algorithms.diagnostics import Tally
-from lit_rl.algorithms.rollout import raw_observations
+from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import Compile
 from lit_rl.compilation.graph import is_being_traced
 from lit_rl.config_values import as_data, as_group, is_ours, public_path
-from lit_rl.errors import InputError, check_range
+from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
 from lit_rl.policy.policy import Policy
 from lit_rl.session import weights
 from lit_rl.session.stock import attach
-from lit_rl.spaces.parts import Arrays
 from lit_rl.update.layout import MAIN
 from lit_rl.update.settings import Optimizer
+from lit_rl.update.terms import Terms
 from lit_rl.update.update import Update
 
 _SET_FOR_A_FIT = ("update", "compiler", "experience")
@@ -67,6 +67,7 @@ class Algorithm(LightningModule, _KeepsArguments):
     """
 
     default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
+    skips_reset_steps = False  # whether it leaves out the steps that a batch marks as not real
     reuses_data = False  # whether it goes on learning from earlier batches
     steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
     loss_methods: tuple[str, ...] = ("loss",)  # if a subclass overrides one, `auto` stays eager
@@ -95,6 +96,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         check_range("model.rollout_steps", rollout_steps, at_least=1)
         for size in hidden_sizes:
             check_range("model.hidden_sizes", size, at_least=1, at_most=16_384)
+        check_choice("model.compile", compile, (True, False, "auto", "cuda_graphs"))
         self.automatic_optimization = False
         self.lr, self.gamma, self.hidden_sizes = lr, gamma, hidden_sizes
         self.rollout_steps, self.compile_mode = rollout_steps, compile
@@ -102,6 +104,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         self.optimizer: Any = as_group("optimizer", Optimizer, optimizer)
         self.network: Any = as_group("network", ActorCriticSettings, network, NetworkSettings)
         self.run_clock, self.row_tally = Clock(), Tally()
+        self._uncounted: list[Terms] = []
         self.normalized_at = 0  # the env step up to which the normalisers have seen the batches
         self.logged_names: dict[str, bool] = {}  # since the last row; True if due at an epoch's end
         self.register_state_dict_post_hook(weights.add_blueprint)
@@ -159,7 +162,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         *,
         loss: Callable[[Any], Tensors] | None = None,
         groups: Collection[str] | None = None,
-    ) -> Arrays:
+    ) -> Terms:
         """Take an update on each minibatch, and log the mean of each term of the loss.
 
         Args:
@@ -169,7 +172,7 @@ class Algorithm(LightningModule, _KeepsArguments):
             groups: The names of the parameter groups to step; by default all.
 
         Returns:
-            Each term of the loss, and `grad_norm`, as an array with one row an update.
+            Each term of the loss, and `grad_norm`, as a tensor with one row an update.
         """
         if minibatches is None:
             minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
@@ -180,14 +183,18 @@ class Algorithm(LightningModule, _KeepsArguments):
             terms = self.update.steps(
                 loss or self.loss, samples, minibatches, limit, taus, self.updating
             )
-        self.row_tally.add(terms)
+        self._uncounted.append(terms)
+        if terms.table.is_cpu:
+            self.count_updates()
         return terms
 
     def update_normalizers(self, batch: TensorDictBase) -> None:
         """Show them the batch, once. This happens after `training_step` if not during it."""
         if self.normalized_at != self.env_steps:
             self.normalized_at = self.env_steps
-            self.policy.normalizers.update(raw_observations(batch))
+            real = real_steps(batch)
+            seen = {key: only(real, item) for key, item in raw_observations(batch).items()}
+            self.policy.normalizers.update(seen, self.episode_state, self._shares_statistics())
 
     # What the session calls.
 
@@ -209,7 +216,16 @@ class Algorithm(LightningModule, _KeepsArguments):
 
     def row_metrics(self) -> dict[str, float]:
         """The algorithm's columns for a row, over all ranks."""
+        self.count_updates()
         return self.row_tally.take()
+
+    def count_updates(self) -> None:
+        """Learn how the latest updates went. On a device, that waits for it."""
+        rounds, self._uncounted = self._uncounted, []
+        Terms.download_all(rounds)
+        for terms in rounds:
+            self.update.count_skipped(terms.arrays())
+            self.row_tally.add(terms.arrays())
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of the run's config."""
@@ -228,6 +244,10 @@ class Algorithm(LightningModule, _KeepsArguments):
         if is_ours(type(self).__init__):
             return self.settings()["init_args"]
         return as_data(self._arguments)
+
+    def _shares_statistics(self) -> bool:
+        """Whether the ranks merge what their normalisers have seen at this batch."""
+        return True
 
     def _taus(self, updates: int) -> list[float]:
         return [0.0] * updates
@@ -256,7 +276,7 @@ class Algorithm(LightningModule, _KeepsArguments):
             groups = [x | {"params": [y for y in x["params"] if y.requires_grad]} for x in groups]
         self.used_optimizer_keys = True
         # Fused Adam unscales fp16 gradients inside its step, so hooks would see them scaled.
-        may_fuse = self.trainer.precision != "16-mixed"
+        may_fuse = self.trainer.precision != "16-mixed" or self.compile_mode == "cuda_graphs"
         return self.optimizer_settings.build([x for x in groups if x["params"]], self.lr, may_fuse)
 
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:

@@ -1,16 +1,16 @@
 """The numbers logged about a batch, over all ranks."""
 
 from dataclasses import asdict, dataclass, field
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl.functional.moments import merge_moments, moments_of
+from lit_rl.networks.normalizer import global_moments
 from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import download
 
 
 @dataclass
@@ -50,21 +50,24 @@ def mean_over_updates(terms: Arrays) -> dict[str, float]:
 
 def batch_statistics(reward: Tensor, value: Tensor, advantage: Tensor) -> dict[str, float]:
     """Statistics of each input, and the share of the returns' variance that the values explain."""
-    columns = torch.stack([reward, value, advantage, value + advantage]).cpu()
-    moments, lows, highs = zip(
-        *ranks.gather((moments_of(columns.T), columns.amin(1), columns.amax(1))), strict=True
+    columns = torch.stack([reward, value, advantage, value + advantage])
+    merged = global_moments(columns.T)
+    extremes = torch.stack(ranks.gather_tensor(torch.stack([-columns.amin(1), columns.amax(1)])))
+    negated_lows, highs = extremes.amax(0)
+    found = download(
+        {"mean": merged.mean, "variance": merged.variance, "min": -negated_lows, "max": highs}
     )
-    merged = reduce(merge_moments, moments)
+    variance = found["variance"]
     table = {
-        "mean": merged.mean.tolist(),
-        "std": merged.std.tolist(),
-        "min": reduce(torch.minimum, lows).tolist(),
-        "max": reduce(torch.maximum, highs).tolist(),
+        "mean": found["mean"].tolist(),
+        "std": variance.sqrt().tolist(),
+        "min": found["min"].tolist(),
+        "max": found["max"].tolist(),
     }
     statistics = {
         f"{name}_{statistic}": numbers[column]
         for column, name in enumerate(["reward", "value", "advantage"])
         for statistic, numbers in table.items()
     }
-    explained = 1 - merged.variance[2] / merged.variance[3]
+    explained = 1 - variance[2] / variance[3]
     return {"explained_variance": explained.item(), "buffer_size": merged.samples, **statistics}

@@ -24,10 +24,10 @@ from lit_rl.processes import ranks
 from lit_rl.replay.experience import Experience
 from lit_rl.replay.sampler import importance_weights
 from lit_rl.replay.settings import Replay
+from lit_rl.transfers import upload, upload_together
 from lit_rl.update.settings import Optimizer
 
 M = TypeVar("M", bound=nn.Module)
-_MINIBATCHES_A_DRAW = 8  # a draw has a fixed cost, but its later minibatches see older priorities
 
 
 class Transitions(NamedTuple):
@@ -63,6 +63,7 @@ class OffPolicy(Algorithm):
     """
 
     reuses_data = True
+    skips_reset_steps = True
     steps_per_row = 1000
     minibatch_size: int
     experience: Experience
@@ -145,7 +146,8 @@ class OffPolicy(Algorithm):
         before, now = clock.steps_before_batch, clock.env_steps
         due = self._earned(now, world_size) - self._earned(before, world_size)
         steps = len(batch) * self.rollout_steps
-        draw_size = min(_MINIBATCHES_A_DRAW, math.ceil(steps * self.updates_per_step))
+        most = self.experience.minibatches_a_draw(self.batch_size)
+        draw_size = min(most, math.ceil(steps * self.updates_per_step))
         for taken in range(0, due, draw_size):
             self.learn(min(draw_size, due - taken), draw_size)
         return {"metrics": {}}
@@ -155,22 +157,24 @@ class OffPolicy(Algorithm):
         buffer, shape = self.experience.buffer, (draw_size, self.batch_size)
         drawn, info = buffer.sample(math.prod(shape), return_info=True)
         drawn["weight"] = importance_weights(info["odds"].reshape(shape), self._beta()).ravel()
-        samples = Transitions(**{name: self._prepared(item) for name, item in drawn.items()})
+        samples = self._prepared(drawn)
         minibatches = torch.arange(math.prod(shape), device=self.device).view(shape)
-        first, priorities = self.run_clock.attempted_updates + 1, []
+        first, rounds = self.run_clock.attempted_updates + 1, []
         for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
             rows = list(run)
-            terms = self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)
-            priorities.append(terms.get("priority", np.zeros(0)).ravel())
+            rounds.append(
+                self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)
+            )
         if self.replay.prioritized:
-            priority = np.concatenate(priorities)
+            self.count_updates()
+            priority = np.concatenate([np.ravel(x.arrays().get("priority", [])) for x in rounds])
             if priority.size != updates * self.batch_size:
                 raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
             buffer.update_priority(info["index"][: priority.size], priority)
 
     def row_metrics(self) -> dict[str, float]:
         row = super().row_metrics() | self.set_exploration()
-        row["buffer_size"] = sum(ranks.gather(self.experience.buffer.transitions))
+        row["buffer_size"] = sum(ranks.gather_numbers(self.experience.buffer.transitions)[0])
         return row | {"beta": self._beta()} if self.replay.prioritized else row
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -185,6 +189,12 @@ class OffPolicy(Algorithm):
 
     def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
         return self._earned(batches * batch_size * ranks, ranks)
+
+    def _shares_statistics(self) -> bool:
+        """Once a row, but at first for each batch, while they still change quickly."""
+        if self.trainer.world_size == 1 or self.policy.legacy or self.policy.normalizers.is_new:
+            return True
+        return self.env_steps < self.steps_per_row or self.run_clock.crossed(self.steps_per_row)
 
     def _taus(self, updates: int) -> list[float]:
         every, first = self.target.every_updates, self.run_clock.attempted_updates + 1
@@ -202,8 +212,12 @@ class OffPolicy(Algorithm):
         steps = max(0, env_steps - self.run_clock.filling_since - self.learning_starts)
         return math.floor(round(steps * self.updates_per_step / world_size, 6))
 
-    def _prepared(self, drawn: Any) -> Any:
+    def _prepared(self, drawn: dict[str, Any]) -> Transitions:
         """Observations are stored raw, and scaled by the statistics of the moment."""
-        if isinstance(drawn, dict):
-            return self.policy.prepare({key: torch.from_numpy(x) for key, x in drawn.items()})
-        return torch.from_numpy(drawn).to(self.device)
+        fields: dict[str, Any] = {
+            name: self.policy.prepare({key: torch.as_tensor(x) for key, x in drawn[name].items()})
+            for name in ("observation", "next_observation")
+        }
+        numbers = {name: drawn[name] for name in ("reward", "discount", "weight")}
+        action = upload(torch.as_tensor(drawn["action"]), self.device)
+        return Transitions(action=action, **fields | upload_together(numbers, self.device))

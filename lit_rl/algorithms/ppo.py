@@ -12,7 +12,7 @@ from torchrl.objectives import KLAdaptiveLR
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_updates
-from lit_rl.algorithms.rollout import Rollout
+from lit_rl.algorithms.rollout import Rollout, only, real_steps
 from lit_rl.algorithms.settings import Advantages, Normalize, Objective, PPOOptimizer
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
@@ -24,7 +24,8 @@ from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.notices import log
-from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import upload, widest_float
+from lit_rl.update.terms import Terms
 
 
 class Samples(NamedTuple):
@@ -59,6 +60,7 @@ class PPO(Algorithm):
     """
 
     minibatch_size: int
+    skips_reset_steps = True
 
     def __init__(
         self,
@@ -140,12 +142,13 @@ class PPO(Algorithm):
         """Run the epochs of minibatch steps on one rollout, and return their metrics."""
         old_log_prob, output = rollout.log_probs_and_values()
         value, advantage = self.estimate(rollout, output)
-        metrics = batch_statistics(rollout.reward.flatten(), value, advantage)
+        real = [only(rollout.real, x) for x in (rollout.reward.flatten(), value, advantage)]
+        metrics = batch_statistics(*real)
         old_value = (
             output.flatten() if self.policy.value_scale.is_unknown else value / self.value_unit
         )
         if self.normalize.value_targets:
-            self.policy.value_scale.update(value + advantage)
+            self.policy.value_scale.update(real[1] + real[2])
         for epoch in range(self.epochs):
             if epoch > 0 and self.advantages.recompute:
                 value, advantage = self.estimate(rollout, rollout.values())
@@ -155,7 +158,7 @@ class PPO(Algorithm):
                 old_log_prob,
                 old_value,
                 value_target=(value + advantage) / self.value_unit,
-                advantage=self._standardized(advantage),
+                advantage=self._standardized(advantage, rollout.real),
             )
             terms = self.optimize(samples, rollout.minibatches(self.minibatch_size))
             if self._react_to_kl(terms):
@@ -185,15 +188,17 @@ class PPO(Algorithm):
         return self.policy.value_scale.std.item()
 
     def scaled_rewards(self, batch: TensorDictBase) -> Tensor:
-        reward, done = batch["next", "reward"][..., 0].double(), batch["next", "done"][..., 0]
+        reward, done = batch["next", "reward"][..., 0], batch["next", "done"][..., 0]
+        reward = reward.to(widest_float(reward.device))
         if self.normalize.rewards or self.normalize.value_targets:
             reward = self._without_outliers(reward)
         if not self.normalize.rewards:
             return reward
         carried = self.episode_state.get("reward_sums", reward.new_zeros(len(reward)))
+        carried = upload(carried, reward.device, reward.dtype)  # a resume leaves it on the CPU
         sums, self.episode_state["reward_sums"] = episode_sums(reward, done, carried, self.gamma)
-        self.policy.reward_scale.update(sums.flatten())
-        return reward / self.policy.reward_scale.std
+        self.policy.reward_scale.update(only(real_steps(batch), sums.flatten()))
+        return reward / self.policy.reward_scale.std.item()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         if self.critic_lr is None:
@@ -219,19 +224,19 @@ class PPO(Algorithm):
             )
         return reward.clamp(-limit, limit)
 
-    def _standardized(self, advantage: Tensor) -> Tensor:
+    def _standardized(self, advantage: Tensor, real: Tensor | None) -> Tensor:
         if not self.advantages.normalize:
             return advantage
-        return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit)
+        return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit, real)
 
-    def _react_to_kl(self, terms: Arrays) -> bool:
+    def _react_to_kl(self, terms: Terms) -> bool:
         """Adapt the learning rate to an epoch's KL, and return whether to leave the batch."""
         desired = self.optimizer.desired_kl
         if not (desired or self.target_kl):
             return False
         if "approx_kl" not in terms:
             raise InputError("target_kl and desired_kl need the loss to give a term approx_kl")
-        kl = mean_over_updates(terms)["approx_kl"]
+        kl = mean_over_updates(terms.arrays())["approx_kl"]
         if desired and math.isfinite(kl):
             for optimizer in self.trainer.optimizers:
                 KLAdaptiveLR(optimizer, desired).step(kl)
@@ -255,7 +260,7 @@ class PPO(Algorithm):
                 self.objective = configured
 
 
-def standardize(advantage: Tensor, unit: float = 1.0) -> Tensor:
+def standardize(advantage: Tensor, unit: float = 1.0, rows: Tensor | None = None) -> Tensor:
     """Mean 0 and standard deviation 1, unless they differ by next to nothing of `unit`."""
-    moments = global_moments(advantage)
-    return (advantage - moments.mean.item()) / (moments.std.item() + 1e-8 * unit)
+    moments = global_moments(only(rows, advantage))
+    return (advantage - moments.mean.float()) / (moments.std + 1e-8 * unit).float()

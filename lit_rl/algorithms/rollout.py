@@ -13,14 +13,27 @@ from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
+from lit_rl.spaces.batches import IS_REAL
 from lit_rl.spaces.observations import is_observation_key
+from lit_rl.transfers import upload
 
 _LEAST_CHUNK = 256
+_CHUNK_ON_A_DEVICE = 2**16  # of vectors; each chunk costs a round of kernel launches
 _NUMBERS_A_CHUNK = 2**18  # of observations; with more, a CPU's activations leave its cache
 
 
 def raw_observations(batch: TensorDictBase) -> Tensors:
     return {key: item.flatten(0, 1) for key, item in batch.items() if is_observation_key(key)}
+
+
+def real_steps(batch: TensorDictBase) -> Tensor | None:
+    """Where the flattened batch has steps that did more than reset an env; None for everywhere."""
+    is_real = batch.get(IS_REAL, None)
+    return None if is_real is None else is_real.flatten().nonzero()[:, 0]
+
+
+def only(rows: Tensor | None, samples: Tensor) -> Tensor:
+    return samples if rows is None else samples.index_select(0, rows.to(samples.device))
 
 
 class Rollout:
@@ -36,21 +49,28 @@ class Rollout:
         device, following = policy.device, batch["next"]
         reward = following["reward"][..., 0] if reward is None else reward
         self.network = policy.network
+        self._has_only_vectors = all(
+            x.image is None and not x.present for x in policy.observations.leaves
+        )
         self._span = policy.description["network"]["sequence_length"] if policy.memory_width else 1
         self.observation = policy.prepare(raw_observations(batch))
         if policy.memory_width:  # what rolls round to a row's first step is never read
             ended = following.get("episode_ended", following["done"])  # not just a life
-            self.observation[CONTINUES] = ~ended.roll(1, 1).flatten().to(device)
-        self.action = batch["action"].flatten(0, 1).to(device)
-        self.reward = reward.float().to(device)
-        self.terminated = following["terminated"][..., 0].to(device)
-        self.done = following["done"][..., 0].to(device)
+            self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
+        self.action = upload(batch["action"].flatten(0, 1), device)
+        self.reward = upload(reward, device, torch.float32)
+        self.terminated = upload(following["terminated"][..., 0], device)
+        self.done = upload(following["done"][..., 0], device)
         # Elsewhere, the observation that follows a step is the next step's own.
-        breaks = following["done"][..., 0].clone()
-        breaks[:, -1] = True
-        finals = {key: item[breaks.flatten()] for key, item in raw_observations(following).items()}
-        self._breaks, self._after_breaks = breaks.to(device), policy.prepare(finals)
-        self._longest = max(ranks.gather(len(self)))  # all ranks must take as many steps
+        is_break = following["done"][..., 0].clone()
+        is_break[:, -1].fill_(True)
+        breaks = is_break.flatten().nonzero()[:, 0]
+        finals = {key: only(breaks, item) for key, item in raw_observations(following).items()}
+        self._breaks, self._after_breaks = upload(breaks, device), policy.prepare(finals)
+        self.real = None if (real := real_steps(batch)) is None else upload(real, device)
+        self._count = len(self) if real is None else len(real)
+        # All ranks must take as many steps.
+        self._longest = int(max(ranks.gather_numbers(self._count)[0]))
 
     def __len__(self) -> int:
         return len(self.action)
@@ -71,9 +91,9 @@ class Rollout:
 
     def next_values(self, values: Tensor) -> Tensor:
         """Its output after each step, given those before."""
-        following = values.roll(-1, dims=1)
+        following = values.roll(-1, dims=1).flatten()
         following[self._breaks] = self._critic(self._after_breaks)
-        return following
+        return following.view_as(values)
 
     def advantages(self, gamma: float, gae_lambda: float) -> tuple[Tensor, Tensor]:
         """Each sample's advantage by GAE, and its target for the critic; both [samples]."""
@@ -83,15 +103,19 @@ class Rollout:
         return advantage.flatten(), (value + advantage).flatten()
 
     def minibatches(self, size: int) -> Tensor:
-        """Shuffled indices [minibatches, size] that cover every sample.
+        """Shuffled indices [minibatches, size] that cover every real sample.
 
         The last row is filled up with repeats, so no step rests on a handful of samples and the
         compiled update sees one shape.
         """
-        size, span = min(size, self._longest), self._span
-        places = torch.arange(math.ceil(self._longest / size) * size) % len(self)
-        order = torch.randperm(len(self) // span)[:, None] * span + torch.arange(span)
-        return order.flatten()[places].view(-1, size).to(self.action.device)
+        size = min(size, self._longest if self.real is None else len(self))
+        span, device = self._span, self.action.device
+        order = torch.randperm(self._count // span, device=device)
+        if span > 1:
+            order = (order[:, None] * span + torch.arange(span, device=device)).flatten()
+        if (length := math.ceil(self._longest / size) * size) > self._count:
+            order = order[torch.arange(length, device=device) % self._count]
+        return (order if self.real is None else self.real[order]).view(-1, size)
 
     def _critic(self, observation: Tensors) -> Tensor:
         count = len(next(iter(observation.values())))
@@ -99,10 +123,10 @@ class Rollout:
 
     @torch.no_grad()
     def _in_chunks(self, function: Callable[[slice], Tensor], count: int) -> Tensor:
-        size = CHUNK
+        size = _CHUNK_ON_A_DEVICE if self._has_only_vectors else CHUNK
         if self.action.is_cpu:
             numbers = sum(item[0].numel() for item in self.observation.values())
-            size = min(size, max(_LEAST_CHUNK, _NUMBERS_A_CHUNK // numbers))
+            size = min(CHUNK, max(_LEAST_CHUNK, _NUMBERS_A_CHUNK // numbers))
         size = math.ceil(size / self._span) * self._span
         return torch.cat([function(slice(start, start + size)) for start in range(0, count, size)])
 

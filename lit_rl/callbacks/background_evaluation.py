@@ -59,12 +59,17 @@ class BackgroundEvaluation(Evaluation):
             self._collect(row, wait=True)
 
     def _open(self) -> None:
+        if self.trainer.datamodule.eval_on_training_envs:
+            raise InputError(
+                "eval_process needs envs of its own. Leave out data.eval_on_training_envs."
+            )
+
         def check() -> None:
             policy, process = self.trainer.lightning_module.policy, self._started()
             with beside_the_training_envs():
                 spaces = process.answer()
             check_spaces(policy, spaces)
-            process.check_can_load(policy.to_checkpoint())
+            process.check_can_load(self._snapshot())
 
         ranks.on_first(check)
 
@@ -95,7 +100,7 @@ class BackgroundEvaluation(Evaluation):
         while self._snapshots:
             snapshot = self._snapshots[0]
             try:
-                episodes = self._started().poll(snapshot["policy"])
+                episodes = self._started().poll(snapshot, self.trainer.datamodule)
             except (InputError, RunError) as error:  # no reason to lose the training
                 self._after_failure(error)
                 continue
@@ -136,17 +141,19 @@ class _ScoringProcess:
         self._is_open = self._is_scoring = False
         self._helper.send(Scorer, *arguments)
 
-    def poll(self, policy: dict[str, Any]) -> list[Episode] | None:
-        """The policy's episodes, or None for now. Ask about the same policy until they come."""
+    def poll(self, snapshot: dict[str, Any], data: Any) -> list[Episode] | None:
+        """The snapshot's episodes, or None for now. Ask about the same one until they come."""
         if not self._is_open and self._helper.is_ready():
             self.answer()
         if self._is_open and not self._is_scoring:
-            self._helper.send("play_snapshot", policy)
+            self._helper.send("play_snapshot", _for_scoring(snapshot), data.take_evaluation_calls())
             self._is_scoring = True
         return self.answer() if self._is_scoring and self._helper.is_ready() else None
 
-    def check_can_load(self, policy: dict[str, Any]) -> None:
-        self._helper.send("load_snapshot", policy)
+    def check_can_load(self, snapshot: dict[str, Any]) -> None:
+        self._helper.send("prepare", snapshot["envs"])
+        self.answer()
+        self._helper.send("load_snapshot", snapshot["policy"])
         try:
             self.answer()
         except InputError as error:
@@ -163,3 +170,7 @@ class _ScoringProcess:
 
     def close(self) -> None:
         close_all([self._helper], seconds=1 if self._is_scoring else 5)
+
+
+def _for_scoring(snapshot: dict[str, Any]) -> dict[str, Any]:
+    return {key: snapshot[key] for key in ("policy", "envs") if key in snapshot}

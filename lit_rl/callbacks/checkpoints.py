@@ -57,13 +57,15 @@ class Checkpoints(RunCallback, Checkpoint):
         self._unwritten_best: dict[str, Any] | None = None
         self._last_at, self._best_at = time.monotonic(), -math.inf
         self._saved_steps = self.clock.env_steps
+        questions = trainer.datamodule.polls.questions
+        questions[self] = lambda: time.monotonic() - self._last_at >= self.seconds
 
     def after_hooks(self, row: Row) -> None:
         trainer, clock, now, run = self.trainer, self.clock, time.monotonic(), self._store.run
         assert run is not None
         if trainer.is_global_zero:
             self._look_for_a_best(row)
-        overdue = any(ranks.gather(now - self._last_at >= self.seconds))
+        overdue = any(trainer.datamodule.polls.answers(self, now=clock.row_due))
         due = trainer.should_stop or (
             (overdue or clock.crossed(self.every)) and not clock.diverging
         )

@@ -8,10 +8,8 @@ from typing import Any
 from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.envs.info import KnownKeys, info_columns
 from lit_rl.errors import InputError
-from lit_rl.policy.playing import Episode, mean_info
+from lit_rl.policy.playing import RECENT_EPISODES, Episode, mean_info
 from lit_rl.processes import ranks
-
-_WINDOW = 100
 
 
 class Counters(RunCallback):
@@ -19,11 +17,13 @@ class Counters(RunCallback):
         self._episodes = 0
         self._failures: int | None = None
         self._elapsed = 0.0
-        self._recent: deque[Episode] = deque(maxlen=_WINDOW)
+        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self._info_keys = KnownKeys([])
+        self._unshared: list[tuple[int, Any]] = []  # this rank's summaries, by their env steps
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._unshared = []
         if self.clock.env_steps == 0:  # the Trainer may have fitted another model
             self.load_state_dict({"episodes": 0, "elapsed": 0.0, "recent": []})
 
@@ -31,29 +31,36 @@ class Counters(RunCallback):
         self._time, self._steps = time.perf_counter(), self.clock.env_steps
 
     def state_dict(self) -> dict[str, Any]:
+        self._share()
         counts = {"episodes": self._episodes, "elapsed": self._elapsed, "failures": self._failures}
         return counts | {"recent": list(self._recent), "info_keys": list(self._info_keys.known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._episodes, self._elapsed = state_dict["episodes"], state_dict["elapsed"]
         self._failures = state_dict.get("failures")
-        self._recent = deque((Episode(*item) for item in state_dict["recent"]), _WINDOW)
+        self._recent = deque((Episode(*item) for item in state_dict["recent"]), RECENT_EPISODES)
         self._info_keys = KnownKeys(state_dict.get("info_keys", []))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        data = trainer.datamodule
-        by_rank, failures = zip(*ranks.gather((data.ended_episodes, data.failed_envs)), strict=True)
-        if data.failed_envs is not None:
-            self._failures = (self._failures or 0) + sum(failures)
-        ended = [x for rank in by_rank for x in rank]
-        for _, episode in sorted(ended, key=lambda item: item[0]):
-            self._recent.append(episode._replace(info=self._info_keys.admitted(episode.info)))
-        self._episodes += len(ended)
+        self._unshared.append((self.clock.env_steps, trainer.datamodule.summary))
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
+    def _share(self) -> None:
+        """Take in every rank's episodes. All ranks call this together, for a row or a save."""
+        mine, self._unshared = self._unshared, []
+        summaries = [x for rank in ranks.gather(mine) for x in rank] if mine else []
+        ended = [((steps, time), x) for steps, each in summaries for time, x in each.episodes]
+        for _, episode in sorted(ended, key=lambda item: item[0]):
+            self._recent.append(episode._replace(info=self._info_keys.admitted(episode.info)))
+        for _, summary in summaries:
+            self._episodes += summary.ended
+            if summary.failed_envs is not None:
+                self._failures = (self._failures or 0) + summary.failed_envs
+
     def on_row(self, row: Row) -> None:
+        self._share()
         trainer, clock = self.trainer, self.clock
         before, self._time = self._time, time.perf_counter()
         self._elapsed += self._time - before

@@ -7,6 +7,7 @@ from torch import nn
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.errors import RunError
 from lit_rl.processes import ranks
+from lit_rl.transfers import download
 
 _PATIENCE_ROWS = 3
 _PATIENCE_UPDATES = 30  # more than fp16 skips while its loss scale settles
@@ -44,4 +45,5 @@ class Divergence(RunCallback):
 
 
 def non_finite_weight(module: nn.Module) -> str | None:
-    return next((name for name, x in module.named_parameters() if not x.isfinite().all()), None)
+    is_finite = download({name: x.isfinite().all() for name, x in module.named_parameters()})
+    return next((name for name, flag in is_finite.items() if not flag), None)

@@ -28,13 +28,13 @@ _SECONDS_AFTER_SIGNAL = 10
 @contextmanager
 def beside_the_training_envs() -> Iterator[None]:
     """The training envs have opened by now, so an env that fails here may allow no more copies."""
-    remedy = "If the env allows no more copies than training has, set eval_every to 0."
+    remedy = "If the env allows no more copies than training has, set data.eval_on_training_envs."
     try:
         yield
     except (InputError, RunError) as error:
         cause = str(error).strip().removesuffix(".")
         raise type(error)(
-            f"For evaluation: {cause}. {remedy * ('eval_every' not in cause)}"
+            f"For evaluation: {cause}. {remedy * ('eval_on_training_envs' not in cause)}"
         ) from error
     except Exception as error:
         error.add_note(f"This came from making the envs for evaluation. {remedy}")
@@ -135,8 +135,10 @@ class Evaluation(RunCallback):
         policy, num_envs = trainer.lightning_module.policy, envs_to_play(len(mine), data.num_envs)
         self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
         with data.env_globals, globals_kept(policy.device), beside_the_training_envs():
-            envs = data.eval_envs(trainer.world_size), num_envs, data.cores
-            self._scorer = Scorer(*envs, data.seed, mine, self.max_steps)
+            envs = data.envs if data.eval_on_training_envs else data.eval_envs(trainer.world_size)
+            self._scorer = Scorer(envs, num_envs, data.cores, data.seed, mine, self.max_steps)
+        with data.env_globals, globals_kept(policy.device):
+            self._scorer.prepare(data.for_evaluation())
         check_spaces(policy, self._scorer.describe())
 
     def _evaluate(self) -> tuple[list[Episode], Row]:
@@ -146,11 +148,17 @@ class Evaluation(RunCallback):
         mine, failure = [], None
         try:
             with data.env_globals, globals_kept(policy.device), torch_threads(self._threads):
+                self._scorer.prepare(data.for_evaluation(), data.take_evaluation_calls())
                 mine = self._scorer.play(policy, self._should_give_up)
         except ENV_ERRORS as error:
             if self.trainer.state.fn != "fit":
                 raise
             failure = error
+        if data.eval_on_training_envs and self.trainer.state.fn == "fit":
+            try:
+                data.start_episodes(self.clock.env_steps)
+            except ENV_ERRORS as error:
+                failure = failure or error
         played, others = zip(*ranks.gather((mine, for_others(failure))), strict=True)
         self.failure = failure or next(filter(None, others), None)
         episodes = [episode for rank in played for episode in rank]

@@ -3,8 +3,10 @@
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box
 from lightning import Callback
+from torch import Tensor
 
 from lit_rl.networks.readers import is_normalized
 from lit_rl.notices import log
@@ -27,6 +29,12 @@ class ObservationNotices(Callback):
         for leaf in self._watched if pl_module.env_steps == 0 else []:
             if leaf.layout_is_guessed and sum(side > 1 for side in leaf.shape) > 1:
                 _announce(leaf)
+        actor_reads = {part.path[:1] for part in policy.observations.for_actor.parts}
+        if ("critic",) in actor_reads and policy.description["kind"] != "Q":
+            log.warning(
+                "The actor reads the observation's `critic` too, and will need it when deployed. "
+                "If it is for the critic alone, set model.network.critic_only to [critic]."
+            )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         self._batches += 1
@@ -34,8 +42,7 @@ class ObservationNotices(Callback):
             return
         self._samples += batch.numel()
         for leaf in list(self._watched):
-            values = batch[leaf.key].flatten(0, 1).cpu().numpy()
-            low, high = values.min(0).astype(float), values.max(0).astype(float)
+            low, high = _extremes(batch[leaf.key].flatten(0, 1))
             if warning := _far_outside(leaf, low, high) or self._too_dark(leaf, high.max()):
                 self._watched.remove(leaf)
                 log.warning(warning)
@@ -51,6 +58,13 @@ class ObservationNotices(Callback):
             f"The image {leaf.name} is divided by its upper bound of {bound:g}, but its values "
             f"only reach {high:.3g}, so the network sees almost nothing. Correct its Box."
         )
+
+
+def _extremes(values: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    if values.is_cpu:  # torch has no reductions for some integer dtypes
+        return values.numpy().min(0).astype(float), values.numpy().max(0).astype(float)
+    low, high = torch.stack([values.amin(0), values.amax(0)]).cpu().double().numpy()
+    return low, high
 
 
 def _announce(leaf: Leaf) -> None:

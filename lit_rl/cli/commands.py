@@ -37,8 +37,10 @@ def evaluate(options: argparse.Namespace) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
-    path = lit_rl.export(options.run, options.output)
+    path = lit_rl.export(options.run, options.output, float32=options.float32)
     print(f"Wrote {path}")
+    if path.suffix.lower() != ".onnx":
+        return
     import onnx
 
     graph = onnx.load(path).graph

@@ -94,10 +94,13 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--video", help="an .mp4 or .gif file for the first episode")
 
-    export = choices.add_parser("export", help="write a policy as one ONNX file")
+    export = choices.add_parser("export", help="write a policy as one ONNX or torch.export file")
     export.set_defaults(command=commands.export)
     export.add_argument("run", help=_RUN_HELP)
-    export.add_argument("--output", default="policy.onnx", help="default: %(default)s")
+    export.add_argument(
+        "--output", default="policy.onnx", help=".onnx or .pt2; default: %(default)s"
+    )
+    export.add_argument("--float32", action="store_true", help="use no float64 in the file")
 
     sweep = choices.add_parser(
         "sweep",

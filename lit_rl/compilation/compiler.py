@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 import torch
 
 from lit_rl.clock import Clock
+from lit_rl.compilation import cuda_graphs
 from lit_rl.compilation.graph import missing_toolchain
 from lit_rl.errors import first_line
 from lit_rl.notices import log
@@ -13,7 +14,7 @@ from lit_rl.processes import ranks
 from lit_rl.processes.signals import Stopped, StopSignals
 
 T = TypeVar("T")
-Compile = bool | Literal["auto"]
+Compile = bool | Literal["auto", "cuda_graphs"]
 CHANGED = "a setting changed, and the graph holds its old value"
 
 
@@ -22,18 +23,22 @@ class Compiler:
 
     Args:
         obstacle: Why the run is eager, or None to try compiling.
-        forced: Whether the user has asked for their own code to be compiled too.
+        mode: The key `model.compile`.
     """
 
     def __init__(
         self,
         obstacle: str | None,
-        forced: bool,
+        mode: Compile,
         device: torch.device,
         clock: Clock,
         signals: StopSignals,
     ) -> None:
-        self.obstacle, self.forced = obstacle, forced
+        self.obstacle = obstacle
+        self.forced = mode in (True, "cuda_graphs")  # the user's own code is compiled too
+        self.uses_cuda_graphs = mode == "cuda_graphs" and cuda_graphs.can_record(device)
+        if mode == "cuda_graphs" and not (self.uses_cuda_graphs or obstacle):
+            log.info(f"There are no CUDA graphs on {device.type}, so the step is only compiled.")
         self._device, self._clock, self._signals = device, clock, signals
         self._said = ""
         if clock.env_steps == 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,12 +10,13 @@ from gymnasium import Space
 from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
-from lit_rl.data.collector import Choose
-from lit_rl.data.episodes import EpisodeTracker
+from lit_rl.data.episodes import EpisodeTracker, Summary
+from lit_rl.data.resumable import Choose
 from lit_rl.envs.backends import Backend
+from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import InputError
-from lit_rl.policy.playing import Episode
+from lit_rl.errors import InputError, RunError
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import EnvGlobals
 from lit_rl.processes import ranks
@@ -24,7 +25,9 @@ from lit_rl.processes.failures import ENV_ERRORS, for_others
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import CPU
 
+Which = Literal["training", "evaluation", "both"]
 _ENDLESS = 2**40  # batches
 
 
@@ -36,8 +39,11 @@ class BatchSource(LightningDataModule):
     stacked_frames = 1
     observation_space: Space  # both known after `open`
     action_space: Space
-    ended_episodes: list[tuple[int, Episode]]  # in the latest batch, each with its last step
-    failed_envs: int | None  # in the latest batch, if envs that fail are restarted
+    device = CPU  # where batches are made
+    has_reset_steps = False  # whether a batch may have steps that are not real
+    eval_on_training_envs = False
+    envs: EnvBatch  # if it has any
+    summary: Summary  # of the latest batch
     steps_in_batch: int  # over all ranks
     met_a_mask: bool  # whether a mask forbade something in the latest batch, on any rank
     env_globals: EnvGlobals
@@ -58,10 +64,14 @@ class BatchSource(LightningDataModule):
         return {}
 
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
-        self.seed, self.rank, self.cores = seed, rank, cores
+        self.seed, self.rank, self.cores, self.learner_device = seed, rank, cores, device
         self.has_failed = self.is_rewound = False
-        self.env_globals = EnvGlobals(device)
+        self.env_globals, self.polls = EnvGlobals(device), ranks.Polls()
         self._before_batch: tuple[dict[str, torch.Tensor], EpisodeTracker] | None = None
+
+    def move_learner_to_cpu(self) -> None:
+        self.learner_device = CPU
+        self.env_globals.forget_device()
 
     def connect(
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
@@ -82,9 +92,20 @@ class BatchSource(LightningDataModule):
         """How to make the envs for evaluation, if it `has_envs`."""
         raise NotImplementedError
 
-    def call_envs(self, method: str, *arguments: Any) -> None:
-        """Call a method of each env that this rank trains on."""
+    def call_envs(
+        self, method: str, /, *arguments: Any, on: Which = "training", **keywords: Any
+    ) -> list[Any]:
         raise InputError(f"There are no envs to call {method} on")
+
+    def set_env_attr(self, name: str, value: Any, on: Which = "training") -> None:
+        raise InputError(f"There are no envs to set {name} on")
+
+    def for_evaluation(self) -> dict[str, Any]:
+        """The `statistics` and `settings` that go with a snapshot, to the envs that score it."""
+        return {"statistics": {}, "settings": {}}
+
+    def take_evaluation_calls(self) -> list[Command]:
+        return []
 
     def start_episodes(self, env_steps: int) -> None:
         """Start the envs and generators on streams that no earlier part of the run has used."""
@@ -109,6 +130,9 @@ class BatchSource(LightningDataModule):
         """This rank's. Not as `state_dict`, of which Lightning keeps only the first rank's."""
         return asdict(self._episodes)
 
+    def restore_envs(self, state: dict[str, Any]) -> None:
+        """Before `connect`, take what outlasts the episodes from `episodes_in_progress`."""
+
     def restore(self, state: dict[str, Any]) -> str | None:
         """Go on with `episodes_in_progress`, or return why that can't be done."""
         self._episodes = EpisodeTracker(state["returns"], state["lengths"])
@@ -126,7 +150,7 @@ class BatchSource(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        """Batches stay on the CPU, where the policy normalises them before it moves them."""
+        """Batches stay where they were made. The policy moves what it has normalised."""
         return batch
 
     def _scored_batches(self) -> Iterator[TensorDictBase]:
@@ -134,11 +158,15 @@ class BatchSource(LightningDataModule):
         while True:
             self._before_batch = self.env_globals.torch_stream.in_use(), self._episodes.copy()
             batch = self._next_on_every_rank(batches)
-            outcomes = batch["next"]
-            self.ended_episodes = self._episodes.ended_in(outcomes)
-            self.failed_envs = int(outcomes["failed"].sum()) if "failed" in outcomes else None
-            self.shape_for_learning(outcomes)
+            self.shape_for_learning(batch["next"])
             yield batch
+
+    def _summarize(self, batch: TensorDictBase) -> Summary:
+        outcomes = batch["next"]
+        masked = self.has_envs and MASK in batch and not batch[MASK].all()
+        ended = self._episodes.ended_in(outcomes)
+        failed = int(outcomes["failed"].sum()) if "failed" in outcomes else None
+        return Summary(batch.numel(), masked, len(ended), ended, failed)
 
     def _next_on_every_rank(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
         """If the envs of one rank fail, all ranks raise here, and so can save together."""
@@ -146,16 +174,15 @@ class BatchSource(LightningDataModule):
         try:
             with torch_threads(self._threads):
                 batch = next(batches)
-            steps, masked = batch.numel(), self.has_envs and MASK in batch and not batch[MASK].all()
+            self.summary = self._summarize(batch)
+            steps, masked = self.summary.steps, self.summary.masked
         except ENV_ERRORS as error:
             failure = error
-        counts, masks, others = zip(
-            *ranks.gather((steps, masked, for_others(failure))), strict=True
-        )
-        if failure := failure or next(filter(None, others), None):
-            self.has_failed = True
-            raise failure
-        self.steps_in_batch, self.met_a_mask = sum(counts), any(masks)
+        counts, masks, failed = self.polls.gather_with(steps, masked, failure is not None)
+        if any(failed):
+            self.has_failed, of_another = True, ranks.first_of(for_others(failure))
+            raise failure or of_another or RunError("The envs of a rank have failed")
+        self.steps_in_batch, self.met_a_mask = int(sum(counts)), any(masks)
         return batch
 
 

@@ -1,27 +1,34 @@
 """The LightningDataModule that owns the envs and their collector."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import torch
 from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
-from lit_rl.data.base import BatchSource
-from lit_rl.data.collector import Choose, FastCollector
+from lit_rl.data.base import BatchSource, Which
+from lit_rl.data.collector import FastCollector
+from lit_rl.data.episodes import Summary
+from lit_rl.data.resumable import Choose, ResumableCollector
 from lit_rl.data.stock import StockCollector
+from lit_rl.data.tensor_collector import TensorCollector
 from lit_rl.envs import arguments
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
-from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.batched import BatchedEnvs
+from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.copies import check_alike
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
-from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
+from lit_rl.errors import CannotRestore, InputError, RunError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
+from lit_rl.runs.checkpoint import pack, unpack
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import CPU, moved
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
@@ -33,10 +40,12 @@ class EnvDataModule(BatchSource):
 
     Args:
         env: A Gymnasium id; `module:Name` for an id, class or function in a module; or a function.
-            A function may return a Gymnasium env or a TorchRL `EnvBase`.
+            A function may return a Gymnasium env, a TorchRL `EnvBase` or a batched simulator.
         num_envs: Copies of the env on each rank.
         env_kwargs: Arguments for the env.
         eval_env_kwargs: Laid over `env_kwargs` for evaluation.
+        eval_on_training_envs: Evaluate on the training envs, where no more can be made. The
+            episodes in progress then start anew.
         wrappers: Gymnasium wrappers, innermost first: class paths, or `class_path` and `init_args`.
         ignore_keys: Parts of the observation that the policy does not see, such as `sensors/gps`.
         clip_rewards: Learn from rewards limited to -1..1. Scores stay raw.
@@ -61,6 +70,7 @@ class EnvDataModule(BatchSource):
         *,
         env_kwargs: dict[str, Any] | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
+        eval_on_training_envs: bool = False,
         wrappers: list[Any] | None = None,
         ignore_keys: list[str | int] | None = None,
         clip_rewards: bool = False,
@@ -77,6 +87,10 @@ class EnvDataModule(BatchSource):
         check_choice("data.collector", collector, get_args(CollectorKind))
         if restart_failed_envs and collector != "fast":
             raise InputError("data.restart_failed_envs needs data.collector fast")
+        if eval_on_training_envs and (eval_env_kwargs or collector != "fast"):
+            raise InputError(
+                "data.eval_on_training_envs needs data.collector fast, and no data.eval_env_kwargs"
+            )
         ignored = [str(key) for key in ignore_keys or []]
         env_kwargs = arguments.restored(env_kwargs or {}, "data.env_kwargs", _PASS_IT)
         wrappers = arguments.restored_wrappers(wrappers or [], _PASS_IT)
@@ -87,9 +101,10 @@ class EnvDataModule(BatchSource):
         self.clip_rewards, self.life_loss_terminals = clip_rewards, life_loss_terminals
         self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
-        self.restore_episodes = restore_episodes
-        self.envs: EnvBatch
-        self.collector: FastCollector | StockCollector
+        self.restore_episodes, self.eval_on_training_envs = restore_episodes, eval_on_training_envs
+        self.collector: ResumableCollector | StockCollector
+        self._settings: dict[str, dict[str, Any]] = {"training": {}, "evaluation": {}}
+        self._evaluation_calls: list[Command] = []
 
     def settings(self) -> dict[str, Any]:
         return as_data(
@@ -98,6 +113,7 @@ class EnvDataModule(BatchSource):
                 "num_envs": self.num_envs,
                 "env_kwargs": arguments.recorded(self.recipe.kwargs),
                 "eval_env_kwargs": arguments.recorded(self.eval_env_kwargs),
+                "eval_on_training_envs": self.eval_on_training_envs,
                 "wrappers": arguments.recorded_wrappers(self.recipe.wrappers),
                 "ignore_keys": self.recipe.ignore_keys,
                 "clip_rewards": self.clip_rewards,
@@ -118,7 +134,7 @@ class EnvDataModule(BatchSource):
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
         super().open(seed, rank, cores, device)
         self.files = arguments.relative_files([self.recipe.kwargs, self.eval_env_kwargs])
-        self._own_recipe = self.recipe.from_index(rank * self.num_envs)
+        self._own_recipe = replace(self.recipe, device=str(device)).from_index(rank * self.num_envs)
         given = arguments.recorded(self.recipe.kwargs)
         with self.env_globals:
             seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
@@ -127,6 +143,10 @@ class EnvDataModule(BatchSource):
             else:  # only for its spaces: the stock collector makes envs of its own
                 self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
                 self.envs.close()
+                if self.envs.name == "vector":
+                    raise InputError(
+                        "A batched env that is not TorchRL's needs data.collector fast"
+                    )
         for name, value in arguments.recorded(self.recipe.kwargs).items():
             if repr(value) != repr(given[name]):
                 log.warning(
@@ -135,35 +155,102 @@ class EnvDataModule(BatchSource):
                 )
         if self.collector_kind == "fast" and (size := self.envs.num_envs) != self.num_envs:
             raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
+        if self.collector_kind == "fast" and isinstance(self.envs, BatchedEnvs):
+            self.device, self.has_reset_steps = self.envs.device, self.envs.has_reset_steps
         spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
         check_alike(spaces, "rank")
         self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
         for warning in self.envs.warnings:
             log.warning(warning)
         self.stacked_frames = self.envs.stacked_frames
+        self._set_again()
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
+        recipe = replace(recipe, device=str(self.learner_device))
         # Their indices follow those of every rank's training envs.
         first_index = (world_size + self.rank) * self.num_envs
         backend = self.backend.for_scoring(self.collector_kind)
         return backend, recipe.from_index(first_index)
 
-    def call_envs(self, method: str, *arguments: Any) -> None:
+    # Changing the envs while they are open.
+
+    def call_envs(
+        self, method: str, /, *arguments: Any, on: Which = "training", **keywords: Any
+    ) -> list[Any]:
+        """Call a method of this rank's envs, and return what those for training give.
+
+        The envs for evaluation get the call just before they next play.
+        """
+        command, targets = Command(method, arguments, keywords), self._targets(on)
+        results = self._command(command) if "training" in targets else []
+        self._evaluation_calls += [command] * ("evaluation" in targets)
+        return results
+
+    def set_env_attr(self, name: str, value: Any, on: Which = "training") -> None:
+        """Set an attribute of this rank's envs, or call a setter. A resume keeps the value."""
+        try:
+            value = unpack(pack(moved(value, CPU), name))
+        except RunError as error:
+            raise InputError(f"{error}. Hand it to the envs with call_envs.") from None
+        for target in self._targets(on):
+            if target == "training" and "envs" in vars(self):
+                self._command(Command.setting(name, value))
+            self._settings[target][name] = value
+
+    def for_evaluation(self) -> dict[str, Any]:
+        is_ours = self.collector_kind == "fast" and "envs" in vars(self)
+        statistics = moved(self.envs.statistics(), CPU) if is_ours else {}
+        return {"statistics": statistics, "settings": dict(self._settings["evaluation"])}
+
+    def take_evaluation_calls(self) -> list[Command]:
+        calls, self._evaluation_calls = self._evaluation_calls, []
+        return calls
+
+    def _targets(self, on: Which) -> list[str]:
+        check_choice("on", on, get_args(Which))
+        if self.eval_on_training_envs and on == "evaluation":
+            raise InputError(
+                "With data.eval_on_training_envs, there are no envs for evaluation alone"
+            )
+        if self.eval_on_training_envs:
+            return ["training"]
+        return ["training", "evaluation"] if on == "both" else [on]
+
+    def _set_again(self) -> None:
+        for setting in self._settings["training"].items():
+            self._command(Command.setting(*setting))
+
+    def _command(self, command: Command) -> list[Any]:
         if self.collector_kind != "fast":
-            raise InputError(f"Calling {method} on the envs needs data.collector fast")
-        if isinstance(collector := vars(self).get("collector"), FastCollector):
+            raise InputError(f"Reaching the envs' {command.name} needs data.collector fast")
+        if "envs" not in vars(self):
+            raise InputError("The envs are open only during a fit. Use call_envs in a callback.")
+        if (collector := vars(self).get("collector")) is not None:
             collector.note_change()
         with self.env_globals:
-            self.envs.call(method, *arguments)
+            try:
+                return self.envs.command(command)
+            except NeedsPlainEnvs:
+                if collector is not None:
+                    raise
+            self.envs.close()
+            self.envs = Backend("in_process").open(self._own_recipe, self.num_envs, self.cores)
+            self.envs.summary = f"stepped one by one, so that {command.name} can be reached"
+            return self.envs.command(command)
+
+    # Collecting.
 
     def connect(
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
     ) -> None:
         super().connect(policy, actor, steps, threads)
         if self.collector_kind == "fast":
-            envs = with_memory(self.envs, policy.memory_width)
-            self.collector = FastCollector(envs, actor, steps, self.env_globals)
+            envs, width, rest = self.envs, policy.memory_width, (actor, steps, self.env_globals)
+            if isinstance(envs, BatchedEnvs):
+                self.collector = TensorCollector(envs, *rest, width)
+            else:
+                self.collector = FastCollector(with_memory(envs, width), *rest)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
         if policy.memory_width:
@@ -189,6 +276,11 @@ class EnvDataModule(BatchSource):
     def batches(self) -> Iterator[TensorDictBase]:
         return iter(self.collector)
 
+    def _summarize(self, batch: TensorDictBase) -> Summary:
+        if isinstance(self.collector, TensorCollector):
+            return self.collector.summary
+        return super()._summarize(batch)
+
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         if self.clip_rewards:
             outcomes["reward"] = outcomes["reward"].clamp(-1, 1)
@@ -205,7 +297,14 @@ class EnvDataModule(BatchSource):
             return {}
         collector = self.collector
         state = collector.state_before_batch() if self.is_rewound else collector.state_dict()
-        return super().episodes_in_progress() | {"collector": state}
+        own = {"collector": state, "statistics": self.envs.statistics(), "settings": self._settings}
+        return super().episodes_in_progress() | moved(own, CPU)
+
+    def restore_envs(self, state: dict[str, Any]) -> None:
+        for target, settings in state.get("settings", {}).items():
+            self._settings[target] |= settings
+        self._set_again()
+        self.envs.load_statistics(state.get("statistics", {}))
 
     def restore(self, state: dict[str, Any]) -> str | None:
         if isinstance(self.collector, StockCollector):

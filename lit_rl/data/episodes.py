@@ -2,11 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from lit_rl.policy.playing import Episode
+
+
+class Summary(NamedTuple):
+    """What the host knows of one rank's batch."""
+
+    steps: int
+    masked: bool  # whether a mask forbade something
+    ended: int  # episodes
+    episodes: list[tuple[int, Episode]]  # at least the latest of those, each with its last step
+    failed_envs: int | None = None  # if envs that fail are restarted
 
 
 @dataclass

@@ -9,8 +9,8 @@ from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
-from lit_rl.data.collector import Choose
 from lit_rl.data.layout import tensordict
+from lit_rl.data.resumable import Choose
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.observations import MASK, refuse_non_finite, stack

@@ -26,6 +26,7 @@ from lit_rl.process_state import EnvGlobals, TorchStream
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.observations import MASK, is_observation_key
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import CPU
 
 
 class StockCollector:
@@ -105,6 +106,7 @@ class _Actor(nn.Module):
     def __init__(self, policy: Policy, translator: Any) -> None:
         super().__init__()
         self.policy, self.translator = copy.deepcopy(policy).cpu(), translator
+        self.policy.normalizers.keep_on(CPU)
         self.stream: TorchStream | None = None  # of its own, since an env may seed torch's
         for module in self.policy.modules():
             if isinstance(module, Normalizer):
@@ -142,7 +144,9 @@ class _Encoded(gym.Env):
 
     def __init__(self, recipe: EnvRecipe) -> None:
         env = recipe.make()
-        observations, self._actions = codecs_for(env, recipe.ignore_keys)
+        observations, self._actions = codecs_for(
+            env.observation_space, env.action_space, recipe.ignore_keys
+        )
         self._env = SingleEnv(env, 0, observations, self._actions)
         self.action_space = gym.spaces.Box(-np.inf, np.inf, (self._actions.width,))
         example, _ = self.reset(seed=0)

@@ -1,5 +1,6 @@
 """Choosing a back end."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -7,6 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from lit_rl.envs.atari import AtariEnvs, is_preprocessed, preprocessed
 from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
@@ -48,14 +50,37 @@ class Backend:
             if is_preprocessed(spec, recipe.kwargs):
                 return AtariEnvs(preprocessed(spec).kwargs | dict(recipe.kwargs), num_envs, cores)
             return MujocoEnvs(recipe, num_envs, cores)
+        recipe = replace(recipe, size=num_envs)
         try:
             envs = InProcessEnvs(recipe, num_envs)
         except NotGymnasium as other:
-            from lit_rl.envs.torchrl_envs import TorchRLEnvs
-
-            return TorchRLEnvs(recipe, other.env, num_envs)
+            return _as_one_batch(recipe, other.env)
         envs.summary += f", because {obstacle}"
         return envs
+
+
+def _as_one_batch(recipe: EnvRecipe, env: Any) -> EnvBatch:
+    """The imports wait until here, because they load torch."""
+    size = _batch_size_of(env)
+    if size not in (None, recipe.size) and recipe.takes("num_envs") and not recipe.overrides_size:
+        with suppress(AttributeError, RuntimeError):  # TorchRL refuses one that has not started
+            env.close()
+        recipe = replace(recipe, overrides_size=True)
+        env = recipe.make_unwrapped()
+    if not is_batched(env):
+        from lit_rl.envs.torchrl_envs import TorchRLEnvs
+
+        return TorchRLEnvs(recipe, env, recipe.size)
+    from lit_rl.envs.vector import VectorEnvs
+
+    return VectorEnvs(recipe, recipe.wrapped(env))
+
+
+def _batch_size_of(env: Any) -> int | None:
+    if is_batched(env):
+        return getattr(env, "unwrapped", env).num_envs
+    shape = getattr(env, "batch_size", None)
+    return shape[0] if isinstance(shape, tuple) and shape else None
 
 
 def native_obstacle(recipe: EnvRecipe) -> str | None:

@@ -1,12 +1,13 @@
 """The interface of every env back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
+from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.errors import InputError
 from lit_rl.spaces.parts import Arrays
 
@@ -42,9 +43,19 @@ class EnvBatch(ABC):
     def step(self, samples: np.ndarray) -> Step:
         """Apply the policy's action vectors [envs, width]."""
 
-    def call(self, method: str, *arguments: Any) -> None:
-        """Call a method of every env."""
-        raise InputError(f"The env has no method {method}")
+    def command(self, command: Command) -> list[Any]:
+        """The result from each env, or a single one from an env that is a batch."""
+        raise NeedsPlainEnvs(
+            f"These envs are stepped natively, which can't change {command.name} once training has "
+            "begun. Set data.backend to in_process."
+        )
+
+    def statistics(self) -> dict[str, Any]:
+        """What the env's own transforms have learnt, without which the policy would act wrongly."""
+        return {}
+
+    def load_statistics(self, saved: Mapping[str, Any], frozen: bool = False) -> None:  # noqa: B027
+        """If `frozen`, they then stay as they are."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

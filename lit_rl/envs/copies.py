@@ -6,12 +6,14 @@ from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium import wrappers
+from gymnasium.vector import SyncVectorEnv
 
+from lit_rl.envs.commands import layers_of
 from lit_rl.errors import InputError
 from lit_rl.spaces.description import describe_space, without_bounds
 
 _OPEN: WeakValueDictionary[int, gym.Env] = WeakValueDictionary()  # for training and evaluation
-_WITH_STATISTICS = {
+_WITH_STATISTICS: dict[type, str] = {
     wrappers.NormalizeObservation: (
         "Its statistics reach no evaluation, checkpoint or export. "
         "Remove it: model.normalize.observations does the same."
@@ -20,20 +22,25 @@ _WITH_STATISTICS = {
         "Returns are then not the env's own. Remove it: PPO has model.normalize.rewards."
     ),
 }
+_WITH_STATISTICS[wrappers.vector.NormalizeObservation] = _WITH_STATISTICS[
+    wrappers.NormalizeObservation
+]
+_WITH_STATISTICS[wrappers.vector.NormalizeReward] = _WITH_STATISTICS[wrappers.NormalizeReward]
 
 
-def claim(env: gym.Env) -> None:
+def claim(env: Any) -> None:
     """Refuse an env that another open copy is, or wraps. Call `release` once it is closed."""
-    if id(env.unwrapped) in _OPEN:
+    if id(inner := getattr(env, "unwrapped", env)) in _OPEN:
         raise InputError(
             "The env's function gave the same object twice, so the copies would disturb each "
-            "other. Make a new env in each call, or set data.num_envs to 1 and eval_every to 0."
+            "other. Make a new env in each call. If there can be only one, set data.num_envs to "
+            "its size, and data.eval_on_training_envs to true or eval_every to 0."
         )
-    _OPEN[id(env.unwrapped)] = env.unwrapped
+    _OPEN[id(inner)] = inner
 
 
-def release(env: gym.Env) -> None:
-    _OPEN.pop(id(env.unwrapped), None)
+def release(env: Any) -> None:
+    _OPEN.pop(id(getattr(env, "unwrapped", env)), None)
 
 
 def check_alike(spaces: Sequence[tuple[Any, Any]], what: str) -> None:
@@ -53,12 +60,13 @@ def check_alike(spaces: Sequence[tuple[Any, Any]], what: str) -> None:
                 )
 
 
-def running_statistics(env: gym.Env) -> list[str]:
+def running_statistics(env: Any) -> list[str]:
     """A warning for each wrapper whose state would silently change what the policy is given."""
-    warnings = []
-    while isinstance(env, gym.Wrapper):
-        for kind, effect in _WITH_STATISTICS.items():
-            if isinstance(env, kind) and env.get_wrapper_attr("update_running_mean"):
-                warnings.append(f"The env is wrapped in {kind.__name__}. {effect}")
-        env = env.env
-    return warnings
+    layers = list(layers_of(env))
+    inside = running_statistics(layers[-1].envs[0]) if isinstance(layers[-1], SyncVectorEnv) else []
+    return inside + [
+        f"The env is wrapped in {kind.__name__}. {effect}"
+        for layer in layers
+        for kind, effect in _WITH_STATISTICS.items()
+        if isinstance(layer, kind) and layer.update_running_mean  # type: ignore[attr-defined]
+    ]

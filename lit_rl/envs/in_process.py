@@ -10,6 +10,7 @@ import psutil
 
 from lit_rl.envs import copies
 from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.commands import Command
 from lit_rl.envs.info import with_sums
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
@@ -33,7 +34,10 @@ class InProcessEnvs(EnvBatch):
         recipe = recipe.from_index(first_index)
         try:
             self._add(recipe if first_index == 0 else recipe.unwatched())
-            observations, self._actions = codecs_for(self._made[0], recipe.ignore_keys)
+            first = self._made[0]
+            observations, self._actions = codecs_for(
+                first.observation_space, first.action_space, recipe.ignore_keys
+            )
             self._make_the_rest(recipe.unwatched())
             spaces = [
                 (without(x.observation_space, recipe.ignore_keys), x.action_space)
@@ -76,11 +80,8 @@ class InProcessEnvs(EnvBatch):
         latest = stack([env.observation for env in self._envs]) if final_info else following
         return Step(latest, following, reward, terminated, truncated, final_info, life_lost)
 
-    def call(self, method: str, *arguments: Any) -> None:
-        if not self._made[0].has_wrapper_attr(method):
-            super().call(method)
-        for env in self._made:
-            env.get_wrapper_attr(method)(*arguments)
+    def command(self, command: Command) -> list[Any]:
+        return [env.command(command) for env in self._envs]
 
     def state(self) -> dict[str, Any]:
         return {"episodes": [env.state() for env in self._envs]}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lit_rl.limits import MAX_DEPTH
 from lit_rl.notices import log
 
+T = TypeVar("T")
 MAX_KEYS = 200
 _SUM = "<sum>"  # before a key, among an episode's numbers
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
@@ -30,7 +31,7 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     return numbers
 
 
-def with_sums(last: Mapping[str, float], sums: Mapping[str, float]) -> dict[str, float]:
+def with_sums(last: Mapping[str, T], sums: Mapping[str, T]) -> dict[str, T]:
     """An episode's numbers."""
     return {**last, **{_SUM + key: total for key, total in sums.items()}}
 

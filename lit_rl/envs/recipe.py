@@ -12,19 +12,21 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorWrapper
 
 from lit_rl.config_values import class_entry, import_class
 from lit_rl.envs.atari import is_preprocessed, preprocessed
+from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra
 from lit_rl.notices import log
 
 EnvSource = str | Callable[..., Any]
-_INDEX = "env_index"
+_INDEX, _SIZE, _DEVICE = "env_index", "num_envs", "device"
 
 
 class NotGymnasium(Exception):
-    """Carries an env of another kind, which a back end of its own may take."""
+    """Carries a batched env or one of another kind, which a back end of its own may take."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -37,6 +39,9 @@ class EnvRecipe:
     wrappers: Sequence[Any] = ()
     ignore_keys: Sequence[str] = ()
     first_index: int = 0  # the `env_index` of copy 0
+    device: str = "cpu"  # the learner's
+    size: int = 1  # the `num_envs` of an env that is a batch
+    overrides_size: bool = False  # whether that replaces a default of the env's own
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
@@ -54,7 +59,7 @@ class EnvRecipe:
         """For a recipe from a checkpoint, which may name an env but no function to call."""
         if not isinstance(maker := self.maker(), EnvSpec):
             bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
-            if not {"Env", "EnvBase"} & set(bases):
+            if not {"Env", "EnvBase", "VectorEnv"} & set(bases):
                 raise InputError(
                     f"This run's env comes from the function {self.env}, and a checkpoint can't "
                     f"name a function to run. If you trust it, add --env {self.env}"
@@ -80,10 +85,17 @@ class EnvRecipe:
     def maker(self) -> EnvSpec | Callable[..., Any]:
         return self.env if callable(self.env) else _find(self.env)
 
+    def takes(self, name: str) -> bool:
+        """Whether the env has a parameter of this name, to which nothing has given a value."""
+        return name not in self.kwargs and _free_parameter(self.maker(), name) is not None
+
     def make(self) -> gym.Env:
         env = self.make_unwrapped()
-        if not isinstance(env, gym.Env):
+        if not isinstance(env, gym.Env) or is_batched(env):
             raise NotGymnasium(env)
+        return self.wrapped(env)
+
+    def wrapped(self, env: Any) -> Any:
         for entry in self.wrappers:
             try:
                 env = _wrapper(entry)(env)
@@ -94,14 +106,27 @@ class EnvRecipe:
     def make_unwrapped(self) -> Any:
         try:
             maker = self.maker()
-            index = {_INDEX: self.first_index} if _takes_an_index(maker) else {}
-            return _Maker(maker, "")(**index | dict(self.kwargs))
+            return _Maker(maker, "")(**self._supplied(maker) | dict(self.kwargs))
         except InputError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError, OSError) as error:
             limit = ". Use a TimeLimit wrapper" * ("argument 'max_episode_steps'" in str(error))
             cause = first_line(error).split(" was raised from the environment creator")[0]
             raise InputError(f"Can't make the env {self.env}: {cause}{limit}") from error
+
+    def _supplied(self, maker: Any) -> dict[str, Any]:
+        """A single env may have a `num_envs` or a `device` too, so their defaults stand."""
+        supplied = {}
+        for name, value in {
+            _INDEX: self.first_index,
+            _SIZE: self.size,
+            _DEVICE: self.device,
+        }.items():
+            if parameter := _free_parameter(maker, name):
+                overrides = name == _INDEX or (name == _SIZE and self.overrides_size)
+                if overrides or parameter.default is parameter.empty:
+                    supplied[name] = value
+        return supplied
 
 
 @dataclass(frozen=True)
@@ -121,19 +146,19 @@ class _Maker:
         return self.name
 
 
-def _takes_an_index(source: Any) -> bool:
-    """Whether it has the parameter `env_index`, with no value bound to it."""
+def _free_parameter(source: Any, name: str) -> inspect.Parameter | None:
+    """Its parameter of this name, unless a value is bound to it."""
     if isinstance(source, _Maker):
-        return _takes_an_index(source.source)
+        return _free_parameter(source.source, name)
     if isinstance(source, EnvSpec):
         entry = source.entry_point
         maker = load_env_creator(entry) if isinstance(entry, str) else entry
-        return _INDEX not in source.kwargs and _takes_an_index(maker)
+        return None if name in source.kwargs else _free_parameter(maker, name)
     try:
         parameters = inspect.signature(source).parameters
     except (TypeError, ValueError):  # a class from an extension module may have no signature
-        return False
-    return _INDEX in parameters and _INDEX not in getattr(source, "keywords", {})
+        return None
+    return None if name in getattr(source, "keywords", {}) else parameters.get(name)
 
 
 def _find(name: str) -> EnvSpec | Callable[..., Any]:
@@ -171,7 +196,9 @@ def _register_family(env_id: str) -> None:
 
 def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:
     kind, arguments = class_entry("data.wrappers", entry)
-    return partial(kind if callable(kind) else import_class(kind, gym.Wrapper), **arguments)
+    return partial(
+        kind if callable(kind) else import_class(kind, gym.Wrapper, VectorWrapper), **arguments
+    )
 
 
 @contextmanager

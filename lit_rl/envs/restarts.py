@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.batch import Step, check_finite
+from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.errors import CannotRestore, InputError, RunError
@@ -30,7 +31,7 @@ class RestartingWorkers(WorkerEnvs):
         self._steps = self._failures = 0
         self._failed_at = [deque[int](maxlen=MOST_FAILURES) for _ in self._rows]
         self._latest: list[Arrays] = []  # each worker's observations
-        self._calls: dict[str, tuple[Any, ...]] = {}  # which a new worker must get too
+        self._commands: dict[str, Command] = {}  # which a new worker must get too
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         replies = self._ask("reset", [(seeds[rows],) for rows in self._rows])
@@ -50,13 +51,15 @@ class RestartingWorkers(WorkerEnvs):
         self._latest = [step.observation for step in steps]
         return self._joined(steps)._replace(failed=failed)
 
-    def call(self, method: str, *arguments: Any) -> None:
-        everyone = [(method, *arguments)] * len(self._workers)
-        replies = self._ask("call", everyone, SECONDS_TO_START + self._timeout)
-        for worker, (_, error) in zip(self._workers, replies, strict=True):
+    def command(self, command: Command) -> list[Any]:
+        everyone, results = [(command,)] * len(self._workers), list[Any]()
+        replies = self._ask("command", everyone, SECONDS_TO_START + self._timeout)
+        for worker, rows, (found, error) in zip(self._workers, self._rows, replies, strict=True):
             if error is not None and worker.process.poll() is None:  # a dead one gets it later
                 raise error
-        self._calls[method] = arguments
+            results += found or [None] * (rows.stop - rows.start)
+        self._commands[command.name] = command
+        return results
 
     def state(self) -> dict[str, Any]:
         try:
@@ -92,7 +95,7 @@ class RestartingWorkers(WorkerEnvs):
             time.sleep(next(waits, 0))  # a simulator's server may need time to come back
             close_all([self._workers[index]], seconds=1)
             self._workers[index] = worker = self._new_worker(self._rows[index])
-            calls = [("call", name, *given) for name, given in self._calls.items()]
+            calls = [("command", command) for command in self._commands.values()]
             for message in (self._first_message(self._rows[index]), *calls, ("reset", seeds)):
                 worker.send(*message)
                 found, error = worker.receive(SECONDS_TO_START + self._timeout, "in a restart")

@@ -1,6 +1,7 @@
 """One Gymnasium env, seen through the codecs."""
 
 import traceback
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,8 +12,16 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.envs.atari import AtariGame
+from lit_rl.envs.commands import Command
 from lit_rl.envs.info import MAX_KEYS, numbers_in
-from lit_rl.envs.trace import ANOTHER_WAY, MAX_STEPS, EpisodeTrace, generator_state, replaying
+from lit_rl.envs.trace import (
+    ANOTHER_WAY,
+    BEFORE_RESET,
+    MAX_STEPS,
+    EpisodeTrace,
+    generator_state,
+    replaying,
+)
 from lit_rl.errors import CannotRestore, InputError
 from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
@@ -31,11 +40,13 @@ _KEEP_OBSERVATIONS = (
 )
 
 
-def codecs_for(env: Any, ignore_keys: Sequence[str]) -> tuple[ObservationCodec, ActionCodec]:
+def codecs_for(
+    observations: gym.Space, action_space: gym.Space, ignore_keys: Sequence[str]
+) -> tuple[ObservationCodec, ActionCodec]:
     if dropped := sorted({MASK, CANDIDATES} & set(ignore_keys)):
         raise InputError(f"data.ignore_keys: without {dropped[0]}, illegal actions would be played")
-    actions = ActionCodec(env.action_space)
-    return ObservationCodec(without(env.observation_space, ignore_keys), actions), actions
+    actions = ActionCodec(action_space)
+    return ObservationCodec(without(observations, ignore_keys), actions), actions
 
 
 def stacked_frames(env: gym.Env) -> int:
@@ -60,9 +71,19 @@ class SingleEnv:
         self._expects_info_mask = False
         self._sums_info = env.unwrapped.metadata.get("sums_info", True)
         self.lives: Any = None  # as the latest `info` gave them
+        self._settings: dict[str, Any] = {}  # the latest value of each, by name
+        self._trace = EpisodeTrace(None, None)
+
+    def command(self, command: Command) -> Any:
+        result = command.apply(self.env)
+        if command.is_setting:
+            self._settings[command.name] = value = command.arguments[0]
+            self._trace.settings.append((self._trace.steps, command.name, value))
+        return result
 
     def reset(self, seed: int | None = None) -> None:
         self._trace = EpisodeTrace.before_reset(self.env, seed)
+        self._trace.settings += [(BEFORE_RESET, *item) for item in self._settings.items()]
         self.info_sums: dict[str, float] = {}
         try:
             result = self.env.reset(seed=seed)
@@ -117,6 +138,7 @@ class SingleEnv:
         return self._trace.state() | now
 
     def restore(self, saved: dict[str, Any]) -> None:
+        saved = {"settings": []} | saved  # format 1 has none
         if saved["steps"] > MAX_STEPS:
             raise CannotRestore(f"an episode is longer than {MAX_STEPS:,} steps")
         with replaying():
@@ -125,16 +147,28 @@ class SingleEnv:
             raise CannotRestore(ANOTHER_WAY)
 
     def _replay(self, saved: dict[str, Any]) -> None:
+        settings = defaultdict(list)
+        for step, *setting in saved["settings"]:
+            settings[step].append(Command.setting(*setting))
+
+        def set_again(step: int) -> None:
+            for command in settings[step]:
+                self.command(command)
+
+        self._settings = {}
+        set_again(BEFORE_RESET)
         if saved["generator"] is not None:
             self.reset(0)  # some envs set themselves up in their first, seeded reset
             self.env.unwrapped.np_random.bit_generator.state = saved["generator"]
         self.reset(saved["seed"])
+        set_again(0)
         samples = saved["samples"].reshape(saved["steps"], self._actions.width)
         for sample, action in zip(samples, self._actions.decode(samples), strict=True):
             if not self._observations.allows(self.observation, sample):
                 raise RuntimeError("an action has become illegal")
             if any(self.step(action, sample)[1:3]):
                 raise RuntimeError("it ended early")
+            set_again(self._trace.steps)
 
     def _observe(self, observation: Any, info: Mapping, ended: bool) -> None:
         self.lives = info.get("lives")

@@ -1,17 +1,21 @@
 """The back end for a TorchRL `EnvBase`, with its transforms."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from torchrl.envs import EnvBase, SerialEnv
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batched import BatchedEnvs, Transition, copied, home_device
+from lit_rl.envs.commands import Command, layers_of
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import OLD_API
 from lit_rl.envs.torchrl_specs import Translator
-from lit_rl.errors import CannotRestore, InputError
-from lit_rl.spaces.parts import Arrays
+from lit_rl.errors import InputError
+from lit_rl.spaces.batches import Tensors
+from lit_rl.transfers import CPU
 
 
 def batched(recipe: EnvRecipe, first: EnvBase, num_envs: int) -> EnvBase:
@@ -22,51 +26,137 @@ def batched(recipe: EnvRecipe, first: EnvBase, num_envs: int) -> EnvBase:
     return SerialEnv(num_envs, [recipe.from_index(i).make_unwrapped for i in range(num_envs)])
 
 
-class TorchRLEnvs(EnvBatch):
+class TorchRLEnvs(BatchedEnvs):
     name = "torchrl"
-    summary = "stepped through TorchRL"
 
     def __init__(self, recipe: EnvRecipe, first: Any, num_envs: int) -> None:
-        if not isinstance(first, EnvBase):
-            is_old = any(kind.__module__.split(".")[0] == "gym" for kind in type(first).__mro__)
-            remedy = f" It is for the old gym package. {OLD_API}" * is_old
-            raise InputError(
-                f"The env is a {type(first).__name__}, not a Gymnasium or TorchRL env.{remedy}"
-            )
-        if recipe.wrappers:
-            raise InputError("data.wrappers are for Gymnasium envs. Give a TorchRL env transforms.")
-        if len(first.batch_size) > 1:
-            raise InputError(f"A TorchRL env may have one batch dimension, not {first.batch_size}")
-        if first.reward_keys != ["reward"]:
-            raise InputError(f"A TorchRL env must have one `reward`, not {first.reward_keys}")
+        _check_usable(recipe, first)
         self.translator = Translator(first, recipe.ignore_keys)
-        self.observation_space = self.translator.observations.space
-        self.action_space = self.translator.actions.space
-        self._env = batched(recipe, first, num_envs)
-        self.num_envs = self._env.batch_size[0]
+        self._is_stateless = not recipe.takes("env_index") and _steps_any_batch(first, num_envs)
+        self._env = first if self._is_stateless else batched(recipe, first, num_envs)
+        size = num_envs if self._is_stateless else self._env.batch_size[0]
+        seen = self._started(0, size)  # which also sets lazy transforms up
+        of_env = next(iter(seen.values(include_nested=True, leaves_only=True))).device or CPU
+        super().__init__(self.translator.observations, size, home_device(of_env, recipe.device))
+        self._layers = list(layers_of(self._env))
+        how = "one by one" if isinstance(self._layers[-1], SerialEnv) else "as one batch"
+        self.summary = f"stepped {how} through TorchRL, on {self.device}"
 
-    def reset(self, seeds: Sequence[int]) -> Arrays:
-        self._env.set_seed(seeds[0])  # TorchRL derives the other envs' seeds from it
-        self._current = self._env.reset()
-        return self.translator.read(self._current, live=True)
+    def command(self, command: Command) -> list[Any]:
+        inner = self._layers[-1]
+        if isinstance(inner, SerialEnv):
+            return [command.apply(each) for each in inner._envs]
+        if isinstance(inner, ParallelEnv) and command.is_setting:
+            raise InputError("A ParallelEnv passes no attribute on. Call a method with call_envs.")
+        return [command.apply(self._env)]
 
-    def step(self, samples: np.ndarray) -> Step:
-        self.translator.write(self._current, samples)
-        stepped, self._current = self._env.step_and_maybe_reset(self._current)
-        following = stepped["next"]
-        reward, done, terminated = (
-            following[key].reshape(self.num_envs).cpu().numpy().copy()
-            for key in ("reward", "done", "terminated")
-        )
-        latest, reached = self.translator.read(self._current, True), self.translator.read(following)
-        ended: dict[int, dict[str, float]] = {index: {} for index in done.nonzero()[0].tolist()}
-        return Step(latest, reached, reward.astype(float), terminated, done & ~terminated, ended)
+    def statistics(self) -> dict[str, Any]:
+        if not isinstance(self._env, TransformedEnv | SerialEnv | ParallelEnv):
+            return {}
+        with warnings.catch_warnings(action="ignore"):
+            return copied(_only_tensors(self._env.state_dict()))
 
-    def state(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        raise CannotRestore("a TorchRL env's state is not saved")
+    def load_statistics(self, saved: Mapping[str, Any], frozen: bool = False) -> None:
+        if not saved:
+            return
+        with warnings.catch_warnings(action="ignore"):
+            self._env.load_state_dict(_overlaid(self._env.state_dict(), saved))
+        envs = [self._env, *(x._envs if isinstance(x := self._layers[-1], SerialEnv) else [])]
+        for module in (y for x in envs if frozen for y in x.modules()):
+            if hasattr(type(module), "freeze"):  # as VecNorm has
+                module.freeze()
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
+
+    def _started(self, seed: int, size: int) -> TensorDictBase:
+        self._env.set_seed(seed)  # TorchRL derives the other envs' seeds from it
+        return self._env.reset(TensorDict(batch_size=[size]) if self._is_stateless else None)
+
+    def _reset(self, seeds: Sequence[int]) -> Tensors:
+        self._current = self._started(seeds[0], self.num_envs)
+        return self._observe(self._current)
+
+    def _step(self, action: Any) -> Transition:
+        self.translator.write_action(self._current, action)
+        stepped, self._current = self._env.step_and_maybe_reset(self._current)
+        following = stepped["next"]
+        reward = self._column("reward", following["reward"], torch.float64)
+        done, terminated = (
+            self._column(x, following[x], torch.bool) for x in ("done", "terminated")
+        )
+        reached = self._observe(following)
+        if not done.is_cpu or done.any():  # an env that resets itself leaves NaN as the last
+            for key, x in reached.items():
+                is_missing = x.isnan() & done.view(-1, *[1] * (x.ndim - 1))
+                reached[key] = torch.where(is_missing, self._observation[key], x)
+        latest = self._observe(self._current)
+        return Transition(latest, reached, reward, terminated, done & ~terminated, {})
+
+    def _observe(self, steps: TensorDictBase) -> Tensors:
+        return self._encoder.encode(self.translator.observations_in(steps), self.num_envs)
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        return {k: x for k, x in vars(self._layers[-1]).items() if isinstance(x, torch.Generator)}
+
+    def _state(self) -> Any:
+        if not self._is_stateless:
+            return "a TorchRL env that keeps its own state can't be saved"
+        generators = {name: x.get_state() for name, x in self._generators().items()}
+        return copied(self._current.to_dict()), generators, self.statistics()
+
+    def _restore(self, state: Any) -> None:
+        current, generators, statistics = state
+        current = copied(current, like=self._current.to_dict())
+        self._current = TensorDict(current, [self.num_envs], device=self._current.device)
+        for name, generator in self._generators().items():
+            generator.set_state(generators[name])
+        self.load_statistics(statistics)
+
+
+def _check_usable(recipe: EnvRecipe, env: Any) -> None:
+    if not isinstance(env, EnvBase):
+        remedy = ""
+        if any(kind.__module__.split(".")[0] == "gym" for kind in type(env).__mro__):
+            remedy = f" It is for the old gym package. {OLD_API}"
+        elif hasattr(env, "num_envs"):
+            remedy = (
+                " A batched one needs single_observation_space and single_action_space. "
+                "If this is another library's wrapper, give the env inside it."
+            )
+        raise InputError(
+            f"The env is a {type(env).__name__}, not a Gymnasium or TorchRL env.{remedy}"
+        )
+    if recipe.wrappers:
+        raise InputError("data.wrappers are for Gymnasium envs. Give a TorchRL env transforms.")
+    if len(env.batch_size) > 1:
+        raise InputError(f"A TorchRL env may have one batch dimension, not {env.batch_size}")
+    if env.reward_keys != ["reward"]:
+        raise InputError(f"A TorchRL env must have one `reward`, not {env.reward_keys}")
+
+
+def _steps_any_batch(env: EnvBase, size: int) -> bool:
+    """Whether all its state is in the TensorDict, and it and its transforms take a batch."""
+    if env.batch_locked or env.batch_size:
+        return False
+    try:
+        env.set_seed(0)
+        first = env.reset(TensorDict(batch_size=[size])).update(env.full_action_spec.zero([size]))
+        return env.step(first)["next", "reward"].shape[:1] == (size,)
+    except (RuntimeError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _only_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint holds no other objects."""
+    nested = {key: _only_tensors(x) for key, x in state.items() if isinstance(x, Mapping)}
+    tensors = {key: x for key, x in state.items() if torch.is_tensor(x)}
+    ready = {key: x for key, x in tensors.items() if not torch.nn.parameter.is_lazy(x)}
+    return ready | {key: x for key, x in nested.items() if x}
+
+
+def _overlaid(own: Any, saved: Any) -> Any:
+    """What is kept for each env, such as a stack of frames, fits no batch of another size."""
+    if isinstance(own, Mapping):
+        return {key: _overlaid(x, saved[key]) if key in saved else x for key, x in own.items()}
+    return copied(saved, like=own) if torch.is_tensor(own) and own.shape == saved.shape else own

@@ -12,9 +12,11 @@ from torchrl.envs import EnvBase
 
 from lit_rl.errors import InputError
 from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.batches import BatchDecoder, BatchEncoder, Faults
 from lit_rl.spaces.nesting import assemble, pick, walk, without
-from lit_rl.spaces.observations import ObservationCodec, stack
+from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import CPU
 
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init")  # added by transforms, for logging
 
@@ -31,30 +33,31 @@ class Translator:
         self.actions = ActionCodec(action)
         self.observations = ObservationCodec(observation, self.actions)
 
-    def read(self, steps: TensorDictBase, live: bool = False) -> Arrays:
-        """The observations of any batch, as arrays [samples, ...]."""
-        steps = steps.reshape(-1).cpu()
+    def observations_in(self, steps: TensorDictBase) -> Any:
+        """Nested as the observation space is, for a batch of one dimension."""
         root, space = self._observation_root, self.observations.space
-        columns = {path: steps.get((*root, *path)).numpy() for path, _ in walk(space)}
-        encoded = []
-        for row in range(len(steps)):
-            observation = assemble(space, (column[row] for column in columns.values()))
-            encoded.append(self.observations.encode(observation))
-            if live:
-                self.observations.check_playable(encoded[-1])
-        return stack(encoded)
+        return assemble(space, (steps.get((*root, *path)) for path, _ in walk(space)))
 
-    def write(self, steps: TensorDictBase, samples: np.ndarray) -> None:
-        actions = self.actions.decode(samples)
+    def write_action(self, steps: TensorDictBase, action: Any) -> None:
         for path, _ in walk(self.actions.space):
             key = (*self._action_root, *path)
-            spec = self._action_spec[key]
-            values = torch.from_numpy(np.array([pick(action, path) for action in actions]))
+            spec, values = self._action_spec[key], pick(action, path)
             if isinstance(spec, specs.OneHot):
                 sizes = spec.nvec if isinstance(spec, specs.MultiOneHot) else [spec.n]
                 ids = values.reshape(-1, len(sizes)).T
                 values = torch.cat([*map(torch.nn.functional.one_hot, ids, sizes)], dim=1)
             steps.set(key, values.reshape((*steps.shape, *spec.shape)).to(spec.device, spec.dtype))
+
+    def read(self, steps: TensorDictBase, live: bool = False) -> Arrays:
+        """The observations of any batch, as arrays [samples, ...]."""
+        steps, encoder = steps.reshape(-1), BatchEncoder(self.observations, CPU, Faults("Env"))
+        tensors = encoder.encode(self.observations_in(steps), len(steps))
+        if live:
+            encoder.check_playable(tensors)
+        return {key: tensor.numpy() for key, tensor in tensors.items()}
+
+    def write(self, steps: TensorDictBase, samples: np.ndarray) -> None:
+        self.write_action(steps, BatchDecoder(self.actions).decode(torch.from_numpy(samples)))
 
 
 def _unwrap(space: Any, key: str) -> tuple[Space, tuple[str, ...]]:

@@ -11,6 +11,7 @@ import numpy as np
 from lit_rl.errors import CannotRestore, first_line
 
 MAX_STEPS = 100_000
+BEFORE_RESET = -1
 ANOTHER_WAY = "the env went another way when its actions were replayed"
 
 
@@ -21,6 +22,7 @@ class EpisodeTrace:
     samples: bytearray = field(default_factory=bytearray)
     steps: int = 0
     total_reward: float = 0.0
+    settings: list[tuple[int, str, Any]] = field(default_factory=list)  # after which step; to what
 
     @classmethod
     def before_reset(cls, env: gym.Env, seed: int | None) -> "EpisodeTrace":
@@ -32,7 +34,8 @@ class EpisodeTrace:
             self.samples += sample.tobytes()
 
     def state(self) -> dict[str, Any]:
-        return vars(self) | {"samples": np.frombuffer(self.samples, np.float32).copy()}
+        samples = np.frombuffer(self.samples, np.float32).copy()
+        return vars(self) | {"samples": samples, "settings": list(self.settings)}
 
 
 @contextmanager

@@ -23,7 +23,7 @@ class WorkersShare(InProcessEnvs):
             super().__init__(recipe, rows.stop - rows.start, rows.start)
         except NotGymnasium:
             raise InputError(
-                "data.backend workers and data.restart_failed_envs take only Gymnasium envs"
+                "data.backend workers and data.restart_failed_envs take only single Gymnasium envs"
             ) from None
 
     def describe(self) -> tuple[Any, ...]:

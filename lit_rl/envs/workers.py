@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.worker import WorkersShare
@@ -44,9 +45,10 @@ class WorkerEnvs(EnvBatch):
     def step(self, samples: np.ndarray) -> Step:
         return self._joined(self._call("step", self._shares_of(samples)))
 
-    def call(self, method: str, *arguments: Any) -> None:
-        everyone = [(method, *arguments)] * len(self._workers)
-        self._call("call", everyone, SECONDS_TO_START + self._timeout)  # it may have to import
+    def command(self, command: Command) -> list[Any]:
+        everyone = [(command,)] * len(self._workers)
+        seconds = SECONDS_TO_START + self._timeout  # it may have to import
+        return [x for results in self._call("command", everyone, seconds) for x in results]
 
     def state(self) -> dict[str, Any]:
         return {"workers": self._call("state", [()] * len(self._workers))}

@@ -19,10 +19,13 @@ from lit_rl.runs.lock import is_locked
 from lit_rl.runs.metrics_file import latest_env_steps
 
 _SECONDS_BETWEEN_LINES = 30
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Job:
-    def __init__(self, run: Run, config: Path, flags: Sequence[str]) -> None:
+    def __init__(self, run: Run, config: Path, flags: Sequence[str], gpus: int = 0) -> None:
+        """`gpus` is how many of them it is to be given; with 0, it sees them all."""
+        self.wanted_gpus, self.gpus = gpus, list[str]()
         self.run, self._config, self._flags = run, config, flags
         self._receipt = run.dir / ".done"  # holds what the run was last finished with
         self.name = f"{run.dir.parent.name}/{run.dir.name}"
@@ -46,6 +49,8 @@ class Job:
         return self._config.read_bytes() + "\n".join(flags).encode()
 
     def start(self) -> None:
+        variables = {SWEEP_PID: str(os.getpid()), STOP_FILE: str(self._stop)}
+        variables |= {_VISIBLE_GPUS: ",".join(self.gpus)} if self.gpus else {}
         with writing(self.log):
             self._receipt.unlink(missing_ok=True)
             self._stop.unlink(missing_ok=True)
@@ -60,8 +65,7 @@ class Job:
                         f"--config={self._config}",
                         *self._flags,
                     ],
-                    env=child_environment()
-                    | {SWEEP_PID: str(os.getpid()), STOP_FILE: str(self._stop)},
+                    env=child_environment() | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -93,6 +97,7 @@ class Job:
 def run_all(jobs: Sequence[Job], at_once: int) -> None:
     """A signal makes the jobs save and stop, and then raises as `Trainer.fit` does."""
     waiting, running = [job for job in jobs if not job.is_done()], list[Job]()
+    gpus = visible_gpus() if any(job.wanted_gpus for job in waiting) else []
     with StopSignals() as signals, _Progress(len(jobs)) as progress:
         signals.defer()
         try:
@@ -103,6 +108,7 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                 # A run of a sweep that was killed may still be saving.
                 free = (job for job in waiting if not is_locked(job.run))
                 if len(running) < at_once and (job := next(free, None)):
+                    job.gpus = least_used(gpus, running)[: job.wanted_gpus]
                     job.start()
                     waiting.remove(job)
                     running.append(job)
@@ -119,6 +125,19 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                 job.ask_to_stop()
             for job in running:
                 job.wait()
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    if _VISIBLE_GPUS in os.environ:
+        return [name for name in os.environ[_VISIBLE_GPUS].split(",") if name.strip()]
+    import torch  # a sweep has no other use for it
+
+    return list(map(str, range(torch.cuda.device_count())))
+
+
+def least_used(gpus: Sequence[str], running: Sequence[Job]) -> list[str]:
+    return sorted(gpus, key=lambda gpu: sum(gpu in job.gpus for job in running))
 
 
 class _Progress(tqdm):

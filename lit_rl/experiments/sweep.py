@@ -58,7 +58,7 @@ def sweep(
         run = Run(root.dir / _folder_name(setting) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
         flags = [f"--{key}={_text(value)}" for key, value in keys.items()]
-        planned.append(Job(run, snapshot, flags))
+        planned.append(Job(run, snapshot, flags, _gpus_for_a_run(contents, keys)))
     lock = lock_run(root)
     try:
         # The user may edit their file while the sweep goes on.
@@ -71,6 +71,15 @@ def sweep(
         kind = InputError if all(job.status == 2 for job in planned) else RunError
         raise kind(f"{len(failed)} of {len(planned)} runs failed. The first: {failed[0].outcome()}")
     return [job.run for job in planned]
+
+
+def _gpus_for_a_run(config: Mapping[str, Any], keys: Mapping[str, Any]) -> int:
+    """0 for a run on the CPU, or one that names its GPUs itself."""
+    given = (config.get("trainer") or {}) | {k.removeprefix("trainer."): x for k, x in keys.items()}
+    devices = whole(given.get("devices", "auto"))
+    if given.get("accelerator") == "cpu":
+        return 0
+    return 1 if devices == "auto" else max(devices, 0) if isinstance(devices, int) else 0
 
 
 def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
-    """The size, mean and population variance of some samples, in float64 on the CPU."""
+    """The size, mean and population variance of some samples, in the dtype of those."""
 
     samples: int
     mean: Tensor
@@ -27,10 +27,13 @@ def no_moments(shape: tuple[int, ...] = ()) -> Moments:
 def moments_of(samples: Tensor) -> Moments:
     """Moments over the first dimension."""
     if len(samples) == 0:
-        return no_moments(samples.shape[1:])
-    samples = samples.cpu().double()
-    mean = samples.mean(0)
-    return Moments(len(samples), mean, (samples - mean).square().mean(0))
+        zeros = samples.new_zeros(samples.shape[1:])
+        return Moments(0, zeros, zeros + 1)
+    if samples.dtype == torch.float64:
+        mean = samples.mean(0)
+    else:  # or the rounding of a long sum would look like variation
+        mean = samples[0] + (samples - samples[0]).mean(0)
+    return Moments(len(samples), mean, (samples - mean).square_().mean(0))
 
 
 def merge_moments(first: Moments, second: Moments) -> Moments:

@@ -18,11 +18,12 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     """
     if len(samples) == 0:
         return samples
-    samples, is_new = samples.cpu().double(), so_far.samples == 0
+    is_new = so_far.samples == 0
     centre = samples.median(0).values if is_new else so_far.mean
-    deviation = (samples - centre).abs()
+    deviation = (samples - centre).abs_()
     usual = _ninth_decile(deviation) if is_new else so_far.std
-    if not (is_far := deviation > OUTLIER_FACTOR * usual).any():
+    is_far = deviation > OUTLIER_FACTOR * usual
+    if is_far.is_cpu and not is_far.any():  # on a device, the look would cost more than it saves
         return samples
     # A feature that has never varied gives nothing to judge by.
     is_outlier = is_far & (usual > 0)
@@ -32,8 +33,14 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
 
 def largest_and_usual(rewards: Tensor) -> tuple[float, float]:
     """The maximum and the 90th percentile of the sizes of those that are not 0."""
-    sizes = rewards[rewards != 0].abs()
-    return (sizes.max().item(), _ninth_decile(sizes).item()) if len(sizes) else (0.0, 0.0)
+    sizes = rewards.flatten().abs()
+    if sizes.is_cpu:
+        sizes = sizes[sizes != 0]
+        return (sizes.max().item(), _ninth_decile(sizes).item()) if len(sizes) else (0.0, 0.0)
+    ordered, count = sizes.sort().values, (sizes != 0).sum()  # leaving zeros out would be a wait
+    place = (len(sizes) - count + (count * 9 // 10).clamp(min=1) - 1).clamp(max=len(sizes) - 1)
+    largest, usual = torch.cat([ordered[-1:], ordered.gather(0, place[None])]).tolist()
+    return largest, usual
 
 
 def _ninth_decile(samples: Tensor) -> Tensor:

@@ -19,7 +19,9 @@ from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import multiprocessing as forking
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer import trainer as trainer_module
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
@@ -276,6 +278,22 @@ def process_group_settings(trainer: Any) -> tuple[str | None, timedelta]:
 
 def spawns(trainer: Any) -> bool:
     return getattr(trainer.strategy, "_start_method", None) == "spawn"
+
+
+@contextmanager
+def cuda_left_alone(trainer: Any) -> Iterator[None]:
+    """On the CPU, Lightning would start CUDA to save its generators, and then refuse to fork."""
+    before = trainer_module.isolate_rng, forking._check_bad_cuda_fork
+
+    def isolate_rng() -> Any:
+        return before[0](include_cuda=trainer.strategy.root_device.type == "cuda")
+
+    trainer_module.isolate_rng = isolate_rng  # type: ignore[assignment]
+    forking._check_bad_cuda_fork = lambda: None  # `fit_in_forks` checks, for GPUs alone
+    try:
+        yield
+    finally:
+        trainer_module.isolate_rng, forking._check_bad_cuda_fork = before
 
 
 def forget_launcher(trainer: Any) -> None:

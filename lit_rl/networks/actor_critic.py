@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lit_rl.errors import InputError
 from lit_rl.networks.distributions import Distribution
 from lit_rl.networks.heads import head_for
 from lit_rl.networks.layers import linear, mlp
@@ -31,12 +32,17 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.shared, activation = settings.shared, ACTIVATIONS[settings.activation]
-        self.actor_encoder = ObservationEncoder(observations, settings.encoders, normalized)
+        self._critic_keys = frozenset(observations.critic_keys)
+        self.actor_encoder = ObservationEncoder(
+            observations.for_actor, settings.encoders, normalized
+        )
         sizes = [self.actor_encoder.width, *hidden_sizes]
         self.actor = mlp(sizes, activation)
         if not self.shared:
             self.critic_encoder = ObservationEncoder(observations, settings.encoders, normalized)
-            self.critic = mlp(sizes, activation)
+            self.critic = mlp([self.critic_encoder.width, *hidden_sizes], activation)
+            if self._critic_keys and not hidden_sizes:
+                raise InputError("model.network.critic_only needs a hidden layer in hidden_sizes")
         self.memories, self.memory_width, features = nn.ModuleList(), 0, sizes[-1]
         if settings.memory is not None:
             features += settings.memory_size
@@ -65,7 +71,10 @@ class ActorCritic(nn.Module):
     def distribution_and_memory(self, observation: Tensors) -> tuple[Distribution, Tensor]:
         """For acting. The critic's memory is stepped too, because the update starts from it."""
         features, states = self._body(_ACTOR, observation)
-        states += [] if self.shared else self._body(_CRITIC, observation)[1]
+        if not self._critic_keys <= observation.keys():  # as when deployed, with no update to come
+            states.append(observation[MEMORY].chunk(2, dim=1)[_CRITIC])
+        elif not self.shared:
+            states += self._body(_CRITIC, observation)[1]
         return self.action_head(features, observation), torch.cat(states, dim=1)
 
     def critic_weights(self) -> list[nn.Parameter]:

@@ -45,6 +45,7 @@ class CustomNetwork(nn.Module):
         self._check_actions(actions)
         self.class_path: str = settings.class_path
         self.built_in_roles: list[str] = []
+        self._critic_keys = frozenset(observations.critic_keys)
         self.output_head = OutputHead(
             observations, actions, getattr(settings, "log_std_init", None)
         )
@@ -64,6 +65,8 @@ class CustomNetwork(nn.Module):
             raise InputError(
                 f"{self.class_path} fails: {first_line(error)}. It is made as (spec, **init_args) "
                 f"and called with a dict of the tensors {', '.join(example)}."
+                + f" The actor gets no {', '.join(self._critic_keys)}."
+                * bool(self._critic_keys)
             ) from error
         self._idle_keys = [key for key in self._sizing_keys(settings) if key not in spec.keys_read]
         if getattr(settings, "log_std_init", 0) and self.output_head.head is None:
@@ -113,6 +116,7 @@ class CustomNetwork(nn.Module):
 
     def actor_output(self, observation: Tensors) -> Any:
         """The output of the part that chooses actions."""
+        observation = self._for_actor(observation) if self._critic_keys else observation
         if "actor" in self.built_in_roles:
             return self.built_in_actor(observation)
         actor = self.module if _has_forward(self.module) else self.module.actor
@@ -121,6 +125,22 @@ class CustomNetwork(nn.Module):
             shape = first.shape[0], sum(self.output_head.actions.choices)
             observation = observation | {MASK: first.new_ones(shape, dtype=torch.bool)}
         return call(actor, observation)
+
+    def _for_actor(self, observation: Tensors) -> Tensors:
+        return {key: x for key, x in observation.items() if key not in self._critic_keys}
+
+    def _check_critic_reads_its_parts(
+        self, example: Tensors, action: Tensor, values: Tensor
+    ) -> None:
+        try:
+            without = self._values(self._for_actor(example), action)
+        except (LookupError, RuntimeError, TypeError, AttributeError):
+            return
+        if without is not None and torch.equal(without, values):
+            raise InputError(
+                "the critic does not read model.network.critic_only. "
+                "Give it layers of its own, on spec.encoder(for_critic=True)."
+            )
 
     def _check_roles(self) -> None:
         acts = _has_forward(self.module) or hasattr(self.module, "actor")
@@ -138,6 +158,8 @@ class CustomNetwork(nn.Module):
         """Try both roles, and learn from the gradients which weights each of them uses."""
         self.output_head.check(self.distribution(example))
         values = self._values(example, action)
+        if self._critic_keys and values is not None:
+            self._check_critic_reads_its_parts(example, action, values)
         acting = self._reached(self.output_head.tensors_of(_first(self.actor_output(example))))
         valuing = self._reached([] if values is None else [values])
         self._critic_only = valuing - acting
@@ -179,7 +201,7 @@ class CustomActorCritic(CustomNetwork):
         self.output_head.adapt_to(_first(output))
         if not self._shared and not hasattr(self.module, "critic"):
             self.built_in_roles.append("critic")
-            self.built_in_critic = _dense(spec, 1, gain=math.sqrt(2))
+            self.built_in_critic = _dense(spec, 1, gain=math.sqrt(2), for_critic=True)
 
     def _values(self, observation: Tensors, action: Tensor) -> Tensor:
         return self.value(observation)
@@ -219,7 +241,7 @@ class CustomSoftActorCritic(CustomNetwork):
         self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
         if not hasattr(self.module, "critic"):
             self.built_in_roles.append("critic")
-            encoder = spec.encoder()
+            encoder = spec.encoder(for_critic=True)
             sizes = [encoder.width + spec.action_size, *spec.hidden_sizes]
             self.critics = TwinCritics(encoder, sizes, settings)
             spec.keys_read.add("activation")
@@ -334,7 +356,7 @@ def _with_roles(made: nn.Module) -> nn.Module:
     return network
 
 
-def _dense(spec: NetworkSpec, outputs: int, gain: float) -> nn.Module:
-    encoder = spec.encoder()
+def _dense(spec: NetworkSpec, outputs: int, gain: float, for_critic: bool = False) -> nn.Module:
+    encoder = spec.encoder(for_critic)
     sizes = [encoder.width, *spec.hidden_sizes]
     return nn.Sequential(encoder, mlp(sizes, spec.activation), linear(sizes[-1], outputs, gain))

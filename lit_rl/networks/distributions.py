@@ -47,6 +47,10 @@ class Categorical(NamedTuple):
     logits: Tensor  # [batch, choices, options]
 
     def sample(self) -> Tensor:
+        if not self.logits.is_cpu:
+            # The Gumbel-max trick. On MPS, `multinomial` can draw an option of probability 0.
+            uniform = torch.rand_like(self.logits).clamp(1e-20, 1 - 2**-24)
+            return (self.logits - (-uniform.log()).log()).argmax(-1).float()
         drawn = torch.multinomial(self.logits.softmax(-1).flatten(0, 1), 1)
         return drawn.view(self.logits.shape[:2]).float()
 

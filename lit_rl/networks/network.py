@@ -64,7 +64,11 @@ class NetworkSpec:
         self.keys_read.add("activation")
         return ACTIVATIONS[self._settings.activation]
 
-    def encoder(self) -> ObservationEncoder:
-        """A new module that turns any observation into features [batch, its `width`]."""
+    def encoder(self, for_critic: bool = False) -> ObservationEncoder:
+        """A new module that turns any observation into features [batch, its `width`].
+
+        Only one that is `for_critic` reads the parts in `model.network.critic_only`.
+        """
+        codec = self._observations if for_critic else self._observations.for_actor
         self.keys_read.add("encoders")
-        return ObservationEncoder(self._observations, self._settings.encoders, self._normalized)
+        return ObservationEncoder(codec, self._settings.encoders, self._normalized)

@@ -15,50 +15,91 @@ from lit_rl.networks.readers import Tensors, is_normalized
 from lit_rl.processes import ranks
 from lit_rl.spaces.layouts import BY_ROW
 from lit_rl.spaces.parts import Leaf
+from lit_rl.transfers import CPU, upload, widest_float
 
 _SMALLEST_STD = 1e-8
+_ROUNDING = {torch.float64: 1e-13, torch.float32: 1e-6}  # as a share of the mean
 
 
 def global_moments(samples: Tensor) -> Moments:
-    """The moments of every rank's samples together."""
-    return reduce(merge_moments, ranks.gather(moments_of(samples)))
+    """The moments of every rank's samples together, on their device."""
+    return over_ranks(moments_of(samples.to(widest_float(samples.device))))
+
+
+def over_ranks(mine: Moments) -> Moments:
+    (counts,) = ranks.gather_numbers(mine.samples)
+    if len(counts) == 1:
+        return mine
+    gathered = ranks.gather_tensor(torch.stack([mine.mean, mine.variance]))
+    return reduce(
+        merge_moments, (Moments(int(n), *x) for n, x in zip(counts, gathered, strict=True))
+    )
+
+
+def moments_on(moments: Moments, device: torch.device) -> Moments:
+    if moments.mean.device == device:
+        return moments
+    both = upload(torch.stack([moments.mean, moments.variance]), device)
+    return Moments(moments.samples, *both.to(widest_float(device)))
 
 
 class Normalizer(nn.Module):
     """The mean and standard deviation of what all ranks have shown it, but for outliers.
 
-    The statistics are extra state and not buffers, so they stay in float64 on the CPU wherever
-    the network moves: float32 loses a feature whose mean dwarfs its variation.
+    The statistics are extra state and not buffers, so they stay with the data wherever the network
+    moves, and in float64 if they can: float32 loses a feature whose mean dwarfs its variation.
     """
 
     legacy = False  # a run of format 1 counts outliers in full
+    device = CPU
 
     def __init__(self, shape: tuple[int, ...] = (), clip: float = 10.0) -> None:
         super().__init__()
         self.clip = clip
         self._adopt(no_moments(shape))
 
+    def keep_on(self, device: torch.device) -> None:
+        self.device = device
+        self._adopt(self.moments)
+
     def update(self, samples: Tensor) -> None:
-        self._merge(global_moments(samples if self.legacy else winsorized(samples, self.moments)))
+        self.absorb(self.measure(samples))
+
+    def measure(self, samples: Tensor) -> Moments:
+        samples = upload(samples, self.device).to(self.mean.dtype)
+        return moments_of(samples if self.legacy else winsorized(samples, self.moments))
+
+    def absorb(self, mine: Moments) -> None:
+        """All ranks call this together, each with what it has measured."""
+        self._merge(over_ranks(mine))
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples.double() - self.mean) / self.std).float().clamp_(-self.clip, self.clip)
+        return self._standardized(samples).clamp_(-self.clip, self.clip)
+
+    def _standardized(self, samples: Tensor) -> Tensor:
+        samples = upload(samples, self.device).to(self.mean.dtype)
+        return (samples - self.mean).div_(self.std).float()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return self.moments._asdict()
+        return moments_on(self.moments, CPU)._asdict()
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._adopt(Moments(**state))
 
     def _merge(self, moments: Moments) -> None:
         merged = merge_moments(self.moments, moments)
-        if merged.variance.isfinite().all():  # one NaN would otherwise stay for ever
+        is_finite = merged.variance.isfinite().all()  # one NaN would otherwise stay for ever
+        if not is_finite.is_cpu:
+            pairs = zip(merged[1:], self.moments[1:], strict=True)
+            self._adopt(Moments(merged.samples, *(torch.where(is_finite, *x) for x in pairs)))
+        elif is_finite:
             self._adopt(merged)
 
     def _adopt(self, moments: Moments) -> None:
-        self.moments, self.mean = moments, moments.mean
+        self.moments = moments = moments_on(moments, self.device)
+        self.mean = moments.mean
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
-        floor = (1e-13 * moments.mean.abs()).clamp(min=_SMALLEST_STD)
+        floor = (_ROUNDING[self.mean.dtype] * moments.mean.abs()).clamp(min=_SMALLEST_STD)
         self.std = torch.where(moments.std > floor, moments.std, 1.0)
 
 
@@ -66,7 +107,7 @@ class _GridNormalizer(Normalizer):
     """Squashes and does not clip: on a sparse map, every symbol is an outlier."""
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples.double() - self.mean) / self.std).float().asinh()
+        return self._standardized(samples).asinh()
 
 
 class ObservationNormalizers(nn.ModuleList):
@@ -88,7 +129,15 @@ class ObservationNormalizers(nn.ModuleList):
     def is_new(self) -> bool:
         return all(normalizer.moments.samples == 0 for _, normalizer in self._pairs())
 
-    def update(self, observations: Tensors) -> None:
+    def keep_on(self, device: torch.device) -> None:
+        for _, normalizer in self._pairs():
+            normalizer.keep_on(device)
+
+    def update(
+        self, observations: Tensors, held: dict[str, Any] | None = None, share: bool = True
+    ) -> None:
+        """Unless the ranks `share` now, this rank's moments wait in `held` until they do."""
+        held = {} if held is None else held
         for leaf, normalizer in self._pairs():
             samples = observations[leaf.key]
             if leaf.present is not None:
@@ -97,10 +146,19 @@ class ObservationNormalizers(nn.ModuleList):
                 channels = leaf.image.channel_axis if leaf.image else None
                 samples = samples if channels is None else samples.movedim(channels + 1, -1)
                 samples = samples.reshape(-1, *normalizer.mean.shape)
-            normalizer.update(samples)
+            moments, key = normalizer.measure(samples), f"moments of {leaf.key}"
+            if key in held:
+                earlier = moments_on(Moments(*held.pop(key)), normalizer.device)
+                moments = merge_moments(earlier, moments)
+            if share:
+                normalizer.absorb(moments)
+            else:
+                held[key] = tuple(moments)
 
     def forward(self, observations: Tensors) -> Tensors:
-        return observations | {x.key: scale(observations[x.key]) for x, scale in self._pairs()}
+        """Parts that only the critic reads may be missing."""
+        given = ((x.key, scale) for x, scale in self._pairs() if x.key in observations)
+        return observations | {key: scale(observations[key]) for key, scale in given}
 
     def _pairs(self) -> Iterator[tuple[Leaf, Any]]:
         return zip(self._leaves, self, strict=True)
@@ -124,14 +182,16 @@ class Scale(Normalizer):
         self._adopt(no_moments())
 
     def update(self, samples: Tensor) -> None:
-        moments = global_moments(samples)
+        moments = moments_on(global_moments(samples), CPU)
         if not self.is_unknown or moments.mean != 0 or moments.variance != 0:
             self._merge(moments)
 
     def _adopt(self, moments: Moments) -> None:
         super()._adopt(moments)
         # Returns that barely vary would otherwise be magnified without limit.
-        self.std = torch.maximum(self.std if self.legacy else moments.std, 0.01 * self.mean.abs())
+        self.std = torch.maximum(
+            self.std if self.legacy else self.moments.std, 0.01 * self.mean.abs()
+        )
 
 
 class RewardScale(Scale):
@@ -153,7 +213,7 @@ class RewardScale(Scale):
         Returns its largest size on any rank, and whether an earlier reward that counted in full
         now proves to be an outlier, as the first of a sparse task can.
         """
-        largest, usual = map(max, zip(*ranks.gather(largest_and_usual(rewards)), strict=True))
+        largest, usual = map(max, ranks.gather_numbers(*largest_and_usual(rewards)))
         if self.legacy or largest == 0:
             return largest, False
         self._largest = sorted([*(self._largest or [usual]), largest], reverse=True)[:RECURRENCES]

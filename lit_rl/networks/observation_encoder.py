@@ -31,7 +31,7 @@ class ObservationEncoder(nn.Module):
     ) -> None:
         super().__init__()
         names = [part_name(part) for part in codec.parts]
-        check_part_names("model.network.encoders", chosen, codec.parts, "part")
+        check_part_names("model.network.encoders", chosen, codec.all_parts, "part")
         chosen = {str(name): choice for name, choice in chosen.items()}
         self.parts, self.widths = nn.ModuleList(), []
         for name, part in zip(names, codec.parts, strict=True):

@@ -23,6 +23,7 @@ class NetworkSettings:
             a built-in's name or a class path, alone or as `class_path` with `init_args`.
         layouts: By the name of a Box, what its axes mean, in place of a guess: vector, grayscale,
             channels_first, channels_last, set or sequence.
+        critic_only: Parts of the observation that only the critic reads, so acting needs none.
         class_path: A subclass of `lit_rl.Network`, to use in place of the built-in network.
         init_args: Arguments for its constructor.
     """
@@ -31,6 +32,7 @@ class NetworkSettings:
     activation: Activation = "relu"
     encoders: dict[str, Any] = field(default_factory=dict)
     layouts: dict[str, str] = field(default_factory=dict)
+    critic_only: list[str | int] = field(default_factory=list)
     class_path: str | type | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
 
@@ -38,6 +40,10 @@ class NetworkSettings:
         name_the_class(self, "model.network")
         if not isinstance(self.layouts, Mapping):
             raise InputError(f"model.network.layouts must be like {{observation: {self.layouts}}}")
+        if not isinstance(self.critic_only, list | tuple):
+            raise InputError(f"model.network.critic_only must be a list, like [{self.critic_only}]")
+        if self.critic_only and self.kind == "Q":
+            raise InputError("DQN acts by its Q-values, so model.network.critic_only can't apply")
         check_choice("model.network.activation", self.activation, ACTIVATIONS)
 
 
@@ -78,6 +84,8 @@ class ActorCriticSettings(ChoosingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.critic_only and self.shared:
+            raise InputError("model.network.critic_only needs a separate critic: shared false")
         check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)
         check_choice("model.network.memory", self.memory, ("gru", "lstm", None))
         check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)

@@ -99,15 +99,14 @@ class SoftActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         check_bounded(actions, "SAC")
-        self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
+        self.encoder = ObservationEncoder(observations.for_actor, settings.encoders, normalized)
         sizes, self.actor = [self.encoder.width, *hidden_sizes], nn.Sequential()
         for inputs, outputs in pairwise(sizes):
             self.actor.extend([WideLinear(inputs, outputs), ACTIVATIONS[settings.activation]()])
         self.action_head = nn.Linear(sizes[-1], 2 * actions.width)
+        encoder = ObservationEncoder(observations, settings.encoders, normalized)
         self.critics = TwinCritics(
-            ObservationEncoder(observations, settings.encoders, normalized),
-            [self.encoder.width + actions.width, *hidden_sizes],
-            settings,
+            encoder, [encoder.width + actions.width, *hidden_sizes], settings
         )
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
         # A float, because weight averaging can't subtract booleans.

@@ -6,6 +6,7 @@ from typing import Any
 from lit_rl.errors import InputError
 from lit_rl.runs.migration import description_of
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
+from lit_rl.spaces.nesting import name_of, walk
 
 _NOT_IN_WEIGHTS = (
     "kind",
@@ -19,14 +20,26 @@ _NOT_IN_WEIGHTS = (
 
 
 def check_spaces(policy: Any, envs: Any) -> None:
-    """Both are anything with an `observation_space` and an `action_space`."""
+    """`envs` is anything with an `observation_space` and an `action_space`."""
     for name in ("observation_space", "action_space"):
         expected, found = getattr(policy, name), getattr(envs, name)
-        described = [describe_space(expected), describe_space(found)]
+        described: list[Any] = [describe_space(expected), describe_space(found)]
+        if name == "observation_space" and policy.description["network"].get("critic_only"):
+            # An env to be deployed on need not have those parts.
+            described = [_acted_on(x, policy.description["network"]) for x in (expected, found)]
         if name == "observation_space":  # whose bounds often come from the data
             described = without_bounds(described, keep_dtype=True)
         if described[0] != described[1]:
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")
+
+
+def _acted_on(space: Any, network: Mapping[str, Any]) -> list[Any]:
+    hidden = set(map(str, network["critic_only"]))
+    return [
+        {name_of(path): describe_space(part)}
+        for path, part in walk(space)
+        if hidden.isdisjoint(name_of(path[: end + 1]) for end in range(len(path)))
+    ]
 
 
 def check_checkpoint_fits(

@@ -20,6 +20,7 @@ from lit_rl.processes.cores import own_cores, torch_threads
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.files import output_path
 from lit_rl.runs.folder import find_checkpoint
+from lit_rl.runs.migration import envs_of
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 
 
@@ -66,6 +67,7 @@ def evaluate(
         recipe = recorded_recipe(data, env, env_kwargs, wrappers)
         with closing(backend.open(recipe, num_envs, own_cores())) as envs:
             check_spaces(policy, envs)
+            envs.load_statistics(envs_of(checkpoint)["statistics"], frozen=True)
             result = summarize(play(policy, envs, seeds, max_steps))
         if video_file is not None:
             seed_globals(spawn_seed(seed, Stream.SCORING))

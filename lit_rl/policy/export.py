@@ -1,4 +1,4 @@
-"""A policy as one ONNX file."""
+"""A policy as one file, of ONNX or of torch.export."""
 
 import io
 import logging
@@ -13,10 +13,11 @@ import torch
 
 from lit_rl.errors import InputError, first_line
 from lit_rl.extras import import_extra
-from lit_rl.policy.onnx_graph import Acting, torch_dtype
+from lit_rl.policy.acting import Acting, ByName
 from lit_rl.policy.policy import Policy, load
 from lit_rl.process_state import standard_defaults
 from lit_rl.runs.files import output_path, write_atomically
+from lit_rl.spaces.batches import torch_dtype
 
 _OPSET = 18
 _EXAMPLE_BATCH, _EXAMPLE_ROWS = 2, 3  # not 0 or 1, which the exporter would take for constants
@@ -24,22 +25,34 @@ _EXAMPLE_BATCH, _EXAMPLE_ROWS = 2, 3  # not 0 or 1, which the exporter would tak
 
 @standard_defaults()
 def export(
-    run_or_checkpoint: str | os.PathLike[str], output: str | os.PathLike[str] = "policy.onnx"
+    run_or_checkpoint: str | os.PathLike[str],
+    output: str | os.PathLike[str] = "policy.onnx",
+    *,
+    float32: bool = False,
 ) -> Path:
     """Write the greedy policy, from raw observations to env actions, and return the file's path.
 
     Args:
         run_or_checkpoint: A checkpoint, or a run folder for its best (or else last) checkpoint.
-        output: A path that ends in `.onnx`.
+        output: A path that ends in `.onnx`, or in `.pt2` for `torch.export.load`.
+        float32: Use no float64, which TensorRT and many small runtimes lack.
     """
-    path = output_path(output, ".onnx")
-    policy = load(run_or_checkpoint)
-    import_extra("onnxscript", "export")
+    path = output_path(output, ".onnx", ".pt2")
+    policy, is_onnx = load(run_or_checkpoint), path.suffix.lower() == ".onnx"
+    if is_onnx:
+        import_extra("onnxscript", "export")
+    acting = Acting(policy, float32).eval()
     try:
         with _quiet_exporter(), _unchecked_distributions():
-            model = _to_onnx(policy)
+            exported = _to_onnx(acting) if is_onnx else _to_torch_file(acting)
     except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-        raise InputError(f"ONNX can't express {_suspect(policy)}: {_cause(error)}") from None
+        name = "ONNX" if is_onnx else "torch.export"
+        raise InputError(f"{name} can't express {_suspect(policy)}: {_cause(error)}") from None
+    write_atomically(path, _onnx_file(exported, policy) if is_onnx else exported)
+    return path
+
+
+def _onnx_file(model: Any, policy: Policy) -> bytes:
     for name in ("observation_space", "action_space"):
         model.metadata_props.add(key=name, value=str(getattr(policy, name)))
     if any(map(_sums_by_index, model.graph.node)):
@@ -49,12 +62,12 @@ def export(
         )
     for node in model.graph.node:  # these hold stack traces, with this machine's paths
         node.ClearField("metadata_props")
-    write_atomically(path, model.SerializeToString())
-    return path
+    return model.SerializeToString()
 
 
-def _to_onnx(policy: Policy) -> Any:
-    acting, padded = Acting(policy).eval(), policy.observations.padded
+def _examples(acting: Acting) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:
+    """Inputs to trace with, and the axes of each whose size is free."""
+    padded = acting.policy.observations.padded
     batch = torch.export.Dim("batch")
     rows = {x: torch.export.Dim(f"rows_{i}") for i, x in enumerate(dict.fromkeys(padded.values()))}
     examples, axes = [], []
@@ -62,6 +75,21 @@ def _to_onnx(policy: Policy) -> Any:
         leading = (_EXAMPLE_BATCH, _EXAMPLE_ROWS) if key in padded else (_EXAMPLE_BATCH,)
         examples.append(torch.ones(*leading, *shape, dtype=torch_dtype(dtype)))
         axes.append({0: batch, 1: rows[padded[key]]} if key in padded else {0: batch})
+    return examples, axes
+
+
+def _to_torch_file(acting: Acting) -> bytes:
+    examples, axes = (dict(zip(acting.inputs, x, strict=True)) for x in _examples(acting))
+    traced = torch.export.export(ByName(acting), (examples,), dynamic_shapes=(axes,), strict=False)
+    for node in traced.graph.nodes:  # it has this machine's paths
+        node.meta.pop("stack_trace", None)
+    content = io.BytesIO()
+    torch.export.save(traced, content)
+    return content.getvalue()
+
+
+def _to_onnx(acting: Acting) -> Any:
+    examples, axes = _examples(acting)
     # Traced apart: given a module, `torch.onnx.export` quietly fixes sizes that it can't keep free.
     traced = torch.export.export(acting, (examples,), dynamic_shapes=(axes,), strict=False)
     program: Any = torch.onnx.export(

@@ -20,6 +20,7 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
 from lit_rl.networks.soft_actor_critic import SoftActorCritic
 from lit_rl.notices import log
+from lit_rl.policy.batch_actor import BatchActor
 from lit_rl.policy.compatibility import check_checkpoint_fits, check_weights_fit
 from lit_rl.policy.fingerprint import fingerprint, matches
 from lit_rl.process_state import standard_defaults
@@ -30,6 +31,7 @@ from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space
 from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import upload
 
 # By what an algorithm needs: its built-in network, and the adapter of one named by `class_path`.
 _KINDS: dict[Any, tuple[Any, Any]] = {
@@ -59,6 +61,7 @@ class Policy(nn.Module):
         self.actions = ActionCodec(action_space)
         self.observations = ObservationCodec(observation_space, self.actions)
         self.observations.set_layouts(network.layouts)
+        self.observations.set_critic_only(network.critic_only)
         for box in self.observations.boxes:
             box.layout = (guessed_layouts or {}).get(box.key, box.layout)
         self.description: dict[str, Any] = {
@@ -87,8 +90,16 @@ class Policy(nn.Module):
         self.reset()
         self.eval()
 
-    def reset(self) -> None:
-        """Call this at the start of each episode. A policy with memory then forgets the last."""
+    def reset(self, rows: Any = None) -> None:
+        """Call this at the start of each episode. A policy with memory then forgets the last.
+
+        After `act_batch`, `rows` has a flag for each row whose episode has ended.
+        """
+        if rows is not None:
+            if self._batch_actor is not None:
+                self._batch_actor.forget(rows)
+            return
+        self._batch_actor: BatchActor | None = None
         self._memory = (
             {MEMORY: np.zeros(self.memory_width, np.float32)} if self.memory_width else {}
         )
@@ -115,12 +126,22 @@ class Policy(nn.Module):
         `action_mask` is for an env that gives its mask in `info` or from `action_masks()`.
         """
         self.ways_asked.add("greedy" if greedy else "sampled")
-        arrays = self.observations.encode(observation, action_mask)
+        arrays = self.observations.for_actor.encode(observation, action_mask)
         if self.masked and MASK not in arrays:
             raise InputError("This policy learnt with masks: call act(observation, action_mask)")
         self.observations.check_playable(arrays)
         refuse_non_finite(arrays)
         return self.actions.decode(self.choose_one(arrays, greedy)[None])[0]
+
+    @standard_defaults()
+    def act_batch(self, observations: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
+        """As `act`, with the batch as the first axis of each array or tensor.
+
+        Arrays give arrays, and tensors give tensors on their own device.
+        """
+        if self._batch_actor is None or self._batch_actor.device != self.device:
+            self._batch_actor = BatchActor(self)
+        return self._batch_actor.act(self, observations, action_mask, greedy)
 
     def choose_one(self, arrays: Arrays, greedy: bool) -> np.ndarray:
         """The action vector for the next encoded observation of the present episode."""
@@ -135,6 +156,12 @@ class Policy(nn.Module):
         tensors = {key: torch.from_numpy(item) for key, item in observations.items()}
         return self.sample(tensors, greedy).cpu().numpy()
 
+    @standard_defaults()
+    @torch.no_grad()
+    def choose_tensors(self, observations: Tensors, *, greedy: bool = False) -> torch.Tensor:
+        """As `choose`, with the result on the policy's device."""
+        return self.sample(observations, greedy)
+
     def sample(self, observations: Tensors, greedy: bool = False) -> torch.Tensor:
         if not self.memory_width:
             distribution = self.network.distribution(self.prepare(observations))
@@ -143,10 +170,10 @@ class Policy(nn.Module):
         return torch.cat([distribution.mode() if greedy else distribution.sample(), memory], dim=1)
 
     def prepare(self, observations: Tensors) -> Tensors:
-        """Raw observations on the CPU as the network takes them: normalised, on its device."""
+        """Raw observations as the network takes them: normalised, on its device."""
         device = self.device
         return {
-            key: item.to(device, torch.float32 if item.is_floating_point() else None)
+            key: upload(item, device, torch.float32 if item.is_floating_point() else None)
             for key, item in self.normalizers(observations).items()
         }
 

@@ -1,15 +1,18 @@
 """The envs and seeds on which a run's policy is evaluated while it trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from lit_rl.envs.backends import Backend
+from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.info import KnownKeys, info_columns, is_info_column
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.playing import Episode, mean_info, play, summarize
 from lit_rl.policy.policy import Policy
+from lit_rl.runs.migration import envs_of
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 
 
@@ -18,17 +21,37 @@ class Scorer:
 
     def __init__(
         self,
-        envs: tuple[Backend, EnvRecipe],
+        envs: tuple[Backend, EnvRecipe] | EnvBatch,
         num_envs: int,
         cores: int,
         seed: int,
         episodes: range,
         max_steps: int,
     ) -> None:
+        """`envs` says how to make them. Or it is those of training, which are only borrowed."""
         self._seed, self._max_steps = seed, max_steps
         self._seeds = [spawn_seed(seed, Stream.EVALUATION, episode) for episode in episodes]
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, episodes.start))
-        self._envs = envs[0].open(envs[1], num_envs, cores)
+        if isinstance(envs, EnvBatch):
+            self._envs, self._own = envs, None
+        else:
+            self._envs, self._own = (
+                envs[0].open(envs[1], num_envs, cores),
+                (envs[1], num_envs, cores),
+            )
+
+    def prepare(self, given: Mapping[str, Any], calls: Sequence[Command] = ()) -> None:
+        """Bring the envs up to date with a snapshot's `statistics` and `settings`."""
+        if self._own is None:
+            return
+        for command in [*(Command.setting(*item) for item in given["settings"].items()), *calls]:
+            try:
+                self._envs.command(command)
+            except NeedsPlainEnvs:
+                self._envs.close()
+                self._envs = Backend("in_process").open(*self._own)
+                self._envs.command(command)
+        self._envs.load_statistics(given["statistics"], frozen=True)
 
     def describe(self) -> Any:
         envs = self._envs
@@ -45,11 +68,13 @@ class Scorer:
     def load_snapshot(self, saved: Mapping[str, Any]) -> None:
         Policy.from_checkpoint(saved)
 
-    def play_snapshot(self, saved: Mapping[str, Any]) -> list[Episode]:
-        return self.play(Policy.from_checkpoint(saved))
+    def play_snapshot(self, snapshot: Mapping[str, Any], calls: Sequence[Command]) -> list[Episode]:
+        self.prepare(envs_of(snapshot), calls)
+        return self.play(Policy.from_checkpoint(snapshot["policy"]))
 
     def close(self) -> None:
-        self._envs.close()
+        if self._own is not None:
+            self._envs.close()
 
 
 def is_eval_column(name: str) -> bool:

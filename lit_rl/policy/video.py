@@ -32,13 +32,14 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: P
     try:
         env = recipe.overlaid({"render_mode": "rgb_array"}).make()
     except NotGymnasium:
-        raise InputError("Video needs a Gymnasium env") from None
+        raise InputError("Video needs a single Gymnasium env. Give one with --env.") from None
     except InputError as error:
         raise InputError(f"Video needs render_mode rgb_array. {error}") from None
     with closing(env):
         fps = env.metadata.get("render_fps") or 30
         stride = -int(-fps // _MOST_FPS)
-        single = SingleEnv(env, 0, *codecs_for(env, recipe.ignore_keys))
+        codecs = codecs_for(env.observation_space, env.action_space, recipe.ignore_keys)
+        single = SingleEnv(env, 0, *codecs)
         content = encode(_frames(policy, single, seed, max_steps, stride), fps / stride)
     write_atomically(path, content)
 

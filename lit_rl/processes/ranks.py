@@ -4,7 +4,9 @@ import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from lit_rl.errors import InputError, RunError
 
@@ -18,6 +20,49 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def gather_tensor(tensor: Tensor) -> list[Tensor]:
+    """As `gather`, without pickling. All ranks give one shape, and each gets its device back."""
+    if _alone():
+        return [tensor]
+    sent = tensor.cuda() if dist.get_backend() == "nccl" else tensor.cpu()
+    received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
+    dist.all_gather(received, sent.contiguous())
+    return list(torch.stack(received).to(tensor.device))
+
+
+def gather_numbers(*numbers: float) -> list[list[float]]:
+    """For each number, every rank's value of it."""
+    if _alone():
+        return [[number] for number in numbers]
+    mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    return torch.stack(gather_tensor(mine), dim=1).tolist()
+
+
+class Polls:
+    """Questions that all ranks must answer after each batch, such as whether to stop.
+
+    Between rows, the answers travel with the batch's status, and so cost no exchange of their own.
+    """
+
+    def __init__(self) -> None:
+        self.questions: dict[Any, Callable[[], float]] = {}
+        self._answers: dict[Any, list[float]] = {}
+
+    def gather_with(self, *numbers: float) -> list[list[float]]:
+        """As `gather_numbers`."""
+        if _alone():
+            return gather_numbers(*numbers)
+        found = gather_numbers(*numbers, *(ask() for ask in self.questions.values()))
+        self._answers = dict(zip(self.questions, found[len(numbers) :], strict=True))
+        return found[: len(numbers)]
+
+    def answers(self, name: Any, now: bool) -> list[float]:
+        """Every rank's, either now or as of the latest `gather_with`."""
+        if now or _alone():
+            return gather_numbers(self.questions[name]())[0]
+        return self._answers[name]
 
 
 def first_of(value: T | None) -> T | None:
@@ -42,7 +87,9 @@ def on_first(function: Callable[[], T]) -> T:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether a collective failed because another rank has gone. Gloo says so only in words."""
+    """Whether a collective failed because another rank has gone. They say so only in words."""
+    if isinstance(error, dist.DistError) and "NCCL" in str(error).upper():
+        return any(x in str(error) for x in ("ncclRemoteError", "remote process exited", "aborted"))
     signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
     in_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
     return in_gloo and any(sign in str(error) for sign in signs)

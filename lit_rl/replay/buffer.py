@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import ReplayBuffer, RoundRobinWriter
 
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
 from lit_rl.replay.ragged import Records
-from lit_rl.replay.records import as_records
+from lit_rl.replay.records import as_device_records, as_records
 from lit_rl.replay.sampler import SlotSampler
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.actions import ActionCodec
@@ -39,7 +40,11 @@ class TransitionBuffer(ReplayBuffer):
     def store(self, batch: TensorDictBase, latest: np.ndarray) -> None:
         """`latest` [envs] links one batch to the next. It starts as `NO_RECORD`."""
         storage = self.storage
-        records = as_records(batch, latest, storage.written, storage.frames)
+        if batch["action"].is_cpu or storage.columns.device.type == "cpu":
+            on_host: Any = batch if batch["action"].is_cpu else batch.apply(Tensor.cpu)
+            records = as_records(on_host, latest, storage.written, storage.frames)
+        else:
+            records = as_device_records(batch, latest, storage.written)
         if (count := len(records["previous"])) > storage.max_size:
             raise InputError(f"A batch takes {count:,} records, which exceeds model.buffer_size")
         if self.files is not None:

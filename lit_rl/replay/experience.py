@@ -15,8 +15,11 @@ from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler
 from lit_rl.replay.settings import Replay
 from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.transfers import CPU
 
 LATEST = "latest_records"  # in the episodes' state, so that restarted episodes link to nothing
+_MINIBATCHES_A_DRAW = 8
+_BYTES_A_DRAW_ON_A_DEVICE = 64_000_000  # as stored; both observations, as floats, take more
 
 
 class Experience:
@@ -30,17 +33,29 @@ class Experience:
         observations: ObservationCodec,
         stacked_frames: int,
         seed: int,
+        device: torch.device = CPU,
     ) -> None:
+        if device.type != "cpu" and not observations.fixed_size:
+            raise InputError("model.replay.on_device takes no sets, graphs or lists of actions")
         frames = frames_kept_once(observations, stacked_frames)
         folder = Path(replay.folder).expanduser() if replay.folder else None
         self.buffer = TransitionBuffer(
-            RecordStorage(size, observations, frames, replay.n_step, gamma, folder),
+            RecordStorage(size, observations, frames, replay.n_step, gamma, folder, device),
             PrioritizedSampler(size, seed, replay.alpha)
             if replay.prioritized
             else UniformSampler(size, seed),
         )
         self.record_bytes = record_bytes(observations, observations.actions, frames)
         self._checkpointed_files: list[str] = []
+
+    def minibatches_a_draw(self, batch_size: int) -> int:
+        """A draw has a fixed cost, but its later minibatches see older priorities."""
+        storage = self.buffer.storage
+        if storage.columns.device.type == "cpu":
+            return _MINIBATCHES_A_DRAW
+        return max(
+            1, _BYTES_A_DRAW_ON_A_DEVICE // (batch_size * self.record_bytes * storage.frames)
+        )
 
     def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:
         if LATEST not in episode_state:
@@ -60,6 +75,14 @@ class Experience:
     def remove_unused_files(self, folder: Path) -> None:
         """Call this once the latest checkpoint is safe."""
         remove_all_but(folder, self._checkpointed_files)
+
+
+def device_of_replay(
+    replay: Replay, of_envs: torch.device, of_learner: torch.device
+) -> torch.device:
+    if replay.on_device is None:
+        return CPU if replay.folder else of_envs
+    return of_learner if replay.on_device else CPU
 
 
 def check_buffer_fits(

@@ -56,8 +56,7 @@ class ReplayFiles:
         storage = self._storage
         while (first := self._saved) < storage.written:
             self._saved = min(storage.written, first + self._records_a_file() * 2)
-            slots = storage.slots(first, self._saved)
-            records = {key: column[slots] for key, column in storage.columns.arrays.items()}
+            records = storage.columns.read(storage.slots(first, self._saved))
             self._wait()
             self._pending = self._writer.submit(self._write, first, self._saved, as_arrays(records))
 

@@ -5,12 +5,16 @@ stack of frames it holds the newest alone, so an episode opens with a record for
 first observation. Ids count up for ever, and a record never changes once it is written.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
+from lit_rl.spaces.batches import IS_REAL, stack_tensors
 from lit_rl.spaces.observations import MASK, concatenate, is_observation_key
 from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import download, upload_together
 
 NO_RECORD = -1
 
@@ -21,6 +25,7 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
     `latest` [envs] has the id of each env's present observation, and is brought up to date.
     """
     before, after = _by_time(batch), _by_time(batch["next"])
+    is_real = batch.get(IS_REAL, None)
     done = after["done"][..., 0]
     opens = np.concatenate([latest[None] == NO_RECORD, done[:-1]])
     openings = first_id + np.arange(opens.sum() * frames).reshape(-1, frames)
@@ -38,7 +43,7 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
         "action": before["action"],
         "reward": after["reward"][..., 0].astype(np.float32),
         "terminated": after["terminated"][..., 0],
-        "is_step": np.ones_like(done),
+        "is_step": np.ones_like(done) if is_real is None else is_real.numpy().T,
         "previous": previous,
     }
     records = {key: _merged(item) for key, item in (steps | outcomes).items()}
@@ -53,6 +58,31 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
         first[key] = np.zeros((openings.size, *item.shape[2:]), item.dtype)
     first["previous"] = np.where(np.arange(frames) > 0, openings - 1, NO_RECORD).ravel()
     return concatenate([first, records])
+
+
+def as_device_records(batch: TensorDictBase, latest: np.ndarray, first_id: int) -> dict[str, Any]:
+    """As `as_records` for a batch on a device, where its observations and actions stay.
+
+    The host lays the records out with row numbers in their place, by which they are then gathered.
+    """
+    outcomes: dict[Any, Any] = {
+        ("next", x): batch["next", x] for x in ("reward", "terminated", "done")
+    }
+    if (is_real := batch.get(IS_REAL, None)) is not None:
+        outcomes[IS_REAL] = is_real
+    rows = torch.arange(batch.numel()).view(batch.shape)
+    numbered = {"observation": rows, "action": rows, ("next", "observation"): rows + rows.numel()}
+    outline = TensorDict(numbered | download(outcomes), batch.shape)
+    records: dict[str, Any] = as_records(outline, latest, first_id, frames=1)
+    wanted = {key: records.pop(key) for key in ("observation", "action")}
+    wanted = upload_together(wanted, batch["action"].device)
+    sides = [
+        {key: x.flatten(0, 1) for key, x in side.items() if is_observation_key(key)}
+        for side in (batch, batch["next"])
+    ]
+    for key, both in stack_tensors(sides, dim=0).items():
+        records[key] = both.flatten(0, 1)[wanted["observation"]]
+    return records | {"action": batch["action"].flatten(0, 1)[wanted["action"]]}
 
 
 def is_stacked(key: str, frames: int) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lit_rl.errors import check_range
+from lit_rl.errors import InputError, check_range
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Replay:
         beta_end: and at `total_steps`.
         folder: Hold the buffer in memory-mapped files in this folder; null for in memory.
         save: Keep a copy in the run folder, for a resume.
+        on_device: Keep observations and actions on the learner's GPU; null for if the envs are.
     """
 
     n_step: int = 1
@@ -26,8 +27,11 @@ class Replay:
     beta_end: float = 1.0
     folder: str | None = None
     save: bool = True
+    on_device: bool | None = None
 
     def __post_init__(self) -> None:
         check_range("model.replay.n_step", self.n_step, at_least=1, at_most=1000)
+        if self.on_device and self.folder:
+            raise InputError("Set model.replay.on_device or model.replay.folder, not both")
         for name in ("alpha", "beta_start", "beta_end"):
             check_range(f"model.replay.{name}", getattr(self, name), at_least=0, at_most=1)

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torchrl.data import Storage
 
 from lit_rl.replay.columns import Columns
 from lit_rl.replay.ragged import Records, unpadded
 from lit_rl.replay.records import NO_RECORD, is_stacked
 from lit_rl.spaces.observations import ObservationCodec, is_observation_key
-from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import CPU, upload_together
 
 
 class RecordStorage(Storage):
@@ -28,11 +29,12 @@ class RecordStorage(Storage):
         n_step: int,
         gamma: float,
         folder: Path | None,
+        device: torch.device = CPU,
     ) -> None:
         super().__init__(capacity, compilable=True)  # which spares it locks between processes
         self.frames, self._n_step, self._gamma = frames, n_step, gamma
         self._padded = observations.padded
-        self.columns = Columns(capacity, folder)
+        self.columns = Columns(capacity, folder, device)
         self.oldest = self.written = 0
         self._following = np.full(capacity, NO_RECORD)  # the slot of each record's successor
 
@@ -62,12 +64,19 @@ class RecordStorage(Storage):
             last = np.where(goes_on, self._following[last], last)
             reward += goes_on * discount * arrays["reward"][last]
             discount[goes_on] *= self._gamma
+        places: Any = {
+            "before": self._stack(self._before(first)),
+            "first": first,
+            "last": self._stack(last),
+        }
+        if self.columns.device.type != "cpu":
+            places = upload_together(places, self.columns.device)
         return {
-            "observation": self._observations(self._before(first)),
-            "action": arrays["action"][first],
+            "observation": self._observations(places["before"]),
+            "action": arrays["action"][places["first"]],
             "reward": reward.astype(np.float32),
             "discount": (discount * ~arrays["terminated"][last]).astype(np.float32),
-            "next_observation": self._observations(last),
+            "next_observation": self._observations(places["last"]),
         }
 
     def forget_before(self, first_id: int) -> None:
@@ -97,12 +106,16 @@ class RecordStorage(Storage):
     def _before(self, slots: np.ndarray) -> np.ndarray:
         return self.columns.arrays["previous"][slots] % self.max_size
 
-    def _observations(self, slots: np.ndarray) -> Arrays:
+    def _stack(self, slots: np.ndarray) -> np.ndarray:
+        """The slots [samples, frames] of each observation's frames, from the oldest."""
         stack = [slots]
         while len(stack) < self.frames:
             stack.insert(0, self._before(stack[0]))
+        return np.stack(stack, 1) if self.frames > 1 else slots[:, None]
+
+    def _observations(self, stack: Any) -> dict[str, Any]:
         found = {
-            key: column[np.stack(stack, 1) if is_stacked(key, self.frames) else slots]
+            key: column[stack if is_stacked(key, self.frames) else stack[:, -1]]
             for key, column in self.columns.arrays.items()
             if is_observation_key(key)
         }

@@ -6,10 +6,11 @@ from typing import Any
 
 # What a run of format 1 did, in the keys that have been added since.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
-_DATA_KEYS = {"restart_failed_envs": False}
+_DATA_KEYS = {"restart_failed_envs": False, "eval_on_training_envs": False}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
-    "network": {"layouts": {}, "class_path": None, "init_args": {}},
+    "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},
+    "replay": {"on_device": None},
 }
 
 
@@ -28,6 +29,11 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
 def description_of(policy: Mapping[str, Any]) -> dict[str, Any]:
     """That of a saved policy of any format. One may lie anywhere, as in a callback's state."""
     return {"legacy": True, "layouts": {}} | policy["description"]
+
+
+def envs_of(snapshot: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint or snapshot of any format holds for the envs that score it."""
+    return snapshot.get("envs", {"statistics": {}, "settings": {}})
 
 
 def from_format_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -1,92 +1,127 @@
 """Choosing actions in training. With few envs dispatch is most of the cost, so it is compiled."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_rl.compilation.compiler import CHANGED, Compiler
+from lit_rl.compilation.cuda_graphs import CudaGraph
 from lit_rl.compilation.graph import Traced, compile_graph
+from lit_rl.data.resumable import Choose
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import upload
 
 _MAX_ENVS = 16  # with more, the saving does not repay the compilation
 _STATISTICS = ("mean", "std")
+Observations = dict[str, Any]  # of arrays, or of tensors
 
 
 class Actor:
     def __init__(self, policy: Policy, compiler: Compiler, num_envs: int) -> None:
         self._policy, self._compiler = policy, compiler
-        self._should_compile = policy.device.type == "cpu" and num_envs <= _MAX_ENVS
+        pays = policy.device.type == "cpu" and num_envs <= _MAX_ENVS
+        self._should_compile = pays or compiler.uses_cuda_graphs
         self._compiled: _CompiledActor | None = None
 
-    def for_batch(self, observations: Arrays) -> Callable[[Arrays], np.ndarray]:
+    def for_batch(self, observations: Observations) -> Choose:
         """The function that chooses one batch's actions, given its first observations."""
         policy, compiler = self._policy, self._compiler
+        eager = policy.choose_tensors if _are_tensors(observations) else policy.choose
         if self._should_compile:
             self._should_compile = False
-            self._compiled = compiler.attempt(lambda: _CompiledActor(policy, observations))
+            parts = policy, observations, eager, compiler.uses_cuda_graphs
+            self._compiled = compiler.attempt(lambda: _CompiledActor(*parts))
         if self._compiled is None or compiler.obstacle:
-            return policy.choose
+            return eager
         if not self._compiled.is_current():
             compiler.give_up(CHANGED)
-            return policy.choose
+            return eager
         return self._compiled.for_batch()
 
 
 class _CompiledActor:
-    """Samples as `Policy.choose` does, for batches shaped like the example."""
+    """Samples as `eager` does, for batches shaped like the example."""
 
-    def __init__(self, policy: Policy, example: Arrays) -> None:
-        self._eager, self._form = policy.choose, _form_of(example)
+    def __init__(self, policy: Policy, example: Observations, eager: Choose, records: bool) -> None:
+        self._eager, self._form, self._records = eager, _form_of(example), records
+        self._to_tensor, self._from_tensor = _conversions(example, policy.device)
         self._sample = Traced(policy, policy.sample, *_STATISTICS, "moments")
         self._weights = list(self._sample.tensors.values())
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in self._weights]
-        self._hold_weights()
         # Weights change in place, whereas a normaliser replaces its tensors.
-        self._statistics = []
+        self._owners = []
         for name, module in self._sample.named_modules():
             for statistic in _STATISTICS if isinstance(module, Normalizer) else ():
-                self._statistics.append((module, statistic))
-                self._sample.tensors[f"{name}.{statistic}"] = getattr(module, statistic)
-        observations = [_tensor(array) for array in example.values()]
-        self._graph = compile_graph(self._trace, [self._tensors(), observations])
+                if module.device == policy.device:
+                    self._owners.append((module, statistic))
+                    self._sample.tensors[f"{name}.{statistic}"] = getattr(module, statistic)
+        self._example = list(map(self._to_tensor, example.values()))
+        tensors = [weight.detach() for weight in self._weights] + self._statistics()
+        self._graph = compile_graph(self._trace, [tensors, self._example])
+        self._hold_weights()
         self._sample.guard.arm()
 
     def is_current(self) -> bool:
         if list(map(Tensor.data_ptr, self._weights)) != self._addresses:
-            self._hold_weights()
             if [(x.shape, x.stride(), x.dtype) for x in self._weights] != self._layouts:
                 return False
+            self._hold_weights()
         return self._sample.guard.holds()
 
-    def for_batch(self) -> Callable[[Arrays], np.ndarray]:
+    def for_batch(self) -> Choose:
         """A function to act with, until the normalisers next change."""
-        graph, form, tensors = self._graph, self._form, self._tensors()
+        form, to_tensor, from_tensor = self._form, self._to_tensor, self._from_tensor
+        if self._recorded is None:
+            graph: Any = partial(self._graph, *self._held, *self._statistics())
+        else:
+            graph = self._recorded
+            graph.load(self._example + self._statistics())
 
-        def choose(observations: Arrays) -> np.ndarray:
+        def choose(observations: Observations) -> Any:
             if _form_of(observations) != form:  # such as a mask that comes only now and then
                 return self._eager(observations)
-            return graph(*tensors, *[_tensor(observations[k]) for k in form])[0].numpy()
+            return from_tensor(graph(*[to_tensor(observations[key]) for key in form])[0])
 
         return choose
 
     def _hold_weights(self) -> None:
         self._held = [weight.detach() for weight in self._weights]
-        self._addresses = list(map(Tensor.data_ptr, self._weights))
+        self._addresses, count = list(map(Tensor.data_ptr, self._weights)), len(self._example)
+        self._recorded: CudaGraph | None = None
+        if self._records:
+            self._recorded = CudaGraph(
+                lambda *inputs: self._graph(*self._held, *inputs[count:], *inputs[:count]),
+                self._example + self._statistics(),
+            )
 
-    def _tensors(self) -> list[Tensor]:
-        return self._held + [getattr(module, name) for module, name in self._statistics]
+    def _statistics(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self._owners]
 
     def _trace(self, tensors: list[Tensor], observations: list[Tensor]) -> list[Tensor]:
         return [self._sample.call(tensors, dict(zip(self._form, observations, strict=True)))]
+
+
+def _conversions(example: Observations, device: torch.device) -> tuple[Callable, Callable]:
+    """From the envs' kind of data to a graph's input, and back from its output."""
+    if _are_tensors(example):
+        return lambda x: upload(x, device).contiguous(), lambda x: x
+    if device.type == "cpu":
+        return _tensor, Tensor.numpy
+    return lambda x: upload(_tensor(x), device), lambda x: x.cpu().numpy()
+
+
+def _are_tensors(observations: Observations) -> bool:
+    return torch.is_tensor(next(iter(observations.values())))
 
 
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(array))
 
 
-def _form_of(arrays: Arrays) -> dict[str, tuple]:
-    return {key: (array.shape, array.dtype) for key, array in arrays.items()}
+def _form_of(observations: Observations) -> dict[str, tuple]:
+    return {key: (item.shape, item.dtype) for key, item in observations.items()}

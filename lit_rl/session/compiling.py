@@ -25,7 +25,7 @@ def obstacle_to_compiling(
     clock = module.run_clock
     if module.compile_mode is False:
         return "model.compile is false"
-    if trainer.precision != "32-true":
+    if trainer.precision != "32-true" and module.compile_mode != "cuda_graphs":
         return f"the precision is {trainer.precision}"
     if internals.detects_anomalies(trainer):
         return "detect_anomaly can't see into a graph"
@@ -33,7 +33,7 @@ def obstacle_to_compiling(
         return "its batches vary in shape"
     if clock.eager_because == CHANGED:
         return CHANGED
-    if module.compile_mode is True:
+    if module.compile_mode in (True, "cuda_graphs"):
         return None
     if path := module.policy.description["network"]["class_path"]:
         return f"the network is your {path} (see model.compile)"

@@ -3,18 +3,19 @@
 import math
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
+from lit_rl.callbacks.curriculum import Curriculum
 from lit_rl.clock import Clock, crossed
 from lit_rl.envs.info import is_info_column
 from lit_rl.errors import InputError, suggestion
 from lit_rl.loop import internals
 from lit_rl.notices import log
 from lit_rl.policy.scorer import is_eval_column
-from lit_rl.processes import ranks
 
 
 class Monitors:
@@ -24,13 +25,18 @@ class Monitors:
         keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
         self._periodic = [x for x in keepers if internals.triggers_of(x) != (0, math.inf)]
         self._saved_at = dict.fromkeys(self._periodic, time.monotonic())
+        self._polls = trainer.datamodule.polls
+        self._polls.questions |= {x: partial(self._is_overdue, x) for x in self._periodic}
 
     def evaluation_columns(self) -> list[str]:
-        """Those that Lightning's callbacks and the schedulers watch."""
+        """Those that the callbacks and the schedulers watch."""
         callbacks = [
             x for x in self._trainer.callbacks if isinstance(x, EarlyStopping | ModelCheckpoint)
         ]
         watched = [x.monitor for x in (*callbacks, *self._trainer.lr_scheduler_configs)]
+        watched += [
+            x.evaluation_column() for x in self._trainer.callbacks if isinstance(x, Curriculum)
+        ]
         return [name for name in watched if name and is_eval_column(name)]
 
     def scheduler_columns(self) -> dict[str, Tensor]:
@@ -65,7 +71,10 @@ class Monitors:
             steps, seconds = internals.triggers_of(callback)
             due = crossed(steps, step_before_batch, self._trainer.global_step)
             if math.isfinite(seconds):
-                due = any(ranks.gather(time.monotonic() - self._saved_at[callback] >= seconds))
+                due = any(self._polls.answers(callback, now=self._clock.row_due))
             if due and callback.monitor in (None, *self._trainer.callback_metrics):
                 internals.save_with(callback, self._trainer)
                 self._saved_at[callback] = time.monotonic()
+
+    def _is_overdue(self, callback: ModelCheckpoint) -> bool:
+        return time.monotonic() - self._saved_at[callback] >= internals.triggers_of(callback)[1]

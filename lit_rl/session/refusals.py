@@ -63,6 +63,17 @@ def check_setup(trainer: Any, module: LightningModule) -> None:
             )
 
 
+def check_reset_steps(module: Any, data: BatchSource) -> None:
+    if not data.has_reset_steps:
+        return
+    cause = "These envs spend a step on each reset"
+    remedy = "Make them with autoreset_mode SAME_STEP, or give the single env."
+    if getattr(module.network_settings, "memory", None):
+        raise InputError(f"{cause}, which would break a memory's sequences. {remedy}")
+    if not module.skips_reset_steps:
+        raise InputError(f"{cause}, which {type(module).__name__} would train on. {remedy}")
+
+
 def check_trainer_flags(trainer: Any) -> None:
     """Before Lightning does, whose advice is to switch to automatic optimisation."""
     if trainer.gradient_clip_val:

@@ -15,7 +15,6 @@ from lit_rl.callbacks.observations import ObservationNotices
 from lit_rl.errors import InputError, first_line
 from lit_rl.loop import internals
 from lit_rl.notices import log
-from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads
 from lit_rl.runs.checkpoint import packed
 from lit_rl.session import state, weights
@@ -41,6 +40,7 @@ class Session(SessionStart):
         self._is_whole = self._evaluation_failed = self.hook_failed = False
         internals.install(trainer, self)
         super().setup(trainer, pl_module, stage)
+        self._wants_to_stop, self.data.polls.questions["stop"] = False, self._stop_wish
 
     # Each batch.
 
@@ -76,6 +76,7 @@ class Session(SessionStart):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         module, clock = self.module, self.clock
+        module.count_updates()
         steps = trainer.global_step - self._counts_before[0]
         if "loss" in outputs and not (steps or module.reuses_data):
             raise InputError(
@@ -134,12 +135,14 @@ class Session(SessionStart):
             raise self.evaluation.failure
 
     def agree_on_stopping(self) -> None:
-        trainer = self.trainer
-        asked, signals = zip(
-            *ranks.gather((trainer.should_stop, self.signals.received)), strict=True
-        )
-        self.stop_signal = next(filter(None, signals), None)
-        trainer.should_stop = any(asked) or any(signals)
+        self._wants_to_stop |= self.trainer.should_stop
+        wishes = self.data.polls.answers("stop", now=self.clock.row_due)
+        self.stop_signal = next((int(wish) for wish in wishes if wish > 0), None)
+        self.trainer.should_stop = any(wishes)
+
+    def _stop_wish(self) -> int:
+        """The number of a signal, -1 if a callback has asked, or else 0."""
+        return self.signals.received or -(self._wants_to_stop or self.trainer.should_stop)
 
     # Saving, and the end.
 

@@ -23,7 +23,7 @@ from lit_rl.process_state import standard_defaults
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads, useful_threads
 from lit_rl.processes.signals import StopSignals
-from lit_rl.replay.experience import Experience
+from lit_rl.replay.experience import Experience, device_of_replay
 from lit_rl.runs.changes import Changes, changed_settings
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session import refusals, state, weights
@@ -32,6 +32,7 @@ from lit_rl.session.compiling import obstacle_to_compiling
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
 from lit_rl.session.monitors import Monitors
+from lit_rl.transfers import CPU
 from lit_rl.update.rates import Rates
 from lit_rl.update.saving import OptimizerSaver
 from lit_rl.update.update import Update
@@ -99,6 +100,7 @@ class SessionStart(RunCallback):
         if torch.get_default_dtype() != torch.float32:
             pl_module.float()  # for layers that its constructor made
         undo.enter_context(standard_defaults())  # the envs have kept those of the user's script
+        refusals.check_reset_steps(self.module, self.data)
         check_fits(self.module, self.data, self.data.num_envs, trainer.num_devices)
         weights.build(self.module, self.data, self.seed)
         self.module.episode_state = self.data.episode_state
@@ -178,8 +180,9 @@ class SessionStart(RunCallback):
         module, trainer = self.module, self.trainer
         size, updates = module.minibatch_size or self.batch_size, self.planned_length()[1]
         obstacle = obstacle_to_compiling(module, self.data, trainer, updates, size)
-        forced = module.compile_mode is True
-        module.compiler = Compiler(obstacle, forced, module.device, self.clock, self.signals)
+        module.compiler = Compiler(
+            obstacle, module.compile_mode, module.device, self.clock, self.signals
+        )
         groups = {x["name"]: list(x["params"]) for x in module.parameter_groups()}
         module.update = Update(
             pl_module, groups, module.target_pairs(), module.compiler, self.clock
@@ -198,19 +201,28 @@ class SessionStart(RunCallback):
         threads = self._update_threads
         if module.rollout_steps >= _LEAST_STEPS_FOR_OWN_THREADS:
             threads = useful_threads(multiply_adds(module.policy) * data.num_envs, self.cores)
+        saved = self._resumed["training"]["ranks"] if self._resumed else []
+        if saved:
+            data.restore_envs(saved[data.rank % len(saved)]["data"])
+        replay_device = (
+            device_of_replay(module.replay, data.device, module.device)
+            if module.reuses_data
+            else CPU
+        )
+        is_uploaded_raw = replay_device.type != "cpu" or module.compiler.uses_cuda_graphs
+        module.policy.normalizers.keep_on(module.device if is_uploaded_raw else data.device)
         actor = Actor(module.policy, module.compiler, data.num_envs)
         data.connect(module.policy, actor.for_batch, module.rollout_steps, threads)
         if module.reuses_data and (self._resumed or not hasattr(module, "experience")):
             seed = spawn_seed(self.seed, Stream.REPLAY, data.rank, clock.env_steps)
             buffer = module.replay, module.buffer_size, module.gamma, module.policy.observations
-            module.experience = Experience(*buffer, data.stacked_frames, seed)
+            module.experience = Experience(*buffer, data.stacked_frames, seed, replay_device)
             clock.filling_since = clock.filling_since if self._resumed else clock.env_steps
         self._is_collecting = True
         if self._resumed is None:
             data.start_episodes(clock.env_steps)
             return
-        saved, world_size = self._resumed["training"]["ranks"], self.trainer.world_size
-        obstacle = self.obstacle_to_resuming_episodes()
+        world_size, obstacle = self.trainer.world_size, self.obstacle_to_resuming_episodes()
         if obstacle := obstacle or state.restore_episodes(data, saved, world_size, module.device):
             data.start_episodes(clock.env_steps)
         if reason := ranks.first_of(obstacle):
@@ -234,5 +246,7 @@ class SessionStart(RunCallback):
 
     def _close_data(self) -> None:
         self.data.close()
+        if hasattr(self.module, "policy"):  # Lightning moves the rest of the module back
+            self.module.policy.normalizers.keep_on(CPU)
         if hasattr(self.module, "experience"):
             self.module.experience.save_to(None)

@@ -16,6 +16,7 @@ from lit_rl.random_state import global_state, restore_globals
 from lit_rl.replay.experience import LATEST
 from lit_rl.session.learner import Learner
 from lit_rl.session.weights import BLUEPRINT
+from lit_rl.transfers import CPU, moved
 
 _NOT_AVERAGED = ("_extra_state", BLUEPRINT)
 
@@ -47,7 +48,8 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
         "config": config,
         "hyper_parameters": module.constructor_arguments(),
         "policy": saved,
-        "files": getattr(module.trainer.datamodule, "files", {}),
+        "files": module.trainer.datamodule.files,
+        "envs": module.trainer.datamodule.for_evaluation(),
     }
 
 
@@ -57,7 +59,7 @@ def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
         {
             "random": global_state(module.device),
             "data": data.episodes_in_progress(),
-            "episodes": data.episode_state,
+            "episodes": moved(data.episode_state, CPU),
             "replay": module.experience.checkpoint() if module.reuses_data else None,
             "tally": module.row_tally.state_dict(),
         }

@@ -1,5 +1,6 @@
 """Observations as a flat dict of arrays, which is how batches and networks hold them."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from lit_rl.errors import InputError
+from lit_rl.errors import InputError, suggestion
 from lit_rl.limits import MAX_SIZE, check_memory
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.layouts import check_layout
@@ -49,6 +50,11 @@ class ObservationCodec:
                 taken = [item.key for part in self.parts for item in (part, *part.leaves)]
                 key = unique_key(name_of(("observation", *path)), taken)
                 self.parts.append(_part(key, path, member))
+        self.all_parts = self.parts  # of which a view for the actor has only some
+        self._for_actor: ObservationCodec | None = None
+        self._list_arrays()
+
+    def _list_arrays(self) -> None:
         self.leaves = [leaf for part in self.parts for leaf in part.leaves]
         self.boxes = [
             x for x in self.parts if isinstance(x, Leaf) and isinstance(x.space, spaces.Box)
@@ -66,6 +72,34 @@ class ObservationCodec:
             if box.name in by_name:
                 check_layout(f"model.network.layouts.{box.name}", by_name[box.name], box.shape)
                 box.layout, box.layout_is_guessed = by_name[box.name], False
+
+    def set_critic_only(self, chosen: Sequence[Any]) -> None:
+        """`model.network.critic_only`. A name may stand for a Dict or Tuple of several parts."""
+        names = {x: {name_of(x.path[: end + 1]) for end in range(len(x.path))} for x in self.parts}
+        known = sorted(set().union(*names.values()))
+        for name in map(str, chosen):
+            if name not in known:
+                hint = suggestion(name, known) or f" It has {', '.join(known) or 'only one'}."
+                raise InputError(
+                    f"model.network.critic_only: the observation has no part {name}.{hint}"
+                )
+        if chosen:
+            view = self._for_actor = copy.copy(self)
+            view.parts = [x for x in self.parts if names[x].isdisjoint(map(str, chosen))]
+            view._list_arrays()
+            if not view.parts:
+                raise InputError("model.network.critic_only leaves the actor nothing to read")
+
+    @property
+    def for_actor(self) -> "ObservationCodec":
+        """Without the parts that only the critic reads. The others keep their keys."""
+        return self._for_actor or self
+
+    @property
+    def critic_keys(self) -> set[str]:
+        """Those of the arrays that the actor does without."""
+        keys = [{*(x.key for x in codec.leaves), *codec.padded} for codec in (self, self.for_actor)]
+        return keys[0] - keys[1]
 
     def encode(self, observation: Any, mask: Any = None) -> Arrays:
         """`mask` is an action mask that came beside the observation."""

@@ -1,4 +1,4 @@
-"""Example environments, in plain Gymnasium. Name one as `lit_rl.tasks:CoverWorld-v0`."""
+"""Example environments, for Gymnasium. Name one as `lit_rl.tasks:CoverWorld-v0`."""
 
 import gymnasium as gym
 
@@ -7,3 +7,4 @@ gym.register("Recall-v0", "lit_rl.tasks.memory:Recall")
 gym.register("CoverWorld-v0", "lit_rl.tasks.cover_world:CoverWorld")
 gym.register("LeafHop-v0", "lit_rl.tasks.leaf_hop:LeafHop")
 gym.register("OpenSpiel-v0", "lit_rl.tasks.open_spiel:OpenSpielGame")
+gym.register("Hover-v0", "lit_rl.tasks.hover:Hover")

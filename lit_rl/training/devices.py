@@ -1,6 +1,8 @@
 """Matching the devices that a config asks for to those that the job has."""
 
 import os
+import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +10,9 @@ import torch
 
 from lit_rl.notices import log
 from lit_rl.processes.launcher import UNDER_TORCHRUN
+
+# Of a minibatch's forward pass. An estimate of where a GPU repays its launches and copies.
+_LEAST_MULTIPLY_ADDS_FOR_A_GPU = 20_000_000
 
 
 def choose_devices(given: Mapping[str, Any], under_srun: bool = False) -> dict[str, Any]:
@@ -20,7 +25,36 @@ def choose_devices(given: Mapping[str, Any], under_srun: bool = False) -> dict[s
     if accelerator not in ("auto", "gpu", "cuda", "mps"):
         return chosen
     ranks_fixed = UNDER_TORCHRUN or under_srun
-    return chosen | within_gpus(accelerator, devices, _gpu_count(accelerator), ranks_fixed)
+    gpus = _gpu_count(accelerator)
+    # The look at the driver starts it, after which a notebook could not fork ranks.
+    may_fork = is_interactive() and gpus > 1 and devices not in (1, "1")
+    if accelerator != "mps" and torch.cuda.device_count() and not (may_fork or _driver_works()):
+        return chosen | {"accelerator": "cpu", "devices": devices if ranks_fixed else 1}
+    if gpus > 1 and devices == "auto":
+        log.warning(
+            f"Using all {gpus} GPUs. Each has its own envs, so a batch is {gpus} times as large "
+            "and there are fewer updates. Set trainer.devices to choose."
+        )
+    return chosen | within_gpus(accelerator, devices, gpus, ranks_fixed)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive)
+
+
+def is_faster_on_cpu(multiply_adds: int) -> bool:
+    """For envs on the CPU, and a minibatch of this much arithmetic."""
+    return multiply_adds < _LEAST_MULTIPLY_ADDS_FOR_A_GPU
+
+
+def _driver_works() -> bool:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+    cause = "".join(f" {str(x.message).split('. ')[0]}." for x in caught[:1])
+    log.warning(f"This build of torch can't use the GPU's driver.{cause} Using the CPU.")
+    return False
 
 
 def within_gpus(accelerator: str, devices: Any, gpus: int, ranks_fixed: bool) -> dict[str, Any]:

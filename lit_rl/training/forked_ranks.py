@@ -16,12 +16,19 @@ from lit_rl.processes.signals import StopSignals
 from lit_rl.runs.folder import Run
 from lit_rl.training.run_session import RunSession
 
+_REMEDY = "Restart the kernel and make this fit the first, or run it as a script."
+
 
 def fit_in_forks(
     trainer: lightning.Trainer, session: RunSession, model: Algorithm, fit: Callable[[], None]
 ) -> None:
     """Call `fit` in each rank. Then give `model` the weights that they saved, and end alike."""
     launcher: Any = trainer.strategy.launcher
+    if trainer.strategy.accelerator.name() != "cpu" and torch.cuda.is_initialized():  # type: ignore[union-attr]
+        raise InputError(
+            "This process has used CUDA, as an earlier fit and precision auto do, so it can't "
+            f"fork ranks for GPUs. {_REMEDY}"
+        )
 
     def as_rank() -> tuple[Path | None, bool, BaseException | None]:
         internals.forget_launcher(trainer)
@@ -34,6 +41,11 @@ def fit_in_forks(
             ending = error
             if isinstance(error, InputError) and not trainer.is_global_zero:
                 print(f"error on rank {trainer.global_rank}: {error}", file=sys.stderr, flush=True)
+        except RuntimeError as error:
+            if "fork-based multiprocessing" not in str(error):
+                raise
+            cause = "On a machine with a GPU, torch can't fork ranks after a backward pass."
+            ending = InputError(f"{cause} {_REMEDY}")
         return session.run.dir if session.run else None, model.run_clock.finished, ending
 
     launcher.procs, had_port = [], "MASTER_PORT" in os.environ

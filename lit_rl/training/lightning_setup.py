@@ -2,7 +2,6 @@
 
 import logging
 import re
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from lightning.pytorch import callbacks as lightning_callbacks
 from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.errors import InputError, suggestion
 from lit_rl.session.refusals import UNSUITABLE_CALLBACKS, check_callbacks
-from lit_rl.training.devices import choose_devices, choose_precision
+from lit_rl.training.devices import choose_devices, choose_precision, is_interactive
 from lit_rl.training.slurm import slurm_arguments
 
 # Lightning's other arguments count epochs or act on automatic optimisation, and would be ignored.
@@ -80,7 +79,7 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
         raise InputError("Give trainer.max_time or a Timer, not both")
     slurm = slurm_arguments(_as_list(given.get("plugins") or []))
     arguments = {**given, **slurm, **choose_devices({**given, **slurm}, "num_nodes" in slurm)}
-    if arguments.get("strategy") == "ddp" and (hasattr(sys, "ps1") or sys.flags.interactive):
+    if arguments.get("strategy") == "ddp" and is_interactive():
         arguments["strategy"] = "ddp_notebook"  # there is no script for the ranks to run
     if arguments.get("precision") == "auto":
         arguments["precision"] = choose_precision(arguments.get("accelerator", "auto"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
@@ -13,6 +14,7 @@ from lit_rl.callbacks.run_logger import RunLogger
 from lit_rl.errors import InputError
 from lit_rl.limits import check_disk
 from lit_rl.loop import internals
+from lit_rl.networks.cost import multiply_adds
 from lit_rl.notices import log
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.processes import ranks
@@ -24,7 +26,9 @@ from lit_rl.runs.folder import Run, find_checkpoint, record_setup
 from lit_rl.session import weights
 from lit_rl.session.checkpoint_io import load_with, reads_plain_files
 from lit_rl.session.session import Session
+from lit_rl.training.devices import is_faster_on_cpu
 from lit_rl.training.elastic import Attempt
+from lit_rl.transfers import CPU
 
 _ENV_KEYS = ("data.num_envs", "data.env_kwargs", "data.wrappers", "data.collector")
 _KEYS_THAT_CHANGE_A_STEP = (
@@ -55,7 +59,7 @@ class RunSession(Session):
         super().__init__(evaluation)
         self.place, self._logger, self._claim = place, logger, Claim()
         self.run: Run | None = None
-        self.is_forked = False
+        self.is_forked = self.chooses_device = False
         self.attempt: Attempt | None = None  # under torchrun
         self._in_run_folder: list[ModelCheckpoint] = []  # those that were given no folder
 
@@ -91,7 +95,9 @@ class RunSession(Session):
         internals.set_progress(self.trainer, clock.attempted_updates, clock.epochs)
 
     def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None:
-        if (saved := ranks.on_first(self._last_checkpoint)) is None:
+        saved = ranks.on_first(self._last_checkpoint)
+        self._use_cpu_if_faster(saved)
+        if saved is None:
             self._begin()
             return None
         self.run, self._resumed_at = self._chosen_run(), saved["env_steps"]
@@ -149,6 +155,27 @@ class RunSession(Session):
 
     def replay_folder(self) -> Path | None:
         return self.run.replay_folder(self.trainer.global_rank) if self.run else None
+
+    def _use_cpu_if_faster(self, saved: dict[str, Any] | None) -> None:
+        """For `accelerator: auto`. Only the envs' spaces tell how large the network is."""
+        trainer, module = self.trainer, self.module
+        device = trainer.strategy.root_device
+        is_free = self.chooses_device and trainer.world_size == 1 and trainer.precision == "32-true"
+        if device.type == "cpu" or not is_free or self.data.device.type != "cpu":
+            return
+        if module.compile_mode == "cuda_graphs" or (module.reuses_data and module.replay.on_device):
+            return
+        if saved and any(device.type in rank["random"] for rank in saved["training"]["ranks"]):
+            return  # a run stays on the device that it has trained on
+        if is_faster_on_cpu(
+            multiply_adds(module.policy) * (module.minibatch_size or self.batch_size)
+        ):
+            trainer.strategy.root_device, trainer.strategy.accelerator = CPU, CPUAccelerator()
+            self.data.move_learner_to_cpu()
+            log.info(
+                "Device: the CPU, which is faster for a network this small with envs on the CPU. "
+                "Set trainer.accelerator to gpu to use that."
+            )
 
     def _chosen_run(self) -> Run | None:
         folder = self.place.folder

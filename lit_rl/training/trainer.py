@@ -3,6 +3,7 @@
 import atexit
 import os
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -126,6 +127,8 @@ class Trainer(lightning.Trainer):
         logger = RunLogger(tensorboard=has_logger)
         self.session = session = RunSession(evaluation, self.place, logger)
         self.signals = session.signals
+        choices = (lightning_args.get(key, "auto") for key in ("accelerator", "strategy"))
+        session.chooses_device = all(choice == "auto" for choice in choices)
         cadences = checkpoint_every, checkpoint_seconds, keep_every
         arguments["callbacks"] = [
             *session.around(arguments["callbacks"]),
@@ -176,10 +179,12 @@ class Trainer(lightning.Trainer):
         session.config["trainer"]["precision"] = self.precision
         self.place.folder = self.place.folder or _UNFINISHED.get(model)
         try:
-            if getattr(self.strategy.launcher, "is_interactive_compatible", False):
-                fit_in_forks(self, session, model, lambda: self._fit_as_rank(model, datamodule))
-            else:
-                self._fit_as_rank(model, datamodule)
+            fit = partial(self._fit_as_rank, model, datamodule)
+            with internals.cuda_left_alone(self):
+                if getattr(self.strategy.launcher, "is_interactive_compatible", False):
+                    fit_in_forks(self, session, model, fit)
+                else:
+                    fit()
         finally:
             _UNFINISHED.pop(model, None)
             if session.run is not None and not model.run_clock.finished:

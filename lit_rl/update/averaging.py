@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_rl.processes import ranks
+from lit_rl.transfers import download
 
 
 class GradientAverage:
@@ -37,11 +38,12 @@ class GradientAverage:
 
     def drop_unused(self, weights: Sequence[Tensor], loss: Tensor) -> None:
         """DDP gives zeros to a weight that no rank's loss used, and momentum would then move it."""
-        zeros = [x for x in weights if x.grad is not None and not x.grad.any()]
+        is_moved = download({x: x.grad.any() for x in weights if x.grad is not None})
+        zeros = [weight for weight, flag in is_moved.items() if not flag]
         if zeros:  # they are the same on every rank, since the gradients are
             used = _leaves_of(loss)
-            on_each_rank = ranks.gather([weight in used for weight in zeros])
-            for weight, *flags in zip(zeros, *on_each_rank, strict=True):
+            on_each_rank = ranks.gather_numbers(*(weight in used for weight in zeros))
+            for weight, flags in zip(zeros, on_each_rank, strict=True):
                 weight.grad = weight.grad if any(flags) else None
 
 

@@ -3,8 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import accumulate, chain, compress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain, compress
 from operator import is_
 from typing import Any
 
@@ -13,13 +13,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from lit_rl.compilation.compiler import Compiler
+from lit_rl.compilation.cuda_graphs import CudaGraph
 from lit_rl.compilation.graph import Traced, compile_graph
 from lit_rl.compilation.guard import input_fields
 from lit_rl.functional.losses import spread_non_finite
 from lit_rl.networks.readers import Tensors
-from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import upload
 from lit_rl.update import fused_adam
 from lit_rl.update.layout import Layout, param_groups
+from lit_rl.update.terms import Terms, split_terms
 
 
 class CompiledStep:
@@ -29,6 +32,7 @@ class CompiledStep:
         module: Owns every tensor that the loss reads.
         optimizers: All of them if the graph includes their step, or else none.
         targets: For a Polyak update after that step, each target tensor with its source.
+        scaler: For fp16, the `GradScaler`.
     """
 
     def __init__(
@@ -40,13 +44,19 @@ class CompiledStep:
         targets: Sequence[tuple[Tensor, Tensor]],
         samples: Any,
         indices: Tensor,
-        allows_users_code: bool,
+        compiler: Compiler,
+        scaler: Any,
     ) -> None:
         self.includes_optimizer = bool(optimizers)
         self._module, self._layout = module, layout
         self._optimizers, self._targets = optimizers, targets
         self._loss = Traced(module, loss)
-        self._loss.guard.allows_users_code = allows_users_code
+        self._loss.guard.allows_users_code = compiler.forced
+        self._scaler, self._device = scaler, indices.device
+        self._records = compiler.uses_cuda_graphs and self.includes_optimizer
+        kind = self._device.type
+        self._half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._latest_numbers: tuple[Any, Any] = None, None
         self._coefficients = [
             (k, name) for k, x in vars(module).items() for name in input_fields(x)
         ]
@@ -56,7 +66,10 @@ class CompiledStep:
         self._hold()
         trace = self._trace_step if optimizers else self._trace_gradient
         inputs = [self._held[: len(self._tensors)], self._states, leaves, indices.clone()]
-        self._graph = compile_graph(trace, [*inputs, self._numbers([0], None)[0].clone()])
+        numbers = self._numbers([0], None)[0].clone()
+        with self._without_autocast():
+            self._graph = compile_graph(trace, [*inputs, numbers])
+            self._record([indices, numbers, *leaves])
         self._loss.guard.arm()
 
     def is_current(self) -> bool:
@@ -82,45 +95,67 @@ class CompiledStep:
         minibatches: Tensor,
         taus: Sequence[float],
         max_norm: float | None,
-    ) -> Arrays:
+    ) -> Terms:
         numbers = self._numbers(taus, max_norm).unbind()
         rows = zip(minibatches.contiguous().unbind(), numbers, strict=True)
-        with torch.no_grad():
-            outputs = [self._graph(*inputs, *row)[0] for row in rows]
-        logged = torch.stack(outputs).cpu().numpy()
-        return self._terms(logged) | {"grad_norm": logged[:, -1]}
+        with torch.no_grad(), self._without_autocast():
+            if self._records:
+                first = [minibatches[0], numbers[0], *inputs[len(self._held) :]]
+                recorded = self._recorded or self._record(first)
+                recorded.load(first)
+                outputs = [recorded(*row)[0] for row in rows]
+            else:
+                outputs = [self._graph(*inputs, *row)[0] for row in rows]
+        return Terms(torch.stack(outputs), self._shapes | {"grad_norm": torch.Size()})
 
     def gradient(self, inputs: list[Tensor], indices: Tensor) -> tuple[Tensors, dict[Any, Tensor]]:
         """The loss's terms, and the gradient of each of the layout's weights that it uses."""
-        with torch.no_grad():
+        with torch.no_grad(), self._without_autocast():
             logged, *found = self._graph(*inputs, indices.contiguous(), self._numbers([0], None)[0])
         used = compress(self._layout.weights, self._has_gradient)
-        return self._terms(logged), dict(zip(used, found, strict=True))
+        return split_terms(logged, self._shapes), dict(zip(used, found, strict=True))
 
     def _hold(self) -> None:
         self._tensors = list(self._loss.tensors.values())
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._states = self._present_states()
         self._held = [x.detach() for x in self._tensors] + tree_leaves(self._states)
+        self._recorded: Any = None  # a recording has the addresses of what was held
+
+    def _record(self, changing: list[Tensor]) -> Any:
+        """`changing` are a minibatch's indices, its row of numbers, and then the samples."""
+        if self._records:
+            held = self._held
+            self._recorded = CudaGraph(
+                lambda *x: self._graph(*held, *x[2:], *x[:2]), changing, held
+            )
+        return self._recorded
+
+    def _without_autocast(self) -> AbstractContextManager:
+        """The graph has its casts written out, and must get no others."""
+        return torch.autocast(self._device.type, enabled=False) if self._half else nullcontext()
 
     def _present_states(self) -> list[list[Tensor]]:
         slots = self._layout.slots if self.includes_optimizer else []
-        return [fused_adam.state_of(slot.optimizer, slot.weight) for slot in slots]
+        states = [fused_adam.state_of(slot.optimizer, slot.weight) for slot in slots]
+        return (
+            [*states, fused_adam.scale_state(self._scaler, self._device)]
+            if self._scaler
+            else states
+        )
 
     def _numbers(self, taus: Sequence[float], max_norm: float | None) -> Tensor:
         """A row for each step: tau, the clipping norm, the loss's coefficients, Adam's settings."""
         groups = vars(self._module)
         row = [max_norm or math.inf, *(getattr(groups[x], name) for x, name in self._coefficients)]
         row += chain.from_iterable(map(fused_adam.settings_of, param_groups(self._optimizers)))
-        return self._held[0].new_tensor([[tau, *row] for tau in taus], dtype=torch.float64)
-
-    def _terms(self, logged: Any) -> dict[str, Any]:
-        """The graph gives them end to end, along the last axis."""
-        ends = accumulate(shape.numel() for shape in self._shapes.values())
-        return {
-            name: logged[..., end - shape.numel() : end].reshape((*logged.shape[:-1], *shape))
-            for (name, shape), end in zip(self._shapes.items(), ends, strict=True)
-        }
+        rows = [[tau, *row] for tau in taus]
+        if rows != self._latest_numbers[0]:  # on a device, this spares most rounds a transfer
+            self._latest_numbers = (
+                rows,
+                upload(torch.tensor(rows, dtype=torch.float64), self._device),
+            )
+        return self._latest_numbers[1]
 
     @contextmanager
     def _coefficients_from(self, values: Tensor) -> Iterator[None]:
@@ -147,9 +182,15 @@ class CompiledStep:
         traced = dict(zip(self._tensors, tensors, strict=True))
         weights = {x: traced[x].detach().requires_grad_() for x in self._layout.weights}
         with torch.enable_grad(), self._coefficients_from(numbers[2:]):
-            terms = self._loss.call(list((traced | weights).values()), minibatch)
+            with torch.autocast(
+                self._device.type, self._half, bool(self._half), cache_enabled=False
+            ):
+                terms = self._loss.call(list((traced | weights).values()), minibatch)
             loss = spread_non_finite(terms["loss"])
-            gradients = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+            loss = loss * states[-1][0] if self._scaler else loss
+            gradients: Any = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+        if self._scaler:
+            gradients = [None if x is None else x / states[-1][0] for x in gradients]
         self._shapes = {name: term.shape for name, term in terms.items()}
         self._has_gradient = [gradient is not None for gradient in gradients]
         logged = torch.cat([term.detach().float().flatten() for term in terms.values()])
@@ -169,7 +210,9 @@ class CompiledStep:
             param_groups(self._optimizers),
         )
         settings = numbers[2 + len(self._coefficients) :].view(len(groups), -1)
-        slots = zip(self._layout.slots, states, self._has_gradient, strict=True)
+        slots = zip(
+            self._layout.slots, states[: len(self._layout.slots)], self._has_gradient, strict=True
+        )
         stepped = [(slot, state) for slot, state, has_gradient in slots if has_gradient]
         weights = [
             fused_adam.AdamWeight(
@@ -183,6 +226,8 @@ class CompiledStep:
             for (slot, state), gradient in zip(stepped, gradients, strict=True)
         ]
         norm = fused_adam.clip_and_step(weights, settings, max_norm=numbers[1])
+        if self._scaler:
+            fused_adam.update_scale(self._scaler, states[-1], norm)
         for target, source in self._targets:
             traced[target].lerp_(traced[source], numbers[0].float())
         return [torch.cat([logged, norm[None]])]

@@ -33,6 +33,37 @@ def _has_hooks(optimizer: Optimizer) -> bool:
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
+def can_skip_on_device(optimizers: Sequence[Optimizer], norm: Tensor) -> bool:
+    """Whether each step can be called off by a tensor, which the host need not wait for."""
+    fused = (
+        type(x) in (Adam, AdamW) and all(y["fused"] for y in x.param_groups) for x in optimizers
+    )
+    return norm.device.type not in ("cpu", "mps") and all(fused)
+
+
+def skip_unless_finite(optimizers: Sequence[Optimizer], norm: Tensor) -> None:
+    """As GradScaler tells a fused optimiser."""
+    for optimizer in optimizers:
+        vars(optimizer)["found_inf"] = (~norm.isfinite()).float()
+
+
+def scale_state(scaler: Any, device: torch.device) -> list[Tensor]:
+    """For fp16, the loss scale and the steps since it changed, as the scaler's own tensors."""
+    if scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(device)
+    return [scaler._scale, scaler._growth_tracker]
+
+
+def update_scale(scaler: Any, state: list[Tensor], norm: Tensor) -> None:
+    """As `scaler.update`, in place."""
+    (scale, streak), finite = state, norm.isfinite()
+    grows = finite & (streak + 1 >= scaler.get_growth_interval())
+    grown = scale * scaler.get_growth_factor()
+    kept = torch.where(grows & grown.isfinite(), grown, scale)
+    scale.copy_(torch.where(finite, kept, scale * scaler.get_backoff_factor()))
+    streak.copy_(torch.where(finite & ~grows, streak + 1, 0))
+
+
 def settings_of(group: dict[str, Any]) -> list[float]:
     return [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
 

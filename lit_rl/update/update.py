@@ -1,5 +1,6 @@
 """Gradient steps on a loss: compiled where that works, eager otherwise."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from itertools import chain
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Callback, LightningModule
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from tensordict import TensorDictBase
@@ -29,6 +30,7 @@ from lit_rl.update import fused_adam
 from lit_rl.update.averaging import GradientAverage
 from lit_rl.update.compiled_step import CompiledStep
 from lit_rl.update.layout import MAIN, Layout, param_groups
+from lit_rl.update.terms import Terms
 
 Loss = Callable[[Any], Tensors]
 Pairs = Sequence[tuple[Tensor, Tensor]]
@@ -73,6 +75,7 @@ class Update:
         self._graphs: dict[tuple, CompiledStep | None] = {}
         self._is_plain = _lightning_adds_nothing(module)
         self._grad_norm = torch.zeros(())
+        self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
 
     def steps(
         self,
@@ -82,13 +85,14 @@ class Update:
         max_norm: float | None,
         taus: Sequence[float],
         groups: frozenset[str],
-    ) -> Arrays:
+    ) -> Terms:
         """Take a step on these groups for each row of indices into `samples`, a tree of tensors.
 
         After each comes a Polyak update of the targets, with that step's entry in `taus`.
 
         Returns each step's value [steps] of `grad_norm` and of all that the loss reports. A step
-        whose loss or gradient is not finite, on any rank, is skipped on all of them.
+        whose loss or gradient is not finite, on any rank, is skipped on all of them. The clock
+        counts it as taken until `count_skipped` has seen these values.
         """
         if not self.after_each:
             return self._steps(loss, samples, minibatches, max_norm, taus, groups)
@@ -97,7 +101,7 @@ class Update:
             rounds.append(self._steps(loss, samples, indices, max_norm, [tau], groups))
             for listener in self.after_each:
                 listener()
-        return {name: np.concatenate([terms[name] for terms in rounds]) for name in rounds[0]}
+        return Terms.joined(rounds)
 
     def _steps(
         self,
@@ -107,7 +111,7 @@ class Update:
         max_norm: float | None,
         taus: Sequence[float],
         groups: frozenset[str],
-    ) -> Arrays:
+    ) -> Terms:
         layout = self._layout(groups)
         graph, inputs = self._graph(loss, layout, samples, minibatches[0])
         if graph is not None and graph.includes_optimizer:
@@ -125,16 +129,14 @@ class Update:
                 self._step(total, layout, max_norm, tau)
                 logged = {name: term.detach().float() for name, term in logged.items()}
                 steps.append(logged | {"grad_norm": self._grad_norm})
-            terms = {key: torch.stack([x[key] for x in steps]).cpu().numpy() for key in steps[0]}
-        self._count(terms)
+            terms = Terms.stacked(steps)
+        self._clock.updates += len(taus)
         return terms
 
-    def _count(self, terms: Arrays) -> None:
-        norms = terms["grad_norm"]
-        taken = int(np.isfinite(norms).sum())
-        self._clock.updates += taken
-        if taken < len(norms):
-            self._clock.skipped_updates += len(norms) - taken
+    def count_skipped(self, terms: Arrays) -> None:
+        if skipped := len(terms["grad_norm"]) - int(np.isfinite(terms["grad_norm"]).sum()):
+            self._clock.updates -= skipped
+            self._clock.skipped_updates += skipped
             faulty = [name for name, values in terms.items() if not np.isfinite(values).all()]
             self._clock.non_finite_terms = [name for name in faulty if name != "grad_norm"]
 
@@ -178,7 +180,9 @@ class Update:
                 compiler.give_up("a graph would freeze the Python values in your loss")
             optimizers = self._trainer.optimizers if fused else []
             parts = self._module, loss, layout, optimizers, self._targets, samples, indices
-            self._graphs[key] = compiler.attempt(lambda: CompiledStep(*parts, compiler.forced))
+            self._graphs[key] = compiler.attempt(
+                lambda: CompiledStep(*parts, compiler, self._scaler)
+            )
         graph = self._graphs[key]
         if graph is None or compiler.obstacle:
             return None, []
@@ -231,13 +235,17 @@ class Update:
                     target.lerp_(source, tau)
 
     def _clip(self, optimizer: Optimizer, layout: Layout, max_norm: float | None) -> None:
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        scaler = self._scaler
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimiser's own step
         gradients = [[x.grad for x in y if x.grad is not None] for y in layout.clip_groups]
         norms = [torch.nn.utils.get_total_norm(group) for group in gradients]
         self._grad_norm = reduce(torch.hypot, norms)
-        if not self._grad_norm.isfinite():
+        if scaler is None and fused_adam.can_skip_on_device(layout.optimizers, self._grad_norm):
+            fused_adam.skip_unless_finite(layout.optimizers, self._grad_norm)
+            for group, norm in zip(layout.clip_groups, norms, strict=True) if max_norm else ():
+                torch.nn.utils.clip_grads_with_norm_(group, max_norm or math.inf, norm)
+        elif not self._grad_norm.isfinite():
             # Optimisers pass over a parameter without a gradient, so this skips the step.
             for weight in layout.weights:
                 weight.grad = None
@@ -263,7 +271,8 @@ def _lightning_adds_nothing(module: LightningModule) -> bool:
     hooked = any(is_overridden(x, y, Callback) for y in trainer.callbacks for x in _STEP_HOOKS)
     overridden = any(is_overridden(x, module, LightningModule) for x in (*_STEP_HOOKS, "backward"))
     stock = type(trainer.strategy) is SingleDeviceStrategy
-    return stock and type(trainer.precision_plugin) is Precision and not hooked and not overridden
+    stock &= type(trainer.precision_plugin) in (Precision, MixedPrecision)
+    return stock and not hooked and not overridden
 
 
 class _WithGradient(torch.autograd.Function):
@@ -277,5 +286,7 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (scale,) = upstream  # 1, unless a `backward` of the user's scales the loss
-        gradients = ctx.gradients if scale == 1 else [x * scale for x in ctx.gradients]
+        gradients = (
+            ctx.gradients if scale.is_cpu and scale == 1 else [x * scale for x in ctx.gradients]
+        )
         return None, None, *gradients

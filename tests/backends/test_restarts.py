@@ -11,6 +11,7 @@ import pytest
 
 import lit_rl
 from lit_rl.envs.backends import Backend
+from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import RunError
 from lit_rl.policy.playing import play
@@ -52,7 +53,7 @@ def failing(fault, indices, at=3):
 def test_only_the_failed_envs_episode_is_truncated(cause, notices):
     backend = Backend(step_timeout=2, restarts=True)
     with closing(backend.open(EnvRecipe(failing(FAULTS[cause], [1])), 2, 1)) as envs:
-        envs.call("set_terminal", 4)
+        envs.command(Command("set_terminal", (4,)))
         envs.reset([0, 1])
         *_, cut, _, _, _, last = [envs.step(np.zeros((2, 1), np.float32)) for _ in range(7)]
     assert cut.truncated.tolist() == cut.failed.tolist() == [False, True]

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.actions import BoxAction, ChoiceAction
+from lit_rl.spaces.batches import BatchDecoder
 from lit_rl.spaces.nesting import name_of
 from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, MEMORY
 from lit_rl.spaces.parts import GraphPart
@@ -21,7 +22,7 @@ class Input(NamedTuple):
 
 def inputs_of(policy: Policy) -> dict[str, Input]:
     """The arrays of an encoded observation, but with ids as the env gives them."""
-    codec, flag = policy.observations, Input(np.dtype(bool), ())
+    codec, flag = policy.observations.for_actor, Input(np.dtype(bool), ())
     inputs = {
         leaf.key: Input(leaf.dtype, leaf.shape, None if leaf.choices is None else leaf.space.start)
         for leaf in codec.leaves
@@ -40,9 +41,17 @@ def inputs_of(policy: Policy) -> dict[str, Input]:
 
 
 class Acting(nn.Module):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, float32: bool = False) -> None:
+        """With `float32`, it rounds the policy's own normalisers to that."""
         super().__init__()
         self.policy, self.inputs = policy, inputs_of(policy)
+        self._decoder = BatchDecoder(policy.actions, dtype=torch.float32 if float32 else None)
+        if float32:
+            wide = [key for key, x in self.inputs.items() if x.dtype == np.float64]
+            self.inputs |= {x: self.inputs[x]._replace(dtype=np.dtype(np.float32)) for x in wide}
+            for layer in policy.modules():
+                if isinstance(layer, Normalizer):
+                    layer.mean, layer.std = layer.mean.float(), layer.std.float()
         self.outputs = [name_of(("action", *path)) for path in policy.actions.parts]
         self.outputs += ["next_memory"] if policy.memory_width else []
 
@@ -55,23 +64,18 @@ class Acting(nn.Module):
         if CANDIDATES in observation and MASK in observation:
             allowed = observation.pop(MASK).gather(1, observation[CANDIDATES])
             observation[CANDIDATE_PRESENT] = observation[CANDIDATE_PRESENT] & allowed
-        vector, codec = self.policy.sample(observation, greedy=True), self.policy.actions
-        actions = [_decode(part, vector[:, codec.columns[part]]) for part in codec.parts.values()]
-        return [*actions, vector[:, codec.width :]] if MEMORY in observation else actions
+        vector = self.policy.sample(observation, greedy=True)
+        actions, memory = self._decoder.parts(vector), vector[:, self.policy.actions.width :]
+        return [*actions, memory] if MEMORY in observation else actions
 
 
-def _decode(part: BoxAction | ChoiceAction, samples: Tensor) -> Tensor:
-    """The part's own `decode`, which works on NumPy arrays. A test holds the two equal."""
-    if isinstance(part, ChoiceAction):
-        action = samples.long() + torch.tensor(part.start)
-    else:
-        low, high, centre, radius = map(
-            torch.tensor, (part.low, part.high, part.centre, part.radius)
-        )
-        action = (centre + radius * samples.double()).maximum(low).minimum(high)
-        action = action.round() if part.whole else action
-    return action.to(torch_dtype(part.space.dtype)).reshape(samples.shape[0], *part.space.shape)
+class ByName(nn.Module):
+    """With a dict of inputs, and one of outputs."""
 
+    def __init__(self, acting: Acting) -> None:
+        super().__init__()
+        self.acting = acting
 
-def torch_dtype(dtype: np.dtype | None) -> torch.dtype:
-    return torch.from_numpy(np.zeros(0, dtype)).dtype
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs = self.acting([inputs[key] for key in self.acting.inputs])
+        return dict(zip(self.acting.outputs, outputs, strict=True))

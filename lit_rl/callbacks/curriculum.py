@@ -1,0 +1,147 @@
+"""Making a task harder as training goes on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.config_values import whole
+from lit_rl.envs.info import is_info_column
+from lit_rl.errors import InputError, check_choice, check_range, suggestion
+from lit_rl.notices import log
+from lit_rl.policy.playing import RECENT_EPISODES
+from lit_rl.policy.scorer import is_eval_column
+
+
+class Curriculum(RunCallback):
+    """Sets an attribute of the envs, or calls a setter, by a schedule or by a metric.
+
+    Args:
+        name: The attribute or method. It may be dotted, as `model.opt.gravity` is.
+        schedule: Values by the env step from which each holds.
+        interpolate: Whether a schedule's numbers change linearly between those steps.
+        levels: Values, from the first to the last. The next follows once `monitor` is reached.
+        monitor: The column that decides, such as `return_mean` or `info/is_success`.
+        threshold: The value that it must reach.
+        mode: `max` if it must be at least that, or `min` if at most.
+        min_steps: The fewest env steps on a level.
+        envs: Which of them to change.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schedule: dict[Any, Any] | None = None,
+        *,
+        interpolate: bool = False,
+        levels: list[Any] | None = None,
+        monitor: str = "return_mean",
+        threshold: float | None = None,
+        mode: Literal["max", "min"] = "max",
+        min_steps: int | float = 0,
+        envs: Literal["training", "evaluation", "both"] = "training",
+    ) -> None:
+        check_choice("Curriculum's mode", mode, ("max", "min"))
+        check_choice("Curriculum's envs", envs, ("training", "evaluation", "both"))
+        check_range("Curriculum's threshold", threshold)
+        check_range("Curriculum's min_steps", min_steps, at_least=0)
+        if bool(schedule) == bool(levels) or bool(levels) == (threshold is None):
+            raise InputError("Curriculum takes either a schedule, or levels with a threshold")
+        if levels and (interpolate or not isinstance(levels, Sequence)):
+            raise InputError("Curriculum's levels are a list, and only a schedule can interpolate")
+        self.name, self.envs, self.interpolate = name, envs, interpolate
+        self.monitor, self.threshold, self.mode = monitor, threshold, mode
+        self.min_steps = min_steps
+        self._steps, self._values = (
+            _points(schedule, interpolate) if schedule else ([], levels or [])
+        )
+        self.level, self._since = 0, {"env_steps": 0, "episodes": 0}
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(name=self.name, envs=self.envs)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if self.clock.env_steps == 0:  # it may have served another run
+            self.level, self._since = 0, {"env_steps": 0, "episodes": 0}
+        self._has_warned = False
+        self._set(self._due())
+
+    def evaluation_column(self) -> str | None:
+        """The one that it waits for, if any."""
+        return self.monitor if not self._steps and is_eval_column(self.monitor) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"level": self.level, "since": self._since, "value": self.value}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.level = min(state_dict["level"], len(self._values) - 1)
+        self._since = state_dict["since"]
+        self._set(state_dict["value"])
+
+    def on_row(self, row: Row) -> None:
+        shown = self.value if isinstance(self.value, Real) else self.level
+        row[f"curriculum{'_eval' * (self.envs == 'evaluation')}/{self.name}"] = float(shown)
+        if not self._steps and self.level + 1 < len(self._values) and self._is_mastered(row):
+            self.level += 1
+            self._since = {key: int(row[key]) for key in self._since}
+        if repr(value := self._due()) != repr(self.value):
+            self._set(value)
+
+    def _due(self) -> Any:
+        if self._steps:
+            self.level = max(
+                0, int(np.searchsorted(self._steps, self.clock.env_steps, "right")) - 1
+            )
+        if self.interpolate:
+            return float(np.interp(self.clock.env_steps, self._steps, self._values))
+        return self._values[self.level]
+
+    def _set(self, value: Any) -> None:
+        self.trainer.datamodule.set_env_attr(self.name, value, on=self.envs)
+        self.value = value
+
+    def _is_mastered(self, row: Row) -> bool:
+        logged = {} if is_eval_column(self.monitor) else self.trainer.callback_metrics
+        score = float(row.get(self.monitor, logged.get(self.monitor, math.nan)))
+        if self.monitor not in row and not is_eval_column(self.monitor):
+            self._miss(row)
+        if row["env_steps"] - self._since["env_steps"] < self.min_steps:
+            return False
+        if self.level and self._is_of_recent_episodes():
+            # Or the episodes of the last level would earn the next one too.
+            stale = self.trainer.datamodule.num_envs * self.trainer.world_size + RECENT_EPISODES
+            if row["episodes"] - self._since["episodes"] < stale:
+                return False
+        assert self.threshold is not None
+        return score >= self.threshold if self.mode == "max" else score <= self.threshold
+
+    def _is_of_recent_episodes(self) -> bool:
+        is_info = is_info_column(self.monitor) and not is_eval_column(self.monitor)
+        return is_info or self.monitor in ("return_mean", "length_mean")
+
+    def _miss(self, row: Row) -> None:
+        cause = f"Curriculum monitors {self.monitor}, but no such column is logged"
+        if not is_info_column(self.monitor):
+            if self.clock.updates and self.monitor not in self.trainer.callback_metrics:
+                raise InputError(f"{cause}.{suggestion(self.monitor, row)}")
+        elif row["episodes"] and not self._has_warned:
+            self._has_warned = True
+            log.warning(f"{cause} so far.{suggestion(self.monitor, row)}")
+
+
+def _points(schedule: Any, must_be_numbers: bool) -> tuple[list[int], list[Any]]:
+    if not isinstance(schedule, Mapping):
+        raise InputError("Curriculum's schedule must be like {0: 0.1, 100000: 1.0}")
+    points = {whole(step): value for step, value in schedule.items()}
+    for step, value in points.items():
+        check_range("A step of Curriculum's schedule", step, at_least=0)
+        if must_be_numbers:
+            check_range("A value that Curriculum interpolates", value)
+    if 0 not in points:
+        raise InputError("Curriculum's schedule needs a value for step 0")
+    return sorted(points), [points[step] for step in sorted(points)]

@@ -1,0 +1,130 @@
+"""What our collectors share: seeding the envs, and saving where they are."""
+
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.utils.env_checker import data_equivalence
+from tensordict import TensorDict
+from torch.utils._pytree import tree_map_only
+from torchrl.collectors import BaseCollector
+
+from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.info import MAX_KEYS
+from lit_rl.envs.trace import ANOTHER_WAY, replaying
+from lit_rl.errors import CannotRestore
+from lit_rl.process_state import EnvGlobals
+from lit_rl.seeding import Stream, spawn_seed
+
+Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
+MOST_INFO_ARRAYS = 4 * MAX_KEYS  # past the limit of what is logged, so that it is noticed
+_STEPS_BETWEEN_ANCHORS = 256
+
+
+class ResumableCollector(BaseCollector):
+    """Yields [envs, steps] batches in TorchRL's layout, without end.
+
+    A batch holds raw observations, the policy's unclipped `action`, and under `next` the
+    observation that followed, `reward`, `terminated`, `truncated` and `done`. The numbers in an
+    episode's last `info`, and their sums, are under `("next", "info")`, and NaN at other steps.
+    """
+
+    def __init__(
+        self, envs: EnvBatch, actor: Callable[[Any], Choose], steps: int, env_globals: EnvGlobals
+    ) -> None:
+        super().__init__()
+        self.envs, self.actor, self.steps, self._env_globals = envs, actor, steps, env_globals
+        self.frames_per_batch = envs.num_envs * steps
+        self.total_frames = -1
+        self._steps_taken = 0
+        self._observation: dict[str, Any] = {}
+        # Envs that fail can't say where they were, and asking before each batch would be slow.
+        self._anchor: OrderedDict[str, Any] | None = None  # a recent `state_dict`
+        self._actions_since: list[Any] = []
+        self._before_batch = 0, self._observation  # the steps taken, and the observation
+
+    @abstractmethod
+    def _reset(self, seeds: list[int]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _step(self, action: np.ndarray) -> dict[str, Any]:
+        """Take a saved action again, and return the observation to act on next."""
+
+    @abstractmethod
+    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Any]]:
+        """A batch, and each step's action vectors. It advances the observation and the count."""
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Start new episodes, each env on a stream of its own."""
+        seeds = [spawn_seed(seed, Stream.ENVS, index) for index in range(self.envs.num_envs)]
+        self.note_change()
+        with self._env_globals:
+            self._observation = self._reset(seeds)
+        return seeds[-1]
+
+    def note_change(self) -> None:
+        """Call this when the envs change in a way that their actions would not repeat."""
+        self._anchor = None
+
+    def iterator(self) -> Iterator[TensorDict]:
+        while True:
+            yield self._collect()
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        """Nothing to do: the envs belong to the caller."""
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        return OrderedDict(
+            steps_taken=self._steps_taken,
+            observation=self._observation,
+            backend=self.envs.name,
+            envs=self.envs.state(),
+            random=self._env_globals.state_dict(),
+        )
+
+    def state_before_batch(self) -> dict[str, Any] | None:
+        """The state before the latest batch, as an earlier state and the actions since."""
+        if self._anchor is None:
+            return None
+        steps, observation = self._before_batch
+        actions = np.array(_as_arrays(self._actions_since[: steps - self._anchor["steps_taken"]]))
+        return self._anchor | {"steps_taken": steps, "observation": observation, "actions": actions}
+
+    def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
+        if state_dict["backend"] != self.envs.name:
+            raise CannotRestore("the envs now run on another back end")
+        self.note_change()
+        with self._env_globals:
+            self.envs.restore(state_dict["envs"])
+        self._env_globals.load_state_dict(state_dict["random"])
+        if len(actions := state_dict.get("actions", [])):
+            self._replay(actions, state_dict["observation"])
+        self._steps_taken, self._observation = state_dict["steps_taken"], state_dict["observation"]
+
+    def _replay(self, actions: np.ndarray, expected: dict[str, Any]) -> None:
+        # Batch by batch, as they were taken: NumPy drops a spare Gaussian draw at each swap.
+        for first in range(0, len(actions), self.steps):
+            with self._env_globals, replaying():
+                for action in actions[first : first + self.steps]:
+                    reached = self._step(action)
+        if not data_equivalence(_as_arrays(reached), _as_arrays(expected), exact=True):
+            raise CannotRestore(ANOTHER_WAY)
+
+    def _collect(self) -> TensorDict:
+        if self._anchor is None or len(self._actions_since) >= _STEPS_BETWEEN_ANCHORS:
+            self.note_change()  # in case the envs fail to answer
+            self._anchor, self._actions_since = self.state_dict(), []
+        self._before_batch = self._steps_taken, self._observation
+        choose = self._env_globals.torch_stream.swapped_for(self.actor(self._observation))
+        batch, actions = self._roll_out(choose)
+        self._actions_since += actions
+        return batch
+
+
+def _as_arrays(tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda x: x.cpu().numpy(), tree)

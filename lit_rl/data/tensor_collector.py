@@ -1,0 +1,139 @@
+"""The collector for batched envs. It waits for their device once, when a batch is complete."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lit_rl.data.episodes import Summary
+from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
+from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
+from lit_rl.policy.playing import RECENT_EPISODES, Episode
+from lit_rl.process_state import EnvGlobals
+from lit_rl.spaces.batches import IS_REAL, Tensors, stack_tensors
+from lit_rl.spaces.observations import MASK, MEMORY
+from lit_rl.transfers import download, moved, upload
+
+
+class TensorCollector(ResumableCollector):
+    """If the envs take steps that only reset, a batch marks those as False under `IS_REAL`."""
+
+    envs: BatchedEnvs
+    summary: Summary  # of the latest batch
+
+    def __init__(
+        self,
+        envs: BatchedEnvs,
+        actor: Callable[[Any], Choose],
+        steps: int,
+        env_globals: EnvGlobals,
+        memory_width: int,
+    ) -> None:
+        super().__init__(envs, actor, steps, env_globals)
+        self._memory_width = memory_width
+
+    def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._observation = moved(self._observation, self.envs.device)
+
+    def _reset(self, seeds: list[int]) -> Tensors:
+        observation, shape = self.envs.reset_tensors(seeds), (len(seeds), self._memory_width)
+        if not self._memory_width:
+            return observation
+        return observation | {
+            MEMORY: torch.zeros(shape, dtype=torch.float32, device=self.envs.device)
+        }
+
+    def _step(self, action: np.ndarray) -> Tensors:
+        return self._apply(upload(torch.from_numpy(action), self.envs.device))[0].observation
+
+    def _apply(self, vectors: Tensor) -> tuple[Transition, Progress]:
+        """The policy's new state comes off the end of its vectors. An episode starts at zero."""
+        if not self._memory_width:
+            return self.envs.step_tensors(vectors)
+        step, progress = self.envs.step_tensors(vectors[:, : -self._memory_width])
+        memory = vectors[:, -self._memory_width :]
+        kept = memory.masked_fill((step.terminated | step.truncated)[:, None], 0)
+        latest, reached = (
+            step.observation | {MEMORY: kept},
+            step.next_observation | {MEMORY: memory},
+        )
+        return step._replace(observation=latest, next_observation=reached), progress
+
+    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Tensor]]:
+        seen, actions, results = [], [], []
+        with self._env_globals:
+            for _ in range(self.steps):
+                seen.append(self._observation)
+                actions.append(choose(self._observation).to(self.envs.device))
+                results.append(self._apply(actions[-1]))
+                self._observation = results[-1][0].observation
+        self._steps_taken += self.steps
+        steps, progress = zip(*results, strict=True)
+        batch = _as_batch(seen, actions, steps, progress, self._memory_width)
+        self.summary = self._summarize(batch, progress)
+        if self.summary.steps == 0:  # every env only reset
+            batch, more = self._roll_out(choose)
+            actions += more
+        return batch, actions
+
+    def _summarize(self, batch: TensorDict, progress: tuple[Progress, ...]) -> Summary:
+        done = batch["next", "done"][..., 0].T.flatten()  # in the order of time
+        places = torch.where(done, torch.arange(len(done), device=done.device), -1)
+        places = places.topk(min(RECENT_EPISODES, len(done))).values.flip(0)
+        envs, times = places % len(batch), places.div(len(batch), rounding_mode="floor")
+        wanted: dict[Any, Tensor] = {
+            "ended": done.sum(),
+            "time": times,
+            "return": torch.stack([x.total_reward for x in progress])[times, envs],
+            "length": torch.stack([x.length for x in progress])[times, envs],
+        }
+        wanted |= {("info", key): x[envs, times] for key, x in batch["next", "info"].items()}
+        wanted |= {("fault", cause): x for cause, x in self.envs.faults.flags().items()}
+        if MASK in batch:
+            wanted["is_free"] = batch[MASK].all()
+        if (is_real := batch.get(IS_REAL, None)) is not None:
+            wanted["steps"] = is_real.sum()
+        found: dict[Any, Any] = {key: x.tolist() for key, x in download(wanted).items()}
+        if any(x for key, x in found.items() if key[0] == "fault"):
+            self.envs.faults.raise_first()
+        info = {key[1]: x for key, x in found.items() if key[0] == "info"}
+        episodes = []
+        for index, time in enumerate(found["time"]):
+            if time >= 0:
+                numbers = {key: x[index] for key, x in info.items() if np.isfinite(x[index])}
+                score = found["return"][index], int(found["length"][index])
+                episodes.append((time, Episode(*score, numbers)))
+        steps = found.get("steps", batch.numel())
+        return Summary(steps, not found.get("is_free", True), found["ended"], episodes)
+
+
+def _as_batch(
+    seen: list[Tensors],
+    actions: list[Tensor],
+    steps: tuple[Transition, ...],
+    progress: tuple[Progress, ...],
+    memory_width: int,
+) -> TensorDict:
+    shape = (len(actions[0]), len(steps))
+    following: dict[str, Any] = stack_tensors([x.next_observation for x in steps], dim=1)
+    for name in ("reward", "terminated", "truncated"):
+        following[name] = torch.stack([getattr(x, name) for x in steps], dim=1)[..., None]
+    following["done"] = done = following["terminated"] | following["truncated"]
+    if len(lost := [x.life_lost for x in progress if x.life_lost is not None]) == len(steps):
+        following["life_lost"] = torch.stack(lost, dim=1)[..., None]
+    unknown, info = progress[0].total_reward + torch.nan, {}
+    for key in list(dict.fromkeys(key for x in progress for key in x.info))[:MOST_INFO_ARRAYS]:
+        numbers = torch.stack([x.info.get(key, unknown) for x in progress], dim=1)
+        info[key] = numbers.masked_fill_(~done[..., 0], torch.nan)
+    following["info"] = TensorDict(info, shape)
+    vectors = torch.stack([x[:, : x.shape[1] - memory_width] for x in actions], dim=1)
+    current: dict[str, Any] = stack_tensors(seen, dim=1) | {"action": vectors}
+    batch = TensorDict(current | {"next": TensorDict(following, shape)}, shape)
+    if is_real := [x.is_real for x in steps if x.is_real is not None]:
+        batch[IS_REAL] = torch.stack(is_real, dim=1)
+    return batch

@@ -1,0 +1,86 @@
+"""Calling a method or setting an attribute of an env, through any wrappers."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from lit_rl.errors import InputError, suggestion
+
+
+class NeedsPlainEnvs(InputError):
+    """A native back end has no env objects to command."""
+
+
+class Command(NamedTuple):
+    """`name` may be dotted, as `model.opt.gravity` is."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+    keywords: Mapping[str, Any] = {}
+    is_setting: bool = False  # its one argument is a value, which may be set again on a resume
+
+    @classmethod
+    def setting(cls, name: str, value: Any) -> "Command":
+        return cls(name, (value,), {}, is_setting=True)
+
+    def owner_in(self, env: Any) -> Any | None:
+        """The outermost of an env's layers that has the name's first part."""
+        first, (*wrappers, innermost) = self.name.partition(".")[0], layers_of(env)
+        # Not `hasattr`: a wrapper that forwards reads would keep an assignment to itself.
+        owners = [x for x in wrappers if inspect.getattr_static(x, first, self) is not self]
+        return owners[0] if owners else innermost if hasattr(innermost, first) else None
+
+    def apply(self, env: Any) -> Any:
+        *path, last = self.name.split(".")
+        owner = self.owner_in(env)
+        owner = [*layers_of(env)][-1] if owner is None else owner
+        for name in path:
+            owner = self._member(owner, name)
+        present = self._member(owner, last)
+        if callable(present):
+            return present(*self.arguments, **self.keywords)
+        if not self.is_setting:
+            raise InputError(f"The env's {self.name} is no method. Use set_env_attr.")
+        try:
+            _assign(owner, last, _like(present, self.arguments[0]))
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"Can't set the env's {self.name}: {error}") from None
+        return None
+
+    def refusal(self, known: Any = (), missing: str = "") -> InputError:
+        kind = "attribute" if self.is_setting else "method"
+        return InputError(f"The env has no {kind} {self.name}.{suggestion(missing, known)}")
+
+    def _member(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Mapping) and name in owner:
+            return owner[name]
+        if not hasattr(owner, name):
+            raise self.refusal(map(str, owner) if isinstance(owner, Mapping) else dir(owner), name)
+        return getattr(owner, name)
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """From the outermost wrapper to the env itself, for Gymnasium and for TorchRL."""
+    while env is not None:
+        yield env
+        is_wrapper = getattr(type(env), "unwrapped", None) and env.unwrapped is not env
+        env = vars(env).get("env") if is_wrapper else vars(env).get("_modules", {}).get("base_env")
+
+
+def _like(present: Any, value: Any) -> Any:
+    """An array or tensor keeps its shape, dtype and device. Other envs may share the old one."""
+    if hasattr(present, "new_tensor"):
+        return present.new_tensor(value).expand_as(present).clone()
+    if getattr(present, "ndim", 0):
+        filled = present.copy()
+        filled[...] = value
+        return filled
+    return copy.deepcopy(value)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, MutableMapping) and name in owner:
+        owner[name] = value
+    else:
+        setattr(owner, name, value)

@@ -1,0 +1,196 @@
+"""The back end for a Gymnasium `VectorEnv`, and for a simulator that is used like one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from lit_rl.envs import copies
+from lit_rl.envs.batched import BatchedEnvs, Transition, check_fixed_size, copied, home_device
+from lit_rl.envs.batched_info import FINAL_OBSERVATION, step_numbers
+from lit_rl.envs.batched_spaces import single_space
+from lit_rl.envs.commands import Command, layers_of
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.single import codecs_for
+from lit_rl.errors import InputError
+from lit_rl.spaces.batches import Tensors, chosen_rows, first_part
+from lit_rl.spaces.observations import MASK
+from lit_rl.transfers import CPU, moved
+
+_OF_SINGLE_ENVS = SyncVectorEnv | AsyncVectorEnv
+_STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker
+_MASK_METHOD = Command("action_masks")
+_LARGEST_SEED = 2**30  # an env may add each copy's index to it, in an int32
+
+
+class VectorEnvs(BatchedEnvs):
+    """The env gives arrays or tensors, and gets its actions as the same kind."""
+
+    name = "vector"
+
+    def __init__(self, recipe: EnvRecipe, env: Any) -> None:
+        self._env, self._layers = env, list(layers_of(env))
+        self._inner = inner = self._layers[-1]
+        self._mode = _autoreset_mode(env, inner)
+        self._whole_space = single_space(env, "observation_space")
+        action_space = single_space(env, "action_space")
+        codec, _ = codecs_for(self._whole_space, action_space, recipe.ignore_keys)
+        self._has_choices = bool(codec.actions.choices)
+        self._has_mask_method = self._has_choices and self._has(_MASK_METHOD)
+        check_fixed_size(codec)
+        first = first_part(codec, _parts(env.reset(seed=0), "reset", 2)[0])
+        self._env_device = first.device if torch.is_tensor(first) else None  # for arrays
+        device = home_device(self._env_device or CPU, recipe.device)
+        super().__init__(codec, int(inner.num_envs), device)
+        self.has_reset_steps = self._mode == AutoresetMode.NEXT_STEP
+        # Isaac Lab and mjlab mark so a task whose time limit is its true end.
+        self._ends_at_limit = getattr(getattr(inner, "cfg", None), "is_finite_horizon", False)
+        self.summary = f"stepped as one batch by {type(inner).__name__}, on {device}"
+        self.warnings = copies.running_statistics(env)
+        copies.claim(inner)
+
+    def command(self, command: Command) -> list[Any]:
+        env = self._inner
+        if command.owner_in(self._env) is not None or not isinstance(env, _OF_SINGLE_ENVS):
+            return [command.apply(self._env)]
+        if isinstance(env, SyncVectorEnv):
+            return [command.apply(each) for each in env.envs]
+        if not self._has(command):  # an error in a worker would end it
+            raise command.refusal()
+        if command.is_setting and not callable(env.call("get_wrapper_attr", command.name)[0]):
+            env.set_attr(command.name, [command.arguments[0]] * self.num_envs)
+            return [None] * self.num_envs
+        return list(env.call(command.name, *command.arguments, **command.keywords))
+
+    def close(self) -> None:
+        copies.release(self._inner)
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+    def _reset(self, seeds: Sequence[int]) -> Tensors:
+        takes_many = isinstance(self._inner, _OF_SINGLE_ENVS)
+        seed = list(seeds) if takes_many else seeds[0] % _LARGEST_SEED
+        self._has_ended = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        self._has_timed_out = self._has_ended
+        return self._observe(*_parts(self._env.reset(seed=seed), "reset", 2))
+
+    def _step(self, action: Any) -> Transition:
+        observation, reward, *ends, info = _parts(self._env.step(self._for_env(action)), "step", 5)
+        reward = self._column("reward", reward, torch.float64)
+        terminated = self._column("terminated", ends[0], torch.bool)
+        truncated = self._column("truncated", ends[1], torch.bool)
+        if self.has_reset_steps:
+            is_real = ~self._has_ended
+            terminated, truncated = terminated & is_real, truncated & is_real
+            reward = reward.masked_fill(self._has_ended, 0)
+        done = terminated | truncated
+        terminated = done if self._ends_at_limit else terminated
+        outcome = reward, terminated, truncated, step_numbers(info, done)
+        latest = reached = self._observe(observation, info)
+        if self.has_reset_steps:
+            self._has_ended = done
+            return Transition(latest, reached, *outcome, is_real)
+        if self._mode == AutoresetMode.SAME_STEP:
+            self._check_it_resets(truncated)
+            if not done.is_cpu or done.any():
+                reached = chosen_rows(done, self._final_observation(info), latest)
+        elif done.any():
+            result = self._env.reset(options={"reset_mask": self._for_env(done.clone())})
+            latest = chosen_rows(done, self._observe(*_parts(result, "reset", 2)), reached)
+        return Transition(latest, reached, *outcome)
+
+    def _for_env(self, tensors: Any) -> Any:
+        if self._env_device is None:
+            return tree_map(Tensor.numpy, tensors)
+        return moved(tensors, self._env_device)
+
+    def _observe(self, observation: Any, info: Mapping[str, Any]) -> Tensors:
+        return self._encoder.encode(observation, self.num_envs, self._mask(info))
+
+    def _mask(self, info: Mapping[str, Any], may_ask: bool = True) -> Any:
+        mask = info.get(MASK) if self._has_choices else None
+        if mask is None and self._has_mask_method and may_ask:
+            masks = self.command(_MASK_METHOD)
+            return masks[0] if _MASK_METHOD.owner_in(self._env) is not None else masks
+        if mask is None or f"_{MASK}" not in info:
+            return mask
+        is_given = np.asarray(info[f"_{MASK}"])
+        given = np.array(list(mask[is_given]))  # an env's list arrives in an array of objects
+        whole = np.ones((self.num_envs, *given.shape[1:]), given.dtype)
+        whole[is_given] = given
+        return whole
+
+    def _final_observation(self, info: Mapping[str, Any]) -> Tensors:
+        """If the env gives none, the one before the step stands in, to bootstrap a time-out."""
+        final = next((info[key] for key in FINAL_OBSERVATION if info.get(key) is not None), None)
+        if final is None:
+            return self._observation
+        if isinstance(final, np.ndarray) and final.dtype == object:  # None where none has ended
+            ended = np.flatnonzero(np.frompyfunc(lambda x: x is not None, 1, 1)(final))
+            space = self._whole_space
+            rows: Any = create_empty_array(space, len(ended))
+            rows = concatenate(space, final[ended], rows)
+            places = np.searchsorted(ended, np.arange(self.num_envs)).clip(max=len(ended) - 1)
+            final = tree_map(lambda x: x[places] if isinstance(x, np.ndarray) else x, rows)
+        final_info = info.get("final_info")
+        mask = self._mask(final_info, may_ask=False) if isinstance(final_info, Mapping) else None
+        return self._encoder.encode(final, self.num_envs, mask)
+
+    def _check_it_resets(self, truncated: Tensor) -> None:
+        """An env that is never reset stays past its time limit."""
+        self.faults.check(
+            truncated & self._has_timed_out,
+            "it timed out again at once, so its step does not reset it. "
+            "Wrap it so that it does, or set metadata['autoreset_mode'].",
+        )
+        self._has_timed_out = truncated & (self._totals["length"] > 0)
+
+    def _has(self, command: Command) -> bool:
+        if command.owner_in(self._env) is not None:
+            return True
+        is_of_single_envs = isinstance(self._inner, _OF_SINGLE_ENVS)
+        return is_of_single_envs and all(self._inner.call("has_wrapper_attr", command.name))
+
+    def _state(self) -> Any:
+        keeper = next(x for x in self._layers if not isinstance(x, _STATELESS_WRAPPERS))
+        if not (hasattr(keeper, "state_dict") and hasattr(keeper, "load_state_dict")):
+            return f"{type(keeper).__name__} has no state_dict and load_state_dict"
+        self._keeper = keeper
+        return copied(dict(keeper.state_dict())), self._has_ended, self._has_timed_out
+
+    def _restore(self, state: Any) -> None:
+        if isinstance(present := self._state(), str):
+            self.restore({"obstacle": present})
+        simulator, self._has_ended, self._has_timed_out = copied(state, like=present)
+        self._keeper.load_state_dict(simulator)
+
+
+def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode:
+    if isinstance(inner, _OF_SINGLE_ENVS):
+        # Resetting them here spares the steps that would only reset. A wrapper may not allow it.
+        is_bare = env is inner and inner.autoreset_mode == AutoresetMode.NEXT_STEP
+        return AutoresetMode.DISABLED if is_bare else inner.autoreset_mode
+    default = None if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP
+    try:
+        return AutoresetMode(getattr(env, "metadata", {}).get("autoreset_mode", default))
+    except ValueError:
+        raise InputError(
+            "The env must say when it resets a copy. Set its metadata['autoreset_mode'] to "
+            "gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED."
+        ) from None
+
+
+def _parts(result: Any, method: str, count: int) -> tuple[Any, ...]:
+    if not (isinstance(result, tuple) and len(result) == count and isinstance(result[-1], Mapping)):
+        middle = "rewards, terminated, truncated, " * (count == 5)
+        raise InputError(
+            f"A batched env's {method} must return the tuple (observations, {middle}info), "
+            "with one dict for info"
+        )
+    return result

@@ -1,0 +1,65 @@
+"""What a round of updates reports. It stays on the device until someone needs the numbers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lit_rl.spaces.parts import Arrays
+from lit_rl.transfers import download
+
+Shapes = dict[str, torch.Size]
+
+
+class Terms(Mapping[str, Tensor]):
+    """Each term of the loss, and `grad_norm`, with one row an update."""
+
+    def __init__(self, table: Tensor, shapes: Shapes) -> None:
+        """`table` is [updates, numbers], with the terms end to end in each row."""
+        self.table, self._shapes = table, shapes
+        self._arrays: Arrays | None = None
+
+    @classmethod
+    def stacked(cls, updates: Sequence[Mapping[str, Tensor]]) -> Self:
+        shapes = {name: term.shape for name, term in updates[0].items()}
+        device = updates[0]["grad_norm"].device
+        columns = (torch.stack([terms[name] for terms in updates]).to(device) for name in shapes)
+        return cls(torch.cat([x.reshape(len(updates), -1) for x in columns], dim=1), shapes)
+
+    @classmethod
+    def joined(cls, rounds: Sequence[Self]) -> Self:
+        return cls(torch.cat([terms.table for terms in rounds]), rounds[0]._shapes)
+
+    def arrays(self) -> Arrays:
+        """On a device, the first call waits for it."""
+        if self._arrays is None:
+            self._arrays = split_terms(self.table.cpu().numpy(), self._shapes)
+        return self._arrays
+
+    @staticmethod
+    def download_all(rounds: Sequence["Terms"]) -> None:
+        """Make `arrays` ready for each of them, with one wait."""
+        waiting = [terms for terms in rounds if terms._arrays is None and not terms.table.is_cpu]
+        tables = download({index: terms.table for index, terms in enumerate(waiting)})
+        for terms, table in zip(waiting, tables.values(), strict=True):
+            terms._arrays = split_terms(table.numpy(), terms._shapes)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return split_terms(self.table, self._shapes)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+
+def split_terms(joined: Any, shapes: Shapes) -> dict[str, Any]:
+    """Terms that lie end to end along the last axis of an array or a tensor."""
+    ends = accumulate(shape.numel() for shape in shapes.values())
+    return {
+        name: joined[..., end - shape.numel() : end].reshape((*joined.shape[:-1], *shape))
+        for (name, shape), end in zip(shapes.items(), ends, strict=True)
+    }
