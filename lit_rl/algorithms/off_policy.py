@@ -219,5 +219,6 @@ class OffPolicy(Algorithm):
             for name in ("observation", "next_observation")
         }
         numbers = {name: drawn[name] for name in ("reward", "discount", "weight")}
-        action = upload(torch.as_tensor(drawn["action"]), self.device)
-        return Transitions(action=action, **fields | upload_together(numbers, self.device))
+        fields["action"] = upload(torch.as_tensor(drawn["action"]), self.device)
+        fields |= upload_together(numbers, self.device)
+        return Transitions(**fields)
