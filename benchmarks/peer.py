@@ -26,11 +26,12 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("library", choices=["stable_baselines3", "sbx"])
     parser.add_argument("threads", type=int)
+    parser.add_argument("device", nargs="?", default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     work = WORKLOADS[options.workload]
     algorithm = getattr(import_module(options.library), work.algorithm)
-    agent = algorithm(*policy_and_envs(work), seed=0, device="cpu", **work.theirs)
+    agent = algorithm(*policy_and_envs(work), seed=0, device=options.device, **work.theirs)
     agent.learn(work.theirs.get("learning_starts", 0) + 1)  # up to the first update's end
     first_batch_at = time.time()
     agent.learn(work.warm_steps - agent.num_timesteps, reset_num_timesteps=False)

@@ -176,6 +176,11 @@ class SendSignal(Callback):
             os.kill(os.getpid(), getattr(signal, self.name))
 
 
+class NoteGpus(Callback):
+    def on_train_start(self, trainer, pl_module):
+        Path(trainer.log_dir, "gpus").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+
+
 class DumpRank(Callback):
     """Leaves each rank's batches and final policy in `rank-N.pt`."""
 

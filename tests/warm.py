@@ -7,8 +7,8 @@ import runpy
 import signal
 import sys
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lit_rl.cli.fit", "tests.jobs"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["lit_rl.cli.fit", "tests.jobs"])
 
 
 class WarmProcess:
@@ -16,7 +16,7 @@ class WarmProcess:
 
     def __init__(self, command, environment, folder, log):
         arguments = command[1:], environment, os.path.abspath(folder), os.path.abspath(log)
-        self._process = _CONTEXT.Process(target=_run, args=arguments)
+        self._process = CONTEXT.Process(target=_run, args=arguments)
         self._process.start()
         self.pid, self.returncode, self.kill = self._process.pid, None, self._process.kill
 

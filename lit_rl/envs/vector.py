@@ -37,7 +37,8 @@ class VectorEnvs(BatchedEnvs):
     def __init__(self, recipe: EnvRecipe, env: Any) -> None:
         self._env, self._layers = env, list(layers_of(env))
         self._inner = inner = self._layers[-1]
-        self._mode = _autoreset_mode(env, inner)
+        declared = _autoreset_mode(env, inner)
+        self._mode, self._is_mode_assumed = declared or AutoresetMode.SAME_STEP, declared is None
         self._whole_space = single_space(env, "observation_space")
         action_space = single_space(env, "action_space")
         codec, _ = codecs_for(self._whole_space, action_space, recipe.ignore_keys)
@@ -97,7 +98,8 @@ class VectorEnvs(BatchedEnvs):
             self._has_ended = done
             return Transition(latest, reached, *outcome, is_real)
         if self._mode == AutoresetMode.SAME_STEP:
-            self._check_it_resets(truncated)
+            if self._is_mode_assumed:
+                self._check_it_resets(truncated)
             if not done.is_cpu or done.any():
                 reached = chosen_rows(done, self._final_observation(info), latest)
         elif done.any():
@@ -171,14 +173,17 @@ class VectorEnvs(BatchedEnvs):
         self._keeper.load_state_dict(simulator)
 
 
-def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode:
+def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode | None:
+    """None for a simulator that does not say. Isaac Lab's and mjlab's reset within the step."""
     if isinstance(inner, _OF_SINGLE_ENVS):
         # Resetting them here spares the steps that would only reset. A wrapper may not allow it.
         is_bare = env is inner and inner.autoreset_mode == AutoresetMode.NEXT_STEP
         return AutoresetMode.DISABLED if is_bare else inner.autoreset_mode
-    default = None if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP
+    declared = getattr(env, "metadata", {}).get("autoreset_mode")
+    if declared is None and not isinstance(env, VectorEnv):
+        return None
     try:
-        return AutoresetMode(getattr(env, "metadata", {}).get("autoreset_mode", default))
+        return AutoresetMode(declared)
     except ValueError:
         raise InputError(
             "The env must say when it resets a copy. Set its metadata['autoreset_mode'] to "

@@ -12,7 +12,9 @@ from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Protocol
 
+import torch
 from lightning import Callback
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.core.optimizer import _configure_optimizers, _validate_optimizers_attached
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
@@ -278,6 +280,12 @@ def process_group_settings(trainer: Any) -> tuple[str | None, timedelta]:
 
 def spawns(trainer: Any) -> bool:
     return getattr(trainer.strategy, "_start_method", None) == "spawn"
+
+
+def move_to_cpu(trainer: Any) -> None:
+    """For one rank, before the module has gone to its device."""
+    trainer.strategy._root_device = torch.device("cpu")
+    trainer.strategy.accelerator = CPUAccelerator()
 
 
 @contextmanager

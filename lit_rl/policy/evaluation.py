@@ -10,6 +10,7 @@ from lit_rl.envs.arguments import restored, restored_wrappers
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
 from lit_rl.errors import InputError, check_range
+from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.headless import offscreen_drawing
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, summarize
@@ -56,6 +57,12 @@ def evaluate(
     data = checkpoint["config"]["data"]
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
+    # Setting one may call a method, and a checkpoint must not name code to run.
+    if changed := envs_of(checkpoint)["settings"].keys() - (env_kwargs or {}).keys():
+        log.warning(
+            f"The run changed {', '.join(sorted(changed))} in its envs for evaluation. "
+            "These episodes use the env as it is made: choose a level with env_kwargs."
+        )
     max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
     num_envs = envs_to_play(episodes, data["num_envs"])
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
@@ -28,7 +27,6 @@ from lit_rl.session.checkpoint_io import load_with, reads_plain_files
 from lit_rl.session.session import Session
 from lit_rl.training.devices import is_faster_on_cpu
 from lit_rl.training.elastic import Attempt
-from lit_rl.transfers import CPU
 
 _ENV_KEYS = ("data.num_envs", "data.env_kwargs", "data.wrappers", "data.collector")
 _KEYS_THAT_CHANGE_A_STEP = (
@@ -170,7 +168,7 @@ class RunSession(Session):
         if is_faster_on_cpu(
             multiply_adds(module.policy) * (module.minibatch_size or self.batch_size)
         ):
-            trainer.strategy.root_device, trainer.strategy.accelerator = CPU, CPUAccelerator()
+            internals.move_to_cpu(trainer)
             self.data.move_learner_to_cpu()
             log.info(
                 "Device: the CPU, which is faster for a network this small with envs on the CPU. "

@@ -56,6 +56,8 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        if operation is aten.gru_cell.default:
+            return _gru_cell(*args)
         # In inference mode, an operation such as `to` arrives before it is broken down.
         result = operation.decompose(*args, **kwargs or {})
         return _dispatch(operation, args, kwargs or {}) if result is NotImplemented else result

@@ -22,6 +22,7 @@ READ = [
     "precision_plugin._clip_gradients",
     "strategy._checkpoint_io",
     "strategy._launcher",
+    "strategy._root_device",
 ]
 OF_MODEL_CHECKPOINT = [
     "_every_n_train_steps",
@@ -44,6 +45,8 @@ def test_each_attribute_that_we_read_exists():
     trainer = lightning.Trainer(accelerator="cpu", logger=False)
     for path in READ:
         reduce(getattr, path.split("."), trainer)
+    assert callable(internals.trainer_module.isolate_rng)
+    assert callable(internals.forking._check_bad_cuda_fork)
     assert set(OF_MODEL_CHECKPOINT) - set(dir(ModelCheckpoint())) == set()
 
 

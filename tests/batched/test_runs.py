@@ -1,0 +1,125 @@
+"""Learning, evaluating and resuming with batched envs."""
+
+import pytest
+import torch
+from torchrl.envs import PendulumEnv, StepCounter, TransformedEnv, VecNormV2
+
+import lit_rl
+from lit_rl.runs.checkpoint import read_checkpoint
+from tests.batched_envs import OnlyOne, Walks, walks
+from tests.helpers import Batches, assert_same_run, assert_same_weights, fit
+from tests.jobs import (
+    DumpRank,
+    SendSignal,
+    dumps,
+    interrupted,
+    run_job,
+    with_callback,
+    write_config,
+)
+
+HOVER = "lit_rl.tasks:Hover-v0"
+QUICK = {"lr": 1e-2, "hidden_sizes": [16]}
+
+
+def pendulum():
+    return TransformedEnv(PendulumEnv(), StepCounter(20))
+
+
+def normalized_pendulum():
+    return pendulum().append_transform(VecNormV2(in_keys=["thdot"], reduce_batch_dims=True))
+
+
+@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+@pytest.mark.parametrize(("env", "kwargs"), [(Walks, {}), (walks, {"wrapped": True})])
+def test_it_learns_to_walk_uphill(env, kwargs, algorithm):
+    keys = {"model": QUICK, "data": {"env_kwargs": kwargs}, "eval_every": 1024}
+    run, _ = fit(env, 1024, algorithm=algorithm, **keys)
+    assert run.metrics()[-1]["eval_return_min"] >= 5  # straight to the top
+
+
+def test_a_stateless_torchrl_env_is_one_batch_and_follows_its_own_physics(notices):
+    fit(pendulum, callbacks=[spy := Batches()])
+    assert "stepped as one batch through TorchRL" in notices.text
+    single = PendulumEnv()
+    for step in spy.seen[0][1]:
+        state = single.reset()
+        state["th"], state["thdot"] = step["observation/th"], step["observation/thdot"]
+        state["action"] = 2 * step["action"].clamp(-1, 1)
+        expected = single.step(state)["next"]
+        torch.testing.assert_close(step["next", "observation/thdot"], expected["thdot"])
+        torch.testing.assert_close(step["next", "reward"].float(), expected["reward"])
+    assert spy.seen[0]["next", "truncated"].sum() == 4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": HOVER, "model": {"network": {"critic_only": ["critic"], "memory": "gru"}}},
+        {"env": HOVER, "algorithm": "SAC", "data": {"eval_on_training_envs": True}},
+        {"env": f"{__name__}:normalized_pendulum"},
+    ],
+    ids=["PPO", "SAC", "TorchRL"],
+)
+def test_a_resume_is_exact(settings, notices):
+    reference = lit_rl.train(write_config("unbroken", total_steps=768, **settings))
+    interrupted(config := write_config(total_steps=768, **settings), 448)
+    assert_same_run(lit_rl.train(config), reference)
+    assert "not exact" not in notices.text
+
+
+def test_an_env_without_a_state_starts_new_episodes_and_says_so(notices):
+    interrupted(config := write_config(env="tests.batched_envs:Walks", total_steps=256), 128)
+    assert lit_rl.train(config).metrics()[-1]["env_steps"] == 256
+    assert "Walks has no state_dict and load_state_dict" in notices.text
+
+
+def test_evaluation_uses_the_statistics_of_the_transforms():
+    run, _ = fit(normalized_pendulum)
+    statistics = read_checkpoint(run.last_checkpoint)["envs"]["statistics"]
+    assert any("transform" in key for key in statistics)
+    made = []
+    lit_rl.evaluate(run, 2, env=lambda: made.append(normalized_pendulum()) or made[-1])
+    assert made[-1].transform[-1].frozen
+    assert made[-1].transform[-1]._count["thdot"] > 60
+
+
+def test_evaluation_uses_a_smaller_copy():
+    sizes = []
+    keys = {"data": {"num_envs": 64}, "eval_every": 128, "eval_episodes": 3}
+    fit(lambda num_envs: sizes.append(num_envs) or Walks(num_envs), **keys)
+    assert sizes == [64, 3]
+
+
+def test_a_simulator_that_can_be_made_once_is_evaluated_on_itself():
+    with pytest.raises(RuntimeError, match=r"data\.eval_on_training_envs"):
+        fit(OnlyOne, eval_every=128)
+    spy = Batches()
+    run, _ = fit(OnlyOne, eval_every=128, data={"eval_on_training_envs": True}, callbacks=[spy])
+    assert all("eval_return_mean" in row for row in run.metrics())
+    assert (spy.seen[1]["observation/critic"][:, 0, 0] == 0).all()
+
+
+def test_two_ranks_agree_though_their_real_steps_differ():
+    config = write_config(env="tests.batched_envs:cart_poles", trainer={"devices": 2})
+    run_job(config, with_callback(DumpRank), "--total_steps=500")
+    first, second = dumps()
+    assert_same_weights(first["weights"], second["weights"])
+    counts = [[int(x["collector"]["mask"].sum()) for x in y["batches"]] for y in (first, second)]
+    assert counts[0] != counts[1]
+    assert lit_rl.Run("job").metrics()[-1]["env_steps"] == sum(map(sum, counts))
+
+
+def test_a_simulator_that_fails_loses_no_whole_batch():
+    config = write_config(env=HOVER, total_steps=512)
+    reference = lit_rl.train(config, run_dir="unbroken")
+
+    class Break(SendSignal):
+        def on_train_batch_end(self, trainer, pl_module, *_):
+            if pl_module.env_steps == self.at:
+                trainer.datamodule.envs._inner._velocity.fill_(torch.nan)
+
+    with pytest.raises(lit_rl.InputError, match="NaN"):
+        lit_rl.train(config, trainer={"callbacks": [Break("", 192)]})
+    assert read_checkpoint(lit_rl.Run("job").last_checkpoint)["env_steps"] == 192
+    assert_same_run(lit_rl.train(config), reference)

@@ -1,0 +1,144 @@
+"""Changing the envs while they train."""
+
+import pytest
+import torch
+from lightning import Callback
+
+import lit_rl
+from tests.batched_envs import Walk, Walks, walks
+from tests.data.test_torchrl import transformed
+from tests.helpers import Batches, assert_same_run, fit
+from tests.jobs import SendSignal, write_config
+
+BACK_ENDS = {
+    "in process": (Walk, {}),
+    "wrapped": (Walk, {"wrappers": ["gymnasium.wrappers.RecordEpisodeStatistics"]}),
+    "workers": (Walk, {"backend": "workers", "num_workers": 2}),
+    "sync": (walks, {}),
+    "async": (walks, {"env_kwargs": {"kind": "Async"}}),
+    "tensors": (Walks, {}),
+}
+
+
+class After(Callback):
+    """Does something to the datamodule after the first batch."""
+
+    def __init__(self, act):
+        self.act = act
+
+    def on_train_batch_end(self, trainer, *_):
+        if "result" not in vars(self):
+            self.result = self.act(trainer.datamodule)
+
+
+def pays(spy):
+    """What a step to place 1 has earned, in each batch."""
+    ones = [(x["next", "reward"], x["next", "observation/policy"] == 1) for x in spy.seen]
+    return [reward[is_one].unique().item() for reward, is_one in ones]
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_a_call_and_a_setting_reach_every_back_end(name):
+    env, data = BACK_ENDS[name]
+    call = After(lambda x: (x.set_env_attr("pay", 3), x.call_envs("double", times=2))[1])
+    fit(env, data=data, callbacks=[call, spy := Batches()])
+    assert pays(spy) == [1, 12]
+    assert set(call.result) == {12}
+
+
+@pytest.mark.parametrize(
+    ("on", "eval_process"),
+    [("training", False), ("evaluation", False), ("both", False), ("evaluation", True)],
+)
+def test_they_reach_only_the_chosen_envs(on, eval_process):
+    mute = After(lambda x: x.set_env_attr("pay", 0, on=on))
+    keys = {"eval_every": 256, "eval_process": eval_process}
+    row = fit(Walk, callbacks=[mute], **keys)[0].metrics()[-1]
+    assert (row["reward_std"] == 0) == (on != "evaluation")
+    assert (row["eval_return_min"] == row["eval_return_max"] == 0) == (on != "training")
+
+
+def test_a_dotted_name_reaches_into_mujoco():
+    weightless = lit_rl.Curriculum("model.opt.gravity", {0: [0, 0, 0]})
+    gravity = After(lambda x: x.call_envs("model.opt.gravity.tolist"))
+    fit("Hopper-v5", 128, callbacks=[weightless, gravity])
+    assert gravity.result == [[0, 0, 0]] * 4
+
+
+def test_a_call_reaches_a_torchrl_env_under_its_transforms():
+    seeds = After(lambda x: x.call_envs("generator.initial_seed"))
+    fit(transformed, 128, callbacks=[seeds])
+    assert len(set(seeds.result)) == 4
+
+
+@pytest.mark.parametrize(("interpolate", "expected"), [(False, [1, 1, 5, 5]), (True, [1, 3, 5, 5])])
+def test_a_schedule(interpolate, expected):
+    curriculum = lit_rl.Curriculum("pay", {0: 1, 256: 5}, interpolate=interpolate)
+    run, _ = fit(Walks, 512, callbacks=[curriculum, spy := Batches()])
+    assert pays(spy) == [row["curriculum/pay"] for row in run.metrics()] == expected
+
+
+def test_levels_follow_a_metric():
+    keys = {"levels": [1, 2, 3], "monitor": "reward_max", "threshold": 3, "min_steps": 256}
+    fit(Walks, 768, callbacks=[lit_rl.Curriculum("pay", **keys), spy := Batches()])
+    assert pays(spy) == [1, 1, 2, 2, 3, 3]
+    keys["threshold"] = 3.5
+    fit(Walks, 512, callbacks=[lit_rl.Curriculum("pay", **keys), spy := Batches()])
+    assert pays(spy) == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "keys"),
+    [
+        ("Pendulum-v1", "g", {"schedule": {0: 1.0, 1000: 9.0}, "interpolate": True}),
+        ("lit_rl.tasks:Hover-v0", "wind", {"levels": [0, 1, 2, 3], "monitor": "updates"}),
+    ],
+)
+def test_it_resumes_exactly_in_the_middle_of_episodes(env, name, keys, notices):
+    keys |= {"threshold": 1, "min_steps": 250} if "levels" in keys else {}
+
+    def train(folder, *others):
+        callbacks = [lit_rl.Curriculum(name, envs="both", **keys), *others]
+        config = write_config(folder, env=env, total_steps=896)
+        return lit_rl.train(config, trainer={"callbacks": callbacks})
+
+    with pytest.raises(KeyboardInterrupt):
+        train("job", SendSignal("SIGINT", 384))
+    assert_same_run(run := train("job"), train("unbroken"))
+    assert len({row[f"curriculum/{name}"] for row in run.metrics()}) >= 4
+    assert "not exact" not in notices.text
+
+
+def test_evaluate_says_that_it_plays_the_env_as_it_is_made(notices):
+    run, _ = fit(Walk, callbacks=[lit_rl.Curriculum("pay", {0: 0}, envs="both")])
+    assert any(lit_rl.evaluate(run, 3, env=Walk)["returns"])
+    assert "The run changed pay" in notices.text
+
+
+def test_a_tensor_keeps_its_shape():
+    reading = After(lambda x: (x.set_env_attr("reward", 2), x.call_envs("reward.clone"))[1])
+    fit(Walks, 128, callbacks=[reading])
+    assert torch.equal(reading.result[0], torch.full((4,), 2.0))
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_an_attribute_that_the_env_lacks_is_refused(name):
+    env, data = BACK_ENDS[name]
+    with pytest.raises(lit_rl.InputError, match="no attribute pai"):
+        fit(env, data=data, callbacks=[lit_rl.Curriculum("pai", {0: 1})])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "either a schedule, or levels"),
+        ({"levels": [1, 2]}, "with a threshold"),
+        ({"schedule": {5: 1}}, "value for step 0"),
+        ({"schedule": {0: "easy"}, "interpolate": True}, "interpolates"),
+        ({"levels": [1, 2], "threshold": 1, "monitor": "retrun_mean"}, "Did you mean return_mean"),
+        ({"levels": [1, 2], "threshold": 1, "monitor": "eval_return_mean"}, "nothing is evaluated"),
+    ],
+)
+def test_a_curriculum_that_cannot_work_is_refused(keys, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        fit(Walks, callbacks=[lit_rl.Curriculum("pay", **keys)])

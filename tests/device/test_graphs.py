@@ -1,0 +1,135 @@
+"""The compiled step off the CPU, and the buffers of CUDA graphs."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import lit_rl
+from lit_rl.compilation import cuda_graphs
+from lit_rl.session import actor
+from lit_rl.update import compiled_step
+from tests.device import target
+from tests.device.target import on_the_device
+from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.jobs import SendSignal
+
+HOVER = "lit_rl.tasks:Hover-v0"
+SMALL = {"hidden_sizes": [8], "lr": 3e-3}
+KINDS = {
+    "PPO": (HOVER, lit_rl.PPO, SMALL | {"rollout_steps": 8, "minibatch_size": 16}),
+    "SAC": (HOVER, lit_rl.SAC, SMALL | {"updates_per_step": 0.25}),
+    "DQN": ("CartPole-v1", lit_rl.DQN, SMALL | {"updates_per_step": 0.25}),
+}
+
+
+def train(kind, mode, **keys):
+    env, algorithm, model = KINDS[kind]
+    return fit(env, 128, algorithm=algorithm, model=model | {"compile": mode}, **keys)
+
+
+def traced(function, inputs, device):
+    leaves, layout = tree_flatten(inputs)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        moved = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in leaves
+        ]
+    flat = make_fx(lambda *x: function(*tree_unflatten(x, layout)), tracing_mode="fake")
+    return flat(*moved)
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Each graph is traced as ever, and then run as it is."""
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+    monkeypatch.setattr("lit_rl.compilation.products.kernel_suits_machine", lambda: False)
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_graph_has_a_tensor_that_is_bound_to_the_cpu(kind, monkeypatch):
+    """A CUDA graph would freeze it. Reading a value on the host would fail the trace."""
+    compile_graph, devices = compiled_step.compile_graph, []
+
+    def also_on_meta(function, inputs):
+        values = [node.meta.get("val") for node in traced(function, inputs, "meta").graph.nodes]
+        devices.append({x.device.type for x in tree_leaves(values) if torch.is_tensor(x)})
+        return compile_graph(function, inputs)
+
+    monkeypatch.setattr("lit_rl.networks.normalizer.upload", lambda x, _: x)  # they stay put
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
+    for module in (compiled_step, actor):
+        monkeypatch.setattr(module, "compile_graph", also_on_meta)
+    assert train(kind, True)[1].compiler.obstacle is None
+    assert devices == [{"meta"}] * 2
+
+
+@pytest.fixture
+def replays(monkeypatch, without_inductor):
+    """In place of CUDA's graphs: a replay sees only the tensors that were recorded."""
+    calls = []
+
+    def record(function):
+        outputs = [function(), function()][1]
+
+        def replay():
+            calls.append(function)
+            for output, new in zip(outputs, function(), strict=True):
+                output.copy_(new)
+
+        return replay, outputs
+
+    monkeypatch.setattr(cuda_graphs, "can_record", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "record", record)
+    return calls
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_recording_changes_nothing(kind, replays):
+    recorded, module = train(kind, "cuda_graphs")
+    assert len(set(replays)) == 2
+    assert len(replays) == 128 // 4 + module.updates
+    assert_same_weights(weights(recorded), weights(train(kind, True)[0]))
+
+
+def fp16(device):
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**20, growth_interval=3)
+    return {"plugins": [MixedPrecision("16-mixed", device, scaler)]}
+
+
+@pytest.mark.usefixtures("replays")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_in_a_graph_follows_the_eager_path_and_resumes(precision):
+    def run(mode, **keys):
+        keys |= fp16("cpu") if precision == "fp16" else {"precision": "bf16-mixed"}
+        return train("PPO", mode, **keys)
+
+    (graphed, ppo), (eager, _) = run("cuda_graphs"), run(False)
+    assert ppo.compiler.obstacle is None
+    assert_same_weights(weights(graphed), weights(eager), tolerance=5e-3)
+    if precision == "fp16":
+        scales = [[(x["loss_scale"], x["updates"]) for x in y.metrics()] for y in (graphed, eager)]
+        assert scales[0] == scales[1]
+        assert graphed.metrics()[-1]["skipped_updates"] > 0
+    with pytest.raises(KeyboardInterrupt):
+        run("cuda_graphs", run_dir="job", callbacks=[SendSignal("SIGINT", 64)])
+    resumed, _ = run("cuda_graphs", run_dir="job")
+    assert curve(resumed) == curve(graphed)
+    assert_same_weights(weights(resumed), weights(graphed))
+
+
+@pytest.mark.skipif(not target.IS_REAL, reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [*((kind, "32-true") for kind in KINDS), ("PPO", "bf16-mixed"), ("PPO", "16-mixed")],
+)
+@on_the_device
+def test_real_cuda_graphs_follow_the_eager_path(kind, precision):
+    keys = target.trainer_keys() | {"precision": precision}
+    (graphed, module), (eager, _) = train(kind, "cuda_graphs", **keys), train(kind, False, **keys)
+    assert module.compiler.obstacle is None, module.compiler.obstacle
+    assert_same_weights(weights(graphed), weights(eager), 1e-3 if precision == "32-true" else 2e-2)
