@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from gymnasium import Space
 from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
+from lit_rl.data.env_changes import Which
 from lit_rl.data.episodes import EpisodeTracker, Summary
 from lit_rl.data.resumable import Choose
 from lit_rl.envs.backends import Backend
@@ -27,7 +28,6 @@ from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import CPU
 
-Which = Literal["training", "evaluation", "both"]
 _ENDLESS = 2**40  # batches
 
 

@@ -8,8 +8,9 @@ import torch
 from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
-from lit_rl.data.base import BatchSource, Which
+from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
+from lit_rl.data.env_changes import EnvChanges, Which, as_saved
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import Choose, ResumableCollector
 from lit_rl.data.stock import StockCollector
@@ -21,11 +22,10 @@ from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.copies import check_alike
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
-from lit_rl.errors import CannotRestore, InputError, RunError, check_choice, check_range
+from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
-from lit_rl.runs.checkpoint import pack, unpack
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import CPU, moved
@@ -103,8 +103,7 @@ class EnvDataModule(BatchSource):
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes, self.eval_on_training_envs = restore_episodes, eval_on_training_envs
         self.collector: ResumableCollector | StockCollector
-        self._settings: dict[str, dict[str, Any]] = {"training": {}, "evaluation": {}}
-        self._evaluation_calls: list[Command] = []
+        self._changes = EnvChanges(has_evaluation_envs=not eval_on_training_envs)
 
     def settings(self) -> dict[str, Any]:
         return as_data(
@@ -182,44 +181,31 @@ class EnvDataModule(BatchSource):
 
         The envs for evaluation get the call just before they next play.
         """
-        command, targets = Command(method, arguments, keywords), self._targets(on)
+        command, targets = Command(method, arguments, keywords), self._changes.targets(on)
         results = self._command(command) if "training" in targets else []
-        self._evaluation_calls += [command] * ("evaluation" in targets)
+        if "evaluation" in targets:
+            self._changes.queue_for_evaluation(command)
         return results
 
     def set_env_attr(self, name: str, value: Any, on: Which = "training") -> None:
         """Set an attribute of this rank's envs, or call a setter. A resume keeps the value."""
-        try:
-            value = unpack(pack(moved(value, CPU), name))
-        except RunError as error:
-            raise InputError(f"{error}. Hand it to the envs with call_envs.") from None
-        for target in self._targets(on):
+        value = as_saved(name, value)
+        for target in self._changes.targets(on):
             if target == "training" and "envs" in vars(self):
                 self._command(Command.setting(name, value))
-            self._settings[target][name] = value
+            self._changes.settings[target][name] = value
 
     def for_evaluation(self) -> dict[str, Any]:
         is_ours = self.collector_kind == "fast" and "envs" in vars(self)
         statistics = moved(self.envs.statistics(), CPU) if is_ours else {}
-        return {"statistics": statistics, "settings": dict(self._settings["evaluation"])}
+        return {"statistics": statistics, "settings": dict(self._changes.settings["evaluation"])}
 
     def take_evaluation_calls(self) -> list[Command]:
-        calls, self._evaluation_calls = self._evaluation_calls, []
-        return calls
-
-    def _targets(self, on: Which) -> list[str]:
-        check_choice("on", on, get_args(Which))
-        if self.eval_on_training_envs and on == "evaluation":
-            raise InputError(
-                "With data.eval_on_training_envs, there are no envs for evaluation alone"
-            )
-        if self.eval_on_training_envs:
-            return ["training"]
-        return ["training", "evaluation"] if on == "both" else [on]
+        return self._changes.take_evaluation_calls()
 
     def _set_again(self) -> None:
-        for setting in self._settings["training"].items():
-            self._command(Command.setting(*setting))
+        for command in self._changes.training_commands():
+            self._command(command)
 
     def _command(self, command: Command) -> list[Any]:
         if self.collector_kind != "fast":
@@ -297,12 +283,12 @@ class EnvDataModule(BatchSource):
             return {}
         collector = self.collector
         state = collector.state_before_batch() if self.is_rewound else collector.state_dict()
-        own = {"collector": state, "statistics": self.envs.statistics(), "settings": self._settings}
+        settings = self._changes.settings
+        own = {"collector": state, "statistics": self.envs.statistics(), "settings": settings}
         return super().episodes_in_progress() | moved(own, CPU)
 
     def restore_envs(self, state: dict[str, Any]) -> None:
-        for target, settings in state.get("settings", {}).items():
-            self._settings[target] |= settings
+        self._changes.restore(state.get("settings", {}))
         self._set_again()
         self.envs.load_statistics(state.get("statistics", {}))
 
