@@ -68,24 +68,26 @@ def ours(folder: Path, batches: int, *flags: str) -> float:
     return steady_speed(run, WARM_BATCHES * BATCH)
 
 
-def rsl_rl(folder: Path, batches: int, device: str) -> float:
-    command = [sys.executable, "-m", "benchmarks.batched_peer", device, str(batches)]
+def rsl_rl(folder: Path, batches: int, device: str, hidden_sizes: str = "[64,64]") -> float:
+    command = [sys.executable, "-m", "benchmarks.batched_peer", device, str(batches), hidden_sizes]
     finish(start(command, folder), folder)
     return float((folder / "stdout").read_text().splitlines()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=30, help="timed, of 98,304 steps each")
+    parser.add_argument("--batches", type=int, default=20, help="timed, of 98,304 steps each")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--hidden_sizes", default="[64,64]", help="the default is the config's")
     options = parser.parse_args()
     if not find_spec("rsl_rl"):
         sys.exit("The peer is missing: pip install --no-deps rsl-rl-lib GitPython gitdb smmap")
-    cpu, batches = "--trainer.accelerator=cpu", options.batches
+    batches, sizes = options.batches, options.hidden_sizes
+    flags = "--trainer.accelerator=cpu", f"--model.hidden_sizes={sizes}"
     contestants: dict[str, Callable[[Path], float]] = {
-        "lit_rl, compiled": lambda x: ours(x, batches, cpu, "--model.compile=true"),
-        "lit_rl, eager": lambda x: ours(x, batches, cpu, "--model.compile=false"),
-        "rsl_rl": lambda x: rsl_rl(x, batches, "cpu"),
+        "lit_rl, compiled": lambda x: ours(x, batches, *flags, "--model.compile=true"),
+        "lit_rl, eager": lambda x: ours(x, batches, *flags, "--model.compile=false"),
+        "rsl_rl": lambda x: rsl_rl(x, batches, "cpu", sizes),
     }
     speeds: dict[str, list[float]] = {name: [] for name in contestants}
     for name, measure in [*contestants.items()] * options.repeats:
@@ -98,7 +100,7 @@ def main() -> None:
         print(f"| {name} | {median(runs):,.0f} ({each}) | {ratio:.2f} |")
     with tempfile.TemporaryDirectory() as folder:
         split = "--trainer.callbacks=benchmarks.batched.Split"
-        ours(Path(folder), batches, cpu, "--model.compile=true", split)
+        ours(Path(folder), batches, *flags, "--model.compile=true", split)
         shares = json.loads(Path(folder, "shares.json").read_text())
     shares["the rest"] = 1 - sum(shares.values())
     print("\nOf the compiled run's time:", ", ".join(f"{k} {x:.1%}" for k, x in shares.items()))

@@ -59,6 +59,7 @@ def settings(model: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     device, batches = sys.argv[1], int(sys.argv[2])
     config = yaml.safe_load((ROOT / "configs/ppo_batched.yaml").read_text())
+    config["model"]["init_args"]["hidden_sizes"] = yaml.safe_load(sys.argv[3])
     env = Adapter(config["data"]["num_envs"], device)
     # Without a folder it keeps no logs or episode statistics, which is its fastest.
     runner = OnPolicyRunner(env, settings(config["model"]["init_args"]), None, device)

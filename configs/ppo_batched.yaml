@@ -3,6 +3,7 @@ seed_everything: 1
 total_steps: 5000000
 eval_every: 1000000
 eval_episodes: 16
+checkpoint_every: 0 # by time alone, since one batch has nearly 100,000 steps
 
 model:
   class_path: lit_rl.PPO

@@ -42,8 +42,9 @@ def assert_same_actions(checkpoint, batches):
     session = onnxruntime.InferenceSession(lit_rl.export(checkpoint, "policy.onnx"))
     names = [output.name for output in session.get_outputs()]
     for observations in batches:
-        inputs = stack([policy.observations.encode(x) for x in observations])
-        for leaf in policy.observations.leaves:  # encoding counts ids from 0, and the file does not
+        codec = policy.observations.for_actor
+        inputs = stack([codec.encode(x) for x in observations])
+        for leaf in codec.leaves:  # encoding counts ids from 0, and the file does not
             if leaf.choices is not None:
                 inputs[leaf.key] += leaf.space.start
         if "legal_actions" in inputs:

@@ -28,7 +28,10 @@ _SECONDS_AFTER_SIGNAL = 10
 @contextmanager
 def beside_the_training_envs() -> Iterator[None]:
     """The training envs have opened by now, so an env that fails here may allow no more copies."""
-    remedy = "If the env allows no more copies than training has, set data.eval_on_training_envs."
+    remedy = (
+        "If the env allows no more copies than training has, "
+        "set data.eval_on_training_envs, or set eval_every to 0."
+    )
     try:
         yield
     except (InputError, RunError) as error:

@@ -112,6 +112,11 @@ class TensorCollector(ResumableCollector):
         return Summary(steps, not found.get("is_free", True), found["ended"], episodes)
 
 
+def _by_env(steps: list[Tensors]) -> Tensors:
+    """[envs, steps, ...]. With short rows, this beats stacking along that axis."""
+    return {key: x.transpose(0, 1).contiguous() for key, x in stack_tensors(steps).items()}
+
+
 def _as_batch(
     seen: list[Tensors],
     actions: list[Tensor],
@@ -120,7 +125,7 @@ def _as_batch(
     memory_width: int,
 ) -> TensorDict:
     shape = (len(actions[0]), len(steps))
-    following: dict[str, Any] = stack_tensors([x.next_observation for x in steps], dim=1)
+    following: dict[str, Any] = _by_env([x.next_observation for x in steps])
     for name in ("reward", "terminated", "truncated"):
         following[name] = torch.stack([getattr(x, name) for x in steps], dim=1)[..., None]
     following["done"] = done = following["terminated"] | following["truncated"]
@@ -132,7 +137,7 @@ def _as_batch(
         info[key] = numbers.masked_fill_(~done[..., 0], torch.nan)
     following["info"] = TensorDict(info, shape)
     vectors = torch.stack([x[:, : x.shape[1] - memory_width] for x in actions], dim=1)
-    current: dict[str, Any] = stack_tensors(seen, dim=1) | {"action": vectors}
+    current: dict[str, Any] = _by_env(seen) | {"action": vectors}
     batch = TensorDict(current | {"next": TensorDict(following, shape)}, shape)
     if is_real := [x.is_real for x in steps if x.is_real is not None]:
         batch[IS_REAL] = torch.stack(is_real, dim=1)

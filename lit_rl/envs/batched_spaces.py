@@ -16,6 +16,8 @@ def is_batched(env: Any) -> bool:
     """A `VectorEnv`, or a simulator with the same attributes. Isaac Lab's is a `gym.Env`."""
     if isinstance(env, VectorEnv):
         return True
+    if hasattr(type(env), "step_and_maybe_reset"):  # TorchRL's, whose batches forward any name
+        return False
     inner = getattr(env, "unwrapped", env) if isinstance(env, gym.Env) else env
     if not (hasattr(inner, "num_envs") and hasattr(inner, "single_action_space")):
         return False

@@ -22,11 +22,12 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     centre = samples.median(0).values if is_new else so_far.mean
     deviation = (samples - centre).abs_()
     usual = _ninth_decile(deviation) if is_new else so_far.std
-    is_far = deviation > OUTLIER_FACTOR * usual
-    if is_far.is_cpu and not is_far.any():  # on a device, the look would cost more than it saves
+    limit = OUTLIER_FACTOR * usual
+    # On a device, the look would cost more than it saves.
+    if samples.is_cpu and (deviation.amax(0) <= limit).all():
         return samples
     # A feature that has never varied gives nothing to judge by.
-    is_outlier = is_far & (usual > 0)
+    is_outlier = (deviation > limit) & (usual > 0)
     moved = centre + (samples - centre).sign() * _REPLACEMENT_FACTOR * usual
     return torch.where(is_outlier, moved, samples)
 

@@ -77,8 +77,8 @@ class Normalizer(nn.Module):
         return self._standardized(samples).clamp_(-self.clip, self.clip)
 
     def _standardized(self, samples: Tensor) -> Tensor:
-        samples = upload(samples, self.device).to(self.mean.dtype)
-        return (samples - self.mean).div_(self.std).float()
+        samples = upload(samples, self.device).to(self.mean.dtype, copy=True)
+        return samples.sub_(self.mean).div_(self.std).float()
 
     def get_extra_state(self) -> dict[str, Any]:
         return moments_on(self.moments, CPU)._asdict()

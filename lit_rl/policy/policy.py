@@ -62,6 +62,7 @@ class Policy(nn.Module):
         self.observations = ObservationCodec(observation_space, self.actions)
         self.observations.set_layouts(network.layouts)
         self.observations.set_critic_only(network.critic_only)
+        self._critic_keys = frozenset(self.observations.critic_keys)
         for box in self.observations.boxes:
             box.layout = (guessed_layouts or {}).get(box.key, box.layout)
         self.description: dict[str, Any] = {
@@ -164,6 +165,8 @@ class Policy(nn.Module):
 
     def sample(self, observations: Tensors, greedy: bool = False) -> torch.Tensor:
         if not self.memory_width:
+            if unread := self._critic_keys:
+                observations = {key: x for key, x in observations.items() if key not in unread}
             distribution = self.network.distribution(self.prepare(observations))
             return distribution.mode() if greedy else distribution.sample()
         distribution, memory = self.network.distribution_and_memory(self.prepare(observations))

@@ -80,7 +80,7 @@ def as_device_records(batch: TensorDictBase, latest: np.ndarray, first_id: int) 
         {key: x.flatten(0, 1) for key, x in side.items() if is_observation_key(key)}
         for side in (batch, batch["next"])
     ]
-    for key, both in stack_tensors(sides, dim=0).items():
+    for key, both in stack_tensors(sides).items():
         records[key] = both.flatten(0, 1)[wanted["observation"]]
     return records | {"action": batch["action"].flatten(0, 1)[wanted["action"]]}
 

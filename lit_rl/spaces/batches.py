@@ -1,5 +1,6 @@
 """The codecs for a whole batch at once, as tensor operations on any device."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class Faults:
     def check_finite(self, tensors: Tensors) -> None:
         for key, tensor in tensors.items():
             # On the CPU, a sum is the quickest way to see that all is well.
-            if tensor.is_floating_point() and not (tensor.is_cpu and tensor.sum().isfinite()):
+            if tensor.is_floating_point() and not (tensor.is_cpu and math.isfinite(tensor.sum())):
                 self.check(~tensor.isfinite(), f"{key} is NaN or infinite")
 
     def flags(self) -> Tensors:
@@ -123,7 +124,9 @@ class BatchDecoder:
             if isinstance(part, ChoiceAction):
                 self._constants[part] = [upload(torch.tensor(part.start), device)]
             else:
-                bounds = part.low, part.high, part.centre, part.radius
+                # On the CPU, one number for all columns is several times faster to broadcast.
+                given = part.low, part.high, part.centre, part.radius
+                bounds = [x[:1] if len(set(x)) == 1 else x for x in given]
                 self._constants[part] = [
                     upload(torch.tensor(x), device, self._dtype) for x in bounds
                 ]
@@ -164,11 +167,14 @@ def as_tensor(value: Any, name: str) -> Tensor:
 def chosen_rows(rows: Tensor, chosen: Tensors, others: Tensors) -> Tensors:
     """Observations that come from `chosen` in these rows, and from `others` in the rest."""
     pairs = _by_key([chosen, others]).items()
+    if rows.is_cpu:  # few rows end in one step
+        places = rows.nonzero()[:, 0]
+        return {key: y.index_copy(0, places, x.index_select(0, places)) for key, (x, y) in pairs}
     return {key: torch.where(rows.view(-1, *[1] * (x.ndim - 1)), x, y) for key, (x, y) in pairs}
 
 
-def stack_tensors(items: Sequence[Tensors], dim: int) -> Tensors:
-    return {key: torch.stack(column, dim) for key, column in _by_key(items).items()}
+def stack_tensors(items: Sequence[Tensors]) -> Tensors:
+    return {key: torch.stack(column) for key, column in _by_key(items).items()}
 
 
 def torch_dtype(dtype: np.dtype | None) -> torch.dtype:

@@ -50,7 +50,8 @@ def test_evaluation_has_its_own_env_arguments():
 
 @pytest.mark.parametrize(("every", "column"), [(128, "eval_return_mean"), (0, "return_mean")])
 def test_the_best_checkpoint_is_the_best_row(every, column):
-    run, _ = fit("Pendulum-v1", 2048, eval_every=every, eval_episodes=1, model={"lr": 0.05})
+    worse = lit_rl.Curriculum("g", {0: 0.0, 1024: 1000.0}, envs="both")
+    run, _ = fit("Pendulum-v1", 2048, eval_every=every, eval_episodes=1, callbacks=[worse])
     best = max((row for row in run.metrics() if column in row), key=lambda row: row[column])
     assert read_checkpoint(run.best_checkpoint)["env_steps"] == best["env_steps"] < 2048
     assert_same_weights(

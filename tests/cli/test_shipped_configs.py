@@ -26,11 +26,14 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
     assert_same_weights(weights(second), weights(first))
 
     policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
-    with recorded_recipe(first.config()["data"]).make() as env:
-        observation, _ = env.reset(seed=0)
-        for _ in range(30):
-            seen.append(observation)
-            observation, _, *ends, _ = env.step(policy.act(observation, greedy=False))
-            observation = env.reset()[0] if any(ends) else observation
+    if config.stem == "ppo_batched":
+        seen = [policy.observation_space.sample() for _ in range(30)]
+    else:
+        with recorded_recipe(first.config()["data"]).make() as env:
+            observation, _ = env.reset(seed=0)
+            for _ in range(30):
+                seen.append(observation)
+                observation, _, *ends, _ = env.step(policy.act(observation, greedy=False))
+                observation = env.reset()[0] if any(ends) else observation
     pushed = [extreme(policy.observation_space, observation, rng) for observation in seen]
     assert_same_actions(shaken(first), [seen, seen[:1], pushed])

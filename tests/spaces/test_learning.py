@@ -16,7 +16,7 @@ def score(env, steps, **kwargs):
 
 @pytest.mark.parametrize("clue", CLUES)
 def test_observations(clue):
-    steps = 4000 if clue == "graph edges" else 1500  # that answer is an XOR of node and edge
+    steps = 4000 if clue.startswith("graph") else 1500  # no single feature gives those answers
     assert score("Quiz", steps, clue=clue) > 0.95
 
 
