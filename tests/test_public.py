@@ -6,7 +6,6 @@ import tomllib
 from fnmatch import fnmatch
 from functools import reduce
 from pathlib import Path
-from typing import get_args
 
 import gymnasium as gym
 import pytest
@@ -22,7 +21,7 @@ from lit_rl.cli.main import main
 from lit_rl.config_values import import_class
 from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.networks.readers import Graphs, Sets
-from lit_rl.spaces.layouts import Layout
+from lit_rl.spaces.layouts import LAYOUTS
 from lit_rl.training.lightning_setup import SUPPORTED
 from tests.helpers import ROOT, fit
 
@@ -124,7 +123,7 @@ def test_the_names():
     ours = [x for x in gym.registry.values() if "lit_rl.tasks" in str(x.entry_point)]
     assert configs == sorted(path.stem for path in ROOT.glob("configs/*.yaml"))
     assert encoders == [with_arguments(name, kind) for name, (kind, _) in BUILT_IN.items()]
-    assert set(layouts) == set(get_args(Layout))
+    assert set(layouts) == set(LAYOUTS)
     assert envs == [with_arguments(x.id, import_class(x.entry_point, gym.Env)) for x in ours]
     assert report == list(lit_rl.report(fit()[0]))
     assert all(import_class(path, gym.Wrapper) for path in wrappers)

@@ -6,7 +6,7 @@ from lit_rl.errors import InputError
 from lit_rl.spaces.images import ImageLayout, image_layout
 
 BY_ROW = ("set", "sequence")  # the first axis counts items or time steps, which share features
-_AXES = {
+LAYOUTS = {  # with the numbers of axes that each takes
     "vector": range(33),
     "grayscale": range(2, 3),
     "channels_first": range(3, 5),
@@ -27,7 +27,7 @@ def guess_layout(space: spaces.Box) -> str:
 
 
 def check_layout(where: str, layout: str, shape: tuple[int, ...]) -> None:
-    fitting = [name for name, axes in _AXES.items() if len(shape) in axes]
+    fitting = [name for name, axes in LAYOUTS.items() if len(shape) in axes]
     if layout not in fitting:
         raise InputError(f"{where} must be one of {', '.join(fitting)} for {shape}, not {layout!r}")
 
