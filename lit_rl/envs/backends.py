@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
 from gymnasium.envs.registration import EnvSpec
@@ -92,6 +93,8 @@ def native_obstacle(recipe: EnvRecipe) -> str | None:
     if is_preprocessed(spec, recipe.kwargs):
         refused = given & {"render_mode", "max_episode_steps"}
     elif str(spec.entry_point) in TASKS:
+        if not find_spec("mujoco.batch"):
+            return "the native path needs MuJoCo 4.2"
         refused = given - HONOURED_KWARGS
     elif "obs_type" in given:
         refused = {"obs_type"}

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
-from mujoco.batch import Batch
 
 
 class Outcome(NamedTuple):
@@ -26,6 +25,8 @@ class Task(ABC):
     keeps_data = False  # whether each simulation needs an MjData of its own
 
     def __init__(self, env: Any, num_envs: int, threads: int) -> None:
+        from mujoco.batch import Batch  # an older MuJoCo has none
+
         parameters = inspect.signature(type(env)).parameters.values()
         self.options = {item.name: item.default for item in parameters} | env.spec.kwargs
         self.env = env

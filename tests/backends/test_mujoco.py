@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,12 @@ def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
         episodes += len(ours.final_info)
     assert episodes >= 9
     assert list(Path().iterdir()) == []  # no MUJOCO_LOG.TXT
+
+
+def test_an_older_mujoco_takes_the_plain_path(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mujoco.batch", None)
+    envs = Backend().open(EnvRecipe("Hopper-v5"), 1, 1)
+    assert "needs MuJoCo 4.2" in envs.summary
 
 
 @pytest.mark.parametrize(
