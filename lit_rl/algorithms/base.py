@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import lightning
+import numpy as np
 import torch
 from gymnasium import Space
 from lightning import LightningModule
@@ -162,7 +163,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         *,
         loss: Callable[[Any], Tensors] | None = None,
         groups: Collection[str] | None = None,
-    ) -> Terms:
+    ) -> Mapping[str, np.ndarray]:
         """Take an update on each minibatch, and log the mean of each term of the loss.
 
         Args:
@@ -172,7 +173,8 @@ class Algorithm(LightningModule, _KeepsArguments):
             groups: The names of the parameter groups to step; by default all.
 
         Returns:
-            Each term of the loss, and `grad_norm`, as a tensor with one row an update.
+            Each term of the loss, and `grad_norm`, as an array with one row an update. On a
+            device, reading one waits for the updates.
         """
         if minibatches is None:
             minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
@@ -184,9 +186,10 @@ class Algorithm(LightningModule, _KeepsArguments):
                 loss or self.loss, samples, minibatches, limit, taus, self.updating
             )
         self._uncounted.append(terms)
-        if terms.table.is_cpu:
-            self.count_updates()
-        return terms
+        if not terms.table.is_cpu:
+            return terms
+        self.count_updates()
+        return dict(terms.arrays())
 
     def update_normalizers(self, batch: TensorDictBase) -> None:
         """Show them the batch, once. This happens after `training_step` if not during it."""

@@ -167,7 +167,7 @@ class OffPolicy(Algorithm):
             )
         if self.replay.prioritized:
             self.count_updates()
-            priority = np.concatenate([np.ravel(x.arrays().get("priority", [])) for x in rounds])
+            priority = np.concatenate([np.ravel(x.get("priority", [])) for x in rounds])
             if priority.size != updates * self.batch_size:
                 raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
             buffer.update_priority(info["index"][: priority.size], priority)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -25,7 +25,6 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.notices import log
 from lit_rl.transfers import upload, widest_float
-from lit_rl.update.terms import Terms
 
 
 class Samples(NamedTuple):
@@ -61,6 +60,12 @@ class PPO(Algorithm):
 
     minibatch_size: int
     skips_reset_steps = True
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # One that chooses its own samples must say for itself that it leaves those steps out.
+        if {"training_step", "improve"} & vars(cls).keys() and "skips_reset_steps" not in vars(cls):
+            cls.skips_reset_steps = False
 
     def __init__(
         self,
@@ -229,14 +234,14 @@ class PPO(Algorithm):
             return advantage
         return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit, real)
 
-    def _react_to_kl(self, terms: Terms) -> bool:
+    def _react_to_kl(self, terms: Mapping[str, Any]) -> bool:
         """Adapt the learning rate to an epoch's KL, and return whether to leave the batch."""
         desired = self.optimizer.desired_kl
         if not (desired or self.target_kl):
             return False
         if "approx_kl" not in terms:
             raise InputError("target_kl and desired_kl need the loss to give a term approx_kl")
-        kl = mean_over_updates(terms.arrays())["approx_kl"]
+        kl = mean_over_updates(dict(terms))["approx_kl"]
         if desired and math.isfinite(kl):
             for optimizer in self.trainer.optimizers:
                 KLAdaptiveLR(optimizer, desired).step(kl)

@@ -91,7 +91,8 @@ class BackgroundEvaluation(Evaluation):
         if self._process is None:
             data = self.trainer.datamodule
             backend, recipe = data.eval_envs(self.trainer.world_size)
-            envs = (backend, recipe.portable()), envs_to_play(self.episodes, data.num_envs), 1
+            num_envs = envs_to_play(self.episodes, data.num_envs, data.is_batched)
+            envs = (backend, recipe.portable()), num_envs, 1
             self._process = _ScoringProcess(*envs, data.seed, range(self.episodes), self.max_steps)
         return self._process
 

@@ -14,6 +14,7 @@ from lit_rl.errors import InputError, check_choice, check_range, suggestion
 from lit_rl.notices import log
 from lit_rl.policy.playing import RECENT_EPISODES
 from lit_rl.policy.scorer import is_eval_column
+from lit_rl.processes import ranks
 
 
 class Curriculum(RunCallback):
@@ -68,8 +69,12 @@ class Curriculum(RunCallback):
         super().setup(trainer, pl_module, stage)
         if self.clock.env_steps == 0:  # it may have served another run
             self.level, self._since = 0, {"env_steps": 0, "episodes": 0}
-        self._has_warned = False
+        self._has_warned = self._is_restored = False
         self._set(self._due())
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.clock.env_steps and not self._is_restored:  # it joins a run that resumes
+            self._set(self._due())
 
     def evaluation_column(self) -> str | None:
         """The one that it waits for, if any."""
@@ -80,7 +85,7 @@ class Curriculum(RunCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.level = min(state_dict["level"], len(self._values) - 1)
-        self._since = state_dict["since"]
+        self._since, self._is_restored = state_dict["since"], True
         self._set(state_dict["value"])
 
     def on_row(self, row: Row) -> None:
@@ -108,6 +113,7 @@ class Curriculum(RunCallback):
     def _is_mastered(self, row: Row) -> bool:
         logged = {} if is_eval_column(self.monitor) else self.trainer.callback_metrics
         score = float(row.get(self.monitor, logged.get(self.monitor, math.nan)))
+        score = ranks.gather_numbers(score)[0][0]  # a user's column may differ between ranks
         if self.monitor not in row and not is_eval_column(self.monitor):
             self._miss(row)
         if row["env_steps"] - self._since["env_steps"] < self.min_steps:

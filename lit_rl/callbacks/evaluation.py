@@ -135,7 +135,8 @@ class Evaluation(RunCallback):
     def _open(self) -> None:
         trainer, data = self.trainer, self.trainer.datamodule
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
-        policy, num_envs = trainer.lightning_module.policy, envs_to_play(len(mine), data.num_envs)
+        policy = trainer.lightning_module.policy
+        num_envs = envs_to_play(len(mine), data.num_envs, data.is_batched)
         self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
         with data.env_globals, globals_kept(policy.device), beside_the_training_envs():
             envs = data.envs if data.eval_on_training_envs else data.eval_envs(trainer.world_size)

@@ -16,6 +16,7 @@ from lit_rl.cli.fit import build
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
+from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
@@ -27,7 +28,7 @@ from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
-from lit_rl.spaces.parts import Arrays, part_name
+from lit_rl.spaces.parts import Arrays
 
 _EPISODES = 20
 _SECONDS = 20
@@ -52,9 +53,10 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
             policy = model.build_policy(envs.observation_space, envs.action_space)
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
-        print(*_try_out(with_memory(envs, policy.memory_width), policy, seed), sep="\n")
+        is_batched = isinstance(envs, BatchedEnvs)
+        print(*_try_out(with_memory(envs, policy.memory_width), policy, seed, is_batched), sep="\n")
         warnings = list(envs.warnings)
-    if data.num_envs > 1:
+    if data.num_envs > 1 and not is_batched:
         warnings += _try_two_copies(data.recipe, policy, seed)
     for warning in warnings:
         print(f"Warning: {warning}")
@@ -117,8 +119,9 @@ def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:
 def _describe(policy: Policy) -> Iterator[str]:
     network, description = policy.network, policy.description
     sizes = description["hidden_sizes"]
-    encoders: list[Any] = [x for x in network.modules() if isinstance(x, ObservationEncoder)][:1]
-    parts = [zip(policy.observations.parts, x.parts, x.widths, strict=True) for x in encoders]
+    encoders: list[Any] = [x for x in network.modules() if isinstance(x, ObservationEncoder)]
+    fullest = sorted(encoders, key=lambda x: -len(x.names))[:1]  # the critic may read more
+    parts = [zip(x.names, x.parts, x.widths, strict=True) for x in fullest]
     for part, stages, width in chain.from_iterable(parts):
         reader, kind = stages[0], type(stages[1])
         name = next(
@@ -127,7 +130,7 @@ def _describe(policy: Policy) -> Iterator[str]:
         read = f"image of {reader.space.shape}, channels first, into " * isinstance(
             reader, ImageReader
         )
-        yield f"{part_name(part)}: {read}{name}, giving {width} features"
+        yield f"{part}: {read}{name}, giving {width} features"
     settings = dict(description["network"])
     path, arguments, _ = (settings.pop(key) for key in ("class_path", "init_args", "encoders"))
     settings["layouts"] = {x.name: x.layout for x in policy.observations.boxes if len(x.shape) > 1}
@@ -136,7 +139,7 @@ def _describe(policy: Policy) -> Iterator[str]:
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
 
 
-def _try_out(envs: EnvBatch, policy: Policy, seed: int) -> Iterator[str]:
+def _try_out(envs: EnvBatch, policy: Policy, seed: int, is_batched: bool) -> Iterator[str]:
     """Play at random, within the legal actions, and report."""
     observation = envs.reset([seed] * envs.num_envs)
     keys = set(observation)
@@ -159,7 +162,9 @@ def _try_out(envs: EnvBatch, policy: Policy, seed: int) -> Iterator[str]:
         yield f"Random policy: return {score} over {len(returns)} episodes"
     else:
         yield f"Warning: no episode ended in {steps:,} steps. Does the env need a time limit?"
-    slow = ". Try data.backend: workers" if stepping / steps > _SLOW_STEP_SECONDS else ""
+    slow = ". Try data.backend: workers" * (
+        stepping / steps > _SLOW_STEP_SECONDS and not is_batched
+    )
     yield f"Speed: {steps / stepping:,.0f} steps a second for one env, checks included{slow}"
 
 

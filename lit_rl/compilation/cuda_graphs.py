@@ -56,7 +56,7 @@ def record(function: Callable[[], list[Tensor]]) -> tuple[Callable[[], None], li
         for _ in range(_WARM_UPS):
             function()
     torch.cuda.current_stream().wait_stream(side)
-    # A thread that saves replay files may use CUDA meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    # Other threads, such as NCCL's watchdog or a simulator's, may use CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         outputs = function()
     return graph.replay, outputs

@@ -40,6 +40,7 @@ class BatchSource(LightningDataModule):
     observation_space: Space  # both known after `open`
     action_space: Space
     device = CPU  # where batches are made
+    is_batched = False  # whether one env object is the whole batch
     has_reset_steps = False  # whether a batch may have steps that are not real
     eval_on_training_envs = False
     envs: EnvBatch  # if it has any

@@ -156,6 +156,7 @@ class EnvDataModule(BatchSource):
             raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
         if self.collector_kind == "fast" and isinstance(self.envs, BatchedEnvs):
             self.device, self.has_reset_steps = self.envs.device, self.envs.has_reset_steps
+            self.is_batched = True
         spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
         check_alike(spaces, "rank")
         self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
@@ -198,7 +199,8 @@ class EnvDataModule(BatchSource):
     def for_evaluation(self) -> dict[str, Any]:
         is_ours = self.collector_kind == "fast" and "envs" in vars(self)
         statistics = moved(self.envs.statistics(), CPU) if is_ours else {}
-        return {"statistics": statistics, "settings": dict(self._changes.settings["evaluation"])}
+        settings = dict(self._changes.settings["evaluation"])
+        return {"statistics": statistics, "settings": settings, "is_batched": self.is_batched}
 
     def take_evaluation_calls(self) -> list[Command]:
         return self._changes.take_evaluation_calls()

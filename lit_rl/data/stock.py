@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -186,4 +187,4 @@ def _gymnasium_envs(recipe: EnvRecipe, count: int) -> EnvBase:
 
 
 def _torchrl_envs(recipe: EnvRecipe, count: int) -> EnvBase:
-    return batched(recipe, recipe.make_unwrapped(), count)
+    return batched(recipe, replace(recipe, size=count).make_unwrapped(), count)

@@ -55,7 +55,7 @@ class EnvBatch(ABC):
         return {}
 
     def load_statistics(self, saved: Mapping[str, Any], frozen: bool = False) -> None:  # noqa: B027
-        """If `frozen`, they then stay as they are."""
+        """If `frozen`, they stay as they are until they are next loaded."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

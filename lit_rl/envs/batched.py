@@ -81,7 +81,7 @@ class BatchedEnvs(EnvBatch):
         self._totals = {"reward": zeros, "length": zeros}
         self._info_sums: Tensors = {}
         self._lives = zeros + torch.nan
-        self._observation = self._reset(seeds)
+        self._seeds, self._observation = list(seeds), self._reset(seeds)
         self.faults.check_finite(self._observation)
         self._encoder.check_playable(self._observation)
         return self._observation
@@ -144,12 +144,13 @@ class BatchedEnvs(EnvBatch):
         if isinstance(simulator := self._state(), str):
             return {"obstacle": simulator}
         episodes = self._observation, self._totals, self._info_sums, self._lives
-        return {"simulator": simulator, "episodes": episodes}
+        return {"simulator": simulator, "episodes": episodes, "seeds": self._seeds}
 
     def restore(self, state: dict[str, Any]) -> None:
         if "simulator" not in state:
             raise CannotRestore(state.get("obstacle", "an earlier release did not save this env"))
-        self.reset_tensors([0] * self.num_envs)  # a simulator may make its buffers only then
+        # A simulator may make its buffers only now, or seed a generator that its state leaves out.
+        self.reset_tensors(state["seeds"])
         self._restore(state["simulator"])
         episodes = moved(state["episodes"], self.device)
         self._observation, self._totals, self._info_sums, self._lives = episodes

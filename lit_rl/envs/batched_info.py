@@ -13,7 +13,7 @@ from lit_rl.spaces.batches import Tensors, chosen_rows
 from lit_rl.spaces.observations import MASK
 from lit_rl.transfers import upload, widest_float
 
-FINAL_OBSERVATION = ("final_obs", "final_observation")
+FINAL_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_INFO = "final_info"
 _NOT_NUMBERS = (*FINAL_OBSERVATION, _FINAL_INFO, MASK)
 

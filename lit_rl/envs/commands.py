@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lit_rl.errors import InputError, suggestion
 
 
@@ -19,6 +21,7 @@ class Command(NamedTuple):
     arguments: tuple[Any, ...] = ()
     keywords: Mapping[str, Any] = {}
     is_setting: bool = False  # its one argument is a value, which may be set again on a resume
+    in_place: bool = False  # whether an array or tensor is filled, for those who hold views of it
 
     @classmethod
     def setting(cls, name: str, value: Any) -> "Command":
@@ -43,7 +46,11 @@ class Command(NamedTuple):
         if not self.is_setting:
             raise InputError(f"The env's {self.name} is no method. Use set_env_attr.")
         try:
-            _assign(owner, last, _like(present, self.arguments[0]))
+            value = _like(present, self.arguments[0])
+            if self.in_place and _can_be_filled(present):
+                present[...] = value
+            else:
+                _assign(owner, last, value)
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"Can't set the env's {self.name}: {error}") from None
         return None
@@ -64,19 +71,33 @@ def layers_of(env: Any) -> Iterator[Any]:
     """From the outermost wrapper to the env itself, for Gymnasium and for TorchRL."""
     while env is not None:
         yield env
-        is_wrapper = getattr(type(env), "unwrapped", None) and env.unwrapped is not env
-        env = vars(env).get("env") if is_wrapper else vars(env).get("_modules", {}).get("base_env")
+        if getattr(type(env), "unwrapped", None) and env.unwrapped is not env:
+            env = vars(env).get("env")
+        elif hasattr(type(env), "_build_env"):  # TorchRL's wrapper of another library's env
+            env = vars(env).get("_env")
+        else:
+            env = vars(env).get("_modules", {}).get("base_env")
 
 
 def _like(present: Any, value: Any) -> Any:
     """An array or tensor keeps its shape, dtype and device. Other envs may share the old one."""
+    is_array = hasattr(present, "new_tensor") or getattr(present, "ndim", 0) > 0
+    if is_array and "int" in str(present.dtype) and np.any(np.asarray(value) % 1):
+        raise ValueError(f"{value} does not fit its dtype, {present.dtype}")
     if hasattr(present, "new_tensor"):
         return present.new_tensor(value).expand_as(present).clone()
-    if getattr(present, "ndim", 0):
+    if is_array:
         filled = present.copy()
         filled[...] = value
         return filled
     return copy.deepcopy(value)
+
+
+def _can_be_filled(present: Any) -> bool:
+    """An expanded one has one number for many places."""
+    if hasattr(present, "new_tensor"):
+        return 0 not in present.stride()
+    return isinstance(present, np.ndarray) and present.flags.writeable
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

@@ -154,6 +154,10 @@ def _free_parameter(source: Any, name: str) -> inspect.Parameter | None:
         entry = source.entry_point
         maker = load_env_creator(entry) if isinstance(entry, str) else entry
         return None if name in source.kwargs else _free_parameter(maker, name)
+    if isinstance(source, partial) and not source.args:
+        return None if name in source.keywords else _free_parameter(source.func, name)
+    if isinstance(source, type) and type(source).__call__ is not type.__call__:
+        source = source.__init__  # type: ignore[misc]  # TorchRL's metaclass hides the signature
     try:
         parameters = inspect.signature(source).parameters
     except (TypeError, ValueError):  # a class from an extension module may have no signature

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+from torch import nn
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, VecNorm, VecNormV2
 
 from lit_rl.envs.batched import BatchedEnvs, Transition, copied, home_device
 from lit_rl.envs.commands import Command, layers_of
@@ -39,6 +40,9 @@ class TorchRLEnvs(BatchedEnvs):
         of_env = next(iter(seen.values(include_nested=True, leaves_only=True))).device or CPU
         super().__init__(self.translator.observations, size, home_device(of_env, recipe.device))
         self._layers = list(layers_of(self._env))
+        self._frozen: list[Any] = []  # the transforms that we froze, and not the user
+        self._is_set_up = False
+        self.warnings = sorted({x for each in self._modules() for x in _running_statistics(each)})
         how = "one by one" if isinstance(self._layers[-1], SerialEnv) else "as one batch"
         self.summary = f"stepped {how} through TorchRL, on {self.device}"
 
@@ -48,7 +52,7 @@ class TorchRLEnvs(BatchedEnvs):
             return [command.apply(each) for each in inner._envs]
         if isinstance(inner, ParallelEnv) and command.is_setting:
             raise InputError("A ParallelEnv passes no attribute on. Call a method with call_envs.")
-        return [command.apply(self._env)]
+        return [command._replace(in_place=True).apply(self._env)]
 
     def statistics(self) -> dict[str, Any]:
         if not isinstance(self._env, TransformedEnv | SerialEnv | ParallelEnv):
@@ -59,15 +63,24 @@ class TorchRLEnvs(BatchedEnvs):
     def load_statistics(self, saved: Mapping[str, Any], frozen: bool = False) -> None:
         if not saved:
             return
+        while self._frozen:
+            self._frozen.pop().unfreeze()
+        if not self._is_set_up and any(isinstance(x, VecNorm) for x in self._modules()):
+            self._env.rand_step(self._started(0, self.num_envs))  # it has none of rewards till then
+        self._is_set_up = True
         with warnings.catch_warnings(action="ignore"):
             self._env.load_state_dict(_overlaid(self._env.state_dict(), saved))
-        envs = [self._env, *(x._envs if isinstance(x := self._layers[-1], SerialEnv) else [])]
-        for module in (y for x in envs if frozen for y in x.modules()):
-            if hasattr(type(module), "freeze"):  # as VecNorm has
+        for module in self._modules() if frozen else []:
+            if hasattr(type(module), "freeze") and not getattr(module, "frozen", False):  # VecNorm
                 module.freeze()
+                self._frozen.append(module)
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
+
+    def _modules(self) -> list[Any]:
+        envs = [self._env, *(x._envs if isinstance(x := self._layers[-1], SerialEnv) else [])]
+        return [module for env in envs for module in env.modules()]
 
     def _started(self, seed: int, size: int) -> TensorDictBase:
         self._env.set_seed(seed)  # TorchRL derives the other envs' seeds from it
@@ -135,6 +148,19 @@ def _check_usable(recipe: EnvRecipe, env: Any) -> None:
         raise InputError(f"A TorchRL env must have one `reward`, not {env.reward_keys}")
 
 
+def _running_statistics(transform: nn.Module) -> list[str]:
+    if not isinstance(transform, VecNorm | VecNormV2):
+        return []
+    effects = [
+        "Returns are then not the env's own: PPO has model.normalize.rewards."
+        if key == "reward"
+        else "policy.act and an export then need its output: model.normalize does the same."
+        for key, written in zip(transform.in_keys, transform.out_keys, strict=True)
+        if key != "reward" or written == key
+    ]
+    return [f"The env has the transform {type(transform).__name__}. {x}" for x in effects]
+
+
 def _steps_any_batch(env: EnvBase, size: int) -> bool:
     """Whether all its state is in the TensorDict, and it and its transforms take a batch."""
     if env.batch_locked or env.batch_size:
@@ -156,7 +182,11 @@ def _only_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _overlaid(own: Any, saved: Any) -> Any:
-    """What is kept for each env, such as a stack of frames, fits no batch of another size."""
+    """For a batch of another size, what is kept for each env becomes the mean over them."""
     if isinstance(own, Mapping):
         return {key: _overlaid(x, saved[key]) if key in saved else x for key, x in own.items()}
-    return copied(saved, like=own) if torch.is_tensor(own) and own.shape == saved.shape else own
+    if not torch.is_tensor(own) or (own.ndim, own.shape[1:]) != (saved.ndim, saved.shape[1:]):
+        return own
+    if own.shape != saved.shape:
+        saved = saved.float().mean(0).to(own.dtype).expand_as(own).contiguous()
+    return copied(saved, like=own)

@@ -1,6 +1,7 @@
 """The back end for a Gymnasium `VectorEnv`, and for a simulator that is used like one."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from lit_rl.envs import copies
@@ -18,7 +19,7 @@ from lit_rl.envs.batched_spaces import single_space
 from lit_rl.envs.commands import Command, layers_of
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import codecs_for
-from lit_rl.errors import InputError
+from lit_rl.errors import CannotRestore, InputError
 from lit_rl.spaces.batches import Tensors, chosen_rows, first_part
 from lit_rl.spaces.observations import MASK
 from lit_rl.transfers import CPU, moved
@@ -27,6 +28,23 @@ _OF_SINGLE_ENVS = SyncVectorEnv | AsyncVectorEnv
 _STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker
 _MASK_METHOD = Command("action_masks")
 _LARGEST_SEED = 2**30  # an env may add each copy's index to it, in an int32
+
+
+class _WatchedOptions(dict):
+    """Gets an attribute once it is read, copied or pickled."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("__dict__", "__class__"):
+            self.was_read = True
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read = True
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        self.was_read = True
+        return super().__iter__()
 
 
 class VectorEnvs(BatchedEnvs):
@@ -45,13 +63,15 @@ class VectorEnvs(BatchedEnvs):
         self._has_choices = bool(codec.actions.choices)
         self._has_mask_method = self._has_choices and self._has(_MASK_METHOD)
         check_fixed_size(codec)
+        _check_usable(self._layers)
         first = first_part(codec, _parts(env.reset(seed=0), "reset", 2)[0])
         self._env_device = first.device if torch.is_tensor(first) else None  # for arrays
         device = home_device(self._env_device or CPU, recipe.device)
         super().__init__(codec, int(inner.num_envs), device)
         self.has_reset_steps = self._mode == AutoresetMode.NEXT_STEP
         # Isaac Lab and mjlab mark so a task whose time limit is its true end.
-        self._ends_at_limit = getattr(getattr(inner, "cfg", None), "is_finite_horizon", False)
+        cfg, key = getattr(inner, "cfg", None), "is_finite_horizon"
+        self._ends_at_limit = cfg.get(key) if isinstance(cfg, Mapping) else getattr(cfg, key, False)
         self.summary = f"stepped as one batch by {type(inner).__name__}, on {device}"
         self.warnings = copies.running_statistics(env)
         copies.claim(inner)
@@ -59,7 +79,7 @@ class VectorEnvs(BatchedEnvs):
     def command(self, command: Command) -> list[Any]:
         env = self._inner
         if command.owner_in(self._env) is not None or not isinstance(env, _OF_SINGLE_ENVS):
-            return [command.apply(self._env)]
+            return [command._replace(in_place=True).apply(self._env)]
         if isinstance(env, SyncVectorEnv):
             return [command.apply(each) for each in env.envs]
         if not self._has(command):  # an error in a worker would end it
@@ -91,6 +111,9 @@ class VectorEnvs(BatchedEnvs):
             terminated, truncated = terminated & is_real, truncated & is_real
             reward = reward.masked_fill(self._has_ended, 0)
         done = terminated | truncated
+        if (time_outs := info.get("time_outs")) is not None:  # as rsl_rl marks them
+            timed_out = self._column("time_outs", time_outs, torch.bool) & done
+            terminated, truncated = terminated & ~timed_out, truncated | timed_out
         terminated = done if self._ends_at_limit else terminated
         outcome = reward, terminated, truncated, step_numbers(info, done)
         latest = reached = self._observe(observation, info)
@@ -103,9 +126,18 @@ class VectorEnvs(BatchedEnvs):
             if not done.is_cpu or done.any():
                 reached = chosen_rows(done, self._final_observation(info), latest)
         elif done.any():
-            result = self._env.reset(options={"reset_mask": self._for_env(done.clone())})
-            latest = chosen_rows(done, self._observe(*_parts(result, "reset", 2)), reached)
+            latest = chosen_rows(done, self._reset_some(done), reached)
         return Transition(latest, reached, *outcome)
+
+    def _reset_some(self, rows: Tensor) -> Tensors:
+        options = _WatchedOptions(reset_mask=self._for_env(rows.clone()))
+        result = self._env.reset(options=options)
+        if not vars(options):
+            raise InputError(
+                "The env's autoreset_mode is DISABLED, so its reset must restart only the copies "
+                "in options['reset_mask']. It did not read that."
+            )
+        return self._observe(*_parts(result, "reset", 2))
 
     def _for_env(self, tensors: Any) -> Any:
         if self._env_device is None:
@@ -142,7 +174,10 @@ class VectorEnvs(BatchedEnvs):
             final = tree_map(lambda x: x[places] if isinstance(x, np.ndarray) else x, rows)
         final_info = info.get("final_info")
         mask = self._mask(final_info, may_ask=False) if isinstance(final_info, Mapping) else None
-        return self._encoder.encode(final, self.num_envs, mask)
+        try:
+            return self._encoder.encode(final, self.num_envs, mask)
+        except InputError as error:
+            raise InputError(f"In the final observation under info: {error}") from None
 
     def _check_it_resets(self, truncated: Tensor) -> None:
         """An env that is never reset stays past its time limit."""
@@ -161,14 +196,14 @@ class VectorEnvs(BatchedEnvs):
 
     def _state(self) -> Any:
         keeper = next(x for x in self._layers if not isinstance(x, _STATELESS_WRAPPERS))
-        if not (hasattr(keeper, "state_dict") and hasattr(keeper, "load_state_dict")):
-            return f"{type(keeper).__name__} has no state_dict and load_state_dict"
+        if not _saves_its_state(keeper):
+            return f"{type(keeper).__name__} has no state_dict and load_state_dict of its own"
         self._keeper = keeper
         return copied(dict(keeper.state_dict())), self._has_ended, self._has_timed_out
 
     def _restore(self, state: Any) -> None:
         if isinstance(present := self._state(), str):
-            self.restore({"obstacle": present})
+            raise CannotRestore(present)
         simulator, self._has_ended, self._has_timed_out = copied(state, like=present)
         self._keeper.load_state_dict(simulator)
 
@@ -189,6 +224,25 @@ def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode | None:
             "The env must say when it resets a copy. Set its metadata['autoreset_mode'] to "
             "gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED."
         ) from None
+
+
+def _check_usable(layers: list[Any]) -> None:
+    if any(isinstance(layer, wrappers.TimeLimit) for layer in layers):
+        raise InputError(
+            "TimeLimit and max_episode_steps are for single envs. A batched one sets `truncated`."
+        )
+    try:
+        inspect.signature(layers[0].reset).bind(seed=0)
+    except TypeError:
+        raise InputError("A batched env's reset must take the keyword `seed`") from None
+
+
+def _saves_its_state(env: Any) -> bool:
+    """What an env inherits from `nn.Module` leaves out every tensor that is not a buffer."""
+    if isinstance(env, nn.Module):
+        names = "state_dict", "get_extra_state"
+        return any(getattr(type(env), name) is not getattr(nn.Module, name) for name in names)
+    return hasattr(env, "state_dict") and hasattr(env, "load_state_dict")
 
 
 def _parts(result: Any, method: str, count: int) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     if len(samples) == 0:
         return samples
     is_new = so_far.samples == 0
-    centre = samples.median(0).values if is_new else so_far.mean
+    centre = _kth_smallest(samples, (len(samples) + 1) // 2) if is_new else so_far.mean
     deviation = (samples - centre).abs_()
     usual = _ninth_decile(deviation) if is_new else so_far.std
     limit = OUTLIER_FACTOR * usual
@@ -45,4 +45,9 @@ def largest_and_usual(rewards: Tensor) -> tuple[float, float]:
 
 
 def _ninth_decile(samples: Tensor) -> Tensor:
-    return samples.kthvalue(max(1, len(samples) * 9 // 10), 0).values
+    return _kth_smallest(samples, max(1, len(samples) * 9 // 10))
+
+
+def _kth_smallest(samples: Tensor, k: int) -> Tensor:
+    """Deterministic mode refuses `median` on CUDA, and MPS may have no `kthvalue`."""
+    return samples.kthvalue(k, 0).values if samples.is_cpu else samples.sort(0).values[k - 1]

@@ -30,11 +30,11 @@ class ObservationEncoder(nn.Module):
         self, codec: ObservationCodec, chosen: Mapping[str, Any], normalized: bool
     ) -> None:
         super().__init__()
-        names = [part_name(part) for part in codec.parts]
+        self.names = [part_name(part) for part in codec.parts]
         check_part_names("model.network.encoders", chosen, codec.all_parts, "part")
         chosen = {str(name): choice for name, choice in chosen.items()}
         self.parts, self.widths = nn.ModuleList(), []
-        for name, part in zip(names, codec.parts, strict=True):
+        for name, part in zip(self.names, codec.parts, strict=True):
             reader = reader_for(part, normalized)
             choice = chosen.get(name, default_encoder(part))
             encoder, width = _build(f"model.network.encoders.{name}", choice, part, reader.space)

@@ -53,7 +53,7 @@ def check_bounded(actions: ActionCodec, algorithm: str) -> None:
     if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
         raise InputError(
             f"{algorithm} takes Box actions with finite bounds, not {actions.space}. "
-            "Bound them with a wrapper, or try ppo_default."
+            "Bound them with a wrapper or in single_action_space, or try ppo_default."
         )
 
 

@@ -64,7 +64,9 @@ def evaluate(
             "These episodes use the env as it is made: choose a level with env_kwargs."
         )
     max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
-    num_envs = envs_to_play(episodes, data["num_envs"])
+    num_envs = envs_to_play(
+        episodes, data["num_envs"], envs_of(checkpoint).get("is_batched", False)
+    )
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
     keys = "backend", "num_workers", "step_timeout", "restart_failed_envs"
     backend = Backend(*(data[key] for key in keys)).for_scoring(data["collector"])

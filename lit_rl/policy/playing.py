@@ -119,6 +119,6 @@ def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
     return {key: fmean(numbers) for key, numbers in values.items()}
 
 
-def envs_to_play(episodes: int, training_envs: int) -> int:
+def envs_to_play(episodes: int, training_envs: int, is_batched: bool) -> int:
     """No more than training has, since an env may allow only so many copies."""
-    return max(1, min(episodes, training_envs, _MAX_ENVS))
+    return max(1, min(episodes, training_envs, episodes if is_batched else _MAX_ENVS))

@@ -63,7 +63,12 @@ class Scorer:
         self, policy: Policy, interrupted: Callable[[], bool] = lambda: False
     ) -> list[Episode]:
         seed_globals(spawn_seed(self._seed, Stream.EVALUATION))
-        return play(policy, self._envs, self._seeds, self._max_steps, interrupted)
+        borrowed = self._envs.statistics() if self._own is None else {}
+        self._envs.load_statistics(borrowed, frozen=True)
+        try:
+            return play(policy, self._envs, self._seeds, self._max_steps, interrupted)
+        finally:
+            self._envs.load_statistics(borrowed)
 
     def load_snapshot(self, saved: Mapping[str, Any]) -> None:
         Policy.from_checkpoint(saved)

@@ -71,7 +71,10 @@ def check_reset_steps(module: Any, data: BatchSource) -> None:
     if getattr(module.network_settings, "memory", None):
         raise InputError(f"{cause}, which would break a memory's sequences. {remedy}")
     if not module.skips_reset_steps:
-        raise InputError(f"{cause}, which {type(module).__name__} would train on. {remedy}")
+        raise InputError(
+            f"{cause}, which {type(module).__name__} would train on. {remedy} "
+            "If it takes its samples from Rollout.minibatches, set skips_reset_steps = True in it."
+        )
 
 
 def check_trainer_flags(trainer: Any) -> None:

@@ -146,6 +146,9 @@ class SessionStart(RunCallback):
         refusals.check_optimizers(trainer)
         refusals.check_optimizer_keys(pl_module)
         self._saver, self._rates = OptimizerSaver(pl_module), Rates(pl_module)
+        if self.data.has_reset_steps:  # which are not counted, so the run outlasts its plan
+            epochs, updates = self.planned_length()
+            self._rates.last_counts = {"epoch": epochs - 1, "step": updates - 1}
         if self.is_finished():
             self.clock.finished = trainer.should_stop = True
             return

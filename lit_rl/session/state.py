@@ -75,6 +75,8 @@ def restore_episodes(
     if len(saved) != world_size:
         return f"the number of ranks changed from {len(saved)} to {world_size}"
     mine = saved[data.rank]
+    if mine["random"].keys() != global_state(device).keys():  # each has generators of its own
+        return "the run has moved to another kind of device"
     if (obstacle := data.restore(mine["data"])) is None:
         data.episode_state.clear()
         data.episode_state.update(mine["episodes"])

@@ -1,7 +1,8 @@
 """The codecs for a whole batch at once, as tensor operations on any device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -81,9 +82,8 @@ class BatchEncoder:
     def _leaf(self, leaf: Leaf, observations: Any, size: int) -> Tensor:
         given = as_tensor(_picked(observations, leaf.path, leaf.key), leaf.key)
         if given.shape != (size, *leaf.shape):
-            raise InputError(
-                f"{leaf.key} has shape {tuple(given.shape)}, not {(size, *leaf.shape)}"
-            )
+            wanted = "a batch of that" if given.shape == leaf.shape else (size, *leaf.shape)
+            raise InputError(f"{leaf.key} has shape {tuple(given.shape)}, not {wanted}")
         tensor = upload(given, self._device, torch_dtype(leaf.dtype))
         if tensor.dtype != given.dtype and not tensor.is_floating_point():
             cause = f"{leaf.key} has values that do not fit the dtype of {leaf.space}"
@@ -158,6 +158,9 @@ def first_part(codec: ObservationCodec, observations: Any) -> Any:
 def as_tensor(value: Any, name: str) -> Tensor:
     if torch.is_tensor(value):
         return value.detach()
+    if isinstance(value, Mapping):
+        keys = ", ".join(map(str, value.keys()))
+        raise InputError(f"{name} has the groups {keys}, so its space must be a Dict of them")
     try:
         return torch.from_numpy(np.array(value, order="C"))
     except (TypeError, ValueError):
@@ -191,7 +194,7 @@ def _by_key(items: Sequence[Tensors]) -> dict[str, list[Tensor]]:
 
 
 def _picked(observations: Any, path: tuple[Any, ...], key: str) -> Any:
-    try:
-        return pick(observations, path)
-    except (LookupError, TypeError, ValueError):
-        raise InputError(f"{key} is missing, or does not have its space's form") from None
+    if not (path and torch.is_tensor(observations)):  # torch would take the key for an index
+        with suppress(LookupError, TypeError, ValueError):
+            return pick(observations, path)
+    raise InputError(f"{key} is missing, or does not have its space's form")

@@ -1,5 +1,6 @@
 """Learning rates: our schedule in env steps, on top of whatever else sets them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ class Rates:
 
     def __init__(self, module: Any) -> None:
         self._module, self._trainer = module, module.trainer
+        self.last_counts = {"epoch": math.inf, "step": math.inf}  # past these, rates stay
         self._configs = list(self._trainer.lr_scheduler_configs)
         for config in self._configs:
             check_choice("A scheduler's interval", config.interval, ("step", "epoch"))
@@ -59,6 +61,8 @@ class Rates:
         self, interval: str, count: int, value_of: Callable[[str], torch.Tensor | None]
     ) -> None:
         """`count` updates or epochs have passed. `value_of` gives a monitored column, or None."""
+        if count > self.last_counts[interval]:
+            return
         for index, config in enumerate(self._configs):
             due = config.interval == interval and count % config.frequency == 0
             if not due or self._position(config) != self.left_at[index]:

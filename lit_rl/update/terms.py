@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,8 @@ from lit_rl.transfers import download
 Shapes = dict[str, torch.Size]
 
 
-class Terms(Mapping[str, Tensor]):
-    """Each term of the loss, and `grad_norm`, with one row an update."""
+class Terms(Mapping[str, np.ndarray]):
+    """Each term of the loss, and `grad_norm`, with one row an update. A read waits for them."""
 
     def __init__(self, table: Tensor, shapes: Shapes) -> None:
         """`table` is [updates, numbers], with the terms end to end in each row."""
@@ -46,8 +47,11 @@ class Terms(Mapping[str, Tensor]):
         for terms, table in zip(waiting, tables.values(), strict=True):
             terms._arrays = split_terms(table.numpy(), terms._shapes)
 
-    def __getitem__(self, name: str) -> Tensor:
-        return split_terms(self.table, self._shapes)[name]
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.arrays()[name]
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)

@@ -229,6 +229,8 @@ class Update:
         internals.step_optimizers(
             self._trainer, layout.optimizers, lambda x: self._clip(x, layout, max_norm)
         )
+        for optimizer in layout.optimizers:  # or a step of the user's own would be skipped too
+            vars(optimizer).pop("found_inf", None)
         if tau:
             with torch.no_grad():
                 for target, source in self._targets:

@@ -1,7 +1,10 @@
 """Learning, evaluating and resuming with batched envs."""
 
+from typing import ClassVar
+
 import pytest
 import torch
+from torch.utils._pytree import tree_flatten_with_path
 from torchrl.envs import PendulumEnv, StepCounter, TransformedEnv, VecNormV2
 
 import lit_rl
@@ -68,10 +71,11 @@ def test_a_resume_is_exact(settings, notices):
     assert "not exact" not in notices.text
 
 
-def test_an_env_without_a_state_starts_new_episodes_and_says_so(notices):
-    interrupted(config := write_config(env="tests.batched_envs:Walks", total_steps=256), 128)
+@pytest.mark.parametrize("env", ["tests.batched_envs:Walks", f"{__name__}:OfModule"])
+def test_an_env_without_a_state_starts_new_episodes_and_says_so(env, notices):
+    interrupted(config := write_config(env=env, total_steps=256), 128)
     assert lit_rl.train(config).metrics()[-1]["env_steps"] == 256
-    assert "Walks has no state_dict and load_state_dict" in notices.text
+    assert f"{env.partition(':')[2]} has no state_dict and load_state_dict" in notices.text
 
 
 def test_evaluation_uses_the_statistics_of_the_transforms():
@@ -84,11 +88,78 @@ def test_evaluation_uses_the_statistics_of_the_transforms():
     assert made[-1].transform[-1]._count["thdot"] > 60
 
 
+def test_evaluation_on_the_training_envs_leaves_the_statistics_alone():
+    def count(**keys):
+        run, _ = fit(normalized_pendulum, data={"eval_on_training_envs": True}, **keys)
+        statistics = read_checkpoint(run.last_checkpoint)["envs"]["statistics"]
+        return next(x for path, x in tree_flatten_with_path(statistics)[0] if "count" in str(path))
+
+    # Each of the two evaluations ends with one reset of the four envs.
+    assert 0 < count(eval_every=64, run_dir="evaluated") - count(run_dir="plain") <= 2 * 4
+
+
 def test_evaluation_uses_a_smaller_copy():
+    def make(num_envs):
+        sizes.append(num_envs)
+        return Walks(num_envs)
+
     sizes = []
-    keys = {"data": {"num_envs": 64}, "eval_every": 128, "eval_episodes": 3}
-    fit(lambda num_envs: sizes.append(num_envs) or Walks(num_envs), **keys)
-    assert sizes == [64, 3]
+    run, _ = fit(make, data={"num_envs": 64}, eval_every=128, eval_episodes=40)
+    lit_rl.evaluate(run, 50, env=make)
+    assert sizes == [64, 40, 50]
+
+
+class Forgetful(Walks):
+    """Its state leaves out the generator that `reset` seeds."""
+
+    seeds: ClassVar = []
+
+    def reset(self, *, seed=None, options=None):
+        self.seeds.append(seed)
+        return super().reset(seed=seed)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_resume_seeds_the_simulator_as_its_run_did():
+    config = write_config(env=f"{__name__}:Forgetful", total_steps=256, eval_every=0)
+    interrupted(config, 128)
+    of_the_run = Forgetful.seeds[-1]
+    lit_rl.train(config)
+    assert Forgetful.seeds[-1] == of_the_run != 0
+
+
+class OfModule(Walks, torch.nn.Module):
+    def __init__(self, num_envs):
+        torch.nn.Module.__init__(self)
+        super().__init__(num_envs)
+
+
+def test_a_scheduler_is_not_stepped_past_its_plan_by_reset_steps():
+    class OneCycle(lit_rl.PPO):
+        def configure_optimizers(self):
+            adam, total = (
+                torch.optim.Adam(self.parameters()),
+                self.trainer.estimated_stepping_batches,
+            )
+            self.cycle = torch.optim.lr_scheduler.OneCycleLR(adam, 1e-2, total_steps=total)
+            return [adam], [{"scheduler": self.cycle, "interval": "step"}]
+
+    _, ppo = fit(walks, 512, algorithm=OneCycle, data={"env_kwargs": {"wrapped": True}})
+    assert ppo.updates > ppo.cycle.total_steps == ppo.cycle.last_epoch + 1
+
+
+def test_a_ppo_that_chooses_its_own_samples_must_say_that_it_skips_reset_steps():
+    class Own(lit_rl.PPO):
+        def improve(self, rollout):
+            return super().improve(rollout)
+
+    with pytest.raises(lit_rl.InputError, match="set skips_reset_steps = True"):
+        fit(walks, algorithm=Own, data={"env_kwargs": {"wrapped": True}})
 
 
 def test_a_simulator_that_can_be_made_once_is_evaluated_on_itself():

@@ -1,8 +1,11 @@
 """Changing the envs while they train."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
+from torchrl.envs import GymWrapper
 
 import lit_rl
 from tests.batched_envs import Walk, Walks, walks
@@ -142,3 +145,39 @@ def test_an_attribute_that_the_env_lacks_is_refused(name):
 def test_a_curriculum_that_cannot_work_is_refused(keys, message):
     with pytest.raises(lit_rl.InputError, match=message):
         fit(Walks, callbacks=[lit_rl.Curriculum("pay", **keys)])
+
+
+def test_a_batched_envs_tensor_is_filled_so_that_its_views_change():
+    def make(num_envs):
+        env.gravity = torch.zeros(num_envs, 3)
+        env.downward = env.gravity[:, 2]
+        return env
+
+    env = Walks(4)
+    fit(make, callbacks=[lit_rl.Curriculum("gravity", {0: [0, 0, -5]})])
+    assert env.downward.tolist() == [-5] * 4
+
+
+def test_a_schedule_that_joins_a_resumed_run_starts_at_the_value_that_is_due():
+    fit(Walks, 128, run_dir="job")
+    schedule = lit_rl.Curriculum("pay", {0: 2, 64: 3})
+    fit(Walks, 256, run_dir="job", callbacks=[schedule, spy := Batches()])
+    assert pays(spy) == [3]
+
+
+def test_a_setting_reaches_the_env_inside_torchrls_wrapper():
+    def make(env_index):
+        made.append(gym.make("CartPole-v1"))
+        return GymWrapper(made[-1], categorical_action_encoding=True)
+
+    made = []
+    fit(make, callbacks=[lit_rl.Curriculum("gravity", {0: 1.5})])
+    assert [env.unwrapped.gravity for env in made[-4:]] == [1.5] * 4
+
+
+@pytest.mark.parametrize("levels", [torch.zeros(4).long(), np.zeros(4, int)])
+def test_a_fraction_is_not_rounded_into_whole_numbers(levels):
+    env = Walks(4)
+    env.levels = levels
+    with pytest.raises(lit_rl.InputError, match=r"levels: 0.9 does not fit .*int64"):
+        fit(lambda: env, callbacks=[lit_rl.Curriculum("levels", {0: 0.9})])

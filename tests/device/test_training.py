@@ -96,6 +96,7 @@ def test_a_resume_is_exact(env, algorithm, model):
     def train(folder, *callbacks):
         keys = {"eval_every": 64, "eval_episodes": 2, "eval_max_steps": 5, **target.trainer_keys()}
         keys |= {"run_dir": folder, "callbacks": list(callbacks), "model": model}
+        keys |= {"deterministic": True}
         return fit(env, 128, algorithm=getattr(lit_rl, algorithm), **keys)[0]
 
     with pytest.raises(KeyboardInterrupt):

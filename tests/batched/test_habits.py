@@ -1,0 +1,130 @@
+"""Batched envs as people bring them from other libraries."""
+
+from functools import partial
+
+import gymnasium as gym
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import EnvBase, TransformedEnv, VecNorm, VecNormV2
+
+import lit_rl
+from lit_rl.cli.check import check
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.recipe import EnvRecipe
+from tests.batched_envs import Walks
+from tests.helpers import Batches, fit
+
+
+class Counter(EnvBase):
+    """Sees its time plus 100, and earns its time."""
+
+    def __init__(self, num_envs):
+        super().__init__(batch_size=[num_envs])
+        self.time, column = torch.zeros(num_envs, 1), (num_envs, 1)
+        self.observation_spec = Composite(observation=Unbounded(column), shape=[num_envs])
+        self.action_spec, self.reward_spec = Bounded(-1, 1, column), Unbounded(column)
+
+    def _reset(self, _):
+        self.time = self.time * 0
+        return TensorDict(observation=self.time + 100, batch_size=self.batch_size)
+
+    def _step(self, _):
+        self.time = self.time + 1
+        outcome = {"observation": self.time + 100, "reward": self.time * 1, "done": self.time == 7}
+        return TensorDict(outcome, self.batch_size)
+
+    def _set_seed(self, seed):
+        pass
+
+
+@pytest.mark.parametrize("collector", ["fast", "torchrl"])
+@pytest.mark.parametrize("env", [Counter, partial(Counter)])
+def test_a_torchrl_class_is_given_its_size(env, collector):
+    run, _ = fit(env, data={"collector": collector})
+    assert run.metrics()[-1]["return_mean"] == 28
+
+
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.parametrize("kind", [VecNorm, VecNormV2])
+def test_a_smaller_batch_is_normalised_as_the_training_envs_are(kind):
+    def make(num_envs):
+        return TransformedEnv(Counter(num_envs), kind(in_keys=["observation", "reward"]))
+
+    def third_step(envs):
+        envs.reset([0] * envs.num_envs)
+        step = [envs.step(torch.zeros(envs.num_envs, 1).numpy()) for _ in range(3)][-1]
+        return [next(iter(step.observation.values()))[0].item(), step.reward[0]]
+
+    training, smaller = (Backend().open(EnvRecipe(make), size, 1) for size in (4, 2))
+    for _ in range(5):
+        third_step(training)
+    for envs in (smaller, training):
+        envs.load_statistics(training.statistics(), frozen=True)
+    assert third_step(smaller) == pytest.approx(third_step(training), rel=1e-2)
+    assert any("not the env's own" in warning for warning in training.warnings)
+
+
+class AsInRslRl(Walks):
+    def step(self, action):
+        observation, reward, ended, cut, extras = super().step(action)
+        extras["terminal_observation"] = extras.pop("final_obs")
+        return observation, reward, ended | cut, cut & False, extras | {"time_outs": cut}
+
+
+def test_time_outs_and_terminal_observation_are_read():
+    fit(Walks, callbacks=[plain := Batches()])
+    fit(AsInRslRl, callbacks=[ported := Batches()])
+    assert plain.seen[0]["next", "truncated"].any()
+    for key in ("terminated", "truncated", "observation/critic"):
+        assert torch.equal(ported.seen[0]["next", key], plain.seen[0]["next", key])
+
+
+class IgnoresTheMask(Walks):
+    @property
+    def metadata(self):
+        return {"autoreset_mode": "Disabled"}
+
+
+class Unseeded(Walks):
+    def reset(self):
+        return super().reset()
+
+
+class Flat(Walks):
+    def view(self):
+        return super().view()["policy"]
+
+
+class Undeclared(Walks):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.single_observation_space = self.single_observation_space["policy"]
+
+
+class HalfFinal(Walks):
+    def step(self, action):
+        *outcome, extras = super().step(action)
+        return *outcome, {"final_obs": extras["final_obs"]["policy"]}
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (IgnoresTheMask, r"must restart only the copies in options\['reset_mask'\]"),
+        (Unseeded, "must take the keyword `seed`"),
+        (Flat, "does not have its space's form"),
+        (Undeclared, "groups .* must be a Dict"),
+        (HalfFinal, "In the final observation"),
+        (lambda: gym.make("IsaacLike-v0", num_envs=4, max_episode_steps=99), "TimeLimit"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_remedy(env, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        fit(env)
+
+
+def test_check_lists_the_part_that_only_the_critic_sees(capsys):
+    check(["--config=ppo_batched", "--data.num_envs=4"])
+    assert "critic: flatten, giving 9 features" in capsys.readouterr().out
