@@ -54,8 +54,10 @@ def _emulators(settings: Mapping[str, Any], count: int, threads: int) -> Any:
     for key in ("img_height", "img_width", "stack_num", "frameskip"):
         check_range(f"data.env_kwargs.{key}", settings.get(key), at_least=1, at_most=512)
     check_range("data.env_kwargs.noop_max", settings.get("noop_max"), at_least=0)
+    # It writes its mode into `metadata`, which it would otherwise share with every VectorEnv.
+    kind = type("Emulators", (AtariVectorEnv,), {"metadata": dict(AtariVectorEnv.metadata)})
     try:
-        return AtariVectorEnv(num_envs=count, num_threads=threads, **settings, **_FIXED)
+        return kind(num_envs=count, num_threads=threads, **settings, **_FIXED)
     except (gym.error.Error, TypeError, RuntimeError) as error:
         raise InputError(f"Can't start Atari with {dict(settings)}: {first_line(error)}") from None
 

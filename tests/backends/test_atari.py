@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import VectorEnv
 
 import lit_rl
 from lit_rl.envs.backends import Backend
@@ -106,3 +107,8 @@ def test_obs_type_gives_the_emulators_own_observations():
 def test_a_bad_setting_is_named(env, data, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
         fit(env, data=data)
+
+
+def test_other_vector_envs_do_not_inherit_the_emulators_autoreset_mode():
+    Backend().open(EnvRecipe("ALE/Pong-v5"), 1, cores=1).close()
+    assert "autoreset_mode" not in VectorEnv.metadata
