@@ -1,6 +1,7 @@
 """Each kind of observation, action and mask is learnt to near its best return, which is 1."""
 
 import pytest
+from lightning.pytorch.callbacks import EarlyStopping
 
 import lit_rl
 from tests.helpers import fit
@@ -10,13 +11,16 @@ QUICK = {"lr": 2e-3, "epochs": 4, "hidden_sizes": [32], "gamma": 0.5}
 
 
 def score(env, steps, **kwargs):
-    run, _ = fit(f"tests.space_envs:{env}", steps, model=QUICK, data={"env_kwargs": kwargs})
+    # Once a task is solved, advantages are noise, on which a rate this high can wreck a policy.
+    solved = EarlyStopping("return_mean", mode="max", patience=steps, stopping_threshold=0.97)
+    data = {"env_kwargs": kwargs}
+    run, _ = fit(f"tests.space_envs:{env}", steps, model=QUICK, data=data, callbacks=[solved])
     return lit_rl.evaluate(run.last_checkpoint, episodes=100)["return_mean"]
 
 
 @pytest.mark.parametrize("clue", CLUES)
 def test_observations(clue):
-    steps = 4000 if clue.startswith("graph") else 1500  # no single feature gives those answers
+    steps = 4000 if clue == "graph edges" else 1500  # that answer is an XOR of node and edge
     assert score("Quiz", steps, clue=clue) > 0.95
 
 
