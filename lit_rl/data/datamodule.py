@@ -20,6 +20,8 @@ from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.copies import check_alike
+from lit_rl.envs.in_process import InProcessEnvs
+from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
@@ -222,10 +224,13 @@ class EnvDataModule(BatchSource):
             except NeedsPlainEnvs:
                 if collector is not None:
                     raise
-            self.envs.close()
-            self.envs = Backend("in_process").open(self._own_recipe, self.num_envs, self.cores)
-            self.envs.summary = f"stepped one by one, so that {command.name} can be reached"
+            self._leave_native_path(f"so that {command.name} can be reached")
             return self.envs.command(command)
+
+    def _leave_native_path(self, reason: str) -> None:
+        self.envs.close()
+        self.envs = Backend("in_process").open(self._own_recipe, self.num_envs, self.cores)
+        self.envs.summary = f"stepped one by one, {reason}"
 
     # Collecting.
 
@@ -290,6 +295,10 @@ class EnvDataModule(BatchSource):
         return super().episodes_in_progress() | moved(own, CPU)
 
     def restore_envs(self, state: dict[str, Any]) -> None:
+        was_plain = (state.get("collector") or {}).get("backend") == InProcessEnvs.name
+        if was_plain and self.envs.name == MujocoEnvs.name:  # or its episodes would be lost
+            with self.env_globals:
+                self._leave_native_path("as earlier in this run")
         self._changes.restore(state.get("settings", {}))
         self._set_again()
         self.envs.load_statistics(state.get("statistics", {}))

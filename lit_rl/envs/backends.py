@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from lit_rl.envs.atari import AtariEnvs, is_preprocessed, preprocessed
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched_spaces import is_batched
+from lit_rl.envs.commands import NeedsPlainEnvs
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
@@ -50,7 +51,10 @@ class Backend:
             spec: Any = recipe.maker()
             if is_preprocessed(spec, recipe.kwargs):
                 return AtariEnvs(preprocessed(spec).kwargs | dict(recipe.kwargs), num_envs, cores)
-            return MujocoEnvs(recipe, num_envs, cores)
+            try:
+                return MujocoEnvs(recipe, num_envs, cores)
+            except NeedsPlainEnvs as reason:
+                obstacle = str(reason)
         recipe = replace(recipe, size=num_envs)
         try:
             envs = InProcessEnvs(recipe, num_envs)

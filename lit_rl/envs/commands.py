@@ -11,7 +11,7 @@ from lit_rl.errors import InputError, suggestion
 
 
 class NeedsPlainEnvs(InputError):
-    """A native back end has no env objects to command."""
+    """A native back end has no env objects to command, or can't simulate this model."""
 
 
 class Command(NamedTuple):

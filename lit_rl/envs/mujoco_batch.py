@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.commands import NeedsPlainEnvs
 from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
@@ -33,6 +34,9 @@ class MujocoEnvs(EnvBatch):
     def __init__(self, recipe: EnvRecipe, num_envs: int, threads: int) -> None:
         made: Any = recipe.make()
         _try_a_step(made, recipe)
+        if made.unwrapped.model.nplugin or made.unwrapped.model.opt.enableflags:
+            made.close()  # these may keep state outside the rows that the batch resets and saves
+            raise NeedsPlainEnvs("the native path can't take a model with plugins or enabled flags")
         threads = min(threads, num_envs)
         self.num_envs = num_envs
         self.summary = f"stepped natively on {threads} thread{'s' * (threads > 1)}"

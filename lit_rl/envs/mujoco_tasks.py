@@ -50,6 +50,15 @@ class Task(ABC):
     def control_cost(self, action: np.ndarray) -> np.ndarray:
         return self.options["ctrl_cost_weight"] * np.square(action).sum(1)
 
+    def motion_in_plane(self, velocity: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            "x_position": self.qpos[:, 0],
+            "y_position": self.qpos[:, 1],
+            "distance_from_origin": np.linalg.norm(self.qpos[:, :2], axis=1),
+            "x_velocity": velocity[:, 0],
+            "y_velocity": velocity[:, 1],
+        }
+
     def visible_qpos(self, world_coordinates: int) -> np.ndarray:
         hidden = self.options["exclude_current_positions_from_observation"]
         return self.qpos[:, world_coordinates:] if hidden else self.qpos
@@ -101,17 +110,24 @@ class Hopper(Walker2d):
         return super().healthy() & self.within(state, "healthy_state_range").all(1)
 
 
-class Ant(Task):
+class Swimmer(Task):
+    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+        return data.qpos[:2]
+
+    def outcome(self, action: np.ndarray) -> Outcome:
+        velocity, cost = self.velocity(self.qpos[:, :2]), self.control_cost(action)
+        forward = self.options["forward_reward_weight"] * velocity[:, 0]
+        info = self.motion_in_plane(velocity) | {"reward_forward": forward, "reward_ctrl": -cost}
+        observation = np.concatenate([self.visible_qpos(2), self.qvel], axis=1)
+        return Outcome(observation, forward - cost, np.zeros(len(action), dtype=bool), info)
+
+
+class _WithContacts(Task):
     keeps_data = True
 
     def __init__(self, env: Any, num_envs: int, threads: int) -> None:
         super().__init__(env, num_envs, threads)
-        self._xpos = self.batch.bind("xpos")
-        self._torso = env.model.body(self.options["main_body"]).id
         self._scratch = mujoco.MjData(env.model)
-
-    def position_in(self, data: mujoco.MjData) -> np.ndarray:
-        return data.body(self.options["main_body"]).xpos[:2]
 
     def contact_forces(self) -> np.ndarray:
         """The batch leaves these at zero, so derive them from a copy of each simulation."""
@@ -120,7 +136,38 @@ class Ant(Task):
             self.batch.get_data(index, self._scratch)
             mujoco.mj_rnePostConstraint(self.env.model, self._scratch)
             forces[index] = self._scratch.cfrc_ext
-        return forces.clip(*self.options["contact_force_range"]).reshape(len(forces), -1)
+        return forces.reshape(len(forces), -1)
+
+    def walking_outcome(
+        self,
+        seen: list[np.ndarray],
+        velocity: np.ndarray,
+        healthy: np.ndarray,
+        control: np.ndarray,
+        contact: np.ndarray,
+    ) -> Outcome:
+        """`seen` follows the joints in the observation. `control` and `contact` are costs."""
+        forward = self.options["forward_reward_weight"] * velocity[:, 0]
+        survive = healthy * self.options["healthy_reward"]
+        info = self.motion_in_plane(velocity) | {
+            "reward_forward": forward,
+            "reward_ctrl": -control,
+            "reward_contact": -contact,
+            "reward_survive": survive,
+        }
+        observation = np.concatenate([self.visible_qpos(2), self.qvel, *seen], axis=1)
+        terminated = ~healthy & bool(self.options["terminate_when_unhealthy"])
+        return Outcome(observation, forward + survive - (control + contact), terminated, info)
+
+
+class Ant(_WithContacts):
+    def __init__(self, env: Any, num_envs: int, threads: int) -> None:
+        super().__init__(env, num_envs, threads)
+        self._xpos = self.batch.bind("xpos")
+        self._torso = env.model.body(self.options["main_body"]).id
+
+    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+        return data.body(self.options["main_body"]).xpos[:2]
 
     def healthy(self) -> np.ndarray:
         low, high = self.options["healthy_z_range"]
@@ -128,28 +175,41 @@ class Ant(Task):
         return finite & (low <= self.qpos[:, 2]) & (self.qpos[:, 2] <= high)
 
     def outcome(self, action: np.ndarray) -> Outcome:
-        velocity, healthy = self.velocity(self._xpos[:, self._torso, :2]), self.healthy()
-        forces, control = self.contact_forces(), self.control_cost(action)
+        velocity = self.velocity(self._xpos[:, self._torso, :2])
+        forces = self.contact_forces().clip(*self.options["contact_force_range"])
         contact = self.options["contact_cost_weight"] * np.square(forces).sum(1)
-        forward = self.options["forward_reward_weight"] * velocity[:, 0]
-        survive = healthy * self.options["healthy_reward"]
-        info = {
-            "x_position": self.qpos[:, 0],
-            "y_position": self.qpos[:, 1],
-            "distance_from_origin": np.linalg.norm(self.qpos[:, :2], axis=1),
-            "x_velocity": velocity[:, 0],
-            "y_velocity": velocity[:, 1],
-            "reward_forward": forward,
-            "reward_ctrl": -control,
-            "reward_contact": -contact,
-            "reward_survive": survive,
-        }
-        seen = [self.visible_qpos(2), self.qvel]
-        if self.options["include_cfrc_ext_in_observation"]:
-            seen.append(forces[:, 6:])  # the first body is the world
-        terminated = ~healthy & bool(self.options["terminate_when_unhealthy"])
-        reward = forward + survive - (control + contact)
-        return Outcome(np.concatenate(seen, axis=1), reward, terminated, info)
+        # The first body is the world.
+        seen = [forces[:, 6:]] if self.options["include_cfrc_ext_in_observation"] else []
+        costs = self.control_cost(action), contact
+        return self.walking_outcome(seen, velocity, self.healthy(), *costs)
+
+
+class Humanoid(_WithContacts):
+    def __init__(self, env: Any, num_envs: int, threads: int) -> None:
+        super().__init__(env, num_envs, threads)
+        self._xipos = self.batch.bind("xipos")
+        self._fields = {name: self.batch.bind(name) for name in ("cinert", "cvel", "qfrc_actuator")}
+
+    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+        return self._centre_of_mass(data.xipos)
+
+    def outcome(self, action: np.ndarray) -> Outcome:
+        velocity, forces = self.velocity(self._centre_of_mass(self._xipos)), self.contact_forces()
+        contact = self.options["contact_cost_weight"] * np.square(forces).sum(1)
+        contact = contact.clip(*self.options["contact_cost_range"])
+        # Each without the world's body, or the root's joint.
+        fields = self._fields | {"cfrc_ext": forces}
+        seen = [
+            x[:, 1:].reshape(len(x), -1) if x.ndim == 3 else x[:, 6:]
+            for name, x in fields.items()
+            if self.options[f"include_{name}_in_observation"] is True
+        ]
+        healthy = self.within(self.qpos[:, 2], "healthy_z_range")
+        return self.walking_outcome(seen, velocity, healthy, self.control_cost(self.ctrl), contact)
+
+    def _centre_of_mass(self, bodies: np.ndarray) -> np.ndarray:
+        mass = self.env.model.body_mass
+        return (np.einsum("b,...bj->...j", mass, bodies) / mass.sum())[..., :2]
 
 
 class InvertedPendulum(Task):
@@ -165,10 +225,13 @@ TASKS: dict[str, type[Task]] = {
     "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": Walker2d,
     "gymnasium.envs.mujoco.hopper_v5:HopperEnv": Hopper,
     "gymnasium.envs.mujoco.ant_v5:AntEnv": Ant,
+    "gymnasium.envs.mujoco.humanoid_v5:HumanoidEnv": Humanoid,
+    "gymnasium.envs.mujoco.swimmer_v5:SwimmerEnv": Swimmer,
     "gymnasium.envs.mujoco.inverted_pendulum_v5:InvertedPendulumEnv": InvertedPendulum,
 }
 
 HONOURED_KWARGS = {
+    "contact_cost_range",
     "contact_cost_weight",
     "contact_force_range",
     "ctrl_cost_weight",
@@ -180,8 +243,12 @@ HONOURED_KWARGS = {
     "healthy_state_range",
     "healthy_z_range",
     "include_cfrc_ext_in_observation",
+    "include_cinert_in_observation",
+    "include_cvel_in_observation",
+    "include_qfrc_actuator_in_observation",
     "main_body",
     "max_episode_steps",
     "reset_noise_scale",
     "terminate_when_unhealthy",
+    "xml_file",
 }

@@ -1,12 +1,16 @@
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
+import lit_rl
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
+from tests.helpers import assert_same_run
+from tests.jobs import interrupted, write_config
 
 SHARED = {
     "forward_reward_weight": 2.0,
@@ -17,8 +21,14 @@ SHARED = {
 }
 HEALTH = {"healthy_reward": 0.5, "healthy_z_range": [0.6, 1.24]}
 ANT = {"contact_cost_weight": 0.1, "contact_force_range": [-2, 3], "main_body": "aux_1"}
+HUMANOID = {
+    "contact_cost_range": [0.001, 0.1],
+    "include_cinert_in_observation": False,
+    "include_qfrc_actuator_in_observation": False,
+    "terminate_when_unhealthy": False,
+}
 CASES = [
-    *[(f"{name}-v5", {}) for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant")],
+    *[(f"{name}-v5", {}) for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")],
     ("InvertedPendulum-v5", {}),
     ("HalfCheetah-v5", SHARED),
     ("Hopper-v5", SHARED | HEALTH | {"healthy_state_range": [-3, 3]}),
@@ -26,6 +36,10 @@ CASES = [
     ("Walker2d-v5", {"terminate_when_unhealthy": False}),
     ("Ant-v5", SHARED | HEALTH | ANT),
     ("Ant-v5", {"include_cfrc_ext_in_observation": False, "terminate_when_unhealthy": False}),
+    ("Swimmer-v5", SHARED),
+    ("Humanoid-v5", SHARED | HUMANOID),
+    ("Ant-v5", {"xml_file": "humanoid.xml", "healthy_z_range": [0.8, 2]}),
+    ("HalfCheetah-v5", {"xml_file": "walker2d_v5.xml"}),
 ]
 
 
@@ -48,6 +62,24 @@ def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
     assert list(Path().iterdir()) == []  # no MUJOCO_LOG.TXT
 
 
+def test_a_model_with_state_that_the_batch_would_not_keep_takes_the_plain_path():
+    stock = (Path(gym.__file__).parent / "envs/mujoco/assets/hopper.xml").read_text()
+    flags = '<option><flag override="enable"/></option></mujoco>'
+    Path("own.xml").write_text(stock.replace("</mujoco>", flags))
+    envs = Backend().open(EnvRecipe("Hopper-v5", {"xml_file": "./own.xml"}), 1, 1)
+    assert "plugins or enabled flags" in envs.summary
+
+
+def test_a_run_that_began_on_the_plain_path_stays_there(monkeypatch, notices):
+    settings = {"env": "Swimmer-v5", "total_steps": 256, "eval_every": 0}
+    with monkeypatch.context() as as_released:
+        as_released.setattr("lit_rl.envs.backends.TASKS", {})
+        reference = lit_rl.train(write_config("unbroken", **settings))
+        interrupted(config := write_config(**settings), 128)
+    assert_same_run(lit_rl.train(config), reference)
+    assert "one by one, as earlier in this run" in notices.text
+
+
 def test_an_older_mujoco_takes_the_plain_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco.batch", None)
     envs = Backend().open(EnvRecipe("Hopper-v5"), 1, 1)
@@ -57,8 +89,8 @@ def test_an_older_mujoco_takes_the_plain_path(monkeypatch):
 @pytest.mark.parametrize(
     ("recipe", "reason"),
     [
-        (EnvRecipe("Swimmer-v5"), "Swimmer-v5 has no native version"),
-        (EnvRecipe("Hopper-v5", {"xml_file": "hopper.xml"}), "can't honour xml_file"),
+        (EnvRecipe("Reacher-v5"), "Reacher-v5 has no native version"),
+        (EnvRecipe("Hopper-v5", {"render_mode": "rgb_array"}), "can't honour render_mode"),
         (EnvRecipe("Hopper-v5", wrappers=["gymnasium.wrappers.ClipAction"]), "wrappers"),
     ],
 )
