@@ -64,14 +64,13 @@ class Algorithm(LightningModule, _KeepsArguments):
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the network, or your own class.
-        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
+        compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
     default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
     skips_reset_steps = False  # whether it leaves out the steps that a batch marks as not real
     reuses_data = False  # whether it goes on learning from earlier batches
     steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
-    loss_methods: tuple[str, ...] = ("loss",)  # if a subclass overrides one, `auto` stays eager
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Policy

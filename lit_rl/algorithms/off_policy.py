@@ -59,7 +59,7 @@ class OffPolicy(Algorithm):
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: Your network's class, unless the algorithm has a `default_network`.
-        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
+        compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
     reuses_data = True

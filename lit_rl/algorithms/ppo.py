@@ -55,7 +55,7 @@ class PPO(Algorithm):
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the network, or your own class.
-        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
+        compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
     minibatch_size: int

@@ -35,10 +35,8 @@ class SAC(OffPolicy):
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the networks, or your own class.
-        compile: `auto` compiles an update with no code of yours, if that pays; true always tries.
+        compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
-
-    loss_methods = ("loss", "target_value")
 
     def __init__(
         self,

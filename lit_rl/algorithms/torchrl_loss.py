@@ -26,7 +26,6 @@ _ABSOLUTE_ERROR = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss")
 
 
 class _WithLossModule(Algorithm):
-    loss_methods = ("make_loss",)
     loss_module: Any
 
     def make_loss(self) -> LossModule:

@@ -8,6 +8,7 @@ import torch
 from lit_rl.clock import Clock
 from lit_rl.compilation import cuda_graphs
 from lit_rl.compilation.graph import missing_toolchain
+from lit_rl.compilation.python_values import Untraceable
 from lit_rl.errors import first_line
 from lit_rl.notices import log
 from lit_rl.processes import ranks
@@ -35,7 +36,10 @@ class Compiler:
         signals: StopSignals,
     ) -> None:
         self.obstacle = obstacle
-        self.forced = mode in (True, "cuda_graphs")  # the user's own code is compiled too
+        self.forced = mode in (
+            True,
+            "cuda_graphs",
+        )  # even code that a guard can't watch is compiled
         self.uses_cuda_graphs = mode == "cuda_graphs" and cuda_graphs.can_record(device)
         if mode == "cuda_graphs" and not (self.uses_cuda_graphs or obstacle):
             log.info(f"There are no CUDA graphs on {device.type}, so the step is only compiled.")
@@ -79,5 +83,7 @@ class Compiler:
         self._say("compiling, which takes about half a minute unless it is cached")
         try:
             return build(), None
+        except Untraceable as error:
+            return None, f"{error} (see model.compile)"
         except Exception as error:
             return None, f"compiling failed: {first_line(error)}"

@@ -9,12 +9,14 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.distributions import Distribution
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lit_rl.compilation import products
@@ -26,12 +28,17 @@ from lit_rl.random_state import globals_kept
 class Traced(nn.Module):
     """A function that reads a module, to be traced with stand-ins for the module's `tensors`."""
 
-    def __init__(self, owner: nn.Module, function: Callable[..., Any], *inputs: str) -> None:
-        """`inputs` names tensor attributes, apart from parameters and buffers, that may change."""
+    def __init__(
+        self, owner: nn.Module, function: Callable[..., Any], *inputs: str, forced: bool
+    ) -> None:
+        """`inputs` names tensor attributes, apart from parameters and buffers, that may change.
+
+        Unless `forced`, a user's code is refused if a change to what it reads could go unnoticed.
+        """
         super().__init__()
         if has_hooks(owner):
             raise RuntimeError("a module has a hook, which a graph would not call")
-        self.owner, self.function, self.guard = owner, function, Guard(inputs)
+        self.owner, self.function, self.guard = owner, function, Guard(inputs, not forced)
         self.tensors: dict[str, Tensor] = dict(self.named_parameters()) | dict(self.named_buffers())
 
     def call(self, tensors: list[Tensor], *arguments: Any) -> Any:
@@ -39,8 +46,19 @@ class Traced(nn.Module):
         return torch.func.functional_call(self, named, arguments)
 
     def forward(self, *arguments: Any) -> Any:
-        with self.guard.recording(self.owner):
+        with self.guard.recording(self.owner, self.function), _without_validation():
             return self.function(*arguments)
+
+
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """torch's distributions would check values, of which a trace has none."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
 
 
 def is_being_traced(value: Any) -> bool:

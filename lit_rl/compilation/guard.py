@@ -1,24 +1,32 @@
 """Noticing that a module is no longer what a graph was traced from.
 
 A graph holds each Python value that the traced code read. `torch.compile` checks such values on
-every call. This checks them once for a round of calls, and only the attributes of modules.
+every call. This checks them once for a round of calls: the attributes of modules, and whatever else
+the user's code can read.
 """
 
 import dataclasses
-import inspect
+import sys
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from operator import is_
+from operator import call, is_
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from lit_rl.compilation.python_values import (
+    PythonValues,
+    Untraceable,
+    contents_of_array,
+    is_users_module,
+)
+
 # Marks a field of a frozen dataclass that a graph takes as an input, and so may change.
 GRAPH_INPUT = {"graph_input": True}
 
-_LIBRARIES = ("lit_rl.", "torch.", "lightning.")
 _CHILDREN = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -37,23 +45,31 @@ def has_hooks(root: nn.Module) -> bool:
 
 
 class Guard:
-    def __init__(self, ignored: Collection[str] = ()) -> None:
-        """`ignored` names attributes that the graph takes as inputs."""
-        self._ignored = ignored
-        self.allows_users_code = True  # which may read values that no attribute shows
+    """Records what a trace reads, and later says whether all of it is unchanged.
+
+    Args:
+        ignored: Names of attributes that the graph takes as inputs.
+        strict: Whether to refuse a user's code that reads or writes what can't be watched.
+    """
+
+    def __init__(self, ignored: Collection[str], strict: bool) -> None:
+        self._ignored, self._strict, self._values = ignored, strict, PythonValues(strict)
         self._reads: dict[tuple[int, str], dict[str, Any]] = {}
 
     @contextmanager
-    def recording(self, root: nn.Module) -> Iterator[None]:
-        """Note which attributes of any module are read within this, and refuse writes to `root`."""
-        own = set(root.modules())
+    def recording(self, root: nn.Module, function: Any) -> Iterator[None]:
+        """Note what `function` reads within this, and refuse writes to `root`."""
+        own, values = set(root.modules()), self._values
+        values.follow(function, "a function")
 
         def read(module: nn.Module, name: str) -> Any:
             if name == "_trainer":
                 raise RuntimeError("it reads the trainer, whose counts a graph would freeze")
-            if not self.allows_users_code and _is_users_code(getattr(type(module), name, None)):
-                raise RuntimeError(f"a graph would freeze the Python values in your {name}")
+            if name == "run_clock" and self._strict:
+                raise Untraceable("your code reads the count of steps, which a graph would freeze")
             attributes = object.__getattribute__(module, "__dict__")
+            by_user = is_users_module(sys._getframe(1).f_globals.get("__name__", ""))
+            values.follow_read(module, name, by_user, is_traced=module in own)
             # A layer or a weight is looked up in one of torch's dicts, by way of `__dict__`.
             for key in _CHILDREN if name == "__dict__" else [name]:
                 self._reads[id(module), key] = attributes
@@ -71,15 +87,17 @@ class Guard:
         finally:
             kind.__setattr__ = usual_write
             del kind.__getattribute__
+            values.undo_changes()
 
     def arm(self) -> None:
         """Remember the present values of those attributes."""
         reads = [(x, name) for (_, name), x in self._reads.items() if name not in self._ignored]
         self._owners, self._names = [x for x, _ in reads], [name for _, name in reads]
         values = [*map(dict.get, self._owners, self._names), *_global_hooks()]
+        values += self._values.containers
         self._contents = [contents for x in values if (contents := _contents_of(x)) is not None]
         self._constants = [x for x in values if isinstance(x, Tensor) and not x.is_inference()]
-        self._saved, self._versions = self._present(), [x._version for x in self._constants]
+        self._saved, self._numbers = self._present(), self._present_numbers()
 
     def holds(self) -> bool:
         present = self._present()
@@ -89,16 +107,16 @@ class Guard:
             if not all(map(_same, present, self._saved)):
                 return False
             self._saved = present
-        return self._versions == [x._version for x in self._constants]
+        return self._numbers == self._present_numbers()
 
     def _present(self) -> list[Any]:
         attributes = map(dict.get, self._owners, self._names)
-        return [*attributes, *chain.from_iterable(self._contents)]
+        others = map(call, self._values.getters)
+        return [*attributes, *others, *chain.from_iterable(self._contents)]
 
-
-def _is_users_code(member: Any) -> bool:
-    function = member.fget if isinstance(member, property) else member
-    return inspect.isfunction(function) and not function.__module__.startswith(_LIBRARIES)
+    def _present_numbers(self) -> list[Any]:
+        versions = [x._version for x in self._constants]
+        return [*versions, *map(contents_of_array, self._values.arrays)]
 
 
 def _global_hooks() -> list[dict[int, Any]]:
@@ -109,7 +127,7 @@ def _contents_of(value: Any) -> Collection[Any] | None:
     """A live view of what can change inside the value."""
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, list | set):
+    if isinstance(value, list | set | deque):
         return value
     parameters = getattr(type(value), "__dataclass_params__", None)
     is_mutable_record = parameters is not None and not parameters.frozen

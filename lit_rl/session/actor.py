@@ -34,7 +34,7 @@ class Actor:
         eager = policy.choose_tensors if _are_tensors(observations) else policy.choose
         if self._should_compile:
             self._should_compile = False
-            parts = policy, observations, eager, compiler.uses_cuda_graphs
+            parts = policy, observations, eager, compiler
             self._compiled = compiler.attempt(lambda: _CompiledActor(*parts))
         if self._compiled is None or compiler.obstacle:
             return eager
@@ -47,10 +47,14 @@ class Actor:
 class _CompiledActor:
     """Samples as `eager` does, for batches shaped like the example."""
 
-    def __init__(self, policy: Policy, example: Observations, eager: Choose, records: bool) -> None:
-        self._eager, self._form, self._records = eager, _form_of(example), records
+    def __init__(
+        self, policy: Policy, example: Observations, eager: Choose, compiler: Compiler
+    ) -> None:
+        self._eager, self._form, self._records = eager, _form_of(example), compiler.uses_cuda_graphs
         self._to_tensor, self._from_tensor = _conversions(example, policy.device)
-        self._sample = Traced(policy, policy.sample, *_STATISTICS, "moments")
+        self._sample = Traced(
+            policy, policy.sample, *_STATISTICS, "moments", forced=compiler.forced
+        )
         self._weights = list(self._sample.tensors.values())
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in self._weights]
         # Weights change in place, whereas a normaliser replaces its tensors.

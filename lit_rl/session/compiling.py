@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from lit_rl.compilation.compiler import CHANGED
-from lit_rl.config_values import is_ours
 from lit_rl.data.base import BatchSource
 from lit_rl.loop import internals
 from lit_rl.networks.cost import multiply_adds
@@ -35,15 +35,10 @@ def obstacle_to_compiling(
         return CHANGED
     if module.compile_mode in (True, "cuda_graphs"):
         return None
-    if path := module.policy.description["network"]["class_path"]:
-        return f"the network is your {path} (see model.compile)"
-    for layer in module.policy.modules():
-        is_known = layer.__module__.startswith(("lit_rl.", "torch."))
-        if isinstance(layer, nn.RNNCellBase) or not is_known:
-            return f"the network has a {type(layer).__name__} (see model.compile)"
-    for name in module.loss_methods:
-        if not is_ours(getattr(module, name)):
-            return f"a graph would freeze the Python values in your {name} (see model.compile)"
+    for layer in module.modules():
+        # TorchRL's modules read process-wide modes, and keep tensors outside their attributes.
+        if isinstance(layer, nn.RNNCellBase | TensorDictModuleBase):
+            return f"the model has a {type(layer).__name__} (see model.compile)"
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work
     if (

@@ -50,8 +50,7 @@ class CompiledStep:
         self.includes_optimizer = bool(optimizers)
         self._module, self._layout = module, layout
         self._optimizers, self._targets = optimizers, targets
-        self._loss = Traced(module, loss)
-        self._loss.guard.allows_users_code = compiler.forced
+        self._loss = Traced(module, loss, forced=compiler.forced)
         self._scaler, self._device = scaler, indices.device
         self._records = compiler.uses_cuda_graphs and self.includes_optimizer
         kind = self._device.type

@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_map
 
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import CHANGED, Compiler
-from lit_rl.config_values import is_ours
 from lit_rl.errors import InputError, suggestion
 from lit_rl.functional.losses import spread_non_finite
 from lit_rl.loop import internals
@@ -176,8 +175,8 @@ class Update:
             if len(self._graphs) >= _MOST_GRAPHS:
                 compiler.give_up("the weights that learn keep changing")
                 return None, []
-            if method is None or not (compiler.forced or is_ours(method)):
-                compiler.give_up("a graph would freeze the Python values in your loss")
+            if method is None:
+                compiler.give_up("the loss is not a method")
             optimizers = self._trainer.optimizers if fused else []
             parts = self._module, loss, layout, optimizers, self._targets, samples, indices
             self._graphs[key] = compiler.attempt(

@@ -28,7 +28,10 @@ HUMANOID = {
     "terminate_when_unhealthy": False,
 }
 CASES = [
-    *[(f"{name}-v5", {}) for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")],
+    *[
+        (f"{name}-v5", {})
+        for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")
+    ],
     ("InvertedPendulum-v5", {}),
     ("HalfCheetah-v5", SHARED),
     ("Hopper-v5", SHARED | HEALTH | {"healthy_state_range": [-3, 3]}),

@@ -118,7 +118,7 @@ class Mine(nn.Module):
         return self.layers(x)
 
 
-def test_a_config_chooses_encoders_and_the_checkpoint_rebuilds_them(notices):
+def test_a_config_chooses_encoders_and_the_checkpoint_rebuilds_them():
     encoders = (
         "{a.b: {class_path: tests.networks.test_encoders.Mine, init_args: {width: 5}}, keys/0: mlp}"
     )
@@ -133,7 +133,6 @@ def test_a_config_chooses_encoders_and_the_checkpoint_rebuilds_them(notices):
         ]
     )
     assert lit_rl.load("a").network.critic_encoder.widths == [5, 64, 2]
-    assert "eager, because the network has a Mine" in notices.text
 
 
 def test_a_shared_network_has_one_body():

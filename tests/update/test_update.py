@@ -82,10 +82,11 @@ class Branching(lit_rl.PPO):
         return terms | {"sign": torch.tensor(1.0 if terms["loss"] > 0 else -1.0)}
 
 
-@pytest.mark.parametrize(("mode", "reason"), [("auto", "your loss"), (True, "compiling failed")])
-def test_a_loss_of_the_users_is_obeyed(mode, reason, notices):
-    run, _ = fit(algorithm=Branching, model={"compile": mode})
-    assert reason in notices.text
+@pytest.mark.parametrize("mode", ["auto", True])
+def test_a_loss_of_the_users_is_obeyed(mode, notices):
+    stop = After(lambda *_: None, lambda ppo, _: setattr(ppo.trainer, "should_stop", True))
+    run, _ = fit(steps=10**7, algorithm=Branching, model={"compile": mode}, callbacks=[stop])
+    assert "compiling failed" in notices.text
     assert "sign" in run.metrics()[-1]
     assert_same_weights(weights(run), weights(fit()[0]))
 
@@ -96,12 +97,12 @@ class Annealed(lit_rl.SAC):
         return torch.tensor(0.5**self.global_step)
 
 
-@pytest.mark.parametrize(("mode", "reason"), [("auto", "your temperature"), (True, "the trainer")])
-def test_other_code_that_the_loss_calls_is_obeyed(mode, reason):
+@pytest.mark.parametrize("mode", ["auto", True])
+def test_other_code_that_the_loss_calls_is_obeyed(mode):
     waits = [lambda *_: None] * 20
     stop = After(*waits, lambda sac, _: setattr(sac.trainer, "should_stop", True))
     _, sac = fit("Aim-v0", 10**6, algorithm=Annealed, model={"compile": mode}, callbacks=[stop])
-    assert reason in sac.compiler.obstacle
+    assert "the trainer" in sac.compiler.obstacle
 
 
 class After(Callback):

@@ -1,0 +1,271 @@
+"""The Python values that a user's code can read, and that a graph of it would hold as constants.
+
+They are found before the code runs, by following the names in its bytecode through globals,
+closures, attributes and containers. That finds too many, which costs speed at worst.
+"""
+
+import argparse
+import dis
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+# Their functions depend only on their arguments, and on the attributes of modules.
+_LIBRARIES = {"lit_rl", "torch", "lightning", "tensordict", "torchrl"}
+_PURE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing"}
+_PURE |= {"abc", "collections", "contextlib", "builtins"}
+_IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "vars", "breakpoint"}
+_IMPURE_BUILTINS |= {"getattr", "hasattr", "setattr", "delattr", "__import__"}
+_CONSTANTS = (Number, str, bytes, range, slice, Enum, PurePath, np.generic, np.dtype, np.ufunc)
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.memory_format)
+_CONTAINERS = (dict, list, set, deque)
+_ASSIGNMENTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
+_METHODS = (FunctionType, property, staticmethod, classmethod)
+_IRRELEVANT = {"__repr__", "__setattr__", "__delattr__", "__dict__", "__weakref__"}
+_MOST_OBJECTS = 2000
+_MOST_BYTES = 2**16  # of an array whose numbers are compared before each round of updates
+
+
+class Untraceable(RuntimeError):
+    """A graph might not do what the code does."""
+
+
+def is_users(value: Any) -> bool:
+    """Whether this function, class or module is from outside the libraries and Python's own."""
+    return is_users_module(_package_of(value))
+
+
+def is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+class PythonValues:
+    """With `strict`, code that reads or writes what can't be watched is refused before it runs."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self._names: set[str] = set()
+        self._reached: dict[int, tuple[Any, str]] = {}  # each with the name that led to it
+        self._followed: set[tuple[int, str]] = set()
+        self._searched_sizes = 0, 0  # of `_reached` and `_names`
+        self.getters: list[Callable[[], Any]] = []
+        self.containers: list[Any] = []
+        self.arrays: list[Any] = []  # and tensors
+        self._originals: list[tuple[Any, Any]] = []
+        self._is_searching = False
+
+    def follow_read(self, module: nn.Module, name: str, by_user: bool, is_traced: bool) -> None:
+        """For an attribute of a module. Unless that `is_traced`, its weights are constants too."""
+        if self._is_searching:  # the search's own read
+            return
+        attributes = object.__getattribute__(module, "__dict__")
+        if is_users(type(module)):
+            self._names.add(name)
+            self.follow(module, name)
+        if name == "__dict__" and not is_traced:
+            for key, tensor in (attributes["_parameters"] | attributes["_buffers"]).items():
+                self.follow(tensor, key)
+        elif by_user or callable(attributes.get(name)):
+            self.follow(attributes.get(name), name)
+
+    def follow(self, value: Any, name: str) -> None:
+        """Watch this, and all that it leads to."""
+        self._is_searching = True
+        try:
+            self._reach(value, name)
+            while (sizes := (len(self._reached), len(self._names))) != self._searched_sizes:
+                self._searched_sizes = sizes
+                for holder, _ in list(self._reached.values()):
+                    self._follow_attributes(holder)
+        finally:
+            self._is_searching = False
+
+    def undo_changes(self) -> None:
+        """A graph would make them only once, and a trace would leave its stand-ins behind."""
+        changed = [(x, old) for x, old in self._originals if _contents(x) != _contents(old)]
+        for value, old in changed:
+            if isinstance(value, np.ndarray):
+                value[...] = old
+            else:
+                value.clear()
+                (value.update if isinstance(value, dict | set) else value.extend)(old)
+        if changed:
+            self._refuse(f"changes {self._reached[id(changed[0][0])][1]}")
+
+    def _refuse(self, what: str) -> None:
+        if self._strict:
+            raise Untraceable(f"your code {what}, which a graph would not repeat")
+
+    def _reach(self, value: Any, name: str) -> None:
+        is_constant = isinstance(value, (*_CONSTANTS, *_TORCH_CONSTANTS, FakeTensor))
+        if value is None or is_constant or id(value) in self._reached:
+            return None
+        if len(self._reached) >= _MOST_OBJECTS:
+            self._refuse(f"reads over {_MOST_OBJECTS:,} Python objects")
+            return
+        self._reached[id(value)] = value, name
+        if isinstance(value, FunctionType) and is_users(value):
+            self._read_function(value)
+        elif isinstance(value, np.ndarray | Tensor):
+            self._watch_array(value, name)
+        elif isinstance(value, _CONTAINERS):
+            self.containers.append(value)
+            self._originals += [(value, value.copy())] * self._strict
+        elif not _is_transparent(value):
+            self._refuse(f"uses {name}")
+        for part in _parts_of(value):
+            self._reach(part, name)
+
+    def _watch_array(self, array: Any, name: str) -> None:
+        if isinstance(array, Tensor):
+            self.arrays.append(array)
+        elif array.nbytes > _MOST_BYTES or array.dtype.hasobject:
+            self._refuse(f"reads the array {name}")
+        else:
+            self.arrays.append(array)
+            self._originals += [(array, array.copy())] * self._strict
+
+    def _watch(self, getter: Callable[[], Any], name: str) -> None:
+        self.getters.append(getter)
+        self._reach(getter(), name)
+
+    def _read_function(self, function: FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
+        if inner := getattr(function, "__wrapped__", None):
+            self._reach(inner, code.co_name)
+        if scope.get("__name__", "").partition(".")[0] in _LIBRARIES | _PURE:
+            return  # a decorator's wrapper, such as that of torch.no_grad
+        for step in _instructions(code):
+            name = step.argval
+            is_nonlocal = step.opname == "STORE_DEREF" and name in code.co_freevars
+            if is_nonlocal or (step.opname in _ASSIGNMENTS and code.co_name != "__init__"):
+                self._refuse(f"sets {name}")
+            elif step.opname == "LOAD_GLOBAL":
+                if name in _IMPURE_BUILTINS and name not in scope:
+                    self._refuse(f"calls {name}")
+                self._watch(partial(scope.get, name), name)
+            elif step.opname == "IMPORT_NAME":
+                if name not in sys.modules:
+                    self._refuse(f"imports {name}")
+                self._names.update(name.split("."))
+                self._reach(sys.modules.get(name.partition(".")[0]), name)
+            elif step.opcode in dis.hasname:
+                self._names.add(name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._watch(partial(_content_of, cell), name)
+        self._reach(function.__defaults__, code.co_name)
+        self._reach(function.__kwdefaults__, code.co_name)
+
+    def _follow_attributes(self, holder: Any) -> None:
+        for owner, name in _attributes_of(holder, self._names):
+            if (id(owner), name) not in self._followed:
+                self._followed.add((id(owner), name))
+                self._watch(partial(vars(owner).get, name), name)
+
+
+def contents_of_array(array: Any) -> Any:
+    """Equal for equal numbers. A change through `.data` leaves a tensor's version as it was."""
+    if isinstance(array, np.ndarray):
+        return array.tobytes()
+    if array.is_cpu and array.layout == torch.strided and array.nbytes <= _MOST_BYTES:
+        return array.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return None if array.is_inference() else array._version
+
+
+def _package_of(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return (name or "").partition(".")[0]
+
+
+def _is_transparent(value: Any) -> bool:
+    """Whether the parts and attributes that we follow are all the state that it has."""
+    if isinstance(value, ModuleType):
+        return _package_of(value) in _PURE or value.__name__ not in sys.stdlib_module_names
+    wrappers = MethodType, partial, property, staticmethod, classmethod
+    if isinstance(value, (*wrappers, tuple, frozenset, SimpleNamespace, argparse.Namespace)):
+        return True
+    if isinstance(value, nn.Module) or is_dataclass(value):
+        return hasattr(value, "__dict__")
+    if hasattr(value, "__qualname__") or isinstance(value, type):  # a function or a class
+        is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
+        is_numpys = getattr(value, "__module__", None) == "numpy"  # and not numpy.random
+        known = is_numpys or _package_of(value) in _LIBRARIES | _PURE
+        return (known or (isinstance(value, type) and is_users(value))) and not is_bound
+    if _package_of(type(value)) == "typing":
+        return True
+    kinds = type(value).__mro__[:-1]
+    has_slots = any(vars(kind).get("__slots__") for kind in kinds)
+    is_plain = all(is_users(x) or _package_of(x) in ("lit_rl", "abc", "typing") for x in kinds)
+    return is_plain and not has_slots and hasattr(value, "__dict__")
+
+
+def _parts_of(value: Any) -> list[Any]:
+    if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
+        return [*(value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property):
+        return [value.fget]
+    return [value.__func__] if isinstance(value, staticmethod | classmethod) else []
+
+
+def _attributes_of(holder: Any, names: set[str]) -> Iterator[tuple[Any, str]]:
+    """Each attribute that code with these names may read, and the object or class that has it."""
+    if isinstance(holder, ModuleType):
+        if is_users(holder):
+            yield from ((holder, name) for name in names & vars(holder).keys())
+        return
+    is_class = isinstance(holder, type)
+    kind = holder if is_class else type(holder)
+    is_module = issubclass(kind, nn.Module)  # `Guard` watches what is read of the instance
+    if issubclass(kind, np.ndarray | Tensor):
+        return
+    inherited = {name for name in names if any(name in vars(x) for x in kind.__mro__)}
+    if not (is_class or is_module) and hasattr(holder, "__dict__"):
+        own = vars(holder).keys()
+        read = own if is_dataclass(holder) or "__dict__" in names else own & names
+        yield from ((holder, name) for name in {*read, *inherited})
+    # A library may call any method of an object that the code makes, such as a distribution.
+    calls_all = is_class and not is_module
+    for owner in filter(is_users, kind.__mro__):
+        methods = {name for name, x in vars(owner).items() if isinstance(x, _METHODS)}
+        operators = {name for name in methods if name.startswith("__")}
+        wanted = inherited | methods if calls_all else (inherited | operators) - {"__init__"}
+        yield from ((owner, name) for name in wanted - _IRRELEVANT)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _content_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has not been set yet
+        return None
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, dict):
+        return [*map(id, value), *map(id, value.values())]
+    return set(map(id, value)) if isinstance(value, set) else [*map(id, value)]

@@ -1,0 +1,249 @@
+"""A user's code is traced only if every change to what it reads is noticed."""
+
+import math
+import os
+import random
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from lightning import Callback
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import lit_rl
+from lit_rl.compilation.graph import Traced
+from lit_rl.compilation.python_values import Untraceable
+from tests import envs
+from tests.helpers import assert_same_weights, fit
+
+SCALE, TABLE, LOG = 2.0, {"rates": [1.0, 2.0]}, []
+ARRAY, TENSOR, TEACHER = np.ones(2), torch.ones(2), nn.Linear(2, 2).requires_grad_(False)
+CLOCK, GENERATOR, NUMPY_GENERATOR = count(), torch.Generator(), np.random.default_rng(0)
+THIS = sys.modules[__name__]
+
+
+class Schedule:
+    factor = 1.0
+
+    def __init__(self):
+        self.steps, self.unread = 0, 0
+
+    def __call__(self):
+        return self.factor * math.exp(-self.steps)
+
+
+@dataclass
+class Options:
+    inner: SimpleNamespace
+
+
+class Stretched(torch.distributions.Normal):
+    def entropy(self):
+        return SCALE * super().entropy()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -SCALE * gradient
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return SCALE * x
+
+
+class Base(nn.Module):
+    def helper(self, x):
+        return SCALE * x
+
+
+class Model(Base):
+    weight_of_term = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.schedule, self.options = Schedule(), Options(SimpleNamespace(rate=1.0))
+        self.layers = nn.Sequential(nn.Linear(2, 2), Scaled())
+        self.bound, self.recent = partial(by_table, table=TABLE), deque()
+
+    def helper_of_base(self, x):
+        return super().helper(x)
+
+    @property
+    def rate(self):
+        return self.options.inner.rate
+
+    @torch.no_grad()
+    def decorated(self, x):
+        return SCALE * x
+
+
+def by_table(x, table=TABLE):
+    return x * table["rates"][1]
+
+
+def by_import(self, x):
+    from tests import envs
+
+    return x * envs.SCALE
+
+
+def counts(self, x):
+    global SCALE
+    SCALE += 1
+    return x
+
+
+def counts_in_an_object(self, x):
+    self.schedule.steps += 1
+    return x
+
+
+def guard_of(function, forced=False):
+    model = Model()
+    traced = Traced(model, partial(function, model), forced=forced)
+    weights = [x.detach() for x in traced.tensors.values()]
+    make_fx(lambda w, x: traced.call(w, x), tracing_mode="fake", _allow_non_fake_inputs=True)(
+        weights, torch.ones(2)
+    )
+    traced.guard.arm()
+    return traced.guard, model
+
+
+def rescale(patch, _):
+    patch.setattr(THIS, "SCALE", 3.0)
+
+
+def retable(patch, _):
+    TABLE["rates"][1] += 1
+
+
+CHANGES = {
+    "global": (lambda _, x: SCALE * x, rescale),
+    "comprehension": (lambda _, x: sum([SCALE * x for _ in range(2)]), rescale),
+    "layer": (lambda self, x: self.layers(x), rescale),
+    "base class": (lambda self, x: self.helper_of_base(x), rescale),
+    "decorated": (lambda self, x: self.decorated(x), rescale),
+    "distribution": (lambda _, x: Stretched(x, x).entropy(), rescale),
+    "backward": (lambda _, x: Reversed.apply(x), rescale),
+    "nested": (lambda _, x: x * TABLE["rates"][1], retable),
+    "default": (lambda _, x: by_table(x), retable),
+    "partial": (lambda self, x: self.bound(x), retable),
+    "module": (lambda _, x: x * envs.SCALE, lambda patch, _: patch.setattr(envs, "SCALE", 3.0)),
+    "import": (by_import, lambda patch, _: patch.setattr(envs, "SCALE", 3.0)),
+    "class": (
+        lambda self, x: x * self.weight_of_term,
+        lambda patch, _: patch.setattr(Model, "weight_of_term", 3.0),
+    ),
+    "object": (
+        lambda self, x: x * self.schedule(),
+        lambda patch, model: patch.setattr(model.schedule, "steps", 1),
+    ),
+    "shadowed": (
+        lambda self, x: x * self.schedule(),
+        lambda patch, model: patch.setattr(model.schedule, "factor", 3.0),
+    ),
+    "property": (
+        lambda self, x: x * self.rate,
+        lambda patch, model: patch.setattr(model.options.inner, "rate", 3.0),
+    ),
+    "array": (lambda _, x: x * float(np.log(ARRAY[0])), lambda *_: np.add(ARRAY, 1, out=ARRAY)),
+    "tensor": (lambda _, x: x * TENSOR, lambda *_: TENSOR.data.add_(1)),
+    "other network": (lambda _, x: TEACHER(x), lambda *_: TEACHER.bias.data.add_(1)),
+}
+
+
+@pytest.mark.parametrize("forced", [False, True])
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_is_noticed(case, forced, monkeypatch):
+    monkeypatch.setattr(envs, "SCALE", 2.0, raising=False)
+    function, change = CHANGES[case]
+    guard, model = guard_of(function, forced)
+    model.schedule.unread += 1
+    assert guard.holds()
+    change(monkeypatch, model)
+    assert not guard.holds()
+
+
+def test_a_change_to_a_closure_is_noticed():
+    scale = 2.0
+    guard, _ = guard_of(lambda _, x: scale * x)
+    assert guard.holds()
+    scale = 3.0
+    assert not guard.holds()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda _, x: x * time.time(), "uses time"),
+        (lambda _, x: x * random.random(), "uses random"),
+        (lambda _, x: x * np.random.rand(), "uses rand"),
+        (lambda _, x: x * NUMPY_GENERATOR.random(), "uses NUMPY_GENERATOR"),
+        (lambda _, x: x * torch.rand(2, generator=GENERATOR), "uses GENERATOR"),
+        (lambda _, x: x * next(CLOCK), "uses CLOCK"),
+        (lambda _, x: x * len(os.environ), "uses os"),
+        (lambda self, x: x * getattr(self.schedule, "steps", 0), "calls getattr"),
+        (lambda _, x: print(x), "calls print"),
+        (lambda _, x: LOG.append(x), "changes LOG"),
+        (lambda self, x: self.recent.append(x), "changes recent"),
+        (counts, "sets SCALE"),
+        (counts_in_an_object, "sets steps"),
+    ],
+)
+def test_what_cannot_be_watched_is_refused_and_leaves_no_trace(function, reason, capsys):
+    with pytest.raises(Untraceable, match=reason):
+        guard_of(function)
+    assert (LOG, SCALE, capsys.readouterr().out) == ([], 2.0, "")
+
+
+class Gaussian(lit_rl.Network):
+    def __init__(self, spec):
+        super().__init__()
+        self.encoder = spec.encoder()
+        self.mean = nn.Linear(self.encoder.width, spec.action_size)
+
+    def actor(self, observation):
+        return torch.distributions.Normal(self.mean(self.encoder(observation)), 0.5)
+
+
+class Cautious(lit_rl.PPO):
+    def loss(self, minibatch):
+        terms = super().loss(minibatch)
+        return terms | {"loss": terms["loss"] + SCALE * terms["approx_kl"]}
+
+
+class ChangesTheGlobal(Callback):
+    def __init__(self, patch):
+        self.patch, self.obstacles = patch, []
+
+    def on_train_batch_end(self, trainer, ppo, outputs, batch, batch_idx):
+        self.obstacles.append(ppo.compiler.obstacle)
+        self.patch.setattr(THIS, "SCALE", 2.0 if batch_idx == 0 else 500.0)
+        trainer.should_stop = batch_idx == 3
+
+
+def test_auto_compiles_a_users_code_until_a_value_changes(monkeypatch):
+    def trained(mode):
+        monkeypatch.setattr(THIS, "SCALE", 2.0)
+        model = {"compile": mode, "lr": 3e-3, "network": {"class_path": Gaussian}}
+        callback = ChangesTheGlobal(monkeypatch)
+        _, ppo = fit("Aim-v0", 10**7, algorithm=Cautious, model=model, callbacks=[callback])
+        return list(ppo.parameters()), callback.obstacles
+
+    compiled, obstacles = trained("auto")
+    assert [x is None for x in obstacles] == [True, True, False, False]
+    assert_same_weights(compiled, trained(False)[0], tolerance=3e-5)
