@@ -80,7 +80,7 @@ class Compiler:
     def _build(self, build: Callable[[], T]) -> tuple[T | None, str | None]:
         if missing := missing_toolchain(self._device):
             return None, missing
-        self._say("compiling, which takes about half a minute unless it is cached")
+        self._say("compiling, which takes up to a minute or two unless it is cached")
         try:
             return build(), None
         except Untraceable as error:

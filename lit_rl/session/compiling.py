@@ -3,7 +3,6 @@
 from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
-from torch import nn
 
 from lit_rl.compilation.compiler import CHANGED
 from lit_rl.data.base import BatchSource
@@ -15,6 +14,8 @@ from lit_rl.session.learner import Learner
 _SECONDS_SAVED_PER_UPDATE = 6e-4
 _SECONDS_SAVED_PER_MULTIPLY_ADD = 4e-11  # of a minibatch's forward pass
 _MOST_SECONDS_SAVED = 3e-3
+# A graph has each step of a recurrent layer written out. Its cost and its gain grow alike.
+_LONGEST_SEQUENCE = 32
 _SECONDS_WORTH_COMPILING = 5  # more than loading the graphs takes, if less than building them
 
 
@@ -37,8 +38,10 @@ def obstacle_to_compiling(
         return None
     for layer in module.modules():
         # TorchRL's modules read process-wide modes, and keep tensors outside their attributes.
-        if isinstance(layer, nn.RNNCellBase | TensorDictModuleBase):
+        if isinstance(layer, TensorDictModuleBase):
             return f"the model has a {type(layer).__name__} (see model.compile)"
+    if (span := getattr(module.network_settings, "span", 1)) > _LONGEST_SEQUENCE:
+        return f"sequences of {span} steps would take long to compile (see model.compile)"
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work
     if (
