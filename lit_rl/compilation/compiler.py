@@ -8,7 +8,7 @@ import torch
 from lit_rl.clock import Clock
 from lit_rl.compilation import cuda_graphs
 from lit_rl.compilation.graph import missing_toolchain
-from lit_rl.compilation.python_values import Untraceable
+from lit_rl.compilation.side_effects import Untraceable
 from lit_rl.errors import first_line
 from lit_rl.notices import log
 from lit_rl.processes import ranks

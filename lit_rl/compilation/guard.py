@@ -19,15 +19,14 @@ from torch.nn.modules import module as torch_module
 
 from lit_rl.compilation.python_values import (
     PythonValues,
-    Untraceable,
     contents_of_array,
     is_users_module,
 )
+from lit_rl.compilation.side_effects import CHILDREN, NoWritesToConstants, Untraceable, modules_kept
 
 # Marks a field of a frozen dataclass that a graph takes as an input, and so may change.
 GRAPH_INPUT = {"graph_input": True}
 
-_CHILDREN = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -68,12 +67,16 @@ class Guard:
             if name == "run_clock" and self._strict:
                 raise Untraceable("your code reads the count of steps, which a graph would freeze")
             attributes = object.__getattribute__(module, "__dict__")
-            by_user = is_users_module(sys._getframe(1).f_globals.get("__name__", ""))
-            values.follow_read(module, name, by_user, is_traced=module in own)
+            values.follow_read(module, name, is_traced=module in own)
             # A layer or a weight is looked up in one of torch's dicts, by way of `__dict__`.
-            for key in _CHILDREN if name == "__dict__" else [name]:
+            for key in CHILDREN if name == "__dict__" else [name]:
                 self._reads[id(module), key] = attributes
-            return object.__getattribute__(module, name)
+            if name in _HOOKS and attributes.get(name):
+                raise RuntimeError("a module has a hook, which a graph would not call")
+            value = object.__getattribute__(module, name)
+            if is_users_module(sys._getframe(1).f_globals.get("__name__", "")):
+                values.follow(value, name)
+            return value
 
         def write(module: nn.Module, name: str, value: Any) -> None:
             if name != "training" and module in own:
@@ -83,7 +86,8 @@ class Guard:
         kind: Any = nn.Module
         usual_write, kind.__setattr__, kind.__getattribute__ = kind.__setattr__, write, read
         try:
-            yield
+            with modules_kept(own), NoWritesToConstants():
+                yield
         finally:
             kind.__setattr__ = usual_write
             del kind.__getattribute__
@@ -96,6 +100,7 @@ class Guard:
         values = [*map(dict.get, self._owners, self._names), *_global_hooks()]
         values += self._values.containers
         self._contents = [contents for x in values if (contents := _contents_of(x)) is not None]
+        self._contents += [x.keys() for x in self._values.containers if isinstance(x, dict)]
         self._constants = [x for x in values if isinstance(x, Tensor) and not x.is_inference()]
         self._saved, self._numbers = self._present(), self._present_numbers()
 

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
+from itertools import pairwise
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,24 +23,25 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
+from lit_rl.compilation.side_effects import Untraceable
+
 # Their functions depend only on their arguments, and on the attributes of modules.
-_LIBRARIES = {"lit_rl", "torch", "lightning", "tensordict", "torchrl"}
+_LIBRARIES = {"lit_rl", "torch", "lightning", "tensordict", "torchrl", "numpy"}
 _PURE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing"}
-_PURE |= {"abc", "collections", "contextlib", "builtins"}
+_PURE |= {"abc", "types", "collections", "contextlib", "builtins"}
 _IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "vars", "breakpoint"}
 _IMPURE_BUILTINS |= {"getattr", "hasattr", "setattr", "delattr", "__import__"}
 _CONSTANTS = (Number, str, bytes, range, slice, Enum, PurePath, np.generic, np.dtype, np.ufunc)
-_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.memory_format)
+_OTHER_CONSTANTS = (torch.dtype, torch.device, torch.memory_format, EllipsisType, FakeTensor)
+_TUPLE_FIELD = type(vars(dis.Positions)["lineno"])  # of any named tuple
+_UNWATCHED_NAMES = {"__dict__", "attrgetter", "methodcaller", "load", "loadtxt"}
+_UNWATCHED_NAMES |= {"manual_seed", "Generator"}
 _CONTAINERS = (dict, list, set, deque)
 _ASSIGNMENTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _IRRELEVANT = {"__repr__", "__setattr__", "__delattr__", "__dict__", "__weakref__"}
 _MOST_OBJECTS = 2000
 _MOST_BYTES = 2**16  # of an array whose numbers are compared before each round of updates
-
-
-class Untraceable(RuntimeError):
-    """A graph might not do what the code does."""
 
 
 def is_users(value: Any) -> bool:
@@ -57,17 +59,19 @@ class PythonValues:
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict
-        self._names: set[str] = set()
+        self._names: set[str] = set()  # of attributes
+        self._named_by_user: set[str] = set()
         self._reached: dict[int, tuple[Any, str]] = {}  # each with the name that led to it
         self._followed: set[tuple[int, str]] = set()
         self._searched_sizes = 0, 0  # of `_reached` and `_names`
         self.getters: list[Callable[[], Any]] = []
+        self._firsts: list[tuple[Any, str]] = []  # what each getter first gave, and its name
         self.containers: list[Any] = []
         self.arrays: list[Any] = []  # and tensors
         self._originals: list[tuple[Any, Any]] = []
         self._is_searching = False
 
-    def follow_read(self, module: nn.Module, name: str, by_user: bool, is_traced: bool) -> None:
+    def follow_read(self, module: nn.Module, name: str, is_traced: bool) -> None:
         """For an attribute of a module. Unless that `is_traced`, its weights are constants too."""
         if self._is_searching:  # the search's own read
             return
@@ -78,7 +82,7 @@ class PythonValues:
         if name == "__dict__" and not is_traced:
             for key, tensor in (attributes["_parameters"] | attributes["_buffers"]).items():
                 self.follow(tensor, key)
-        elif by_user or callable(attributes.get(name)):
+        elif name in self._named_by_user or callable(attributes.get(name)):
             self.follow(attributes.get(name), name)
 
     def follow(self, value: Any, name: str) -> None:
@@ -104,16 +108,20 @@ class PythonValues:
                 (value.update if isinstance(value, dict | set) else value.extend)(old)
         if changed:
             self._refuse(f"changes {self._reached[id(changed[0][0])][1]}")
+        for getter, (first, name) in zip(self.getters, self._firsts, strict=True):
+            if getter() is not first:
+                self._refuse(f"changes {name}")
 
     def _refuse(self, what: str) -> None:
         if self._strict:
             raise Untraceable(f"your code {what}, which a graph would not repeat")
 
     def _reach(self, value: Any, name: str) -> None:
-        is_constant = isinstance(value, (*_CONSTANTS, *_TORCH_CONSTANTS, FakeTensor))
+        is_constant = isinstance(value, (*_CONSTANTS, *_OTHER_CONSTANTS, _TUPLE_FIELD))
         if value is None or is_constant or id(value) in self._reached:
-            return None
-        if len(self._reached) >= _MOST_OBJECTS:
+            return
+        size = len(value) if isinstance(value, _CONTAINERS) else 0
+        if len(self._reached) + size >= _MOST_OBJECTS:
             self._refuse(f"reads over {_MOST_OBJECTS:,} Python objects")
             return
         self._reached[id(value)] = value, name
@@ -140,30 +148,39 @@ class PythonValues:
 
     def _watch(self, getter: Callable[[], Any], name: str) -> None:
         self.getters.append(getter)
+        self._firsts.append((getter(), name))
         self._reach(getter(), name)
 
     def _read_function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
         if inner := getattr(function, "__wrapped__", None):
             self._reach(inner, code.co_name)
+        self._reach(dict(getattr(function, "registry", {})), code.co_name)  # of singledispatch
         if scope.get("__name__", "").partition(".")[0] in _LIBRARIES | _PURE:
             return  # a decorator's wrapper, such as that of torch.no_grad
-        for step in _instructions(code):
+        place = f" in {code.co_qualname}"
+        for step, following in pairwise(_instructions(code)):
             name = step.argval
+            is_bare_except = (step.opname, following.opname) == ("PUSH_EXC_INFO", "POP_TOP")
+            if is_bare_except or step.opname == "CHECK_EXC_MATCH":
+                self._refuse(f"catches errors{place}")
             is_nonlocal = step.opname == "STORE_DEREF" and name in code.co_freevars
             if is_nonlocal or (step.opname in _ASSIGNMENTS and code.co_name != "__init__"):
-                self._refuse(f"sets {name}")
+                self._refuse(f"sets {name}{place}")
             elif step.opname == "LOAD_GLOBAL":
                 if name in _IMPURE_BUILTINS and name not in scope:
-                    self._refuse(f"calls {name}")
+                    self._refuse(f"calls {name}{place}")
                 self._watch(partial(scope.get, name), name)
             elif step.opname == "IMPORT_NAME":
                 if name not in sys.modules:
-                    self._refuse(f"imports {name}")
+                    self._refuse(f"imports {name}{place}")
                 self._names.update(name.split("."))
                 self._reach(sys.modules.get(name.partition(".")[0]), name)
             elif step.opcode in dis.hasname:
+                if name in _UNWATCHED_NAMES:
+                    self._refuse(f"uses {name}{place}")
                 self._names.add(name)
+                self._named_by_user.add(name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._watch(partial(_content_of, cell), name)
         self._reach(function.__defaults__, code.co_name)
@@ -181,17 +198,33 @@ def contents_of_array(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array.tobytes()
     if array.is_cpu and array.layout == torch.strided and array.nbytes <= _MOST_BYTES:
-        return array.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return (
+            array.detach()
+            .clone(memory_format=torch.contiguous_format)
+            .flatten()
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        )
     return None if array.is_inference() else array._version
 
 
+def _module_of(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    # A method that is written in C has only its class to say where it is from.
+    owners = value, getattr(value, "__objclass__", None), getattr(value, "__self__", None)
+    return next(filter(None, (getattr(x, "__module__", None) for x in owners)), "")
+
+
 def _package_of(value: Any) -> str:
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return (name or "").partition(".")[0]
+    return _module_of(value).partition(".")[0]
 
 
 def _is_transparent(value: Any) -> bool:
     """Whether the parts and attributes that we follow are all the state that it has."""
+    if _module_of(value).startswith("numpy.random"):
+        return False
     if isinstance(value, ModuleType):
         return _package_of(value) in _PURE or value.__name__ not in sys.stdlib_module_names
     wrappers = MethodType, partial, property, staticmethod, classmethod
@@ -201,8 +234,7 @@ def _is_transparent(value: Any) -> bool:
         return hasattr(value, "__dict__")
     if hasattr(value, "__qualname__") or isinstance(value, type):  # a function or a class
         is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
-        is_numpys = getattr(value, "__module__", None) == "numpy"  # and not numpy.random
-        known = is_numpys or _package_of(value) in _LIBRARIES | _PURE
+        known = _package_of(value) in _LIBRARIES | _PURE
         return (known or (isinstance(value, type) and is_users(value))) and not is_bound
     if _package_of(type(value)) == "typing":
         return True
@@ -227,8 +259,8 @@ def _parts_of(value: Any) -> list[Any]:
 def _attributes_of(holder: Any, names: set[str]) -> Iterator[tuple[Any, str]]:
     """Each attribute that code with these names may read, and the object or class that has it."""
     if isinstance(holder, ModuleType):
-        if is_users(holder):
-            yield from ((holder, name) for name in names & vars(holder).keys())
+        wanted = names if is_users(holder) else names & {"random"} if holder is np else set()
+        yield from ((holder, name) for name in wanted & vars(holder).keys())
         return
     is_class = isinstance(holder, type)
     kind = holder if is_class else type(holder)
@@ -238,7 +270,7 @@ def _attributes_of(holder: Any, names: set[str]) -> Iterator[tuple[Any, str]]:
     inherited = {name for name in names if any(name in vars(x) for x in kind.__mro__)}
     if not (is_class or is_module) and hasattr(holder, "__dict__"):
         own = vars(holder).keys()
-        read = own if is_dataclass(holder) or "__dict__" in names else own & names
+        read = own if is_dataclass(holder) else own & names
         yield from ((holder, name) for name in {*read, *inherited})
     # A library may call any method of an object that the code makes, such as a distribution.
     calls_all = is_class and not is_module

@@ -10,24 +10,26 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from lightning import Callback
+from lightning import Callback, LightningModule
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lit_rl
 from lit_rl.compilation.graph import Traced
-from lit_rl.compilation.python_values import Untraceable
+from lit_rl.compilation.side_effects import Untraceable
+from lit_rl.networks.custom import CustomNetwork
 from tests import envs
 from tests.helpers import assert_same_weights, fit
 
 SCALE, TABLE, LOG = 2.0, {"rates": [1.0, 2.0]}, []
 ARRAY, TENSOR, TEACHER = np.ones(2), torch.ones(2), nn.Linear(2, 2).requires_grad_(False)
 CLOCK, GENERATOR, NUMPY_GENERATOR = count(), torch.Generator(), np.random.default_rng(0)
-THIS = sys.modules[__name__]
+THIS, CONSTANT = sys.modules[__name__], torch.ones(2)
 
 
 class Schedule:
@@ -65,7 +67,18 @@ class Scaled(nn.Module):
         return SCALE * x
 
 
-class Base(nn.Module):
+class Pair(NamedTuple):
+    first: float
+    second: float
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.options = Options(SimpleNamespace(rate=1.0))
+
+
+class Base(LightningModule):
     def helper(self, x):
         return SCALE * x
 
@@ -78,6 +91,11 @@ class Model(Base):
         self.schedule, self.options = Schedule(), Options(SimpleNamespace(rate=1.0))
         self.layers = nn.Sequential(nn.Linear(2, 2), Scaled())
         self.bound, self.recent = partial(by_table, table=TABLE), deque()
+        self.hparams["table"], self.pair = TABLE, Pair(1.0, 2.0)
+        self.network = CustomNetwork.__new__(CustomNetwork)
+        nn.Module.__init__(self.network)
+        self.network.module = Holder()
+        self.register_buffer("average", torch.ones(2))
 
     def helper_of_base(self, x):
         return super().helper(x)
@@ -99,6 +117,13 @@ def by_import(self, x):
     from tests import envs
 
     return x * envs.SCALE
+
+
+def catches(self, x):
+    try:
+        return x * self.global_step
+    except Exception:
+        return x
 
 
 def counts(self, x):
@@ -160,6 +185,19 @@ CHANGES = {
         lambda self, x: x * self.rate,
         lambda patch, model: patch.setattr(model.options.inner, "rate", 3.0),
     ),
+    "hparams": (lambda self, x: x * self.hparams.table["rates"][1], retable),
+    "policy.network": (
+        lambda self, x: x * self.network.options.inner.rate,
+        lambda patch, model: patch.setattr(model.network.options.inner, "rate", 3.0),
+    ),
+    "named tuple": (
+        lambda self, x: x * self.pair.first,
+        lambda patch, model: patch.setattr(model, "pair", Pair(3.0, 2.0)),
+    ),
+    "numpy": (lambda _, x: np.log(SCALE) * x.to(x.dtype).mean() / np.sqrt(x.shape[0]), rescale),
+    "new tensor": (lambda _, x: x * torch.tensor([SCALE]).add_(1), rescale),
+    "new layer": (lambda _, x: nn.MSELoss()(x, SCALE * x), rescale),
+    "buffer": (lambda self, x: self.average.lerp_(x, 1 / SCALE), rescale),
     "array": (lambda _, x: x * float(np.log(ARRAY[0])), lambda *_: np.add(ARRAY, 1, out=ARRAY)),
     "tensor": (lambda _, x: x * TENSOR, lambda *_: TENSOR.data.add_(1)),
     "other network": (lambda _, x: TEACHER(x), lambda *_: TEACHER.bias.data.add_(1)),
@@ -191,7 +229,7 @@ def test_a_change_to_a_closure_is_noticed():
     [
         (lambda _, x: x * time.time(), "uses time"),
         (lambda _, x: x * random.random(), "uses random"),
-        (lambda _, x: x * np.random.rand(), "uses rand"),
+        (lambda _, x: x * np.random.rand(), "uses random"),
         (lambda _, x: x * NUMPY_GENERATOR.random(), "uses NUMPY_GENERATOR"),
         (lambda _, x: x * torch.rand(2, generator=GENERATOR), "uses GENERATOR"),
         (lambda _, x: x * next(CLOCK), "uses CLOCK"),
@@ -200,6 +238,11 @@ def test_a_change_to_a_closure_is_noticed():
         (lambda _, x: print(x), "calls print"),
         (lambda _, x: LOG.append(x), "changes LOG"),
         (lambda self, x: self.recent.append(x), "changes recent"),
+        (lambda _, x: CONSTANT.mul_(0.9).add_(x), "not a buffer"),
+        (lambda _, x: CONSTANT[0].add_(x[0]), "not a buffer"),
+        (lambda self, x: self.register_buffer("average", 2 * x), "replaces one of its buffers"),
+        (lambda self, x: self.layers.eval()(x), "mode"),
+        (catches, "catches errors in catches"),
         (counts, "sets SCALE"),
         (counts_in_an_object, "sets steps"),
     ],
@@ -207,7 +250,7 @@ def test_a_change_to_a_closure_is_noticed():
 def test_what_cannot_be_watched_is_refused_and_leaves_no_trace(function, reason, capsys):
     with pytest.raises(Untraceable, match=reason):
         guard_of(function)
-    assert (LOG, SCALE, capsys.readouterr().out) == ([], 2.0, "")
+    assert (LOG, SCALE, CONSTANT.tolist(), capsys.readouterr().out) == ([], 2.0, [1, 1], "")
 
 
 class Gaussian(lit_rl.Network):
