@@ -46,7 +46,7 @@ def noisy_hover(model: dict, **data: Any) -> dict:
 CASES = {
     "cartpole": cart_pole(),
     **{f"cartpole-{x.value}": cart_pole(mode=x.value) for x in gym.vector.AutoresetMode},
-    "pendulum-ppo": case("ppo_batched", 500_000, f"{_HERE}:pendulum", 256, _SMALL_PPO | _PLAIN),
+    "pendulum-ppo": case("ppo_batched", 1_500_000, f"{_HERE}:pendulum", 256, _SMALL_PPO | _PLAIN),
     "pendulum-sac": case("sac_mujoco", 80_000, f"{_HERE}:pendulum", 32, _SAC),
     "hover-ppo": case("ppo_batched", 5_000_000, _HOVER, 4096, {}),
     "hover-sac": case("sac_mujoco", 80_000, _HOVER, 32, _SAC | _PRIVILEGED),
