@@ -131,13 +131,21 @@ def test_half_precision_keeps_the_gaps_between_large_values():
         assert network({"observation": torch.ones(1, 3)}).values.unique().numel() == 4
 
 
-def test_code_of_the_users_is_not_compiled_and_an_idle_run_says_so(notices):
+def test_a_target_that_reads_the_count_of_steps_is_not_compiled():
     class Timid(lit_rl.DQN):
         def target_value(self, minibatch):
             return super().target_value(minibatch) - 1 / self.env_steps
 
-    fit(steps=64, algorithm=Timid, model={"compile": "auto"})
-    assert "values in your target_value" in notices.text
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.updates > 0
+
+    settings = {"compile": "auto", "learning_starts": 32}
+    _, dqn = fit(steps=10**6, algorithm=Timid, model=settings)
+    assert "the count of steps" in dqn.compiler.obstacle
+
+
+def test_a_run_that_ends_before_it_learns_says_so(notices):
+    fit_dqn(steps=64, model={"learning_starts": 100})
     assert "Nothing will be learnt" in notices.text
 
 
