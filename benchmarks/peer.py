@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3 or SBX on one workload, and print the timings as JSON."""
+"""Train Stable-Baselines3, sb3-contrib or SBX on one workload, and print the timings as JSON."""
 
 import argparse
 import json
@@ -18,13 +18,14 @@ def policy_and_envs(work: Workload) -> tuple[str, VecEnv]:
         games = make_atari_env(work.env, work.num_envs, seed=0, env_kwargs={"frameskip": 1})
         return "CnnPolicy", VecFrameStack(games, 4)
     envs = make_vec_env(work.env, work.num_envs, seed=0)
-    return "MlpPolicy", VecNormalize(envs) if work.algorithm == "PPO" else envs
+    policy = "MlpLstmPolicy" if work.algorithm == "RecurrentPPO" else "MlpPolicy"
+    return policy, VecNormalize(envs) if "PPO" in work.algorithm else envs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("library", choices=["stable_baselines3", "sbx"])
+    parser.add_argument("library", choices=["stable_baselines3", "sb3_contrib", "sbx"])
     parser.add_argument("threads", type=int)
     parser.add_argument("device", nargs="?", default="cpu")
     options = parser.parse_args()

@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.workloads import WORKLOADS
 from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
+from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.wide_linear import WideLinear
 from lit_rl.processes.cores import own_cores, torch_threads
 
@@ -107,16 +108,9 @@ def best_rate(half_precision: bool, size: int = 1024) -> float:
 
 
 def simulator_floor(trainer: Any) -> float:
-    count, policy, spent, steps = (
-        trainer.datamodule.num_envs,
-        trainer.lightning_module.policy,
-        0.0,
-        0,
-    )
-    with (
-        closing(Backend().open(trainer.datamodule.recipe, count, cores=1)) as envs,
-        torch_threads(1),
-    ):
+    count, policy = trainer.datamodule.num_envs, trainer.lightning_module.policy
+    opened, spent, steps = Backend().open(trainer.datamodule.recipe, count, cores=1), 0.0, 0
+    with closing(with_memory(opened, policy.memory_width)) as envs, torch_threads(1):
         observation, deadline = envs.reset(range(count)), time.perf_counter() + 2
         while time.perf_counter() < deadline:
             action, started = policy.choose(observation), time.perf_counter()

@@ -33,7 +33,8 @@ def measure_ours(work: Workload, folder: Path) -> Measurement:
 
 
 def measure_peer(workload: str, library: str, threads: int, folder: Path) -> Measurement:
-    command = [sys.executable, "-m", "benchmarks.peer", workload, library, str(threads)]
+    script = "rltools_peer" if library == "rltools" else "peer"
+    command = [sys.executable, "-m", f"benchmarks.{script}", workload, library, str(threads)]
     started = time.time()
     peak = finish(start(command, folder), folder)
     result = json.loads((folder / "stdout").read_text().splitlines()[-1])
@@ -57,18 +58,20 @@ def main() -> None:
     if not find_spec("stable_baselines3"):
         sys.exit("The peers are an extra: pip install '.[bench]'")
     cores = own_cores()
-    peers = [("stable_baselines3", n) for n in sorted({1, 2, 4, 8, cores}) if n <= cores]
+    counts = [n for n in sorted({1, 2, 4, 8, cores}) if n <= cores]
     print("| Workload | Library | Steps/s (each run) | Our ratio | First batch, s | Peak GB |")
     print("|---|---|---|---|---|---|")
     for workload in options.workloads:
         results = defaultdict(list)
-        with_sbx = find_spec("sbx") and workload != "dqn-atari"  # which takes it ten minutes a run
+        installed = filter(find_spec, WORKLOADS[workload].peers)
+        # JAX chooses its own threads.
+        peers = [(x, n) for x in installed for n in ([cores] if x == "sbx" else counts)]
         for _ in range(options.repeats):
             with tempfile.TemporaryDirectory() as folder:
                 results["lit_rl"].append(measure_ours(WORKLOADS[workload], Path(folder)))
                 for name, variant in VARIANTS.get(workload, {}).items():
                     results[f"lit_rl, {name}"].append(measure_ours(variant, Path(folder, name)))
-                for library, threads in [*peers, ("sbx", cores)] if with_sbx else peers:
+                for library, threads in peers:
                     result = measure_peer(workload, library, threads, Path(folder))
                     results[f"{library}, threads: {threads}"].append(result)
         report(workload, results)

@@ -13,6 +13,7 @@ class Workload:
     timed_steps: int
     theirs: dict[str, Any]  # arguments of the peer's algorithm
     ours: dict[str, Any]  # the same network, updates and normalisation, as keys of our `fit`
+    peers: tuple[str, ...] = ("stable_baselines3", "sbx", "rltools")  # by their modules
 
     def fit_arguments(self) -> list[str]:
         settings = {
@@ -29,12 +30,12 @@ class Workload:
 _COMPILED = {"model.compile": "true"}
 
 
-def _ppo(steps: int, minibatch: int, hidden: list[int]) -> tuple[dict[str, Any], dict[str, Any]]:
-    theirs = {"n_steps": steps, "batch_size": minibatch, "n_epochs": 10}
+def _ppo(steps: int, minibatch: int, hidden: list[int], epochs: int = 10) -> tuple[dict, dict]:
+    theirs = {"n_steps": steps, "batch_size": minibatch, "n_epochs": epochs}
     return theirs | {"policy_kwargs": {"net_arch": hidden}}, {
         "model.rollout_steps": steps,
         "model.minibatch_size": minibatch,
-        "model.epochs": 10,
+        "model.epochs": epochs,
         **_COMPILED,
         "model.hidden_sizes": hidden,
         "model.network.log_std_init": 0,
@@ -65,6 +66,7 @@ _FULL_DQN = Workload(
         "model.epsilon_start": 0.01,
         **_COMPILED,
     },
+    peers=("stable_baselines3",),  # SBX takes ten minutes a run, and RLtools has no DQN
 )
 _SAC = Workload(
     "SAC",
@@ -79,11 +81,33 @@ _SAC = Workload(
     },
     ours={"model": "lit_rl.SAC", "model.normalize.observations": "false", **_COMPILED},
 )
+_SMALL_SAC = replace(
+    _SAC,
+    env="Pendulum-v1",
+    timed_steps=3000,
+    theirs=_SAC.theirs | {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}},
+    ours=_SAC.ours | {"model.batch_size": 100, "model.hidden_sizes": [64, 64]},
+)
+# An env in plain Python, as a user's own is. No library has a native copy of it.
+_PYTHON = Workload("PPO", "Pendulum-v1", 16, 4096, 40960, *_ppo(64, 256, [64, 64]))
+_MEMORY = replace(
+    _PYTHON,
+    algorithm="RecurrentPPO",
+    warm_steps=2048,
+    timed_steps=8192,
+    theirs=_PYTHON.theirs | {"policy_kwargs": {"net_arch": [64, 64], "lstm_hidden_size": 64}},
+    ours=_PYTHON.ours | {"model.network.memory": "lstm", "model.network.memory_size": 64},
+    peers=("sb3_contrib",),
+)
 _SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
 
 WORKLOADS = {
     "ppo-small": Workload("PPO", "HalfCheetah-v5", 16, 4096, 20480, *_ppo(128, 64, [64, 64])),
     "ppo-wide": Workload("PPO", "Hopper-v5", 8, 16384, 32768, *_ppo(2048, 512, [256, 256])),
+    "ppo-python": _PYTHON,
+    "ppo-humanoid": Workload("PPO", "Humanoid-v5", 16, 2048, 12288, *_ppo(128, 256, [256, 256], 5)),
+    "ppo-memory": _MEMORY,
+    "sac-small": _SMALL_SAC,
     "sac": _SAC,
     "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
 }
