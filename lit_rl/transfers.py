@@ -17,6 +17,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`tensor.to`. From pinned memory, a copy to CUDA does not wait for the work before it."""
+    if tensor.device == device and dtype in (None, tensor.dtype):
+        return tensor
     if (dtype or tensor.dtype) == torch.float64:
         dtype = widest_float(device)
     if tensor.is_cpu and device.type == "cuda":

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -7,6 +8,10 @@ from lit_rl.notices import log
 
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
+
+# Or pytest would give it a handler, for which torch would print every graph that it compiles.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").handlers.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +31,13 @@ def _no_leftovers_of_ddp():
     for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"):
         if name not in before:
             os.environ.pop(name, None)
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Each graph is traced as ever, and then run as it is."""
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+    monkeypatch.setattr("lit_rl.compilation.products.kernel_suits_machine", lambda: False)
 
 
 @pytest.fixture

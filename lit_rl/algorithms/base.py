@@ -20,7 +20,7 @@ from lit_rl.algorithms.diagnostics import Tally
 from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.clock import Clock
-from lit_rl.compilation.compiler import Compile
+from lit_rl.compilation.compiler import Compile, Compiler
 from lit_rl.compilation.graph import is_being_traced
 from lit_rl.config_values import as_data, as_group, is_ours, public_path
 from lit_rl.errors import InputError, check_choice, check_range
@@ -75,6 +75,7 @@ class Algorithm(LightningModule, _KeepsArguments):
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Policy
     update: Update
+    compiler: Compiler
     updating: frozenset[str]  # the parameter groups that the present update steps
     episode_state: Tensors  # this rank's; emptied when its episodes restart
 
@@ -185,7 +186,7 @@ class Algorithm(LightningModule, _KeepsArguments):
                 loss or self.loss, samples, minibatches, limit, taus, self.updating
             )
         self._uncounted.append(terms)
-        if not terms.table.is_cpu:
+        if not terms.table.is_cpu or self.compiler.are_modules_unchanged:
             return terms
         self.count_updates()
         return dict(terms.arrays())
@@ -194,9 +195,10 @@ class Algorithm(LightningModule, _KeepsArguments):
         """Show them the batch, once. This happens after `training_step` if not during it."""
         if self.normalized_at != self.env_steps:
             self.normalized_at = self.env_steps
-            real = real_steps(batch)
-            seen = {key: only(real, item) for key, item in raw_observations(batch).items()}
-            self.policy.normalizers.update(seen, self.episode_state, self._shares_statistics())
+            if normalizers := self.policy.normalizers:
+                real = real_steps(batch)
+                seen = {key: only(real, item) for key, item in raw_observations(batch).items()}
+                normalizers.update(seen, self.episode_state, self._shares_statistics())
 
     # What the session calls.
 
@@ -225,7 +227,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         """Learn how the latest updates went. On a device, that waits for it."""
         rounds, self._uncounted = self._uncounted, []
         Terms.download_all(rounds)
-        for terms in rounds:
+        for terms in Terms.runs(rounds):
             self.update.count_skipped(terms.arrays())
             self.row_tally.add(terms.arrays())
 

@@ -1,6 +1,8 @@
 """The numbers logged about a batch, over all ranks."""
 
 from dataclasses import asdict, dataclass, field
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,8 @@ class Tally:
         for name, values in terms.items():
             if name != "priority":
                 means = values if values.ndim == 1 else values.reshape(len(values), -1).mean(1)
-                self.sums[name] = self.sums.get(name, 0.0) + sum(means[taken].tolist())
+                # One by one, so that the sum does not depend on how the updates were grouped.
+                self.sums[name] = reduce(add, means[taken].tolist(), self.sums.get(name, 0.0))
                 self.counts[name] = self.counts.get(name, 0) + count
 
     def take(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -145,7 +146,7 @@ class OffPolicy(Algorithm):
         clock, world_size = self.run_clock, self.trainer.world_size
         before, now = clock.steps_before_batch, clock.env_steps
         due = self._earned(now, world_size) - self._earned(before, world_size)
-        steps = len(batch) * self.rollout_steps
+        steps = len(batch["action"]) * self.rollout_steps
         most = self.experience.minibatches_a_draw(self.batch_size)
         draw_size = min(most, math.ceil(steps * self.updates_per_step))
         for taken in range(0, due, draw_size):
@@ -156,15 +157,17 @@ class OffPolicy(Algorithm):
         """Draw minibatches in one go, and take an update on each of the first `updates`."""
         buffer, shape = self.experience.buffer, (draw_size, self.batch_size)
         drawn, info = buffer.sample(math.prod(shape), return_info=True)
-        drawn["weight"] = importance_weights(info["odds"].reshape(shape), self._beta()).ravel()
+        if self.replay.prioritized:
+            drawn["weight"] = importance_weights(info["odds"].reshape(shape), self._beta()).ravel()
+        else:
+            drawn["weight"] = np.ones(math.prod(shape), np.float32)
         samples = self._prepared(drawn)
-        minibatches = torch.arange(math.prod(shape), device=self.device).view(shape)
+        minibatches = _in_order(shape, samples.reward.device)
         first, rounds = self.run_clock.attempted_updates + 1, []
         for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
             rows = list(run)
-            rounds.append(
-                self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)
-            )
+            own = minibatches if len(rows) == draw_size else minibatches[rows[0] : rows[-1] + 1]
+            rounds.append(self.optimize(samples, own, groups=groups))
         if self.replay.prioritized:
             self.count_updates()
             priority = np.concatenate([np.ravel(x.get("priority", [])) for x in rounds])
@@ -219,6 +222,12 @@ class OffPolicy(Algorithm):
             for name in ("observation", "next_observation")
         }
         numbers = {name: drawn[name] for name in ("reward", "discount", "weight")}
-        fields["action"] = upload(torch.as_tensor(drawn["action"]), self.device)
-        fields |= upload_together(numbers, self.device)
+        device = self.device
+        fields["action"] = upload(torch.as_tensor(drawn["action"]), device)
+        fields |= upload_together(numbers, device)
         return Transitions(**fields)
+
+
+@lru_cache(maxsize=4)
+def _in_order(shape: tuple[int, int], device: torch.device) -> Tensor:
+    return torch.arange(math.prod(shape), device=device).view(shape)

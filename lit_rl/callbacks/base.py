@@ -1,7 +1,7 @@
 """What our callbacks have in common."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ class RunCallback(Callback):
 
     trainer: Any
     clock: Clock
+    # Between rows, it may miss any batch that reaches no multiple of these numbers of env steps.
+    cadences: Sequence[int] = ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.trainer, self.clock = trainer, pl_module.run_clock

@@ -44,6 +44,7 @@ class Checkpoints(RunCallback, Checkpoint):
     ) -> None:
         self._store, self._scores = store, scores
         self.every, self.seconds, self.keep_every = cadences
+        self.cadences = self.every, self.keep_every
         self._chosen, self.monitor, self.mode = monitor, monitor, mode
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None

@@ -30,6 +30,7 @@ class SelfPlay(RunCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self.cadences = [self.every]
         if pl_module.policy.memory_width:
             raise InputError("SelfPlay's opponents share a policy, so it can't have memory")
         try:

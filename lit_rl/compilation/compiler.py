@@ -1,7 +1,8 @@
 """Whether a run compiles its graphs, and telling the user."""
 
-from collections.abc import Callable
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -45,6 +46,8 @@ class Compiler:
             log.info(f"There are no CUDA graphs on {device.type}, so the step is only compiled.")
         self._device, self._clock, self._signals = device, clock, signals
         self._said = ""
+        self.are_modules_unchanged = False
+        self.checked: dict[Any, Any] = {}  # what the graphs' users have found since then
         if clock.env_steps == 0:
             clock.eager_because = obstacle
 
@@ -71,6 +74,16 @@ class Compiler:
         if self.obstacle is None:
             self.obstacle = self._clock.eager_because = reason
             self._say(f"eager, because {reason}")
+
+    @contextmanager
+    def modules_unchanged(self) -> Iterator[None]:
+        """Within this, no hook can reach a module or an optimiser, so each is checked only once."""
+        self.are_modules_unchanged = True
+        try:
+            yield
+        finally:
+            self.are_modules_unchanged = False
+            self.checked.clear()
 
     def _say(self, path: str) -> None:
         if path != self._said:

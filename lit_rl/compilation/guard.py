@@ -8,10 +8,11 @@ the user's code can read.
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from operator import call, is_
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor, nn
@@ -58,10 +59,12 @@ class Guard:
     @contextmanager
     def recording(self, root: nn.Module, function: Any) -> Iterator[None]:
         """Note what `function` reads within this, and refuse writes to `root`."""
-        own, values = set(root.modules()), self._values
+        own, values, tracer = set(root.modules()), self._values, get_ident()
         values.follow(function, "a function")
 
         def read(module: nn.Module, name: str) -> Any:
+            if get_ident() != tracer:  # such as a thread that reports progress
+                return object.__getattribute__(module, name)
             if name == "_trainer":
                 raise RuntimeError("it reads the trainer, whose counts a graph would freeze")
             if name == "run_clock" and self._strict:
@@ -79,7 +82,7 @@ class Guard:
             return value
 
         def write(module: nn.Module, name: str, value: Any) -> None:
-            if name != "training" and module in own:
+            if name != "training" and module in own and get_ident() == tracer:
                 raise RuntimeError(f"it sets {name}, which a graph would do only once")
             usual_write(module, name, value)
 
@@ -96,11 +99,31 @@ class Guard:
     def arm(self) -> None:
         """Remember the present values of those attributes."""
         reads = [(x, name) for (_, name), x in self._reads.items() if name not in self._ignored]
-        self._owners, self._names = [x for x, _ in reads], [name for _, name in reads]
-        values = [*map(dict.get, self._owners, self._names), *_global_hooks()]
-        values += self._values.containers
+        owners, names = [x for x, _ in reads], [name for _, name in reads]
+        values = [*map(dict.get, owners, names), *_global_hooks()]
+        self._of_modules = _Snapshot(lambda: map(dict.get, owners, names), values)
+        users = self._values
+        keys = [x.keys() for x in users.containers if isinstance(x, dict)]
+        self._of_user = _Snapshot(
+            lambda: chain(map(call, users.getters), *keys), users.containers, users.arrays
+        )
+
+    def holds(self) -> bool:
+        return self._of_modules.holds() and self._of_user.holds()
+
+    def users_values_hold(self) -> bool:
+        """Only what a user's code reads. An env may share that, without access to a module."""
+        return self._of_user.holds()
+
+
+class _Snapshot:
+    """What `read` gives, what is inside `values`, and the numbers in `arrays`."""
+
+    def __init__(
+        self, read: Callable[[], Iterable[Any]], values: list[Any], arrays: Sequence[Any] = ()
+    ) -> None:
+        self._read, self._arrays = read, arrays
         self._contents = [contents for x in values if (contents := _contents_of(x)) is not None]
-        self._contents += [x.keys() for x in self._values.containers if isinstance(x, dict)]
         self._constants = [x for x in values if isinstance(x, Tensor) and not x.is_inference()]
         self._saved, self._numbers = self._present(), self._present_numbers()
 
@@ -115,13 +138,10 @@ class Guard:
         return self._numbers == self._present_numbers()
 
     def _present(self) -> list[Any]:
-        attributes = map(dict.get, self._owners, self._names)
-        others = map(call, self._values.getters)
-        return [*attributes, *others, *chain.from_iterable(self._contents)]
+        return [*self._read(), *chain.from_iterable(self._contents)]
 
     def _present_numbers(self) -> list[Any]:
-        versions = [x._version for x in self._constants]
-        return [*versions, *map(contents_of_array, self._values.arrays)]
+        return [*(x._version for x in self._constants), *map(contents_of_array, self._arrays)]
 
 
 def _global_hooks() -> list[dict[int, Any]]:

@@ -1,6 +1,7 @@
 """What a session needs from a source of batches."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -42,6 +43,7 @@ class BatchSource(LightningDataModule):
     device = CPU  # where batches are made
     is_batched = False  # whether one env object is the whole batch
     has_reset_steps = False  # whether a batch may have steps that are not real
+    has_plain_batches = False
     eval_on_training_envs = False
     envs: EnvBatch  # if it has any
     summary: Summary  # of the latest batch
@@ -84,6 +86,10 @@ class BatchSource(LightningDataModule):
         self.policy, self._threads = policy, threads
 
     def batches(self) -> Iterator[TensorDictBase]:
+        raise NotImplementedError
+
+    def plain_batches(self) -> AbstractContextManager[Iterator[Any]]:
+        """If it has them: the next batches as nested dicts, for a learner that leaves `random`."""
         raise NotImplementedError
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
@@ -167,7 +173,7 @@ class BatchSource(LightningDataModule):
         masked = self.has_envs and MASK in batch and not batch[MASK].all()
         ended = self._episodes.ended_in(outcomes)
         failed = int(outcomes["failed"].sum()) if "failed" in outcomes else None
-        return Summary(batch.numel(), masked, len(ended), ended, failed)
+        return Summary(outcomes["done"].numel(), masked, len(ended), ended, failed)
 
     def _next_on_every_rank(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
         """If the envs of one rank fail, all ranks raise here, and so can save together."""

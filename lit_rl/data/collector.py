@@ -1,17 +1,22 @@
 """The default collector: a tight NumPy loop that builds one TensorDict a batch."""
 
+from typing import Any
+
 import numpy as np
+import torch
 from tensordict import TensorDict
 
-from lit_rl.data.layout import tensordict
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
 from lit_rl.envs.batch import Step, check_finite
-from lit_rl.spaces.observations import MEMORY, stack
+from lit_rl.spaces.observations import MEMORY, stack, stacked
 from lit_rl.spaces.parts import Arrays
 
 
 class FastCollector(ResumableCollector):
     """For envs that give arrays."""
+
+    is_plain = False  # whether batches are nested dicts, which are quicker to make and to read
+    _checked: Arrays | None = None
 
     def _reset(self, seeds: list[int]) -> Arrays:
         return self.envs.reset(seeds)
@@ -19,11 +24,12 @@ class FastCollector(ResumableCollector):
     def _step(self, action: np.ndarray) -> Arrays:
         return self.envs.step(action).observation
 
-    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[np.ndarray]]:
+    def _roll_out(self, choose: Choose) -> tuple[Any, list[np.ndarray]]:
         seen, actions, steps = [], [], []
+        if self._observation is not self._checked:  # as after a reset
+            self._check_finite(self._observation)
         with self._env_globals:
             for _ in range(self.steps):
-                self._check_finite(self._observation)
                 action = choose(self._observation)
                 step = self.envs.step(action)
                 self._steps_taken += 1
@@ -34,22 +40,24 @@ class FastCollector(ResumableCollector):
                 actions.append(action)
                 steps.append(step)
                 self._observation = step.observation
-        self._check_finite(self._observation)
-        return _as_batch(seen, actions, steps), actions
+                self._check_finite(self._observation)
+        self._checked = self._observation
+        batch = _as_batch(seen, actions, steps)
+        return batch if self.is_plain else TensorDict(batch, batch["action"].shape[:2]), actions
 
     def _check_finite(self, arrays: Arrays) -> None:
         check_finite(arrays, f"step {self._steps_taken} of the run")
 
 
-def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> TensorDict:
+def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> dict[str, Any]:
     shape = (len(actions[0]), len(steps))
     following = stack([step.next_observation for step in steps], axis=1)
     for name in ("reward", "terminated", "truncated"):
-        following[name] = np.stack([getattr(step, name) for step in steps], axis=1)[..., None]
+        following[name] = stacked([getattr(step, name) for step in steps], 1)[..., None]
     following["done"] = following["terminated"] | following["truncated"]
     for name in ("life_lost", "failed"):
         if all(getattr(step, name) is not None for step in steps):
-            following[name] = np.stack([getattr(step, name) for step in steps], axis=1)[..., None]
+            following[name] = stacked([getattr(step, name) for step in steps], 1)[..., None]
     info: Arrays = {}
     for time, step in enumerate(steps):
         for index, numbers in step.final_info.items():
@@ -61,6 +69,9 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
 
     if MEMORY in following:  # the policy's state has come off the end of its action vector
         actions = [action[:, : -following[MEMORY].shape[-1]] for action in actions]
-    current = stack(seen, axis=1) | {"action": np.stack(actions, axis=1)}
-    after = tensordict(following, shape, info=tensordict(info, shape))
-    return tensordict(current, shape, next=after)
+    current = stack(seen, axis=1) | {"action": stacked(actions, 1)}
+    return _tensors(current) | {"next": _tensors(following) | {"info": _tensors(info)}}
+
+
+def _tensors(arrays: Arrays) -> dict[str, Any]:
+    return {key: torch.from_numpy(item) for key, item in arrays.items()}

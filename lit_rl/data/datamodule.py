@@ -1,6 +1,7 @@
 """The LightningDataModule that owns the envs and their collector."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -238,6 +239,7 @@ class EnvDataModule(BatchSource):
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
     ) -> None:
         super().connect(policy, actor, steps, threads)
+        self.has_plain_batches = self.collector_kind == "fast" and not self.is_batched
         if self.collector_kind == "fast":
             envs, width, rest = self.envs, policy.memory_width, (actor, steps, self.env_globals)
             if isinstance(envs, BatchedEnvs):
@@ -268,6 +270,17 @@ class EnvDataModule(BatchSource):
 
     def batches(self) -> Iterator[TensorDictBase]:
         return iter(self.collector)
+
+    @contextmanager
+    def plain_batches(self) -> Iterator[Iterator[Any]]:
+        collector = self.collector
+        assert isinstance(collector, FastCollector)
+        collector.is_plain = True
+        try:
+            with self.env_globals.python_generator_kept():
+                yield self._scored_batches()
+        finally:
+            collector.is_plain = False
 
     def _summarize(self, batch: TensorDictBase) -> Summary:
         if isinstance(self.collector, TensorCollector):

@@ -31,7 +31,11 @@ class EpisodeTracker:
     def ended_in(self, outcomes: TensorDictBase) -> list[tuple[int, Episode]]:
         """The episodes that a batch's `next` ends, each with the step at which it does."""
         reward, done = outcomes["reward"].numpy()[..., 0], outcomes["done"].numpy()[..., 0]
-        info = {k: x.numpy() for k, x in outcomes.get("info", {}).items()} if done.any() else {}
+        if not np.count_nonzero(done):
+            self.returns += reward.sum(1, dtype=float)
+            self.lengths += done.shape[1]
+            return []
+        info = {k: x.numpy() for k, x in outcomes.get("info", {}).items()}
         ended, starts = [], np.zeros(len(done), int)
         for env, step in zip(*(axis.tolist() for axis in done.nonzero()), strict=True):
             rewards = reward[env, starts[env] : step + 1]
@@ -40,7 +44,7 @@ class EpisodeTracker:
             known = {key: x for key, x in numbers.items() if not math.isnan(x)}
             ended.append((step, Episode(total, int(self.lengths[env]) + len(rewards), known)))
             self.returns[env], self.lengths[env], starts[env] = 0, 0, step + 1
-        goes_on = np.arange(done.shape[1]) >= starts[:, None] if ended else True
+        goes_on = np.arange(done.shape[1]) >= starts[:, None]
         self.returns += reward.sum(1, dtype=float, where=goes_on)
         self.lengths += done.shape[1] - starts
         return ended

@@ -72,6 +72,6 @@ class EnvBatch(ABC):
 def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:
     """As `refuse_non_finite`, for a batch, whose faulty env it names."""
     for key, array in arrays.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
             index = np.argwhere(~np.isfinite(array))[0, 0] // rows_an_env
             raise InputError(f"Env {index}, {when}: {key} is NaN or infinite")

@@ -113,7 +113,7 @@ class SingleEnv:
         if not isinstance(result, tuple) or len(result) != 5:
             raise self._fault(_STEP)
         observation, reward, terminated, truncated, info = result
-        if not isinstance(info, dict | Mapping):
+        if not isinstance(info, (dict, Mapping)):
             raise self._fault(
                 f"info must be a dict, not {info!r:.60}. Return {{}} if there is none."
             )
@@ -126,7 +126,7 @@ class SingleEnv:
             raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
         self._trace.total_reward += reward
         self._observe(observation, info, ended=terminated or truncated)
-        numbers, sums = numbers_in(info), self.info_sums
+        numbers, sums = numbers_in(info) if info else {}, self.info_sums
         for key, number in numbers.items() if self._sums_info else ():
             if key in sums or len(sums) <= MAX_KEYS:
                 sums[key] = sums.get(key, 0.0) + number

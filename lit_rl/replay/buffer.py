@@ -105,13 +105,12 @@ class TransitionBuffer(ReplayBuffer):
         storage = self.storage
         self.sampler.set_weights(storage.slots(storage.oldest, storage.written), 0)
         storage.forget_before(first_id)
-        self.writer.load_state_dict({"_cursor": first_id % storage.max_size})
 
     def _append(self, records: Records) -> None:
         storage = self.storage
         slots = storage.slots(storage.written, storage.written + len(records["previous"]))
         touched = np.concatenate([slots, storage.resting_on(slots)])
-        self.extend(records)
+        storage.set(slots, records)  # `extend` would take three times as long
         self.sampler.admit(touched, storage.is_whole(touched))
 
 

@@ -59,7 +59,7 @@ class Experience:
 
     def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:
         if LATEST not in episode_state:
-            episode_state[LATEST] = torch.full((len(batch),), NO_RECORD)
+            episode_state[LATEST] = torch.full((len(batch["action"]),), NO_RECORD)
         self.buffer.store(batch, episode_state[LATEST].numpy())
 
     def save_to(self, folder: Path | None) -> None:

@@ -24,38 +24,38 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
 
     `latest` [envs] has the id of each env's present observation, and is brought up to date.
     """
-    before, after = _by_time(batch), _by_time(batch["next"])
-    is_real = batch.get(IS_REAL, None)
-    done = after["done"][..., 0]
-    opens = np.concatenate([latest[None] == NO_RECORD, done[:-1]])
-    openings = first_id + np.arange(opens.sum() * frames).reshape(-1, frames)
-    ids = first_id + openings.size + np.arange(done.size).reshape(done.shape)
-    previous = np.concatenate([latest[None], ids[:-1]])
-    previous[opens] = openings[:, -1]
-    latest[:] = np.where(done[-1], NO_RECORD, ids[-1])
+    following, is_real, envs = batch["next"], batch.get(IS_REAL, None), len(latest)
+    done = _by_time(following["done"])[:, 0]
+    opens = np.concatenate([latest == NO_RECORD, done[:-envs]]).nonzero()[0]
+    first_step = first_id + len(opens) * frames
+    ids = np.arange(first_step, first_step + len(done))
+    previous = np.concatenate([latest, ids[:-envs]])
+    latest[:] = np.where(done[-envs:], NO_RECORD, ids[-envs:])
 
     steps = {
-        key: item[:, :, -1] if is_stacked(key, frames) else item
-        for key, item in after.items()
+        key: _by_time(item[:, :, -1] if is_stacked(key, frames) else item)
+        for key, item in following.items()
         if is_observation_key(key)
     }
     outcomes = {
-        "action": before["action"],
-        "reward": after["reward"][..., 0].astype(np.float32),
-        "terminated": after["terminated"][..., 0],
-        "is_step": np.ones_like(done) if is_real is None else is_real.numpy().T,
+        "action": _by_time(batch["action"]),
+        "reward": _by_time(following["reward"])[:, 0].astype(np.float32),
+        "terminated": _by_time(following["terminated"])[:, 0],
+        "is_step": np.ones(len(done), bool) if is_real is None else _by_time(is_real),
         "previous": previous,
     }
-    records = {key: _merged(item) for key, item in (steps | outcomes).items()}
-    if openings.size == 0:
+    records = steps | outcomes
+    if len(opens) == 0:
         return records
-    first = {
-        key: _merged(item[opens]) if is_stacked(key, frames) else item[opens].repeat(frames, 0)
-        for key, item in before.items()
-        if is_observation_key(key)
-    }
+    openings = np.arange(first_id, first_step).reshape(-1, frames)
+    previous[opens] = openings[:, -1]
+    steps_of, envs_of = np.divmod(opens, envs)
+    first: Arrays = {}
+    for key in filter(is_observation_key, batch.keys()):
+        seen = batch[key].numpy()[envs_of, steps_of]
+        first[key] = _merged(seen) if is_stacked(key, frames) else seen.repeat(frames, 0)
     for key, item in outcomes.items():
-        first[key] = np.zeros((openings.size, *item.shape[2:]), item.dtype)
+        first[key] = np.zeros((openings.size, *item.shape[1:]), item.dtype)
     first["previous"] = np.where(np.arange(frames) > 0, openings - 1, NO_RECORD).ravel()
     return concatenate([first, records])
 
@@ -89,8 +89,10 @@ def is_stacked(key: str, frames: int) -> bool:
     return frames > 1 and key != MASK
 
 
-def _by_time(batch: TensorDictBase) -> Arrays:
-    return {key: x.numpy().swapaxes(0, 1) for key, x in batch.items() if torch.is_tensor(x)}
+def _by_time(tensor: torch.Tensor) -> np.ndarray:
+    """From [envs, steps, ...] to [steps * envs, ...]."""
+    array = tensor.numpy()
+    return array[:, 0] if array.shape[1] == 1 else _merged(array.swapaxes(0, 1))
 
 
 def _merged(array: np.ndarray) -> np.ndarray:

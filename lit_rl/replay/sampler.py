@@ -33,12 +33,14 @@ class UniformSampler(SlotSampler):
         super().__init__(np.zeros(capacity), seed, alpha=0.0)
 
     def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
-        slots, missing = np.empty(batch_size, int), np.arange(batch_size)
-        while len(missing):  # most records are transitions, but not those that open an episode
-            ids = self.generator.integers(storage.oldest, storage.written, len(missing))
-            slots[missing] = ids % storage.max_size
-            missing = missing[self.weights[slots[missing]] == 0]
+        slots = self._any_slots(storage, batch_size)
+        # Most records are transitions, but not those that open an episode.
+        while len(missing := (self.weights[slots] == 0).nonzero()[0]):
+            slots[missing] = self._any_slots(storage, len(missing))
         return slots, {"odds": np.ones(batch_size)}
+
+    def _any_slots(self, storage: Any, count: int) -> np.ndarray:
+        return self.generator.integers(storage.oldest, storage.written, count) % storage.max_size
 
 
 class PrioritizedSampler(SlotSampler):

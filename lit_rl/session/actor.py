@@ -38,9 +38,11 @@ class Actor:
             self._compiled = compiler.attempt(lambda: _CompiledActor(*parts))
         if self._compiled is None or compiler.obstacle:
             return eager
-        if not self._compiled.is_current():
+        if not self._compiled.is_current(was_checked=self in compiler.checked):
             compiler.give_up(CHANGED)
             return eager
+        if compiler.are_modules_unchanged:
+            compiler.checked[self] = True
         return self._compiled.for_batch()
 
 
@@ -70,7 +72,9 @@ class _CompiledActor:
         self._hold_weights()
         self._sample.guard.arm()
 
-    def is_current(self) -> bool:
+    def is_current(self, was_checked: bool) -> bool:
+        if was_checked:
+            return self._sample.guard.users_values_hold()
         if list(map(Tensor.data_ptr, self._weights)) != self._addresses:
             if [(x.shape, x.stride(), x.dtype) for x in self._weights] != self._layouts:
                 return False

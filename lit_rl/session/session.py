@@ -18,6 +18,7 @@ from lit_rl.notices import log
 from lit_rl.processes.cores import set_threads
 from lit_rl.runs.checkpoint import packed
 from lit_rl.session import state, weights
+from lit_rl.session.rounds import Rounds
 from lit_rl.session.start import SessionStart
 from lit_rl.update.averaging import average_over_ranks
 
@@ -25,6 +26,7 @@ from lit_rl.update.averaging import average_over_ranks
 class Session(SessionStart):
     """The first callback. All that must happen is here, and not in hooks of the module."""
 
+    _rounds: Rounds | None = None  # a subclass sets them, if it ends runs by env steps alone
     _is_whole = False  # whether no update is under way
     hook_failed = False  # a hook may then have left its work half done, and others theirs undone
 
@@ -32,7 +34,8 @@ class Session(SessionStart):
         """The order matters: each callback sees what the earlier ones added to the row."""
         evaluation = [self.evaluation] if self.evaluation else []
         last = ObservationNotices(), _AfterOthers(self)
-        return [self, Counters(), Divergence(), *evaluation, *others, *last]
+        self._counters = Counters()
+        return [self, self._counters, Divergence(), *evaluation, *others, *last]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._row: Row = {}
@@ -76,7 +79,8 @@ class Session(SessionStart):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         module, clock = self.module, self.clock
-        module.count_updates()
+        if not module.compiler.are_modules_unchanged:  # rounds are counted together
+            module.count_updates()
         steps = trainer.global_step - self._counts_before[0]
         if "loss" in outputs and not (steps or module.reuses_data):
             raise InputError(
@@ -133,6 +137,22 @@ class Session(SessionStart):
                 log.warning("The run is done, but its last evaluation failed. Use evaluate.")
             self._evaluation_failed = True
             raise self.evaluation.failure
+
+    def take_rounds(self) -> int:
+        """Learn from the batches that follow, for as long as no hook needs them. Says how many."""
+        if self.evaluation is not None:
+            self.evaluation.scores.clear()  # the callbacks have had them
+        count = self._rounds.take(self._learn_from) if self._rounds else 0
+        if count:
+            self.between_batches()
+        return count
+
+    def _learn_from(self, batch: Any) -> None:
+        trainer, module = self.trainer, self.module
+        self.on_train_batch_start(trainer, module, batch, 0)
+        self.count_batch()
+        self.on_train_batch_end(trainer, module, module.training_step(batch, 0), batch, 0)
+        self._counters.note(self.data.summary)
 
     def agree_on_stopping(self) -> None:
         self._wants_to_stop |= self.trainer.should_stop

@@ -156,7 +156,15 @@ def refuse_non_finite(arrays: Arrays) -> None:
 
 
 def stack(items: Sequence[Arrays], axis: int = 0) -> Arrays:
-    return {key: np.stack(_alike(items, key), axis) for key in _keys(items)}
+    if len(items) == 1:
+        return {key: stacked([item], axis) for key, item in items[0].items()}
+    return {key: stacked(_alike(items, key), axis) for key in _keys(items)}
+
+
+def stacked(arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
+    """As `np.stack` on axis 0 or 1, which takes a microsecond for each array."""
+    joined = np.array(arrays)
+    return np.ascontiguousarray(joined.swapaxes(0, 1)) if axis else joined
 
 
 def concatenate(batches: Sequence[Arrays]) -> Arrays:

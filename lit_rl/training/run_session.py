@@ -24,6 +24,7 @@ from lit_rl.runs.claim import Claim
 from lit_rl.runs.folder import Run, find_checkpoint, record_setup
 from lit_rl.session import weights
 from lit_rl.session.checkpoint_io import load_with, reads_plain_files
+from lit_rl.session.rounds import Rounds
 from lit_rl.session.session import Session
 from lit_rl.training.devices import is_faster_on_cpu
 from lit_rl.training.elastic import Attempt
@@ -127,6 +128,8 @@ class RunSession(Session):
         return next((f"{key} changed" for key in self._changes if within(key, *_ENV_KEYS)), None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        cadences = pl_module.steps_per_row, self.epoch_steps, self.clock.eval_every
+        self._rounds = Rounds(trainer, self.signals, cadences)
         super().on_train_start(trainer, pl_module)
         if is_new := self.run is None:
             self._check_room_for_replay()

@@ -8,6 +8,7 @@ from itertools import chain, compress
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -83,6 +84,9 @@ class CompiledStep:
         self._hold()  # a weight's data or the optimiser's state was replaced
         return _form_of(self._held) == before
 
+    def users_values_hold(self) -> bool:
+        return self._loss.guard.users_values_hold()
+
     def inputs_for(self, samples: Any, indices: Tensor) -> list[Tensor] | None:
         """What `steps` and `gradient` take, or None if the graph was made for other shapes."""
         leaves, form = _flattened(samples, indices)
@@ -95,7 +99,7 @@ class CompiledStep:
         taus: Sequence[float],
         max_norm: float | None,
     ) -> Terms:
-        numbers = self._numbers(taus, max_norm).unbind()
+        numbers = self._numbers(taus, max_norm)
         rows = zip(minibatches.contiguous().unbind(), numbers, strict=True)
         with torch.no_grad(), self._without_autocast():
             if self._records:
@@ -143,17 +147,15 @@ class CompiledStep:
             else states
         )
 
-    def _numbers(self, taus: Sequence[float], max_norm: float | None) -> Tensor:
+    def _numbers(self, taus: Sequence[float], max_norm: float | None) -> Sequence[Tensor]:
         """A row for each step: tau, the clipping norm, the loss's coefficients, Adam's settings."""
         groups = vars(self._module)
         row = [max_norm or math.inf, *(getattr(groups[x], name) for x, name in self._coefficients)]
         row += chain.from_iterable(map(fused_adam.settings_of, param_groups(self._optimizers)))
         rows = [[tau, *row] for tau in taus]
         if rows != self._latest_numbers[0]:  # on a device, this spares most rounds a transfer
-            self._latest_numbers = (
-                rows,
-                upload(torch.tensor(rows, dtype=torch.float64), self._device),
-            )
+            table = upload(torch.from_numpy(np.array(rows, np.float64)), self._device)
+            self._latest_numbers = rows, table.unbind()
         return self._latest_numbers[1]
 
     @contextmanager

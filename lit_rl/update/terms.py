@@ -1,7 +1,7 @@
 """What a round of updates reports. It stays on the device until someone needs the numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,13 @@ class Terms(Mapping[str, np.ndarray]):
     @classmethod
     def joined(cls, rounds: Sequence[Self]) -> Self:
         return cls(torch.cat([terms.table for terms in rounds]), rounds[0]._shapes)
+
+    @classmethod
+    def runs(cls, rounds: Sequence[Self]) -> Iterator[Self]:
+        """Those on the CPU are joined to their neighbours, if they have the same terms."""
+        for (_, on_cpu), alike in groupby(rounds, lambda x: ([*x._shapes.items()], x.table.is_cpu)):
+            run = list(alike)
+            yield from [cls.joined(run)] if on_cpu and len(run) > 1 else run
 
     def arrays(self) -> Arrays:
         """On a device, the first call waits for it."""

@@ -75,6 +75,12 @@ class Update:
         self._is_plain = _lightning_adds_nothing(module)
         self._grad_norm = torch.zeros(())
         self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        self._was_one_graph = False
+
+    @property
+    def is_all_in_graphs(self) -> bool:
+        """Whether the latest update ran no Python code of a loss, an optimiser or a hook."""
+        return self._was_one_graph and not self.after_each and self._compiler.obstacle is None
 
     def steps(
         self,
@@ -111,8 +117,7 @@ class Update:
         taus: Sequence[float],
         groups: frozenset[str],
     ) -> Terms:
-        layout = self._layout(groups)
-        graph, inputs = self._graph(loss, layout, samples, minibatches[0])
+        layout, graph, inputs = self._prepared(loss, groups, samples, minibatches[0])
         if graph is not None and graph.includes_optimizer:
             terms = graph.steps(inputs, minibatches, taus, max_norm)
             internals.count_steps(self._trainer, len(taus))
@@ -138,6 +143,21 @@ class Update:
             self._clock.skipped_updates += skipped
             faulty = [name for name, values in terms.items() if not np.isfinite(values).all()]
             self._clock.non_finite_terms = [name for name in faulty if name != "grad_norm"]
+
+    def _prepared(
+        self, loss: Loss, groups: frozenset[str], samples: Any, indices: Tensor
+    ) -> tuple[Layout, CompiledStep | None, list[Tensor]]:
+        compiler = self._compiler
+        if (known := compiler.checked.get((loss, groups))) and not compiler.obstacle:
+            layout, graph = known
+            if graph.users_values_hold() and (inputs := graph.inputs_for(samples, indices)):
+                return layout, graph, inputs
+        layout = self._layout(groups)
+        graph, inputs = self._graph(loss, layout, samples, indices)
+        self._was_one_graph = graph is not None and graph.includes_optimizer
+        if self._was_one_graph and compiler.are_modules_unchanged:
+            compiler.checked[loss, groups] = layout, graph
+        return layout, graph, inputs
 
     def _layout(self, groups: frozenset[str]) -> Layout:
         """Looked up for each round, since a callback may have frozen a layer or added one."""

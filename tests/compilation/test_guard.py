@@ -4,6 +4,7 @@ import math
 import os
 import random
 import sys
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -216,6 +217,18 @@ def test_a_change_is_noticed(case, forced, monkeypatch):
     assert not guard.holds()
 
 
+def test_what_another_thread_reads_meanwhile_is_not_watched():
+    def reports(model, x):
+        thread = threading.Thread(target=getattr, args=(model, "progress", 0))
+        thread.start()
+        thread.join()
+        return x
+
+    guard, model = guard_of(reports, forced=True)
+    model.progress = 1
+    assert guard.holds()
+
+
 def test_a_change_to_a_closure_is_noticed():
     scale = 2.0
     guard, _ = guard_of(lambda _, x: scale * x)
@@ -279,6 +292,7 @@ class ChangesTheGlobal(Callback):
         trainer.should_stop = batch_idx == 3
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_auto_compiles_a_users_code_until_a_value_changes(monkeypatch):
     def trained(mode):
         monkeypatch.setattr(THIS, "SCALE", 2.0)

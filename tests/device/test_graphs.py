@@ -42,13 +42,6 @@ def traced(function, inputs, device):
     return flat(*moved)
 
 
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """Each graph is traced as ever, and then run as it is."""
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr("lit_rl.compilation.products.kernel_suits_machine", lambda: False)
-
-
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_graph_has_a_tensor_that_is_bound_to_the_cpu(kind, monkeypatch):

@@ -1,0 +1,97 @@
+"""Taking an off-policy algorithm's small batches without Lightning's loop.
+
+Such a batch is often one env step and one update, and the loop, a TensorDict and the checks before
+a graph then take longer than both. They serve the hooks that might come between two batches. Where
+there are none, the same calls are made in the same order, so the run does not change by a bit.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.profilers import PassThroughProfiler
+
+from lit_rl.callbacks.base import RunCallback
+from lit_rl.config_values import is_ours
+from lit_rl.notices import log
+from lit_rl.processes.signals import StopSignals
+
+_MOST_SECONDS = 0.2  # that timers, and scores from another process, are kept waiting
+_CALLBACK_HOOKS = ("on_train_batch_start", "on_train_batch_end")
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
+_DATA_METHODS = (*_TRANSFER_HOOKS, "train_dataloader", "batches", "shape_for_learning")
+_MODULE_METHODS = (
+    *_CALLBACK_HOOKS,
+    *_TRANSFER_HOOKS,
+    "training_step",
+    "learn",
+    "optimize",
+    "groups_to_update",
+    "set_exploration",
+    "update_normalizers",
+)
+
+
+class Rounds:
+    """A round is a batch at which nothing is due: no row, evaluation, checkpoint or end."""
+
+    def __init__(self, trainer: Any, signals: StopSignals, cadences: Iterable[int]) -> None:
+        """`cadences` are in env steps. The callbacks add their own."""
+        self._trainer, self._signals, self._cadences = trainer, signals, list(cadences)
+        self._module, self._data = trainer.lightning_module, trainer.datamodule
+        self._has_explained = False
+
+    def take(self, learn_from: Callable[[Any], None]) -> int:
+        """Collect the rounds that follow and pass each on. Returns how many there were."""
+        module, trainer, clock = self._module, self._trainer, self._module.run_clock
+        if not (module.reuses_data and self._is_allowed()):
+            return 0
+        size = self._data.num_envs * module.rollout_steps
+        end = self._next_due(clock.env_steps)
+        if clock.env_steps + size >= end:
+            return 0
+        count, deadline = 0, time.monotonic() + _MOST_SECONDS
+        try:
+            with self._data.plain_batches() as batches, module.compiler.modules_unchanged():
+                while clock.env_steps + size < end and time.monotonic() < deadline:
+                    if self._signals.received or trainer.should_stop or module.compiler.obstacle:
+                        break
+                    learn_from(next(batches))
+                    count += 1
+        finally:
+            module.count_updates()
+        return count
+
+    def _next_due(self, env_steps: int) -> float:
+        callbacks = [x for x in self._trainer.callbacks if isinstance(x, RunCallback)]
+        cadences = [*self._cadences, *(every for x in callbacks for every in x.cadences)]
+        multiples = ((env_steps // every + 1) * every for every in cadences if every)
+        return min(self._module.run_clock.total_steps, *multiples)
+
+    def _is_allowed(self) -> bool:
+        """Asked each time, since a hook may add a callback or replace a method."""
+        if not (self._data.has_plain_batches and self._module.update.is_all_in_graphs):
+            return False
+        if (watcher := self._watcher()) and not self._has_explained:
+            self._has_explained = True
+            log.info(f"Each batch goes through Lightning's loop, which is slower, for {watcher}.")
+        return watcher is None
+
+    def _watcher(self) -> str | None:
+        """What must see every batch, or could change the model between two."""
+        if type(self._trainer.profiler) is not PassThroughProfiler:
+            return "the profiler"
+        owners = [(x, _CALLBACK_HOOKS) for x in self._trainer.callbacks]
+        for owner, names in [*owners, (self._data, _DATA_METHODS), (self._module, _MODULE_METHODS)]:
+            for name in names:
+                function = getattr(getattr(owner, name), "__func__", None)
+                stock = (getattr(x, name, None) for x in (Callback, Timer, LightningModule))
+                if function is None or not (is_ours(function) or function in stock):
+                    return f"{type(owner).__name__}.{name}"
+        return None
