@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -162,7 +161,7 @@ class OffPolicy(Algorithm):
         else:
             drawn["weight"] = np.ones(math.prod(shape), np.float32)
         samples = self._prepared(drawn)
-        minibatches = _in_order(shape, samples.reward.device)
+        minibatches = torch.arange(math.prod(shape), device=samples.reward.device).view(shape)
         first, rounds = self.run_clock.attempted_updates + 1, []
         for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
             rows = list(run)
@@ -226,8 +225,3 @@ class OffPolicy(Algorithm):
         fields["action"] = upload(torch.as_tensor(drawn["action"]), device)
         fields |= upload_together(numbers, device)
         return Transitions(**fields)
-
-
-@lru_cache(maxsize=4)
-def _in_order(shape: tuple[int, int], device: torch.device) -> Tensor:
-    return torch.arange(math.prod(shape), device=device).view(shape)

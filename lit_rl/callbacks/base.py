@@ -29,8 +29,11 @@ class RunCallback(Callback):
 
     trainer: Any
     clock: Clock
-    # Between rows, it may miss any batch that reaches no multiple of these numbers of env steps.
-    cadences: Sequence[int] = ()
+
+    @property
+    def cadences(self) -> Sequence[int]:
+        """Between rows, its hooks may miss a batch that reaches no multiple of these env steps."""
+        return ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.trainer, self.clock = trainer, pl_module.run_clock

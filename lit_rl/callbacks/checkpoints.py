@@ -44,11 +44,14 @@ class Checkpoints(RunCallback, Checkpoint):
     ) -> None:
         self._store, self._scores = store, scores
         self.every, self.seconds, self.keep_every = cadences
-        self.cadences = self.every, self.keep_every
         self._chosen, self.monitor, self.mode = monitor, monitor, mode
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
         self.current_score: float | None = None
+
+    @property
+    def cadences(self) -> Sequence[int]:
+        return self.every, self.keep_every
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         evaluated = self.clock.eval_every and trainer.datamodule.has_envs

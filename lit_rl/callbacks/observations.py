@@ -1,13 +1,14 @@
 """Telling the user how each Box is read, and when its values belie its declared bounds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from lightning import Callback
 from torch import Tensor
 
+from lit_rl.callbacks.base import RunCallback
 from lit_rl.networks.readers import is_normalized
 from lit_rl.notices import log
 from lit_rl.spaces.layouts import is_doubtful
@@ -17,14 +18,19 @@ _LEAST_SAMPLES = 128  # before an image counts as dark; a game may fade in
 _DARK_SHARE = 1 / 50
 
 
-class ObservationNotices(Callback):
+class ObservationNotices(RunCallback):
     """It looks at batches 1, 2, 4, 8 and so on, which costs next to nothing."""
+
+    @property
+    def cadences(self) -> Sequence[int]:
+        return [self._next_look]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         policy = pl_module.policy
         self._watched = [x for x in policy.observations.boxes if x.space.low.size]
         self._is_normalized = policy.description["normalize_observations"]
-        self._batches = self._samples = 0
+        self._start = self._next_look = pl_module.env_steps
+        self._samples = 0
         self._brightest: dict[str, float] = {}
         for leaf in self._watched if pl_module.env_steps == 0 else []:
             if leaf.layout_is_guessed and sum(side > 1 for side in leaf.shape) > 1:
@@ -37,9 +43,10 @@ class ObservationNotices(Callback):
             )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        self._batches += 1
-        if self._batches.bit_count() > 1:
+        end = pl_module.env_steps + trainer.datamodule.steps_in_batch
+        if end < self._next_look:
             return
+        self._next_look = 2 * end - self._start
         self._samples += batch.numel()
         for leaf in list(self._watched):
             low, high = _extremes(batch[leaf.key].flatten(0, 1))

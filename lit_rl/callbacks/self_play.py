@@ -1,5 +1,6 @@
 """Playing against earlier snapshots of the policy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lit_rl.callbacks.base import Row, RunCallback
@@ -28,9 +29,12 @@ class SelfPlay(RunCallback):
         self.every, self.pool_size, self.keep_default = whole(every), pool_size, keep_default
         self.pool: list[dict[str, Any]] = []
 
+    @property
+    def cadences(self) -> Sequence[int]:
+        return [self.every]
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self.cadences = [self.every]
         if pl_module.policy.memory_width:
             raise InputError("SelfPlay's opponents share a policy, so it can't have memory")
         try:

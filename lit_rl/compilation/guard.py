@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from operator import call, is_
 from threading import get_ident
@@ -21,6 +22,7 @@ from torch.nn.modules import module as torch_module
 from lit_rl.compilation.python_values import (
     PythonValues,
     contents_of_array,
+    is_users,
     is_users_module,
 )
 from lit_rl.compilation.side_effects import CHILDREN, NoWritesToConstants, Untraceable, modules_kept
@@ -55,6 +57,7 @@ class Guard:
     def __init__(self, ignored: Collection[str], strict: bool) -> None:
         self._ignored, self._strict, self._values = ignored, strict, PythonValues(strict)
         self._reads: dict[tuple[int, str], dict[str, Any]] = {}
+        self._within_reach: set[tuple[int, str]] = set()  # those reads that a user knows by name
 
     @contextmanager
     def recording(self, root: nn.Module, function: Any) -> Iterator[None]:
@@ -74,6 +77,8 @@ class Guard:
             # A layer or a weight is looked up in one of torch's dicts, by way of `__dict__`.
             for key in CHILDREN if name == "__dict__" else [name]:
                 self._reads[id(module), key] = attributes
+            if (module is root or is_users(type(module))) and name != "__dict__":
+                self._within_reach.add((id(module), name))
             if name in _HOOKS and attributes.get(name):
                 raise RuntimeError("a module has a hook, which a graph would not call")
             value = object.__getattribute__(module, name)
@@ -104,15 +109,20 @@ class Guard:
         self._of_modules = _Snapshot(lambda: map(dict.get, owners, names), values)
         users = self._values
         keys = [x.keys() for x in users.containers if isinstance(x, dict)]
+        getters = users.getters + [
+            partial(self._reads[key].get, key[1])
+            for key in self._within_reach
+            if key[1] in self._reads[key] and key[1] not in (*self._ignored, *_HOOKS, *CHILDREN)
+        ]
         self._of_user = _Snapshot(
-            lambda: chain(map(call, users.getters), *keys), users.containers, users.arrays
+            lambda: chain(map(call, getters), *keys), users.containers, users.arrays
         )
 
     def holds(self) -> bool:
         return self._of_modules.holds() and self._of_user.holds()
 
     def users_values_hold(self) -> bool:
-        """Only what a user's code reads. An env may share that, without access to a module."""
+        """Only the model's settings and what a user's code reads, which an env may change."""
         return self._of_user.holds()
 
 

@@ -43,7 +43,7 @@ class Driver(Protocol):
     def end_batch(self) -> bool: ...
     def end_epoch(self) -> None: ...
     def between_batches(self) -> None: ...
-    def take_rounds(self) -> int: ...
+    def take_rounds(self) -> None: ...
     def can_monitor(self, callback: Callback) -> bool: ...
     def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None: ...
     def restore_module(self, checkpoint: dict[str, Any]) -> None: ...
@@ -110,7 +110,7 @@ class _Batches(_TrainingEpochLoop):
         self._batches_that_stepped = logged_step
         if not self.batch_progress.is_last_batch:
             self.driver.between_batches()
-            self.batch_progress.increment_by(self.driver.take_rounds())
+            self.driver.take_rounds()
 
     def _num_ready_batches_reached(self) -> bool:
         return self.batch_progress.is_last_batch
@@ -219,6 +219,10 @@ def call_hooks(trainer: Any, name: str, *arguments: Any) -> None:
 def count_steps(trainer: Any, count: int) -> None:
     """Advance `global_step`."""
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(count)
+
+
+def count_batches(trainer: Any, count: int) -> None:
+    trainer.fit_loop.epoch_loop.batch_progress.increment_by(count)
 
 
 def set_progress(trainer: Any, steps: int, epochs: int) -> None:

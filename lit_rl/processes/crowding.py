@@ -7,7 +7,6 @@ number stays, and they sleep instead.
 
 import ctypes
 import os
-import sys
 import time
 from threading import Event, Thread
 
@@ -15,6 +14,9 @@ import psutil
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _TOLERATED_SHORTAGE = 0.4  # of a core
+_MOST_SPARE_THREADS = 32  # libgomp ends the process if a limit refuses it one
+# As libgomp counts them, which is before a rank keeps to its own.
+_CORES = len(os.sched_getaffinity(0)) if os.path.exists("/proc/stat") else 0
 
 
 class Crowding:
@@ -22,8 +24,9 @@ class Crowding:
 
     def __init__(self) -> None:
         self._sleeping: tuple[Thread, Event] | None = None
-        self._is_possible = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "GOMP_parallel")
-        self._seen = time.monotonic(), self._available_seconds() if self._is_possible else 0
+        self._is_possible = _CORES > 0 and hasattr(ctypes.CDLL(None), "GOMP_parallel")
+        self._time = time.monotonic()
+        self._others = _seconds_of_others() if self._is_possible else 0
 
     @property
     def is_crowded(self) -> bool:
@@ -31,15 +34,16 @@ class Crowding:
 
     def look(self, threads: int) -> None:
         """Call this often, with the number of threads that the process is using."""
-        (then, before), now = self._seen, time.monotonic()
-        if threads == 1 or not self._is_possible or now - then < _SECONDS_BETWEEN_LOOKS:
+        seconds, spare = time.monotonic() - self._time, _CORES + 1 - threads
+        if threads == 1 or not self._is_possible or seconds < _SECONDS_BETWEEN_LOOKS:
             return
-        self._seen = now, (available := self._available_seconds())
-        if (available - before) / (now - then) >= threads - _TOLERATED_SHORTAGE:
+        before, self._others, self._time = self._others, _seconds_of_others(), self._time + seconds
+        free = len(os.sched_getaffinity(0)) - (self._others - before) / seconds
+        if free >= threads - _TOLERATED_SHORTAGE:
             self.close()
-        elif self._sleeping is None:
+        elif self._sleeping is None and 0 < spare <= _MOST_SPARE_THREADS:
             done = Event()
-            self._sleeping = Thread(target=_hold_spare_threads, args=[done], daemon=True), done
+            self._sleeping = Thread(target=_hold_threads, args=[spare, done], daemon=True), done
             self._sleeping[0].start()
 
     def close(self) -> None:
@@ -48,19 +52,19 @@ class Crowding:
             done.set()
             thread.join()
 
-    @staticmethod
-    def _available_seconds() -> float:
-        """The time so far that this process's cores were idle, or its own."""
-        allowed = os.sched_getaffinity(0)
-        cores = [x for index, x in enumerate(psutil.cpu_times(percpu=True)) if index in allowed]
-        return time.process_time() + sum(x.idle + x.iowait for x in cores)
+
+def _seconds_of_others() -> float:
+    """The time so far that this process's cores have spent on anything else."""
+    allowed = os.sched_getaffinity(0)
+    cores = [x for index, x in enumerate(psutil.cpu_times(percpu=True)) if index in allowed]
+    return sum(x.user + x.nice + x.system + x.steal for x in cores) - time.process_time()
 
 
-def _hold_spare_threads(done: Event) -> None:
+def _hold_threads(count: int, done: Event) -> None:
     """GOMP_SPINCOUNT is read only at import. But libgomp barely spins with more threads than cores.
 
-    The spare ones sleep, and end with the thread that started them.
+    These spare ones sleep, and end with the thread that started them.
     """
     library = ctypes.CDLL(None)
-    library.GOMP_parallel(library.getpid, None, (os.cpu_count() or 1) + 1, 0)
+    library.GOMP_parallel(library.getpid, None, count + 1, 0)
     done.wait()

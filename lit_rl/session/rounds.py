@@ -6,7 +6,7 @@ there are none, the same calls are made in the same order, so the run does not c
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from lightning import Callback, LightningModule
@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.profilers import PassThroughProfiler
 
 from lit_rl.callbacks.base import RunCallback
-from lit_rl.config_values import is_ours
+from lit_rl.loop import internals
 from lit_rl.notices import log
 from lit_rl.processes.signals import StopSignals
 
@@ -41,9 +41,8 @@ _MODULE_METHODS = (
 class Rounds:
     """A round is a batch at which nothing is due: no row, evaluation, checkpoint or end."""
 
-    def __init__(self, trainer: Any, signals: StopSignals, cadences: Iterable[int]) -> None:
-        """`cadences` are in env steps. The callbacks add their own."""
-        self._trainer, self._signals, self._cadences = trainer, signals, list(cadences)
+    def __init__(self, trainer: Any, signals: StopSignals) -> None:
+        self._trainer, self._signals = trainer, signals
         self._module, self._data = trainer.lightning_module, trainer.datamodule
         self._has_explained = False
 
@@ -65,12 +64,13 @@ class Rounds:
                     learn_from(next(batches))
                     count += 1
         finally:
+            internals.count_batches(trainer, count)
             module.count_updates()
         return count
 
     def _next_due(self, env_steps: int) -> float:
         callbacks = [x for x in self._trainer.callbacks if isinstance(x, RunCallback)]
-        cadences = [*self._cadences, *(every for x in callbacks for every in x.cadences)]
+        cadences = [every for x in callbacks for every in x.cadences]
         multiples = ((env_steps // every + 1) * every for every in cadences if every)
         return min(self._module.run_clock.total_steps, *multiples)
 
@@ -92,6 +92,8 @@ class Rounds:
             for name in names:
                 function = getattr(getattr(owner, name), "__func__", None)
                 stock = (getattr(x, name, None) for x in (Callback, Timer, LightningModule))
-                if function is None or not (is_ours(function) or function in stock):
+                # Not by `__module__`, which `functools.wraps` copies.
+                home = getattr(function, "__globals__", {}).get("__name__", "")
+                if function is None or not (home.startswith("lit_rl.") or function in stock):
                     return f"{type(owner).__name__}.{name}"
         return None

@@ -1,7 +1,7 @@
 """One fit of an algorithm: its bookkeeping at each batch, and saving it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -138,20 +138,25 @@ class Session(SessionStart):
             self._evaluation_failed = True
             raise self.evaluation.failure
 
-    def take_rounds(self) -> int:
-        """Learn from the batches that follow, for as long as no hook needs them. Says how many."""
+    @property
+    def cadences(self) -> Sequence[int]:
+        return self.module.steps_per_row, self.epoch_steps, self.clock.eval_every
+
+    def take_rounds(self) -> None:
+        """Learn from the batches that follow, for as long as no hook needs them."""
         if self.evaluation is not None:
             self.evaluation.scores.clear()  # the callbacks have had them
-        count = self._rounds.take(self._learn_from) if self._rounds else 0
-        if count:
+        if self._rounds is not None and self._rounds.take(self._learn_from):
             self.between_batches()
-        return count
 
     def _learn_from(self, batch: Any) -> None:
         trainer, module = self.trainer, self.module
         self.on_train_batch_start(trainer, module, batch, 0)
         self.count_batch()
-        self.on_train_batch_end(trainer, module, module.training_step(batch, 0), batch, 0)
+        with trainer.precision_plugin.train_step_context():
+            outputs = module.training_step(batch, 0)
+        self.on_train_batch_end(trainer, module, outputs, batch, 0)
+        assert not self.clock.row_due
         self._counters.note(self.data.summary)
 
     def agree_on_stopping(self) -> None:

@@ -128,8 +128,7 @@ class RunSession(Session):
         return next((f"{key} changed" for key in self._changes if within(key, *_ENV_KEYS)), None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        cadences = pl_module.steps_per_row, self.epoch_steps, self.clock.eval_every
-        self._rounds = Rounds(trainer, self.signals, cadences)
+        self._rounds = Rounds(trainer, self.signals)
         super().on_train_start(trainer, pl_module)
         if is_new := self.run is None:
             self._check_room_for_replay()

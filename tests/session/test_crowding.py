@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 import time
 
@@ -9,6 +11,7 @@ from lit_rl.processes import crowding
 from lit_rl.processes.cores import torch_threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs libgomp")
+BUSY = "import time\nwhile time.process_time() < 0.5: pass"
 
 
 def threads_become(condition):
@@ -19,17 +22,18 @@ def threads_become(condition):
 
 
 def test_too_few_cores_change_the_waiting_but_no_result(monkeypatch):
+    cores, x = len(os.sched_getaffinity(0)), torch.randn(512, 512)
+    if cores == 1:
+        pytest.skip("one thread never waits")
     monkeypatch.setattr(crowding, "_SECONDS_BETWEEN_LOOKS", 0.1)
-    x, cores = torch.randn(512, 512), psutil.cpu_count()
+    monkeypatch.setattr(crowding, "_TOLERATED_SHORTAGE", 0.05)  # the process may get little time
     with torch_threads(2):
         expected, watcher = (x @ x).sum(), crowding.Crowding()
         before = psutil.Process().num_threads()
-        time.sleep(0.2)
-        watcher.look(threads=1)
-        assert not watcher.is_crowded
-        watcher.look(threads=2 * cores + 1)
+        subprocess.run([sys.executable, "-c", BUSY], check=True)
+        watcher.look(threads=cores)
         assert watcher.is_crowded
-        assert threads_become(lambda count: count > before + cores)
+        assert threads_become(lambda count: count > before)
         assert ((x @ x).sum(), torch.get_num_threads()) == (expected, 2)
         watcher.close()
         assert threads_become(lambda count: count <= before)

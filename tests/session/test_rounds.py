@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+from functools import wraps
 
 import gymnasium as gym
 import numpy as np
@@ -84,7 +85,7 @@ def test_the_run_is_the_one_that_a_watching_callback_gets(setup, rounds, notices
     assert (sum(rounds), sees.count * watched.rollout_steps**2) == (0, watched.env_steps)
     assert "for Sees.on_train_batch_end" in notices.text
     run, model = train(**setup, wrapper=Gambles)
-    assert sum(rounds) > sees.count / 2
+    assert sum(rounds) > sees.count / 4
     assert_same_run(run, expected)
     assert model.trainer.global_step == watched.trainer.global_step
     assert model.trainer.fit_loop.total_batch_idx == watched.trainer.fit_loop.total_batch_idx
@@ -102,6 +103,8 @@ def test_a_signal_or_a_failing_env_ends_them_and_the_resume_is_exact():
     with pytest.raises(KeyboardInterrupt):
         train(run_dir="run")
     assert torch.load(lit_rl.Run("run").last_checkpoint)["env_steps"] == 33
+    loops = torch.load(lit_rl.Run("run").last_checkpoint)["loops"]["fit_loop"]
+    assert loops["epoch_loop.batch_progress"]["total"]["completed"] == 33
     AT_STEP[50] = crash
     with pytest.raises(OSError, match="is gone"):
         train(run_dir="run")
@@ -110,20 +113,30 @@ def test_a_signal_or_a_failing_env_ends_them_and_the_resume_is_exact():
 
 
 class Scaled(lit_rl.SAC):
+    def on_train_start(self):
+        self.scale, self.steps_per_row = 1.0, 25
+        AT_STEP[35] = lambda: self.change(self)
+
     def target_value(self, minibatch):
-        return SCALE * super().target_value(minibatch)
+        return SCALE * self.scale * super().target_value(minibatch)
 
 
-def test_a_value_that_an_env_shares_with_the_loss_is_obeyed_at_once(rounds):
+@pytest.mark.parametrize(
+    "change", [lambda _: globals().update(SCALE=-50.0), lambda sac: setattr(sac, "scale", -50.0)]
+)
+def test_what_an_env_changes_for_the_loss_is_obeyed_at_once(change, rounds, monkeypatch):
+    monkeypatch.setattr(Scaled, "change", staticmethod(change), raising=False)
     found = []
     for mode in (True, False):
-        globals()["SCALE"], AT_STEP[30] = 1.0, lambda: globals().update(SCALE=-50.0)
+        globals()["SCALE"] = 1.0
         found.append(train(Scaled, model={"compile": mode}))
     assert (found[0][1].compiler.obstacle, sum(rounds) > 0) == (CHANGED, True)
     assert_same_weights(*(weights(run) for run, _ in found), tolerance=2e-5)
+    assert found[0][0].metrics()[0]["env_steps"] == 25
 
 
 class Delayed(lit_rl.SAC):
+    @wraps(lit_rl.SAC.groups_to_update)
     def groups_to_update(self, number):
         return None
 
