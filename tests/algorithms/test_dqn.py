@@ -131,6 +131,7 @@ def test_half_precision_keeps_the_gaps_between_large_values():
         assert network({"observation": torch.ones(1, 3)}).values.unique().numel() == 4
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_a_target_that_reads_the_count_of_steps_is_not_compiled():
     class Timid(lit_rl.DQN):
         def target_value(self, minibatch):

@@ -42,6 +42,7 @@ def step_counts(module):
     return {name.split(".")[0]: int(adam.state[x]["step"]) for name, x in module.named_parameters()}
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_a_group_that_is_left_out_keeps_its_weights_and_state_on_both_paths():
     eager, module = fit("Dice-v0", 112, algorithm=Imitates)
     assert step_counts(module) == {"policy": 48, "guess": 16}

@@ -140,6 +140,7 @@ def test_candidates_score_as_the_same_actions_would_among_all():
 
 
 @pytest.mark.parametrize("way", ["info", "now and then"])
+@pytest.mark.usefixtures("without_inductor")
 def test_the_compiled_path_obeys_masks_as_the_eager_one_does(way):
     class Sometimes(Legal):
         def deal(self):

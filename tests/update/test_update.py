@@ -98,6 +98,7 @@ class Annealed(lit_rl.SAC):
 
 
 @pytest.mark.parametrize("mode", ["auto", True])
+@pytest.mark.usefixtures("without_inductor")
 def test_other_code_that_the_loss_calls_is_obeyed(mode):
     waits = [lambda *_: None] * 20
     stop = After(*waits, lambda sac, _: setattr(sac.trainer, "should_stop", True))
@@ -142,6 +143,7 @@ def test_numbers_and_replaced_tensors_are_obeyed_without_leaving_the_graph():
     assert (ppo.compiler.obstacle, len(ppo.update._graphs)) == (None, 1)
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_a_frozen_layer_and_weight_decay_get_a_graph_of_their_own():
     def change(ppo, adam):
         first_layer(ppo).requires_grad_(False)
