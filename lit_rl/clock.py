@@ -37,6 +37,10 @@ class Clock:
         """Whether the present batch reaches a multiple of `every` env steps."""
         return crossed(every, self.steps_before_batch, self.env_steps)
 
+    def next_multiple(self, every: int) -> int:
+        """The first multiple of `every` env steps that is still to come."""
+        return (self.env_steps // every + 1) * every
+
     def budget(self, remedy: str) -> int:
         """The env step at which training ends, for a schedule that needs to know it."""
         if math.isinf(self.total_steps):

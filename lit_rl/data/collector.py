@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
+from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
 from lit_rl.envs.batch import Step, check_finite
 from lit_rl.spaces.observations import MEMORY, stack, stacked
@@ -70,8 +70,4 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
     if MEMORY in following:  # the policy's state has come off the end of its action vector
         actions = [action[:, : -following[MEMORY].shape[-1]] for action in actions]
     current = stack(seen, axis=1) | {"action": stacked(actions, 1)}
-    return _tensors(current) | {"next": _tensors(following) | {"info": _tensors(info)}}
-
-
-def _tensors(arrays: Arrays) -> dict[str, Any]:
-    return {key: torch.from_numpy(item) for key, item in arrays.items()}
+    return tensors(current) | {"next": tensors(following) | {"info": tensors(info)}}

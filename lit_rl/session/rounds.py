@@ -44,7 +44,7 @@ class Rounds:
     def __init__(self, trainer: Any, signals: StopSignals) -> None:
         self._trainer, self._signals = trainer, signals
         self._module, self._data = trainer.lightning_module, trainer.datamodule
-        self._has_explained = False
+        self._is_watched = False
 
     def take(self, learn_from: Callable[[Any], None]) -> int:
         """Collect the rounds that follow and pass each on. Returns how many there were."""
@@ -52,7 +52,7 @@ class Rounds:
         if not (module.reuses_data and self._is_allowed()):
             return 0
         size = self._data.num_envs * module.rollout_steps
-        end = self._next_due(clock.env_steps)
+        end = self._next_due()
         if clock.env_steps + size >= end:
             return 0
         count, deadline = 0, time.monotonic() + _MOST_SECONDS
@@ -68,18 +68,19 @@ class Rounds:
             module.count_updates()
         return count
 
-    def _next_due(self, env_steps: int) -> float:
+    def _next_due(self) -> float:
+        clock = self._module.run_clock
         callbacks = [x for x in self._trainer.callbacks if isinstance(x, RunCallback)]
-        cadences = [every for x in callbacks for every in x.cadences]
-        multiples = ((env_steps // every + 1) * every for every in cadences if every)
-        return min(self._module.run_clock.total_steps, *multiples)
+        cadences = [every for x in callbacks for every in x.cadences if every]
+        return min(clock.total_steps, *map(clock.next_multiple, cadences))
 
     def _is_allowed(self) -> bool:
-        """Asked each time, since a hook may add a callback or replace a method."""
-        if not (self._data.has_plain_batches and self._module.update.is_all_in_graphs):
+        """Asked until a watcher is found, since a hook may add a callback or replace a method."""
+        is_possible = self._data.has_plain_batches and self._module.update.is_all_in_graphs
+        if self._is_watched or not is_possible:
             return False
-        if (watcher := self._watcher()) and not self._has_explained:
-            self._has_explained = True
+        if watcher := self._watcher():
+            self._is_watched = True
             log.info(f"Each batch goes through Lightning's loop, which is slower, for {watcher}.")
         return watcher is None
 

@@ -49,7 +49,7 @@ class Session(SessionStart):
 
     def batches_in_epoch(self) -> int:
         steps, every = self.clock.env_steps, self.epoch_steps or self.module.steps_per_row
-        end = min((steps // every + 1) * every, self.clock.total_steps)
+        end = min(self.clock.next_multiple(every), self.clock.total_steps)
         return max(1, math.ceil((end - steps) / (self.batch_size * self.trainer.world_size)))
 
     def on_train_batch_start(
