@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from lit_rl.compilation import products
+from lit_rl.compilation import kernels
 from lit_rl.compilation.graph import compile_graph
 from lit_rl.processes.cores import torch_threads
 from lit_rl.processes.tuning import reuse_freed_memory
@@ -47,7 +47,7 @@ def main() -> None:
         inputs = [torch.randn(size, size), torch.randn(size, size) / size**0.5, torch.zeros(size)]
         with torch_threads(threads):
             ours = compile_graph(layers, inputs)
-            with patch.object(products, "kernel_suits_machine", return_value=False):
+            with patch.object(kernels, "suit", return_value=False):
                 default = compile_graph(layers, inputs)
             found = microseconds([partial(way, *inputs) for way in (ours, default, onednn_layers)])
         print(f"| {size} | {threads} | {' | '.join(f'{x:.1f}' for x in found)} |")

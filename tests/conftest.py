@@ -37,7 +37,7 @@ def _no_leftovers_of_ddp():
 def without_inductor(monkeypatch):
     """Each graph is traced as ever, and then run as it is."""
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr("lit_rl.compilation.products.kernel_suits_machine", lambda: False)
+    monkeypatch.setattr("lit_rl.compilation.kernels.suit", lambda device: False)
 
 
 @pytest.fixture

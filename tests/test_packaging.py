@@ -18,7 +18,7 @@ def test_the_wheel_trains_and_evaluates_away_from_the_checkout_with_no_extra(tmp
     zipfile.ZipFile(wheel).extractall("site")
     for name in (
         "py.typed",
-        "compilation/product.cpp",
+        "compilation/kernels.cpp",
         "experiments/report.html",
         "configs/dqn_atari.yaml",
     ):

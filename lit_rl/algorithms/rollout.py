@@ -15,11 +15,13 @@ from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
 from lit_rl.spaces.batches import IS_REAL
 from lit_rl.spaces.observations import is_observation_key
+from lit_rl.spaces.parts import GraphPart
 from lit_rl.transfers import upload
 
 _LEAST_CHUNK = 256
 _CHUNK_ON_A_DEVICE = 2**16  # of vectors; each chunk costs a round of kernel launches
 _NUMBERS_A_CHUNK = 2**18  # of observations; with more, a CPU's activations leave its cache
+_SHRINKAGE_FOR_GRAPHS = 4  # each edge carries a whole vector of activations
 
 
 def raw_observations(batch: TensorDictBase) -> Tensors:
@@ -52,6 +54,7 @@ class Rollout:
         self._has_only_vectors = all(
             x.image is None and not x.present for x in policy.observations.leaves
         )
+        self._has_graphs = any(isinstance(x, GraphPart) for x in policy.observations.parts)
         self._span = policy.description["network"]["sequence_length"] if policy.memory_width else 1
         self.observation = policy.prepare(raw_observations(batch))
         if policy.memory_width:  # what rolls round to a row's first step is never read
@@ -126,7 +129,8 @@ class Rollout:
         size = _CHUNK_ON_A_DEVICE if self._has_only_vectors else CHUNK
         if self.action.is_cpu:
             numbers = sum(item[0].numel() for item in self.observation.values())
-            size = min(CHUNK, max(_LEAST_CHUNK, _NUMBERS_A_CHUNK // numbers))
+            size = max(_LEAST_CHUNK, _NUMBERS_A_CHUNK // numbers)
+            size = min(CHUNK, size // _SHRINKAGE_FOR_GRAPHS if self._has_graphs else size)
         size = math.ceil(size / self._span) * self._span
         return torch.cat([function(slice(start, start + size)) for start in range(0, count, size)])
 

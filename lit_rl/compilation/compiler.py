@@ -1,6 +1,6 @@
 """Whether a run compiles its graphs, and telling the user."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -26,6 +26,7 @@ class Compiler:
     Args:
         obstacle: Why the run is eager, or None to try compiling.
         mode: The key `model.compile`.
+        padded: For each observation key whose length varies, the key that marks its padding.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class Compiler:
         device: torch.device,
         clock: Clock,
         signals: StopSignals,
+        padded: Mapping[str, str] = {},
     ) -> None:
-        self.obstacle = obstacle
+        self.obstacle, self.padded = obstacle, padded
         self.forced = mode in (
             True,
             "cuda_graphs",

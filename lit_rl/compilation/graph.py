@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,10 @@ from torch._subclasses import FakeTensor
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from lit_rl.compilation import products
+from lit_rl.compilation import kernels, products, scatters
+from lit_rl.compilation.direct_call import DirectCall
 from lit_rl.compilation.guard import Guard, has_hooks
+from lit_rl.compilation.varying_sizes import stand_ins
 from lit_rl.compilation.whole_builds import only_whole_builds
 from lit_rl.random_state import globals_kept
 
@@ -67,42 +69,55 @@ def is_being_traced(value: Any) -> bool:
 
 @only_whole_builds()
 def compile_graph(
-    function: Callable[..., list[Tensor]], inputs: list[Any]
+    function: Callable[..., list[Tensor]],
+    inputs: list[Any],
+    varying: Mapping[Tensor, Hashable] = {},
 ) -> Callable[..., list[Tensor]]:
     """Compile `function(*inputs)`, for these shapes, into a function of the flattened inputs.
 
-    The result does not check the shapes that it is given. The caller must.
+    The result does not check the shapes that it is given. The caller must. The second axis of
+    each tensor in `varying` may have any length, if those with equal labels agree on it.
     """
     from torch._inductor import compile as inductor_compile
     from torch.fx.experimental.proxy_tensor import make_fx
 
     leaves, layout = tree_flatten(inputs)
+    device, threads = leaves[0].device, torch.get_num_threads()
     options = {
-        "cpp_wrapper": leaves[0].device.type == "cpu",
-        "cpp.threads": torch.get_num_threads(),
+        "cpp_wrapper": device.type == "cpu",
+        "cpp.threads": threads,
         "cpp.use_decompose_tanh": True,  # through exp, which is several times faster
         "compile_threads": 1,  # a pool of workers would each import torch
         "fallback_random": True,  # draw what the eager path draws
         "size_asserts": False,
     }
-    replacements = None
-    if leaves[0].is_cpu and products.kernel_suits_machine():
-        options |= products.load_kernel()
-        replacements = products.replacements(torch.get_num_threads())
-    with globals_kept(leaves[0].device), warnings.catch_warnings():
+    replacements = {torch.ops.aten.multinomial.default: _draw} if device.type == "cpu" else {}
+    if kernels.suit(device):
+        options |= kernels.load()
+        replacements |= products.replacements(threads) | scatters.replacements(threads)
+    examples: Any = stand_ins(leaves, varying) if varying else leaves
+    with globals_kept(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         graph = make_fx(
             lambda *flat: function(*tree_unflatten(flat, layout)),
             decomposition_table=replacements,
             tracing_mode="fake",
             _allow_non_fake_inputs=True,  # other tensors become constants
-        )(*leaves)
+        )(*examples)
         for node in graph.graph.find_nodes(op="get_attr"):
             if getattr(getattr(graph, node.target), "requires_grad", False):
                 raise RuntimeError("it reads a weight that is not a parameter of the model")
         products.absorb_relus(graph)
         with torch.no_grad():
-            return inductor_compile(graph, leaves, options)
+            compiled = inductor_compile(graph, examples, options)
+    return DirectCall(compiled) if device.type == "cpu" else compiled
+
+
+def _draw(odds: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Any:
+    """As `torch.multinomial`, which a graph could call only through Python, from the same noise."""
+    if count != 1 or generator is not None:
+        return NotImplemented
+    return (odds / torch.ops.aten.exponential(odds)).argmax(-1, keepdim=True)
 
 
 def missing_toolchain(device: torch.device) -> str | None:

@@ -1,19 +1,16 @@
-"""Matrix products in a compiled graph, through the kernel in `product.cpp`.
+"""Matrix products in a compiled graph, through the kernel in `kernels.cpp`.
 
 At the sizes of an RL network, MKL and oneDNN lose much on each call, and on several threads.
 docs/benchmarks.md has the timings.
 """
 
-import ctypes
-import platform
-import sys
 from collections.abc import Callable
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true as surely
+from torch.fx.experimental.symbolic_shapes import sym_eq
 
 aten = torch.ops.aten
 
@@ -27,48 +24,20 @@ torch.library.register_fake(
 )
 _PRODUCT = torch.ops.lit_rl.product.default
 _FEW_ROWS_FACTOR = 8  # with rows this much fewer than columns, it is cheaper to transpose the rows
-_DECLARATION = (
-    "AOTITorchError aoti_torch_cpu_product(AtenTensorHandle a, AtenTensorHandle b, "
-    "AtenTensorHandle extra, int64_t finish, int64_t threads, AtenTensorHandle* result)"
-)
-
-
-class _ByName(dict):
-    """Inductor looks up operators here. With one as a key, it could not cache the graph."""
-
-    def __contains__(self, operator: object) -> bool:
-        return super().__contains__(str(operator))
-
-
-def kernel_suits_machine() -> bool:
-    is_x86_linux = sys.platform == "linux" and platform.machine() == "x86_64"
-    return is_x86_linux and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-
-@cache
-def load_kernel() -> dict[str, Any]:
-    """Build it, or find it in Inductor's cache. Returns the options by which a graph calls it."""
-    from torch._inductor.codecache import CppCodeCache
-
-    source = files(__package__).joinpath("product.cpp").read_text()
-    library = CppCodeCache.load(source, extra_flags=["-ffp-contract=fast"])
-    ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
-    shims = _ByName({str(_PRODUCT): [_DECLARATION]})
-    return {"aot_inductor.custom_ops_to_c_shims": shims}
 
 
 def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
     """What stands for each of torch's products, in a graph that is being traced."""
 
     def multiply(a: Tensor, b: Tensor) -> Any:
-        if a.dtype != torch.float32 or 0 in (a.numel(), b.numel()):
+        if a.dtype != torch.float32 or surely(a.numel() * b.numel() == 0):
             return NotImplemented
-        if 1 in (a.shape[-1], b.shape[-1]):  # Inductor fuses this with its neighbours
+        if surely(a.shape[-1] == 1) or surely(b.shape[-1] == 1):  # Inductor fuses this
             return (a[..., None] * b[..., None, :, :]).sum(-2)
-        if b.stride(-1) != 1:  # the kernel copes, but Inductor transposes faster
-            if a.shape[-2] == 1:
+        if not surely(b.stride(-1) == 1):  # the kernel copes, but Inductor transposes faster
+            if surely(a.shape[-2] == 1):
                 return multiply(b.mT, a.mT).mT
-            if b.shape[-1] >= _FEW_ROWS_FACTOR * a.shape[-2]:
+            if surely(b.shape[-1] >= _FEW_ROWS_FACTOR * a.shape[-2]):
                 return _PRODUCT(b.mT, a.mT.contiguous(), a, _NOTHING, threads).mT.contiguous()
             b = b.contiguous()
         return _PRODUCT(a, b, a, _NOTHING, threads)
@@ -96,11 +65,12 @@ def absorb_relus(module: fx.GraphModule) -> None:
         else:
             last, finish = after if after.args[2] == 0 else None, _KEEP_WHERE_POSITIVE
         like = extra.meta["val"]
-        suits = like.dtype == torch.float32 and like.shape[-1:] == shape[-1:]
-        if last is None or not suits or like.stride(-1) != 1 or last.meta["val"].shape != shape:
+        suits = like.dtype == torch.float32 and surely(sym_eq(like.shape[-1:], shape[-1:]))
+        if last is None or not (suits and surely(like.stride(-1) == 1)):
+            continue
+        if not surely(sym_eq(last.meta["val"].shape, shape)):
             continue
         with graph.inserting_before(after):
-            extra = graph.call_function(aten.expand.default, (extra, list(shape)))
             a, b, *_, threads = product.args
             fused = graph.call_function(_PRODUCT, (a, b, extra, finish, threads))
         fused.meta = last.meta

@@ -26,7 +26,7 @@ from torch._subclasses import FakeTensor
 from lit_rl.compilation.side_effects import Untraceable
 
 # Their functions depend only on their arguments, and on the attributes of modules.
-_LIBRARIES = {"lit_rl", "torch", "lightning", "tensordict", "torchrl", "numpy"}
+_LIBRARIES = {"lit_rl", "torch", "lightning", "tensordict", "torchrl", "torch_geometric", "numpy"}
 _PURE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing"}
 _PURE |= {"abc", "types", "collections", "contextlib", "builtins"}
 _IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "vars", "breakpoint"}

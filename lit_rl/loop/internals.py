@@ -284,6 +284,12 @@ def process_group_settings(trainer: Any) -> tuple[str | None, timedelta]:
     return strategy._get_process_group_backend(), strategy._timeout or default_pg_timeout
 
 
+def ddp_is_customized(trainer: Any) -> bool:
+    """Whether DDP has a communication hook or an option, and so may do more than average."""
+    options = getattr(trainer.strategy, "_ddp_kwargs", {}).keys() - {"find_unused_parameters"}
+    return bool(options or vars(trainer.strategy.model).get("_comm_hooks"))
+
+
 def spawns(trainer: Any) -> bool:
     return getattr(trainer.strategy, "_start_method", None) == "spawn"
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from lit_rl.extras import import_extra
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.readers import Graphs, Sets, channels_first
-from lit_rl.networks.wide_linear import WideLinear
 from lit_rl.spaces.images import layout_of
 
 
@@ -122,7 +121,7 @@ class GraphEncoder(nn.Module):
         self.edges = space.edge_space and linear(space.edge_space.shape[0], width, gain=1)
         kind = geometric.GINConv if self.edges is None else geometric.GINEConv
         self.rounds = nn.ModuleList(
-            kind(nn.Sequential(WideLinear(width, width), nn.ReLU(), WideLinear(width, width)))
+            kind(nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)))
             for _ in range(layers)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))

@@ -7,11 +7,9 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from lit_rl.networks.wide_linear import WideLinear
-
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    layer = WideLinear(inputs, outputs)
+    layer = nn.Linear(inputs, outputs)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer

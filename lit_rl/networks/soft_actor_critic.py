@@ -14,7 +14,6 @@ from lit_rl.networks.distributions import Gaussian
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, SoftSettings
-from lit_rl.networks.wide_linear import WideLinear
 from lit_rl.spaces.actions import ActionCodec, BoxAction
 from lit_rl.spaces.observations import ObservationCodec
 
@@ -102,7 +101,7 @@ class SoftActorCritic(nn.Module):
         self.encoder = ObservationEncoder(observations.for_actor, settings.encoders, normalized)
         sizes, self.actor = [self.encoder.width, *hidden_sizes], nn.Sequential()
         for inputs, outputs in pairwise(sizes):
-            self.actor.extend([WideLinear(inputs, outputs), ACTIVATIONS[settings.activation]()])
+            self.actor.extend([nn.Linear(inputs, outputs), ACTIVATIONS[settings.activation]()])
         self.action_head = nn.Linear(sizes[-1], 2 * actions.width)
         encoder = ObservationEncoder(observations, settings.encoders, normalized)
         self.critics = TwinCritics(

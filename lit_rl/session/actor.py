@@ -11,12 +11,13 @@ from torch import Tensor
 from lit_rl.compilation.compiler import CHANGED, Compiler
 from lit_rl.compilation.cuda_graphs import CudaGraph
 from lit_rl.compilation.graph import Traced, compile_graph
+from lit_rl.compilation.varying_sizes import fixed_shape, never_empty
 from lit_rl.data.resumable import Choose
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
 from lit_rl.transfers import upload
 
-_MAX_ENVS = 16  # with more, the saving does not repay the compilation
+_MAX_ENVS = 16  # with more, the saving repays the compilation only for sets and graphs
 _STATISTICS = ("mean", "std")
 Observations = dict[str, Any]  # of arrays, or of tensors
 
@@ -24,7 +25,7 @@ Observations = dict[str, Any]  # of arrays, or of tensors
 class Actor:
     def __init__(self, policy: Policy, compiler: Compiler, num_envs: int) -> None:
         self._policy, self._compiler = policy, compiler
-        pays = policy.device.type == "cpu" and num_envs <= _MAX_ENVS
+        pays = policy.device.type == "cpu" and (num_envs <= _MAX_ENVS or bool(compiler.padded))
         self._should_compile = pays or compiler.uses_cuda_graphs
         self._compiled: _CompiledActor | None = None
 
@@ -52,7 +53,8 @@ class _CompiledActor:
     def __init__(
         self, policy: Policy, example: Observations, eager: Choose, compiler: Compiler
     ) -> None:
-        self._eager, self._form, self._records = eager, _form_of(example), compiler.uses_cuda_graphs
+        self._eager, self._records, self._padded = eager, compiler.uses_cuda_graphs, compiler.padded
+        self._form = self._form_of(example)
         self._to_tensor, self._from_tensor = _conversions(example, policy.device)
         self._sample = Traced(
             policy, policy.sample, *_STATISTICS, "moments", forced=compiler.forced
@@ -66,9 +68,11 @@ class _CompiledActor:
                 if module.device == policy.device:
                     self._owners.append((module, statistic))
                     self._sample.tensors[f"{name}.{statistic}"] = getattr(module, statistic)
-        self._example = list(map(self._to_tensor, example.values()))
+        self._example = self._tensors_of(example)
         tensors = [weight.detach() for weight in self._weights] + self._statistics()
-        self._graph = compile_graph(self._trace, [tensors, self._example])
+        named = zip(example, self._example, strict=True)
+        varying = {x: self._padded[key] for key, x in named if key in self._padded}
+        self._graph = compile_graph(self._trace, [tensors, self._example], varying)
         self._hold_weights()
         self._sample.guard.arm()
 
@@ -83,7 +87,7 @@ class _CompiledActor:
 
     def for_batch(self) -> Choose:
         """A function to act with, until the normalisers next change."""
-        form, to_tensor, from_tensor = self._form, self._to_tensor, self._from_tensor
+        form, from_tensor = self._form, self._from_tensor
         if self._recorded is None:
             graph: Any = partial(self._graph, *self._held, *self._statistics())
         else:
@@ -91,9 +95,9 @@ class _CompiledActor:
             graph.load(self._example + self._statistics())
 
         def choose(observations: Observations) -> Any:
-            if _form_of(observations) != form:  # such as a mask that comes only now and then
+            if self._form_of(observations) != form:  # such as a mask that comes only now and then
                 return self._eager(observations)
-            return from_tensor(graph(*[to_tensor(observations[key]) for key in form])[0])
+            return from_tensor(graph(*self._tensors_of(observations))[0])
 
         return choose
 
@@ -106,6 +110,17 @@ class _CompiledActor:
                 lambda *inputs: self._graph(*self._held, *inputs[count:], *inputs[:count]),
                 self._example + self._statistics(),
             )
+
+    def _tensors_of(self, observations: Observations) -> list[Tensor]:
+        tensors = [self._to_tensor(observations[key]) for key in self._form]
+        if not self._padded:
+            return tensors
+        named = zip(self._form, tensors, strict=True)
+        return [never_empty(x) if key in self._padded else x for key, x in named]
+
+    def _form_of(self, observations: Observations) -> dict[str, tuple]:
+        padded = self._padded
+        return {key: (fixed_shape(x, key in padded), x.dtype) for key, x in observations.items()}
 
     def _statistics(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._owners]
@@ -129,7 +144,3 @@ def _are_tensors(observations: Observations) -> bool:
 
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(array))
-
-
-def _form_of(observations: Observations) -> dict[str, tuple]:
-    return {key: (item.shape, item.dtype) for key, item in observations.items()}

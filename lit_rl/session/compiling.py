@@ -4,11 +4,13 @@ from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
 
+from lit_rl.compilation import kernels
 from lit_rl.compilation.compiler import CHANGED
 from lit_rl.data.base import BatchSource
 from lit_rl.loop import internals
 from lit_rl.networks.cost import multiply_adds
 from lit_rl.session.learner import Learner
+from lit_rl.transfers import CPU
 
 # Rough, and never measured in a run: the choice must not depend on the clock or on a cache.
 _SECONDS_SAVED_PER_UPDATE = 6e-4
@@ -23,14 +25,15 @@ def obstacle_to_compiling(
     module: Learner, data: BatchSource, trainer: Any, updates: float, minibatch_size: int
 ) -> str | None:
     """Why a run of this many updates should be eager, or None."""
-    clock = module.run_clock
+    clock, device = module.run_clock, module.policy.device
     if module.compile_mode is False:
         return "model.compile is false"
-    if trainer.precision != "32-true" and module.compile_mode != "cuda_graphs":
+    is_tried = trainer.precision == "32-true" or (trainer.precision, device) == ("bf16-mixed", CPU)
+    if not is_tried and module.compile_mode != "cuda_graphs":
         return f"the precision is {trainer.precision}"
     if internals.detects_anomalies(trainer):
         return "detect_anomaly can't see into a graph"
-    if not (module.policy.observations.fixed_size and data.has_envs):
+    if not (data.has_envs and (module.policy.observations.fixed_size or kernels.suit(device))):
         return "its batches vary in shape"
     if clock.eager_because == CHANGED:
         return CHANGED

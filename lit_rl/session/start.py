@@ -183,8 +183,9 @@ class SessionStart(RunCallback):
         module, trainer = self.module, self.trainer
         size, updates = module.minibatch_size or self.batch_size, self.planned_length()[1]
         obstacle = obstacle_to_compiling(module, self.data, trainer, updates, size)
+        padded = module.policy.observations.padded
         module.compiler = Compiler(
-            obstacle, module.compile_mode, module.device, self.clock, self.signals
+            obstacle, module.compile_mode, module.device, self.clock, self.signals, padded
         )
         groups = {x["name"]: list(x["params"]) for x in module.parameter_groups()}
         module.update = Update(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -18,6 +19,7 @@ from lit_rl.compilation.compiler import Compiler
 from lit_rl.compilation.cuda_graphs import CudaGraph
 from lit_rl.compilation.graph import Traced, compile_graph
 from lit_rl.compilation.guard import input_fields
+from lit_rl.compilation.varying_sizes import fixed_shape, labels_of, lengths_agree, never_empty
 from lit_rl.functional.losses import spread_non_finite
 from lit_rl.networks.readers import Tensors
 from lit_rl.transfers import upload
@@ -47,6 +49,7 @@ class CompiledStep:
         indices: Tensor,
         compiler: Compiler,
         scaler: Any,
+        world_size: int,
     ) -> None:
         self.includes_optimizer = bool(optimizers)
         self._module, self._layout = module, layout
@@ -62,13 +65,25 @@ class CompiledStep:
         ]
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
         self._has_gradient: list[bool] = []  # for each of the layout's weights; likewise
-        leaves, self._form = _flattened(samples, indices)
+        self._labels = labels_of(samples, compiler.padded)
+        leaves, self._form = self._flattened(samples, indices)
+        if self._form is None:
+            raise RuntimeError("the arrays of a set or graph differ in length")
+        varying = {x: label for x, label in zip(leaves, self._labels, strict=True) if label}
         self._hold()
-        trace = self._trace_step if optimizers else self._trace_gradient
+        self._world_size = world_size
+        self._finish: Any = None  # with several ranks, the graph that follows the all-reduce
+        trace = self._trace_step if world_size == 1 else self._trace_flat_gradient
+        trace = trace if optimizers else self._trace_gradient
         inputs = [self._held[: len(self._tensors)], self._states, leaves, indices.clone()]
         numbers = self._numbers([0], None)[0].clone()
         with self._without_autocast():
-            self._graph = compile_graph(trace, [*inputs, numbers])
+            self._graph = compile_graph(trace, [*inputs, numbers], varying)
+            if optimizers and world_size > 1:
+                flat = torch.cat([x.detach().flatten() for x in self._used_weights()])
+                logged = torch.zeros(sum(x.numel() for x in self._shapes.values()))
+                parts = [*inputs[:2], logged, flat, numbers]
+                self._finish = compile_graph(self._trace_averaged_step, parts)
             self._record([indices, numbers, *leaves])
         self._loss.guard.arm()
 
@@ -89,7 +104,7 @@ class CompiledStep:
 
     def inputs_for(self, samples: Any, indices: Tensor) -> list[Tensor] | None:
         """What `steps` and `gradient` take, or None if the graph was made for other shapes."""
-        leaves, form = _flattened(samples, indices)
+        leaves, form = self._flattened(samples, indices)
         return self._held + leaves if form == self._form else None
 
     def steps(
@@ -107,6 +122,8 @@ class CompiledStep:
                 recorded = self._recorded or self._record(first)
                 recorded.load(first)
                 outputs = [recorded(*row)[0] for row in rows]
+            elif self._finish:
+                outputs = [self._step_with_others(inputs, *row) for row in rows]
             else:
                 outputs = [self._graph(*inputs, *row)[0] for row in rows]
         return Terms(torch.stack(outputs), self._shapes | {"grad_norm": torch.Size()})
@@ -115,8 +132,29 @@ class CompiledStep:
         """The loss's terms, and the gradient of each of the layout's weights that it uses."""
         with torch.no_grad(), self._without_autocast():
             logged, *found = self._graph(*inputs, indices.contiguous(), self._numbers([0], None)[0])
-        used = compress(self._layout.weights, self._has_gradient)
-        return split_terms(logged, self._shapes), dict(zip(used, found, strict=True))
+        return split_terms(logged, self._shapes), dict(
+            zip(self._used_weights(), found, strict=True)
+        )
+
+    def _step_with_others(self, inputs: list[Tensor], indices: Tensor, numbers: Tensor) -> Tensor:
+        logged, flat = self._graph(*inputs, indices, numbers)
+        dist.all_reduce(flat)
+        return self._finish(*self._held, logged, flat, numbers)[0]
+
+    def _used_weights(self) -> list[Tensor]:
+        return list(compress(self._layout.weights, self._has_gradient))
+
+    def _flattened(self, samples: Any, indices: Tensor) -> tuple[list[Tensor], Any]:
+        """The tensors of the samples, and all that the graph takes for granted about them."""
+        leaves, layout = tree_flatten(samples)
+        shapes = map(fixed_shape, leaves, self._labels)
+        form = [layout, indices.shape, *shapes, *(x.dtype for x in (indices, *leaves))]
+        if any(self._labels) and len(leaves) == len(self._labels):
+            pairs = zip(leaves, self._labels, strict=True)
+            leaves = [never_empty(x) if label else x for x, label in pairs]
+            if not lengths_agree(leaves, self._labels):
+                return leaves, None
+        return [leaf.contiguous() for leaf in leaves], form
 
     def _hold(self) -> None:
         self._tensors = list(self._loss.tensors.values())
@@ -206,10 +244,35 @@ class CompiledStep:
         numbers: Tensor,
     ) -> list[Tensor]:
         logged, *gradients = self._trace_gradient(tensors, states, leaves, indices, numbers)
-        traced, groups = (
-            dict(zip(self._tensors, tensors, strict=True)),
-            param_groups(self._optimizers),
-        )
+        return self._trace_optimizer(tensors, states, logged, gradients, numbers)
+
+    def _trace_flat_gradient(self, *inputs: Any) -> list[Tensor]:
+        logged, *gradients = self._trace_gradient(*inputs)
+        return [logged, torch.cat([x.flatten() for x in gradients]) / self._world_size]
+
+    def _trace_averaged_step(
+        self,
+        tensors: list[Tensor],
+        states: list[list[Tensor]],
+        logged: Tensor,
+        flat: Tensor,
+        numbers: Tensor,
+    ) -> list[Tensor]:
+        used = self._used_weights()
+        parts = zip(flat.split([x.numel() for x in used]), used, strict=True)
+        gradients = [part.view(x.shape).to(x.dtype) for part, x in parts]
+        return self._trace_optimizer(tensors, states, logged, gradients, numbers)
+
+    def _trace_optimizer(
+        self,
+        tensors: list[Tensor],
+        states: list[list[Tensor]],
+        logged: Tensor,
+        gradients: list[Tensor],
+        numbers: Tensor,
+    ) -> list[Tensor]:
+        traced = dict(zip(self._tensors, tensors, strict=True))
+        groups = param_groups(self._optimizers)
         settings = numbers[2 + len(self._coefficients) :].view(len(groups), -1)
         slots = zip(
             self._layout.slots, states[: len(self._layout.slots)], self._has_gradient, strict=True
@@ -242,10 +305,3 @@ def _gathered(leaf: Tensor, indices: Tensor) -> Tensor:
 
 def _form_of(tensors: list[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-
-
-def _flattened(samples: Any, indices: Tensor) -> tuple[list[Tensor], list[Any]]:
-    """The tensors of the samples, and all that a graph takes for granted about them."""
-    leaves, layout = tree_flatten(samples)
-    form = [layout, *((x.shape, x.dtype) for x in (indices, *leaves))]
-    return [leaf.contiguous() for leaf in leaves], form

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -24,6 +24,7 @@ from lit_rl.functional.losses import spread_non_finite
 from lit_rl.loop import internals
 from lit_rl.networks.readers import Tensors
 from lit_rl.notices import log
+from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Arrays
 from lit_rl.update import fused_adam
 from lit_rl.update.averaging import GradientAverage
@@ -49,6 +50,7 @@ class Update:
     - Eager: the loss, then Lightning's backward and optimiser step.
     - Compiled gradient: a graph gives the gradient, and Lightning still averages it and steps.
     - Compiled step: gather, loss, gradient, clipping, Adam and the Polyak update are one graph.
+      With several ranks they are two, with one all-reduce between them.
 
     Args:
         groups: Weights by name. Each group is clipped apart, and can be stepped without the others.
@@ -73,14 +75,16 @@ class Update:
         self._layouts: dict[tuple, Layout] = {}
         self._graphs: dict[tuple, CompiledStep | None] = {}
         self._is_plain = _lightning_adds_nothing(module)
+        self._may_fuse = True  # until the ranks find that one of them can't
         self._grad_norm = torch.zeros(())
         self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         self._was_one_graph = False
 
     @property
     def is_all_in_graphs(self) -> bool:
-        """Whether the latest update ran no Python code of a loss, an optimiser or a hook."""
-        return self._was_one_graph and not self.after_each and self._compiler.obstacle is None
+        """Whether the latest update ran no code of a loss, an optimiser, a hook or a collective."""
+        is_alone = self._average is None and not self.after_each
+        return self._was_one_graph and is_alone and self._compiler.obstacle is None
 
     def steps(
         self,
@@ -118,6 +122,11 @@ class Update:
         groups: frozenset[str],
     ) -> Terms:
         layout, graph, inputs = self._prepared(loss, groups, samples, minibatches[0])
+        if self._average is not None and self._must_settle_buckets:
+            # DDP rearranges its buckets after its first backward pass, which changes the order of
+            # its sums. Get that over with, so that a resumed run rounds as an unbroken one does.
+            self._must_settle_buckets = False
+            internals.backward_without_hooks(self._trainer, self._average.link())
         if graph is not None and graph.includes_optimizer:
             terms = graph.steps(inputs, minibatches, taus, max_norm)
             internals.count_steps(self._trainer, len(taus))
@@ -187,46 +196,57 @@ class Update:
         self, loss: Loss, layout: Layout, samples: Any, indices: Tensor
     ) -> tuple[CompiledStep | None, list[Tensor]]:
         """The graph for this loss and layout, with its inputs. None stands for the eager path."""
-        compiler, method = self._compiler, getattr(loss, "__func__", None)
-        fused = compiler.obstacle is None and self._can_fuse(layout)
-        groups = param_groups(self._trainer.optimizers) if fused else []
-        key = method, layout, *map(fused_adam.decay_of, groups)
-        if key not in self._graphs:
+        compiler = self._compiler
+        fused = self._may_fuse and compiler.obstacle is None and self._can_fuse(layout)
+        graph = self._graphs.get(self._key(loss, layout, fused))
+        inputs = self._inputs_for(graph, samples, indices)
+        if self._average is not None and self._may_fuse:
+            # The graphs' all-reduce would not meet DDP's, so all ranks must take the same one.
+            self._may_fuse = all(ranks.gather_numbers(fused and not compiler.obstacle)[0])
+            fused = self._may_fuse
+        if (key := self._key(loss, layout, fused)) not in self._graphs:
             if len(self._graphs) >= _MOST_GRAPHS:
                 compiler.give_up("the weights that learn keep changing")
                 return None, []
-            if method is None:
+            if key[0] is None:
                 compiler.give_up("the loss is not a method")
             optimizers = self._trainer.optimizers if fused else []
             parts = self._module, loss, layout, optimizers, self._targets, samples, indices
             self._graphs[key] = compiler.attempt(
-                lambda: CompiledStep(*parts, compiler, self._scaler)
+                lambda: CompiledStep(*parts, compiler, self._scaler, self._trainer.world_size)
             )
-        graph = self._graphs[key]
-        if graph is None or compiler.obstacle:
-            return None, []
+        if self._graphs[key] is not graph:
+            graph = self._graphs[key]
+            inputs = self._inputs_for(graph, samples, indices)
+        return (graph, inputs) if inputs else (None, [])
+
+    def _key(self, loss: Loss, layout: Layout, fused: bool) -> tuple:
+        groups = param_groups(self._trainer.optimizers) if fused else []
+        return getattr(loss, "__func__", None), layout, *map(fused_adam.decay_of, groups)
+
+    def _inputs_for(
+        self, graph: CompiledStep | None, samples: Any, indices: Tensor
+    ) -> list[Tensor] | None:
+        if graph is None or self._compiler.obstacle:
+            return None
         if not graph.is_current():
-            compiler.give_up(CHANGED)
+            self._compiler.give_up(CHANGED)
         elif inputs := graph.inputs_for(samples, indices):
-            return graph, inputs
-        compiler.give_up("its batches vary in shape")
-        return None, []
+            return inputs
+        self._compiler.give_up("its batches vary in shape")
+        return None
 
     def _can_fuse(self, layout: Layout) -> bool:
         """Whether nothing needs to come between the gradient and the optimiser's step."""
         return (
             self._is_plain
+            and not internals.ddp_is_customized(self._trainer)
             and len(layout.slots) == len(layout.weights)
             and all(map(fused_adam.can_fuse, self._trainer.optimizers))
             and not any(x._backward_hooks or x._post_accumulate_grad_hooks for x in layout.weights)
         )
 
     def _zero_gradients(self, layout: Layout) -> None:
-        if self._average is not None and self._must_settle_buckets:
-            # DDP rearranges its buckets after its first backward pass, which changes the order of
-            # its sums. Get that over with, so that a resumed run rounds as an unbroken one does.
-            self._must_settle_buckets = False
-            internals.backward_without_hooks(self._trainer, self._average.link())
         if not self._is_plain:
             for optimizer in layout.optimizers:
                 internals.call_hooks(self._trainer, "on_before_zero_grad", optimizer)
@@ -292,6 +312,7 @@ def _lightning_adds_nothing(module: LightningModule) -> bool:
     hooked = any(is_overridden(x, y, Callback) for y in trainer.callbacks for x in _STEP_HOOKS)
     overridden = any(is_overridden(x, module, LightningModule) for x in (*_STEP_HOOKS, "backward"))
     stock = type(trainer.strategy) is SingleDeviceStrategy
+    stock |= type(trainer.strategy) is DDPStrategy and module.device.type == "cpu"
     stock &= type(trainer.precision_plugin) in (Precision, MixedPrecision)
     return stock and not hooked and not overridden
 

@@ -3,10 +3,11 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lit_rl.compilation import products
+from lit_rl.compilation import kernels
 from lit_rl.compilation.graph import compile_graph
+from lit_rl.transfers import CPU
 
-pytestmark = pytest.mark.skipif(not products.kernel_suits_machine(), reason="needs x86 Linux")
+pytestmark = pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
 
 
 def operands(rng):

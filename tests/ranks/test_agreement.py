@@ -10,6 +10,7 @@ from lightning import Callback
 from tensordict import TensorDict
 
 import lit_rl
+from lit_rl.compilation.compiler import CHANGED
 from lit_rl.processes.cores import own_cores
 from lit_rl.training.devices import within_gpus
 from tests.helpers import assert_same_weights, curve, fit, weights
@@ -71,6 +72,17 @@ class Poisoned(lit_rl.PPO):
         return super().improve(rollout)
 
 
+class Hooked(Poisoned):
+    """Before the last batch, only the second rank gets a hook, which a graph can't call."""
+
+    def improve(self, rollout):
+        is_fused = [x.includes_optimizer for x in self.update._graphs.values()] == [True]
+        assert is_fused or self.env_steps == 128
+        if self.global_rank == 1 and self.env_steps == 512:
+            self.policy.network.actor.register_forward_hook(lambda *_: None)
+        return super().improve(rollout)
+
+
 class Lopsided(Poisoned):
     """It also sees a large KL, in its third."""
 
@@ -105,14 +117,14 @@ def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
     assert [row["world_size"] for row in run.metrics()] == [2, 2, 2, 2, 1]
 
 
-def test_a_nan_on_one_rank_is_skipped_by_both_on_the_compiled_path():
+def test_compiled_ranks_stay_together_through_a_nan_and_a_hook_on_one():
     model = {"minibatch_size": 128, "epochs": 4, "compile": True}
-    config = write_config(env="tests.envs:Dice-v0", model=model, trainer=TWO, total_steps=384)
-    run_job(config, "--model=tests.ranks.test_agreement.Poisoned", with_callback(DumpRank))
+    config = write_config(env="tests.envs:Dice-v0", model=model, trainer=TWO, total_steps=512)
+    run_job(config, "--model=tests.ranks.test_agreement.Hooked", with_callback(DumpRank))
     first, second = dumps()
-    assert first["path"][1] is None
+    assert first["path"][1] == second["path"][1] == CHANGED
     assert_same_weights(first["weights"], second["weights"])
-    assert [row["skipped_updates"] for row in lit_rl.Run("job").metrics()] == [0, 4, 4]
+    assert [row["skipped_updates"] for row in lit_rl.Run("job").metrics()] == [0, 4, 4, 4]
 
 
 def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():

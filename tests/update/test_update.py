@@ -4,9 +4,12 @@ import pytest
 import torch
 from lightning import Callback
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 import lit_rl
-from tests.helpers import assert_same_weights, curve, fit, weights
+from lit_rl.compilation import kernels
+from lit_rl.transfers import CPU
+from tests.helpers import Batches, assert_same_weights, curve, fit, weights
 
 EVERY_TERM = {
     "hidden_sizes": [16],
@@ -44,6 +47,32 @@ def test_the_compiled_update_equals_the_eager_one(env, hooked):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert [callback.steps for callback in callbacks] == [20] * hooked
     assert [graph.includes_optimizer for graph in ppo.update._graphs.values()] == [not hooked]
+
+
+@pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
+def test_it_does_on_a_graph_a_set_and_candidates_of_any_length():
+    small = {"graph edges": {"class_path": "graph", "init_args": {"width": 8, "layers": 1}}}
+    model = {"hidden_sizes": [16], "network": {"shared": True, "encoders": small}}
+    model |= {"optimizer": {"eps": 1e-4}, "minibatch_size": 8, "rollout_steps": 4}
+    env, data, batches = "tests.space_envs:Everything", {"num_envs": 2}, Batches()
+    eager, _ = fit(env, 160, model=model, data=data, callbacks=[batches])
+    compiled, ppo = fit(env, 160, model=model | {"compile": True}, data=data)
+    assert (ppo.compiler.obstacle, len(ppo.update._graphs)) == (None, 1)
+    assert len({x["observation/set:present"].shape for x in batches.seen}) > 1
+    assert_same_weights(weights(compiled), weights(eager), tolerance=5e-5)
+
+
+def test_it_does_in_bf16_to_that_precision():
+    model = {"hidden_sizes": [16], "optimizer": {"eps": 1e-2}, "lr": 1e-2}
+    start, eager, (_, ppo) = (
+        fit("Aim-v0", 128, model=model | keys, precision="bf16-mixed")
+        for keys in ({"lr": 1e-12}, {}, {"compile": True})
+    )
+    assert ppo.compiler.obstacle is None
+    first, expected, found = (
+        parameters_to_vector(x.parameters()) for x in (start[1], eager[1], ppo)
+    )
+    assert (found - expected).norm() < 0.05 * (expected - first).norm()
 
 
 def test_the_critics_own_optimiser_equals_a_second_adam():

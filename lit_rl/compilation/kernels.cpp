@@ -1,8 +1,9 @@
-// Float32 matrix products for a compiled graph. products.py says why, and how they are called.
+// Float32 kernels for a compiled graph. products.py and scatters.py say why, and how they are called.
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -17,6 +18,7 @@ constexpr int kLanes = 8, kVectors = 2;
 constexpr int kRows = 6, kWidth = kLanes * kVectors;
 constexpr int64_t kDepth = 256;               // of a panel of b, which then stays in the cache
 constexpr int64_t kWorkForThreads = 200'000;  // multiply-adds
+constexpr int64_t kTermsForThreads = 30'000;
 
 using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
@@ -35,7 +37,7 @@ struct Matrix {
   }
 };
 
-// A tensor of two or three axes, as a batch of matrices.
+// A tensor of up to three axes, as a batch of matrices. One of length 1 is broadcast.
 struct Batch {
   Matrix first;
   int64_t count, rows, columns, stride;
@@ -48,8 +50,11 @@ struct Batch {
     aoti_torch_get_sizes(tensor, &sizes);
     aoti_torch_get_strides(tensor, &strides);
     has_batch_axis = axes == 3;
-    count = has_batch_axis ? sizes[0] : 1, stride = strides[0];
-    rows = sizes[axes - 2], first.row_stride = strides[axes - 2];
+    const auto read = [&](int64_t axis, int64_t& size, int64_t& step) {
+      size = axis < 0 ? 1 : sizes[axis], step = size == 1 ? 0 : strides[axis];
+    };
+    read(axes - 3, count, stride);
+    read(axes - 2, rows, first.row_stride);
     columns = sizes[axes - 1], first.column_stride = strides[axes - 1];
   }
   Matrix operator[](int64_t index) const {
@@ -123,7 +128,7 @@ void multiply_panel(const Panel& panel, int64_t rows) {
 void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64_t rows,
               int64_t depth, int64_t columns) {
   alignas(64) float packed[kDepth][kWidth];
-  for (int64_t k = 0; k < depth; k += kDepth)
+  for (int64_t k = 0; k == 0 || k < depth; k += kDepth)  // a depth of 0 gives zeros
     for (int64_t column = 0; column < columns; column += kWidth) {
       Panel panel{a.from(0, k), b.from(k, column), extra.from(0, column), out.from(0, column),
                   std::min(kDepth, depth - k), std::min<int64_t>(kWidth, columns - column),
@@ -139,6 +144,21 @@ void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64
     }
 }
 
+AOTITorchError allocate(int64_t axes, const int64_t* sizes, const int64_t* strides,
+                        AtenTensorHandle* result) {
+  return aoti_torch_empty_strided(axes, sizes, strides, aoti_torch_dtype_float32(),
+                                  aoti_torch_device_type_cpu(), 0, result);
+}
+
+// Threads share the rows as Inductor's own loops do, so each finds its rows in its own cache.
+template <typename Work>
+void share_rows(int64_t rows, int64_t threads, const Work& work) {
+  if (threads == 1) return work(0, rows);
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int64_t share = 0; share < threads; ++share)
+    work(rows * share / threads, rows * (share + 1) / threads);
+}
+
 }  // namespace
 
 extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right,
@@ -147,9 +167,7 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   const Batch a(left), b(right);
   const int64_t sizes[] = {a.count, a.rows, b.columns};
   const int64_t strides[] = {a.rows * b.columns, b.columns, 1}, skip = !a.has_batch_axis;
-  if (aoti_torch_empty_strided(3 - skip, sizes + skip, strides + skip, aoti_torch_dtype_float32(),
-                               aoti_torch_device_type_cpu(), 0, result))
-    return AOTI_TORCH_FAILURE;
+  if (allocate(3 - skip, sizes + skip, strides + skip, result)) return AOTI_TORCH_FAILURE;
   const Batch out(*result), extra = finish == kNothing ? out : Batch(extras);
   if (b.columns > 1 && extra.first.column_stride != 1) return AOTI_TORCH_FAILURE;
 
@@ -163,13 +181,43 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
     }
   };
   const int64_t rows = a.count * a.rows;
-  if (threads == 1 || rows * a.columns * b.columns < kWorkForThreads) {
-    multiply_rows(0, rows);
-  } else {
-    // Threads share the rows as Inductor's own loops do, so each finds its rows in its own cache.
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t share = 0; share < threads; ++share)
-      multiply_rows(rows * share / threads, rows * (share + 1) / threads);
-  }
+  share_rows(rows, rows * a.columns * b.columns < kWorkForThreads ? 1 : threads, multiply_rows);
+  return AOTI_TORCH_SUCCESS;
+}
+
+extern "C" AOTITorchError aoti_torch_cpu_reduce_rows(AtenTensorHandle terms,
+                                                     AtenTensorHandle places, int64_t rows,
+                                                     int64_t takes_maximum, int64_t threads,
+                                                     AtenTensorHandle* result) {
+  const Batch source(terms), index(places);
+  const int64_t* first_place = reinterpret_cast<const int64_t*>(index.first.data);
+  const auto place = [&](int64_t i) { return first_place[i * index.first.column_stride]; };
+  const int64_t width = source.columns, sizes[] = {rows, width}, strides[] = {width, 1};
+  for (int64_t i = 0; i < source.rows; ++i)
+    if (place(i) < 0 || place(i) >= rows) return AOTI_TORCH_FAILURE;
+  if (allocate(2, sizes, strides, result)) return AOTI_TORCH_FAILURE;
+  float* out = Batch(*result).first.data;
+
+  // One thread takes all the terms of a row, in their order, so that rounding never varies.
+  const auto reduce = [&](float start, auto combine) {
+    share_rows(rows, source.rows * width < kTermsForThreads ? 1 : threads, [&](auto first, auto end) {
+      std::fill(out + first * width, out + end * width, start);
+      for (int64_t i = 0; i < source.rows; ++i) {
+        if (place(i) < first || place(i) >= end) continue;
+        float* row = out + place(i) * width;
+        const Matrix term = source.first.from(i, 0);
+        if (term.column_stride == 1) {
+#pragma omp simd
+          for (int64_t k = 0; k < width; ++k) row[k] = combine(row[k], term.data[k]);
+        } else {
+          for (int64_t k = 0; k < width; ++k) row[k] = combine(row[k], term.at(0, k));
+        }
+      }
+    });
+  };
+  if (takes_maximum)
+    reduce(-INFINITY, [](float a, float b) { return (b > a) | (b != b) ? b : a; });  // a NaN stays
+  else
+    reduce(0, [](float a, float b) { return a + b; });
   return AOTI_TORCH_SUCCESS;
 }
