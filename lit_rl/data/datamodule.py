@@ -54,8 +54,9 @@ class EnvDataModule(BatchSource):
         clip_rewards: Learn from rewards limited to -1..1. Scores stay raw.
         life_loss_terminals: Learn as if the episode ended whenever `info["lives"]` falls. The game
             goes on, and scores stay whole.
-        backend: `auto` steps natively where it can; `workers` uses processes, for slow envs.
-        num_workers: Processes for `workers`; by default one for each env, up to 16.
+        backend: `auto` steps natively where it can; `split` shares the envs among this process and
+            one more for each core; `workers` keeps them all out of this process.
+        num_workers: Worker processes; for `workers` by default one for each env, up to 16.
         step_timeout: Seconds that a worker may take over a step.
         restart_failed_envs: Step the envs in workers, and replace one whose env raises, dies,
             times out or gives a NaN. Its episodes count as truncated.
@@ -90,6 +91,8 @@ class EnvDataModule(BatchSource):
         check_choice("data.collector", collector, get_args(CollectorKind))
         if restart_failed_envs and collector != "fast":
             raise InputError("data.restart_failed_envs needs data.collector fast")
+        if backend == "split" and collector != "fast":
+            raise InputError("data.backend split needs data.collector fast")
         if eval_on_training_envs and (eval_env_kwargs or collector != "fast"):
             raise InputError(
                 "data.eval_on_training_envs needs data.collector fast, and no data.eval_env_kwargs"

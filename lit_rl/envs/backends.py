@@ -1,5 +1,6 @@
 """Choosing a back end."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any, Literal, get_args
 from gymnasium.envs.registration import EnvSpec
 
 from lit_rl.envs.atari import AtariEnvs, is_preprocessed, preprocessed
+from lit_rl.envs.balanced import BalancedEnvs
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.commands import NeedsPlainEnvs
@@ -16,10 +18,11 @@ from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.restarts import RestartingWorkers
+from lit_rl.envs.split import SplitEnvs
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.errors import InputError, check_choice, check_range
 
-BackendName = Literal["auto", "in_process", "workers"]
+BackendName = Literal["auto", "in_process", "split", "workers"]
 DEFAULT_WORKERS = 16
 STEP_TIMEOUT = 120.0
 
@@ -30,22 +33,25 @@ class Backend:
     num_workers: int | None = None
     step_timeout: float = STEP_TIMEOUT
     restarts: bool = False
+    is_for_scoring: bool = False
 
     def __post_init__(self) -> None:
         check_choice("data.backend", self.name, get_args(BackendName))
         check_range("data.num_workers", self.num_workers, at_least=1, at_most=256)
         check_range("data.step_timeout", self.step_timeout, above=0)
-        if self.restarts and self.name == "in_process":
+        if self.restarts and self.name in ("in_process", "split"):
             raise InputError("data.restart_failed_envs needs workers. Leave data.backend at auto.")
 
     def for_scoring(self, collector: str) -> "Backend":
         """A stock collector's workers are of no use there."""
-        return self if collector == "fast" else replace(self, name="auto")
+        return replace(self, name=self.name if collector == "fast" else "auto", is_for_scoring=True)
 
     def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:
         if self.name == "workers" or self.restarts:
             kind = RestartingWorkers if self.restarts else WorkerEnvs
             return kind(recipe, num_envs, self.num_workers or DEFAULT_WORKERS, self.step_timeout)
+        if self.name == "split":
+            return SplitEnvs(recipe, num_envs, self.num_workers or cores - 1, self.step_timeout)
         obstacle = native_obstacle(recipe) if self.name == "auto" else "data.backend is in_process"
         if obstacle is None:
             spec: Any = recipe.maker()
@@ -57,9 +63,12 @@ class Backend:
                 obstacle = str(reason)
         recipe = replace(recipe, size=num_envs)
         try:
-            envs = InProcessEnvs(recipe, num_envs)
+            envs: Any = InProcessEnvs(recipe, num_envs)
         except NotGymnasium as other:
             return _as_one_batch(recipe, other.env)
+        may_move = self.name == "auto" and os.name == "posix" and not self.is_for_scoring
+        if may_move and min(cores, num_envs) > 1:
+            envs = BalancedEnvs(envs, recipe, cores, self.step_timeout)
         envs.summary += f", because {obstacle}"
         return envs
 

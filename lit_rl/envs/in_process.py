@@ -53,32 +53,40 @@ class InProcessEnvs(EnvBatch):
         numbered = enumerate(self._made, first_index)
         self._envs = [SingleEnv(env, index, observations, self._actions) for index, env in numbered]
 
+    @property
+    def first(self) -> gym.Env:
+        return self._made[0]
+
+    def describe(self) -> tuple[Any, ...]:
+        return self.observation_space, self.action_space, self.stacked_frames, self.warnings
+
     def reset(self, seeds: Sequence[int]) -> Arrays:
         for env, seed in zip(self._envs, seeds, strict=True):
             env.reset(seed)
         return stack([env.observation for env in self._envs])
 
     def step(self, samples: np.ndarray) -> Step:
-        reward = np.empty(self.num_envs)
-        terminated, truncated = np.empty((2, self.num_envs), dtype=bool)
-        reached, final_info = [], {}
-        counts_lives = isinstance(self._envs[0].lives, Real)
+        reached, outcomes, final_info = [], [], {}
+        counts_lives = self._envs[0].lives is not None and isinstance(self._envs[0].lives, Real)
         life_lost = np.zeros(self.num_envs, dtype=bool) if counts_lives else None
-        for index, action in enumerate(self._actions.decode(samples)):
-            env = self._envs[index]
+        turns = zip(self._envs, self._actions.decode(samples), samples, strict=True)
+        for index, (env, action, sample) in enumerate(turns):
             lives = env.lives
-            reward[index], terminated[index], truncated[index], numbers = env.step(
-                action, samples[index]
-            )
+            _, terminated, truncated, numbers = outcome = env.step(action, sample)
             reached.append(env.observation)
-            if terminated[index] or truncated[index]:
+            outcomes.append(outcome)
+            if terminated or truncated:
                 final_info[index] = with_sums(numbers, env.info_sums)
                 env.reset()
             elif life_lost is not None and None not in (lives, env.lives):
                 life_lost[index] = env.lives < lives
         following = stack(reached)
         latest = stack([env.observation for env in self._envs]) if final_info else following
-        return Step(latest, following, reward, terminated, truncated, final_info, life_lost)
+        rewards, *flags, _ = zip(*outcomes, strict=True)
+        terminal, cut_short = np.array(flags)
+        return Step(
+            latest, following, np.array(rewards), terminal, cut_short, final_info, life_lost
+        )
 
     def command(self, command: Command) -> list[Any]:
         return [env.command(command) for env in self._envs]

@@ -13,6 +13,7 @@ from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import CannotRestore, InputError, first_line
+from lit_rl.processes.crowding import FreeCores
 from lit_rl.spaces.actions import BoxAction
 from lit_rl.spaces.parts import Arrays
 
@@ -43,6 +44,7 @@ class MujocoEnvs(EnvBatch):
         self.observation_space, self.action_space = made.observation_space, made.action_space
         self._env = made.unwrapped
         self._task = TASKS[made.spec.entry_point](self._env, num_envs, threads)
+        self._most_threads, self._free_cores = threads, FreeCores()
         self._actions = BoxAction(made.action_space)
         self._time_limit = made.spec.max_episode_steps or math.inf
         self._elapsed = np.zeros(num_envs, dtype=np.int64)
@@ -54,6 +56,8 @@ class MujocoEnvs(EnvBatch):
         return {"observation": np.stack([self._reset(index) for index in range(self.num_envs)])}
 
     def step(self, samples: np.ndarray) -> Step:
+        if self._most_threads > 1 and (room := self._free_cores.look()):
+            self._use_threads(min(room, self._most_threads))
         action = self._actions.decode(samples)
         self._task.ctrl[:] = action
         self._task.batch.step(nstep=self._env.frame_skip)
@@ -88,6 +92,12 @@ class MujocoEnvs(EnvBatch):
 
     def close(self) -> None:
         self._env.close()
+
+    def _use_threads(self, count: int) -> None:
+        """A thread without a core holds up every step. Results are the same with any number."""
+        if count != (former := self._task).batch.nthread:
+            self._task = task = type(former)(self._env, self.num_envs, count)
+            task.batch.state[:], task.position[:] = former.batch.state, former.position
 
     def _arrays(self) -> Arrays:
         task = self._task

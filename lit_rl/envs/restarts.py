@@ -44,7 +44,7 @@ class RestartingWorkers(WorkerEnvs):
     def step(self, samples: np.ndarray) -> Step:
         self._steps += 1
         steps, failed = [], np.zeros(self.num_envs, bool)
-        for index, (step, error) in enumerate(self._ask("step", self._shares_of(samples))):
+        for index, (step, error) in enumerate(self._step_shares(samples)):
             if error := error or _non_finite(step):
                 step, failed[self._rows[index]] = self._cut_short(index, error), True
             steps.append(step)

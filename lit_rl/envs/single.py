@@ -125,8 +125,10 @@ class SingleEnv:
         except (TypeError, ValueError, RuntimeError):
             raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
         self._trace.total_reward += reward
-        self._observe(observation, info, ended=terminated or truncated)
-        numbers, sums = numbers_in(info) if info else {}, self.info_sums
+        self._observe(observation, info, terminated or truncated)
+        if not info:
+            return reward, terminated, truncated, {}
+        numbers, sums = numbers_in(info), self.info_sums
         for key, number in numbers.items() if self._sums_info else ():
             if key in sums or len(sums) <= MAX_KEYS:
                 sums[key] = sums.get(key, 0.0) + number
@@ -183,7 +185,7 @@ class SingleEnv:
             )
         try:
             self.observation = self._observations.encode(observation, mask)
-            if not ended:
+            if self._actions.choices and not ended:
                 self._observations.check_playable(self.observation)
         except InputError as error:
             raise self._fault(str(error)) from None

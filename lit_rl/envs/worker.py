@@ -8,10 +8,15 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.in_process import InProcessEnvs
+from lit_rl.envs.packing import PackedArray, pack_step, unpack
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.errors import InputError
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.parts import Arrays
+
+ONLY_SINGLE_ENVS = (
+    "data.backend workers or split, and data.restart_failed_envs, take only single Gymnasium envs"
+)
 
 
 class WorkersShare(InProcessEnvs):
@@ -22,16 +27,14 @@ class WorkersShare(InProcessEnvs):
         try:
             super().__init__(recipe, rows.stop - rows.start, rows.start)
         except NotGymnasium:
-            raise InputError(
-                "data.backend workers and data.restart_failed_envs take only single Gymnasium envs"
-            ) from None
-
-    def describe(self) -> tuple[Any, ...]:
-        return self.observation_space, self.action_space, self.stacked_frames, self.warnings
+            raise InputError(ONLY_SINGLE_ENVS) from None
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         seed_globals(spawn_seed(seeds[0], Stream.RANK))
         return super().reset(seeds)
+
+    def packed_step(self, samples: PackedArray) -> tuple[Any, ...]:
+        return pack_step(self.step(unpack(samples)))
 
     def state(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
@@ -41,6 +44,8 @@ class WorkersShare(InProcessEnvs):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
+        if "python" not in state:  # episodes that have moved here draw on no global generator
+            return
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         if "torch" in state and (torch := sys.modules.get("torch")):

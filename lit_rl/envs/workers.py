@@ -1,6 +1,7 @@
 """The back end for slow envs: worker processes with several envs each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,42 +9,31 @@ import numpy as np
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
+from lit_rl.envs.packing import pack, unpack_step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.worker import WorkersShare
 from lit_rl.errors import CannotRestore
-from lit_rl.processes.helper import SECONDS_TO_START, Helper, close_all
+from lit_rl.processes.helper import SECONDS_TO_START, Helper, Reply, close_all
 from lit_rl.spaces.observations import concatenate
 from lit_rl.spaces.parts import Arrays
 
 
 class WorkerEnvs(EnvBatch):
     name = "gymnasium workers"
+    _workers: list[Helper]
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, count: int, timeout: float) -> None:
-        self._recipe, count = recipe.portable(), min(count, num_envs)
-        self.num_envs, self._timeout = num_envs, timeout
+        count = min(count, num_envs)
         self.summary = f"stepped in {count} worker process{'es' * (count > 1)}"
-        self._rows = [
-            slice(i * num_envs // count, (i + 1) * num_envs // count) for i in range(count)
-        ]
-        self._workers: list[Helper] = []
-        try:
-            for rows in self._rows:
-                self._workers.append(self._new_worker(rows))
-            self._seed = int(np.random.randint(2**31))  # the trainer has seeded this generator
-            shares = [self._first_message(rows)[1:] for rows in self._rows]
-            spaces = self._call(WorkersShare, shares, seconds=SECONDS_TO_START + timeout)
-            check_alike([found[:2] for found in spaces], "worker")
-        except BaseException:
-            self.close()
-            raise
-        self.observation_space, self.action_space, self.stacked_frames, self.warnings = spaces[0]
+        # The trainer has seeded this generator.
+        self._start(recipe, num_envs, count, timeout, seed=int(np.random.randint(2**31)))
+        self._wait_until_made()
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         return concatenate(self._call("reset", [(seeds[rows],) for rows in self._rows]))
 
     def step(self, samples: np.ndarray) -> Step:
-        return self._joined(self._call("step", self._shares_of(samples)))
+        return self._joined(_results(self._step_shares(samples)))
 
     def command(self, command: Command) -> list[Any]:
         everyone = [(command,)] * len(self._workers)
@@ -64,16 +54,55 @@ class WorkerEnvs(EnvBatch):
         workers, self._workers = self._workers, []
         close_all(workers)
 
-    def _new_worker(self, rows: slice) -> Helper:
+    def _start(
+        self, recipe: EnvRecipe, num_envs: int, count: int, timeout: float, seed: int
+    ) -> None:
+        self._recipe, self._seed = recipe.portable(), seed
+        self.num_envs, self._timeout = num_envs, timeout
+        self._rows = [
+            slice(i * num_envs // count, (i + 1) * num_envs // count) for i in range(count)
+        ]
+        self._workers = []
+        with self._closed_on_error():
+            for rows in self._rows:
+                self._workers.append(self._new_worker(rows))
+            for worker, rows in zip(self._workers, self._rows, strict=True):
+                worker.send(*self._first_message(rows))
+
+    def _wait_until_made(self) -> None:
+        with self._closed_on_error():
+            replies = self._replies(SECONDS_TO_START + self._timeout, "while it made its envs")
+            spaces = _results(replies)
+            check_alike([found[:2] for found in spaces], "worker")
+        self.observation_space, self.action_space, self.stacked_frames, self.warnings = spaces[0]
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _new_worker(self, rows: slice, spins: bool = False) -> Helper:
         last = rows.stop - 1
         envs = f"env {last}" if rows.start == last else f"envs {rows.start} to {last}"
-        return Helper(f"The worker of {envs}")
+        return Helper(f"The worker of {envs}", spins)
 
     def _first_message(self, rows: slice) -> tuple[Any, ...]:
         return WorkersShare, self._recipe, rows, self._seed
 
-    def _shares_of(self, samples: np.ndarray) -> list[tuple[np.ndarray]]:
-        return [(samples[rows],) for rows in self._rows]
+    def _step_shares(self, samples: np.ndarray) -> list[Reply]:
+        self._send_actions(samples, first=0)
+        return self._receive_steps(first=0)
+
+    def _send_actions(self, samples: np.ndarray, first: int) -> None:
+        for worker, rows in zip(self._workers[first:], self._rows[first:], strict=True):
+            worker.send("packed_step", pack(samples[rows]), has_code=False)
+
+    def _receive_steps(self, first: int) -> list[Reply]:
+        replies = [worker.receive(self._timeout, "in step") for worker in self._workers[first:]]
+        return [(packed and unpack_step(packed), error) for packed, error in replies]
 
     def _joined(self, steps: list[Step]) -> Step:
         latest, reached, reward, terminated, truncated, infos, lost, _ = zip(*steps, strict=True)
@@ -84,20 +113,25 @@ class WorkerEnvs(EnvBatch):
         }
         flat = np.concatenate(reward), np.concatenate(terminated), np.concatenate(truncated)
         life_lost = None if any(x is None for x in lost) else np.concatenate(lost)
-        return Step(concatenate(latest), concatenate(reached), *flat, final_info, life_lost)
+        following = concatenate(reached)
+        observation = concatenate(latest) if final_info else following
+        return Step(observation, following, *flat, final_info, life_lost)
 
-    def _call(self, method: Any, arguments: list[Any], seconds: float | None = None) -> list[Any]:
-        replies = self._ask(method, arguments, seconds)
-        for _, error in replies:
-            if error is not None:
-                raise error
-        return [result for result, _ in replies]
+    def _call(self, method: str, arguments: list[Any], seconds: float | None = None) -> list[Any]:
+        return _results(self._ask(method, arguments, seconds))
 
-    def _ask(
-        self, method: Any, arguments: list[Any], seconds: float | None = None
-    ) -> list[tuple[Any, Exception | None]]:
-        """Hears every worker out, so that no reply is left to answer a later call."""
+    def _ask(self, method: str, arguments: list[Any], seconds: float | None = None) -> list[Reply]:
         for worker, own in zip(self._workers, arguments, strict=True):
             worker.send(method, *own)
-        task = f"in {method}" if isinstance(method, str) else "while it made its envs"
-        return [worker.receive(seconds or self._timeout, task) for worker in self._workers]
+        return self._replies(seconds or self._timeout, f"in {method}")
+
+    def _replies(self, seconds: float, task: str) -> list[Reply]:
+        """Hears every worker out, so that no reply is left to answer a later call."""
+        return [worker.receive(seconds, task) for worker in self._workers]
+
+
+def _results(replies: list[Reply]) -> list[Any]:
+    for _, error in replies:
+        if error is not None:
+            raise error
+    return [result for result, _ in replies]

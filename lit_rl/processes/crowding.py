@@ -19,14 +19,29 @@ _MOST_SPARE_THREADS = 32  # libgomp ends the process if a limit refuses it one
 _CORES = len(os.sched_getaffinity(0)) if os.path.exists("/proc/stat") else 0
 
 
+class FreeCores:
+    """Watches how many of this process's cores other programs leave to it."""
+
+    def __init__(self) -> None:
+        self._time = time.monotonic()
+        self._others = _seconds_of_others() if _CORES else 0
+
+    def look(self) -> int | None:
+        """The threads that have had room lately, or None if it is too soon to tell again."""
+        if not _CORES or (seconds := time.monotonic() - self._time) < _SECONDS_BETWEEN_LOOKS:
+            return None
+        before, self._others, self._time = self._others, _seconds_of_others(), self._time + seconds
+        free = len(os.sched_getaffinity(0)) - (self._others - before) / seconds
+        return max(1, int(free + _TOLERATED_SHORTAGE))
+
+
 class Crowding:
     """Makes OpenMP's threads sleep while other programs leave too few cores for them."""
 
     def __init__(self) -> None:
         self._sleeping: tuple[Thread, Event] | None = None
         self._is_possible = _CORES > 0 and hasattr(ctypes.CDLL(None), "GOMP_parallel")
-        self._time = time.monotonic()
-        self._others = _seconds_of_others() if self._is_possible else 0
+        self._free = FreeCores()
 
     @property
     def is_crowded(self) -> bool:
@@ -34,14 +49,11 @@ class Crowding:
 
     def look(self, threads: int) -> None:
         """Call this often, with the number of threads that the process is using."""
-        seconds, spare = time.monotonic() - self._time, _CORES + 1 - threads
-        if threads == 1 or not self._is_possible or seconds < _SECONDS_BETWEEN_LOOKS:
+        if threads == 1 or not self._is_possible or (room := self._free.look()) is None:
             return
-        before, self._others, self._time = self._others, _seconds_of_others(), self._time + seconds
-        free = len(os.sched_getaffinity(0)) - (self._others - before) / seconds
-        if free >= threads - _TOLERATED_SHORTAGE:
+        if room >= threads:
             self.close()
-        elif self._sleeping is None and 0 < spare <= _MOST_SPARE_THREADS:
+        elif self._sleeping is None and 0 < (spare := _CORES + 1 - threads) <= _MOST_SPARE_THREADS:
             done = Event()
             self._sleeping = Thread(target=_hold_threads, args=[spare, done], daemon=True), done
             self._sleeping[0].start()

@@ -5,6 +5,7 @@ unasked or run the user's script again, and their envs may start processes of th
 """
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,19 +18,23 @@ from typing import Any
 import cloudpickle
 
 from lit_rl.errors import InputError, RunError, first_line
+from lit_rl.processes.inbox import Inbox
 from lit_rl.processes.launcher import child_environment
 
 SECONDS_TO_START = 120
+Reply = tuple[Any, Exception | None]
 
 
 class Helper:
     """Send it a class and its arguments first, and then the names of that object's methods."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, spins: bool = False) -> None:
+        """If it `spins`, both ends stay awake for a moment while they wait. Each needs a core."""
         if os.name != "posix":
             raise InputError("Workers and evaluation processes need Linux or macOS")
         self.name = name
         self.connection, theirs = Pipe()
+        self._inbox = Inbox(self.connection, spins)
         with theirs:
             self.process = subprocess.Popen(
                 [
@@ -38,6 +43,7 @@ class Helper:
                     "lit_rl.processes.serve",
                     str(theirs.fileno()),
                     str(os.getpid()),
+                    str(int(spins)),
                 ],
                 env=child_environment() | {"OMP_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
@@ -45,9 +51,9 @@ class Helper:
                 start_new_session=True,
             )
 
-    def send(self, method: Any, *arguments: Any) -> None:
+    def send(self, method: Any, *arguments: Any, has_code: bool = True) -> None:
         try:
-            message = cloudpickle.dumps((method, arguments))
+            message = (cloudpickle if has_code else pickle).dumps((method, arguments))
         except Exception as error:
             raise InputError(f"Can't send the env to a worker: {first_line(error)}") from None
         self._sent_at = time.monotonic()
@@ -56,16 +62,16 @@ class Helper:
 
     def is_ready(self) -> bool:
         """Whether `receive` would return at once."""
-        return self.connection.poll() or self.process.poll() is not None
+        return self._inbox.wait(0) or self.process.poll() is not None
 
-    def receive(self, seconds: float, task: str = "") -> tuple[Any, Exception | None]:
+    def receive(self, seconds: float, task: str = "") -> Reply:
         """A result or an error, within this long of the question."""
         deadline = self._sent_at + seconds
         with suppress(EOFError, OSError):
             # An env's own child may hold the pipe open, so watch the process too.
-            while (ready := self.connection.poll(0.2)) or self.process.poll() is None:
+            while (ready := self._inbox.wait(0.2)) or self.process.poll() is None:
                 if ready:
-                    return self.connection.recv()
+                    return pickle.loads(self.connection.recv_bytes())
                 if time.monotonic() > deadline:
                     cause = f"timed out after {seconds:g} s {task} (data.step_timeout)"
                     return None, RunError(f"{self.name} {cause}.")

@@ -13,17 +13,18 @@ import cloudpickle
 import psutil
 
 from lit_rl.errors import CannotRestore, InputError, RunError
+from lit_rl.processes.inbox import Inbox
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, spins: bool) -> None:
     """The first message makes the object, and is answered by its `describe`.
 
     Each reply is a result and an error, one of them None.
     """
-    held = None
-    while (message := _receive(connection)) is not None:
+    held, inbox = None, Inbox(connection, spins)
+    while inbox.wait(None) and (message := _receive(connection)) is not None:
         try:
             method, arguments = pickle.loads(message)
             if held is None:
@@ -69,14 +70,14 @@ def _end_with_trainer(trainer: int) -> None:
 
 
 if __name__ == "__main__":
-    descriptor, trainer = map(int, sys.argv[1:])
+    descriptor, trainer, spins = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     if os.fork() == 0:
         os.close(descriptor)
         _end_with_trainer(trainer)
     _outlast_stop_signals()
     try:
-        serve(Connection(descriptor))
+        serve(Connection(descriptor), bool(spins))
     finally:
         sys.stdout.flush()
         os.killpg(0, signal.SIGKILL)  # this process leads a group of all that its envs started

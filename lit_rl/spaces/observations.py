@@ -53,6 +53,7 @@ class ObservationCodec:
         self.all_parts = self.parts  # of which a view for the actor has only some
         self._for_actor: ObservationCodec | None = None
         self._list_arrays()
+        self._only_box = self.boxes[0] if isinstance(space, spaces.Box) else None
 
     def _list_arrays(self) -> None:
         self.leaves = [leaf for part in self.parts for leaf in part.leaves]
@@ -103,6 +104,8 @@ class ObservationCodec:
 
     def encode(self, observation: Any, mask: Any = None) -> Arrays:
         """`mask` is an action mask that came beside the observation."""
+        if mask is None and type(observation) is np.ndarray and (box := self._only_box):
+            return {box.key: box.array(observation, box.shape)}
         arrays: Arrays = {}
         key = "observation"
         try:

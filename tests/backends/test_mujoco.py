@@ -4,6 +4,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
 from lit_rl.envs.backends import Backend
@@ -101,3 +102,17 @@ def test_the_plain_path_says_why(recipe, reason):
     envs = Backend().open(recipe, 1, 1)
     assert not isinstance(envs, MujocoEnvs)
     assert reason in envs.summary
+
+
+@pytest.mark.parametrize("env", ["Hopper-v5", "Humanoid-v5"])
+def test_threads_follow_the_free_cores_and_change_no_result(env):
+    steady, crowded = (MujocoEnvs(EnvRecipe(env), 3, threads) for threads in (1, 2))
+    rng, used = np.random.default_rng(0), set()
+    crowded._free_cores.look = lambda: int(rng.integers(1, 4))
+    for envs in (steady, crowded):
+        envs.reset([1, 2, 3])
+    for _ in range(40):
+        action = rng.normal(size=(3, *steady.action_space.shape)).astype(np.float32)
+        assert data_equivalence(crowded.step(action), steady.step(action), exact=True)
+        used.add(crowded._task.batch.nthread)
+    assert used == {1, 2}

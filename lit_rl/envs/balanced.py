@@ -1,0 +1,152 @@
+"""Envs that move to more cores while that pays, and back when it does not.
+
+An episode moves by being replayed, as on a resume, and must arrive exactly where it was. So the
+run does not depend on when they move, and the clock may decide.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+
+from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.commands import Command, layers_of
+from lit_rl.envs.in_process import InProcessEnvs
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.split import SpareEnvs
+from lit_rl.errors import CannotRestore, InputError, RunError, first_line
+from lit_rl.notices import log
+from lit_rl.spaces.parts import Arrays
+
+_SECONDS_A_SHARE = 200e-6  # of a step; with less, the trip to a worker costs what it saves
+_MOST_WORKERS = 15
+_SECONDS_A_LOOK = 0.05  # of stepping
+_LOOKS_TO_RETURN = 8  # in a row, at which the workers saved nothing
+_SECONDS_BEFORE_RETRY = 10  # of stepping; doubled each time
+_SECONDS_BEFORE_HINT = 10
+
+# Their episodes depend on nothing but `np_random` and the actions, and their copies share nothing.
+_PACKAGES = tuple(f"gymnasium.envs.{x}." for x in ("classic_control", "toy_text", "mujoco"))
+_PACKAGES += ("lit_rl.tasks.",)
+_WRAPPERS = (
+    wrappers.ClipAction,
+    wrappers.ClipReward,
+    wrappers.DtypeObservation,
+    wrappers.FilterObservation,
+    wrappers.FlattenObservation,
+    wrappers.FrameStackObservation,
+    wrappers.OrderEnforcing,
+    wrappers.RescaleAction,
+    wrappers.TimeLimit,
+)
+
+
+class BalancedEnvs(EnvBatch):
+    name = InProcessEnvs.name
+
+    def __init__(self, home: InProcessEnvs, recipe: EnvRecipe, cores: int, timeout: float) -> None:
+        self._home, self._recipe, self._cores, self._timeout = home, recipe, cores, timeout
+        self._spare: SpareEnvs | None = None
+        self._away: SpareEnvs | None = None  # the same, while they have the episodes
+        self._can_move = is_self_contained(home.first)
+        self.num_envs = home.num_envs
+        self.summary = home.summary + " (on more cores while that pays)" * self._can_move
+        self.observation_space, self.action_space, self.stacked_frames, self.warnings = (
+            home.describe()
+        )
+        self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0  # since the latest look
+        self._idle_looks, self._pause = 0, _SECONDS_BEFORE_RETRY
+        self._next_look = _SECONDS_A_LOOK if self._can_move else _SECONDS_BEFORE_HINT
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        return (self._away or self._home).reset(seeds)
+
+    def step(self, samples: np.ndarray) -> Step:
+        if self._seconds >= self._next_look:
+            self._look()
+        started = time.perf_counter()
+        step = (self._away or self._home).step(samples)
+        self._seconds += time.perf_counter() - started
+        self._steps += 1
+        if self._away:
+            self._seconds_alone += self._away.seconds_alone
+        return step
+
+    def command(self, command: Command) -> list[Any]:
+        """A command can leave in an env what no replay would repeat, so the envs then stay here."""
+        self._come_back()
+        if self._away is None:
+            self._stay()
+        self._next_look = math.inf
+        return (self._away or self._home).command(command)
+
+    def state(self) -> dict[str, Any]:
+        return (self._away or self._home).state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        (self._away or self._home).restore(state)
+
+    def close(self) -> None:
+        self._stay()
+        self._home.close()
+
+    def _look(self) -> None:
+        shares = int(self._seconds / self._steps / _SECONDS_A_SHARE)
+        workers = min(shares - 1, self._cores - 1, _MOST_WORKERS)
+        self._idle_looks = (self._idle_looks + 1) * (0 < self._seconds_alone < self._seconds)
+        self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0
+        self._next_look = _SECONDS_A_LOOK
+        if not self._can_move:
+            self._next_look = math.inf
+            if workers > 0:
+                log.info(
+                    "The envs use only one core. If their copies share nothing with each other "
+                    "or with your script, data.backend split is faster."
+                )
+        elif self._idle_looks >= _LOOKS_TO_RETURN:
+            self._come_back()
+            self._idle_looks = 0
+            self._next_look, self._pause = self._pause, 2 * self._pause
+        elif self._away is None and workers > 0:
+            self._try_to_leave(workers)
+
+    def _try_to_leave(self, workers: int) -> None:
+        try:
+            if self._spare is None:
+                self._spare = SpareEnvs(self._recipe, self.num_envs, workers, self._timeout)
+            if self._spare.is_ready():
+                self._spare.restore(self._home.state())
+                self._away = self._spare
+                log.debug(f"The envs are now {self._spare.summary}.")
+        except (CannotRestore, InputError, RunError, OSError) as error:
+            log.info(f"The envs stay on one core: {first_line(error)}")
+            self._stay()
+
+    def _come_back(self) -> None:
+        if self._away is not None:
+            with suppress(CannotRestore):  # as for a very long episode, which then goes on there
+                self._home.restore(self._away.state())
+                self._away = None
+
+    def _stay(self) -> None:
+        spare, self._spare, self._away, self._next_look = self._spare, None, None, math.inf
+        if spare is not None:
+            spare.close()
+
+
+def is_self_contained(env: gym.Env) -> bool:
+    """Whether it is known to behave alike in any process. A user's subclass or patch may not."""
+    return env.render_mode is None and all(map(_is_known, layers_of(env)))
+
+
+def _is_known(layer: Any) -> bool:
+    kind = type(layer)
+    methods = (getattr(layer, name) for name in dir(kind) if callable(getattr(kind, name)))
+    homes = {getattr(x, "__globals__", {}).get("__name__", "gymnasium") for x in methods}
+    is_unpatched = all(x.startswith(("gymnasium", "lit_rl.", "typing")) for x in homes)
+    return is_unpatched and (kind in _WRAPPERS or kind.__module__.startswith(_PACKAGES))

@@ -1,0 +1,178 @@
+import time
+from contextlib import closing
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import PendulumEnv
+from gymnasium.utils.env_checker import data_equivalence
+
+import lit_rl
+from lit_rl.envs import balanced
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.commands import Command
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.errors import InputError
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.observations import MASK
+from tests.envs import Clock
+from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.jobs import helper_processes
+
+SPLIT = {"backend": "split", "num_workers": 1}
+
+
+@pytest.fixture(autouse=True)
+def _no_orphans():
+    yield
+    assert not helper_processes()
+
+
+def test_split_envs_give_the_same_run_as_one_process():
+    data, name = {"num_envs": 3}, "tests.space_envs:Everything"
+    plain, _ = fit(name, 192, data=data, eval_every=192)
+    fit(name, 96, data=data | SPLIT, run_dir="resumed")
+    run, _ = fit(name, 192, data=data | SPLIT, run_dir="resumed", eval_every=192)
+    assert curve(run) == curve(plain)
+    assert_same_weights(weights(run), weights(plain))
+
+
+class FailsOnce(Clock):
+    def __init__(self, env_index, failing):
+        super().__init__()
+        self.fails = env_index == failing
+
+    def step(self, action):
+        if self.fails:
+            self.fails = False
+            raise ZeroDivisionError
+        return super().step(action)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_in_either_share_leaves_no_reply_unread(failing):
+    with closing(
+        Backend("split", 1).open(EnvRecipe(FailsOnce, {"failing": failing}), 2, 2)
+    ) as envs:
+        envs.reset([0, 1])
+        with pytest.raises(Exception, match="ZeroDivisionError" if failing else None):
+            envs.step(np.zeros((2, 1), np.float32))
+        steps = [x["episodes"][0]["steps"] for x in envs.state()["workers"]]
+    assert steps == [failing, 1 - failing]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"restart_failed_envs": True}, "needs workers"),
+        ({"collector": "torchrl"}, "collector fast"),
+    ],
+)
+def test_what_split_cannot_do_is_refused(keys, cause):
+    with pytest.raises(InputError, match=cause):
+        lit_rl.EnvDataModule("CartPole-v1", backend="split", **keys)
+
+
+class Twins:
+    """Envs that may move, beside the same envs in one process."""
+
+    def __init__(self, env, **kwargs):
+        self.moving, self.plain = (
+            Backend(name).open(EnvRecipe(env, kwargs), 3, cores=2)
+            for name in ("auto", "in_process")
+        )
+        self.width, self.rng = ActionCodec(self.plain.action_space).width, np.random.default_rng(0)
+        self.latest = self.agree("reset", [1, 2, 3])
+
+    def agree(self, method, *arguments):
+        found, expected = (getattr(x, method)(*arguments) for x in (self.moving, self.plain))
+        assert data_equivalence(found, expected, exact=True)
+        return expected
+
+    def step(self, count=1):
+        for _ in range(count):
+            odds = self.rng.random((3, self.width, 2))
+            if MASK in self.latest:
+                odds = (self.rng.random(self.latest[MASK].shape) + self.latest[MASK])[:, None]
+            self.latest = self.agree("step", odds.argmax(-1).astype(np.float32)).observation
+
+    def step_until(self, is_away):
+        deadline = time.monotonic() + 60
+        while (self.moving._away is not None) != is_away:
+            assert time.monotonic() < deadline
+            self.step()
+
+    def close(self):
+        self.moving.close()
+        self.plain.close()
+
+
+@pytest.fixture
+def _eager_to_move(monkeypatch):
+    monkeypatch.setattr(balanced, "_SECONDS_A_SHARE", 1e-9)
+    monkeypatch.setattr(balanced, "_SECONDS_A_LOOK", 1e-9)
+    monkeypatch.setattr(balanced, "_SECONDS_BEFORE_RETRY", 0.01)
+    monkeypatch.setattr(balanced, "_SECONDS_BEFORE_HINT", 1e-9)
+    monkeypatch.setattr(balanced, "_LOOKS_TO_RETURN", 10**9)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs"),
+    [
+        ("CartPole-v1", {}),
+        ("Taxi-v4", {"max_episode_steps": 30}),
+        ("Reacher-v5", {}),
+        ("lit_rl.tasks:CoverWorld-v0", {}),
+        ("lit_rl.tasks:LeafHop-v0", {"max_episode_steps": 30}),
+    ],
+)
+@pytest.mark.usefixtures("_eager_to_move")
+def test_moving_changes_nothing(env, kwargs, monkeypatch):
+    with closing(Twins(env, **kwargs)) as twins:
+        twins.step_until(is_away=True)
+        twins.step(70)
+        twins.agree("state")
+        saved, latest = twins.plain.state(), twins.latest
+        twins.step(5)
+        twins.agree("restore", saved)
+        twins.latest = latest
+
+        with monkeypatch.context() as busy:
+            busy.setattr(balanced.SpareEnvs, "seconds_alone", 1e-9)
+            busy.setattr(balanced, "_LOOKS_TO_RETURN", 3)
+            twins.step_until(is_away=False)
+        twins.step_until(is_away=True)
+        twins.step(70)
+
+
+@pytest.mark.usefixtures("_eager_to_move")
+def test_a_command_brings_the_envs_back_for_good():
+    with closing(Twins("Pendulum-v1")) as twins:
+        twins.step_until(is_away=True)
+        twins.agree("command", Command.setting("g", 2.0))
+        twins.step(250)
+        assert not helper_processes()
+
+
+class Windy(PendulumEnv):
+    pass
+
+
+@pytest.mark.usefixtures("_eager_to_move")
+def test_a_users_env_stays_and_gets_one_hint(notices):
+    with closing(Twins(Windy)) as twins:
+        twins.step(20)
+        assert not helper_processes()
+    assert notices.text.count("data.backend split is faster") == 1
+
+
+def test_a_users_wrapper_or_patch_keeps_a_known_env_in_the_process(monkeypatch):
+    assert balanced.is_self_contained(gym.wrappers.ClipAction(env := _pendulum()))
+    assert not balanced.is_self_contained(gym.wrappers.TransformReward(env, abs))
+    assert not balanced.is_self_contained(gym.wrappers.NormalizeObservation(env))
+    monkeypatch.setattr(PendulumEnv, "_get_obs", lambda self: np.zeros(3))
+    assert not balanced.is_self_contained(_pendulum())
+
+
+def _pendulum():
+    return EnvRecipe("Pendulum-v1").make()
