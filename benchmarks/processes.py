@@ -12,10 +12,10 @@ ROOT = Path(__file__).parents[1]
 FIT = [sys.executable, str(ROOT / "train.py"), "fit"]
 
 
-def start(command: Sequence[str], folder: Path) -> subprocess.Popen[bytes]:
+def start(command: Sequence[str], folder: Path, root: Path = ROOT) -> subprocess.Popen[bytes]:
     """Start a command in `folder`, with its output in files there."""
     folder.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": str(root)}
     with (folder / "stdout").open("wb") as out, (folder / "stderr").open("ab") as err:
         return subprocess.Popen(
             command, cwd=folder, env=environment, stdout=out, stderr=err, process_group=0

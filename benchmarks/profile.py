@@ -5,7 +5,6 @@ and updating are their matrix products and convolutions at the best rate that th
 """
 
 import argparse
-import math
 import tempfile
 import time
 from collections import defaultdict
@@ -15,17 +14,16 @@ from typing import Any
 
 import torch
 from lightning import Callback
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import WORKLOADS
 from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.with_memory import with_memory
-from lit_rl.networks.wide_linear import WideLinear
 from lit_rl.processes.cores import own_cores, torch_threads
 
 PARTS = ("simulator", "acting", "update")
-_CONFIGS = {"graph": "ppo_coverworld", "cards": "ppo_cards", "platformer": "ppo_platformer"}
 _SECONDS = 8
 
 
@@ -81,11 +79,7 @@ def fit_with(meter: Meter, arguments: Sequence[str]) -> Any:
 
 
 def operations_a_step(arguments: Sequence[str], warm_steps: int) -> dict[str, float]:
-    def onednn(rows: Any, columns: Any, *_: Any, **__: Any) -> int:
-        return 2 * math.prod(rows) * columns[0]
-
-    mapping = {torch.ops.mkldnn._linear_pointwise: onednn}
-    counter = FlopCounterMode(display=False, custom_mapping=mapping)
+    counter = FlopCounterMode(display=False)
     counter.mod_tracker = _OneTotal()  # type: ignore[assignment]
     with counter:
         meter = Meter(counter.get_total_flops, warm_steps, seconds=0)
@@ -96,7 +90,7 @@ def operations_a_step(arguments: Sequence[str], warm_steps: int) -> dict[str, fl
 @torch.no_grad()
 def best_rate(half_precision: bool, size: int = 1024) -> float:
     """Floating-point operations a second, of a large product on all cores."""
-    layer, x, times = WideLinear(size, size), torch.randn(2 * size, size), []
+    layer, x, times = nn.Linear(size, size), torch.randn(2 * size, size), []
     if half_precision:
         layer, x = layer.bfloat16(), x.bfloat16()
     with torch_threads(own_cores()):
@@ -120,10 +114,9 @@ def simulator_floor(trainer: Any) -> float:
 
 
 def profile(name: str) -> None:
-    arguments, warm_steps, learning_starts = [f"--config={_CONFIGS.get(name)}"], 1, 1
-    if work := WORKLOADS.get(name):
-        arguments, warm_steps = work.fit_arguments(), work.warm_steps
-        learning_starts = work.theirs.get("learning_starts", 1)
+    work = WORKLOADS[name]
+    arguments, warm_steps = work.fit_arguments(), work.warm_steps
+    learning_starts = work.theirs.get("learning_starts", 1)
     trainer = fit_with(meter := Meter(time.perf_counter, warm_steps, _SECONDS), arguments)
     taken, rate = meter.a_step, best_rate(trainer.precision != "32-true")
     operations = operations_a_step(arguments, learning_starts)
@@ -136,7 +129,7 @@ def profile(name: str) -> None:
 
 
 def main() -> None:
-    names = [*WORKLOADS, *_CONFIGS]
+    names = list(WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     print("| Workload | Simulator | Acting | Update | Framework | Steps/s | Limit | GFLOPS |")

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.processes import FIT, finish, start, steady_speed
+from benchmarks.processes import ROOT, finish, start, steady_speed
 from benchmarks.workloads import VARIANTS, WORKLOADS, Workload
 from lit_rl.processes.cores import own_cores
 from lit_rl.runs.folder import Run
@@ -23,9 +23,10 @@ class Measurement(NamedTuple):
     peak_gb: float
 
 
-def measure_ours(work: Workload, folder: Path) -> Measurement:
+def measure_ours(work: Workload, folder: Path, root: Path = ROOT) -> Measurement:
     run, started = Run(folder / "run"), time.time()
-    process = start([*FIT, *work.fit_arguments(), f"--run_dir={run.dir}"], folder)
+    fit = [sys.executable, str(root / "train.py"), "fit", *work.fit_arguments()]
+    process = start([*fit, f"--run_dir={run.dir}"], folder, root)
     peak = finish(process, folder)
     rows = run.metrics()
     first_batch_at = run.metrics_file.stat().st_mtime - rows[-1]["elapsed_s"] + rows[0]["elapsed_s"]
@@ -54,6 +55,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--variants", action="store_true", help="also time other settings of ours")
+    parser.add_argument("--against", type=Path, help="another checkout, to time as a peer")
     options = parser.parse_args()
     if not find_spec("stable_baselines3"):
         sys.exit("The peers are an extra: pip install '.[bench]'")
@@ -62,14 +65,17 @@ def main() -> None:
     print("| Workload | Library | Steps/s (each run) | Our ratio | First batch, s | Peak GB |")
     print("|---|---|---|---|---|---|")
     for workload in options.workloads:
-        results = defaultdict(list)
-        installed = filter(find_spec, WORKLOADS[workload].peers)
-        # JAX chooses its own threads.
-        peers = [(x, n) for x in installed for n in ([cores] if x == "sbx" else counts)]
+        work, results = WORKLOADS[workload], defaultdict(list)
+        on_torch = [n for n in counts if n in work.torch_threads] or counts
+        tried = {"sbx": [cores], "rltools": counts}  # JAX chooses its own threads
+        peers = [(x, n) for x in filter(find_spec, work.peers) for n in tried.get(x, on_torch)]
         for _ in range(options.repeats):
             with tempfile.TemporaryDirectory() as folder:
-                results["lit_rl"].append(measure_ours(WORKLOADS[workload], Path(folder)))
-                for name, variant in VARIANTS.get(workload, {}).items():
+                results["lit_rl"].append(measure_ours(work, Path(folder)))
+                if other := options.against:
+                    result = measure_ours(work, Path(folder, "other"), other.resolve())
+                    results[f"lit_rl at {other.name}"].append(result)
+                for name, variant in VARIANTS.get(workload, {}).items() if options.variants else ():
                     results[f"lit_rl, {name}"].append(measure_ours(variant, Path(folder, name)))
                 for library, threads in peers:
                     result = measure_peer(workload, library, threads, Path(folder))

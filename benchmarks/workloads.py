@@ -14,6 +14,8 @@ class Workload:
     theirs: dict[str, Any]  # arguments of the peer's algorithm
     ours: dict[str, Any]  # the same network, updates and normalisation, as keys of our `fit`
     peers: tuple[str, ...] = ("stable_baselines3", "sbx", "rltools")  # by their modules
+    # The counts worth trying for a peer on torch, for which one is best with small networks.
+    torch_threads: range = range(1, 1024)
 
     def fit_arguments(self) -> list[str]:
         settings = {
@@ -28,6 +30,13 @@ class Workload:
 
 # These short runs stand for long ones, which `auto` would compile.
 _COMPILED = {"model.compile": "true"}
+_ONE, _SEVERAL = range(1, 2), range(2, 1024)
+
+
+def _task(config: str, env: str, num_envs: int, warm_steps: int, timed_steps: int) -> Workload:
+    """A shipped config, for which no peer has the network."""
+    ours = {"config": config, **_COMPILED}
+    return Workload("PPO", f"lit_rl.tasks:{env}", num_envs, warm_steps, timed_steps, {}, ours, ())
 
 
 def _ppo(steps: int, minibatch: int, hidden: list[int], epochs: int = 10) -> tuple[dict, dict]:
@@ -67,6 +76,7 @@ _FULL_DQN = Workload(
         **_COMPILED,
     },
     peers=("stable_baselines3",),  # SBX takes ten minutes a run, and RLtools has no DQN
+    torch_threads=_SEVERAL,
 )
 _SAC = Workload(
     "SAC",
@@ -80,6 +90,7 @@ _SAC = Workload(
         "policy_kwargs": {"net_arch": [256, 256]},
     },
     ours={"model": "lit_rl.SAC", "model.normalize.observations": "false", **_COMPILED},
+    torch_threads=_SEVERAL,
 )
 _SMALL_SAC = replace(
     _SAC,
@@ -87,9 +98,13 @@ _SMALL_SAC = replace(
     timed_steps=3000,
     theirs=_SAC.theirs | {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}},
     ours=_SAC.ours | {"model.batch_size": 100, "model.hidden_sizes": [64, 64]},
+    torch_threads=_ONE,
 )
 # An env in plain Python, as a user's own is. No library has a native copy of it.
 _PYTHON = Workload("PPO", "Pendulum-v1", 16, 4096, 40960, *_ppo(64, 256, [64, 64]))
+_PYTHON = replace(_PYTHON, torch_threads=_ONE)
+_SMALL = Workload("PPO", "HalfCheetah-v5", 16, 4096, 20480, *_ppo(128, 64, [64, 64]))
+_WIDE = Workload("PPO", "Hopper-v5", 8, 16384, 32768, *_ppo(2048, 512, [256, 256]))
 _MEMORY = replace(
     _PYTHON,
     algorithm="RecurrentPPO",
@@ -102,14 +117,17 @@ _MEMORY = replace(
 _SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
 
 WORKLOADS = {
-    "ppo-small": Workload("PPO", "HalfCheetah-v5", 16, 4096, 20480, *_ppo(128, 64, [64, 64])),
-    "ppo-wide": Workload("PPO", "Hopper-v5", 8, 16384, 32768, *_ppo(2048, 512, [256, 256])),
+    "ppo-small": replace(_SMALL, torch_threads=_ONE),
+    "ppo-wide": replace(_WIDE, torch_threads=_SEVERAL),
     "ppo-python": _PYTHON,
     "ppo-humanoid": Workload("PPO", "Humanoid-v5", 16, 2048, 12288, *_ppo(128, 256, [256, 256], 5)),
     "ppo-memory": _MEMORY,
     "sac-small": _SMALL_SAC,
     "sac": _SAC,
     "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
+    "graph": _task("ppo_coverworld", "CoverWorld-v0", 64, 4096, 6144),
+    "cards": _task("ppo_cards", "OpenSpiel-v0", 128, 16384, 32768),
+    "platformer": _task("ppo_platformer", "LeafHop-v0", 64, 4096, 16384),
 }
 # Timed in the same turns as a workload, against the same peers.
 VARIANTS = {
