@@ -1,10 +1,13 @@
 """Whether a run compiles its graphs, and telling the user."""
 
+import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lit_rl.clock import Clock
 from lit_rl.compilation import cuda_graphs
@@ -100,5 +103,16 @@ class Compiler:
             return build(), None
         except Untraceable as error:
             return None, f"{error} (see model.compile)"
+        except GuardOnDataDependentSymNode as error:
+            cause = "branches on a tensor's value, or on a number of items"
+            return None, f"compiling failed: {_place_of(error)} {cause}"
         except Exception as error:
             return None, f"compiling failed: {first_line(error)}"
+
+
+def _place_of(error: Exception) -> str:
+    """The innermost line outside torch and the tracer."""
+    inside = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, __file__))
+    frames = traceback.extract_tb(error.__traceback__)
+    *_, frame = frames[0], *(x for x in frames if not x.filename.startswith(inside))
+    return f"line {frame.lineno} of {os.path.basename(frame.filename)}"

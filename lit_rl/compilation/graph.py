@@ -5,6 +5,7 @@ around it. Here `make_fx` traces a whole step, and Inductor compiles that graph 
 also spares the guards of `torch.compile`.
 """
 
+import logging
 import os
 import shutil
 import sys
@@ -22,7 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from lit_rl.compilation import kernels, products, scatters
 from lit_rl.compilation.direct_call import DirectCall
 from lit_rl.compilation.guard import Guard, has_hooks
-from lit_rl.compilation.varying_sizes import stand_ins
+from lit_rl.compilation.varying_sizes import refuse_assumptions, stand_ins
 from lit_rl.compilation.whole_builds import only_whole_builds
 from lit_rl.random_state import globals_kept
 
@@ -91,13 +92,12 @@ def compile_graph(
         "fallback_random": True,  # draw what the eager path draws
         "size_asserts": False,
     }
-    replacements = {torch.ops.aten.multinomial.default: _draw} if device.type == "cpu" else {}
+    replacements = None
     if kernels.suit(device):
         options |= kernels.load()
-        replacements |= products.replacements(threads) | scatters.replacements(threads)
+        replacements = products.replacements(threads) | scatters.replacements(threads)
     examples: Any = stand_ins(leaves, varying) if varying else leaves
-    with globals_kept(device), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with globals_kept(device), _quietly():
         graph = make_fx(
             lambda *flat: function(*tree_unflatten(flat, layout)),
             decomposition_table=replacements,
@@ -107,17 +107,24 @@ def compile_graph(
         for node in graph.graph.find_nodes(op="get_attr"):
             if getattr(getattr(graph, node.target), "requires_grad", False):
                 raise RuntimeError("it reads a weight that is not a parameter of the model")
+        if varying:
+            refuse_assumptions(examples[0])
         products.absorb_relus(graph)
         with torch.no_grad():
             compiled = inductor_compile(graph, examples, options)
     return DirectCall(compiled) if device.type == "cpu" else compiled
 
 
-def _draw(odds: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Any:
-    """As `torch.multinomial`, which a graph could call only through Python, from the same noise."""
-    if count != 1 or generator is not None:
-        return NotImplemented
-    return (odds / torch.ops.aten.exponential(odds)).argmax(-1, keepdim=True)
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch remarks on each operator that it does not compile, which a user can't act on."""
+    logger = logging.getLogger("torch._inductor.ir")
+    before, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = before
 
 
 def missing_toolchain(device: torch.device) -> str | None:

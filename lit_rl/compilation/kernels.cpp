@@ -165,6 +165,7 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
                                                  AtenTensorHandle extras, int64_t finish,
                                                  int64_t threads, AtenTensorHandle* result) {
   const Batch a(left), b(right);
+  if (a.count != b.count || a.columns != b.rows) return AOTI_TORCH_FAILURE;
   const int64_t sizes[] = {a.count, a.rows, b.columns};
   const int64_t strides[] = {a.rows * b.columns, b.columns, 1}, skip = !a.has_batch_axis;
   if (allocate(3 - skip, sizes + skip, strides + skip, result)) return AOTI_TORCH_FAILURE;
@@ -193,6 +194,7 @@ extern "C" AOTITorchError aoti_torch_cpu_reduce_rows(AtenTensorHandle terms,
   const int64_t* first_place = reinterpret_cast<const int64_t*>(index.first.data);
   const auto place = [&](int64_t i) { return first_place[i * index.first.column_stride]; };
   const int64_t width = source.columns, sizes[] = {rows, width}, strides[] = {width, 1};
+  if (index.columns != source.rows) return AOTI_TORCH_FAILURE;
   for (int64_t i = 0; i < source.rows; ++i)
     if (place(i) < 0 || place(i) >= rows) return AOTI_TORCH_FAILURE;
   if (allocate(2, sizes, strides, result)) return AOTI_TORCH_FAILURE;

@@ -32,6 +32,7 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
     def multiply(a: Tensor, b: Tensor) -> Any:
         if a.dtype != torch.float32 or surely(a.numel() * b.numel() == 0):
             return NotImplemented
+        torch._check(a.shape[-1] == b.shape[-2], lambda: f"can't multiply {a.shape} by {b.shape}")
         if surely(a.shape[-1] == 1) or surely(b.shape[-1] == 1):  # Inductor fuses this
             return (a[..., None] * b[..., None, :, :]).sum(-2)
         if not surely(b.stride(-1) == 1):  # the kernel copes, but Inductor transposes faster

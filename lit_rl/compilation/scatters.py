@@ -29,6 +29,7 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
 
     def reduced(like: Tensor, places: Tensor, terms: Tensor, takes_maximum: bool) -> Tensor:
         """`like` is [rows, ...], `places` [n] and `terms` [n, ...]."""
+        torch._check(places.shape[0] == terms.shape[0], lambda: "each row needs one index")
         matrix = (terms.flatten(1) if terms.ndim > 1 else terms[:, None]).float()
         rows = _REDUCE_ROWS(matrix, places.long(), like.shape[0], int(takes_maximum), threads)
         return rows.view(like.shape).to(like.dtype)
@@ -60,15 +61,24 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
     def index_put(
         base: Tensor, indices: Sequence[Tensor | None], terms: Tensor, accumulate: bool = False
     ) -> Any:
-        given = [x for x in indices if x is not None and x.dtype in (torch.int32, torch.int64)]
-        if not (accumulate and _suits(base) and len(given) == len(indices)):
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        are_ids = all(index.dtype in (torch.int32, torch.int64) for index in given.values())
+        if not (accumulate and are_ids and _suits(base)):
             return NotImplemented
+        axes, front = list(given), list(range(len(given)))
         place: Any = 0
-        for index, size in zip(given, base.shape, strict=False):
+        for axis, index in given.items():
+            size = base.shape[axis]
             place = place * size + torch.where(index < 0, index + size, index)
-        rest = base.shape[len(given) :]
-        terms = terms.expand(*place.shape, *rest).reshape(place.numel(), *rest)
-        return added(base.flatten(0, len(given) - 1), place.flatten(), terms).view(base.shape)
+            place = torch.where((-size <= index) & (index < size), place, -1)  # the kernel refuses
+        moved = base.movedim(axes, front)
+        rest = moved.shape[len(axes) :]
+        # As in NumPy, the indices' own axes come first unless they replace adjacent ones.
+        start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        terms = terms.expand(*rest[:start], *place.shape, *rest[start:])
+        terms = terms.movedim([*range(start, start + place.ndim)], [*range(place.ndim)])
+        rows = moved.flatten(0, len(axes) - 1), place.flatten(), terms.reshape(place.numel(), *rest)
+        return added(*rows).view(moved.shape).movedim(front, axes)
 
     def embedding_gradient(
         gradient: Tensor, ids: Tensor, count: int, padding_id: int, by_frequency: bool

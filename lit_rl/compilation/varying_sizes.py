@@ -13,6 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten_with_path
 
+from lit_rl.compilation.side_effects import Untraceable
+
 
 def labels_of(samples: Any, padded: Mapping[str, str]) -> list[Hashable | None]:
     """For each tensor of the tree, which length its second axis has, or None for a fixed one."""
@@ -46,6 +48,7 @@ def stand_ins(tensors: list[Tensor], varying: Mapping[Tensor, Hashable]) -> list
         lengths = {label: shapes.create_unbacked_symint() for label in varying.values()}
     for length in lengths.values():
         torch._check(length >= 1)
+    shapes.deferred_runtime_asserts.clear()  # `never_empty` sees to these
 
     def stand_in(tensor: Tensor) -> Tensor:
         if tensor not in varying:
@@ -55,3 +58,10 @@ def stand_ins(tensors: list[Tensor], varying: Mapping[Tensor, Hashable]) -> list
             return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
 
     return list(map(stand_in, tensors))
+
+
+def refuse_assumptions(example: Any) -> None:
+    """For one of the `stand_ins`, after tracing. The graph would not check what the trace took
+    for granted, and would read out of bounds where the eager code raises or broadcasts."""
+    if any(example.fake_mode.shape_env.deferred_runtime_asserts.values()):
+        raise Untraceable("your code works only for some numbers of items, nodes or edges")

@@ -166,6 +166,8 @@ class EnvDataModule(BatchSource):
         spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
         check_alike(spaces, "rank")
         self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
+        if self.backend.num_workers and not self.backend.has_workers:
+            log.warning("data.num_workers has no effect unless data.backend is split or workers.")
         for warning in self.envs.warnings:
             log.warning(warning)
         self.stacked_frames = self.envs.stacked_frames

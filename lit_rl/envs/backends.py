@@ -42,6 +42,10 @@ class Backend:
         if self.restarts and self.name in ("in_process", "split"):
             raise InputError("data.restart_failed_envs needs workers. Leave data.backend at auto.")
 
+    @property
+    def has_workers(self) -> bool:
+        return self.name in ("split", "workers") or self.restarts
+
     def for_scoring(self, collector: str) -> "Backend":
         """A stock collector's workers are of no use there."""
         return replace(self, name=self.name if collector == "fast" else "auto", is_for_scoring=True)

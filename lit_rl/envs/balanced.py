@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium import wrappers
 
 from lit_rl.envs.batch import EnvBatch, Step
-from lit_rl.envs.commands import Command, layers_of
+from lit_rl.envs.commands import Command
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.envs.split import SpareEnvs
 from lit_rl.errors import CannotRestore, InputError, RunError, first_line
 from lit_rl.notices import log
@@ -30,21 +29,6 @@ _LOOKS_TO_RETURN = 8  # in a row, at which the workers saved nothing
 _SECONDS_BEFORE_RETRY = 10  # of stepping; doubled each time
 _SECONDS_BEFORE_HINT = 10
 
-# Their episodes depend on nothing but `np_random` and the actions, and their copies share nothing.
-_PACKAGES = tuple(f"gymnasium.envs.{x}." for x in ("classic_control", "toy_text", "mujoco"))
-_PACKAGES += ("lit_rl.tasks.",)
-_WRAPPERS = (
-    wrappers.ClipAction,
-    wrappers.ClipReward,
-    wrappers.DtypeObservation,
-    wrappers.FilterObservation,
-    wrappers.FlattenObservation,
-    wrappers.FrameStackObservation,
-    wrappers.OrderEnforcing,
-    wrappers.RescaleAction,
-    wrappers.TimeLimit,
-)
-
 
 class BalancedEnvs(EnvBatch):
     name = InProcessEnvs.name
@@ -53,7 +37,7 @@ class BalancedEnvs(EnvBatch):
         self._home, self._recipe, self._cores, self._timeout = home, recipe, cores, timeout
         self._spare: SpareEnvs | None = None
         self._away: SpareEnvs | None = None  # the same, while they have the episodes
-        self._can_move = is_self_contained(home.first)
+        self._can_move = is_self_contained(recipe, home.first)
         self.num_envs = home.num_envs
         self.summary = home.summary + " (on more cores while that pays)" * self._can_move
         self.observation_space, self.action_space, self.stacked_frames, self.warnings = (
@@ -137,16 +121,3 @@ class BalancedEnvs(EnvBatch):
         spare, self._spare, self._away, self._next_look = self._spare, None, None, math.inf
         if spare is not None:
             spare.close()
-
-
-def is_self_contained(env: gym.Env) -> bool:
-    """Whether it is known to behave alike in any process. A user's subclass or patch may not."""
-    return env.render_mode is None and all(map(_is_known, layers_of(env)))
-
-
-def _is_known(layer: Any) -> bool:
-    kind = type(layer)
-    methods = (getattr(layer, name) for name in dir(kind) if callable(getattr(kind, name)))
-    homes = {getattr(x, "__globals__", {}).get("__name__", "gymnasium") for x in methods}
-    is_unpatched = all(x.startswith(("gymnasium", "lit_rl.", "typing")) for x in homes)
-    return is_unpatched and (kind in _WRAPPERS or kind.__module__.startswith(_PACKAGES))

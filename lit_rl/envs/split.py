@@ -29,7 +29,7 @@ class SplitEnvs(WorkerEnvs):
         self, recipe: EnvRecipe, num_envs: int, workers: int, timeout: float, seed: int
     ) -> None:
         workers, self._own = min(workers, num_envs - 1), _OwnShare()
-        self.summary = f"stepped in this process and {workers} more"
+        self.summary = "stepped in this process" + f" and {workers} more" * (workers > 0)
         self._start(recipe, num_envs, workers + 1, timeout, seed)
 
     def _step_shares(self, samples: np.ndarray) -> list[Reply]:

@@ -41,11 +41,20 @@ class ObservationEncoder(nn.Module):
             self.parts.append(nn.Sequential(reader, encoder))
             self.widths.append(width)
         self.width = sum(self.widths)
+        self._presence_keys = {
+            index: key for index, part in enumerate(codec.parts) for key in part.padded.values()
+        }
         if self.width == 0:
             raise InputError(f"The observation space {codec.space} has no features to learn from")
 
     def forward(self, observation: Tensors) -> Tensor:
         encoded = [part(observation) for part in self.parts]
+        for index, key in self._presence_keys.items():
+            if (rows := encoded[index].shape[0]) != (size := observation[key].shape[0]):
+                raise InputError(
+                    f"model.network.encoders.{self.names[index]} gave {rows} rows for a batch of "
+                    f"{size}. Some sets or graphs may be empty, so pass `size` when you pool."
+                )
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1)
 
 

@@ -29,12 +29,16 @@ def obstacle_to_compiling(
     if module.compile_mode is False:
         return "model.compile is false"
     is_tried = trainer.precision == "32-true" or (trainer.precision, device) == ("bf16-mixed", CPU)
-    if not is_tried and module.compile_mode != "cuda_graphs":
-        return f"the precision is {trainer.precision}"
+    # An earlier release compiled neither of these two, and its runs go on rounding as they did.
+    precision, shapes = f"the precision is {trainer.precision}", "its batches vary in shape"
+    kept = clock.eager_because if clock.env_steps > 0 else None
+    if (kept == precision or not is_tried) and module.compile_mode != "cuda_graphs":
+        return precision
     if internals.detects_anomalies(trainer):
         return "detect_anomaly can't see into a graph"
-    if not (data.has_envs and (module.policy.observations.fixed_size or kernels.suit(device))):
-        return "its batches vary in shape"
+    may_vary = kernels.suit(device) and kept != shapes
+    if not (data.has_envs and (module.policy.observations.fixed_size or may_vary)):
+        return shapes
     if clock.eager_because == CHANGED:
         return CHANGED
     if module.compile_mode in (True, "cuda_graphs"):

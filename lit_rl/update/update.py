@@ -75,7 +75,7 @@ class Update:
         self._layouts: dict[tuple, Layout] = {}
         self._graphs: dict[tuple, CompiledStep | None] = {}
         self._is_plain = _lightning_adds_nothing(module)
-        self._may_fuse = True  # until the ranks find that one of them can't
+        self._may_fuse = True  # until the ranks find that one of them never will
         self._grad_norm = torch.zeros(())
         self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         self._was_one_graph = False
@@ -202,8 +202,8 @@ class Update:
         inputs = self._inputs_for(graph, samples, indices)
         if self._average is not None and self._may_fuse:
             # The graphs' all-reduce would not meet DDP's, so all ranks must take the same one.
-            self._may_fuse = all(ranks.gather_numbers(fused and not compiler.obstacle)[0])
-            fused = self._may_fuse
+            is_able = self._is_plain and not compiler.obstacle
+            self._may_fuse, fused = map(all, ranks.gather_numbers(is_able, is_able and fused))
         if (key := self._key(loss, layout, fused)) not in self._graphs:
             if len(self._graphs) >= _MOST_GRAPHS:
                 compiler.give_up("the weights that learn keep changing")

@@ -12,6 +12,7 @@ from lit_rl.envs import balanced
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.errors import InputError
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import MASK
@@ -166,13 +167,30 @@ def test_a_users_env_stays_and_gets_one_hint(notices):
     assert notices.text.count("data.backend split is faster") == 1
 
 
-def test_a_users_wrapper_or_patch_keeps_a_known_env_in_the_process(monkeypatch):
-    assert balanced.is_self_contained(gym.wrappers.ClipAction(env := _pendulum()))
-    assert not balanced.is_self_contained(gym.wrappers.TransformReward(env, abs))
-    assert not balanced.is_self_contained(gym.wrappers.NormalizeObservation(env))
+def may_move(*arguments):
+    recipe = EnvRecipe(*arguments)
+    return is_self_contained(recipe, recipe.make())
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        ("Pendulum-v1", {}, [gym.wrappers.NormalizeObservation]),
+        ("Pendulum-v1", {}, [lambda env: env]),
+        ("Pendulum-v1", {"render_mode": "rgb_array"}),
+        (lambda: gym.make("Pendulum-v1", disable_env_checker=True),),
+        ("FrozenLake-v1", {"map_name": None}),
+        ("Reacher-v5", {"xml_file": "reacher.xml"}),
+        ("lit_rl.tasks:LeafHop-v0", {"real_time": True}),
+        ("lit_rl.tasks:OpenSpiel-v0", {"game": "tic_tac_toe", "opponents": [len]}),
+    ],
+)
+def test_what_a_user_adds_keeps_a_known_env_in_the_process(recipe):
+    assert not may_move(*recipe)
+
+
+def test_so_does_a_patch(monkeypatch):
+    assert may_move("Pendulum-v1", {"g": 5.0}, [gym.wrappers.ClipAction])
+    assert may_move("lit_rl.tasks:OpenSpiel-v0", {"game": "tic_tac_toe"})
     monkeypatch.setattr(PendulumEnv, "_get_obs", lambda self: np.zeros(3))
-    assert not balanced.is_self_contained(_pendulum())
-
-
-def _pendulum():
-    return EnvRecipe("Pendulum-v1").make()
+    assert not may_move("Pendulum-v1")

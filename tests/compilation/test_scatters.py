@@ -9,6 +9,7 @@ from lit_rl.transfers import CPU
 
 pytestmark = pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
 GROUPS, WIDTH = 40, 33
+aten = torch.ops.aten
 
 
 def scatters(x, places, present, weight):
@@ -24,6 +25,8 @@ def scatters(x, places, present, weight):
         weight.clone().index_add_(0, places, x, alpha=2),
         weight.T.index_add(1, places, x.T),
         zeros.index_put((places, places % WIDTH), x[:, 0], accumulate=True),
+        aten.index_put(weight.T, [None, places], x.T, True),
+        aten.index_put(weight.view(-1, 3, 11), [places, None, places % 11], x[:, :3], True),
         weight.scatter_reduce(0, index, x, "amax", include_self=False),
         weight.scatter_reduce(0, index, x, "amax"),
         gradient,
@@ -59,10 +62,16 @@ def test_one_graph_equals_torch_at_every_length_and_always_rounds_alike():
         graph(*inputs)
 
 
-def test_code_that_branches_on_a_length_is_not_traced():
-    def branching(x):
-        return [x.sum() if x.shape[1] > 3 else x.mean()]
-
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.sum() if x.shape[1] > 3 else x.mean(), "data-dependent"),
+        (lambda x: x + torch.ones(5), "only for some numbers"),
+        (lambda x: x @ torch.ones(5, 4), "only for some numbers"),
+        (lambda x: x[x > 0] + torch.ones(10), "only for some numbers"),
+    ],
+)
+def test_code_that_depends_on_a_length_is_not_compiled(function, cause):
     x = torch.ones(2, 5)
-    with pytest.raises(RuntimeError, match="data-dependent"):
-        compile_graph(branching, [x], {x: "items"})
+    with pytest.raises(RuntimeError, match=cause):
+        compile_graph(lambda x: [function(x)], [x], {x: "items"})

@@ -115,7 +115,7 @@ class Branching(lit_rl.PPO):
 def test_a_loss_of_the_users_is_obeyed(mode, notices):
     stop = After(lambda *_: None, lambda ppo, _: setattr(ppo.trainer, "should_stop", True))
     run, _ = fit(steps=10**7, algorithm=Branching, model={"compile": mode}, callbacks=[stop])
-    assert "compiling failed" in notices.text
+    assert "of test_update.py branches on a tensor's value" in notices.text
     assert "sign" in run.metrics()[-1]
     assert_same_weights(weights(run), weights(fit()[0]))
 
