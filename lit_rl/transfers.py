@@ -35,12 +35,14 @@ def upload_together(tensors: Mapping[str, Any], device: torch.device) -> dict[st
 
 
 def download(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    """Tensors of one device, in one transfer. Without float64, integers must stay below 2^24."""
+    """One transfer for all that are on a device. Without float64, integers must stay below 2^24."""
     devices = [x.device for x in tensors.values() if not x.is_cpu]
     if not devices:
         return dict(tensors)
-    joined = torch.cat([x.flatten().to(widest_float(devices[0])) for x in tensors.values()])
-    return {key: x.to(tensors[key].dtype) for key, x in _split(joined.cpu(), tensors).items()}
+    away = {key: x for key, x in tensors.items() if not x.is_cpu}
+    joined = torch.cat([x.flatten().to(widest_float(devices[0])) for x in away.values()])
+    fetched = _split(joined.cpu(), away)
+    return {key: fetched.get(key, x).to(x.dtype) for key, x in tensors.items()}
 
 
 def moved(tree: Any, device: torch.device) -> Any:

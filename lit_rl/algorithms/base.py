@@ -1,6 +1,7 @@
 """The base of every algorithm: a LightningModule with a policy and a way to optimise a loss."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lit_rl.algorithms.diagnostics import Tally
+from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statistics
 from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.clock import Clock
@@ -106,6 +107,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         self.network: Any = as_group("network", ActorCriticSettings, network, NetworkSettings)
         self.run_clock, self.row_tally = Clock(), Tally()
         self._uncounted: list[Terms] = []
+        self._step_statistics: dict[str, float] = {}
         self.normalized_at = 0  # the env step up to which the normalisers have seen the batches
         self.logged_names: dict[str, bool] = {}  # since the last row; True if due at an epoch's end
         self.register_state_dict_post_hook(weights.add_blueprint)
@@ -195,6 +197,8 @@ class Algorithm(LightningModule, _KeepsArguments):
         """Show them the batch, once. This happens after `training_step` if not during it."""
         if self.normalized_at != self.env_steps:
             self.normalized_at = self.env_steps
+            if not self.reuses_data:  # now, while they scale the batch as they did for acting
+                self._step_statistics = self._measure(batch)
             if normalizers := self.policy.normalizers:
                 real = real_steps(batch)
                 seen = {key: only(real, item) for key, item in raw_observations(batch).items()}
@@ -221,7 +225,8 @@ class Algorithm(LightningModule, _KeepsArguments):
     def row_metrics(self) -> dict[str, float]:
         """The algorithm's columns for a row, over all ranks."""
         self.count_updates()
-        return self.row_tally.take()
+        statistics, self._step_statistics = self._step_statistics, {}
+        return statistics | self.row_tally.take()
 
     def count_updates(self) -> None:
         """Learn how the latest updates went. On a device, that waits for it."""
@@ -248,6 +253,12 @@ class Algorithm(LightningModule, _KeepsArguments):
         if is_ours(type(self).__init__):
             return self.settings()["init_args"]
         return as_data(self._arguments)
+
+    def _measure(self, batch: TensorDictBase) -> dict[str, float]:
+        real, stride = real_steps(batch), math.ceil(batch.numel() / OBSERVATIONS_A_ROW)
+        observations = {key: item[::stride] for key, item in raw_observations(batch).items()}
+        action, reward = batch["action"].flatten(0, 1), batch["next", "reward"].flatten()
+        return step_statistics(self.policy, observations, action, only(real, reward))
 
     def _shares_statistics(self) -> bool:
         """Whether the ranks merge what their normalisers have seen at this batch."""

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from functools import reduce
 from operator import add
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 
 from lit_rl.networks.normalizer import global_moments
+from lit_rl.networks.readers import Tensors
+from lit_rl.policy.policy import Policy
 from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import download
+
+OBSERVATIONS_A_ROW = 128  # enough to tell how many are clipped
+_SATURATED = 0.99  # of the way to a bound, which tanh never quite reaches
 
 
 @dataclass
@@ -51,15 +57,16 @@ def mean_over_updates(terms: Arrays) -> dict[str, float]:
     return tally.take()
 
 
-def batch_statistics(reward: Tensor, value: Tensor, advantage: Tensor) -> dict[str, float]:
+def batch_statistics(
+    reward: Tensor, value: Tensor, advantage: Tensor, *, action_std: Tensor | None = None
+) -> dict[str, float]:
     """Statistics of each input, and the share of the returns' variance that the values explain."""
     columns = torch.stack([reward, value, advantage, value + advantage])
     merged = global_moments(columns.T)
     extremes = torch.stack(ranks.gather_tensor(torch.stack([-columns.amin(1), columns.amax(1)])))
     negated_lows, highs = extremes.amax(0)
-    found = download(
-        {"mean": merged.mean, "variance": merged.variance, "min": -negated_lows, "max": highs}
-    )
+    found = {"mean": merged.mean, "variance": merged.variance, "min": -negated_lows, "max": highs}
+    found = download(found | ({} if action_std is None else {"action_std": action_std}))
     variance = found["variance"]
     table = {
         "mean": found["mean"].tolist(),
@@ -72,5 +79,25 @@ def batch_statistics(reward: Tensor, value: Tensor, advantage: Tensor) -> dict[s
         for column, name in enumerate(["reward", "value", "advantage"])
         for statistic, numbers in table.items()
     }
+    if action_std is not None:
+        statistics["action_std"] = fmean(ranks.gather_numbers(found["action_std"].item())[0])
     explained = 1 - variance[2] / variance[3]
     return {"explained_variance": explained.item(), "buffer_size": merged.samples, **statistics}
+
+
+def step_statistics(
+    policy: Policy, observations: Tensors, action: Tensor, reward: Tensor
+) -> dict[str, float]:
+    """The range of some recent steps' rewards, and how often their numbers were at a limit."""
+    found = {"reward_min": reward.amin(), "reward_max": reward.amax()} if len(reward) else {}
+    if spans := policy.actions.bounded_columns:
+        bounded = torch.cat([action[:, span] for span in spans], dim=1)
+        found["action_saturation"] = (bounded.abs() >= _SATURATED).float().mean()
+    if (clipped := policy.normalizers.share_clipped(observations)) is not None:
+        found["observations_clipped"] = clipped
+    gathered = ranks.gather({name: x.item() for name, x in download(found).items()})
+    merge: dict[str, Any] = {"reward_min": min, "reward_max": max}
+    return {
+        name: merge.get(name, fmean)([rank[name] for rank in gathered if name in rank])
+        for name in dict.fromkeys(name for rank in gathered for name in rank)
+    }

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, step_statistics
 from lit_rl.algorithms.replay_settings import Exploration, SoftOptimizer, SoftTarget, Target
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
@@ -175,7 +176,7 @@ class OffPolicy(Algorithm):
             buffer.update_priority(info["index"][: priority.size], priority)
 
     def row_metrics(self) -> dict[str, float]:
-        row = super().row_metrics() | self.set_exploration()
+        row = self._measure_latest() | super().row_metrics() | self.set_exploration()
         row["buffer_size"] = sum(ranks.gather_numbers(self.experience.buffer.transitions)[0])
         return row | {"beta": self._beta()} if self.replay.prioritized else row
 
@@ -191,6 +192,14 @@ class OffPolicy(Algorithm):
 
     def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
         return self._earned(batches * batch_size * ranks, ranks)
+
+    def _measure_latest(self) -> dict[str, float]:
+        """From the buffer, because the row's own batch may be a single step."""
+        steps = self.steps_per_row + self.env_steps - self.run_clock.steps_before_batch
+        rewards, recent = self.experience.latest(steps, OBSERVATIONS_A_ROW)
+        observations = {key: torch.as_tensor(x) for key, x in recent["observation"].items()}
+        action, reward = torch.as_tensor(recent["action"]), torch.as_tensor(rewards)
+        return step_statistics(self.policy, observations, action, reward)
 
     def _shares_statistics(self) -> bool:
         """Once a row, but at first for each batch, while they still change quickly."""

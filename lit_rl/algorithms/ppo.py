@@ -148,7 +148,7 @@ class PPO(Algorithm):
         old_log_prob, output = rollout.log_probs_and_values()
         value, advantage = self.estimate(rollout, output)
         real = [only(rollout.real, x) for x in (rollout.reward.flatten(), value, advantage)]
-        metrics = batch_statistics(*real)
+        metrics = batch_statistics(*real, action_std=rollout.action_std)
         old_value = (
             output.flatten() if self.policy.value_scale.is_unknown else value / self.value_unit
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_rl.functional.returns import generalized_advantages
 from lit_rl.limits import CHUNK
+from lit_rl.networks.action_std import action_std
 from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
@@ -51,6 +52,7 @@ class Rollout:
         device, following = policy.device, batch["next"]
         reward = following["reward"][..., 0] if reward is None else reward
         self.network = policy.network
+        self.action_std: Tensor | None = None  # known after `log_probs_and_values`
         self._has_only_vectors = all(
             x.image is None and not x.present for x in policy.observations.leaves
         )
@@ -83,6 +85,8 @@ class Rollout:
 
         def both(rows: slice) -> Tensor:
             distribution, value = self.network(_take(self.observation, rows))
+            if rows.start == 0:
+                self.action_std = action_std(distribution)
             return torch.stack([distribution.log_prob(self.action[rows]), value], dim=1)
 
         log_prob, value = self._in_chunks(both, len(self)).T.contiguous()

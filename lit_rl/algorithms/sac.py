@@ -12,6 +12,7 @@ from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, Soft
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
+from lit_rl.networks.action_std import action_std
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
 from lit_rl.replay.settings import Replay
@@ -86,7 +87,8 @@ class SAC(OffPolicy):
         error = value - self.target_value(minibatch)
         critic_loss = (minibatch.weight * error.square().sum(0)).mean()
 
-        action, log_prob = network.distribution(minibatch.observation).sample_with_log_prob()
+        distribution = network.distribution(minibatch.observation)
+        action, log_prob = distribution.sample_with_log_prob()
         action_value = reduce(torch.minimum, critics(features, action, frozen=True))
         policy_loss = (self.temperature * log_prob - action_value).mean()
 
@@ -102,6 +104,7 @@ class SAC(OffPolicy):
             "q_mean": value.mean(),
             "td_error": error.abs().mean(),
             "priority": error.abs().mean(0),
+            **({} if (std := action_std(distribution)) is None else {"action_std": std}),
         }
 
     @torch.no_grad()

@@ -5,6 +5,8 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.envs.info import KnownKeys, info_columns
 from lit_rl.errors import InputError
@@ -70,12 +72,13 @@ class Counters(RunCallback):
         self._elapsed += self._time - before
         steps, self._steps = clock.env_steps - self._steps, clock.env_steps
         recent, nan = self._recent, float("nan")
+        returns = [item.total_reward for item in recent]
         counters = {
             "env_steps": clock.env_steps,
             "elapsed_s": self._elapsed,
             "sps": steps / (self._time - before),
             "episodes": self._episodes,
-            "return_mean": fmean(item.total_reward for item in recent) if recent else nan,
+            "return_mean": fmean(returns) if recent else nan,
             "length_mean": fmean(item.length for item in recent) if recent else nan,
             "lr": float(trainer.optimizers[0].param_groups[0]["lr"]),
             "updates": clock.updates,
@@ -85,6 +88,7 @@ class Counters(RunCallback):
             raise InputError(f"{min(taken)} is already a column. Give your term another name.")
         info = mean_info(episode.info for episode in recent)
         merged = counters | row | info_columns(info)
+        merged.setdefault("return_std", float(np.std(returns)) if recent else nan)
         merged["skipped_updates"] = clock.skipped_updates
         if self._failures is not None:
             merged["env_failures"] = self._failures

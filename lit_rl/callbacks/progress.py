@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.notices import can_draw_bars, short_number
+from lit_rl.runs.health import success_column
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -27,7 +28,7 @@ class Progress(RunCallback):
 
     def after_hooks(self, row: Row) -> None:
         for score in self._scores:
-            self._evaluation = f" | eval {short_number(score.columns['eval_return_mean'])}"
+            self._evaluation = f" | eval {_outcome(score.columns, 'eval_')}"
         if not (self.clock.row_due and self.trainer.is_global_zero):
             return
         total, now = int(self.clock.total_steps), time.monotonic()
@@ -36,7 +37,7 @@ class Progress(RunCallback):
         start_time, start_steps = self._start = self._start or (now, steps)
         fields = [
             f"{steps:,}/{total:,} steps",
-            f"return {short_number(row['return_mean'])}{self._evaluation}",
+            f"return {_outcome(row)}{self._evaluation}",
         ]
         if steps > start_steps:
             speed = (steps - start_steps) / (now - start_time)
@@ -64,3 +65,8 @@ class Progress(RunCallback):
             self._bar = tqdm(desc=text, total=total, bar_format=layout, dynamic_ncols=True)
         self._bar.set_description_str(text, refresh=False)
         self._bar.update(steps - self._bar.n)
+
+
+def _outcome(columns: Row, prefix: str = "") -> str:
+    text, success = short_number(columns[f"{prefix}return_mean"]), success_column(columns, prefix)
+    return f"{text}, success {columns[success]:.0%}" if success else text

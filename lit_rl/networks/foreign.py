@@ -72,6 +72,19 @@ class TorchDistribution:
         value = self._inner.rsample()
         return self._flat(value), _per_sample(self._inner.log_prob(value)) + self._log_scale(value)
 
+    def mean_std(self) -> Tensor | None:
+        """Of the distribution before any transform, or None if it gives none."""
+        base: Any = self._inner
+        while isinstance(base, td.TransformedDistribution | td.Independent):
+            base = base.base_dist
+        try:
+            std = None if self._discrete else base.stddev.detach().float()
+        except NotImplementedError:
+            return None
+        if std is not None and base is unwrapped(self._inner):
+            std = std / self._radius
+        return None if std is None else std.mean()
+
     def _estimated_entropy(self) -> Tensor:
         if self._inner.has_rsample:
             return -self.sample_with_log_prob()[1]

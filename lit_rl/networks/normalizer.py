@@ -160,6 +160,15 @@ class ObservationNormalizers(nn.ModuleList):
         given = ((x.key, scale) for x, scale in self._pairs() if x.key in observations)
         return observations | {key: scale(observations[key]) for key, scale in given}
 
+    def share_clipped(self, observations: Tensors) -> Tensor | None:
+        """Of the numbers in these raw observations; None while nothing can be clipped."""
+        flags = [
+            (scale(observations[leaf.key]).abs() >= scale.clip).flatten()
+            for leaf, scale in self._pairs()
+            if leaf.image is None and leaf.present is None and scale.moments.samples
+        ]
+        return torch.cat(flags).float().mean() if flags else None
+
     def _pairs(self) -> Iterator[tuple[Leaf, Any]]:
         return zip(self._leaves, self, strict=True)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -61,6 +62,15 @@ class Experience:
         if LATEST not in episode_state:
             episode_state[LATEST] = torch.full((len(batch["action"]),), NO_RECORD)
         self.buffer.store(batch, episode_state[LATEST].numpy())
+
+    def latest(self, steps: int, whole: int) -> tuple[np.ndarray, dict[str, Any]]:
+        """The rewards of this many of the newest steps, and about `whole` of their transitions."""
+        storage = self.buffer.storage
+        most_records = steps * (1 + storage.frames)  # if each step opened an episode
+        slots = storage.slots(max(storage.oldest, storage.written - most_records), storage.written)
+        slots = slots[storage.is_whole(slots)][-steps:]
+        spaced = slots[:: 1 + len(slots) // whole]
+        return storage.columns.arrays["reward"][slots], storage.get(spaced)
 
     def save_to(self, folder: Path | None) -> None:
         """Keep a copy of the buffer there from now on; with None, nowhere."""

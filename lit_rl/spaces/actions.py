@@ -30,7 +30,8 @@ class BoxAction:
         wide = space.dtype.kind in "iu" and space.dtype.itemsize >= 4
         limit = float(np.iinfo(space.dtype.str).max) if wide else _UNBOUNDED
         has_low, has_high = self.low > -limit, self.high < limit
-        self.is_bounded = bool((has_low & has_high).all())
+        self.has_bounds = has_low & has_high
+        self.is_bounded = bool(self.has_bounds.all())
         low = np.where(has_low, self.low, np.where(has_high, self.high - 2, -1))
         high = np.where(has_high, self.high, low + 2)
         self.centre, self.radius = low / 2 + high / 2, high / 2 - low / 2
@@ -90,6 +91,9 @@ class ActionCodec:
         ordered: list[BoxAction | ChoiceAction] = [*boxes, *choices]
         ends = accumulate(part.width for part in ordered)
         self.columns = {x: slice(end - x.width, end) for x, end in zip(ordered, ends, strict=True)}
+        flags = [False, *(flag for part in boxes for flag in part.has_bounds), False]
+        edges = np.flatnonzero(np.diff(flags)).tolist()
+        self.bounded_columns = list(map(slice, edges[::2], edges[1::2]))  # with both bounds
         self._mask_starts = [0, *accumulate(self.choices[:-1])]
 
     def decode(self, samples: np.ndarray) -> Sequence[Any]:

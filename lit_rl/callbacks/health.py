@@ -1,0 +1,32 @@
+"""Warning, once for each fault, that a run is going wrong."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.notices import log
+from lit_rl.runs.changes import flat_settings
+from lit_rl.runs.health import Health, History
+
+
+class HealthChecks(RunCallback):
+    def __init__(self, config: Callable[[], dict[str, Any]]) -> None:
+        self._config = config
+        self._history: History | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.clock.env_steps == 0 or self._history is None:
+            self._history = History(is_complete=self.clock.env_steps == 0)
+        actual = {"total_steps": self.clock.total_steps, "model.gamma": pl_module.gamma}
+        self._health = Health(flat_settings(self._config()) | actual, self._history)
+
+    def on_row(self, row: Row) -> None:
+        for finding in self._health.see({name: float(x) for name, x in row.items()}):
+            log.warning(f"Warning {finding}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._history) if self._history else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history = History(**state_dict)
