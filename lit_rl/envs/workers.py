@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import psutil
 
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
@@ -13,6 +14,7 @@ from lit_rl.envs.packing import pack, unpack_step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.worker import WorkersShare
 from lit_rl.errors import CannotRestore
+from lit_rl.processes.crowding import ENV_WORKERS
 from lit_rl.processes.helper import SECONDS_TO_START, Helper, Reply, close_all
 from lit_rl.spaces.observations import concatenate
 from lit_rl.spaces.parts import Arrays
@@ -87,7 +89,9 @@ class WorkerEnvs(EnvBatch):
     def _new_worker(self, rows: slice, spins: bool = False) -> Helper:
         last = rows.stop - 1
         envs = f"env {last}" if rows.start == last else f"envs {rows.start} to {last}"
-        return Helper(f"The worker of {envs}", spins)
+        helper = Helper(f"The worker of {envs}", spins)
+        ENV_WORKERS[helper] = psutil.Process(helper.process.pid)
+        return helper
 
     def _first_message(self, rows: slice) -> tuple[Any, ...]:
         return WorkersShare, self._recipe, rows, self._seed

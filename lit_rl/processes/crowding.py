@@ -8,7 +8,9 @@ number stays, and they sleep instead.
 import ctypes
 import os
 import time
+from contextlib import suppress
 from threading import Event, Thread
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -17,6 +19,8 @@ _TOLERATED_SHORTAGE = 0.4  # of a core
 _MOST_SPARE_THREADS = 32  # libgomp ends the process if a limit refuses it one
 # As libgomp counts them, which is before a rank keeps to its own.
 _CORES = len(os.sched_getaffinity(0)) if os.path.exists("/proc/stat") else 0
+# By their owners. They wait while the learner's threads work, so they take nothing from those.
+ENV_WORKERS = WeakKeyDictionary[object, psutil.Process]()
 
 
 class FreeCores:
@@ -69,7 +73,11 @@ def _seconds_of_others() -> float:
     """The time so far that this process's cores have spent on anything else."""
     allowed = os.sched_getaffinity(0)
     cores = [x for index, x in enumerate(psutil.cpu_times(percpu=True)) if index in allowed]
-    return sum(x.user + x.nice + x.system + x.steal for x in cores) - time.process_time()
+    ours = time.process_time()
+    for worker in list(ENV_WORKERS.values()):
+        with suppress(psutil.Error):
+            ours += sum(worker.cpu_times()[:2])
+    return sum(x.user + x.nice + x.system + x.steal for x in cores) - ours
 
 
 def _hold_threads(count: int, done: Event) -> None:

@@ -2,11 +2,14 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 import torch
 
+from lit_rl.envs.backends import Backend
+from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.processes import crowding
 from lit_rl.processes.cores import torch_threads
 
@@ -37,3 +40,14 @@ def test_too_few_cores_change_the_waiting_but_no_result(monkeypatch):
         assert ((x @ x).sum(), torch.get_num_threads()) == (expected, 2)
         watcher.close()
         assert threads_become(lambda count: count <= before)
+
+
+def test_the_runs_own_env_workers_are_not_other_programs(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [])  # other tests use the cores too
+    with closing(Backend("workers").open(EnvRecipe("CartPole-v1"), 1, 1)) as envs:
+        envs.reset([0])
+        spent = sum(sum(x.cpu_times()[:2]) for x in crowding.ENV_WORKERS.values() if x.is_running())
+        assert spent > 0.05
+        assert -crowding._seconds_of_others() == pytest.approx(
+            time.process_time() + spent, abs=0.04
+        )
