@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lit_rl.policy.export import export
     from lit_rl.policy.policy import Policy, load
     from lit_rl.runs.folder import Run
+    from lit_rl.search.tune import tune
     from lit_rl.training.trainer import Trainer
 
 __all__ = [
@@ -60,6 +61,7 @@ __all__ = [
     "report",
     "sweep",
     "train",
+    "tune",
 ]
 
 # Imported on first use: torch takes seconds to load, and `--help` must not wait for it.
@@ -91,6 +93,7 @@ _HOMES = {
     "report": "experiments.report",
     "sweep": "experiments.sweep",
     "train": "cli.fit",
+    "tune": "search.tune",
 }
 
 

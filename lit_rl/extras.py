@@ -1,5 +1,7 @@
 """Packages that only some features need."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -7,8 +9,14 @@ from lit_rl.errors import InputError
 
 
 def import_extra(module: str, extra: str) -> Any:
-    try:
+    with require_extra(extra):
         return import_module(module)
+
+
+@contextmanager
+def require_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         raise InputError(install_hint(str(error.name), extra)) from None
 

@@ -16,6 +16,7 @@ class Stream(IntEnum):
     CONSTRUCTION = 5  # for what envs draw from the global generators while they are made
     REPLAY = 6
     ENV_GLOBALS = 7  # for what envs draw from the global generators afterwards
+    SEARCH = 8  # for the settings of each trial
 
 
 def spawn_seed(seed: int, stream: Stream, *position: int) -> int:

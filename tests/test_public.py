@@ -134,10 +134,11 @@ def test_the_names():
 @pytest.mark.parametrize("kind", ALGORITHMS)
 def test_the_metrics_the_files_and_the_attributes(kind):
     env = "Pendulum-v1" if kind is lit_rl.SAC else "CartPole-v1"
-    run, model = fit(env, 128, algorithm=kind, eval_every=1000, eval_episodes=1, keep_every=128)
+    run, model = fit(env, 256, algorithm=kind, eval_every=1000, eval_episodes=1, keep_every=128)
     metrics, (always, usually, sometimes) = table("Metrics"), table("The run folder").values()
     always += usually
     columns = metrics["Every run"] + metrics["Evaluation"] + metrics[kind.__name__]
+    columns += ["action_std", "action_saturation"] * (kind is lit_rl.SAC) + ["observations_clipped"]
     assert set(run.dataframe()) == set(columns)
 
     files = [str(x.relative_to(run.dir)) for x in run.dir.rglob("[!.]*") if x.is_file()]
@@ -145,7 +146,7 @@ def test_the_metrics_the_files_and_the_attributes(kind):
     assert all(any(fnmatch(name, pattern) for pattern in always + sometimes) for name in files)
 
     assert all(getattr(run, name).exists() for name in table("Python")["`Run(dir)`"])
-    assert (model.env_steps, model.updates) == (128, run.metrics()[-1]["updates"])
+    assert (model.env_steps, model.updates) == (256, run.metrics()[-1]["updates"])
     assert model.policy.act(model.policy.observation_space.sample()) in model.policy.action_space
 
 

@@ -28,6 +28,7 @@ from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
 from lit_rl.policy.policy import Policy
+from lit_rl.sb3_names import refuse_sb3_names
 from lit_rl.session import weights
 from lit_rl.session.stock import attach
 from lit_rl.update.layout import MAIN
@@ -45,7 +46,12 @@ class _KeepsArguments:
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         made = super().__new__(cls)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        parameters = inspect.signature(cls.__init__).parameters
+        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+            is_sb3_call = str(arguments[:1]).endswith("Policy',)") and is_ours(cls.__init__)
+            unknown = ["policy"] if is_sb3_call else [x for x in keywords if x not in parameters]
+            refuse_sb3_names(cls.__name__, unknown, getattr(cls, "reuses_data", False))
+        names = list(parameters)[1:]
         vars(made)["_arguments"] = dict(zip(names, arguments, strict=False)) | keywords
         return made
 
@@ -197,12 +203,16 @@ class Algorithm(LightningModule, _KeepsArguments):
         """Show them the batch, once. This happens after `training_step` if not during it."""
         if self.normalized_at != self.env_steps:
             self.normalized_at = self.env_steps
-            if not self.reuses_data:  # now, while they scale the batch as they did for acting
+            # Measured while they scale the batch as they did for the update.
+            is_first = self.policy.normalizers.is_new
+            if not (self.reuses_data or is_first):
                 self._step_statistics = self._measure(batch)
             if normalizers := self.policy.normalizers:
                 real = real_steps(batch)
                 seen = {key: only(real, item) for key, item in raw_observations(batch).items()}
                 normalizers.update(seen, self.episode_state, self._shares_statistics())
+            if is_first and not self.reuses_data:
+                self._step_statistics = self._measure(batch)
 
     # What the session calls.
 

@@ -11,6 +11,8 @@ from lit_rl.runs.health import Health, History
 
 
 class HealthChecks(RunCallback):
+    """It comes after `Logs`, which completes the row."""
+
     def __init__(self, config: Callable[[], dict[str, Any]]) -> None:
         self._config = config
         self._history: History | None = None
@@ -21,8 +23,8 @@ class HealthChecks(RunCallback):
         actual = {"total_steps": self.clock.total_steps, "model.gamma": pl_module.gamma}
         self._health = Health(flat_settings(self._config()) | actual, self._history)
 
-    def on_row(self, row: Row) -> None:
-        for finding in self._health.see({name: float(x) for name, x in row.items()}):
+    def after_hooks(self, row: Row) -> None:
+        for finding in self._health.see(row) if self.clock.row_due else []:
             log.warning(f"Warning {finding}")
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""The commands that read runs, and `sweep`: each calls its function, and prints the result."""
+"""The commands that read runs, `sweep` and `tune`: each prints its function's result."""
 
 import argparse
 import json
+import os
 import shlex
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -63,30 +64,49 @@ def sweep(options: argparse.Namespace) -> None:
             raise InputError(
                 f"--grid {key}: put spaces between them, as in --grid model.lr 1e-3 3e-4"
             )
-    overrides, words = {}, iter(options.others)
-    for word in words:
-        key, equals, value = word.partition("=")
-        if not key.startswith("--"):
-            raise InputError(f"{word} has no key. To try several values, use --grid KEY A B")
-        overrides[key[2:]] = value if equals else next(words, "")
     lit_rl.sweep(
         options.config[0],
         options.run_dir,
         options.seeds,
         grid,
-        overrides=overrides,
+        overrides=_overrides(options.others, "use --grid KEY A B"),
         jobs=options.jobs,
     )
     print(f"All runs are done. Compare them with `lit-rl report {shlex.quote(options.run_dir)}`.")
 
 
+def tune(options: argparse.Namespace) -> None:
+    if len(options.config) > 1:
+        raise InputError("tune takes one --config")
+    own = {k: x for k, x in vars(options).items() if k not in ("command", "config", "others")}
+    overrides = _overrides(options.others, "give --space a file")
+    result = lit_rl.tune(options.config[0], **own, overrides=overrides)
+    print(result["verdict"])
+    for key, value in result["settings"].items():
+        print(f"  {key}: {value}")
+    folder, best = map(shlex.quote, (options.run_dir, os.path.join(options.run_dir, "best.yaml")))
+    print(f"Train with `lit-rl fit --config {best}`. `lit-rl report {folder}` shows the search.")
+
+
 def report(options: argparse.Namespace) -> None:
-    table = lit_rl.report(options.runs, options.output)
-    shown = table.drop(columns="enough_seeds").rename(columns={"low": "95% from", "high": "to"})
-    print(shown.to_string(index=False, na_rep="-", float_format="{:.4g}".format))
-    if not table["enough_seeds"].all():
-        print("There are too few seeds to conclude anything.")
+    table = lit_rl.report(options.runs, options.output, watch=options.watch)
+    if len(table):  # a study has no rows until its test begins
+        hidden = ["enough_seeds"] + ["success"] * table["success"].isna().all().item()
+        shown = table.drop(columns=hidden).rename(columns={"low": "95% from", "high": "to"})
+        print(shown.to_string(index=False, na_rep="-", float_format="{:.4g}".format))
+        if not table["enough_seeds"].all():
+            print("There are too few seeds to conclude anything.")
     print(f"Wrote {options.output}")
+
+
+def _overrides(others: list[str], for_several: str) -> dict[str, str]:
+    overrides, words = {}, iter(others)
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not key.startswith("--"):
+            raise InputError(f"{word} has no key. To try several values, {for_several}")
+        overrides[key[2:]] = value if equals else next(words, "")
+    return overrides
 
 
 def mapping(text: str) -> dict[str, Any]:

@@ -62,14 +62,15 @@ def build(
     configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
-    if "." in algorithm:  # the parser takes a default on trust
-        import_class(algorithm, Algorithm)
+    # The parser takes a default on trust.
+    kind = import_class(algorithm, Algorithm) if "." in algorithm else None
     # Wrappers and encoders are written as class_path entries, but it is for us to build them.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
         cli = _FitCLI([*classes.as_arguments(), *arguments], overrides, algorithm)
     except ArgumentError as error:
-        raise InputError(explain(error)) from None
+        reuses_data = kind.reuses_data if kind else algorithm in ("DQN", "SAC")
+        raise InputError(explain(error, reuses_data)) from None
     trainer: Any = cli.trainer
     refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)
     trainer.place.name = configs[0].stem if configs else "run"

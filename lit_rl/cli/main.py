@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any
 
 from lit_rl.cli import commands
 from lit_rl.errors import InputError, RunError
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             _load_command(argv[0])(argv[1:])
         else:
             options, others = _parser().parse_known_args(argv)
-            if options.command is commands.sweep:
+            if options.command in (commands.sweep, commands.tune):
                 options.others = others
             elif others:
                 raise InputError(f"{argv[0]} does not take {others[0]}. See {argv[0]} --help.")
@@ -122,8 +123,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     sweep.add_argument("--jobs", type=int, help="runs at a time; default: one for each core")
 
+    _add_tune(choices)
+
     report = choices.add_parser("report", help="compare runs in one HTML file")
     report.set_defaults(command=commands.report)
     report.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
     report.add_argument("--output", default="report.html", help="default: %(default)s")
+    report.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     return parser
+
+
+def _add_tune(choices: Any) -> None:
+    tune = choices.add_parser(
+        "tune",
+        help="search for better settings",
+        epilog="Any other --key=value goes to every run, as it would to fit, and is not searched.",
+        allow_abbrev=False,
+    )
+    tune.set_defaults(command=commands.tune)
+    add, usual = tune.add_argument, "; default: %(default)s"
+    add("--config", required=True, action="append", help=_CONFIG_HELP)
+    add("--run_dir", required=True, help="gets best.yaml; a study in it is resumed, or joined")
+    add("--trials", type=int, help="default: 50, or no limit with --minutes")
+    add("--minutes", type=float, help="the most time, the final test included")
+    add("--space", help="a YAML file with a range for each key; default: one for the algorithm")
+    add("--objective", help="a column of metrics.csv; default: the evaluation return")
+    add("--direction", default="maximize", help=f"maximize or minimize{usual}")
+    add("--sampler", default="tpe", help=f"tpe or random{usual}")
+    add("--prune", action="store_true", help="stop trials that are behind the median")
+    add("--finalists", type=int, default=3, help=f"best trials, which get more seeds{usual}")
+    add("--test_seeds", type=int, default=5, help=f"new seeds, to test the winner on{usual}")
+    add("--jobs", type=int, help="runs at a time; default: one for each core")
+    add("--storage", help="a database's URL, for workers that share no folder")

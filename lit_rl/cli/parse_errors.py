@@ -4,6 +4,7 @@ import re
 
 from lit_rl.cli.keys import algorithms_with, known_keys
 from lit_rl.errors import suggestion
+from lit_rl.sb3_names import sb3_hint
 from lit_rl.training.lightning_setup import REPLACED, SUPPORTED
 
 _UNKNOWN_KEY = re.compile(
@@ -14,14 +15,16 @@ _UNKNOWN_KEY = re.compile(
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
 
-def explain(error: Exception) -> str:
+def explain(error: Exception, reuses_data: bool = False) -> str:
     report = str(error)
     path = re.findall(r'Parser key "(.+?)":', report)
     if unknown := _UNKNOWN_KEY.search(report):
         key = ".".join([*path, *filter(None, unknown.groups())]).replace("init_args.", "")
         if replacement := REPLACED.get(key.removeprefix("trainer.")):
             return f"{key} does not apply here. Use {replacement}."
-        return f"Unknown key {key}.{_nearest(key)}"
+        hint = sb3_hint(key, reuses_data)
+        is_ours = hint == f" Use {key}."  # but of another algorithm
+        return f"Unknown key {key}.{hint if hint and not is_ours else _nearest(key)}"
     skipped = ("Parser key", "Problem with", "Does not", "Subtypes", "Errors", "Given value type")
     lines = [line.strip(" -") for line in report.splitlines()]
     causes = [line for line in lines if line and not line.startswith(skipped)]

@@ -14,11 +14,13 @@ import yaml
 
 from lit_rl.errors import InputError, first_line
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
+from lit_rl.experiments.studies import TEST_RUNS, is_study
 from lit_rl.extras import import_extra
 from lit_rl.notices import log
 from lit_rl.runs.changes import flat_settings, within
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import Run
+from lit_rl.runs.health import Finding, findings, success_column
 from lit_rl.runs.migration import with_new_keys
 from lit_rl.spaces.description import rebuild_space
 
@@ -29,6 +31,10 @@ _IGNORED = (
     "checkpoint_seconds", "keep_every", "trainer.logger", "trainer.enable_progress_bar",
     "trainer.max_time", "best_monitor", "best_mode",
 )  # fmt: skip
+
+
+class NoRunYet(InputError):
+    """One may be about to start."""
 
 
 class Member(NamedTuple):
@@ -52,6 +58,16 @@ class Member(NamedTuple):
             return read_checkpoint(self.run.last_checkpoint)["training"]["stopped_early"]
         return False
 
+    def findings(self) -> list[Finding]:
+        return findings(
+            flat_settings(with_new_keys(self.run.config())), self.frame.to_dict("records")
+        )
+
+    def success(self) -> float:
+        """The latest share of successful episodes, in evaluation if that gives one."""
+        column = success_column(self.frame, "eval_") or success_column(self.frame)
+        return self.latest(column) if column else math.nan
+
     def latest(self, column: str) -> float:
         known = self.frame[column].dropna() if column in self.frame else []
         return float(known.iloc[-1]) if len(known) else math.nan  # type: ignore[union-attr]
@@ -71,6 +87,7 @@ class Group:
                 by_seed[member.seed].append(score)
         scores = [sum(repeats) / len(repeats) for repeats in by_seed.values()]
         low, high = bootstrap_interval(scores)
+        successes = [x for member in self.members if math.isfinite(x := member.success())]
         return {
             "env": self.settings["data.env"],
             "setting": self.name,
@@ -81,6 +98,7 @@ class Group:
             "low": low,
             "high": high,
             "enough_seeds": len(scores) >= ENOUGH_SEEDS,
+            "success": sum(successes) / len(successes) if successes else math.nan,
         }
 
 
@@ -89,7 +107,7 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
     import_extra("pandas", "report")  # or each run would seem unreadable
     groups: dict[str, Group] = {}
     faults = []
-    for run in _find_runs(places):
+    for run in find(places)[0]:
         try:
             config = with_new_keys(run.config())
             evaluated = config.get("eval_every", 0) > 0 and not config["data"].get("recorded")
@@ -105,7 +123,7 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
             continue
         key = repr(sorted((name, text(x)) for name, x in settings.items() if x is not None))
         groups.setdefault(key, Group(settings, [])).members.append(member)
-    if not groups:
+    if faults and not groups:
         raise InputError(f"None of the runs can be read: {faults[0]}")
     by_env = defaultdict(list)
     for group in groups.values():
@@ -160,19 +178,25 @@ def _label(rivals: list[Group]) -> None:
             group.name = f"{number}: {algorithm} in {folder.name}" if keys else folder.name
 
 
-def _find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Run]:
-    runs: list[Run] = []
+def find(places: Iterable[str | os.PathLike[str]]) -> tuple[list[Run], list[Path]]:
+    """The runs and the studies in these folders. A study gives only the runs of its test."""
+    found: list[Run | Path] = []
     for place in places:
-        if not (found := list(_runs_in(Path(place).expanduser(), _DEEPEST))):
-            raise InputError(f"There is no run in {os.fspath(place)}")
-        runs += found
-    return list(dict.fromkeys(runs))
+        if not (inside := list(_found_in(Path(place).expanduser(), _DEEPEST))):
+            raise NoRunYet(f"There is no run in {os.fspath(place)}")
+        found += inside
+    found = list(dict.fromkeys(found))
+    return [x for x in found if isinstance(x, Run)], [x for x in found if isinstance(x, Path)]
 
 
-def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
+def _found_in(folder: Path, depth: int) -> Iterator[Run | Path]:
     run = Run(folder.resolve())
+    if is_study(folder):
+        yield run.dir
+        yield from _found_in(folder / TEST_RUNS, 2)
+        return
     if run.config_file.is_file() and (run.metrics_file.exists() or run.last_checkpoint.exists()):
         yield run
     if depth:
         for child in sorted(folder.glob("[!.]*/")):
-            yield from _runs_in(child, depth - 1)
+            yield from _found_in(child, depth - 1)

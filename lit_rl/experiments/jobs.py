@@ -1,17 +1,21 @@
 """Running `fit` commands side by side."""
 
+import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from lit_rl.config_values import as_data, path_of, whole
+from lit_rl.errors import InputError
+from lit_rl.experiments.worker import VISIBLE_GPUS, last_line, watching_environment
 from lit_rl.notices import can_draw_bars
-from lit_rl.processes.launcher import STOP_FILE, SWEEP_PID, child_environment
 from lit_rl.processes.signals import Stopped, StopSignals
 from lit_rl.runs.files import write_atomically, writing
 from lit_rl.runs.folder import Run
@@ -19,7 +23,6 @@ from lit_rl.runs.lock import is_locked
 from lit_rl.runs.metrics_file import latest_env_steps
 
 _SECONDS_BETWEEN_LINES = 30
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Job:
@@ -49,8 +52,6 @@ class Job:
         return self._config.read_bytes() + "\n".join(flags).encode()
 
     def start(self) -> None:
-        variables = {SWEEP_PID: str(os.getpid()), STOP_FILE: str(self._stop)}
-        variables |= {_VISIBLE_GPUS: ",".join(self.gpus)} if self.gpus else {}
         with writing(self.log):
             self._receipt.unlink(missing_ok=True)
             self._stop.unlink(missing_ok=True)
@@ -65,7 +66,7 @@ class Job:
                         f"--config={self._config}",
                         *self._flags,
                     ],
-                    env=child_environment() | variables,
+                    env=watching_environment(self._stop, self.gpus),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -82,15 +83,13 @@ class Job:
 
     def share_done(self) -> float:
         with suppress(ValueError, OSError, LookupError):  # it has no rows yet
-            steps = latest_env_steps(self.run.metrics_file)
-            return min(1.0, steps / self.run.config()["total_steps"])
+            return min(1.0, steps_so_far(self.run) / self.run.config()["total_steps"])
         return 0.0
 
     def outcome(self) -> str:
         if self.status == 0:
             return f"{self.name} is done."
-        *_, last_line = ["", *self.log.read_text(errors="replace").splitlines()]
-        cause = last_line.removeprefix("error: ")[:300]
+        cause = last_line(self.log)
         return f"{self.name} ended with status {self.status}: {cause} (see {self.log})"
 
 
@@ -98,7 +97,7 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
     """A signal makes the jobs save and stop, and then raises as `Trainer.fit` does."""
     waiting, running = [job for job in jobs if not job.is_done()], list[Job]()
     gpus = visible_gpus() if any(job.wanted_gpus for job in waiting) else []
-    with StopSignals() as signals, _Progress(len(jobs)) as progress:
+    with StopSignals() as signals, Progress(len(jobs)) as progress:
         signals.defer()
         try:
             while waiting or running:
@@ -119,7 +118,7 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                     if job.status == 0:
                         job.mark_done()
                     progress.write(job.outcome(), file=sys.stderr)
-                progress.show(waiting, running)
+                _show(progress, waiting, running)
         finally:
             for job in running:
                 job.ask_to_stop()
@@ -127,10 +126,50 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                 job.wait()
 
 
+def _show(progress: "Progress", waiting: Sequence[Job], running: Sequence[Job]) -> None:
+    if (waiting or running) and not progress.is_due():
+        return
+    shares, ended = (
+        [job.share_done() for job in running],
+        progress.total - len(waiting) - len(running),
+    )
+    text = f"{ended} of {progress.total} runs have ended" + "".join(f" | {x:.0%}" for x in shares)
+    if waiting and not running and is_locked(waiting[0].run):
+        text += f" | another job is using {waiting[0].name}"
+    progress.show(ended + sum(shares), text)
+
+
+def steps_so_far(run: Run) -> float:
+    with suppress(ValueError, OSError, LookupError):  # it has no rows yet
+        return latest_env_steps(run.metrics_file)
+    return 0.0
+
+
+def as_flags(keys: Mapping[str, Any]) -> list[str]:
+    return [f"--{key}={flag_value(value)}" for key, value in keys.items()]
+
+
+def flag_value(value: Any) -> str:
+    data = as_data(value)
+    if data == f"<{path_of(value)}>" and not isinstance(value, type):
+        raise InputError(f"These runs are commands, so they take no {path_of(value)}. Give a path.")
+    data = whole(data) if isinstance(data, float) else data  # 1e5 and 100000 are one setting
+    return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
+
+
+def gpus_for_a_run(config: Mapping[str, Any], keys: Mapping[str, Any]) -> int:
+    """0 for a run on the CPU, or one that names its GPUs itself."""
+    given = (config.get("trainer") or {}) | {k.removeprefix("trainer."): x for k, x in keys.items()}
+    devices = whole(given.get("devices", "auto"))
+    if given.get("accelerator") == "cpu":
+        return 0
+    return 1 if devices == "auto" else max(devices, 0) if isinstance(devices, int) else 0
+
+
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them."""
-    if _VISIBLE_GPUS in os.environ:
-        return [name for name in os.environ[_VISIBLE_GPUS].split(",") if name.strip()]
+    if VISIBLE_GPUS in os.environ:
+        return [name for name in os.environ[VISIBLE_GPUS].split(",") if name.strip()]
     import torch  # a sweep has no other use for it
 
     return list(map(str, range(torch.cuda.device_count())))
@@ -140,7 +179,7 @@ def least_used(gpus: Sequence[str], running: Sequence[Job]) -> list[str]:
     return sorted(gpus, key=lambda gpu: sum(gpu in job.gpus for job in running))
 
 
-class _Progress(tqdm):
+class Progress(tqdm):
     """A bar on a terminal or in a notebook, and plain lines in a log."""
 
     def __init__(self, runs: int) -> None:
@@ -150,17 +189,13 @@ class _Progress(tqdm):
         )
         self._shown_at = time.monotonic()
 
-    def show(self, waiting: Sequence[Job], running: Sequence[Job]) -> None:
-        pause = _SECONDS_BETWEEN_LINES if self.disable else 2
-        if (waiting or running) and time.monotonic() - self._shown_at < pause:
-            return
-        self._shown_at, shares = time.monotonic(), [job.share_done() for job in running]
-        ended = self.total - len(waiting) - len(running)
-        text = f"{ended} of {self.total} runs have ended" + "".join(f" | {x:.0%}" for x in shares)
-        if waiting and not running and is_locked(waiting[0].run):
-            text += f" | another job is using {waiting[0].name}"
+    def is_due(self) -> bool:
+        return time.monotonic() - self._shown_at >= (_SECONDS_BETWEEN_LINES if self.disable else 2)
+
+    def show(self, done: float, text: str) -> None:
+        self._shown_at = time.monotonic()
         if self.disable:
             self.write(text, file=sys.stderr)
         else:
-            self.n = ended + sum(shares)
+            self.n = done
             self.set_description_str(text)

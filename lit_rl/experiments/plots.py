@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,10 +34,7 @@ def curves_over_seeds(group: Group, metric: str, against: str) -> tuple[np.ndarr
 
 def plot(groups: Sequence[Group], metric: str, against: str, size: tuple[float, float]) -> str:
     """Each group's mean, in a band from its lowest run to its highest."""
-    matplotlib = import_extra("matplotlib", "report")
-    figure = import_extra("matplotlib.figure", "report").Figure(figsize=size)
-    figure.subplots_adjust(0.65 / size[0], 0.5 / size[1], 1 - 0.2 / size[0], 1 - 0.2 / size[1])
-    axes, (label, unit) = figure.subplots(), _AXES[against]
+    axes, (label, unit) = new_axes(size), _AXES[against]
     for index, group in enumerate(groups):
         places, values = curves_over_seeds(group, metric, against)
         if len(places):
@@ -46,15 +44,25 @@ def plot(groups: Sequence[Group], metric: str, against: str, size: tuple[float, 
             marker = "." if len(places) < 30 else ""
             axes.plot(places / unit, np.nanmean(values, 0), color=colour, ls=dashes, marker=marker)
     if against == "env_steps":
-        axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+        ticker = import_extra("matplotlib.ticker", "report")
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.set_xlabel(label)
+    return as_svg(axes)
+
+
+def new_axes(size: tuple[float, float]) -> Any:
+    figure = import_extra("matplotlib.figure", "report").Figure(figsize=size)
+    figure.subplots_adjust(0.65 / size[0], 0.5 / size[1], 1 - 0.2 / size[0], 1 - 0.2 / size[1])
+    axes = figure.subplots()
     axes.ticklabel_format(axis="y", scilimits=(-2, 5))  # longer labels would not fit
     axes.locator_params(nbins=5)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    picture = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(
-            picture, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
+    return axes
+
+
+def as_svg(axes: Any) -> str:
+    picture, metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    with import_extra("matplotlib", "report").rc_context({"svg.fonttype": "none"}):
+        axes.figure.savefig(picture, format="svg", metadata=metadata)
     return picture.getvalue()[picture.getvalue().index("<svg") :]

@@ -22,3 +22,16 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
     resampled = np.random.default_rng(0).choice(sorted(scores), (_RESAMPLES, len(scores)))
     low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
     return float(low), float(high)
+
+
+def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """Welch's 95% interval for the first mean less the second. A bootstrap would be too narrow."""
+    difference = float(np.mean(first) - np.mean(second))
+    variances = [np.var(x, ddof=1) / len(x) for x in (first, second)]
+    if (total := sum(variances)) == 0:
+        return difference, difference
+    freedom = 1 / sum(
+        (v / total) ** 2 / (len(x) - 1) for v, x in zip(variances, (first, second), strict=True)
+    )
+    margin = float(import_extra("scipy.stats", "tune").t.ppf(0.975, freedom) * np.sqrt(total))
+    return difference - margin, difference + margin

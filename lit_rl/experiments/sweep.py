@@ -2,18 +2,20 @@
 
 import hashlib
 import itertools
-import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from lit_rl.config_files import as_yaml, find_config, read_config
-from lit_rl.config_values import as_data, path_of, whole
 from lit_rl.errors import InputError, RunError, check_range
-from lit_rl.experiments.jobs import Job, run_all
+from lit_rl.experiments.jobs import Job, as_flags, flag_value, gpus_for_a_run, run_all
+from lit_rl.experiments.studies import is_study
+from lit_rl.experiments.worker import Worker
 from lit_rl.notices import log
 from lit_rl.processes.cores import own_cores
 from lit_rl.runs.files import write_atomically
@@ -22,6 +24,7 @@ from lit_rl.runs.lock import lock_run
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
+_SETTINGS_TRIED = 8  # before a value counts as bad
 
 
 def sweep(
@@ -47,8 +50,10 @@ def sweep(
     _check(seeds, grid, overrides)
     check_range("jobs", jobs, at_least=1, at_most=1024)
     root = Run(Path(run_dir).expanduser().absolute())
-    if root.last_checkpoint.exists():
-        raise InputError(f"{run_dir} holds a single run. Give the sweep a folder of its own.")
+    if root.last_checkpoint.exists() or is_study(root.dir):
+        raise InputError(
+            f"{run_dir} holds a single run or a study. Give the sweep a folder of its own."
+        )
     settings = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
     at_once = min(jobs or own_cores(), len(settings) * len(seeds))
     contents, snapshot = read_config(path), root.dir / "sweep.yaml"
@@ -57,8 +62,8 @@ def sweep(
     for seed, setting in itertools.product(seeds, settings):  # so that early results compare
         run = Run(root.dir / _folder_name(setting) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
-        flags = [f"--{key}={_text(value)}" for key, value in keys.items()]
-        planned.append(Job(run, snapshot, flags, _gpus_for_a_run(contents, keys)))
+        planned.append(Job(run, snapshot, as_flags(keys), gpus_for_a_run(contents, keys)))
+    _try_each_value(path, settings, overrides, root.dir)
     lock = lock_run(root)
     try:
         # The user may edit their file while the sweep goes on.
@@ -73,13 +78,24 @@ def sweep(
     return [job.run for job in planned]
 
 
-def _gpus_for_a_run(config: Mapping[str, Any], keys: Mapping[str, Any]) -> int:
-    """0 for a run on the CPU, or one that names its GPUs itself."""
-    given = (config.get("trainer") or {}) | {k.removeprefix("trainer."): x for k, x in keys.items()}
-    devices = whole(given.get("devices", "auto"))
-    if given.get("accelerator") == "cpu":
-        return 0
-    return 1 if devices == "auto" else max(devices, 0) if isinstance(devices, int) else 0
+def _try_each_value(
+    config: Path, settings: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any], root: Path
+) -> None:
+    """Refuse a key or a value that is bad in any company. One bad combination stops no other."""
+    groups, proven = defaultdict(list), set()
+    for setting in settings:
+        for flag in as_flags(setting) or [""]:
+            groups[flag].append(
+                [f"--config={config}", *as_flags({**overrides, **setting, "run_dir": None})]
+            )
+        if any((root / _folder_name(setting)).glob("seed-*/config.yaml")):
+            proven.update(as_flags(setting) or [""])
+    new = [commands for flag, commands in groups.items() if flag not in proven]
+    spread = [commands[:: math.ceil(len(commands) / _SETTINGS_TRIED)] for commands in new]
+    # If the check itself dies, the runs will say why.
+    with closing(Worker()) as worker, suppress(RunError):
+        if spread:
+            worker.call("check", spread)
 
 
 def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -89,7 +105,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
     for key, values in {"seeds": seeds, **grid}.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise InputError(f"{key} needs a list of values, not {values!r}")
-        if len({_text(value).casefold() for value in values}) < len(values):
+        if len({flag_value(value).casefold() for value in values}) < len(values):
             raise InputError(f"{key} has a value twice")
         if key.replace("init_args.", "") in [name.replace("init_args.", "") for name in overrides]:
             raise InputError(f"{key} is both in the grid and fixed")
@@ -97,19 +113,11 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
         raise InputError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}")
 
 
-def _text(value: Any) -> str:
-    data = as_data(value)
-    if data == f"<{path_of(value)}>" and not isinstance(value, type):
-        raise InputError(
-            f"A sweep's runs are commands, so they take no {path_of(value)}. Give a path."
-        )
-    data = whole(data) if isinstance(data, float) else data  # 1e5 and 100000 are one setting
-    return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-
-
 def _folder_name(setting: Mapping[str, Any]) -> str:
     """Follows from the setting alone, so that a larger grid finds the runs that it shares."""
-    name = quote(",".join(f"{key}={_text(setting[key])}" for key in sorted(setting)), safe="=,[]")
+    name = quote(
+        ",".join(f"{key}={flag_value(setting[key])}" for key in sorted(setting)), safe="=,[]"
+    )
     if len(name) > _LONGEST_NAME:
         name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:10]}"
     return name or "default"

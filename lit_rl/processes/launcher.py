@@ -45,8 +45,9 @@ def _watch_sweep() -> None:
     with suppress(psutil.NoSuchProcess):
         sweep = psutil.Process(_SWEEP)
         while sweep.is_running() and sweep.status() != psutil.STATUS_ZOMBIE:
-            if os.path.exists(_STOP_FILE):
-                break
+            with suppress(FileNotFoundError):  # a worker may be asked again, for a later run
+                os.remove(_STOP_FILE)
+                signal.raise_signal(signal.SIGTERM)
             time.sleep(0.25)
     signal.raise_signal(signal.SIGTERM)
 

@@ -96,8 +96,9 @@ class Health:
     def entropy_collapse(self) -> str | None:
         if "action_std" in self._row:
             name, has_collapsed = "action_std", self._typical("action_std") < 0.03
-        else:
-            name, has_collapsed = "entropy", 0 <= self._typical("entropy") < 0.03
+        else:  # the entropy of Box actions passes through 0 in a sound run
+            is_choice = "action_saturation" not in self._row
+            name, has_collapsed = "entropy", is_choice and 0 <= self._typical("entropy") < 0.03
         if not has_collapsed or self._share_done > 0.5 or self._has_improved():
             return None
         remedy = "Raise model.objective." + (
@@ -213,7 +214,7 @@ class Health:
         self._remember_returns()
         # A constant reward still teaches something if the episodes differ in length.
         mean = self._latest("return_mean")
-        returns_differ = self._latest("return_std") > 1e-6 * abs(mean)
+        returns_differ = self._lacks_return_std or self._latest("return_std") > 1e-6 * abs(mean)
         past.reward_has_varied |= bool(low < high or returns_differ)
         # The first update on a batch has a KL of 0, and a warm-up keeps the others small.
         taken, past.updates = row.get("updates", 0) - past.updates, row.get("updates", 0)
@@ -224,7 +225,7 @@ class Health:
 
     def _remember_returns(self) -> None:
         past = self.history
-        if "return_std" not in self._row:
+        if not {"return_mean", "return_std"} <= self._row.keys():
             return
         past.first_return = past.first_return or [self._row["return_mean"], self._row["return_std"]]
         mean, std = self._typical("return_mean"), self._typical("return_std")
@@ -237,7 +238,7 @@ class Health:
 
     def _has_improved(self) -> bool:
         """Whether the return is above the first one by more than the episodes then varied."""
-        if not self.history.is_complete:
+        if self._lacks_return_std or not self.history.is_complete:
             return True
         return bool(self.history.first_return) and (
             self._latest("return_mean") > sum(self.history.first_return)
@@ -256,6 +257,11 @@ class Health:
 
     def _steps_per_env(self, since: float) -> float:
         return (self._steps - since) / self._envs
+
+    @property
+    def _lacks_return_std(self) -> bool:
+        """As in a run of format 1."""
+        return "return_mean" in self._row and "return_std" not in self._row
 
     @property
     def _envs(self) -> float:

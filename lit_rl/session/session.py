@@ -11,7 +11,6 @@ from lightning import Callback
 from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.callbacks.counters import Counters
 from lit_rl.callbacks.divergence import Divergence
-from lit_rl.callbacks.health import HealthChecks
 from lit_rl.callbacks.observations import ObservationNotices
 from lit_rl.errors import InputError, first_line
 from lit_rl.loop import internals
@@ -34,7 +33,7 @@ class Session(SessionStart):
     def around(self, others: list[Callback]) -> list[Callback]:
         """The order matters: each callback sees what the earlier ones added to the row."""
         evaluation = [self.evaluation] if self.evaluation else []
-        last = ObservationNotices(), HealthChecks(lambda: self.config), _AfterOthers(self)
+        last = ObservationNotices(), _AfterOthers(self)
         self._counters = Counters()
         return [self, self._counters, Divergence(), *evaluation, *others, *last]
 

@@ -10,6 +10,7 @@ import torch
 
 from lit_rl.callbacks.base import RunCallback
 from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.callbacks.health import HealthChecks
 from lit_rl.callbacks.logs import Logs
 from lit_rl.config_values import as_data
 from lit_rl.errors import InputError
@@ -30,7 +31,9 @@ def attach(trainer: Any) -> None:
     evaluation = next((x for x in trainer.callbacks if isinstance(x, Evaluation)), Evaluation())
     others = [callback for callback in trainer.callbacks if callback is not evaluation]
     session = StockSession(evaluation)
-    trainer.callbacks = session.around([*others, Logs(lambda: session.config)])
+    trainer.callbacks = session.around(
+        [*others, Logs(lambda: session.config), HealthChecks(lambda: session.config)]
+    )
 
 
 class StockSession(Session):

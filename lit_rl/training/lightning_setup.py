@@ -11,6 +11,7 @@ from lightning.pytorch import callbacks as lightning_callbacks
 
 from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.errors import InputError, suggestion
+from lit_rl.sb3_names import sb3_hint
 from lit_rl.session.refusals import UNSUITABLE_CALLBACKS, check_callbacks
 from lit_rl.training.devices import choose_devices, choose_precision, is_interactive
 from lit_rl.training.slurm import slurm_arguments
@@ -72,7 +73,8 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
         if name in REPLACED:
             raise InputError(f"trainer.{name} does not apply here. Use {REPLACED[name]}.")
         if name not in SUPPORTED:
-            raise InputError(f"Unknown key trainer.{name}.{suggestion(name, [*SUPPORTED, *own])}")
+            hint = sb3_hint(name, reuses_data=False) or suggestion(name, [*SUPPORTED, *own])
+            raise InputError(f"Unknown key trainer.{name}.{hint}")
     logger, callbacks = given.get("logger"), _as_list(given.get("callbacks") or [])
     check_callbacks(callbacks, _UNSUITABLE_CALLBACKS)
     if given.get("max_time") and any(isinstance(x, lightning_callbacks.Timer) for x in callbacks):

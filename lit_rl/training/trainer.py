@@ -16,6 +16,7 @@ from lit_rl.callbacks.background_evaluation import BackgroundEvaluation
 from lit_rl.callbacks.base import LateScore, RunCallback
 from lit_rl.callbacks.checkpoints import Checkpoints
 from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.callbacks.health import HealthChecks
 from lit_rl.callbacks.logs import Logs
 from lit_rl.callbacks.progress import Progress
 from lit_rl.callbacks.run_logger import RunLogger
@@ -134,6 +135,7 @@ class Trainer(lightning.Trainer):
             *session.around(arguments["callbacks"]),
             Tuning(),
             Logs(lambda: session.config, logger, scores),
+            HealthChecks(lambda: session.config),
             *([] if lightning_args.get("enable_progress_bar") is False else [Progress(scores)]),
             Checkpoints(session, scores, cadences, best_monitor, best_mode),
         ]
@@ -173,9 +175,8 @@ class Trainer(lightning.Trainer):
             raise InputError("Give the Trainer run_dir to resume a run, or init_from to fine-tune")
         if not self._names_its_run and self.lightning_module not in (None, model):
             raise InputError("This Trainer has trained another model. Make a new one for this.")
-        sections = {"model": model.settings(), "data": datamodule.settings()}
         session = self.session
-        session.config = as_data(self._settings | sections | self.parsed)
+        session.config = self.config_for(model, datamodule)
         session.config["trainer"]["precision"] = self.precision
         self.place.folder = self.place.folder or _UNFINISHED.get(model)
         try:
@@ -190,6 +191,11 @@ class Trainer(lightning.Trainer):
             if session.run is not None and not model.run_clock.finished:
                 _UNFINISHED[model] = session.run
         return self.run
+
+    def config_for(self, model: Algorithm, datamodule: BatchSource) -> dict[str, Any]:
+        """Every key with its value, as plain data."""
+        sections = {"model": model.settings(), "data": datamodule.settings()}
+        return as_data(self._settings | sections | self.parsed)
 
     def save_checkpoint(
         self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None

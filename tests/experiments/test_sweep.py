@@ -17,7 +17,7 @@ from tests.jobs import Job, write_config
 
 def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
     config = write_config(total_steps=6400, eval_every=3200)
-    grid, run = ["--grid", "model.lr", "-1", "1e-3"], lit_rl.Run("sweep/model.lr=0.001/seed-7")
+    grid, run = ["--grid", "model.lr", "1e30", "1e-3"], lit_rl.Run("sweep/model.lr=0.001/seed-7")
     with Path("log").open("w") as log:
         command = [*TRAIN, "sweep", "--config", config, "--run_dir=sweep", "--seeds", "7", *grid]
         command += ["--model.gamma", "0.9", "--jobs=2"]
@@ -26,9 +26,9 @@ def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
         first.wait_for_rows(run, 1)
     finally:
         first.process.kill()
-    with pytest.raises(RunError, match=r"1 of 2 runs failed.*model.lr must be above 0"):
+    with pytest.raises(RunError, match=r"1 of 2 runs failed.*diverged"):
         lit_rl.sweep(
-            config, "sweep", [7], {"model.lr": [-1, 0.001]}, overrides={"model.gamma": 0.9}
+            config, "sweep", [7], {"model.lr": [1e30, 0.001]}, overrides={"model.gamma": 0.9}
         )
     assert first.finish(30) == -signal.SIGKILL
     assert "Resuming" in (output := Path(f"{run.dir}.log").read_text())
@@ -62,6 +62,9 @@ def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
     [
         ({"seeds": [1, 1]}, "seeds has a value twice"),
         ({"overrides": {"data.env_kwargs.walls": {1, 2}}}, "take no builtins.set"),
+        ({"grid": {"model.lr": [1e-3, -1]}}, "model.lr must be above 0"),
+        ({"grid": {"model.n_epochs": [1, 2]}}, "Unknown key model.n_epochs. Use model.epochs"),
+        ({"overrides": {"data.env_kwargs.colour": 1}}, "colour"),
         ({"grid": {"model.lr": 0.1}}, "needs a list of values"),
         ({"grid": {"seed_everything": [1, 2]}}, "Use seeds"),
         ({"grid": {"a": range(1000), "b": range(1000)}}, "the limit is 10,000"),

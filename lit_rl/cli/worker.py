@@ -1,0 +1,113 @@
+"""The program of a `Worker`, which serves `tune` and checks the settings of a sweep."""
+
+import gc
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, cast
+
+import lit_rl
+from lit_rl.cli.fit import build, fit
+from lit_rl.cli.main import main
+from lit_rl.config_files import as_yaml
+from lit_rl.errors import InputError, RunError
+from lit_rl.process_state import EnvGlobals, standard_defaults
+from lit_rl.processes.launcher import end_with_launcher
+from lit_rl.runs.files import write_atomically
+
+_spaces_by_data: dict[str, Any] = {}
+
+
+def describe(arguments: Sequence[str]) -> dict[str, Any]:
+    """The whole config, and what a default search needs to know. Bad settings are refused."""
+    trainer, model, data = build(arguments, {})
+    with EnvGlobals():
+        if (key := repr(data.settings())) not in _spaces_by_data:
+            with closing(data.backend.open(data.recipe, 1, 1)) as envs:
+                _spaces_by_data[key] = envs.observation_space, envs.action_space
+            if data.eval_env_kwargs:
+                data.backend.open(data.recipe.overlaid(data.eval_env_kwargs), 1, 1).close()
+        with standard_defaults():
+            policy = model.build_policy(*_spaces_by_data[key])
+    bases = [cast(type, getattr(lit_rl, name)) for name in ("PPO", "DQN", "SAC", "OffPolicy")]
+    return {
+        "config": trainer.config_for(model, data),
+        "algorithm": next((x.__name__ for x in bases if isinstance(model, x)), "Algorithm"),
+        "has_box_actions": policy.actions.continuous > 0,
+        "ranks": trainer.world_size,
+    }
+
+
+def check(groups: Iterable[Iterable[Sequence[str]]]) -> None:
+    """Refuse a group of command lines if each of them is bad input."""
+    for alternatives in groups:
+        errors = map(_refusal, alternatives)
+        if (first := next(errors)) and all(errors):
+            raise first
+
+
+def check_configs(groups: Sequence[Sequence[str]]) -> None:
+    """The same, for the texts of config files."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def as_arguments(text: str) -> list[str]:
+            (path := Path(folder, "config.yaml")).write_bytes(text.encode())
+            return [f"--config={path}"]
+
+        check(map(as_arguments, texts) for texts in groups)
+
+
+def _refusal(arguments: Sequence[str]) -> InputError | None:
+    try:
+        describe(arguments)
+    except InputError as error:
+        return error
+    except Exception:  # the run itself will report it, with its traceback
+        return None
+    return None
+
+
+def train(arguments: Sequence[str]) -> None:
+    sys.argv[1:] = ["fit", *arguments]  # with which Lightning starts any further ranks
+    fit(arguments)
+
+
+def serve(reply_file: Path) -> None:
+    tasks: dict[str, Any] = {x.__name__: x for x in (describe, check, check_configs, train)}
+    requests = os.fdopen(os.dup(0))
+    _replace_stream(0, os.devnull, os.O_RDONLY)  # an env must not read our requests
+    sys.path.append(os.getcwd())
+    end_with_launcher()
+    gc.freeze()
+    for request in map(json.loads, requests):
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            _replace_stream(stream.fileno(), request["log"], os.O_WRONLY | os.O_APPEND)
+        try:
+            reply = {"status": 0, "result": tasks[request["task"]](request["argument"])}
+        except (InputError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            reply = {"status": 2 if isinstance(error, InputError) else 1, "error": str(error)}
+        except SystemExit as stop:
+            if stop.code != 143:
+                raise
+            reply = {"status": 143, "error": "A signal stopped it."}
+        sys.stdout.flush()
+        write_atomically(reply_file, as_yaml(reply).encode())
+        gc.collect()
+
+
+def _replace_stream(descriptor: int, path: str, flags: int) -> None:
+    os.dup2(opened := os.open(path, flags), descriptor)
+    os.close(opened)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "fit":
+        main()
+    else:
+        serve(Path(sys.argv[1]))

@@ -1,0 +1,116 @@
+"""A process that imports torch once, and then checks or trains one config after another."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from lit_rl.config_files import as_yaml
+from lit_rl.errors import InputError, RunError
+from lit_rl.processes.launcher import STOP_FILE, SWEEP_PID, child_environment
+from lit_rl.runs.files import writing
+
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+class Reply(NamedTuple):
+    status: int  # as the command would exit
+    error: str = ""
+    result: Any = None
+    has_died: bool = False
+
+
+class Worker:
+    """`lit_rl.cli.worker` is its program. It starts with its first task, and again after `close`.
+
+    If this process dies, the worker saves its run and ends.
+    """
+
+    def __init__(self, gpus: Sequence[str] = ()) -> None:
+        self.gpus = list(gpus)
+        self._process: subprocess.Popen[str] | None = None
+
+    def submit(self, task: str, argument: Any, log: Path | None = None) -> None:
+        process = self._process = self._process or self._start()
+        self._log = log or self._folder / "log"
+        self._stop_file.unlink(missing_ok=True)
+        with writing(self._log):
+            self._log.touch()
+        request = {"task": task, "argument": argument, "log": str(self._log)}
+        with suppress(OSError):  # if it has died, `reply` says so
+            print(json.dumps(request), file=process.stdin, flush=True)
+
+    def reply(self) -> Reply | None:
+        """None while the task goes on."""
+        assert self._process is not None
+        status, answer = self._process.poll(), self._folder / "reply"
+        if answer.exists():
+            reply = Reply(**yaml.safe_load(answer.read_bytes()))
+            answer.unlink()
+            return reply
+        if status is None:
+            return None
+        cause = f"The process ended with status {status}: {last_line(self._log)}"
+        self.close()
+        return Reply(status or 1, cause, has_died=True)
+
+    def call(self, task: str, argument: Any) -> Any:
+        """Wait for the task's result, or raise its error."""
+        self.submit(task, argument)
+        while (reply := self.reply()) is None:
+            time.sleep(0.05)
+        if reply.status:
+            raise (InputError if reply.status == 2 else RunError)(reply.error)
+        return reply.result
+
+    def check_configs(self, groups: Sequence[Sequence[dict[str, Any]]]) -> None:
+        """As the task `check`, for whole configs."""
+        self.call("check_configs", [[as_yaml(config) for config in group] for group in groups])
+
+    def ask_to_stop(self) -> None:
+        """The run in training saves, and the reply has the status 143."""
+        if self._process is not None:
+            self._stop_file.touch()
+
+    def close(self, seconds: float = 10) -> None:
+        if (process := self._process) is None:
+            return
+        self._process = None
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=seconds)  # the end of its input tells it to go
+        finally:
+            process.kill()
+            process.wait()
+            self._temporary.cleanup()
+
+    def _start(self) -> subprocess.Popen[str]:
+        self._temporary = tempfile.TemporaryDirectory(prefix="lit-rl-", ignore_cleanup_errors=True)
+        self._folder = Path(self._temporary.name)
+        self._stop_file = self._folder / "stop"
+        return subprocess.Popen(
+            [sys.executable, "-m", "lit_rl.cli.worker", str(self._folder / "reply")],
+            env=watching_environment(self._stop_file, self.gpus),
+            stdin=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # so that Ctrl-C reaches it once, through us
+        )
+
+
+def watching_environment(stop_file: Path, gpus: Sequence[str]) -> Mapping[str, str]:
+    """For a child that stops when this process dies or the file appears. With no `gpus`, all."""
+    variables = {SWEEP_PID: str(os.getpid()), STOP_FILE: str(stop_file)}
+    return child_environment() | variables | ({VISIBLE_GPUS: ",".join(gpus)} if gpus else {})
+
+
+def last_line(log: Path) -> str:
+    *_, line = ["", *log.read_text(errors="replace").splitlines()]
+    return line.removeprefix("error: ")[:300]

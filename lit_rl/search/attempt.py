@@ -1,0 +1,113 @@
+"""One run of a search in a worker: starting it, watching its scores, and its outcome."""
+
+import math
+import time
+from typing import Any
+
+from filelock import BaseFileLock
+
+from lit_rl.config_files import as_yaml
+from lit_rl.errors import InputError, suggestion
+from lit_rl.experiments.jobs import steps_so_far
+from lit_rl.experiments.worker import Worker
+from lit_rl.runs.files import write_atomically
+from lit_rl.runs.metrics_file import read_metrics
+from lit_rl.search.plan import Task
+from lit_rl.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome, Study
+
+_CHECKS_IN_A_RUN = 12  # of a column that every row has
+
+
+class Attempt:
+    """A run that crashes is resumed once in a new process, in case the old one was the cause."""
+
+    def __init__(
+        self,
+        task: Task,
+        claim: BaseFileLock,
+        worker: Worker,
+        config: dict[str, Any],
+        objective: str,
+    ) -> None:
+        self.task, self.claim, self.worker, self._objective = task, claim, worker, objective
+        self._total_steps, self._evaluates = config["total_steps"], config["eval_every"] > 0
+        is_evaluated = objective.startswith("eval_")
+        self._cadence = (
+            config["eval_every"] if is_evaluated else self._total_steps / _CHECKS_IN_A_RUN
+        )
+        self.is_pruned = False
+        self._first_error: str | None = None
+        self._step, self._started = 0, time.monotonic()
+        self._seen_at = self._started
+        write_atomically(task.beside(".yaml"), as_yaml(config).encode())
+        self._submit()
+
+    def share_done(self) -> float:
+        return min(1.0, steps_so_far(self.task.run) / self._total_steps)
+
+    def poll(self, study: Study, may_prune: bool) -> Outcome | None:
+        """None while it goes on."""
+        reply = self.worker.reply()
+        if self.task.is_trial:
+            self._watch(study, may_prune, has_ended=reply is not None and reply.status == 0)
+        if reply is None:
+            return None
+        seconds = time.monotonic() - self._started
+        if reply.status and not self.is_pruned:
+            is_final = reply.status == 1 and not reply.has_died  # such as divergence
+            if self._first_error is None and not is_final:
+                self._first_error = reply.error
+                self.worker.close()
+                self._submit()
+                return None
+            if reply.status == 2 and self.task.is_trial and self.task.number == 0:
+                raise InputError(reply.error)  # the trial stays open, for once that is put right
+            return Outcome(None, reply.error[:300], seconds)
+        if self._first_error and not self.is_pruned and self._lacks_last_evaluation():
+            return Outcome(None, self._first_error[:300], seconds)
+        *_, score = [math.nan, *self._scores().values()]
+        if not math.isfinite(score):
+            return Outcome(None, f"It gave {self._objective} no finite value.", seconds)
+        return Outcome(score, "", seconds)
+
+    def _submit(self) -> None:
+        arguments = [f"--config={self.task.beside('.yaml')}"]
+        self.worker.submit("train", arguments, self.task.beside(".log"))
+
+    def _watch(self, study: Study, may_prune: bool, has_ended: bool) -> None:
+        if time.monotonic() > self._seen_at + SECONDS_BETWEEN_HEARTBEATS:
+            self._seen_at = time.monotonic()
+            study.show_life(self.task.number)
+        step = int(steps_so_far(self.task.run) // self._cadence)
+        if self.is_pruned or not (step > self._step or has_ended):
+            return
+        self._step = step
+        if not study.ranked():
+            self._refuse_unknown_objective(has_ended)
+        # From the latest row to the first, so that each step keeps its first score.
+        scores = {int(at // self._cadence): x for at, x in reversed(self._scores().items())}
+        warm_up = math.ceil(self._total_steps / 3 / self._cadence)
+        is_behind = study.should_prune(self.task.number, scores, warm_up)
+        if is_behind and may_prune and self.share_done() < 1:
+            self.is_pruned = True
+            self.worker.ask_to_stop()
+
+    def _lacks_last_evaluation(self) -> bool:
+        last = self.task.run.metrics()[-1]
+        return self._objective.startswith("eval_") and "eval_return_mean" not in last
+
+    def _scores(self) -> dict[float, float]:
+        rows = read_metrics(self.task.run.metrics_file)[1]
+        return {row["env_steps"]: row[self._objective] for row in rows if self._objective in row}
+
+    def _refuse_unknown_objective(self, has_ended: bool) -> None:
+        """A run shows its columns only once it has learnt, ended episodes and been evaluated."""
+        columns, rows = read_metrics(self.task.run.metrics_file)
+        is_evaluated = "eval_return_mean" in columns or not self._evaluates
+        has_all = rows and rows[-1]["updates"] and rows[-1]["episodes"] and is_evaluated
+        is_info = "/" in self._objective  # an env may give a key only now and then
+        if self._objective not in columns and (has_ended or (has_all and not is_info)):
+            hint = suggestion(self._objective, columns) or f" See {self.task.run.metrics_file}."
+            raise InputError(
+                f"The objective is {self._objective}, but no such column is logged.{hint}"
+            )

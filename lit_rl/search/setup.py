@@ -1,0 +1,146 @@
+"""Checking all that a search was given, before its first trial, and starting it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from lit_rl.errors import InputError
+from lit_rl.experiments.jobs import as_flags, gpus_for_a_run, visible_gpus
+from lit_rl.experiments.studies import BEST, SUMMARY
+from lit_rl.experiments.worker import Worker
+from lit_rl.notices import log
+from lit_rl.processes.cores import own_cores
+from lit_rl.runs.changes import flat_settings, within
+from lit_rl.runs.folder import Run
+from lit_rl.search.options import Options
+from lit_rl.search.plan import Plan
+from lit_rl.search.search import Search
+from lit_rl.search.space import Space, default_space, parse_space, read_space, with_settings
+from lit_rl.search.study import Study, quiet_optuna
+
+
+class Request(NamedTuple):
+    """The arguments of `tune` that make a study what it is."""
+
+    config: Path
+    overrides: Mapping[str, Any]
+    space: str | os.PathLike[str] | Mapping[str, Any] | None
+    objective: str | None
+    direction: str
+    folder: Path
+    storage: str | None
+
+
+@quiet_optuna()
+def search(request: Request, options: Options, deadline: float) -> dict[str, Any]:
+    _check_folder(folder := request.folder)
+    given = None if request.space is None else read_space(request.space)
+    # Not one that trains, because some simulators can't be opened twice in a process.
+    with closing(Worker()) as checker:
+        description = _describe(checker, request)
+        config = description["config"]
+        start = flat_settings(config, whole=())
+        entries = _entries_to_search(given, description, request.overrides)
+        objective = _checked_objective(request.objective, start, options.prune)
+        space = parse_space(entries, start)
+        _try_extremes(checker, config, space)
+    study = _open_study(
+        request, space, {"config": config, "space": entries, "objective": objective}
+    )
+    jobs = options.jobs or max(1, own_cores() // description["ranks"])
+    plan = Plan(study, folder, replace(options, jobs=jobs), start)
+    log.info(f"Searching {', '.join(entries)}, {jobs} at a time, with logs under {folder}")
+    with ExitStack() as stack:
+        workers = _workers(jobs, gpus_for_a_run(config, {}))
+        for worker in workers:
+            stack.callback(worker.close)
+        return Search(plan, folder, description, objective).run(workers, deadline)
+
+
+def _describe(checker: Worker, request: Request) -> dict[str, Any]:
+    flags = [f"--config={request.config}", *as_flags(request.overrides), "--run_dir=null"]
+    description = checker.call("describe", flags)
+    if description["ranks"] > 1 and description["config"]["trainer"]["devices"] == "auto":
+        # Each trial gets one GPU, and its settings suit the batch of one.
+        description = checker.call("describe", [*flags, "--trainer.devices=1"])
+    return description
+
+
+def _check_folder(folder: Path) -> None:
+    if Run(folder).last_checkpoint.exists() or (folder / "sweep.yaml").exists():
+        raise InputError(f"{folder} holds a run or a sweep. Give the study a folder of its own.")
+    if (folder / BEST).exists() and not (folder / SUMMARY).exists():
+        raise InputError(f"{folder} holds a {BEST} that would be overwritten. Give a new run_dir.")
+
+
+def _entries_to_search(
+    given: dict[str, Any] | None, description: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A key that the user has fixed leaves the default space."""
+    fixed = [
+        key.replace("model.init_args.", "model.") for key in flat_settings(overrides, whole=())
+    ]
+    if "run_dir" in fixed:
+        raise InputError("tune sets each run's run_dir itself. Use the study's own run_dir.")
+    entries = default_space(description) if given is None else given
+    free = {key: entry for key, entry in entries.items() if not within(key, *fixed)}
+    if given is not None and (both := given.keys() - free.keys()):
+        raise InputError(f"{min(both)} is both in the space and fixed")
+    if not free:
+        raise InputError("Every key of the default space is fixed. Give a space.")
+    return free
+
+
+def _checked_objective(objective: str | None, start: Mapping[str, Any], prune: bool) -> str:
+    every = start["eval_every"]
+    objective = objective or ("eval_return_mean" if every else "return_mean")
+    if objective.startswith("eval_") and not every:
+        raise InputError(f"The objective is {objective}, but eval_every is 0")
+    if objective.startswith("eval_") and prune and every >= start["total_steps"]:
+        raise InputError("Pruning needs scores along the way. Set eval_every below total_steps.")
+    return objective
+
+
+def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> None:
+    """Each end of a range, and each choice. It may need another searched key to change with it."""
+    extremes = {key: x.extremes() for key, x in space.ranges.items()}
+    others = [{}, *({key: values[end] for key, values in extremes.items()} for end in (0, -1))]
+    groups = [
+        [with_settings(config, rest | {key: value}) for rest in others]
+        for key, values in extremes.items()
+        for value in values
+    ]
+    try:
+        checker.check_configs(groups)
+    except InputError as error:
+        raise InputError(f"In the space: {error}") from None
+
+
+def _open_study(request: Request, space: Space, setup: dict[str, Any]) -> Study:
+    folder = request.folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".summary.lock"):
+            numbers = [int(x.stem) for x in folder.glob("trials/*.log") if x.stem.isdigit()]
+            study = Study(folder, request.storage, space, request.direction)
+            if max(numbers, default=-1) >= len(study.trials()):
+                raise InputError(
+                    f"{folder} holds trials that this storage does not know. "
+                    "Give the storage that they were run with, or a new run_dir."
+                )
+            study.agree_on(setup, folder)
+    except OSError as error:
+        raise InputError(f"Can't use {folder} as run_dir: {error.strerror}") from None
+    return study
+
+
+def _workers(jobs: int, gpus_each: int) -> list[Worker]:
+    gpus = visible_gpus() if gpus_each else []
+    in_turn = cycle(gpus)
+    return [Worker(list(islice(in_turn, min(gpus_each, len(gpus))))) for _ in range(jobs)]

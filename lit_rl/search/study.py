@@ -1,0 +1,220 @@
+"""The record of a search, in Optuna's storage, which several workers may share."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optuna
+import yaml
+from optuna.distributions import CategoricalDistribution, IntDistribution
+from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+
+from lit_rl.config_files import as_yaml
+from lit_rl.errors import InputError, first_line
+from lit_rl.runs.changes import changed_settings
+from lit_rl.search.space import Space
+from lit_rl.seeding import Stream, spawn_seed
+
+JOURNAL = "study.log"
+SECONDS_BETWEEN_HEARTBEATS = 30
+_SECONDS_TILL_ABANDONED = 180
+_STARTUP_TRIALS, _TRIALS_BEFORE_PRUNING = 10, 5
+_TRIALS_FOR_IMPORTANCE = 10
+
+
+class Outcome(NamedTuple):
+    """Of one run. It has no score if it failed."""
+
+    score: float | None
+    failure: str = ""
+    seconds: float = 0.0
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+class Study:
+    """Trial 0 is the config itself. A failed trial has the worst value, so that TPE learns from it.
+
+    Args:
+        storage: A database's URL, or None for a file in the folder.
+        direction: `maximize` or `minimize`.
+    """
+
+    def __init__(self, folder: Path, storage: str | None, space: Space, direction: str) -> None:
+        self.space, self.sign = space, 1 if direction == "maximize" else -1
+        self._name = folder.name if storage else "tune"
+        for tries_left in (2, 1, 0):  # two workers may be making the tables at once
+            try:
+                self._open(folder, storage, direction)
+                break
+            except (SQLAlchemyError, StorageInternalError, ImportError, RuntimeError) as error:
+                if not tries_left:
+                    raise InputError(f"Can't open the storage: {first_line(error)}") from None
+                time.sleep(0.5)
+        if (former := self._study.direction.name.lower()) != direction:
+            raise InputError(f"{folder} holds a study with direction {former}. Give a new run_dir.")
+
+    def agree_on(self, setup: dict[str, Any], folder: Path) -> None:
+        """Trials compare only if they share their config, their space and their objective."""
+        known = yaml.safe_load(self._study.user_attrs.get("setup") or as_yaml(setup))
+        changes = changed_settings(known["config"], setup["config"])
+        for key in known["space"].keys() | setup["space"].keys():
+            if (pair := (known["space"].get(key), setup["space"].get(key)))[0] != pair[1]:
+                changes[f"the range of {key}"] = pair
+        if known["objective"] != setup["objective"] and self.ranked():
+            changes["objective"] = known["objective"], setup["objective"]
+        for key, (old, new) in changes.items():
+            raise InputError(
+                f"{folder} holds a study with {key} {old}, which can't change to {new}. "
+                "Give a new run_dir."
+            )
+        self._study.set_user_attr("setup", as_yaml(setup))
+
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False, states=states or None)
+
+    def ranked(self) -> list[FrozenTrial]:
+        """The trials that have a final score, from the best. The earlier one wins a tie."""
+        scored = [x for x in self.trials(TrialState.COMPLETE) if math.isfinite(x.values[0])]
+        return sorted(scored, key=lambda trial: -self.sign * trial.values[0])
+
+    def settings_of(self, number: int) -> dict[str, Any]:
+        """Where the trial differs from the config."""
+        return self.space.settings(self.trials()[number].params) if number else {}
+
+    # Trials.
+
+    def ask(self) -> int:
+        return self._study.ask().number
+
+    def choose(self, number: int, sampler: str, seed: int, start: Mapping[str, Any]) -> None:
+        """Give the trial the parameters that it lacks. `start` has the config's own settings."""
+        # A stream for each trial, or a resumed search and a second worker would repeat the first.
+        seed = spawn_seed(seed, Stream.SEARCH, number) % 2**32
+        chosen: Any = optuna.samplers.RandomSampler(seed)
+        if sampler == "tpe":
+            chosen = optuna.samplers.TPESampler(
+                n_startup_trials=_STARTUP_TRIALS, multivariate=True, seed=seed
+            )
+        self._study.sampler = chosen
+        if number == 0:
+            own = self.space.parameters(start)
+            for name in own.keys() - self.trials()[0].params.keys():
+                kind, value = self.space.distributions[name], own[name]
+                self._storage.set_trial_param(self._id(0), name, kind.to_internal_repr(value), kind)
+            return
+        trial = self._live(number)
+        for name, kind in self.space.distributions.items():
+            if isinstance(kind, CategoricalDistribution):
+                trial.suggest_categorical(name, kind.choices)
+            else:
+                is_whole = isinstance(kind, IntDistribution)
+                suggest: Any = trial.suggest_int if is_whole else trial.suggest_float
+                suggest(name, **vars(kind))
+
+    def should_prune(self, number: int, scores: Mapping[int, float], warm_up: int) -> bool:
+        """Note the trial's scores so far, by step, and hold it to the median of finished ones."""
+        self._study.pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, warm_up)
+        with suppress(UpdateFinishedTrialError):
+            trial, known = self._live(number), self.trials()[number].intermediate_values
+            for step in sorted(scores.keys() - known.keys()):
+                trial.report(scores[step], step)
+            return number > 0 and trial.should_prune()
+        return False
+
+    def tell(self, number: int, outcome: Outcome, is_pruned: bool) -> None:
+        value = -self.sign * math.inf if outcome.score is None else outcome.score
+        with suppress(UpdateFinishedTrialError):  # a worker that took it over was quicker
+            self._live(number).set_user_attr("outcome", list(outcome))
+            state = TrialState.PRUNED if is_pruned else TrialState.COMPLETE
+            self._study.tell(number, None if is_pruned else value, state, skip_if_finished=True)
+
+    def show_life(self, number: int) -> None:
+        with suppress(UpdateFinishedTrialError):
+            self._live(number).set_user_attr("heartbeat", time.time())
+
+    def is_abandoned(self, trial: FrozenTrial) -> bool:
+        assert trial.datetime_start is not None
+        seen_at = trial.user_attrs.get("heartbeat", trial.datetime_start.timestamp())
+        return time.time() - seen_at > _SECONDS_TILL_ABANDONED
+
+    # What follows the search.
+
+    def close_search(self, limits: list[Any]) -> None:
+        self._study.set_user_attr("closed under", limits)
+
+    def is_search_closed(self, limits: list[Any]) -> bool:
+        """Other limits open it again."""
+        return self._study.user_attrs.get("closed under") == limits
+
+    def record(self, number: int, seed: int, outcome: Outcome) -> None:
+        self._study.set_user_attr(f"trial {number}, seed {seed}", list(outcome))
+
+    def outcomes(self, number: int, seeds: list[int]) -> dict[int, Outcome]:
+        """Of a trial's settings, on those of these further seeds that have been run."""
+        known = self._study.user_attrs
+        keys = {seed: f"trial {number}, seed {seed}" for seed in seeds}
+        return {seed: Outcome(*known[key]) for seed, key in keys.items() if key in known}
+
+    def worst_score(self) -> float:
+        known = self._study.user_attrs.items()
+        outcomes = [Outcome(*x) for key, x in known if key.startswith("trial ")]
+        outcomes += map(outcome_of, self.trials(TrialState.COMPLETE))
+        scores = [outcome.score for outcome in outcomes if outcome.score is not None]
+        return min(scores, key=lambda score: self.sign * score)
+
+    def importance(self) -> dict[str, float]:
+        """Each key's share in setting the best fifth of the trials apart, by PED-ANOVA."""
+        ranked, names = self.ranked(), {x.name(key): key for key, x in self.space.ranges.items()}
+        if len({trial.values[0] for trial in ranked}) < 2:
+            return {}
+        copy, worst = optuna.create_study(direction=self._study.direction), ranked[-1].values[0]
+        scores = {trial.number: trial.values[0] for trial in ranked}
+        for trial in self.trials(TrialState.COMPLETE, TrialState.PRUNED):
+            if trial.params.keys() == names.keys():
+                chosen: Any = {"params": trial.params, "distributions": trial.distributions}
+                score = scores.get(trial.number, worst)
+                copy.add_trial(optuna.trial.create_trial(**chosen, value=score))
+        if len(copy.trials) < _TRIALS_FOR_IMPORTANCE:
+            return {}
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.2)
+        shares = optuna.importance.get_param_importances(copy, evaluator=evaluator)
+        return {names[name]: float(share) for name, share in shares.items()}
+
+    def _open(self, folder: Path, url: str | None, direction: Any) -> None:
+        if url:
+            self._storage = optuna.storages.get_storage(url)
+        else:
+            path = str(folder / JOURNAL)
+            lock = JournalFileOpenLock(
+                path, grace_period=10
+            )  # symbolic links need rights on Windows
+            self._storage = JournalStorage(JournalFileBackend(path, lock))
+        self._study = optuna.create_study(
+            storage=self._storage, study_name=self._name, direction=direction, load_if_exists=True
+        )
+
+    def _id(self, number: int) -> int:
+        study_id = self._storage.get_study_id_from_name(self._name)
+        return self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+
+    def _live(self, number: int) -> optuna.Trial:
+        return optuna.Trial(self._study, self._id(number))
+
+
+def outcome_of(trial: FrozenTrial) -> Outcome:
+    return Outcome(*trial.user_attrs.get("outcome", [None]))
