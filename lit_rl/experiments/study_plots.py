@@ -48,6 +48,7 @@ def effect(study: Mapping[str, Any], key: str) -> str:
 
 def _use_log_scale(axes: Any, is_complement: bool) -> None:
     axes.set_xscale("log")
+    axes.figure.subplots_adjust(right=0.9)  # these labels are long
     low, high = axes.get_xlim()
     axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5) if high < 30 * low else (1,))
     axes.xaxis.set_major_formatter(lambda x, _: f"{1 - x if is_complement else x:.10g}")

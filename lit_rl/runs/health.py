@@ -180,9 +180,11 @@ class Health:
         noise = std / math.sqrt(min(max(self.history.episodes, 1), _RECENT_EPISODES))
         if not best - now > max(0.6 * (best - start), 8 * noise, 0.1 * abs(best)):
             return None
+        is_constant = self._settings.get("model.optimizer.final_lr_factor") == 1
+        decay = " or model.optimizer.final_lr_factor" * is_constant
         return (
             f"the return has fallen to {short_number(now)} from its best of {short_number(best)}. "
-            "Lower model.lr, or let it decay with model.optimizer.final_lr_factor."
+            f"Lower model.lr{decay}, or raise model.gamma if rewards come late."
         )
 
     def clipped_observations(self) -> str | None:
