@@ -86,4 +86,4 @@ def refuse_sb3_names(owner: str, unknown: Iterable[str], reuses_data: bool = Fal
     """Raise the TypeError that Python would, but with the remedy."""
     for name in unknown:
         if hint := sb3_hint(name, reuses_data):
-            raise TypeError(f"{owner} has no argument {name}.{hint}")
+            raise TypeError(f"{owner} has no argument {name}.{hint.replace(' model.', ' ')}")

@@ -90,6 +90,12 @@ def tune(options: argparse.Namespace) -> None:
 
 def report(options: argparse.Namespace) -> None:
     table = lit_rl.report(options.runs, options.output, watch=options.watch)
+    # Not at the top, because `--help` must not wait for it.
+    from lit_rl.experiments.groups import find
+    from lit_rl.experiments.studies import read_summary
+
+    for study in map(read_summary, find(options.runs)[1]):
+        print(f"Tuned for {study['objective']}. {study['verdict']}")
     if len(table):  # a study has no rows until its test begins
         hidden = ["enough_seeds"] + ["success"] * table["success"].isna().all().item()
         shown = table.drop(columns=hidden).rename(columns={"low": "95% from", "high": "to"})

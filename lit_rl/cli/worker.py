@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
-import lit_rl
+import lit_rl.processes.launcher  # first, so that a rank notes its parent before that can die
 from lit_rl.cli.fit import build, fit
 from lit_rl.cli.main import main
 from lit_rl.config_files import as_yaml

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -88,6 +89,9 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=seconds)  # the end of its input tells it to go
         finally:
+            if os.name == "posix":  # with any further ranks, which may not know of its end yet
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.wait()
             self._temporary.cleanup()

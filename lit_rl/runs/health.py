@@ -145,7 +145,7 @@ class Health:
         what = "no reward has been seen" if reward == 0 else "the reward has never varied"
         return (
             f"{what}, so there is nothing to learn from. Check the env's reward, shape it with "
-            "data.wrappers, or start from an easier task with data.env_kwargs."
+            "data.wrappers, or start from an easier task."
         )
 
     def endless_episodes(self) -> str | None:

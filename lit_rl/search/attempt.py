@@ -11,6 +11,7 @@ from lit_rl.errors import InputError, suggestion
 from lit_rl.experiments.jobs import steps_so_far
 from lit_rl.experiments.worker import Worker
 from lit_rl.runs.files import write_atomically
+from lit_rl.runs.health import success_column
 from lit_rl.runs.metrics_file import read_metrics
 from lit_rl.search.plan import Task
 from lit_rl.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome, Study
@@ -107,7 +108,9 @@ class Attempt:
         has_all = rows and rows[-1]["updates"] and rows[-1]["episodes"] and is_evaluated
         is_info = "/" in self._objective  # an env may give a key only now and then
         if self._objective not in columns and (has_ended or (has_all and not is_info)):
-            hint = suggestion(self._objective, columns) or f" See {self.task.run.metrics_file}."
+            success = success_column(columns, "eval_") if "success" in self._objective else None
+            hint = f" Did you mean {success}?" if success else suggestion(self._objective, columns)
+            hint = hint or f" See {self.task.run.metrics_file}."
             raise InputError(
                 f"The objective is {self._objective}, but no such column is logged.{hint}"
             )

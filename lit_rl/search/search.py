@@ -151,7 +151,7 @@ class Search:
 
     def _status(self) -> str:
         ended = sum(trial.state.is_finished() for trial in self._study.trials())
-        fields = [f"{ended} trials have ended"]
+        fields = [f"trials ended: {ended}"]
         for trial in self._study.ranked()[:1]:
             fields.append(f"best {short_number(trial.values[0])}")
         fields += [f"{x.task.name.lower()}: {x.share_done():.0%}" for x in self._running]

@@ -41,6 +41,8 @@ class Request(NamedTuple):
 def search(request: Request, options: Options, deadline: float) -> dict[str, Any]:
     _check_folder(folder := request.folder)
     given = None if request.space is None else read_space(request.space)
+    if given is not None:  # a slip in its form is refused without waiting for the imports
+        parse_space(given, dict.fromkeys(given, 0.0))
     # Not one that trains, because some simulators can't be opened twice in a process.
     with closing(Worker()) as checker:
         description = _describe(checker, request)

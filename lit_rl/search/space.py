@@ -23,7 +23,6 @@ from lit_rl.runs.changes import flat_settings, within
 
 MAX_KEYS, MAX_CHOICES = 100, 100
 _FIELDS = ("low", "high", "log", "step", "type", "choices")
-_TYPES = ("int", "float")
 _FORMS = "Write {low: 1e-5, high: 1e-2, log: true}, or {choices: [A, B]}."
 _LEAST_BATCHES = 20  # that a longer rollout must leave in a run
 
@@ -154,7 +153,12 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
         entries |= {
             "model.target.every_updates": {"low": 20, "high": 5000, "log": True},
             "model.epsilon_end": {"low": 0.005, "high": 0.2, "log": True},
-            "model.epsilon_steps": {"low": total // 50, "high": total // 2, "log": True},
+            "model.epsilon_steps": {
+                "low": total // 50,
+                "high": total // 2,
+                "log": True,
+                "type": "int",
+            },
         }
     if algorithm == "SAC":
         entries["model.target.tau"] = {"low": 1e-3, "high": 0.05, "log": True}
@@ -221,13 +225,10 @@ def _range(key: str, entry: Any, present: Any) -> Range:
     if log and step:
         raise InputError(f"The range of {key} can't have both log and step")
     numbers = [x for x in (low, high, step) if x is not None]
-    is_typed = isinstance(present, int | float) and "kwargs." not in key and "init_args." not in key
-    known = [present] if is_typed else [*numbers, present if isinstance(present, float) else 0]
     are_whole = all(isinstance(whole(x), int) for x in numbers)
-    is_count = are_whole and all(isinstance(x, int) for x in known)
-    check_choice(
-        f"type of {key}", kind := entry.get("type", "int" if is_count else "float"), _TYPES
-    )
+    kind = entry.get("type") or _type_of(key, numbers, present)
+    if kind not in ("int", "float"):
+        raise InputError(f"type of {key} must be int or float, not {kind!r:.60}. {_FORMS}")
     if log == "complement":
         if high >= 1:
             raise InputError(f"high of {key} must be below 1, for log: complement")
@@ -240,6 +241,15 @@ def _range(key: str, entry: Any, present: Any) -> Range:
     if not are_whole:
         raise InputError(f"The range of {key} is of type int, so it needs whole numbers")
     return Range(IntDistribution(int(low), int(high), log=bool(log), step=int(step or 1)))
+
+
+def _type_of(key: str, numbers: list[float], present: Any) -> str:
+    """Our own keys have a type. An argument of the user's env or class may be 0 for 0.0."""
+    if isinstance(present, int) and "kwargs." not in key and "init_args." not in key:
+        return "int" if all(isinstance(whole(x), int) for x in numbers) else "float"
+    if any(isinstance(x, float) for x in (*numbers, present)):
+        return "float"
+    raise InputError(f"The range of {key} may be of whole or real numbers. Add type: int or float.")
 
 
 def _choices(key: str, entry: Mapping[str, Any]) -> Range:

@@ -52,7 +52,7 @@ def test_a_flag_gets_its_hint(config, flag, expected):
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
-        (lambda: lit_rl.DQN(learning_rate=1), "Use model.lr"),
+        (lambda: lit_rl.DQN(learning_rate=1), "Use lr"),
         (lambda: lit_rl.PPO("MlpPolicy", "CartPole-v1"), "chosen from the env's spaces"),
         (lambda: lit_rl.Trainer(total_timesteps=1), "Use total_steps"),
         (lambda: lit_rl.train("ppo_default", model={"n_epochs": 1}), "Use model.epochs"),

@@ -61,6 +61,8 @@ data.env_kwargs.mass: {low: 1000.1, high: 1000.4, step: 0.1}
         ({"low": 0.1, "high": 1, "log": True, "step": 0.1}, "both log and step"),
         ({"low": 0, "high": 1, "step": 0.3}, "lead from low to high"),
         ({"low": 0.5, "high": 2, "type": "int"}, "whole numbers"),
+        ({"low": 0, "high": 1}, "Add type: int or float"),
+        ({"low": 0.1, "high": 1, "type": "loguniform"}, "log: true"),
         ({"choices": []}, "1 to 100"),
         ({"choices": [1, 1]}, "twice"),
         ({"choices": [len]}, "take no builtins.len"),

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import optuna
+import psutil
 import pytest
 import yaml
 
@@ -241,3 +242,17 @@ def test_the_search_leaves_time_for_the_test():
     result = played(lambda task: task.number, trials=10_000, minutes=10, seconds=10)
     assert result["test"]["shows_gain"]
     assert 0 <= result["seconds_left"] < 60
+
+
+def test_a_stop_while_two_ranks_start_leaves_neither():
+    def family():
+        return psutil.Process(search.pid).children(recursive=True)
+
+    config()
+    with start("--trainer.devices=2") as search:
+        wait_until(lambda: Path("study/trials/0.log").exists() and len(family()) > 1, search)
+        ranks = family()
+        search.terminate()
+        assert search.wait(120) == 143
+    _, alive = psutil.wait_procs(ranks, timeout=5)
+    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
