@@ -48,10 +48,10 @@ def test_no_graph_has_a_tensor_that_is_bound_to_the_cpu(kind, monkeypatch):
     """A CUDA graph would freeze it. Reading a value on the host would fail the trace."""
     compile_graph, devices = compiled_step.compile_graph, []
 
-    def also_on_meta(function, inputs):
+    def also_on_meta(function, inputs, varying):
         values = [node.meta.get("val") for node in traced(function, inputs, "meta").graph.nodes]
         devices.append({x.device.type for x in tree_leaves(values) if torch.is_tensor(x)})
-        return compile_graph(function, inputs)
+        return compile_graph(function, inputs, varying)
 
     monkeypatch.setattr("lit_rl.networks.normalizer.upload", lambda x, _: x)  # they stay put
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
