@@ -28,7 +28,8 @@ log.propagate = False
 
 def can_draw_bars() -> bool:
     """A terminal or a notebook can. A log file needs plain lines."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    ipython = sys.modules.get("IPython")
+    return sys.stderr.isatty() or hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def short_number(value: float) -> str:

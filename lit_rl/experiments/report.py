@@ -26,6 +26,7 @@ from lit_rl.experiments.statistics import ENOUGH_SEEDS
 from lit_rl.experiments.studies import SUMMARY, read_summary
 from lit_rl.extras import import_extra
 from lit_rl.notices import log, short_number
+from lit_rl.processes.signals import StopSignals
 from lit_rl.runs.files import output_path, write_atomically
 
 Place = str | os.PathLike[str]
@@ -55,7 +56,7 @@ def report(
     if watch:
         if path is None:
             raise InputError("watch needs an output file to keep up to date")
-        with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt), StopSignals():  # in a shell's background job too
             _keep_up_to_date(places, path)
     by_env = groups_by_env(places)
     if path is not None:
