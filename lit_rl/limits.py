@@ -11,6 +11,7 @@ from lit_rl.errors import InputError
 MAX_SIZE = 2**24  # numbers in one array of an observation, or choices; float32 holds such an index
 MAX_DEPTH = 32  # of nested spaces
 CHUNK = 2048  # the most samples in one forward pass, which bounds the memory for activations
+RECENT_EPISODES = 100  # of training, over which a row's means are taken
 
 
 def check_size(what: str, size: int) -> None:

@@ -48,7 +48,9 @@ class _KeepsArguments:
         made = super().__new__(cls)
         parameters = inspect.signature(cls.__init__).parameters
         if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
-            is_sb3_call = str(arguments[:1]).endswith("Policy',)") and is_ours(cls.__init__)
+            is_sb3_call = is_ours(cls.__init__) and any(
+                isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
+            )
             unknown = ["policy"] if is_sb3_call else [x for x in keywords if x not in parameters]
             refuse_sb3_names(cls.__name__, unknown, getattr(cls, "reuses_data", False))
         names = list(parameters)[1:]

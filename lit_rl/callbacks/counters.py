@@ -10,7 +10,8 @@ import numpy as np
 from lit_rl.callbacks.base import Row, RunCallback, publish
 from lit_rl.envs.info import KnownKeys, info_columns
 from lit_rl.errors import InputError
-from lit_rl.policy.playing import RECENT_EPISODES, Episode, mean_info
+from lit_rl.limits import RECENT_EPISODES
+from lit_rl.policy.playing import Episode, mean_info
 from lit_rl.processes import ranks
 
 

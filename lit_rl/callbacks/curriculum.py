@@ -11,8 +11,8 @@ from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.config_values import whole
 from lit_rl.envs.info import is_info_column
 from lit_rl.errors import InputError, check_choice, check_range, suggestion
+from lit_rl.limits import RECENT_EPISODES
 from lit_rl.notices import log
-from lit_rl.policy.playing import RECENT_EPISODES
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.processes import ranks
 

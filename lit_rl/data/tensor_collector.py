@@ -12,7 +12,8 @@ from torch import Tensor
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
 from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
-from lit_rl.policy.playing import RECENT_EPISODES, Episode
+from lit_rl.limits import RECENT_EPISODES
+from lit_rl.policy.playing import Episode
 from lit_rl.process_state import EnvGlobals
 from lit_rl.spaces.batches import IS_REAL, Tensors, stack_tensors
 from lit_rl.spaces.observations import MASK, MEMORY

@@ -16,7 +16,6 @@ from lit_rl.seeding import Stream, spawn_seed
 
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
-RECENT_EPISODES = 100  # of training, over which a row's means are taken
 _MAX_ENVS = 16
 _MOST_ATTEMPTS = 10
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 
+from lit_rl.limits import RECENT_EPISODES
 from lit_rl.notices import short_number
 
 _WINDOW = 5  # rows; one odd batch proves nothing
-_RECENT_EPISODES = 100  # that `return_mean` covers
 _LONGEST_WAIT = 100_000  # env steps before a lack of progress counts
 _WATCHED = (
     "approx_kl", "clip_fraction", "entropy", "action_std", "action_saturation", "q_mean",
@@ -177,7 +177,7 @@ class Health:
             return None
         best, best_std, start = self.history.best_return
         now, std = self._typical("return_mean"), max(best_std, self._typical("return_std"))
-        noise = std / math.sqrt(min(max(self.history.episodes, 1), _RECENT_EPISODES))
+        noise = std / math.sqrt(min(max(self.history.episodes, 1), RECENT_EPISODES))
         if not best - now > max(0.6 * (best - start), 8 * noise, 0.1 * abs(best)):
             return None
         is_constant = self._settings.get("model.optimizer.final_lr_factor") == 1

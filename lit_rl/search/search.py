@@ -1,7 +1,6 @@
 """Keeping this machine's workers busy with a plan, and its folder up to date."""
 
 import json
-import math
 import sys
 import time
 from contextlib import ExitStack
@@ -147,7 +146,7 @@ class Search:
         ended += sum(len(study.outcomes(x, self._plan.test_seeds)) for x in {0, winner})
         runs = options.trials + FURTHER_SEEDS * options.finalists + 2 * options.test_seeds
         by_time = (time.monotonic() - self._started) / (self._deadline - self._started)
-        return min(1.0, max(ended / runs, by_time if math.isfinite(self._deadline) else 0))
+        return min(1.0, max(ended / runs, by_time))
 
     def _status(self) -> str:
         ended = sum(trial.state.is_finished() for trial in self._study.trials())
