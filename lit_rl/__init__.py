@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_rl.algorithms.ppo import PPO
     from lit_rl.algorithms.rollout import Rollout
     from lit_rl.algorithms.sac import SAC
+    from lit_rl.algorithms.td7 import TD7
     from lit_rl.algorithms.torchrl_loss import TorchRLOffPolicy, TorchRLOnPolicy
     from lit_rl.callbacks.curriculum import Curriculum
     from lit_rl.callbacks.evaluation import Evaluation
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from lit_rl.experiments.report import report
     from lit_rl.experiments.sweep import sweep
     from lit_rl.networks.network import Network, NetworkSpec
+    from lit_rl.networks.td7 import TD7Network
     from lit_rl.policy.evaluation import evaluate
     from lit_rl.policy.export import export
     from lit_rl.policy.policy import Policy, load
@@ -37,6 +39,7 @@ __all__ = [
     "DQN",
     "PPO",
     "SAC",
+    "TD7",
     "Algorithm",
     "Curriculum",
     "EnvDataModule",
@@ -52,6 +55,7 @@ __all__ = [
     "Run",
     "RunError",
     "SelfPlay",
+    "TD7Network",
     "TorchRLOffPolicy",
     "TorchRLOnPolicy",
     "Trainer",
@@ -69,6 +73,7 @@ _HOMES = {
     "DQN": "algorithms.dqn",
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
+    "TD7": "algorithms.td7",
     "Algorithm": "algorithms.base",
     "Curriculum": "callbacks.curriculum",
     "EnvDataModule": "data.datamodule",
@@ -84,6 +89,7 @@ _HOMES = {
     "Run": "runs.folder",
     "RunError": "errors",
     "SelfPlay": "callbacks.self_play",
+    "TD7Network": "networks.td7",
     "TorchRLOffPolicy": "algorithms.torchrl_loss",
     "TorchRLOnPolicy": "algorithms.torchrl_loss",
     "Trainer": "training.trainer",

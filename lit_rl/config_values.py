@@ -35,7 +35,7 @@ def name_the_class(group: Any, where: str) -> None:
     """Put the path of a group's class in its `class_path`, which is all that a file can hold."""
     named = group.class_path
     if isinstance(named, type):
-        object.__setattr__(group, "class_path", path_of(named))
+        object.__setattr__(group, "class_path", public_path(named))
         if "." in named.__qualname__:
             raise InputError(
                 f"{where}: a checkpoint could not find {named.__qualname__} again. "

@@ -37,6 +37,14 @@ EVERY_STATE = {
         "updates_per_step": 0.04,
         "replay": {"n_step": 2, "prioritized": True},
     },
+    "TD7": {
+        "buffer_size": 500,
+        "batch_size": 16,
+        "learning_starts": 100,
+        "updates_per_step": 0.04,
+        "replay": {"max_priority_every": 3},
+        "target": {"every_updates": 3},
+    },
 }
 
 

@@ -25,7 +25,7 @@ from lit_rl.spaces.layouts import LAYOUTS
 from lit_rl.training.lightning_setup import SUPPORTED
 from tests.helpers import ROOT, fit
 
-ALGORITHMS = [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC]
+ALGORITHMS = [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC, lit_rl.TD7]
 
 
 def quoted(text):
@@ -133,12 +133,13 @@ def test_the_names():
 
 @pytest.mark.parametrize("kind", ALGORITHMS)
 def test_the_metrics_the_files_and_the_attributes(kind):
-    env = "Pendulum-v1" if kind is lit_rl.SAC else "CartPole-v1"
+    env = "Pendulum-v1" if kind in (lit_rl.SAC, lit_rl.TD7) else "CartPole-v1"
     run, model = fit(env, 256, algorithm=kind, eval_every=1000, eval_episodes=1, keep_every=128)
     metrics, (always, usually, sometimes) = table("Metrics"), table("The run folder").values()
     always += usually
     columns = metrics["Every run"] + metrics["Evaluation"] + metrics[kind.__name__]
-    columns += ["action_std", "action_saturation"] * (kind is lit_rl.SAC) + ["observations_clipped"]
+    columns += ["observations_clipped"] + ["action_saturation"] * (env == "Pendulum-v1")
+    columns += {lit_rl.SAC: ["action_std"], lit_rl.TD7: ["beta"]}.get(kind, [])
     assert set(run.dataframe()) == set(columns)
 
     files = [str(x.relative_to(run.dir)) for x in run.dir.rglob("[!.]*") if x.is_file()]

@@ -10,10 +10,11 @@ from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Target
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
-from lit_rl.errors import check_range
-from lit_rl.functional.losses import huber
+from lit_rl.errors import InputError, check_range
+from lit_rl.functional.losses import huber, quantile_loss
 from lit_rl.functional.schedules import ramp
 from lit_rl.networks.distributions import ILLEGAL
+from lit_rl.networks.q_network import ActionValues
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
 from lit_rl.replay.settings import Replay
@@ -87,15 +88,29 @@ class DQN(OffPolicy):
         self.epsilon_start, self.epsilon_end = epsilon_start, epsilon_end
         self.epsilon_steps = epsilon_steps
         self.objective = as_group("objective", QObjective, objective)
+        kind, has_quantiles = type(self), self.network_settings.quantiles is not None
+        is_target_changed = kind.target_value is not DQN.target_value
+        if has_quantiles and is_target_changed and kind.target_quantiles is DQN.target_quantiles:
+            raise InputError(
+                f"With model.network.quantiles, {kind.__name__} must override target_quantiles, "
+                "as it does target_value"
+            )
 
     def build_modules(self) -> None:
         self.target_network = self.make_target(self.policy.network)
 
     def loss(self, minibatch: Transitions) -> Tensors:
-        value = self.policy.network(minibatch.observation).of(minibatch.action)
-        error = value - self.target_value(minibatch)
+        q, delta = self.policy.network(minibatch.observation), self.objective.huber_delta
+        value = q.of(minibatch.action)
+        if q.quantiles is None:
+            error = value - self.target_value(minibatch)
+            losses = huber(error, delta)
+        else:
+            target = self.target_quantiles(minibatch)
+            error = value - target.mean(1)
+            losses = quantile_loss(q.quantiles_of(minibatch.action), target, delta)
         return {
-            "loss": (minibatch.weight * huber(error, self.objective.huber_delta)).mean(),
+            "loss": (minibatch.weight * losses).mean(),
             "q_mean": value.mean(),
             "td_error": error.abs().mean(),
             "priority": error.abs(),
@@ -104,12 +119,24 @@ class DQN(OffPolicy):
     @torch.no_grad()
     def target_value(self, minibatch: Transitions) -> Tensor:
         """The rewards, plus the discounted value of the best legal action after them."""
+        following, action = self._best_next(minibatch)
+        best = following.of(action)
+        # Where nothing is legal, as after some time-outs, there is no future to value.
+        return minibatch.reward + minibatch.discount * torch.where(best > ILLEGAL, best, 0)
+
+    @torch.no_grad()
+    def target_quantiles(self, minibatch: Transitions) -> Tensor:
+        """As `target_value`, with each of that action's quantiles [samples, quantiles]."""
+        following, action = self._best_next(minibatch)
+        discount = minibatch.discount * (following.of(action) > ILLEGAL)
+        return minibatch.reward[:, None] + discount[:, None] * following.quantiles_of(action)
+
+    def _best_next(self, minibatch: Transitions) -> tuple[ActionValues, Tensor]:
+        """The target network's values of the next observation, and the action to take there."""
         following = self.target_network(minibatch.next_observation)
         double = self.objective.double
         chooser = self.policy.network(minibatch.next_observation) if double else following
-        best = following.of(chooser.mode())
-        # Where nothing is legal, as after some time-outs, there is no future to value.
-        return minibatch.reward + minibatch.discount * torch.where(best > ILLEGAL, best, 0)
+        return following, chooser.mode()
 
     def set_exploration(self) -> dict[str, float]:
         steps = self.epsilon_steps or max(1, self.run_clock.budget("set model.epsilon_steps") // 5)

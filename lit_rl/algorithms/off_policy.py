@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,12 +14,19 @@ from torch import Tensor, nn
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, step_statistics
-from lit_rl.algorithms.replay_settings import Exploration, SoftOptimizer, SoftTarget, Target
+from lit_rl.algorithms.replay_settings import (
+    ActionNoise,
+    Exploration,
+    SoftOptimizer,
+    SoftTarget,
+    Target,
+)
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group, whole
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.schedules import ramp
+from lit_rl.networks.layers import frozen
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.processes import ranks
@@ -106,15 +114,18 @@ class OffPolicy(Algorithm):
         self.buffer_size, self.learning_starts = whole(buffer_size), whole(learning_starts)
         self.batch_size = self.minibatch_size = batch_size
         self.updates_per_step = updates_per_step
-        self.exploration = as_group("exploration", Exploration, exploration)
+        self.exploration = as_group("exploration", Exploration, exploration, ActionNoise)
         self.replay = as_group("replay", Replay, replay)
         self.target = as_group("target", SoftTarget, target, Target)
         self._followers: list[tuple[nn.Module, nn.Module]] = []
 
-    def make_target(self, source: M) -> M:
-        """A frozen copy that follows `source` as `model.target` says. Keep it in an attribute."""
+    def make_target(self, source: M, into: M | None = None) -> M:
+        """A frozen copy that follows `source` as `model.target` says. Keep it in an attribute.
+
+        `into` is a copy that exists already, such as one that the policy needs for acting.
+        """
         try:
-            target = copy.deepcopy(source).requires_grad_(False).eval()
+            target = (copy.deepcopy(source) if into is None else into).requires_grad_(False).eval()
         except RuntimeError:
             raise InputError(
                 "The network keeps a computed tensor, so no target network can copy it. "
@@ -123,6 +134,10 @@ class OffPolicy(Algorithm):
         # A target of a target is updated first, and so stays one generation behind.
         self._followers.insert(0, (target, source))
         return target
+
+    def frozen(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Within this, gradients pass through `module` to its inputs, but not to its weights."""
+        return frozen(module)
 
     def groups_to_update(self, number: int) -> Collection[str] | None:
         """The parameter groups that the update of this number steps, from 1; None for all."""
@@ -174,6 +189,9 @@ class OffPolicy(Algorithm):
             if priority.size != updates * self.batch_size:
                 raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
             buffer.update_priority(info["index"][: priority.size], priority)
+            every = self.replay.max_priority_every
+            if every and (first - 1) % every + updates >= every:
+                buffer.sampler.measure_highest()
 
     def row_metrics(self) -> dict[str, float]:
         row = self._measure_latest() | super().row_metrics() | self.set_exploration()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import KLAdaptiveLR
@@ -17,7 +18,7 @@ from lit_rl.algorithms.settings import Advantages, Normalize, Objective, PPOOpti
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_range
-from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
+from lit_rl.functional.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.outliers import RECURRENCES
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.networks.normalizer import global_moments
@@ -125,13 +126,18 @@ class PPO(Algorithm):
             objective.huber_delta,
         )
         entropy = distribution.entropy().mean()
-        return {
+        terms = {
             "loss": actor + objective.value_coef * critic - objective.entropy_coef * entropy,
             "policy_loss": actor,
             "value_loss": critic,
             "entropy": entropy,
             **ratio_diagnostics(log_ratio, objective.clip),
         }
+        if objective.bounds_coef and (spans := self.policy.actions.bounded_columns):
+            mean = distribution.mode()
+            terms["bounds_loss"] = bounds_loss(torch.cat([mean[:, x] for x in spans], dim=1))
+            terms["loss"] = terms["loss"] + objective.bounds_coef * terms["bounds_loss"]
+        return terms
 
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         # The normalisers change only after the update, so that it starts from the very policy that

@@ -1,25 +1,39 @@
 """Groups of hyperparameters of the off-policy algorithms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from lit_rl.compilation.guard import GRAPH_INPUT
 from lit_rl.errors import check_range
+from lit_rl.replay.settings import Replay
 from lit_rl.update.settings import Optimizer
 
 
 @dataclass(frozen=True)
-class Exploration:
-    """How the actions of your own off-policy algorithm are perturbed in training.
+class ActionNoise:
+    """How actions are perturbed in training.
 
     Args:
         noise: The standard deviation of Gaussian noise on a deterministic Box action, of -1..1.
-        epsilon: The chance of a random Discrete action, where the network gives Q-values.
     """
 
     noise: float = 0.1
-    epsilon: float = 0.05
 
     def __post_init__(self) -> None:
         check_range("model.exploration.noise", self.noise, at_least=0)
+
+
+@dataclass(frozen=True)
+class Exploration(ActionNoise):
+    """How the actions of your own off-policy algorithm are perturbed in training.
+
+    Args:
+        epsilon: The chance of a random Discrete action, where the network gives Q-values.
+    """
+
+    epsilon: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         check_range("model.exploration.epsilon", self.epsilon, at_least=0, at_most=1)
 
 
@@ -71,12 +85,44 @@ class SoftOptimizer(Optimizer):
 
 
 @dataclass(frozen=True)
+class TD7Objective:
+    """TD7's loss.
+
+    Args:
+        target_noise: The standard deviation of the noise on the target's action, of -1..1.
+        noise_clip: The limit of that noise.
+        actor_every: The actor takes part in one of this many updates.
+    """
+
+    target_noise: float = field(default=0.2, metadata=GRAPH_INPUT)
+    noise_clip: float = field(default=0.5, metadata=GRAPH_INPUT)
+    actor_every: int = 2
+
+    def __post_init__(self) -> None:
+        check_range("model.objective.target_noise", self.target_noise, at_least=0)
+        check_range("model.objective.noise_clip", self.noise_clip, at_least=0)
+        check_range("model.objective.actor_every", self.actor_every, at_least=1)
+
+
+@dataclass(frozen=True)
+class LossAdjustedReplay(Replay):
+    """How transitions are kept and drawn. By default, as in Fujimoto et al. (2020)."""
+
+    prioritized: bool = True
+    alpha: float = 0.4
+    beta_start: float = 0.0
+    beta_end: float = 0.0
+    max_priority_every: int | None = 250
+
+
+@dataclass(frozen=True)
 class QObjective:
     """DQN's loss.
 
     Args:
         double: The learning network picks the next action, and the target network values it.
         huber_delta: The loss grows linearly for errors beyond this; null for squared errors.
+            With quantiles, null stands for the plain quantile loss.
     """
 
     double: bool = True

@@ -19,6 +19,7 @@ class Objective:
         entropy_coef: Weight of the entropy bonus.
         final_clip: `clip` moves to this on the learning rate's schedule; null to keep it.
         final_entropy_coef: The same for `entropy_coef`.
+        bounds_coef: Weight of a penalty on mean actions outside a Box's bounds; null for none.
     """
 
     clip: float = field(default=0.2, metadata=GRAPH_INPUT)
@@ -28,6 +29,7 @@ class Objective:
     entropy_coef: float = field(default=0.0, metadata=GRAPH_INPUT)
     final_clip: float | None = None
     final_entropy_coef: float | None = None
+    bounds_coef: float | None = None
 
     def __post_init__(self) -> None:
         check_range("model.objective.clip", self.clip, above=0)
@@ -37,6 +39,7 @@ class Objective:
         check_range("model.objective.entropy_coef", self.entropy_coef, at_least=0)
         check_range("model.objective.final_clip", self.final_clip, at_least=0)
         check_range("model.objective.final_entropy_coef", self.final_entropy_coef, at_least=0)
+        check_range("model.objective.bounds_coef", self.bounds_coef, at_least=0)
 
 
 @dataclass(frozen=True)

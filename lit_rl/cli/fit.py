@@ -69,7 +69,7 @@ def build(
     try:
         cli = _FitCLI([*classes.as_arguments(), *arguments], overrides, algorithm)
     except ArgumentError as error:
-        reuses_data = kind.reuses_data if kind else algorithm in ("DQN", "SAC")
+        reuses_data = kind.reuses_data if kind else algorithm in ("DQN", "SAC", "TD7")
         raise InputError(explain(error, reuses_data)) from None
     trainer: Any = cli.trainer
     refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)

@@ -10,12 +10,13 @@ from typing import Any, get_args
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
+from lit_rl.algorithms.td7 import TD7
 from lit_rl.config_values import whole
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.training.trainer import Trainer
 
-_OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in (PPO, DQN, SAC))]
+_OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in (PPO, DQN, SAC, TD7))]
 
 
 @cache

@@ -27,7 +27,7 @@ common keys (each is also a key of the config file):
   --data.num_envs N      copies of the env on each rank
   --data.env_kwargs.KEY VALUE
   --model.lr X           also gamma, hidden_sizes, rollout_steps, minibatch_size, epochs;
-                         for DQN and SAC: buffer_size, batch_size, learning_starts
+                         for DQN, SAC and TD7: buffer_size, batch_size, learning_starts
   --trainer.devices N    also accelerator, num_nodes, strategy, precision, logger, callbacks
 
 `--print_config` shows every key with its value, and `--model.help lit_rl.PPO` explains the model's.

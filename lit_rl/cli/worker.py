@@ -33,7 +33,8 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
                 data.backend.open(data.recipe.overlaid(data.eval_env_kwargs), 1, 1).close()
         with standard_defaults():
             policy = model.build_policy(*_spaces_by_data[key])
-    bases = [cast(type, getattr(lit_rl, name)) for name in ("PPO", "DQN", "SAC", "OffPolicy")]
+    names = "PPO", "DQN", "SAC", "TD7", "OffPolicy"
+    bases = [cast(type, getattr(lit_rl, name)) for name in names]
     return {
         "config": trainer.config_for(model, data),
         "algorithm": next((x.__name__ for x in bases if isinstance(model, x)), "Algorithm"),

@@ -28,11 +28,32 @@ def value_loss(
     return torch.maximum(error, 2 * huber(held_back - target, huber_delta)).mean()
 
 
+def bounds_loss(mean: Tensor) -> Tensor:
+    """The squared distance of mean actions [minibatch, width] from the box -1..1.
+
+    Far outside, every sample is clipped to the same action, so no policy gradient leads back.
+    """
+    return (mean.abs() - 1).clamp(min=0).square().sum(1).mean()
+
+
 def huber(error: Tensor, delta: float | None) -> Tensor:
     """For each sample, e² / 2 where |e| <= delta and linear beyond; without `delta`, everywhere."""
     if delta is None:
         return error.square() / 2
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), "none", delta)
+
+
+def quantile_loss(quantiles: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
+    """For each sample, the mean of |tau_i - 1(u_ij < 0)| huber(u_ij) / delta, or of that with |u|.
+
+    Here u_ij = target_j - quantiles_i, both are [minibatch, n], and tau_i = (i + 1/2) / n
+    (Dabney et al., 2018, equation 10).
+    """
+    count = quantiles.shape[1]
+    taus = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+    error = target[:, None, :] - quantiles[:, :, None]
+    size = error.abs() if huber_delta is None else huber(error, huber_delta) / huber_delta
+    return (torch.where(error < 0, 1 - taus, taus) * size).mean((1, 2))
 
 
 def ratio_diagnostics(log_ratio: Tensor, clip: float) -> dict[str, Tensor]:

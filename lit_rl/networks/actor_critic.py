@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lit_rl.errors import InputError
 from lit_rl.networks.distributions import Distribution
 from lit_rl.networks.heads import head_for
 from lit_rl.networks.layers import linear, mlp
@@ -38,24 +37,24 @@ class ActorCritic(nn.Module):
         )
         sizes = [self.actor_encoder.width, *hidden_sizes]
         self.actor = mlp(sizes, activation)
+        widths = [sizes[-1]]  # of the features, by role
         if not self.shared:
             self.critic_encoder = ObservationEncoder(observations, settings.encoders, normalized)
-            self.critic = mlp([self.critic_encoder.width, *hidden_sizes], activation)
-            if self._critic_keys and not hidden_sizes:
-                raise InputError("model.network.critic_only needs a hidden layer in hidden_sizes")
-        self.memories, self.memory_width, features = nn.ModuleList(), 0, sizes[-1]
+            self.critic, width = settings.critic_layers(self.critic_encoder.width, hidden_sizes)
+            widths.append(width)
+        self.memories, self.memory_width = nn.ModuleList(), 0
         if settings.memory is not None:
-            features += settings.memory_size
-            for _ in range(1 if self.shared else 2):
+            for width in widths:
                 memory = Memory(
-                    settings.memory, sizes[-1], settings.memory_size, settings.sequence_length
+                    settings.memory, width, settings.memory_size, settings.sequence_length
                 )
                 self.memories.append(memory)
                 self.memory_width += memory.state_width
+            widths = [width + settings.memory_size for width in widths]
         self.action_head = head_for(
-            features, observations, actions, settings.candidate_width, settings.log_std_init
+            widths[_ACTOR], observations, actions, settings.candidate_width, settings.log_std_init
         )
-        self.value_head = linear(features, 1)
+        self.value_head = linear(widths[_CRITIC], 1)
 
     def distribution(self, observation: Tensors) -> Distribution:
         return self.action_head(self._body(_ACTOR, observation)[0], observation)

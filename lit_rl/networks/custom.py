@@ -1,8 +1,8 @@
 """A user's `Network`, behind the interface that each algorithm expects of its built-in one."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from lit_rl.config_values import import_class
 from lit_rl.errors import InputError, first_line
+from lit_rl.networks import layers
 from lit_rl.networks.foreign import call
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import Exploring, OutputHead
-from lit_rl.networks.q_network import ActionValues, action_values, check_one_choice
+from lit_rl.networks.q_network import ActionValues, action_values, check_one_choice, quantile_values
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
 from lit_rl.notices import log
@@ -50,6 +51,8 @@ class CustomNetwork(nn.Module):
             observations, actions, getattr(settings, "log_std_init", None)
         )
         outputs = self.outputs_per_number * actions.continuous + sum(actions.choices)
+        self._quantiles: int | None = getattr(settings, "quantiles", None)
+        outputs *= self._quantiles or 1
         spec = NetworkSpec(observations, actions, hidden_sizes, settings, normalized, outputs)
         example = {k: torch.from_numpy(x) for k, x in example_observations(observations).items()}
         kind = import_class(settings.class_path, Network, TensorDictModuleBase)
@@ -152,7 +155,12 @@ class CustomNetwork(nn.Module):
 
     def _add_built_in_actor(self, spec: NetworkSpec) -> None:
         if "actor" in self.built_in_roles:
-            self.built_in_actor = _dense(spec, spec.outputs, gain=0.01)
+            encoder = spec.encoder()
+            sizes = [encoder.width, *spec.hidden_sizes]
+            hidden = mlp(sizes, spec.activation)
+            self.built_in_actor = nn.Sequential(
+                encoder, hidden, linear(sizes[-1], spec.outputs, gain=0.01)
+            )
 
     def _trace_roles(self, example: Tensors, action: Tensor) -> None:
         """Try both roles, and learn from the gradients which weights each of them uses."""
@@ -201,7 +209,12 @@ class CustomActorCritic(CustomNetwork):
         self.output_head.adapt_to(_first(output))
         if not self._shared and not hasattr(self.module, "critic"):
             self.built_in_roles.append("critic")
-            self.built_in_critic = _dense(spec, 1, gain=math.sqrt(2), for_critic=True)
+            encoder = spec.encoder(for_critic=True)
+            hidden, width = settings.critic_layers(encoder.width, spec.hidden_sizes)
+            self.built_in_critic = nn.Sequential(encoder, hidden, linear(width, 1))
+            spec.keys_read.add("activation")
+        elif keys := settings.critic_keys:
+            raise InputError(f"model.network.{keys[0]} applies only to the built-in critic")
 
     def _values(self, observation: Tensors, action: Tensor) -> Tensor:
         return self.value(observation)
@@ -214,6 +227,9 @@ class CustomQNetwork(CustomNetwork):
         values = self.actor_output(observation)
         if not torch.is_tensor(values):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
+        if self._quantiles:
+            quantiles = self.output_head.quantiles(values, observation, self._quantiles)
+            return quantile_values(quantiles, observation, self.epsilon)
         return action_values(self.output_head(values, observation), self.epsilon)
 
     def distribution(self, observation: Tensors) -> ActionValues:
@@ -295,30 +311,11 @@ class _CustomCritics(nn.Module):
     def forward(self, observation: Tensors, action: Tensor, frozen: bool = False) -> Tensor:
         """Values [critics, batch]. If frozen, only `action` gets a gradient."""
         critic = self.module.critic if self.is_method else self.module
-        with _frozen(self.module, frozen):
+        with layers.frozen(self.module) if frozen else nullcontext():
             parts = critic if isinstance(critic, nn.ModuleList) else [critic]
             outputs = tree_leaves([call(part, observation, action) for part in parts])
         columns = [x for output in outputs for x in _columns(output, action.shape[0])]
         return torch.stack([_one_per_sample(x, observation) for x in columns])
-
-
-@contextmanager
-def _frozen(module: nn.Module, frozen: bool) -> Iterator[None]:
-    """Within this, neither the weights nor the statistics of batch norm learn."""
-    weights = [x for x in module.parameters() if x.requires_grad] if frozen else []
-    layers = [x for x in module.modules() if x.training] if frozen else []
-
-    def set_learning(state: bool) -> None:
-        for weight in weights:
-            weight.requires_grad_(state)
-        for layer in layers:
-            layer.training = state
-
-    set_learning(False)
-    try:
-        yield
-    finally:
-        set_learning(True)
 
 
 def _columns(output: Tensor, batch_size: int) -> Sequence[Tensor]:
@@ -354,9 +351,3 @@ def _with_roles(made: nn.Module) -> nn.Module:
     else:
         network.actor = made
     return network
-
-
-def _dense(spec: NetworkSpec, outputs: int, gain: float, for_critic: bool = False) -> nn.Module:
-    encoder = spec.encoder(for_critic)
-    sizes = [encoder.width, *spec.hidden_sizes]
-    return nn.Sequential(encoder, mlp(sizes, spec.activation), linear(sizes[-1], outputs, gain))

@@ -1,7 +1,8 @@
 """Small building blocks. Dense layers get the orthogonal initialisation that PPO is tuned for."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Self
 
@@ -15,12 +16,34 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
-def mlp(sizes: Sequence[int], activation: type[nn.Module]) -> nn.Sequential:
-    """Layers from `sizes[0]` to `sizes[-1]`, each followed by the activation."""
+def mlp(
+    sizes: Sequence[int], activation: type[nn.Module], layer_norm: bool = False
+) -> nn.Sequential:
+    """Layers from `sizes[0]` to `sizes[-1]`, each followed by any LayerNorm and the activation."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
-        layers += [linear(inputs, outputs), activation()]
+        norm = [nn.LayerNorm(outputs)] if layer_norm else []
+        layers += [linear(inputs, outputs), *norm, activation()]
     return nn.Sequential(*layers)
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Within this, neither the weights nor the statistics of batch norm learn."""
+    weights = [x for x in module.parameters() if x.requires_grad]
+    layers = [x for x in module.modules() if x.training]
+
+    def set_learning(state: bool) -> None:
+        for weight in weights:
+            weight.requires_grad_(state)
+        for layer in layers:
+            layer.training = state
+
+    set_learning(False)
+    try:
+        yield
+    finally:
+        set_learning(True)
 
 
 class Constant(nn.Module):

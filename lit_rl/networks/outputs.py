@@ -53,6 +53,15 @@ class OutputHead(nn.Module):
             raise InputError(f"a Categorical can't act in {self.actions.space}")
         return self.head(output, observation)
 
+    def quantiles(self, output: Tensor, observation: Tensors, count: int) -> Tensor:
+        """For DQN: [batch, options, count], from the quantiles of one action after another."""
+        output = output.float().flatten(1) if output.shape[2:] == (count,) else output.float()
+        _check_width(output, self.actions.choices[0] * count)
+        quantiles = output.unflatten(1, (-1, count))
+        if not self._has_candidates:
+            return quantiles
+        return quantiles.take_along_dim(observation[CANDIDATES][:, :, None], dim=1)
+
     def squashed(self, output: Any, is_uniform: Tensor) -> Any:
         """For SAC: a tensor or a Normal is squashed by tanh, and others must have bounds."""
         if isinstance(output, td.Distribution) and isinstance(

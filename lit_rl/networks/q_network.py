@@ -1,5 +1,6 @@
 """A network that values each legal action."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.errors import InputError
+from lit_rl.limits import check_size
 from lit_rl.networks.distributions import ILLEGAL, Candidates
 from lit_rl.networks.heads import CandidateHead, head_for
 from lit_rl.networks.layers import linear, mlp
@@ -14,7 +16,7 @@ from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, QSettings
 from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 
 
 class ActionValues(NamedTuple):
@@ -23,10 +25,19 @@ class ActionValues(NamedTuple):
     values: Tensor  # [batch, options]; an illegal action has the value `ILLEGAL`
     ids: Tensor  # [batch, options]
     epsilon: Tensor
+    quantiles: Tensor | None = None  # [batch, options, quantiles], whose means are the values
 
     def of(self, action: Tensor) -> Tensor:
         """The value [batch] of each action."""
         return torch.where(self.ids == action.long(), self.values, ILLEGAL).amax(1)
+
+    def quantiles_of(self, action: Tensor) -> Tensor:
+        """The quantiles [batch, quantiles] of each action."""
+        if self.quantiles is None:
+            raise InputError("quantiles_of needs model.network.quantiles")
+        # Padding may repeat an id, but has the value ILLEGAL.
+        place = torch.where(self.ids == action.long(), self.values, 2 * ILLEGAL).argmax(1)
+        return self.quantiles.take_along_dim(place[:, None, None], dim=1)[:, 0]
 
     def mode(self) -> Tensor:
         return self.ids.gather(1, self.values.argmax(1, keepdim=True)).float()
@@ -43,6 +54,46 @@ def action_values(scores: Any, epsilon: Tensor) -> ActionValues:
     values = (scores.places if listed else scores).logits[:, 0]
     ids = scores.ids if listed else torch.arange(values.shape[1], device=values.device)
     return ActionValues(values, ids.expand_as(values), epsilon)
+
+
+def quantile_values(quantiles: Tensor, observation: Tensors, epsilon: Tensor) -> ActionValues:
+    """Q-values from the quantiles [batch, options, quantiles] of all actions, or those listed."""
+    values = quantiles.mean(2)
+    if (legal := observation.get(CANDIDATE_PRESENT, observation.get(MASK))) is not None:
+        values = torch.where(legal, values, ILLEGAL)
+    ids = observation.get(CANDIDATES, torch.arange(values.shape[1], device=values.device))
+    return ActionValues(values, ids.expand_as(values), epsilon, quantiles)
+
+
+class QuantileHead(nn.Module):
+    """Quantiles of each action's return [batch, options, quantiles] (Dabney et al., 2018).
+
+    With a list of legal actions, they are linear in a learnt vector of each listed action.
+    """
+
+    def __init__(
+        self, features: int, observations: ObservationCodec, actions: int, settings: QSettings
+    ) -> None:
+        super().__init__()
+        rows = settings.candidate_width if observations.has_candidates else actions
+        self.shape = rows, settings.quantiles or 1
+        check_size("model.network.quantiles times the number of actions", math.prod(self.shape))
+        self.layer = linear(features, math.prod(self.shape), gain=0.01)
+        self.value_head = linear(features, self.shape[1], gain=0.01) if settings.dueling else None
+        self.actions = nn.Embedding(actions, rows) if observations.has_candidates else None
+        if self.actions is not None:
+            nn.init.normal_(self.actions.weight, std=rows**-0.5)
+
+    def forward(self, features: Tensor, observation: Tensors) -> Tensor:
+        outputs = self.layer(features).unflatten(1, self.shape)
+        if self.actions is None:
+            quantiles, mean = outputs, outputs.mean(1)
+        else:
+            quantiles = self.actions(observation[CANDIDATES]) @ outputs
+            mean = (self.actions.weight.mean(0)[:, None] * outputs).sum(1)
+        if self.value_head is None:
+            return quantiles
+        return quantiles + (self.value_head(features) - mean)[:, None]
 
 
 def check_one_choice(actions: ActionCodec) -> None:
@@ -73,8 +124,13 @@ class QNetwork(nn.Module):
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes = [self.encoder.width, *hidden_sizes]
         self.hidden = mlp(sizes, ACTIVATIONS[settings.activation])
-        self.action_head: Any = head_for(sizes[-1], observations, actions, settings.candidate_width)
-        self.value_head = linear(sizes[-1], 1, gain=0.01) if settings.dueling else None
+        self.action_head: Any
+        self.value_head = None
+        if settings.quantiles:
+            self.action_head = QuantileHead(sizes[-1], observations, actions.choices[0], settings)
+        else:
+            self.action_head = head_for(sizes[-1], observations, actions, settings.candidate_width)
+            self.value_head = linear(sizes[-1], 1, gain=0.01) if settings.dueling else None
         self.register_buffer("epsilon", torch.ones(()))
 
     def forward(self, observation: Tensors) -> ActionValues:
@@ -87,7 +143,10 @@ class QNetwork(nn.Module):
         return self(observation)
 
     def _values(self, features: Tensor, observation: Tensors) -> ActionValues:
-        q = action_values(self.action_head(features, observation), self.epsilon)
+        scores = self.action_head(features, observation)
+        if isinstance(self.action_head, QuantileHead):
+            return quantile_values(scores, observation, self.epsilon)
+        q = action_values(scores, self.epsilon)
         if self.value_head is None:
             return q
         legal, head = q.values != ILLEGAL, self.action_head

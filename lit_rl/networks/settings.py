@@ -1,6 +1,6 @@
 """What a network looks like, apart from its spaces and layer sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -8,6 +8,7 @@ from torch import nn
 
 from lit_rl.config_values import name_the_class
 from lit_rl.errors import InputError, check_choice, check_range
+from lit_rl.networks.layers import mlp
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 Activation = Literal["tanh", "relu", "elu", "silu"]
@@ -72,6 +73,9 @@ class ActorCriticSettings(ChoosingSettings):
         memory: A recurrent layer after the hidden ones, for an env that hides part of its state.
         memory_size: Its width.
         sequence_length: With memory, the steps that a gradient flows back through.
+        critic_hidden_sizes: Widths of the critic's hidden layers; null for `hidden_sizes`.
+        critic_activation: The function after each of them; null for `activation`.
+        layer_norm: Normalise the critic's hidden layers.
     """
 
     kind = "actor-critic"
@@ -81,15 +85,36 @@ class ActorCriticSettings(ChoosingSettings):
     memory: Literal["gru", "lstm"] | None = None
     memory_size: int = 64
     sequence_length: int = 16
+    critic_hidden_sizes: list[int] | None = None
+    critic_activation: Activation | None = None
+    layer_norm: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.critic_only and self.shared:
-            raise InputError("model.network.critic_only needs a separate critic: shared false")
+        for key in ["critic_only"] * bool(self.critic_only) + self.critic_keys:
+            if self.shared:
+                raise InputError(f"model.network.{key} needs a separate critic: shared false")
+        for size in self.critic_hidden_sizes or ():
+            check_range("model.network.critic_hidden_sizes", size, at_least=1, at_most=16_384)
+        activations = (*ACTIVATIONS, None)
+        check_choice("model.network.critic_activation", self.critic_activation, activations)
         check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)
         check_choice("model.network.memory", self.memory, ("gru", "lstm", None))
         check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)
         check_range("model.network.sequence_length", self.sequence_length, at_least=1)
+
+    @property
+    def critic_keys(self) -> list[str]:
+        """Those set here that shape the built-in critic alone."""
+        keys = ("critic_hidden_sizes", "critic_activation", "layer_norm")
+        return [key for key in keys if getattr(self, key) not in (None, False)]
+
+    def critic_layers(self, inputs: int, hidden_sizes: Sequence[int]) -> tuple[nn.Module, int]:
+        """The critic's hidden layers, and the width of their output."""
+        own = self.critic_hidden_sizes
+        sizes = [inputs, *(hidden_sizes if own is None else own)]
+        activation = ACTIVATIONS[self.critic_activation or self.activation]
+        return mlp(sizes, activation, self.layer_norm), sizes[-1]
 
     @property
     def span(self) -> int:
@@ -103,10 +128,16 @@ class QSettings(ChoosingSettings):
 
     Args:
         dueling: Learn the state's value and each action's advantage in separate heads.
+        quantiles: Learn this many quantiles of each action's return; null for only its mean.
     """
 
     kind = "Q"
     dueling: bool = True
+    quantiles: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("model.network.quantiles", self.quantiles, at_least=1, at_most=1024)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ _NOT_IN_WEIGHTS = (
     "normalize_observations",
     "observation_clip",
     "activation",
+    "critic_activation",
     "layer_norm",
+    "quantiles",
     "memory",
     "class_path",
 )
@@ -63,7 +65,7 @@ def check_checkpoint_fits(
             )
     for name in _NOT_IN_WEIGHTS:
         theirs, ours = ((d | d["network"]).get(name) for d in (saved["description"], description))
-        if theirs != ours:
+        if (theirs or None) != (ours or None):  # an earlier release may lack the key
             raise InputError(f"The checkpoint's {name} is {theirs}, but the model's is {ours}")
     check_weights_fit(weights, saved["weights"])
 

@@ -27,6 +27,11 @@ class SlotSampler(RandomSampler):
     def admit(self, slots: np.ndarray, drawable: np.ndarray) -> None:
         self.set_weights(slots, drawable * self.highest**self.alpha)
 
+    def measure_highest(self) -> None:
+        """Forget priorities that no transition has any more."""
+        if self.alpha:
+            self.highest = float(self.weights.max() ** (1 / self.alpha))
+
 
 class UniformSampler(SlotSampler):
     def __init__(self, capacity: int, seed: int) -> None:

@@ -18,6 +18,8 @@ class Replay:
         folder: Hold the buffer in memory-mapped files in this folder; null for in memory.
         save: Keep a copy in the run folder, for a resume.
         on_device: Keep observations and actions on the learner's GPU; null for if the envs are.
+        max_priority_every: A new transition gets the highest priority so far. At this cadence in
+            updates, that falls back to the highest in the buffer; null for never.
     """
 
     n_step: int = 1
@@ -28,9 +30,11 @@ class Replay:
     folder: str | None = None
     save: bool = True
     on_device: bool | None = None
+    max_priority_every: int | None = None
 
     def __post_init__(self) -> None:
         check_range("model.replay.n_step", self.n_step, at_least=1, at_most=1000)
+        check_range("model.replay.max_priority_every", self.max_priority_every, at_least=1)
         if self.on_device and self.folder:
             raise InputError("Set model.replay.on_device or model.replay.folder, not both")
         for name in ("alpha", "beta_start", "beta_end"):

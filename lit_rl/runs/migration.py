@@ -10,7 +10,7 @@ _DATA_KEYS = {"restart_failed_envs": False, "eval_on_training_envs": False}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},
-    "replay": {"on_device": None},
+    "replay": {"on_device": None, "max_priority_every": None},
 }
 
 
@@ -21,6 +21,8 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
     for group, keys in _MODEL_KEYS.items():
         if isinstance(arguments.get(group), dict):
             arguments[group] = keys | arguments[group]
+    if "log_std_init" in arguments.get("network", {}):
+        arguments["network"].setdefault("layer_norm", False)
     if isinstance(config.get("data"), dict) and not config["data"].get("recorded"):
         config["data"] = _DATA_KEYS | config["data"]
     return _RUN_KEYS | config

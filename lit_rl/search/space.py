@@ -163,6 +163,9 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
     if algorithm == "SAC":
         entries["model.target.tau"] = {"low": 1e-3, "high": 0.05, "log": True}
         entries["model.network.temperature_init"] = {"low": 0.01, "high": 1.0, "log": True}
+    if algorithm == "TD7":
+        entries["model.target.every_updates"] = {"low": 20, "high": 1000, "log": True}
+        entries["model.exploration.noise"] = {"low": 0.05, "high": 0.5, "log": True}
     # A subclass may lack some of its base's keys.
     return {key: _widened(x, settings[key]) for key, x in entries.items() if key in settings}
 

@@ -123,8 +123,11 @@ def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
 
 @torch.no_grad()
 def sync_targets(module: Learner) -> None:
+    """Those within the policy stay as they are, or it would act differently."""
+    acting = {*module.policy.parameters(), *module.policy.buffers()}
     for target, source in reversed(module.target_pairs()):
-        target.copy_(source)
+        if target not in acting:
+            target.copy_(source)
 
 
 def check_loadable(policy: Policy) -> None:

@@ -199,3 +199,42 @@ def test_the_learning_rate_warms_up_and_falls():
 def test_it_learns(env, good, collector):
     run, _ = fit(env, 3000, model={"lr": 2e-3, "epochs": 4}, data={"collector": collector})
     assert lit_rl.evaluate(run.last_checkpoint)["return_mean"] > good
+
+
+def test_the_bounds_penalty_counts_only_bounded_means_outside_their_bounds():
+    ppo = lit_rl.PPO(objective={"bounds_coef": 0.1})
+    low, high = np.float32([0, -3, -np.inf]), np.float32([10, 3, np.inf])
+    ppo.policy = ppo.build_policy(gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(low, high))
+    ppo.policy.network.action_head.mean.bias.data.copy_(torch.tensor([-3, 0.9, 7]))
+    samples = Samples({"observation": torch.zeros(4, 1)}, torch.zeros(4, 3), *torch.zeros(4, 4))
+    terms = ppo.loss(samples)
+    assert terms["bounds_loss"].item() == pytest.approx(4)
+    rest = terms["policy_loss"] + terms["value_loss"] / 4
+    assert terms["loss"].item() == pytest.approx(rest.item() + 0.4)
+
+
+OWN_CRITIC = {"critic_hidden_sizes": [7, 9], "critic_activation": "elu", "layer_norm": True}
+
+
+@pytest.mark.parametrize(
+    "network",
+    [{}, {"memory": "lstm"}, {"class_path": "tests.networks_of_users.OnlyActor"}],
+    ids=str,
+)
+def test_the_critic_has_layers_of_its_own(network):
+    run, _ = fit(model={"network": OWN_CRITIC | network})
+    loaded = lit_rl.load(run).network
+    critic = loaded.built_in_critic[1] if "class_path" in network else loaded.critic
+    assert list(map(type, critic)) == [nn.Linear, nn.LayerNorm, nn.ELU] * 2
+    assert [layer.out_features for layer in critic[::3]] == [7, 9]
+    with pytest.raises(lit_rl.InputError, match="critic_activation is elu"):
+        fit(model={"network": OWN_CRITIC | network | {"critic_activation": None}}, init_from=run)
+
+
+@pytest.mark.parametrize("key", OWN_CRITIC)
+@pytest.mark.parametrize(
+    "network", [{"shared": True}, {"class_path": "tests.networks.test_critic_only.Asymmetric"}]
+)
+def test_a_key_for_a_critic_that_is_not_there_is_refused(key, network):
+    with pytest.raises(lit_rl.InputError, match=f"model.network.{key} (needs|applies)"):
+        fit(model={"network": {key: OWN_CRITIC[key]} | network})

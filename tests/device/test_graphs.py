@@ -23,8 +23,10 @@ SMALL = {"hidden_sizes": [8], "lr": 3e-3}
 KINDS = {
     "PPO": (HOVER, lit_rl.PPO, SMALL | {"rollout_steps": 8, "minibatch_size": 16}),
     "SAC": (HOVER, lit_rl.SAC, SMALL | {"updates_per_step": 0.25}),
+    "TD7": (HOVER, lit_rl.TD7, SMALL | {"updates_per_step": 0.25}),
     "DQN": ("CartPole-v1", lit_rl.DQN, SMALL | {"updates_per_step": 0.25}),
 }
+GRAPHS = {"TD7": 3}  # beside the one for acting, updates with and without the actor
 
 
 def train(kind, mode, **keys):
@@ -58,7 +60,7 @@ def test_no_graph_has_a_tensor_that_is_bound_to_the_cpu(kind, monkeypatch):
     for module in (compiled_step, actor):
         monkeypatch.setattr(module, "compile_graph", also_on_meta)
     assert train(kind, True)[1].compiler.obstacle is None
-    assert devices == [{"meta"}] * 2
+    assert devices == [{"meta"}] * GRAPHS.get(kind, 2)
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def replays(monkeypatch, without_inductor):
 @pytest.mark.parametrize("kind", KINDS)
 def test_recording_changes_nothing(kind, replays):
     recorded, module = train(kind, "cuda_graphs")
-    assert len(set(replays)) == 2
+    assert len(set(replays)) == GRAPHS.get(kind, 2)
     assert len(replays) == 128 // 4 + module.updates
     assert_same_weights(weights(recorded), weights(train(kind, True)[0]))
 

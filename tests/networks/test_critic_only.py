@@ -27,6 +27,7 @@ class Asymmetric(lit_rl.Network):
         (lit_rl.PPO, {"class_path": f"{__name__}.Asymmetric"}),
         (lit_rl.PPO, {"class_path": "tests.networks_of_users.OnlyActor"}),
         (lit_rl.SAC, {}),
+        (lit_rl.TD7, {}),
         (lit_rl.SAC, {"class_path": "tests.networks_of_users.OnlyActor"}),
     ],
 )
@@ -39,7 +40,8 @@ def test_the_critic_reads_its_part_and_the_actor_does_without(algorithm, network
         values = policy.network.value(raw)
     else:
         critics = policy.network.critics
-        values = critics(critics.encoder(raw), torch.zeros(len(hidden), 2))
+        embeddings = [torch.zeros(len(hidden), 32)] * (2 if algorithm is lit_rl.TD7 else 0)
+        values = critics(critics.encoder(raw), torch.zeros(len(hidden), 2), *embeddings)
     assert torch.autograd.grad(values.sum(), hidden)[0].any()
 
     seen = np.linspace(-1, 1, 7, dtype=np.float32)

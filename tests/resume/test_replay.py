@@ -29,6 +29,7 @@ def off_policy_config(name="job", **settings):
     [
         {},
         {"algorithm": "SAC", "env": "Hopper-v5"},
+        {"algorithm": "TD7", "env": "Pendulum-v1"},
         {"model": {"replay": {"folder": "mapped"}}},
         {"env": "tests.space_envs:Everything", "eval_episodes": 1},
     ],
@@ -43,7 +44,9 @@ def test_resumed_twice(settings, notices):
     assert "not exact" not in notices.text
 
 
-@pytest.mark.parametrize(("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
+@pytest.mark.parametrize(
+    ("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1"), ("TD7", "Pendulum-v1")]
+)
 def test_two_ranks_have_their_own_buffers_and_survive_kill_9(algorithm, env):
     settings, run = (
         {"algorithm": algorithm, "env": env, "trainer": {"devices": 2}},

@@ -77,16 +77,15 @@ def test_a_random_pair_of_spaces(seed):
         assert_member(policy.act(observation, greedy=False), action_space)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_dqn_and_sac_take_a_random_observation_space(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_off_policy_algorithms_take_a_random_observation_space(seed):
     rng = np.random.default_rng(seed)
     space, actions = (
         nested(rng, lambda: observation_leaf(rng), depth=3),
         spaces.Discrete(3, start=-1),
     )
-    algorithm, actions = (
-        (lit_rl.DQN, actions) if seed % 2 else (lit_rl.SAC, spaces.Dict(a=spaces.Box(2, 5, (2, 1))))
-    )
+    algorithm = [lit_rl.DQN, lit_rl.SAC, lit_rl.TD7][seed % 3]
+    actions = actions if algorithm is lit_rl.DQN else spaces.Dict(a=spaces.Box(2, 5, (2, 1)))
     model = {
         "updates_per_step": 0.25,
         "learning_starts": 8,

@@ -1,0 +1,194 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from lightning import Callback
+from torch import nn
+
+import lit_rl
+from lit_rl.algorithms.off_policy import Transitions
+from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.onnx_checks import assert_same_actions
+
+OFTEN = {"target": {"every_updates": 5}, "replay": {"max_priority_every": 5}}
+
+
+def fit_td7(env="Pendulum-v1", steps=96, model=None, **keys):
+    return fit(env, steps, algorithm=lit_rl.TD7, model=OFTEN | (model or {}), **keys)
+
+
+def random_td7():
+    td7 = lit_rl.TD7(hidden_sizes=[6, 5])
+    td7.policy = td7.build_policy(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
+    td7.build_modules()
+    for weight in td7.parameters():  # so that no two copies agree
+        nn.init.normal_(weight, std=0.6)
+    td7.updating = {"main", "critic", "embedding"}
+    return td7
+
+
+def random_transitions(size=32):
+    before, after = ({"observation": torch.randn(size, 3)} for _ in range(2))
+    action, discount = 2 * torch.rand(size, 2) - 1, 0.9 * (torch.rand(size) < 0.7)
+    return Transitions(before, action, torch.randn(size), discount, after, torch.ones(size))
+
+
+def through(module, x, activation=lambda x: np.where(x > 0, x, np.expm1(x))):
+    """One sample through a module's dense layers, in NumPy."""
+    layers = [x for x in module.modules() if isinstance(x, nn.Linear)]
+    for layer in layers:
+        x = layer.weight.detach().double().numpy() @ x + layer.bias.detach().numpy()
+        x = x if layer is layers[-1] else activation(x)
+    return x
+
+
+def scaled(x):
+    return x / np.abs(x).mean()
+
+
+def embed(embeddings, state, action):
+    z = scaled(through(embeddings.state, state))
+    return z, through(embeddings.dynamics, np.r_[z, action])
+
+
+def act(actor, embeddings, state):
+    inputs = np.r_[scaled(through(actor.first, state)), scaled(through(embeddings.state, state))]
+    return np.tanh(through(actor.rest, inputs, lambda x: np.maximum(x, 0)))
+
+
+def values(critics, embeddings, state, action):
+    z, next_z = embed(embeddings, state, action)
+    firsts = [scaled(through(x, np.r_[state, action])) for x in critics.first]
+    pairs = zip(critics.rest, firsts, strict=True)
+    return np.array([through(rest, np.r_[first, next_z, z])[0] for rest, first in pairs])
+
+
+def test_the_losses_agree_with_a_calculation_by_hand():
+    td7, batch = random_td7(), random_transitions()
+    network = td7.policy.network
+    td7.target_range.extents.fill_(torch.inf)
+    futures = td7.target_value(batch._replace(reward=0, discount=1))
+    low, high = futures.quantile(torch.tensor([0.25, 0.75])).tolist()
+    td7.target_range.extents.copy_(torch.tensor([-low, high]))
+    torch.manual_seed(1)
+    noises = (0.2 * torch.randn(32, 2)).clamp(-0.5, 0.5).numpy()
+    rows, fixed, older = [], network.fixed_embeddings, td7.target_embeddings
+    for i, noise in enumerate(noises):
+        state, following = (x["observation"][i].numpy() for x in (batch[0], batch[4]))
+        action, reward, discount = batch.action[i].numpy(), batch.reward[i], batch.discount[i]
+        prediction = embed(network.embeddings, state, action)[1]
+        next_z = embed(network.embeddings, following, action)[0]
+        next_action = np.clip(act(td7.target_actor, older, following) + noise, -1, 1)
+        future = values(td7.target_critics, older, following, next_action).min()
+        target = reward.item() + discount.item() * np.clip(future, low, high)
+        errors = np.abs(values(network.critics, fixed, state, action) - target)
+        chosen = act(network.actor_layers, fixed, state)
+        rows.append(
+            {
+                "embedding_loss": np.mean((prediction - next_z) ** 2),
+                "value_loss": np.where(errors < 1, errors**2 / 2, errors - 0.5).sum(),
+                "policy_loss": -values(network.critics, fixed, state, chosen).mean(),
+                "priority": max(1, *errors),
+                "target": target,
+                "is_clamped": not low < future < high,
+            }
+        )
+    expected = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    assert set(expected["is_clamped"]) == {True, False}
+    torch.manual_seed(1)
+    found = {name: x.detach().numpy() for name, x in td7.loss(batch).items()}
+    losses = {x: expected[x].mean() for x in ("embedding_loss", "value_loss", "policy_loss")}
+    for name, value in (losses | {"loss": sum(losses.values())}).items():
+        assert found[name] == pytest.approx(value, rel=1e-4), name
+    assert found["priority"] == pytest.approx(expected["priority"], rel=1e-4)
+    extents = [-expected["target"].min(initial=0), expected["target"].max(initial=0)]
+    assert td7.value_range.extents.tolist() == pytest.approx(extents, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("term", "part"),
+    [("embedding_loss", "embeddings"), ("value_loss", "critics"), ("policy_loss", "actor_layers")],
+)
+def test_each_loss_reaches_only_its_own_weights(term, part):
+    td7 = random_td7()
+    td7.loss(random_transitions())[term].backward()
+    reached = {x for x in td7.parameters() if x.grad is not None}
+    assert reached == set(getattr(td7.policy.network, part).parameters())
+
+
+def test_the_copies_move_up_together_and_the_actor_learns_every_second_time():
+    class History(Callback):
+        def on_before_optimizer_step(self, trainer, td7, optimizer):
+            network = td7.policy.network
+            tensors = network.embeddings.state[0].weight, network.actor_layers.first.weight
+            seen.append([x.detach().clone() for x in (*tensors, td7.value_range.extents)])
+
+    seen = []
+    _, td7 = fit_td7(steps=80, callbacks=[History()])
+    assert td7.updates == len(seen) == 16
+    embeddings, actors, extents = zip(*seen, strict=True)  # each before an update, from the first
+    assert td7.policy.network.fixed_embeddings.state[0].weight.equal(embeddings[15])
+    assert td7.target_embeddings.state[0].weight.equal(embeddings[10])
+    assert td7.target_actor.first.weight.equal(actors[15])
+    assert td7.target_range.extents.equal(extents[14])
+    assert [not actors[i].equal(actors[i + 1]) for i in range(4)] == [False, True, False, True]
+
+
+def test_a_target_that_is_not_a_number_leaves_the_range_alone():
+    value_range = random_td7().value_range
+    value_range.note(torch.tensor([-1.0, 3.0]))
+    value_range.note(torch.tensor([torch.nan, 2.0]))
+    assert value_range.clamp(torch.tensor([-5.0, 1.0, 5.0])).tolist() == [-1, 1, 3]
+
+
+@pytest.mark.parametrize("every", [None, 4])
+def test_new_transitions_get_the_highest_priority_ever_or_still_there(every):
+    class Falling(lit_rl.TD7):
+        def loss(self, minibatch):
+            priority = torch.full_like(minibatch.reward, 9 if self.updates == 0 else 2)
+            return super().loss(minibatch) | {"priority": priority}
+
+    model = {"learning_starts": 8, "batch_size": 512, "replay": {"max_priority_every": every}}
+    _, td7 = fit("Pendulum-v1", 32, algorithm=Falling, model=model)
+    assert td7.experience.buffer.sampler.highest == pytest.approx(2 if every else 9, rel=1e-5)
+
+
+def test_the_compiled_update_equals_the_eager_one():
+    model = {"optimizer": {"eps": 1e-4}}
+    eager, plain = fit_td7("Dice-v0", model=model)
+    compiled, td7 = fit_td7("Dice-v0", model=model | {"compile": True})
+    assert td7.compiler.obstacle is None
+    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    assert_same_weights(td7.target_range.extents, plain.target_range.extents, tolerance=1e-4)
+    assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)
+
+
+def test_it_acts_alike_however_it_is_loaded():
+    run, td7 = fit_td7(steps=112)
+    observations = [td7.policy.observation_space.sample() for _ in range(4)]
+    _, tuned = fit_td7(steps=16, init_from=run, model={"normalize": {"observations": True}})
+    assert_same_weights(tuned.policy.network.state_dict(), td7.policy.network.state_dict())
+    assert_same_weights(lit_rl.TD7.load_from_checkpoint(run).policy.state_dict(), weights(run))
+    assert_same_actions(run.last_checkpoint, [observations])
+    assert lit_rl.load(run).description["network"]["class_path"] == "lit_rl.TD7Network"
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_it_learns(precision):
+    model = {"lr": 3e-3, "updates_per_step": 0.25, "optimizer": {"final_lr_factor": 0.1}}
+    run, _ = fit_td7("Aim-v0", 1600, model=model, precision=precision)
+    assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
+
+
+@pytest.mark.parametrize(
+    ("env", "model", "message"),
+    [
+        ("CartPole-v1", {}, "TD7 takes Box actions with finite bounds"),
+        ("Pendulum-v1", {"hidden_sizes": []}, "at least one layer"),
+        ("Pendulum-v1", {"network": "tests.networks_of_users.OnlyActor"}, "lit_rl.TD7Network"),
+        ("Pendulum-v1", {"exploration": {"epsilon": 0.1}}, "Unknown key"),
+    ],
+)
+def test_what_cannot_work_is_refused(env, model, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        fit_td7(env, model=model)
