@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from lit_rl.networks.td7 import TD7Network
     from lit_rl.policy.evaluation import evaluate
     from lit_rl.policy.export import export
-    from lit_rl.policy.policy import Policy, load
+    from lit_rl.policy.loading import load
+    from lit_rl.policy.policies import Policies
+    from lit_rl.policy.policy import Policy
     from lit_rl.runs.folder import Run
     from lit_rl.search.tune import tune
     from lit_rl.training.trainer import Trainer
@@ -49,6 +51,7 @@ __all__ = [
     "Network",
     "NetworkSpec",
     "OffPolicy",
+    "Policies",
     "Policy",
     "RecordedEpisodes",
     "Rollout",
@@ -83,6 +86,7 @@ _HOMES = {
     "Network": "networks.network",
     "NetworkSpec": "networks.network",
     "OffPolicy": "algorithms.off_policy",
+    "Policies": "policy.policies",
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
     "Rollout": "algorithms.rollout",
@@ -95,7 +99,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "evaluate": "policy.evaluation",
     "export": "policy.export",
-    "load": "policy.policy",
+    "load": "policy.loading",
     "report": "experiments.report",
     "sweep": "experiments.sweep",
     "train": "cli.fit",

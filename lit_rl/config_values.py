@@ -12,8 +12,10 @@ from lit_rl.errors import InputError, first_line, suggestion
 T = TypeVar("T")
 
 
-def as_group(name: str, kind: type[T], value: Any, base: type | None = None) -> T:
-    """The group `model.<name>` as its dataclass, from a dict of some of its fields.
+def as_group(
+    name: str, kind: type[T], value: Any, base: type | None = None, section: str = "model"
+) -> T:
+    """The group `<section>.<name>` as its dataclass, from a dict of some of its fields.
 
     For a group that has a `class_path`, a class or its path alone will do. Any instance of `base`
     is taken as it is, so that an algorithm's subclass can pass on a group of its own kind.
@@ -24,10 +26,10 @@ def as_group(name: str, kind: type[T], value: Any, base: type | None = None) -> 
     if "class_path" in known and not isinstance(value, Mapping):
         value = {"class_path": value}
     if not isinstance(value, Mapping):
-        raise InputError(f"model.{name} must be a dict of settings, not {value!r:.60}")
+        raise InputError(f"{section}.{name} must be a dict of settings, not {value!r:.60}")
     for key in value:
         if key not in known:
-            raise InputError(f"Unknown key model.{name}.{key}.{suggestion(key, known)}")
+            raise InputError(f"Unknown key {section}.{name}.{key}.{suggestion(key, known)}")
     return kind(**value)
 
 

@@ -17,6 +17,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lit_rl.algorithms.agent_groups import build_policies
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statistics
 from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
@@ -31,6 +32,7 @@ from lit_rl.policy.policy import Policy
 from lit_rl.sb3_names import refuse_sb3_names
 from lit_rl.session import weights
 from lit_rl.session.stock import attach
+from lit_rl.spaces.agents import Agents
 from lit_rl.update.layout import MAIN
 from lit_rl.update.settings import Optimizer
 from lit_rl.update.terms import Terms
@@ -78,11 +80,12 @@ class Algorithm(LightningModule, _KeepsArguments):
 
     default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
     skips_reset_steps = False  # whether it leaves out the steps that a batch marks as not real
+    trains_groups = False  # whether it takes an env with many agents
     reuses_data = False  # whether it goes on learning from earlier batches
     steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
-    policy: Policy
+    policy: Any  # a `Policy` or, with many agents, `Policies`
     update: Update
     compiler: Compiler
     updating: frozenset[str]  # the parameter groups that the present update steps
@@ -189,7 +192,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         if minibatches is None:
             minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
         names = [groups] if isinstance(groups, str) else groups
-        self.updating = self.update.group_names if names is None else frozenset(names)
+        self.updating = self._groups_in_play() if names is None else frozenset(names)
         limit, taus = self.optimizer_settings.max_grad_norm, self._taus(len(minibatches))
         with self.policy.learning():
             terms = self.update.steps(
@@ -218,13 +221,24 @@ class Algorithm(LightningModule, _KeepsArguments):
 
     # What the session calls.
 
-    def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
+    def build_policy(self, observation_space: Space, action_space: Space) -> Any:
         network, scaling = self.network_settings, (self.normalize.observations, self.normalize.clip)
         if not isinstance(network, NetworkSettings):
             raise InputError("self.network holds settings. Keep a layer under another name.")
         if network.class_path is None and self.default_network is not None:
             network = replace(network, class_path=self.default_network)
-        return Policy(observation_space, action_space, self.hidden_sizes, network, *scaling)
+
+        def build(observed: Space, actions: Space, settings: NetworkSettings) -> Policy:
+            return Policy(observed, actions, self.hidden_sizes, settings, *scaling)
+
+        if not isinstance(observation_space, Agents):
+            return build(observation_space, action_space, network)
+        if not self.trains_groups:
+            raise InputError(
+                f"The env has many agents, which {type(self).__name__} can't train. "
+                "Use ppo_multi_agent, or a subclass of PPO that keeps its training_step."
+            )
+        return build_policies(observation_space, network, build)
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each tensor of a target network with its source, in the order of updating."""
@@ -265,6 +279,10 @@ class Algorithm(LightningModule, _KeepsArguments):
         if is_ours(type(self).__init__):
             return self.settings()["init_args"]
         return as_data(self._arguments)
+
+    def _groups_in_play(self) -> frozenset[str]:
+        """The parameter groups that an update steps, unless it names some."""
+        return self.update.group_names
 
     def _measure(self, batch: TensorDictBase) -> dict[str, float]:
         real, stride = real_steps(batch), math.ceil(batch.numel() / OBSERVATIONS_A_ROW)

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import KLAdaptiveLR
 
+from lit_rl.algorithms.agent_groups import as_one_agent, merged_metrics, most_samples
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_updates
 from lit_rl.algorithms.rollout import Rollout, only, real_steps
@@ -25,6 +26,8 @@ from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.notices import log
+from lit_rl.policy.policies import Policies
+from lit_rl.spaces.agents import Agents
 from lit_rl.transfers import upload, widest_float
 
 
@@ -61,12 +64,15 @@ class PPO(Algorithm):
 
     minibatch_size: int
     skips_reset_steps = True
+    trains_groups = True
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         # One that chooses its own samples must say for itself that it leaves those steps out.
         if {"training_step", "improve"} & vars(cls).keys() and "skips_reset_steps" not in vars(cls):
             cls.skips_reset_steps = False
+        if "trains_groups" not in vars(cls):
+            cls.trains_groups &= cls.skips_reset_steps and "training_step" not in vars(cls)
 
     def __init__(
         self,
@@ -140,6 +146,19 @@ class PPO(Algorithm):
         return terms
 
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
+        if not isinstance(self.policy, Policies):
+            return {"metrics": self._learn_from(batch)}
+        space, by_group = self.policy.observation_space, {}
+        for name in space.learning:
+            steps = as_one_agent(batch, self.policy, name, self.network_settings.span)
+            if steps is not None:
+                self.normalized_at = -1  # each group has normalisers of its own
+                with self.policy.selected(name):
+                    by_group[name] = self._learn_from(steps)
+        self.normalized_at = self.env_steps
+        return {"metrics": merged_metrics(by_group, space)}
+
+    def _learn_from(self, batch: TensorDictBase) -> dict[str, float]:
         # The normalisers change only after the update, so that it starts from the very policy that
         # acted. The first batch can't wait, but a new policy barely looks at its input.
         if self.policy.normalizers.is_new:
@@ -147,7 +166,7 @@ class PPO(Algorithm):
         with self._scheduled_objective() as scheduled:
             metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
         self.update_normalizers(batch)
-        return {"metrics": metrics | scheduled}
+        return metrics | scheduled
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         """Run the epochs of minibatch steps on one rollout, and return their metrics."""
@@ -212,13 +231,32 @@ class PPO(Algorithm):
         return reward / self.policy.reward_scale.std.item()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        if self.critic_lr is None:
-            return []
-        critic = self.policy.network.critic_weights()
-        return [{"name": "critic", "params": critic, "lr": self.critic_lr}]
+        """With several groups of agents, each has its own: `GROUP/actor` and `GROUP/critic`."""
+        groups: list[dict[str, Any]] = []
+        is_alone = len(self.policy.learners) == 1
+        prefixes = [""] if is_alone else [f"{x}/" for x in self.policy.observation_space.learning]
+        for prefix, policy in zip(prefixes, self.policy.learners, strict=True):
+            critic = [] if self.critic_lr is None else policy.network.critic_weights()
+            if prefix:
+                others = [x for x in policy.parameters() if x not in set(critic)]
+                groups.append({"name": f"{prefix}actor", "params": others})
+            if self.critic_lr is not None:
+                groups.append({"name": f"{prefix}critic", "params": critic, "lr": self.critic_lr})
+        return groups
 
     def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
-        return batches * self.epochs * math.ceil(batch_size / self.minibatch_size)
+        sizes = [batch_size]
+        if hasattr(self, "policy") and isinstance(space := self.policy.observation_space, Agents):
+            sharing = len(space.groups) if space.is_turn_based else 1
+            sizes = [most_samples(space, name, batch_size) // sharing for name in space.learning]
+        return batches * self.epochs * sum(math.ceil(x / self.minibatch_size) for x in sizes)
+
+    def _groups_in_play(self) -> frozenset[str]:
+        names = self.update.group_names
+        if len(self.policy.learners) == 1:
+            return names
+        others = [x for x in self.policy if self.policy[x] is not self.policy.current]
+        return names - {f"{x}/{role}" for x in others for role in ("actor", "critic")}
 
     def _without_outliers(self, reward: Tensor) -> Tensor:
         """One freak reward would set the scale of all returns for the rest of the run."""

@@ -49,6 +49,7 @@ class Rollout:
     """
 
     def __init__(self, batch: TensorDictBase, policy: Policy, reward: Tensor | None = None) -> None:
+        policy = policy.current
         device, following = policy.device, batch["next"]
         reward = following["reward"][..., 0] if reward is None else reward
         self.network = policy.network

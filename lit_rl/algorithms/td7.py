@@ -27,6 +27,7 @@ from lit_rl.networks.soft_actor_critic import check_bounded
 from lit_rl.networks.td7 import TD7Network
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.agents import Agents
 
 
 class TD7(OffPolicy):
@@ -93,7 +94,8 @@ class TD7(OffPolicy):
         self.objective = as_group("objective", TD7Objective, objective)
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        check_bounded(ActionCodec(action_space), "TD7")
+        if not isinstance(action_space, Agents):  # which the base refuses
+            check_bounded(ActionCodec(action_space), "TD7")
         policy = super().build_policy(observation_space, action_space)
         if not isinstance(policy.network.module, TD7Network):
             raise InputError(

@@ -11,6 +11,7 @@ from torch import Tensor
 from lit_rl.callbacks.base import RunCallback
 from lit_rl.networks.readers import is_normalized
 from lit_rl.notices import log
+from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.layouts import is_doubtful
 from lit_rl.spaces.parts import Leaf
 
@@ -26,8 +27,14 @@ class ObservationNotices(RunCallback):
         return [self._next_look]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        policy = pl_module.policy
-        self._watched = [x for x in policy.observations.boxes if x.space.low.size]
+        policy, space = pl_module.policy.learners[0], pl_module.policy.observation_space
+        groups = space.learning if isinstance(space, Agents) else [None]
+        self._watched = {  # each with its group of agents
+            leaf: group
+            for group, each in zip(groups, pl_module.policy.learners, strict=True)
+            for leaf in each.observations.boxes
+            if leaf.space.low.size
+        }
         self._is_normalized = policy.description["normalize_observations"]
         self._start = self._next_look = pl_module.env_steps
         self._samples = 0
@@ -48,10 +55,14 @@ class ObservationNotices(RunCallback):
             return
         self._next_look = 2 * end - self._start
         self._samples += batch.numel()
-        for leaf in list(self._watched):
-            low, high = _extremes(batch[leaf.key].flatten(0, 1))
+        for leaf, group in list(self._watched.items()):
+            if group is None:
+                values = batch[leaf.key].flatten(0, 1)
+            elif not len(values := batch[group, leaf.key][batch[group, "mask"]]):
+                continue
+            low, high = _extremes(values)
             if warning := _far_outside(leaf, low, high) or self._too_dark(leaf, high.max()):
-                self._watched.remove(leaf)
+                del self._watched[leaf]
                 log.warning(warning)
 
     def _too_dark(self, leaf: Leaf, high: float) -> str | None:

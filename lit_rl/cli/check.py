@@ -21,11 +21,13 @@ from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
 from lit_rl.networks.readers import ImageReader
+from lit_rl.policy.lineup import Lineup, Player
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import EnvGlobals, standard_defaults
 from lit_rl.seeding import seed_globals
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
+from lit_rl.spaces.agents import Agents, describe_groups
 from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
@@ -46,7 +48,11 @@ def check(arguments: Sequence[str]) -> None:
 def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
     outside: set[str] = set()
     with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
+        data.check_suits(envs.observation_space)
         memory = check_fits(cast(Learner, model), envs, data.num_envs)
+        if isinstance(envs.observation_space, Agents):
+            _check_agents(model, envs, seed, memory)
+            return
     with closing(Backend("in_process").open(_watched(data.recipe, outside), 1, 1)) as envs:
         print(f"Observation space: {envs.observation_space}\nAction space: {envs.action_space}")
         with standard_defaults():
@@ -62,6 +68,22 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
         print(f"Warning: {warning}")
     for name in sorted(outside):
         print(f"Warning: {name} was not always a member of its space. Check its dtype and bounds.")
+
+
+def _check_agents(model: Algorithm, envs: EnvBatch, seed: int, memory: int) -> None:
+    space: Any = envs.observation_space
+    with standard_defaults():
+        policies = model.build_policy(space, space)
+    print(f"Agents act {'in turn' if space.is_turn_based else 'at once'}.", describe_groups(space))
+    for name, policy in zip(space.learning, policies.learners, strict=True):
+        spaces = (
+            f"Observation space: {policy.observation_space}",
+            f"Action space: {policy.action_space}",
+        )
+        print(f"Group {name}:", *spaces, *_describe(policy), sep="\n  ")
+    print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the networks")
+    lineup = Lineup(policies)
+    print(*_try_out(with_memory(envs, lineup.memory_width), lineup, seed, False), sep="\n")
 
 
 def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
@@ -139,7 +161,7 @@ def _describe(policy: Policy) -> Iterator[str]:
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
 
 
-def _try_out(envs: EnvBatch, policy: Policy, seed: int, is_batched: bool) -> Iterator[str]:
+def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Iterator[str]:
     """Play at random, within the legal actions, and report."""
     observation = envs.reset([seed] * envs.num_envs)
     keys = set(observation)
@@ -156,7 +178,9 @@ def _try_out(envs: EnvBatch, policy: Policy, seed: int, is_batched: bool) -> Ite
         for index in step.final_info:
             returns.append(totals[index])
             totals[index] = 0
-    yield f"Legal actions: {next((f'from {x}' for x in (MASK, CANDIDATES) if x in keys), 'all')}"
+    if isinstance(policy, Policy):
+        source = next((f"from {x}" for x in (MASK, CANDIDATES) if x in keys), "all")
+        yield f"Legal actions: {source}"
     if returns:
         score = f"{np.mean(returns):.4g} ± {np.std(returns):.4g}"
         yield f"Random policy: return {score} over {len(returns)} episodes"
@@ -168,9 +192,10 @@ def _try_out(envs: EnvBatch, policy: Policy, seed: int, is_batched: bool) -> Ite
     yield f"Speed: {steps / stepping:,.0f} steps a second for one env, checks included{slow}"
 
 
-def _random_samples(policy: Policy, observation: Arrays) -> np.ndarray:
+def _random_samples(policy: Player, observation: Arrays) -> np.ndarray:
     """A new policy's choices are all but uniform; its numbers are redrawn to span the bounds."""
     check_finite(observation, "after a reset")
-    samples, numbers = policy.choose(observation).copy(), policy.actions.continuous
+    samples = policy.choose(observation).copy()
+    numbers = policy.actions.continuous if isinstance(policy, Policy) else 0
     samples[:, :numbers] = 2 * np.random.rand(len(samples), numbers) - 1
     return samples

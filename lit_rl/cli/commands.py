@@ -17,7 +17,7 @@ from lit_rl.policy.headless import offscreen_drawing
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    names = ("episodes", "seed", "env", "env_kwargs", "max_steps", "video")
+    names = ("episodes", "seed", "env", "env_kwargs", "max_steps", "video", "against", "frozen")
     drawing = offscreen_drawing() if options.video else nullcontext()  # before MuJoCo is imported
     with drawing, redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
         result = lit_rl.evaluate(options.run, **{name: vars(options)[name] for name in names})
@@ -31,6 +31,8 @@ def evaluate(options: argparse.Namespace) -> None:
         f"± {result['return_std']:,.2f} (from {min(returns):,.2f} to {max(returns):,.2f})\n"
         f"Mean length: {sum(lengths) / len(lengths):,.1f}"
     )
+    for name, mean in result.get("groups", {}).items():
+        print(f"Return of {name}: {mean:,.2f}")
     for key, mean in result["info"].items():
         print(f"Mean final {key}: {mean:.4g}")
     if options.video:
@@ -38,7 +40,7 @@ def evaluate(options: argparse.Namespace) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
-    path = lit_rl.export(options.run, options.output, float32=options.float32)
+    path = lit_rl.export(options.run, options.output, float32=options.float32, group=options.group)
     print(f"Wrote {path}")
     if path.suffix.lower() != ".onnx":
         return

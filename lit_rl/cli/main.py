@@ -94,6 +94,10 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--video", help="an .mp4 or .gif file for the first episode")
+    evaluate.add_argument("--against", help="with many agents: a run, random, or module:function")
+    evaluate.add_argument(
+        "--frozen", type=commands.mapping, help="such as '{red: module:function}'"
+    )
 
     export = choices.add_parser("export", help="write a policy as one ONNX or torch.export file")
     export.set_defaults(command=commands.export)
@@ -102,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         "--output", default="policy.onnx", help=".onnx or .pt2; default: %(default)s"
     )
     export.add_argument("--float32", action="store_true", help="use no float64 in the file")
+    export.add_argument("--group", help="with many agents, whose policy to write")
 
     sweep = choices.add_parser(
         "sweep",

@@ -31,6 +31,7 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
                 _spaces_by_data[key] = envs.observation_space, envs.action_space
             if data.eval_env_kwargs:
                 data.backend.open(data.recipe.overlaid(data.eval_env_kwargs), 1, 1).close()
+        data.check_suits(_spaces_by_data[key][0])
         with standard_defaults():
             policy = model.build_policy(*_spaces_by_data[key])
     names = "PPO", "DQN", "SAC", "TD7", "OffPolicy"
@@ -38,7 +39,7 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
     return {
         "config": trainer.config_for(model, data),
         "algorithm": next((x.__name__ for x in bases if isinstance(model, x)), "Algorithm"),
-        "has_box_actions": policy.actions.continuous > 0,
+        "has_box_actions": any(x.actions.continuous for x in policy.learners),
         "ranks": trainer.world_size,
     }
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import torch
+from gymnasium import Space
 from tensordict import TensorDictBase
 
-from lit_rl.config_values import as_data
+from lit_rl.config_values import as_data, as_group
+from lit_rl.data.agent_batches import agent_batch, games_against_opponents
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.env_changes import EnvChanges, Which, as_saved
@@ -17,6 +19,7 @@ from lit_rl.data.resumable import Choose, ResumableCollector
 from lit_rl.data.stock import StockCollector
 from lit_rl.data.tensor_collector import TensorCollector
 from lit_rl.envs import arguments
+from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
@@ -27,14 +30,17 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
 from lit_rl.notices import log
-from lit_rl.policy.policy import Policy
+from lit_rl.policy.lineup import Lineup
+from lit_rl.policy.policies import Policies
 from lit_rl.processes import ranks
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.agents import Agents, describe_groups
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import CPU, moved
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
+_WAITING = "unsettled actions"  # in the episodes' state
 _PASS_IT = "Pass it again, from Python."
 
 
@@ -43,7 +49,8 @@ class EnvDataModule(BatchSource):
 
     Args:
         env: A Gymnasium id; `module:Name` for an id, class or function in a module; or a function.
-            A function may return a Gymnasium env, a TorchRL `EnvBase` or a batched simulator.
+            A function may return a Gymnasium env, a PettingZoo env, a TorchRL `EnvBase` or a
+            batched simulator.
         num_envs: Copies of the env on each rank.
         env_kwargs: Arguments for the env.
         eval_env_kwargs: Laid over `env_kwargs` for evaluation.
@@ -63,9 +70,11 @@ class EnvDataModule(BatchSource):
         collector: `fast` is ours; `torchrl` is TorchRL's stock one, multi-process with `workers`.
         restore_episodes: On resuming, replay the episodes in progress. Turn it off for an env
             that acts on the world.
+        agents: For a PettingZoo env: its groups of agents, and what their policies read.
     """
 
     has_envs = True
+    lineup: Lineup | None = None  # with many agents, who plays them
 
     def __init__(
         self,
@@ -85,6 +94,7 @@ class EnvDataModule(BatchSource):
         restart_failed_envs: bool = False,
         collector: CollectorKind = "fast",
         restore_episodes: bool = True,
+        agents: AgentSettings = AgentSettings(),
     ) -> None:
         super().__init__()
         check_range("data.num_envs", num_envs, at_least=1, at_most=MAX_ENVS)
@@ -100,7 +110,10 @@ class EnvDataModule(BatchSource):
         ignored = [str(key) for key in ignore_keys or []]
         env_kwargs = arguments.restored(env_kwargs or {}, "data.env_kwargs", _PASS_IT)
         wrappers = arguments.restored_wrappers(wrappers or [], _PASS_IT)
-        self.recipe = EnvRecipe(env, env_kwargs, wrappers, ignored)
+        self.agents = as_group("agents", AgentSettings, agents, section="data")
+        if eval_on_training_envs and self.agents.eval_against is not None:
+            raise InputError("data.agents.eval_against needs data.eval_on_training_envs false")
+        self.recipe = EnvRecipe(env, env_kwargs, wrappers, ignored, agents=self.agents)
         self.eval_env_kwargs = arguments.restored(
             eval_env_kwargs or {}, "data.eval_env_kwargs", _PASS_IT
         )
@@ -129,6 +142,7 @@ class EnvDataModule(BatchSource):
                 "restart_failed_envs": self.backend.restarts,
                 "collector": self.collector_kind,
                 "restore_episodes": self.restore_episodes,
+                "agents": self.agents,
             }
         )
 
@@ -166,6 +180,7 @@ class EnvDataModule(BatchSource):
         spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
         check_alike(spaces, "rank")
         self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
+        self.check_suits(self.observation_space)
         if self.backend.num_workers and not self.backend.has_workers:
             log.warning("data.num_workers has no effect unless data.backend is split or workers.")
         for warning in self.envs.warnings:
@@ -173,9 +188,19 @@ class EnvDataModule(BatchSource):
         self.stacked_frames = self.envs.stacked_frames
         self._set_again()
 
+    def check_suits(self, observation_space: Space) -> None:
+        """Refuse keys that are for another kind of env."""
+        if not isinstance(observation_space, Agents):
+            if self.agents != AgentSettings():
+                raise InputError("data.agents is for a PettingZoo env, and this one has one agent")
+        elif self.collector_kind != "fast":
+            raise InputError("An env with many agents needs data.collector fast")
+        elif self.life_loss_terminals:
+            raise InputError("data.life_loss_terminals is for an env with one agent")
+
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
-        recipe = replace(recipe, device=str(self.learner_device))
+        recipe = replace(recipe, device=str(self.learner_device), against=self.agents.eval_against)
         # Their indices follow those of every rank's training envs.
         first_index = (world_size + self.rank) * self.num_envs
         backend = self.backend.for_scoring(self.collector_kind)
@@ -241,9 +266,20 @@ class EnvDataModule(BatchSource):
     # Collecting.
 
     def connect(
-        self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
+        self, policy: Any, actor: Callable[[Arrays], Choose], steps: int, threads: int
     ) -> None:
         super().connect(policy, actor, steps, threads)
+        if isinstance(policy, Policies):
+            self.lineup = lineup = Lineup(policy)
+            with_state = with_memory(self.envs, lineup.memory_width)
+            self.collector = FastCollector(
+                with_state, lambda _: lineup.choose, steps, self.env_globals
+            )
+            self.collector.is_plain, self.has_plain_batches = True, False
+            log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
+            log.info(describe_groups(lineup.space))
+            return
+        self.lineup = None
         self.has_plain_batches = self.collector_kind == "fast" and not self.is_batched
         if self.collector_kind == "fast":
             envs, width, rest = self.envs, policy.memory_width, (actor, steps, self.env_globals)
@@ -274,7 +310,19 @@ class EnvDataModule(BatchSource):
         self.collector.set_seed(spawn_seed(self.seed, Stream.ENVS, self.rank, env_steps))
 
     def batches(self) -> Iterator[TensorDictBase]:
-        return iter(self.collector)
+        return iter(self.collector) if self.lineup is None else self._agent_batches(self.lineup)
+
+    def keep_batch(self) -> None:
+        super().keep_batch()
+        if self.lineup is not None:  # not sooner, or a rewind would settle those actions twice
+            self.episode_state[_WAITING] = self._waiting
+
+    def _agent_batches(self, lineup: Lineup) -> Iterator[TensorDictBase]:
+        for collected in self.collector:
+            self.games = games_against_opponents(collected, lineup)
+            waiting = self.episode_state.get(_WAITING, {})
+            batch, self._waiting = agent_batch(collected, lineup, waiting)
+            yield batch
 
     @contextmanager
     def plain_batches(self) -> Iterator[Iterator[Any]]:
@@ -294,7 +342,9 @@ class EnvDataModule(BatchSource):
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         if self.clip_rewards:
-            outcomes["reward"] = outcomes["reward"].clamp(-1, 1)
+            groups = [outcomes[name] for name in self.lineup.space.learning] if self.lineup else []
+            for each in (outcomes, *groups):
+                each["reward"] = each["reward"].clamp(-1, 1)
         if self.life_loss_terminals:
             if "life_lost" not in outcomes:
                 need = 'info["lives"]' if self.collector_kind == "fast" else "data.collector fast"

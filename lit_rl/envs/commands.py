@@ -68,11 +68,13 @@ class Command(NamedTuple):
 
 
 def layers_of(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper to the env itself, for Gymnasium and for TorchRL."""
+    """From the outermost wrapper to the env itself, for Gymnasium, PettingZoo and TorchRL."""
     while env is not None:
         yield env
         if getattr(type(env), "unwrapped", None) and env.unwrapped is not env:
-            env = vars(env).get("env")
+            env = vars(env).get("env", vars(env).get("aec_env"))
+        elif getattr(type(env), "holds_agents", False):
+            env = env.env
         elif hasattr(type(env), "_build_env"):  # TorchRL's wrapper of another library's env
             env = vars(env).get("_env")
         else:

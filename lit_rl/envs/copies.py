@@ -30,7 +30,7 @@ _WITH_STATISTICS[wrappers.vector.NormalizeReward] = _WITH_STATISTICS[wrappers.No
 
 def claim(env: Any) -> None:
     """Refuse an env that another open copy is, or wraps. Call `release` once it is closed."""
-    if id(inner := getattr(env, "unwrapped", env)) in _OPEN:
+    if id(inner := _innermost(env)) in _OPEN:
         raise InputError(
             "The env's function gave the same object twice, so the copies would disturb each "
             "other. Make a new env in each call. If there can be only one, set data.num_envs to "
@@ -40,7 +40,12 @@ def claim(env: Any) -> None:
 
 
 def release(env: Any) -> None:
-    _OPEN.pop(id(getattr(env, "unwrapped", env)), None)
+    _OPEN.pop(id(_innermost(env)), None)
+
+
+def _innermost(env: Any) -> Any:
+    inner = getattr(env, "unwrapped", env)
+    return inner.env.unwrapped if getattr(type(inner), "holds_agents", False) else inner
 
 
 def check_alike(spaces: Sequence[tuple[Any, Any]], what: str) -> None:

@@ -12,6 +12,7 @@ from lit_rl.envs import copies
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.info import with_sums
+from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
 from lit_rl.errors import first_line
@@ -39,10 +40,8 @@ class InProcessEnvs(EnvBatch):
                 first.observation_space, first.action_space, recipe.ignore_keys
             )
             self._make_the_rest(recipe.unwatched())
-            spaces = [
-                (without(x.observation_space, recipe.ignore_keys), x.action_space)
-                for x in self._made
-            ]
+            ignored = () if isinstance(first, ManyAgents) else recipe.ignore_keys  # it drops them
+            spaces = [(without(x.observation_space, ignored), x.action_space) for x in self._made]
             copies.check_alike(spaces, "copy")
         except BaseException:
             self.close()

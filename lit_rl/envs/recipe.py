@@ -1,6 +1,7 @@
 """How to make one environment: its id or factory, its arguments and its wrappers."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,14 +16,18 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorWrapper
 
 from lit_rl.config_values import class_entry, import_class
+from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.envs.batched_spaces import is_batched
+from lit_rl.envs.many_agents import ManyAgents
+from lit_rl.envs.turns import has_agents
 from lit_rl.errors import InputError, first_line, suggestion
-from lit_rl.extras import import_extra
+from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
 
 EnvSource = str | Callable[..., Any]
 _INDEX, _SIZE, _DEVICE = "env_index", "num_envs", "device"
+_MAKERS_OF_GAMES = ("env", "raw_env", "parallel_env", "par_fn")
 
 
 class NotGymnasium(Exception):
@@ -42,6 +47,8 @@ class EnvRecipe:
     device: str = "cpu"  # the learner's
     size: int = 1  # the `num_envs` of an env that is a batch
     overrides_size: bool = False  # whether that replaces a default of the env's own
+    agents: AgentSettings = field(default_factory=AgentSettings)
+    against: Any = None  # with many agents, what plays the sides that the policy does not
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
@@ -57,9 +64,9 @@ class EnvRecipe:
 
     def check_trusted(self) -> None:
         """For a recipe from a checkpoint, which may name an env but no function to call."""
-        if not isinstance(maker := self.maker(), EnvSpec):
+        if not isinstance(maker := self.maker(), EnvSpec) and not _is_a_games_own(maker):
             bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
-            if not {"Env", "EnvBase", "VectorEnv"} & set(bases):
+            if not {"Env", "EnvBase", "VectorEnv", "AECEnv", "ParallelEnv"} & set(bases):
                 raise InputError(
                     f"This run's env comes from the function {self.env}, and a checkpoint can't "
                     f"name a function to run. If you trust it, add --env {self.env}"
@@ -91,6 +98,8 @@ class EnvRecipe:
 
     def make(self) -> gym.Env:
         env = self.make_unwrapped()
+        if has_agents(env):
+            return ManyAgents(self.wrapped(env), self.agents, self.ignore_keys, self.against)
         if not isinstance(env, gym.Env) or is_batched(env):
             raise NotGymnasium(env)
         return self.wrapped(env)
@@ -175,7 +184,9 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
         try:
             module = import_module(path)
         except ImportError as error:
-            raise InputError(f"Can't import {path} for the env {name}: {error}") from None
+            is_extra = error.name in ("pettingzoo", "mpe2")
+            hint = f". {install_hint(str(error.name), 'agents')}" if is_extra else ""
+            raise InputError(f"Can't import {path} for the env {name}: {error}{hint}") from None
     if env_id in gym.registry:
         return gym.registry[env_id]
     if module is not None and callable(maker := getattr(module, env_id, None)):
@@ -184,6 +195,8 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
     hint = f" Did you mean {versions[-1].id}?" if versions else suggestion(env_id, gym.registry)
     if not hint and "." in env_id:
         hint = f" Did you mean {':'.join(env_id.rsplit('.', 1))}?"
+    if env_id.startswith(("pettingzoo.", "mpe2.")) and not env_id.endswith("env"):
+        hint = f" Did you mean {env_id}:parallel_env, or {env_id}:env?"
     raise InputError(f"Unknown env {name}.{hint}")
 
 
@@ -200,9 +213,16 @@ def _register_family(env_id: str) -> None:
 
 def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:
     kind, arguments = class_entry("data.wrappers", entry)
-    return partial(
-        kind if callable(kind) else import_class(kind, gym.Wrapper, VectorWrapper), **arguments
-    )
+    bases: list[type] = [VectorWrapper]
+    if pettingzoo := sys.modules.get("pettingzoo"):
+        bases += [pettingzoo.AECEnv, pettingzoo.ParallelEnv]
+    return partial(kind if callable(kind) else import_class(kind, gym.Wrapper, *bases), **arguments)
+
+
+def _is_a_games_own(maker: Any) -> bool:
+    """PettingZoo's envs are made by functions, which take no more on trust than a class does."""
+    home, name = getattr(maker, "__module__", ""), getattr(maker, "__name__", "")
+    return home.startswith(("pettingzoo.", "mpe2.")) and name in _MAKERS_OF_GAMES
 
 
 @contextmanager

@@ -25,6 +25,8 @@ from lit_rl.envs.trace import (
 from lit_rl.errors import CannotRestore, InputError
 from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.agent_codec import AgentCodec
+from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.nesting import walk, without
 from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
 from lit_rl.spaces.parts import Arrays
@@ -42,9 +44,11 @@ _KEEP_OBSERVATIONS = (
 
 def codecs_for(
     observations: gym.Space, action_space: gym.Space, ignore_keys: Sequence[str]
-) -> tuple[ObservationCodec, ActionCodec]:
+) -> tuple[Any, Any]:
     if dropped := sorted({MASK, CANDIDATES} & set(ignore_keys)):
         raise InputError(f"data.ignore_keys: without {dropped[0]}, illegal actions would be played")
+    if isinstance(observations, Agents):
+        return (AgentCodec(observations),) * 2
     actions = ActionCodec(action_space)
     return ObservationCodec(without(observations, ignore_keys), actions), actions
 

@@ -15,7 +15,8 @@ from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.parts import Arrays
 
 ONLY_SINGLE_ENVS = (
-    "data.backend workers or split, and data.restart_failed_envs, take only single Gymnasium envs"
+    "data.backend workers or split, and data.restart_failed_envs, take only single envs, "
+    "of Gymnasium or PettingZoo"
 )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from lit_rl.errors import InputError
 from lit_rl.runs.migration import description_of
+from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
 from lit_rl.spaces.nesting import name_of, walk
 
@@ -29,7 +30,9 @@ def check_spaces(policy: Any, envs: Any) -> None:
         if name == "observation_space" and policy.description["network"].get("critic_only"):
             # An env to be deployed on need not have those parts.
             described = [_acted_on(x, policy.description["network"]) for x in (expected, found)]
-        if name == "observation_space":  # whose bounds often come from the data
+        if name == "observation_space" or isinstance(
+            expected, Agents
+        ):  # whose bounds often come from the data
             described = without_bounds(described, keep_dtype=True)
         if described[0] != described[1]:
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")

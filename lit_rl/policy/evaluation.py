@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lit_rl.envs.agent_settings import RANDOM, AgentSettings, check_player, is_run
 from lit_rl.envs.arguments import restored, restored_wrappers
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
@@ -13,8 +15,10 @@ from lit_rl.errors import InputError, check_range
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.headless import offscreen_drawing
+from lit_rl.policy.lineup import Lineup, as_player
+from lit_rl.policy.loading import load, policy_from
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, summarize
-from lit_rl.policy.policy import Policy
+from lit_rl.policy.policies import AnyPolicy, Policies
 from lit_rl.policy.video import record
 from lit_rl.process_state import EnvGlobals
 from lit_rl.processes.cores import own_cores, torch_threads
@@ -23,6 +27,7 @@ from lit_rl.runs.files import output_path
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.runs.migration import envs_of
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.agents import rotating
 
 
 def evaluate(
@@ -35,6 +40,8 @@ def evaluate(
     wrappers: Sequence[Any] | None = None,
     max_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
+    against: Any = None,
+    frozen: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Play greedy episodes, and return what `evaluate --json` prints.
 
@@ -47,13 +54,16 @@ def evaluate(
         wrappers: Replace the recorded ones.
         max_steps: Cuts an episode short, with a notice; by default the run's `eval_max_steps`.
         video: An `.mp4` or `.gif` file to write the first episode to.
+        against: With many agents, the run takes each side in turn, and this plays the others:
+            `random`, a function, or a run. Two runs sample their actions, so that games differ.
+        frozen: By group, the functions that played in training, which a checkpoint can't name.
     """
     check_range("episodes", episodes, at_least=1, at_most=MAX_EPISODES)
     check_range("seed", seed, at_least=0)
     check_range("max_steps", max_steps, at_least=1)
     video_file = None if video is None else output_path(video, ".mp4", ".gif")
     checkpoint = read_checkpoint(find_checkpoint(run_or_checkpoint))
-    policy = Policy.from_checkpoint(checkpoint["policy"])
+    policy = policy_from(checkpoint["policy"])
     data = checkpoint["config"]["data"]
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
@@ -68,20 +78,71 @@ def evaluate(
         episodes, data["num_envs"], envs_of(checkpoint).get("is_batched", False)
     )
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
+    seeds = rotating(seeds, range(episodes), policy.observation_space)
+    agents = _recorded_agents(data, policy, against, frozen)
+    against = agents.eval_against if against is None else against
+    is_duel = against is not None and is_run(against)
+    player = _duel(policy, against) if is_duel else as_player(policy)
     keys = "backend", "num_workers", "step_timeout", "restart_failed_envs"
     backend = Backend(*(data[key] for key in keys)).for_scoring(data["collector"])
     drawing = offscreen_drawing() if video_file else nullcontext()
     with drawing, EnvGlobals(), torch_threads(1), _moved_files_named(checkpoint.get("files", {})):
         seed_globals(spawn_seed(seed, Stream.SCORING))
         recipe = recorded_recipe(data, env, env_kwargs, wrappers)
+        recipe = replace(recipe, agents=agents, against=against)
         with closing(backend.open(recipe, num_envs, own_cores())) as envs:
             check_spaces(policy, envs)
             envs.load_statistics(envs_of(checkpoint)["statistics"], frozen=True)
-            result = summarize(play(policy, envs, seeds, max_steps))
+            result = summarize(play(player, envs, seeds, max_steps, greedy=not is_duel))
         if video_file is not None:
             seed_globals(spawn_seed(seed, Stream.SCORING))
-            record(policy, recipe, seeds[0], max_steps, video_file)
+            record(player, recipe, seeds[0], max_steps, video_file, greedy=not is_duel)
+    if isinstance(policy, Policies):
+        returns = {name: f"return/{name}" for name in policy.observation_space.groups}
+        result["groups"] = {
+            k: result["info"].pop(x) for k, x in returns.items() if x in result["info"]
+        }
     return result
+
+
+def _recorded_agents(
+    data: Mapping[str, Any], policy: AnyPolicy, against: Any, frozen: Mapping[str, Any] | None
+) -> AgentSettings:
+    """The run's `data.agents`, with the caller's functions in place of those that it names."""
+    if not isinstance(policy, Policies):
+        if against is not None or frozen:
+            raise InputError("against and frozen are for a run with many agents")
+        return AgentSettings()
+    recorded, frozen = AgentSettings(**data["agents"]), frozen or {}
+    if against is not None:
+        check_player("against", against)
+        recorded = replace(recorded, eval_against=None)
+    scripted = [name for name, x in recorded.frozen.items() if not is_run(x)]
+    for name, player in frozen.items():
+        if name not in scripted or is_run(player):
+            raise InputError(
+                f"frozen replaces only a function, and with one. For {name}, use against."
+            )
+    for key, function in recorded.functions.items():
+        name = key.removeprefix("frozen.")
+        if name == key or (name not in frozen and against is None):
+            flag = f"--against {function}" if name == key else f"--frozen '{{{name}: {function}}}'"
+            raise InputError(
+                f"This run's data.agents.{key} is the function {function}, and a checkpoint "
+                f"can't name a function to run. If you trust it, add {flag}"
+            )
+    # Another player takes the seats of the frozen groups too.
+    unused = dict.fromkeys(scripted, RANDOM) if against is not None else {}
+    if unused and frozen:
+        raise InputError("against plays all the other agents, so leave frozen out")
+    return replace(recorded, frozen={**recorded.frozen, **frozen, **unused})
+
+
+def _duel(policy: Policies, other_run: Any) -> Lineup:
+    try:
+        return Lineup(policy, [load(other_run)], replaces_functions=True)
+    except InputError as error:
+        raise InputError(f"Can't play against {other_run}. {error}") from None
 
 
 def recorded_recipe(

@@ -14,7 +14,9 @@ import torch
 from lit_rl.errors import InputError, first_line
 from lit_rl.extras import import_extra
 from lit_rl.policy.acting import Acting, ByName
-from lit_rl.policy.policy import Policy, load
+from lit_rl.policy.loading import load
+from lit_rl.policy.policies import AnyPolicy
+from lit_rl.policy.policy import Policy
 from lit_rl.process_state import standard_defaults
 from lit_rl.runs.files import output_path, write_atomically
 from lit_rl.spaces.batches import torch_dtype
@@ -29,6 +31,7 @@ def export(
     output: str | os.PathLike[str] = "policy.onnx",
     *,
     float32: bool = False,
+    group: str | None = None,
 ) -> Path:
     """Write the greedy policy, from raw observations to env actions, and return the file's path.
 
@@ -36,9 +39,10 @@ def export(
         run_or_checkpoint: A checkpoint, or a run folder for its best (or else last) checkpoint.
         output: A path that ends in `.onnx`, or in `.pt2` for `torch.export.load`.
         float32: Use no float64, which TensorRT and many small runtimes lack.
+        group: For a run with many agents, whose policy to write, if more than one group learnt.
     """
     path = output_path(output, ".onnx", ".pt2")
-    policy, is_onnx = load(run_or_checkpoint), path.suffix.lower() == ".onnx"
+    policy, is_onnx = _of_group(load(run_or_checkpoint), group), path.suffix.lower() == ".onnx"
     if is_onnx:
         import_extra("onnxscript", "export")
     acting = Acting(policy, float32).eval()
@@ -50,6 +54,16 @@ def export(
         raise InputError(f"{name} can't express {_suspect(policy)}: {_cause(error)}") from None
     write_atomically(path, _onnx_file(exported, policy) if is_onnx else exported)
     return path
+
+
+def _of_group(loaded: AnyPolicy, group: str | None) -> Policy:
+    if isinstance(loaded, Policy):
+        if group is not None:
+            raise InputError("This run has one agent, so leave the group out")
+        return loaded
+    if group is None and len(loaded.learners) > 1:
+        raise InputError(f"A file holds one policy. Choose with --group: {', '.join(loaded)}")
+    return loaded.current if group is None else loaded[group]
 
 
 def _onnx_file(model: Any, policy: Policy) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.info import last_values
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.notices import log
-from lit_rl.policy.policy import Policy
+from lit_rl.policy.lineup import Lineup, as_player
+from lit_rl.policy.policies import AnyPolicy
 from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.spaces.parts import Arrays
 
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
@@ -28,23 +31,26 @@ class Episode(NamedTuple):
 
 
 def play(
-    policy: Policy,
+    policy: AnyPolicy | Lineup,
     envs: EnvBatch,
     seeds: Sequence[int],
     max_steps: int,
     interrupted: Callable[[], bool] = lambda: False,
+    greedy: bool = True,
 ) -> list[Episode]:
-    """One greedy episode for each seed, or fewer if interrupted.
+    """One episode for each seed, or fewer if interrupted.
 
     Episodes are played in rounds, one an env. Counting the first ones to end would favour short
     episodes. One whose env failed and was restarted is played again.
     """
-    envs, waiting = with_memory(envs, policy.memory_width), list(enumerate(seeds))
+    player = as_player(policy)
+    choose = partial(player.choose, greedy=greedy)
+    envs, waiting = with_memory(envs, player.memory_width), list(enumerate(seeds))
     episodes: dict[int, Episode] = {}
     attempts: Counter[int] = Counter()
     while waiting:
         wanted, waiting = waiting[: envs.num_envs], waiting[envs.num_envs :]
-        outcomes = _round(policy, envs, [seed for _, seed in wanted], max_steps, interrupted)
+        outcomes = _round(choose, envs, [seed for _, seed in wanted], max_steps, interrupted)
         if outcomes is None:
             break
         for (position, seed), (episode, failed) in zip(wanted, outcomes, strict=True):
@@ -63,7 +69,7 @@ def play(
 
 
 def _round(
-    policy: Policy,
+    choose: Callable[[Arrays], np.ndarray],
     envs: EnvBatch,
     seeds: Sequence[int],
     max_steps: int,
@@ -77,7 +83,7 @@ def _round(
         if interrupted():
             return None
         check_finite(observation, f"step {length - 1} of an evaluation")
-        step = envs.step(policy.choose(observation, greedy=True))
+        step = envs.step(choose(observation))
         check_finite({"reward": step.reward}, f"step {length} of an evaluation")
         observation = step.observation
         totals += step.reward

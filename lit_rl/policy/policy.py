@@ -1,6 +1,5 @@
 """A policy: raw observation in, environment action out."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,8 +23,6 @@ from lit_rl.policy.batch_actor import BatchActor
 from lit_rl.policy.compatibility import check_checkpoint_fits, check_weights_fit
 from lit_rl.policy.fingerprint import fingerprint, matches
 from lit_rl.process_state import standard_defaults
-from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.runs.folder import find_checkpoint
 from lit_rl.runs.migration import description_of
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space
@@ -108,6 +105,15 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.network.parameters()).device
+
+    @property
+    def learners(self) -> list["Policy"]:
+        """With this and `current`, training treats it as it does `Policies` with one group."""
+        return [self]
+
+    @property
+    def current(self) -> "Policy":
+        return self
 
     @property
     def legacy(self) -> bool:
@@ -217,6 +223,8 @@ class Policy(nn.Module):
 
         The bounds of an observation may differ, and unless `same_spaces` is set, its dtype.
         """
+        if "members" in saved:
+            raise InputError("The checkpoint is of a run with many agents, and this env has one")
         check_checkpoint_fits(self.description, self.state_dict(), saved, same_spaces)
         self.set_legacy(description_of(saved)["legacy"])
         self.load_state_dict(saved["weights"])
@@ -253,8 +261,3 @@ class Policy(nn.Module):
                 "is not saved (use register_buffer and nn.ModuleList)."
             )
         return policy
-
-
-def load(run_or_checkpoint: str | os.PathLike[str]) -> Policy:
-    """The policy in a checkpoint, on the CPU. A run folder means its best, or else its last."""
-    return Policy.from_checkpoint(read_checkpoint(find_checkpoint(run_or_checkpoint))["policy"])

@@ -10,10 +10,12 @@ from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.info import KnownKeys, info_columns, is_info_column
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.policy.loading import policy_from
 from lit_rl.policy.playing import Episode, mean_info, play, summarize
-from lit_rl.policy.policy import Policy
+from lit_rl.policy.policies import AnyPolicy
 from lit_rl.runs.migration import envs_of
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.agents import rotating
 
 
 class Scorer:
@@ -30,7 +32,6 @@ class Scorer:
     ) -> None:
         """`envs` says how to make them. Or it is those of training, which are only borrowed."""
         self._seed, self._max_steps = seed, max_steps
-        self._seeds = [spawn_seed(seed, Stream.EVALUATION, episode) for episode in episodes]
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, episodes.start))
         if isinstance(envs, EnvBatch):
             self._envs, self._own = envs, None
@@ -39,6 +40,8 @@ class Scorer:
                 envs[0].open(envs[1], num_envs, cores),
                 (envs[1], num_envs, cores),
             )
+        seeds = [spawn_seed(seed, Stream.EVALUATION, episode) for episode in episodes]
+        self._seeds = rotating(seeds, episodes, self._envs.observation_space)
 
     def prepare(self, given: Mapping[str, Any], calls: Sequence[Command] = ()) -> None:
         """Bring the envs up to date with a snapshot's `statistics` and `settings`."""
@@ -60,7 +63,7 @@ class Scorer:
         )
 
     def play(
-        self, policy: Policy, interrupted: Callable[[], bool] = lambda: False
+        self, policy: AnyPolicy, interrupted: Callable[[], bool] = lambda: False
     ) -> list[Episode]:
         seed_globals(spawn_seed(self._seed, Stream.EVALUATION))
         borrowed = self._envs.statistics() if self._own is None else {}
@@ -71,11 +74,11 @@ class Scorer:
             self._envs.load_statistics(borrowed)
 
     def load_snapshot(self, saved: Mapping[str, Any]) -> None:
-        Policy.from_checkpoint(saved)
+        policy_from(saved)
 
     def play_snapshot(self, snapshot: Mapping[str, Any], calls: Sequence[Command]) -> list[Episode]:
         self.prepare(envs_of(snapshot), calls)
-        return self.play(Policy.from_checkpoint(snapshot["policy"]))
+        return self.play(policy_from(snapshot["policy"]))
 
     def close(self) -> None:
         if self._own is not None:

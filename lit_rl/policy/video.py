@@ -19,7 +19,7 @@ from lit_rl.errors import InputError, first_line
 from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
 from lit_rl.policy.headless import GL_REMEDY, has_no_display
-from lit_rl.policy.policy import Policy
+from lit_rl.policy.lineup import Player
 from lit_rl.runs.files import write_atomically
 
 MAX_FRAMES = 2000
@@ -27,7 +27,9 @@ _MOST_FPS = 50  # browsers slow a faster GIF down, so quicker envs skip frames
 _SHORTEST_SIDE = 200  # a smaller picture is magnified
 
 
-def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: Path) -> None:
+def record(
+    policy: Player, recipe: EnvRecipe, seed: int, max_steps: int, path: Path, greedy: bool = True
+) -> None:
     encode = _as_gif if path.suffix.lower() == ".gif" else _as_mp4
     try:
         env = recipe.overlaid({"render_mode": "rgb_array"}).make()
@@ -40,12 +42,12 @@ def record(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, path: P
         stride = -int(-fps // _MOST_FPS)
         codecs = codecs_for(env.observation_space, env.action_space, recipe.ignore_keys)
         single = SingleEnv(env, 0, *codecs)
-        content = encode(_frames(policy, single, seed, max_steps, stride), fps / stride)
+        content = encode(_frames(policy, single, seed, max_steps, stride, greedy), fps / stride)
     write_atomically(path, content)
 
 
 def _frames(
-    policy: Policy, env: SingleEnv, seed: int, max_steps: int, stride: int
+    policy: Player, env: SingleEnv, seed: int, max_steps: int, stride: int, greedy: bool
 ) -> Iterator[Image.Image]:
     env.reset(seed)
     policy.reset()
@@ -54,7 +56,7 @@ def _frames(
         if step >= stride * MAX_FRAMES:
             log.warning(f"The video ends at its limit of {MAX_FRAMES:,} frames.")
             return
-        sample = policy.choose_one(env.observation, greedy=True)
+        sample = policy.choose_one(env.observation, greedy)
         ended = any(env.step(policy.actions.decode(sample[None])[0], sample)[1:3])
         if ended or step % stride == 0:
             yield _picture(env.env)

@@ -12,6 +12,10 @@ _FIXED = (
     "init_from",
     "data.env",
     "data.ignore_keys",
+    "data.agents.groups",
+    "data.agents.frozen",
+    "data.agents.ids",
+    "data.agents.critic",
     "model.class_path",
     "model.hidden_sizes",
     "model.network",
@@ -79,7 +83,7 @@ def within(key: str, *groups: str) -> bool:
 
 def flat_settings(
     config: Mapping[str, Any],
-    whole: tuple[str, ...] = ("kwargs", "encoders", "layouts"),
+    whole: tuple[str, ...] = ("kwargs", "encoders", "layouts", "groups", "frozen"),
     prefix: str = "",
 ) -> dict[str, Any]:
     """Each key as a flag names it. A group whose name ends in one of `whole` stays one value."""

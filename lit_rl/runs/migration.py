@@ -6,7 +6,11 @@ from typing import Any
 
 # What a run of format 1 did, in the keys that have been added since.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
-_DATA_KEYS = {"restart_failed_envs": False, "eval_on_training_envs": False}
+_DATA_KEYS = {
+    "restart_failed_envs": False,
+    "eval_on_training_envs": False,
+    "agents": {"groups": {}, "frozen": {}, "ids": False, "critic": "own", "eval_against": None},
+}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},

@@ -37,7 +37,8 @@ def obstacle_to_compiling(
     if internals.detects_anomalies(trainer):
         return "detect_anomaly can't see into a graph"
     may_vary = kernels.suit(device) and kept != shapes
-    if not (data.has_envs and (module.policy.observations.fixed_size or may_vary)):
+    is_fixed = all(policy.observations.fixed_size for policy in module.policy.learners)
+    if not (data.has_envs and (is_fixed or may_vary)):
         return shapes
     if clock.eager_because == CHANGED:
         return CHANGED

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 from lit_rl.limits import CHUNK, check_memory
@@ -11,6 +12,7 @@ from lit_rl.networks.settings import NetworkSettings
 from lit_rl.replay.experience import check_buffer_fits
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import ASSUMED_ROWS
 
@@ -20,9 +22,15 @@ _BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
 def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> int:
     """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
+    if isinstance(space := envs.observation_space, Agents):
+        return sum(
+            check_fits(module, _as_one_agent(space, name), num_envs * len(group.agents), copies)
+            for name, group in space.groups.items()
+        )
     actions, batch_size = ActionCodec(envs.action_space), num_envs * module.rollout_steps
     observations = ObservationCodec(envs.observation_space, actions)
-    observations.set_layouts(getattr(module.network_settings, "layouts", {}))
+    if not getattr(envs, "is_a_group", False):  # which may lack some of those parts
+        observations.set_layouts(getattr(module.network_settings, "layouts", {}))
     sizes = module.hidden_sizes, batch_size, module.minibatch_size or batch_size
     needed = _estimate_bytes(observations, actions, *sizes, module.network_settings)
     remedy = "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."
@@ -31,6 +39,14 @@ def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> in
         return needed
     buffer = module.replay, module.buffer_size, observations, envs.stacked_frames
     return needed + check_buffer_fits(*buffer, (num_envs, module.rollout_steps), copies, needed)
+
+
+def _as_one_agent(space: Agents, name: str) -> Any:
+    both = {
+        "observation_space": space.input_space(name),
+        "action_space": space.groups[name].action_space,
+    }
+    return SimpleNamespace(**both, stacked_frames=1, is_a_group=True)
 
 
 def _estimate_bytes(

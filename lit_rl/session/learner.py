@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import Compile
-from lit_rl.policy.policy import Policy
 from lit_rl.replay.experience import Experience
 from lit_rl.replay.settings import Replay
 from lit_rl.update.settings import Optimizer
@@ -19,7 +18,7 @@ from lit_rl.update.settings import Optimizer
 class Learner(Protocol):
     run_clock: Clock
     row_tally: Any
-    policy: Policy
+    policy: Any  # a `Policy` or `Policies`
     lr: float
     gamma: float
     hidden_sizes: Sequence[int]
@@ -45,7 +44,7 @@ class Learner(Protocol):
     learning_starts: int
     experience: Experience
 
-    def build_policy(self, observation_space: Space, action_space: Space) -> Policy: ...
+    def build_policy(self, observation_space: Space, action_space: Space) -> Any: ...
     def build_modules(self) -> None: ...
     def parameter_groups(self) -> list[dict[str, Any]]: ...
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]: ...

@@ -105,7 +105,7 @@ class SessionStart(RunCallback):
         weights.build(self.module, self.data, self.seed)
         self.module.episode_state = self.data.episode_state
         self.monitors = Monitors(trainer, self.clock)
-        if isinstance(network := self.module.policy.network, CustomNetwork):
+        if isinstance(network := self.module.policy.learners[0].network, CustomNetwork):
             network.announce()
         if self.evaluation is not None:
             self.evaluation.connect(self.snapshot, self.signals)
@@ -183,7 +183,7 @@ class SessionStart(RunCallback):
         module, trainer = self.module, self.trainer
         size, updates = module.minibatch_size or self.batch_size, self.planned_length()[1]
         obstacle = obstacle_to_compiling(module, self.data, trainer, updates, size)
-        padded = module.policy.observations.padded
+        padded = {k: x for y in module.policy.learners for k, x in y.observations.padded.items()}
         module.compiler = Compiler(
             obstacle, module.compile_mode, module.device, self.clock, self.signals, padded
         )
@@ -214,7 +214,8 @@ class SessionStart(RunCallback):
             else CPU
         )
         is_uploaded_raw = replay_device.type != "cpu" or module.compiler.uses_cuda_graphs
-        module.policy.normalizers.keep_on(module.device if is_uploaded_raw else data.device)
+        for policy in module.policy.learners:
+            policy.normalizers.keep_on(module.device if is_uploaded_raw else data.device)
         actor = Actor(module.policy, module.compiler, data.num_envs)
         data.connect(module.policy, actor.for_batch, module.rollout_steps, threads)
         if module.reuses_data and (self._resumed or not hasattr(module, "experience")):
@@ -251,6 +252,7 @@ class SessionStart(RunCallback):
     def _close_data(self) -> None:
         self.data.close()
         if hasattr(self.module, "policy"):  # Lightning moves the rest of the module back
-            self.module.policy.normalizers.keep_on(CPU)
+            for policy in self.module.policy.learners:
+                policy.normalizers.keep_on(CPU)
         if hasattr(self.module, "experience"):
             self.module.experience.save_to(None)

@@ -14,6 +14,7 @@ from lit_rl.errors import InputError, first_line
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces, check_weights_fit
 from lit_rl.policy.fingerprint import layers_of
+from lit_rl.policy.loading import policy_from
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import standard_defaults
 from lit_rl.processes.cores import torch_threads
@@ -133,7 +134,7 @@ def sync_targets(module: Learner) -> None:
 def check_loadable(policy: Policy) -> None:
     """Refuse a policy that `load` would fail to rebuild, or would rebuild as another."""
     try:
-        rebuilt = Policy.from_checkpoint(unpack(pack(policy.to_checkpoint(), "")))
+        rebuilt = policy_from(unpack(pack(policy.to_checkpoint(), "")))
     except InputError as error:
         raise InputError(
             f"The network could not be loaded from its checkpoint: {first_line(error)} {_REMEDY} "

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from lit_rl.errors import InputError
+from lit_rl.spaces.agents import Agents, Group
 
 
 def describe_space(space: Space) -> dict[str, Any]:
@@ -31,6 +32,14 @@ def describe_space(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Graph):
         edge = None if space.edge_space is None else describe_space(space.edge_space)
         return {"type": "Graph", "node": describe_space(space.node_space), "edge": edge}
+    if isinstance(space, Agents):
+        groups = [
+            [name, x.agents, *map(describe_space, (x.observation_space, x.action_space)), x.frozen]
+            for name, x in space.groups.items()
+        ]
+        shared = None if space.shared_space is None else describe_space(space.shared_space)
+        flags = {"is_turn_based": space.is_turn_based, "has_ids": space.has_ids}
+        return {"type": "Agents", "groups": groups, "shared": shared, **flags}
     raise InputError(f"{space} is not a supported space")
 
 
@@ -52,6 +61,12 @@ def rebuild_space(description: dict[str, Any]) -> Space:
             return spaces.Sequence(rebuild_space(item), stack=stack)
         case {"type": "Graph", "node": node, "edge": edge}:
             return spaces.Graph(rebuild_space(node), edge and rebuild_space(edge))
+        case {"type": "Agents", "groups": groups, "shared": shared, **flags}:
+            rebuilt = {
+                name: Group(agents, rebuild_space(seen), rebuild_space(done), frozen)
+                for name, agents, seen, done, frozen in groups
+            }
+            return Agents(rebuilt, shared_space=shared and rebuild_space(shared), **flags)
     raise InputError(f"{description} does not describe a space")
 
 

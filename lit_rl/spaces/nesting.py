@@ -33,6 +33,11 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
+def part_names(space: Space) -> set[str]:
+    """Those of its members, at every depth."""
+    return {name_of(path[:end]) for path, _ in walk(space) for end in range(1, len(path) + 1)}
+
+
 def pick(member: Any, path: Path) -> Any:
     for key in path:
         member = member[key]
@@ -55,7 +60,7 @@ def without(space: Space, names: Sequence[str]) -> Space:
     """
     if not names:
         return space
-    known = {name_of(path[:end]) for path, _ in walk(space) for end in range(1, len(path) + 1)}
+    known = part_names(space)
     for name in names:
         if name not in known:
             hint = suggestion(name, known)

@@ -8,3 +8,12 @@ gym.register("CoverWorld-v0", "lit_rl.tasks.cover_world:CoverWorld")
 gym.register("LeafHop-v0", "lit_rl.tasks.leaf_hop:LeafHop")
 gym.register("OpenSpiel-v0", "lit_rl.tasks.open_spiel:OpenSpielGame")
 gym.register("Hover-v0", "lit_rl.tasks.hover:Hover")
+
+
+def __getattr__(name: str) -> type:
+    """Gymnasium registers no PettingZoo env, so this one goes by its class: `tasks:NAME`."""
+    if name != "OpenSpielAgents":
+        raise AttributeError(f"module 'lit_rl.tasks' has no attribute {name!r}")
+    from lit_rl.tasks.open_spiel_agents import OpenSpielAgents
+
+    return OpenSpielAgents

@@ -70,15 +70,22 @@ class OpenSpielGame(gym.Env):
         self.seat = int(self.np_random.integers(len(self._seats)))
         self._opponent = self._opponents[self.np_random.integers(len(self._opponents))]
         self._paid = 0.0
-        if name := _seed_parameter(self.game):
-            parameters = self.game.get_parameters() | {name: int(self.np_random.integers(2**31))}
-            self.game = pyspiel.load_game(self.game.get_type().short_name, parameters)
+        self._seed_the_game()
         for _ in range(_MAX_DEALS):  # a game may end before the learner's first turn
             self.state = self.game.new_initial_state()
             self._play_the_others()
             if not self.state.is_terminal():
                 return self.observe(self.seat), {}
         raise RuntimeError(f"Seat {self.seat} had no turn in {_MAX_DEALS} games of {self.game}")
+
+    def deal(self, seed: int | None) -> None:
+        """Start a game in which no move has been made."""
+        super().reset(seed=seed)
+        self._seed_the_game()
+        self.state = self.game.new_initial_state()
+
+    def chance_action(self) -> int:
+        return pyspiel.sample_action(self.state.chance_outcomes(), self.np_random.random())[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         over = self.state.is_terminal()
@@ -104,8 +111,11 @@ class OpenSpielGame(gym.Env):
         }
 
     def render(self) -> Any:
+        return self.draw(f"The learner is player {self.seat}")
+
+    def draw(self, heading: str) -> Any:
         """OpenSpiel's own text, for a spectator: it shows every hand."""
-        text = f"The learner is player {self.seat}\n{self.state}"
+        text = f"{heading}\n{self.state}"
         if self.render_mode == "ansi":
             return text
         picture = Image.new("RGB", _PICTURE_SIZE, "darkgreen")
@@ -118,11 +128,16 @@ class OpenSpielGame(gym.Env):
                 pen.text(place, letter, "white", font, anchor="mm")
         return np.array(picture)
 
+    def _seed_the_game(self) -> None:
+        if name := _seed_parameter(self.game):
+            parameters = self.game.get_parameters() | {name: int(self.np_random.integers(2**31))}
+            self.game = pyspiel.load_game(self.game.get_type().short_name, parameters)
+
     def _play_the_others(self) -> None:
         state, draw = self.state, self.np_random.random
         while not state.is_terminal() and (player := state.current_player()) != self.seat:
             if state.is_chance_node():
-                action = pyspiel.sample_action(state.chance_outcomes(), draw())[0]
+                action = self.chance_action()
             elif len(legal := state.legal_actions()) == 1 or self._opponent is None:
                 action = legal[int(draw() * len(legal))]
             else:

@@ -167,7 +167,7 @@ class Silent(gym.vector.VectorEnv):
         (Silent, {}, "must say when it resets"),
         (lambda: Walks(3), {}, "batch of 3: set data.num_envs"),
         (lambda: vector_of(lambda _: Legal("list"), 4), {}, "Give the single env"),
-        (Walks, {"data": {"backend": "workers"}}, "single Gymnasium envs"),
+        (Walks, {"data": {"backend": "workers"}}, "only single envs"),
         (Walks, {"data": {"collector": "torchrl"}}, "needs data.collector fast"),
         (cart_poles, {"model": {"network": {"memory": "gru"}}}, "SAME_STEP"),
     ],

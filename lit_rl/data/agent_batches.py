@@ -1,0 +1,101 @@
+"""The steps of envs with many agents, as transitions in TorchRL's layout for groups."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch.utils._pytree import tree_map
+
+from lit_rl.data.layout import tensordict
+from lit_rl.policy.lineup import Lineup, Role
+from lit_rl.spaces.agents import SIDE, STATUS, Status
+from lit_rl.spaces.observations import MEMORY, concatenate
+from lit_rl.spaces.parts import Arrays
+
+_OF_THE_ENV = ("reward", "terminated", "truncated", "done", "failed", "info")
+Waiting = dict[str, Arrays]  # by group, the actions that are not settled: `env`, `agent`, inputs
+
+
+def agent_batch(
+    collected: dict[str, Any], lineup: Lineup, waiting: Waiting
+) -> tuple[TensorDict, Waiting]:
+    """A batch [envs, steps] with an entry [envs, steps, agents] for each group that learns.
+
+    A transition stands at the step that settles it, where the group's `mask` is true: when its
+    agent next has to act, or ends. So its reward is all that came in between. An action that the
+    batch does not settle waits for a later batch, and is returned beside it.
+    """
+    arrays = tree_map(torch.Tensor.numpy, collected)
+    shape, still_waiting = collected["action"].shape[:2], {}
+    outcomes = {key: x for key, x in collected["next"].items() if key in _OF_THE_ENV}
+    batch = TensorDict({"next": outcomes}, shape)
+    for role in lineup.roles:
+        if role.player == 0 and (name := role.group) in lineup.space.learning:
+            now, following, still_waiting[name] = _of_group(arrays, lineup, role, waiting.get(name))
+            batch[name] = tensordict(now, now["mask"].shape)
+            batch["next", name] = tensordict(following, now["mask"].shape)
+    return batch, still_waiting
+
+
+def _of_group(
+    arrays: dict[str, Any], lineup: Lineup, role: Role, waiting: Arrays | None
+) -> tuple[Arrays, Arrays, Arrays]:
+    following, places = arrays["next"], lineup.space.places[role.group]
+    taken = _actions_taken(arrays, lineup, role)
+    if waiting is not None:
+        taken = concatenate([taken, waiting | {"step": np.zeros_like(waiting["env"])}])
+    envs, steps, agents = (taken.pop(key) for key in ("env", "step", "agent"))
+
+    # After an env has failed, what it seems to have reached is only what it had before.
+    failed = following.get("failed", np.zeros_like(following["done"]))
+    status = np.where(failed[..., None], 0, following[STATUS])
+    settles, length = (status[..., Status.SETTLED] > 0) | failed, status.shape[1]
+    times = np.where(settles, np.arange(length)[:, None], length)
+    settled_at = np.minimum.accumulate(times[:, ::-1], axis=1)[:, ::-1][envs, steps, agents]
+    waits = settled_at == length
+    waits[0] = False
+    left = {key: x[waits] for key, x in (taken | {"env": envs, "agent": agents}).items()}
+
+    settled_at = np.minimum(settled_at, length - 1)
+    outcome = status[envs, settled_at, agents]
+    reached = lineup.inputs(role, following, (envs, settled_at), agents, Status.REACHED_ROW)
+    # Where the env has shown nothing, a time-out bootstraps from the observation before.
+    either = concatenate([reached, {key: taken[key] for key in reached}])
+    source = np.arange(len(envs)) + len(envs) * (outcome[:, Status.REACHED_ROW] == 0)
+    terminated = outcome[:, Status.TERMINATED, None] > 0
+    truncated = (outcome[:, Status.TRUNCATED, None] > 0) | failed[envs, settled_at]
+    ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+
+    rows = np.flatnonzero(~waits)[1:]
+    index = np.zeros((*status.shape[:2], len(places)), int)
+    index[envs[rows], settled_at[rows], agents[rows] - places[0]] = rows
+    mask = index > 0
+    numbers = ends | {"reward": outcome[:, Status.REWARD, None]}
+    after = {key: x[source[index]] for key, x in either.items()}
+    after |= {key: x[index] * mask[..., None] for key, x in numbers.items()}
+    return {key: x[index] for key, x in taken.items()} | {"mask": mask}, after, left
+
+
+def _actions_taken(arrays: dict[str, Any], lineup: Lineup, role: Role) -> Arrays:
+    """A row for each. The first row is none of them, and fills the places that the mask hides."""
+    is_ours = lineup.players(arrays[SIDE], arrays["next"][MEMORY]) == 0
+    acts = (arrays[STATUS][..., Status.ACTING_ROW] > 0) & is_ours & (role.ids >= 0)
+    filler = 0, 0, lineup.space.places[role.group][0]
+    envs, steps, agents = np.concatenate([[filler], np.argwhere(acts)]).T
+    actions = arrays["action"].reshape(*acts.shape, -1)[envs, steps, agents]
+    where = {"env": envs, "step": steps, "agent": agents}
+    inputs = lineup.inputs(role, arrays, (envs, steps), agents, Status.ACTING_ROW)
+    return inputs | where | {"action": actions[:, : role.policy.actions.width]}
+
+
+def games_against_opponents(collected: dict[str, Any], lineup: Lineup) -> list[tuple[int, float]]:
+    """For each that has ended: the opponent's place, and 1 for a win, 0.5 for a draw, or 0."""
+    following = collected["next"]
+    has_ended = following["done"] & ~following.get("failed", torch.tensor(False))
+    ended = has_ended[..., 0] & (following[MEMORY][..., 0] > 1)
+    opponents = following[MEMORY][ended][:, 0].long() - 2
+    returns = following[STATUS][ended][..., Status.RETURN].numpy()
+    is_ours = lineup.space.sides[collected[SIDE][ended].numpy()]
+    lead = returns.mean(1, where=is_ours) - returns.mean(1, where=~is_ours)
+    return list(zip(opponents.tolist(), (np.sign(lead.round(9)) / 2 + 0.5).tolist(), strict=True))

@@ -1,0 +1,261 @@
+"""A PettingZoo env as one Gymnasium env, with the arrays that `spaces/agents.py` describes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from lit_rl.envs.agent_settings import AgentSettings, grouped, is_run
+from lit_rl.envs.info import numbers_in
+from lit_rl.envs.players import Script, script_for
+from lit_rl.envs.turns import Turn, turns_of
+from lit_rl.errors import InputError
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.agent_codec import AgentCodec
+from lit_rl.spaces.agents import BY_FUNCTION, SHARED, SIDE, STATUS, Agents, Status
+from lit_rl.spaces.nesting import part_names, pick, walk, without
+from lit_rl.spaces.observations import CANDIDATES, MASK
+from lit_rl.spaces.parts import Arrays
+
+_MOST_EMPTY_EPISODES = 1000  # in a row, in which functions took every turn
+
+
+class ManyAgents(gym.Env):
+    """Its reward is the change in the mean return of the agents that are scored.
+
+    Those are the agents that learn or, `against` another player, those of the episode's side.
+    Functions take their turns within a step.
+    """
+
+    observation_space: Agents
+    _acting: list[int]  # the places of the agents that policies must now choose for
+    _scripted: dict[Any, Any]  # the actions that functions have chosen beside them
+    holds_agents = True  # so that a command reaches the env inside
+
+    def __init__(
+        self, env: Any, settings: AgentSettings, ignore_keys: Sequence[str], against: Any = None
+    ) -> None:
+        self.env, self._turns, self._critic = env, turns_of(env), settings.critic
+        self.metadata = {**getattr(env, "metadata", {}), "sums_info": False}
+        if not getattr(env, "possible_agents", None):
+            raise InputError("The env must list every agent that it may have in possible_agents")
+        by_name = {str(agent): agent for agent in env.possible_agents}
+        groups = grouped(_spaces_of(env, by_name, ignore_keys), settings)
+        space = Agents(groups, self._turns.is_turn_based, settings.ids)
+        self._codec = codec = AgentCodec(space)
+        self._agents = [by_name[name] for name in space.names]
+        self._places = {agent: place for place, agent in enumerate(self._agents)}
+        self.observation_space = self.action_space = space
+        if self._critic != "own":
+            self._turns.reset(0)
+            self._shared = np.zeros(0, np.float32)
+            space.shared_space = spaces.Box(-np.inf, np.inf, self._shared_input().shape)
+        self._frozen = {
+            place: script_for(settings.frozen[name], codec.of_place[place])
+            for place, name in enumerate(codec.group_names)
+            if groups[name].frozen == BY_FUNCTION
+        }
+        self._is_match, self._rivals = against is not None, list[Script]()
+        if self._is_match and space.sides.all():
+            raise InputError("The env has only one agent, so nothing can play against it")
+        if self._is_match and not is_run(against):
+            self._rivals = [script_for(against, each) for each in codec.of_place]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict]:
+        super().reset(seed=seed)
+        sides, count = self.observation_space.sides, len(self._agents)
+        self._side = int(self.np_random.integers(len(sides)) if seed is None else seed % len(sides))
+        is_scored = sides[self._side] if self._is_match else sides.any(0)
+        self._scored = set(np.flatnonzero(is_scored).tolist())
+        rivals = {place: x for place, x in enumerate(self._rivals) if place not in self._scored}
+        self._scripts = rivals if self._is_match else self._frozen
+        for _ in range(_MOST_EMPTY_EPISODES):
+            self._returns: dict[int, float] = {}  # of the agents that have taken part
+            self._unsettled: dict[int, float] = {}  # the reward since each one's latest action
+            self._reported = 0.0
+            self._status = np.zeros((count, len(Status)))
+            observation = self._until_our_turn(self._turns.reset(self._draw_seed()))
+            if self._acting:
+                return observation, {}
+        raise InputError(f"No agent that learns had a turn in {_MOST_EMPTY_EPISODES} episodes")
+
+    def step(self, action: np.ndarray) -> tuple[Arrays, float, bool, bool, dict]:
+        samples, actions = action.reshape(len(self._agents), -1), self._scripted
+        for place in self._acting:
+            codec: ActionCodec = self._codec.of_place[place].actions
+            actions[self._agents[place]] = codec.decode(samples[place : place + 1, : codec.width])[
+                0
+            ]
+            self._unsettled[place] = 0.0
+        self._status = np.zeros_like(self._status)
+        observation = self._until_our_turn(self._turns.step(actions))
+        before, self._reported = self._reported, self._mean_return(self._scored)
+        if self._acting:
+            return observation, self._reported - before, False, False, {}
+        truncated = bool(self._status[:, Status.TRUNCATED].any())
+        return observation, self._reported - before, not truncated, truncated, self._final_info()
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _draw_seed(self) -> int:
+        """One for each episode, so that a resume can play it again."""
+        return int(self.np_random.integers(2**31))
+
+    def _until_our_turn(self, turn: Turn) -> Arrays:
+        """Play on for as long as only functions act, and return the step's arrays."""
+        shown: list[tuple[int, Arrays]] = []
+        while True:
+            self._take_in(turn, shown)
+            self._acting, self._scripted = [], {}
+            for agent, observation in turn.acting.items():
+                self._offer_turn(agent, observation, turn.infos.get(agent), shown)
+            if self._acting or not self._scripted:
+                break
+            turn = self._turns.step(self._scripted)
+        self._infos = turn.infos
+        if not self._acting:  # an agent that was waiting ends as the episode does
+            is_cut_short = any(not ending.terminated for ending in turn.ended)
+            for place in list(self._unsettled):
+                self._settle(place, Status.TRUNCATED if is_cut_short else Status.TERMINATED)
+            self._status[list(self._returns), Status.RETURN] = list(self._returns.values())
+        arrays = self._codec.rows(shown) | {STATUS: self._status, SIDE: np.array(self._side)}
+        return arrays if self._critic == "own" else arrays | {SHARED: self._shared_input()}
+
+    def _take_in(self, turn: Turn, shown: list[tuple[int, Arrays]]) -> None:
+        for agent, reward in turn.rewards.items():
+            if reward := _as_number(agent, reward):
+                place = self._place_of(agent)
+                self._returns[place] = self._returns.get(place, 0.0) + reward
+                if place in self._unsettled:
+                    self._unsettled[place] += reward
+        for agent, terminated, observation in turn.ended:
+            if (place := self._place_of(agent)) in self._unsettled:
+                self._settle(place, Status.TERMINATED if terminated else Status.TRUNCATED)
+                if observation is not None:
+                    arrays = self._codec.encode_one(place, observation, None, must_act=False)
+                    self._status[place, Status.REACHED_ROW] = self._codec.add(shown, place, arrays)
+
+    def _offer_turn(
+        self, agent: Any, observation: Any, info: Any, shown: list[tuple[int, Arrays]]
+    ) -> None:
+        place = self._place_of(agent)
+        if observation is None:
+            raise InputError(f"The env gave no observation for {agent}, which has to act")
+        self._returns.setdefault(place, 0.0)
+        mask = info.get(MASK) if isinstance(info, Mapping) else None
+        if script := self._scripts.get(place):
+            self._scripted[agent] = script(agent, observation, mask, self.np_random)
+            return
+        arrays, status = self._codec.encode_one(place, observation, mask), self._status[place]
+        status[Status.ACTING_ROW] = row = self._codec.add(shown, place, arrays)
+        self._acting.append(place)
+        if place in self._unsettled:
+            self._settle(place)
+            status[Status.REACHED_ROW] = row
+        else:
+            status[Status.IS_FIRST] = 1
+
+    def _settle(self, place: int, ending: Status | None = None) -> None:
+        status = self._status[place]
+        status[Status.SETTLED], status[Status.REWARD] = 1, self._unsettled.pop(place)
+        if ending is not None:
+            status[ending] = 1
+
+    def _place_of(self, agent: Any) -> int:
+        if agent not in self._places:
+            raise InputError(f"The agent {agent} is not among the env's possible_agents")
+        return self._places[agent]
+
+    def _mean_return(self, places: Any) -> float:
+        returns = [x for place, x in self._returns.items() if place in places]
+        return sum(returns) / max(1, len(returns))
+
+    def _final_info(self) -> dict[str, float]:
+        """The mean of the scored agents' own numbers, each group's return, and who has won."""
+        numbers, space = defaultdict(list), self.observation_space
+        for agent, info in self._infos.items():
+            if self._places.get(agent) in self._scored and isinstance(info, Mapping):
+                for key, number in numbers_in(info).items():
+                    numbers[key].append(number)
+        final = {key: fmean(values) for key, values in numbers.items()}
+        for name, members in space.places.items():
+            places = self._scored & set(members) if self._is_match else set(members)
+            if not self._returns.keys().isdisjoint(places):
+                final[f"return/{name}"] = self._mean_return(places)
+        if self._is_match:
+            lead = self._reported - self._mean_return(self._returns.keys() - self._scored)
+            is_draw = math.isclose(lead, 0, abs_tol=1e-9)
+            final |= {"win": lead > 0 and not is_draw, "draw": is_draw}
+        return final
+
+    def _shared_input(self) -> np.ndarray:
+        if self._critic == "observations":
+            seen = map(self._turns.observe, self._agents)
+            return np.concatenate(list(map(_flat, self._codec.of_place, self._agents, seen)))
+        if self.env.agents or not self._shared.size:
+            self._shared = _state_of(self.env)
+        elif self._status[:, Status.TRUNCATED].any():
+            with suppress(InputError, LookupError, ValueError):  # not every env has a final state
+                state = _state_of(self.env)
+                self._shared = state if state.shape == self._shared.shape else self._shared
+        return self._shared
+
+
+def _spaces_of(env: Any, by_name: Mapping[str, Any], ignore_keys: Sequence[str]) -> dict[str, Any]:
+    """Each agent's two spaces. A key to ignore need be in only some observations."""
+    whole = {name: env.observation_space(agent) for name, agent in by_name.items()}
+    parts = {name: part_names(space) for name, space in whole.items()}
+    unknown = [key for key in ignore_keys if all(key not in known for known in parts.values())]
+    return {
+        name: (
+            without(whole[name], [x for x in ignore_keys if x in parts[name] or x in unknown]),
+            env.action_space(agent),
+        )
+        for name, agent in by_name.items()
+    }
+
+
+def _as_number(agent: Any, reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, int | float) else np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise InputError(f"The reward of {agent} must be one number, not {reward!r:.60}") from None
+
+
+def _state_of(env: Any) -> np.ndarray:
+    try:
+        return np.array(env.state(), np.float32)
+    except (NotImplementedError, TypeError):
+        raise InputError(
+            "data.agents.critic state needs the env's state() to give an array. Try observations."
+        ) from None
+
+
+def _flat(codec: Any, agent: Any, observation: Any) -> np.ndarray:
+    """An agent's features as one vector, which is zero if it has no observation."""
+    vectors: list[Any] = []
+    for path, space in walk(codec.space):
+        if path[:1] in ((MASK,), (CANDIDATES,)):
+            continue
+        if not space.is_np_flattenable:
+            raise InputError(
+                f"data.agents.critic observations takes no sets or graphs, as {agent} has. "
+                "Try state."
+            )
+        is_absent = observation is None
+        vectors.append(
+            np.zeros(spaces.flatdim(space))
+            if is_absent
+            else spaces.flatten(space, pick(observation, path))
+        )
+    return np.concatenate(vectors, dtype=np.float32)

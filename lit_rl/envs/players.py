@@ -1,0 +1,69 @@
+"""Functions that play some of an env's agents: the user's own, and random play."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from lit_rl.envs.agent_settings import RANDOM
+from lit_rl.errors import InputError, first_line
+from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
+
+# From an agent, its observation, any mask in its info, and the episode's generator, to an action.
+Script = Callable[[Any, Any, Any, np.random.Generator], Any]
+
+
+def script_for(player: Any, codec: ObservationCodec) -> Script:
+    if player == RANDOM:
+        return partial(_at_random, codec)
+    function = player if callable(player) else _imported(player)
+    parameters, is_choice = inspect.signature(function).parameters, not codec.actions.continuous
+
+    def play(agent: Any, observation: Any, mask: Any, rng: np.random.Generator) -> Any:
+        offered = {"agent": agent, MASK: mask, "rng": rng}
+        action = function(observation, **{k: x for k, x in offered.items() if k in parameters})
+        if action is None:
+            raise InputError(f"{player} gave no action for {agent}")
+        if is_choice and not _is_legal(codec, observation, mask, action):
+            raise InputError(f"{player} gave {action} for {agent}, which is not a legal action")
+        return action
+
+    return play
+
+
+def _is_legal(codec: ObservationCodec, observation: Any, mask: Any, action: Any) -> bool:
+    """Many games end at an illegal move, so a faulty script would look like a weak one."""
+    arrays = codec.encode(observation, mask)
+    try:
+        return codec.allows(arrays, codec.actions.encode(action))
+    except (InputError, LookupError, TypeError):
+        return False
+
+
+def _imported(path: str) -> Callable[..., Any]:
+    if path.startswith("<"):
+        raise InputError(
+            f"The run had the function {path}, which a file can't hold. Pass it again."
+        )
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Can't import the player {path}: {first_line(error)}") from None
+
+
+def _at_random(
+    codec: ObservationCodec, agent: Any, observation: Any, mask: Any, rng: np.random.Generator
+) -> Any:
+    """Uniform over the legal actions."""
+    arrays, actions = codec.encode(observation, mask), codec.actions
+    sample = rng.uniform(-1, 1, actions.continuous).tolist()
+    if codec.has_candidates:
+        sample.append(arrays[CANDIDATES][rng.integers(len(arrays[CANDIDATES]))])
+    elif actions.choices:
+        legal = arrays.get(MASK, np.ones(sum(actions.choices), bool))
+        for flags in np.split(legal, np.cumsum(actions.choices)[:-1]):
+            sample.append(rng.choice(np.flatnonzero(flags)))
+    return actions.decode(np.array([sample]))[0]

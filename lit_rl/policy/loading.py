@@ -1,0 +1,22 @@
+"""Reading a policy from a checkpoint, whether it has one agent or many."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from lit_rl.policy.policies import Policies
+from lit_rl.policy.policy import Policy
+from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.runs.folder import find_checkpoint
+
+
+def load(run_or_checkpoint: str | os.PathLike[str]) -> Any:
+    """The `Policy` in a checkpoint, on the CPU; for a run with many agents, its `Policies`.
+
+    A run folder means its best checkpoint, or else its last.
+    """
+    return policy_from(read_checkpoint(find_checkpoint(run_or_checkpoint))["policy"])
+
+
+def policy_from(saved: Mapping[str, Any]) -> Any:
+    return (Policies if "members" in saved else Policy).from_checkpoint(saved)

@@ -1,0 +1,131 @@
+"""The spaces of an env with many agents, and the arrays that carry one step of it.
+
+To the env back ends, such an env is one env with one action vector, so they serve it unchanged.
+Its observation is this flat dict of arrays:
+
+- `STATUS`: a row of `Status` for every agent that the env may have.
+- `GROUP/KEY`: the encoded observations that the group's agents have just been shown, as rows.
+- `SIDE`: a side for this episode, which a policy takes if it plays against another.
+- `SHARED`: what the critics read beside an agent's own observation, if anything.
+
+Its action is [agents, widest action], flattened. Only the rows of agents that must act are read.
+"""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from itertools import starmap
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from lit_rl.errors import InputError
+from lit_rl.spaces.parts import Arrays
+
+STATUS, SIDE, SHARED = "status", "side", "shared"
+ID_PART, SHARED_PART, OWN_PART = "agent_id", "critic_input", "observation"  # of a policy's input
+BY_FUNCTION = "<function>"
+
+
+class Status(IntEnum):
+    """An action is settled when its agent next has to act, or has ended. Rows count from 1."""
+
+    SETTLED = 0
+    REWARD = 1  # all that has come since that action
+    TERMINATED = 2
+    TRUNCATED = 3
+    REACHED_ROW = 4  # of what that action led to; 0 if the env showed nothing
+    ACTING_ROW = 5  # of what the agent must now act on; 0 if it waits
+    IS_FIRST = 6  # whether that is its first turn since it joined
+    RETURN = 7  # in the episode so far
+
+
+class Group(NamedTuple):
+    """Agents that have the same spaces, and share a policy."""
+
+    agents: list[str]
+    observation_space: Space
+    action_space: Space
+    frozen: str | None = None  # the run that plays them, or `BY_FUNCTION`
+
+
+class Agents(Space):
+    """Stands for both the observation space and the action space of an env with many agents."""
+
+    def __init__(
+        self,
+        groups: Mapping[str, Group],
+        is_turn_based: bool,
+        has_ids: bool = False,
+        shared_space: Space | None = None,
+    ) -> None:
+        super().__init__()
+        self.groups, self.is_turn_based = dict(groups), is_turn_based
+        self.has_ids, self.shared_space = has_ids, shared_space
+        self.names = [agent for group in groups.values() for agent in group.agents]
+        self.places = {  # of each group's agents among the names
+            name: np.array([self.names.index(agent) for agent in group.agents])
+            for name, group in groups.items()
+        }
+        self.learning = [name for name, group in groups.items() if group.frozen is None]
+        # A side is a group, or one agent if they all are in the same group.
+        sides: Any = [self.places[name] for name in self.learning]
+        sides = sides if len(groups) > 1 else [[place] for place in range(len(self.names))]
+        self.sides = np.array([np.isin(range(len(self.names)), side) for side in sides])
+
+    def __repr__(self) -> str:
+        return "; ".join(
+            f"{name} ({', '.join(x.agents)}): {x.observation_space} to {x.action_space}"
+            for name, x in self.groups.items()
+        )
+
+    def input_space(self, name: str) -> Space:
+        """What a group's policy reads: its own observation, with any further parts beside it."""
+        group, parts = self.groups[name], dict[str, Space]()
+        if self.has_ids and len(group.agents) > 1:
+            parts[ID_PART] = spaces.Discrete(len(group.agents))
+        if self.shared_space is not None:
+            parts[SHARED_PART] = self.shared_space
+        if not parts:
+            return group.observation_space
+        own = group.observation_space
+        members = own.spaces if isinstance(own, spaces.Dict) else {OWN_PART: own}
+        if taken := parts.keys() & members.keys():
+            raise InputError(f"The observations of {name} already have a part {min(taken)}")
+        return spaces.Dict([*members.items(), *parts.items()])
+
+
+def describe_groups(space: Agents) -> str:
+    def one(name: str, group: Group) -> str:
+        player = "a function" if group.frozen == BY_FUNCTION else group.frozen
+        listed = ", ".join(group.agents if len(group.agents) < 5 else [*group.agents[:3], "..."])
+        return f"{name} ({listed})" + (f", played by {player}" if player else "")
+
+    return f"Groups: {'; '.join(starmap(one, space.groups.items()))}."
+
+
+def further_parts(input_space: Space, own_space: Space) -> set[str]:
+    """Those that `input_space` has added to an agent's own."""
+    keys = [
+        set(x.keys()) if isinstance(x, spaces.Dict) else set() for x in (input_space, own_space)
+    ]
+    return (keys[0] - keys[1]) & {ID_PART, SHARED_PART}
+
+
+def as_input(own: Arrays, own_space: Space, further: Mapping[str, Any]) -> Arrays:
+    """Encoded observations in the form of `input_space`. A further part may be None, to omit it."""
+    if further and not isinstance(own_space, spaces.Dict):
+        own = {k.replace("observation", f"observation/{OWN_PART}", 1): x for k, x in own.items()}
+    return own | {f"observation/{name}": x for name, x in further.items() if x is not None}
+
+
+def of_group(arrays: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The group's own arrays, by their own keys."""
+    prefix = f"{name}/"
+    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
+
+
+def rotating(seeds: Sequence[int], episodes: Sequence[int], space: Space) -> list[int]:
+    """Seeds for these episodes, which take the sides in turn if the env has any."""
+    count = len(space.sides) if isinstance(space, Agents) else 1
+    return [seed - seed % count + x % count for seed, x in zip(seeds, episodes, strict=True)]

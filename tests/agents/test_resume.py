@@ -1,0 +1,55 @@
+import signal
+
+import pytest
+
+import lit_rl
+from tests.helpers import assert_same_run, assert_same_weights
+from tests.jobs import (
+    DumpRank,
+    SendSignal,
+    dumps,
+    run_job,
+    with_callback,
+    write_config,
+)
+
+SELF_PLAY = {"class_path": "lit_rl.SelfPlay", "init_args": {"every": 200, "pool_size": 2}}
+GAME = {
+    "env": "pettingzoo.classic.tictactoe_v3:env",
+    "model": {"network": {"memory": "lstm", "memory_size": 4, "sequence_length": 4}},
+    "data": {"agents": {"eval_against": "random", "ids": True}},
+    "trainer": {"callbacks": [SELF_PLAY]},
+}
+TEAMS = {
+    "env": "mpe2.simple_adversary_v3:parallel_env",
+    "data": {"agents": {"critic": "state", "frozen": {"adversary": "random"}}, "num_workers": 2},
+    "total_steps": 768,
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [GAME | {"total_steps": 768}, TEAMS | {"data": TEAMS["data"] | {"backend": "workers"}}],
+    ids=["self-play", "workers"],
+)
+def test_resumed_twice(settings, notices):
+    reference = lit_rl.train(write_config("unbroken", **settings))
+    config = write_config(**settings)
+    for steps in (64, 448):
+        callbacks = [*settings.get("trainer", {}).get("callbacks", []), SendSignal("SIGINT", steps)]
+        with pytest.raises(KeyboardInterrupt):
+            lit_rl.train(config, trainer={"callbacks": callbacks})
+    assert_same_run(lit_rl.train(config), reference)
+    assert "not exact" not in notices.text
+
+
+def test_two_ranks_with_two_groups_agree_and_survive_kill_9():
+    groups = {"groups": {"first": "player_0"}, "eval_against": "random"}
+    settings = {"env": "tests.agent_envs:Nim", "data": {"agents": groups}}
+    settings |= {"trainer": {"devices": 2, "callbacks": [SELF_PLAY]}, "eval_process": True}
+    run_job(write_config("unbroken", **settings), with_callback(DumpRank))
+    assert_same_weights(*(dump["weights"] for dump in dumps()))
+    killed = with_callback(SendSignal, name="SIGKILL", at=1280)
+    run_job(write_config(**settings), killed, status=-signal.SIGKILL)
+    assert "not exact" not in run_job("job.yaml")
+    assert_same_run(lit_rl.Run("job"), lit_rl.Run("unbroken"))

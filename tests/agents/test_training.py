@@ -1,0 +1,201 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import lit_rl
+from lit_rl.callbacks.league import League
+from lit_rl.cli.main import main
+from tests import agent_envs
+from tests.helpers import Batches, assert_same_weights, fit, weights
+
+SIGNAL, NIM = "tests.agent_envs:Signal", "tests.agent_envs:Nim"
+QUICK = {"lr": 1e-2, "hidden_sizes": [16], "minibatch_size": 128, "epochs": 4}
+MEMORY = {"memory": "gru", "memory_size": 8, "sequence_length": 4}
+
+
+def train(env, steps, agents=None, model=None, data=None, **keys):
+    data = {"agents": agents or {}} | (data or {})
+    return fit(env, steps, model=QUICK | (model or {}), data=data, **keys)[0]
+
+
+@pytest.mark.parametrize("critic", ["own", "state", "observations"])
+def test_two_groups_with_different_spaces_learn_to_talk(critic):
+    run = train(SIGNAL, 3000, {"critic": critic}, {"objective": {"entropy_coef": 0.05}})
+    result = lit_rl.evaluate(run.last_checkpoint, 30)
+    assert result["groups"] == {"speaker": result["return_mean"], "listener": result["return_mean"]}
+    assert result["return_mean"] > 0.5  # without the word, a third
+    assert {"entropy/speaker", "entropy/listener", "entropy"} < run.metrics()[-1].keys()
+    policies = lit_rl.load(run)
+    assert policies.act({"speaker": 2}).keys() == {"speaker"}
+    reads = {part.name for part in policies["listener"].observations.parts}
+    assert ("critic_input" in reads) == (critic != "own")
+
+
+def test_the_critic_is_given_the_state_or_every_observation():
+    for critic, width in [("state", 3), ("observations", 7)]:
+        train(SIGNAL, 128, {"critic": critic}, callbacks=[spy := Batches()])
+        (batch,) = spy.seen
+        cue, word = batch["speaker", "observation/observation"], batch["listener"]
+        whole = torch.cat([torch.eye(3)[cue], word["observation/observation"]], -1)
+        assert word["observation/critic_input"].equal(whole[..., :width])
+
+
+def test_a_listener_with_memory_learns_from_a_scripted_speaker_and_acts_alone():
+    agents = {"frozen": {"speaker": "tests.agent_envs:honest_speaker"}, "critic": "state"}
+    run = train(SIGNAL, 3000, agents, {"network": MEMORY}, {"env_kwargs": {"hidden": True}})
+    with pytest.raises(lit_rl.InputError, match=r"can't name a function to run.*--frozen"):
+        lit_rl.evaluate(run)
+    frozen = {"speaker": agent_envs.honest_speaker}
+    assert lit_rl.evaluate(run.last_checkpoint, frozen=frozen)["return_mean"] == 1
+    policies = lit_rl.load(run.last_checkpoint)
+    for cue in range(3):
+        policies.reset()
+        words = np.zeros(4), np.eye(4)[cue], np.zeros(4)
+        assert [policies.act({"listener": word}) for word in words][-1] == {"listener": cue}
+
+
+def test_with_memory_the_update_starts_from_the_policy_that_acted():
+    class Checking(lit_rl.PPO):
+        def loss(self, minibatch):
+            if self.policy.current not in checked:
+                checked.append(self.policy.current)
+                stepwise = {k: x for k, x in minibatch.observation.items() if k != "continues"}
+                values = map(self.policy.network.value, (stepwise, minibatch.observation))
+                torch.testing.assert_close(*values)
+            return super().loss(minibatch)
+
+    checked, model = [], {"network": MEMORY, "normalize": {"observations": False}}
+    fit(agent_envs.TurnChaos, 128, algorithm=Checking, model=model | {"minibatch_size": 128})
+    assert len(checked) == 2
+
+
+@pytest.mark.parametrize(("ids", "best"), [(True, 1), (False, 0)])
+def test_agents_that_share_a_policy_can_differ_if_they_are_told_who_they_are(ids, best):
+    run = train(agent_envs.Corners, 1500, {"ids": ids}, data={"ignore_keys": ["text"]})
+    result = lit_rl.evaluate(run.last_checkpoint, 2, env=agent_envs.Corners)
+    assert (result["return_mean"], result["info"]) == (best, {"a": 1.5})
+    actions = lit_rl.load(run).act({agent: {"x": np.zeros(1)} for agent in (0, 1)})
+    assert (actions[0] != actions[1]) == ids
+
+
+def test_a_frozen_run_plays_its_group_and_stays_in_the_checkpoint():
+    first = train(SIGNAL, 128, {"critic": "state"}, {"network": MEMORY}, run_dir="first")
+    second = train(SIGNAL, 256, {"frozen": {"speaker": "first"}}, {"hidden_sizes": [8]})
+    before = lit_rl.load(first)["speaker"].state_dict()
+    first.dir.rename("gone")
+    assert_same_weights(lit_rl.load(second)["speaker"].state_dict(), before)
+    assert "entropy/listener" not in second.metrics()[-1]
+    assert lit_rl.evaluate(second, 4)["groups"].keys() == {"speaker", "listener"}
+
+
+def test_init_from_takes_each_group_by_its_name():
+    first = train(SIGNAL, 128, run_dir="first")
+    second = train(SIGNAL, 128, {"frozen": {"speaker": "random"}}, {"lr": 1e-12}, init_from=first)
+    networks = (lit_rl.load(x)["listener"].network.state_dict() for x in (first, second))
+    assert_same_weights(*networks, tolerance=1e-6)
+
+
+@pytest.fixture(scope="module")
+def nim(tmp_path_factory):
+    keys = {"callbacks": [lit_rl.SelfPlay(1000, 3)], "run_dir": tmp_path_factory.mktemp("nim")}
+    keys |= {"eval_every": 2000, "eval_episodes": 40}
+    model = {"objective": {"entropy_coef": 0.05}, "lr": 5e-3}
+    return train(NIM, 6000, {"eval_against": "random"}, model, **keys)
+
+
+def test_self_play_learns_a_game_and_its_rating_rises(nim):
+    row = nim.metrics()[-1]
+    assert (row["self_play_pool"], row["return_mean"]) == (3, 0)
+    assert row["self_play_rating"] > 30
+    assert row["eval_info/win"] > 0.7
+    result = lit_rl.evaluate(nim.last_checkpoint, 6, against=agent_envs.perfect_nim)
+    assert result["returns"] == [1, -1] * 3  # the first player can force a win
+    assert result["info"] == {"win": 0.5, "draw": 0}
+
+
+def test_runs_play_each_other_from_every_side(nim, capsys):
+    groups = {"first": ["player_0"], "second": ["*_1"]}
+    novice = train(NIM, 128, {"groups": groups}, {"lr": 1e-6, "network": MEMORY})
+    main(
+        [
+            "evaluate",
+            str(nim.last_checkpoint),
+            f"--against={novice.dir}",
+            "--episodes=100",
+            "--json",
+        ]
+    )
+    assert json.loads(capsys.readouterr().out)["info"]["win"] > 0.7
+    reverse = lit_rl.evaluate(novice, 100, against=nim.last_checkpoint)
+    assert reverse["info"]["win"] < 0.3
+    assert reverse["groups"]["first"] > reverse["groups"]["second"]
+
+
+@pytest.mark.parametrize(("keep_default", "share"), [(True, 0.75), (False, 0.5)])
+def test_only_the_policys_own_seats_are_learnt_from(keep_default, share):
+    callbacks = [lit_rl.SelfPlay(keep_default=keep_default), spy := Batches()]
+    train(NIM, 2048, model={"rollout_steps": 512, "epochs": 1}, callbacks=callbacks)
+    assert spy.seen[0]["player", "mask"].sum() / 2048 == pytest.approx(share, abs=0.05)
+
+
+def test_the_league_by_hand():
+    league = League()
+    assert league.join(2) == 0
+    league.record([(0, 1), (0, 1), (0, 0.5)])
+    assert league.rating == pytest.approx(8 * (0.5 + 0.5 + 0))
+    assert (league.join(2), league.ratings) == (1, [0, 8])
+    league.win_rates = [0.8, 0.4]
+    assert league.odds() == pytest.approx([0.1, 0.9])
+    league.rating, league.ratings[0] = 400, 0
+    league.record([(0, 0)])
+    assert league.rating == pytest.approx(400 - 8 * 10 / 11)
+    assert (league.join(2), league.win_rates) == (0, [0.5, 0.4])
+
+
+def test_the_compiled_update_equals_the_eager_one():
+    model = {"optimizer": {"eps": 1e-4}, "lr": 1e-3, "critic_lr": 2e-3, "minibatch_size": 32}
+    eager, _ = fit(agent_envs.TurnChaos, 384, model=model)
+    compiled, ppo = fit(agent_envs.TurnChaos, 384, model=model | {"compile": True})
+    assert ppo.compiler.obstacle is None
+    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+
+
+def test_each_group_is_exported_filmed_and_checked(capsys):
+    run = train(SIGNAL, 128, {"critic": "observations"})
+    with pytest.raises(lit_rl.InputError, match="--group: speaker, listener"):
+        lit_rl.export(run)
+    session = onnxruntime.InferenceSession(lit_rl.export(run, group="listener"))
+    words = np.eye(4, dtype=np.float32)
+    expected = [lit_rl.load(run).act({"listener": word})["listener"] for word in words]
+    assert session.run(None, {"observation/observation": words})[0].tolist() == expected
+    lit_rl.evaluate(run, 1, video="film.gif")
+    assert Image.open("film.gif").n_frames == 3
+    main(["check", "--config=ppo_multi_agent", f"--data.env={SIGNAL}"])
+    assert "Group listener:" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("env", "data"),
+    [
+        ("mpe2.simple_tag_v4:parallel_env", {"env_kwargs": {"continuous_actions": True}}),
+        ("mpe2.simple_speaker_listener_v4:env", {"agents": {"critic": "state"}}),
+        ("pettingzoo.classic.tictactoe_v3:env", {"agents": {"critic": "observations"}}),
+        ("lit_rl.tasks:OpenSpielAgents", {"env_kwargs": {"game": "leduc_poker"}}),
+    ],
+)
+def test_envs_that_others_wrote(env, data):
+    run, _ = fit(env, 256, data=data, callbacks=[lit_rl.SelfPlay(128)])
+    assert all(np.isfinite(row["loss"]) for row in run.metrics())
+    assert "win" in lit_rl.evaluate(run, 2, against="random")["info"]
+
+
+def test_a_run_on_one_seat_of_openspiel_starts_and_opposes_one_on_all():
+    data = {"env_kwargs": {"game": "tic_tac_toe"}}
+    one_seat, _ = fit("lit_rl.tasks:OpenSpiel-v0", 128, data=data)
+    every_seat, _ = fit("lit_rl.tasks:OpenSpielAgents", 128, data=data, init_from=one_seat)
+    returns = lit_rl.evaluate(every_seat, 40, against=one_seat)["returns"]
+    assert {-1, 1} <= set(returns) <= {-1, 0, 1}
