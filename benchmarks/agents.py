@@ -27,7 +27,7 @@ _DIRECTIONS = (0, 1), (1, 0), (1, 1), (1, -1)
 
 def win_or_block(observation: dict[str, np.ndarray], rng: np.random.Generator) -> int:
     """Connect four: takes a win, or else blocks a loss, or else plays at random."""
-    board, legal = observation["observation"], np.flatnonzero(observation["action_mask"])
+    board, legal = observation["observation"], np.flatnonzero(observation["action_mask"]).tolist()
     for player in (0, 1):
         for column in legal:
             row = np.flatnonzero(~board[:, column].any(1))[-1]

@@ -192,6 +192,7 @@ def fit_with_loss(change):
         (lambda: lit_rl.train("ppo_default", model=lit_rl.PPO()), "use Trainer"),
         (lambda: lit_rl.train("ppo_default", model="__main__.Gone"), "Gone"),
         (lambda: lit_rl.train(config_naming("lit_rl.Gone")), "Can't import lit_rl.Gone"),
+        (lambda: lit_rl.train("ppo_default", trainer={"callbacks": [{}, object()]}), "mixes"),
         (lambda: lit_rl.Run("nowhere").config(), "no run"),
         (lambda: lit_rl.DQN(replay=True), "model.replay must be a dict"),
         (lambda: lit_rl.SAC(target={"tua": 1}), "model.target.tua. Did you mean tau"),

@@ -104,6 +104,9 @@ class _FitCLI(LightningCLI):
         # The parser would copy a callback or a logger, whose owner wants that very object used.
         trainer = overrides.get("trainer") or {}
         self._objects = {key: x for key, x in trainer.items() if _holds_objects(x)}
+        for key, given in self._objects.items():
+            if isinstance(given, list | tuple) and any(isinstance(x, Mapping) for x in given):
+                raise InputError(f"trainer.{key} mixes objects with dicts. Give only one kind.")
         if self._objects:
             self._overrides["trainer"] = {
                 k: x for k, x in trainer.items() if k not in self._objects

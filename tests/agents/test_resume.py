@@ -36,7 +36,8 @@ def test_resumed_twice(settings, notices):
     reference = lit_rl.train(write_config("unbroken", **settings))
     config = write_config(**settings)
     for steps in (64, 448):
-        callbacks = [*settings.get("trainer", {}).get("callbacks", []), SendSignal("SIGINT", steps)]
+        stop = {"class_path": "tests.jobs.SendSignal", "init_args": {"name": "SIGINT", "at": steps}}
+        callbacks = [*settings.get("trainer", {}).get("callbacks", []), stop]
         with pytest.raises(KeyboardInterrupt):
             lit_rl.train(config, trainer={"callbacks": callbacks})
     assert_same_run(lit_rl.train(config), reference)
