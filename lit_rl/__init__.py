@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
+    from lit_rl.algorithms.bc import BC
     from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.off_policy import OffPolicy
     from lit_rl.algorithms.ppo import PPO
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
     from lit_rl.data.recorded import RecordedEpisodes
+    from lit_rl.datasets.episodes import Episodes
     from lit_rl.errors import InputError, RunError
     from lit_rl.experiments.report import report
     from lit_rl.experiments.sweep import sweep
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
     from lit_rl.policy.loading import load
     from lit_rl.policy.policies import Policies
     from lit_rl.policy.policy import Policy
+    from lit_rl.policy.recording import record
     from lit_rl.runs.folder import Run
     from lit_rl.search.tune import tune
     from lit_rl.training.trainer import Trainer
 
 __all__ = [
+    "BC",
     "DQN",
     "PPO",
     "SAC",
@@ -45,6 +49,7 @@ __all__ = [
     "Algorithm",
     "Curriculum",
     "EnvDataModule",
+    "Episodes",
     "Evaluation",
     "InputError",
     "LiveCurve",
@@ -65,6 +70,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "record",
     "report",
     "sweep",
     "train",
@@ -73,6 +79,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and `--help` must not wait for it.
 _HOMES = {
+    "BC": "algorithms.bc",
     "DQN": "algorithms.dqn",
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
@@ -80,6 +87,7 @@ _HOMES = {
     "Algorithm": "algorithms.base",
     "Curriculum": "callbacks.curriculum",
     "EnvDataModule": "data.datamodule",
+    "Episodes": "datasets.episodes",
     "Evaluation": "callbacks.evaluation",
     "InputError": "errors",
     "LiveCurve": "callbacks.live_curve",
@@ -100,6 +108,7 @@ _HOMES = {
     "evaluate": "policy.evaluation",
     "export": "policy.export",
     "load": "policy.loading",
+    "record": "policy.recording",
     "report": "experiments.report",
     "sweep": "experiments.sweep",
     "train": "cli.fit",

@@ -19,6 +19,7 @@ class Clock:
     epochs: int = 0
     filling_since: int = 0  # the env step at which the replay buffers were last empty
     eager_because: str | None = None  # why the run does not compile; a resume keeps the choice
+    has_new_critic: bool = False  # beside a policy from `init_from`
 
     total_steps: float = math.inf
     eval_every: int = 0
@@ -50,11 +51,12 @@ class Clock:
         return int(self.total_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED}
+        return {name: getattr(self, name) for name in (*_SAVED, "has_new_critic")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
+        self.has_new_critic = state.get("has_new_critic", False)  # format 1 has none
         self.steps_before_batch = self.env_steps
 
 

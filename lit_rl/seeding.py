@@ -17,6 +17,7 @@ class Stream(IntEnum):
     REPLAY = 6
     ENV_GLOBALS = 7  # for what envs draw from the global generators afterwards
     SEARCH = 8  # for the settings of each trial
+    RECORDING = 9
 
 
 def spawn_seed(seed: int, stream: Stream, *position: int) -> int:

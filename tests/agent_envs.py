@@ -207,3 +207,39 @@ def perfect_nim(observation):
 def honest_speaker(observation, agent):
     assert agent == "speaker"
     return observation
+
+
+class Folding(Nim):
+    """The first player may give up at once, and leaves then. The second wins if it does."""
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent]:
+            return self._was_dead_step(action)
+        self.rewards = {"player_0": -1, "player_1": 1}
+        self.terminations = dict.fromkeys(self.agents, True)
+        return None
+
+
+class Race(ParallelEnv):
+    """One runner succeeds and leaves, another fails later, and a third never comes."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ["a", "b", "c"]  # noqa: RUF012
+
+    def __init__(self, prizes=(1, 1)):
+        self.prizes = dict(zip("ab", prizes, strict=True))
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["a", "b"]
+        return {"a": 0, "b": 0}, {}
+
+    def step(self, actions):
+        first = self.agents.pop(0)
+        infos = {first: {"success": first == "a"}}
+        return {"b": 0}, {first: self.prizes[first]}, {first: True}, {}, infos

@@ -17,6 +17,7 @@ logging.getLogger("torch.__trace").handlers.clear()
 @pytest.fixture(autouse=True)
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     torch.set_num_threads(1)
     torch.manual_seed(0)
 

@@ -17,7 +17,16 @@ def documented_defaults(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [lit_rl.Trainer, lit_rl.PPO, lit_rl.DQN, lit_rl.SAC, lit_rl.TD7, lit_rl.EnvDataModule]
+    "kind",
+    [
+        lit_rl.Trainer,
+        lit_rl.PPO,
+        lit_rl.DQN,
+        lit_rl.SAC,
+        lit_rl.TD7,
+        lit_rl.BC,
+        lit_rl.EnvDataModule,
+    ],
 )
 def test_the_reference_has_every_key_with_its_default(kind):
     documented = documented_defaults(kind)

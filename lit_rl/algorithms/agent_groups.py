@@ -13,6 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from lit_rl.errors import InputError
 from lit_rl.networks.settings import NetworkSettings
+from lit_rl.notices import log
 from lit_rl.policy.loading import load
 from lit_rl.policy.policies import Policies, seat_in
 from lit_rl.policy.policy import Policy
@@ -82,6 +83,8 @@ def as_one_agent(batch: TensorDictBase, policies: Policies, name: str, span: int
     sizes, masked = ranks.gather_numbers(len(envs), forbids)
     policies[name].masked |= any(masked)
     if min(sizes) == 0:
+        if max(sizes) > 0:
+            log.warning(f"A rank had no step of {name}, so all skip it. Raise model.rollout_steps.")
         return None
     # Beside its own actions, a batch may settle one that each agent took before it.
     room = most_samples(space, name, num_envs * length) + num_envs * count * space.is_turn_based

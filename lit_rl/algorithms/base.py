@@ -81,6 +81,9 @@ class Algorithm(LightningModule, _KeepsArguments):
     default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
     skips_reset_steps = False  # whether it leaves out the steps that a batch marks as not real
     trains_groups = False  # whether it takes an env with many agents
+    takes_datasets = needs_dataset = False  # in the place of envs
+    trains_critic = True  # or else a run that starts from it must first train its own
+    is_offline = False  # whether this fit learns from a dataset alone
     reuses_data = False  # whether it goes on learning from earlier batches
     steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
@@ -236,7 +239,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         if not self.trains_groups:
             raise InputError(
                 f"The env has many agents, which {type(self).__name__} can't train. "
-                "Use ppo_multi_agent, or a subclass of PPO that keeps its training_step."
+                "Use PPO, or a subclass that keeps its training_step and improve."
             )
         return build_policies(observation_space, network, build)
 

@@ -31,7 +31,6 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.processes import ranks
 from lit_rl.replay.experience import Experience
-from lit_rl.replay.sampler import importance_weights
 from lit_rl.replay.settings import Replay
 from lit_rl.transfers import upload, upload_together
 from lit_rl.update.settings import Optimizer
@@ -71,7 +70,7 @@ class OffPolicy(Algorithm):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
-    reuses_data = True
+    reuses_data = takes_datasets = True
     skips_reset_steps = True
     steps_per_row = 1000
     minibatch_size: int
@@ -170,12 +169,8 @@ class OffPolicy(Algorithm):
 
     def learn(self, updates: int, draw_size: int) -> None:
         """Draw minibatches in one go, and take an update on each of the first `updates`."""
-        buffer, shape = self.experience.buffer, (draw_size, self.batch_size)
-        drawn, info = buffer.sample(math.prod(shape), return_info=True)
-        if self.replay.prioritized:
-            drawn["weight"] = importance_weights(info["odds"].reshape(shape), self._beta()).ravel()
-        else:
-            drawn["weight"] = np.ones(math.prod(shape), np.float32)
+        shape = draw_size, self.batch_size
+        drawn, slots = self.experience.draw(*shape, self._beta())
         samples = self._prepared(drawn)
         minibatches = torch.arange(math.prod(shape), device=samples.reward.device).view(shape)
         first, rounds = self.run_clock.attempted_updates + 1, []
@@ -188,10 +183,10 @@ class OffPolicy(Algorithm):
             priority = np.concatenate([np.ravel(x.get("priority", [])) for x in rounds])
             if priority.size != updates * self.batch_size:
                 raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
-            buffer.update_priority(info["index"][: priority.size], priority)
+            self.experience.update_priorities(slots[: priority.size], priority)
             every = self.replay.max_priority_every
             if every and (first - 1) % every + updates >= every:
-                buffer.sampler.measure_highest()
+                self.experience.buffer.sampler.measure_highest()
 
     def row_metrics(self) -> dict[str, float]:
         row = self._measure_latest() | super().row_metrics() | self.set_exploration()

@@ -3,13 +3,12 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.objectives import KLAdaptiveLR
 
 from lit_rl.algorithms.agent_groups import as_one_agent, merged_metrics, most_samples
 from lit_rl.algorithms.base import Algorithm
@@ -22,6 +21,8 @@ from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.outliers import RECURRENCES
 from lit_rl.functional.returns import episode_sums, generalized_advantages
+from lit_rl.functional.schedules import kl_adapted
+from lit_rl.networks.layers import frozen_weights
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
@@ -29,6 +30,9 @@ from lit_rl.notices import log
 from lit_rl.policy.policies import Policies
 from lit_rl.spaces.agents import Agents
 from lit_rl.transfers import upload, widest_float
+from lit_rl.update.layout import param_groups
+
+_WARMUP_BATCHES = 20
 
 
 class Samples(NamedTuple):
@@ -54,6 +58,8 @@ class PPO(Algorithm):
         epochs: Passes over each batch.
         target_kl: Leave a batch after an epoch whose mean approximate KL is higher; null: never.
         critic_lr: Makes the critic a parameter group, with this rate and its own clipping.
+        critic_warmup_steps: Only the critic learns from these first env steps; null for twenty
+            batches if `init_from` is a run of `BC`, and otherwise none.
         objective: The terms of the loss.
         advantages: How advantages are estimated.
         normalize: What is scaled by running statistics.
@@ -85,6 +91,7 @@ class PPO(Algorithm):
         epochs: int = 10,
         target_kl: float | None = None,
         critic_lr: float | None = None,
+        critic_warmup_steps: int | None = None,
         objective: Objective = Objective(),
         advantages: Advantages = Advantages(),
         normalize: Normalize = Normalize(),
@@ -106,18 +113,15 @@ class PPO(Algorithm):
         check_range("model.epochs", epochs, at_least=1)
         check_range("model.target_kl", target_kl, above=0)
         check_range("model.critic_lr", critic_lr, above=0)
+        check_range("model.critic_warmup_steps", critic_warmup_steps, at_least=0)
+        self.critic_warmup_steps = critic_warmup_steps
         self.minibatch_size, self.epochs = minibatch_size, epochs
         self.target_kl, self.critic_lr = target_kl, critic_lr
         self.objective = as_group("objective", Objective, objective)
         self.advantages = as_group("advantages", Advantages, advantages)
         if critic_lr is not None and self.network_settings.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
-        span = self.network_settings.span
-        if rollout_steps % span or minibatch_size % span:
-            raise InputError(
-                f"model.rollout_steps ({rollout_steps}) and model.minibatch_size "
-                f"({minibatch_size}) must be multiples of network.sequence_length, {span}"
-            )
+        self.network_settings.check_sequences(rollout_steps, minibatch_size)
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective
@@ -151,10 +155,13 @@ class PPO(Algorithm):
         space, by_group = self.policy.observation_space, {}
         for name in space.learning:
             steps = as_one_agent(batch, self.policy, name, self.network_settings.span)
-            if steps is not None:
-                self.normalized_at = -1  # each group has normalisers of its own
-                with self.policy.selected(name):
-                    by_group[name] = self._learn_from(steps)
+            if steps is None:
+                continue
+            # Each group has statistics of its own, and its agents change places between batches.
+            self.normalized_at = -1
+            self.episode_state.pop("reward_sums", None)
+            with self.policy.selected(name):
+                by_group[name] = self._learn_from(steps)
         self.normalized_at = self.env_steps
         return {"metrics": merged_metrics(by_group, space)}
 
@@ -163,7 +170,7 @@ class PPO(Algorithm):
         # acted. The first batch can't wait, but a new policy barely looks at its input.
         if self.policy.normalizers.is_new:
             self.update_normalizers(batch)
-        with self._scheduled_objective() as scheduled:
+        with self._scheduled_objective() as scheduled, self._actor_held_back():
             metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
         self.update_normalizers(batch)
         return metrics | scheduled
@@ -281,15 +288,33 @@ class PPO(Algorithm):
     def _react_to_kl(self, terms: Mapping[str, Any]) -> bool:
         """Adapt the learning rate to an epoch's KL, and return whether to leave the batch."""
         desired = self.optimizer.desired_kl
-        if not (desired or self.target_kl):
+        if not (desired or self.target_kl) or self._is_warming_up:
             return False
         if "approx_kl" not in terms:
             raise InputError("target_kl and desired_kl need the loss to give a term approx_kl")
         kl = mean_over_updates(dict(terms))["approx_kl"]
         if desired and math.isfinite(kl):
-            for optimizer in self.trainer.optimizers:
-                KLAdaptiveLR(optimizer, desired).step(kl)
+            idle = self.update.group_names - self._groups_in_play()  # of other groups of agents
+            for group in param_groups(self.trainer.optimizers):
+                if group.get("name") not in idle:
+                    group["lr"] = kl_adapted(group["lr"], kl, desired)
         return kl > (self.target_kl or math.inf)
+
+    @property
+    def _is_warming_up(self) -> bool:
+        clock, steps = self.run_clock, self.critic_warmup_steps
+        if steps is None:
+            batch_size = clock.env_steps - clock.steps_before_batch
+            steps = _WARMUP_BATCHES * batch_size * clock.has_new_critic
+        return clock.steps_before_batch < steps
+
+    def _actor_held_back(self) -> AbstractContextManager[None]:
+        """A new critic's advantages are noise, which would undo a policy that is already good."""
+        if not self._is_warming_up:
+            return nullcontext()
+        network = self.policy.network
+        critic = set(network.critic_weights())
+        return frozen_weights([x for x in network.parameters() if x not in critic])
 
     @contextmanager
     def _scheduled_objective(self) -> Iterator[dict[str, float]]:

@@ -92,16 +92,20 @@ class TD7Objective:
         target_noise: The standard deviation of the noise on the target's action, of -1..1.
         noise_clip: The limit of that noise.
         actor_every: The actor takes part in one of this many updates.
+        bc_coef: Weight of the actor's squared distance from the stored action, in units of the mean
+            absolute value; null for 0.1 with `data.dataset`, and otherwise 0.
     """
 
     target_noise: float = field(default=0.2, metadata=GRAPH_INPUT)
     noise_clip: float = field(default=0.5, metadata=GRAPH_INPUT)
     actor_every: int = 2
+    bc_coef: float | None = None
 
     def __post_init__(self) -> None:
         check_range("model.objective.target_noise", self.target_noise, at_least=0)
         check_range("model.objective.noise_clip", self.noise_clip, at_least=0)
         check_range("model.objective.actor_every", self.actor_every, at_least=1)
+        check_range("model.objective.bc_coef", self.bc_coef, at_least=0)
 
 
 @dataclass(frozen=True)

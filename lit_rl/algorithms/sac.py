@@ -39,6 +39,8 @@ class SAC(OffPolicy):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    takes_datasets = False  # nothing would correct its values of actions that the data lacks
+
     def __init__(
         self,
         *,

@@ -114,7 +114,7 @@ class TD7(OffPolicy):
         self.target_range = self.make_target(self.value_range)
 
     def loss(self, minibatch: Transitions) -> Tensors:
-        """The sum of three losses. Each reaches only its own weights, so one backward pass does."""
+        """A sum of losses. Each reaches only its own weights, so one backward pass does."""
         network, observation, action = self.policy.network, minibatch.observation, minibatch.action
         embeddings, fixed, critics = network.embeddings, network.fixed_embeddings, network.critics
         with torch.no_grad():
@@ -133,6 +133,9 @@ class TD7(OffPolicy):
             with self.frozen(critics):
                 chosen_value = critics(features.detach(), chosen, z, fixed.predict(z, chosen))
             losses["policy_loss"] = -chosen_value.mean()
+            if coef := self.bc_coef:
+                scale = coef * chosen_value.detach().abs().mean()
+                losses["bc_loss"] = scale * (chosen - action).square().mean()
         return {
             "loss": torch.stack(list(losses.values())).sum(),
             **losses,
@@ -153,6 +156,11 @@ class TD7(OffPolicy):
         action = (self.target_actor(following, z) + noise).clamp(-1, 1)
         value = critics(critics.encoder(following), action, z, embeddings.predict(z, action))
         return minibatch.reward + minibatch.discount * self.target_range.clamp(value.amin(0))
+
+    @property
+    def bc_coef(self) -> float:
+        chosen = self.objective.bc_coef
+        return 0.1 * self.is_offline if chosen is None else chosen
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         network = self.policy.network

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lit_rl.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.errors import InputError
 from lit_rl.notices import log
+from lit_rl.policy.policies import Policies
 from lit_rl.processes import ranks
 from lit_rl.runs.checkpoint import CorruptCheckpoint
 from lit_rl.runs.files import FileInUse, write_atomically
@@ -119,6 +120,8 @@ class Checkpoints(RunCallback, Checkpoint):
         if math.isnan(score := row.get(str(self.monitor), math.nan)):
             return False
         self.current_score, best = score, self.best_model_score
+        if score == best:  # in a zero-sum game, or against a beaten opponent, all scores tie
+            return isinstance(self.trainer.lightning_module.policy, Policies)
         return best is None or (score > best if self.mode == "max" else score < best)
 
     def _keep_as_best(self, snapshot: dict[str, Any]) -> None:

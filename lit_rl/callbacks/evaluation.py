@@ -13,8 +13,10 @@ from lit_rl.envs.info import KnownKeys
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.loop import internals
 from lit_rl.networks.cost import multiply_adds
+from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES, Episode, envs_to_play
+from lit_rl.policy.policies import Policies
 from lit_rl.policy.scorer import Scorer, eval_columns, is_eval_column
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads, useful_threads
@@ -77,6 +79,7 @@ class Evaluation(RunCallback):
         self.failure: BaseException | None = None  # for the session to raise, once it has saved
         self._evaluated_at, self._info_keys = -1, KnownKeys([])
         self.scores.clear()
+        self._may_warn = True
         if stage == "validate":
             if not trainer.datamodule.has_envs:
                 raise InputError("There are no envs to evaluate on")
@@ -169,6 +172,12 @@ class Evaluation(RunCallback):
         if len(episodes) < self.episodes:  # it stays due, for the first row after the resume
             return mine, {}
         self._checked_at, columns = self.clock.env_steps, eval_columns(episodes, self._info_keys)
+        is_flat = columns["eval_return_min"] == columns["eval_return_max"] == 0
+        if is_flat and self._may_warn and isinstance(policy, Policies):
+            self._may_warn = False
+            log.warning(
+                "Every evaluation returned 0. For a zero-sum game, set data.agents.eval_against."
+            )
         if self.trainer.is_global_zero:
             self.scores.append(LateScore(self.clock.env_steps, columns, self._snapshot()))
         return mine, columns

@@ -27,6 +27,7 @@ from lit_rl.process_state import EnvGlobals, standard_defaults
 from lit_rl.seeding import seed_globals
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
+from lit_rl.session.refusals import check_source
 from lit_rl.spaces.agents import Agents, describe_groups
 from lit_rl.spaces.nesting import name_of, pick, walk
 from lit_rl.spaces.observations import CANDIDATES, MASK
@@ -42,7 +43,11 @@ def check(arguments: Sequence[str]) -> None:
     trainer, model, data = build(arguments, {})
     with EnvGlobals():
         seed_globals(trainer.seed)
-        _check(model, data, trainer.seed)
+        check_source(model, data)
+        if data.is_offline:
+            print(f"Dataset: {data.open_dataset().summary}")
+        if data.has_envs:
+            _check(model, data, trainer.seed)
 
 
 def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
@@ -59,6 +64,9 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
             policy = model.build_policy(envs.observation_space, envs.action_space)
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
+        data.observation_space, data.action_space = envs.observation_space, envs.action_space
+        if demonstrations := data.open_demonstrations():
+            print(f"Demonstrations: {demonstrations.summary}")
         is_batched = isinstance(envs, BatchedEnvs)
         print(*_try_out(with_memory(envs, policy.memory_width), policy, seed, is_batched), sep="\n")
         warnings = list(envs.warnings)

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from contextlib import nullcontext, redirect_stdout
+from statistics import fmean
 from typing import Any
 
 import yaml
@@ -53,6 +54,17 @@ def export(options: argparse.Namespace) -> None:
             shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
             print(f"  {side} {value.name}: {dtype} [{shape}]")
+
+
+def record(options: argparse.Namespace) -> None:
+    names = ("dataset", "episodes", "seed", "env", "env_kwargs", "max_steps", "sample")
+    given = {name: vars(options)[name] for name in names if vars(options)[name] is not None}
+    dataset = lit_rl.record(options.player, **given)
+    mean = fmean(episode.rewards.sum() for episode in dataset)
+    print(
+        f"Wrote {dataset.total_episodes:,} episodes, of {dataset.total_steps:,} steps in all and "
+        f"with a mean return of {mean:,.2f}, to {dataset.spec.data_path}"
+    )
 
 
 def sweep(options: argparse.Namespace) -> None:

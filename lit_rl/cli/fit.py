@@ -17,6 +17,7 @@ from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
 from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
+from lit_rl.datasets.episodes import name_of_source
 from lit_rl.errors import InputError, check_range
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
@@ -25,6 +26,8 @@ from lit_rl.training.trainer import Trainer
 
 _RUN_KEYS = list(inspect.signature(Trainer).parameters)[:-1]
 _interrupted: dict[str, Any] = {}
+
+_DATASETS = ("dataset", "demonstrations")
 
 
 def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
@@ -76,18 +79,26 @@ def build(
     trainer.place.name = configs[0].stem if configs else "run"
     cli.datamodule.recipe = cli.datamodule.recipe.overlaid(objects["env_kwargs"])
     cli.datamodule.eval_env_kwargs |= objects["eval_env_kwargs"]
+    for key in _DATASETS:
+        if objects[key] is not None:
+            setattr(cli.datamodule, key, objects[key])
     trainer.parsed = cli.parsed_sections()
     return trainer, cli.model, cli.datamodule
 
 
 def _without_env_objects(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Set aside the env's arguments that are not plain data, which the parser would convert."""
+    """Set aside episodes, and env arguments that are not data, which the parser would convert."""
     data = overrides.get("data")
     objects: dict[str, Any] = {"env_kwargs": {}, "eval_env_kwargs": {}}
     for key in objects:
         if isinstance(data, Mapping) and isinstance(given := data.get(key), Mapping):
             objects[key] = {name: x for name, x in given.items() if not is_data(x)}
             data = {**data, key: {**given, **dict.fromkeys(objects[key])}}
+    for key in _DATASETS:
+        given = data.get(key) if isinstance(data, Mapping) else None
+        objects[key] = None if isinstance(given, str) else given
+        if objects[key] is not None:
+            data = {**cast(Mapping, data), key: name_of_source(given)}
     return dict(overrides) | ({} if data is None else {"data": data}), objects
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, get_args
 
+from lit_rl.algorithms.bc import BC
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
@@ -16,7 +17,11 @@ from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.training.trainer import Trainer
 
-_OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in (PPO, DQN, SAC, TD7))]
+_OWNERS = [
+    (Trainer, ""),
+    (EnvDataModule, "data."),
+    *((x, "model.") for x in (PPO, DQN, SAC, TD7, BC)),
+]
 
 
 @cache
@@ -41,7 +46,9 @@ def as_meant(key: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     kind, is_group = known_keys().get(key), any(x.startswith(f"{key}.") for x in known_keys())
-    if value is None and (is_group or (kind and type(None) not in get_args(kind))):
+    if value is None and (
+        is_group or (kind not in (None, Any) and type(None) not in get_args(kind))
+    ):
         raise InputError(f"{key} is empty. Give it a value, or remove it.")
     return whole(value) if kind in (int, int | None) else value
 

@@ -108,6 +108,19 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--float32", action="store_true", help="use no float64 in the file")
     export.add_argument("--group", help="with many agents, whose policy to write")
 
+    record = choices.add_parser("record", help="write played episodes as a Minari dataset")
+    record.set_defaults(command=commands.record)
+    record.add_argument(
+        "player", help="a run or checkpoint; or, with --env, module:function or random"
+    )
+    record.add_argument("--dataset", required=True, help="a new id, such as robot/expert-v0")
+    record.add_argument("--episodes", type=int, default=20, help="default: %(default)s")
+    record.add_argument("--seed", type=int, default=0, help="chooses the episodes")
+    record.add_argument("--max_steps", type=int, help="cap on an episode; default: 30,000")
+    record.add_argument("--env", help="for a run, replaces the recorded env")
+    record.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
+    record.add_argument("--sample", action="store_true", help="a run explores as in training")
+
     sweep = choices.add_parser(
         "sweep",
         help="train several settings on several seeds",

@@ -18,6 +18,7 @@ from lit_rl.errors import InputError, RunError
 from lit_rl.process_state import EnvGlobals, standard_defaults
 from lit_rl.processes.launcher import end_with_launcher
 from lit_rl.runs.files import write_atomically
+from lit_rl.session.refusals import check_source
 
 _spaces_by_data: dict[str, Any] = {}
 
@@ -26,7 +27,11 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
     """The whole config, and what a default search needs to know. Bad settings are refused."""
     trainer, model, data = build(arguments, {})
     with EnvGlobals():
-        if (key := repr(data.settings())) not in _spaces_by_data:
+        check_source(model, data)
+        if (key := repr(data.settings())) not in _spaces_by_data and data.is_offline:
+            dataset = data.open_dataset()
+            _spaces_by_data[key] = dataset.observation_space, dataset.action_space
+        elif key not in _spaces_by_data:
             with closing(data.backend.open(data.recipe, 1, 1)) as envs:
                 _spaces_by_data[key] = envs.observation_space, envs.action_space
             if data.eval_env_kwargs:

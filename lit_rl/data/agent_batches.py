@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 from lit_rl.data.layout import tensordict
 from lit_rl.policy.lineup import Lineup, Role
-from lit_rl.spaces.agents import SIDE, STATUS, Status
+from lit_rl.spaces.agents import RESULT, SIDE, STATUS, Status
 from lit_rl.spaces.observations import MEMORY, concatenate
 from lit_rl.spaces.parts import Arrays
 
@@ -89,13 +89,10 @@ def _actions_taken(arrays: dict[str, Any], lineup: Lineup, role: Role) -> Arrays
     return inputs | where | {"action": actions[:, : role.policy.actions.width]}
 
 
-def games_against_opponents(collected: dict[str, Any], lineup: Lineup) -> list[tuple[int, float]]:
+def games_against_opponents(collected: dict[str, Any]) -> list[tuple[int, float]]:
     """For each that has ended: the opponent's place, and 1 for a win, 0.5 for a draw, or 0."""
     following = collected["next"]
     has_ended = following["done"] & ~following.get("failed", torch.tensor(False))
     ended = has_ended[..., 0] & (following[MEMORY][..., 0] > 1)
     opponents = following[MEMORY][ended][:, 0].long() - 2
-    returns = following[STATUS][ended][..., Status.RETURN].numpy()
-    is_ours = lineup.space.sides[collected[SIDE][ended].numpy()]
-    lead = returns.mean(1, where=is_ours) - returns.mean(1, where=~is_ours)
-    return list(zip(opponents.tolist(), (np.sign(lead.round(9)) / 2 + 0.5).tolist(), strict=True))
+    return list(zip(opponents.tolist(), (following[RESULT][ended] / 2 + 0.5).tolist(), strict=True))

@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from lit_rl.data.env_changes import Which
 from lit_rl.data.episodes import EpisodeTracker, Summary
 from lit_rl.data.resumable import Choose
+from lit_rl.datasets.episodes import Dataset
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import Command
@@ -35,7 +36,10 @@ _ENDLESS = 2**40  # batches
 class BatchSource(LightningDataModule):
     """Serves [envs, steps] batches, each collected with the policy as it is at that moment."""
 
-    has_envs = False  # with them, batches have one size and the policy can be evaluated
+    has_envs = False  # with them, the policy can be evaluated
+    has_fixed_batches = False  # whether all batches have one size
+    is_offline = clip_rewards = False
+    steps_in_a_pass = 0  # over a dataset, if it `is_offline`
     num_envs: int
     stacked_frames = 1
     observation_space: Space  # both known after `open`
@@ -107,6 +111,13 @@ class BatchSource(LightningDataModule):
     def set_env_attr(self, name: str, value: Any, on: Which = "training") -> None:
         raise InputError(f"There are no envs to set {name} on")
 
+    def env_method(self, name: str) -> Callable[..., Any] | None:
+        """That of some copy of the env, for a method that does not depend on the copy's state."""
+        return None
+
+    def open_demonstrations(self) -> Dataset | None:
+        return None
+
     def for_evaluation(self) -> dict[str, Any]:
         """The `statistics` and `settings` that go with a snapshot, to the envs that score it."""
         return {"statistics": {}, "settings": {}}
@@ -170,7 +181,7 @@ class BatchSource(LightningDataModule):
 
     def _summarize(self, batch: TensorDictBase) -> Summary:
         outcomes = batch["next"]
-        masked = self.has_envs and MASK in batch and not batch[MASK].all()
+        masked = self.has_fixed_batches and MASK in batch and not batch[MASK].all()
         ended = self._episodes.ended_in(outcomes)
         failed = int(outcomes["failed"].sum()) if "failed" in outcomes else None
         return Summary(outcomes["done"].numel(), masked, len(ended), ended, failed)

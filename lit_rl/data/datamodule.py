@@ -1,7 +1,7 @@
 """The LightningDataModule that owns the envs and their collector."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -13,11 +13,13 @@ from lit_rl.config_values import as_data, as_group
 from lit_rl.data.agent_batches import agent_batch, games_against_opponents
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
+from lit_rl.data.dataset_collector import DatasetCollector, NoEnvs, no_env
 from lit_rl.data.env_changes import EnvChanges, Which, as_saved
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import Choose, ResumableCollector
 from lit_rl.data.stock import StockCollector
 from lit_rl.data.tensor_collector import TensorCollector
+from lit_rl.datasets.episodes import Dataset, name_of_source
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
@@ -33,6 +35,7 @@ from lit_rl.notices import log
 from lit_rl.policy.lineup import Lineup
 from lit_rl.policy.policies import Policies
 from lit_rl.processes import ranks
+from lit_rl.random_state import globals_kept
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.agents import Agents, describe_groups
 from lit_rl.spaces.parts import Arrays
@@ -71,14 +74,19 @@ class EnvDataModule(BatchSource):
         restore_episodes: On resuming, replay the episodes in progress. Turn it off for an env
             that acts on the world.
         agents: For a PettingZoo env: its groups of agents, and what their policies read.
+        dataset: A Minari id, or episodes, to learn from alone. Any env is then only evaluated on.
+        held_out: The share of its episodes that `BC` is scored on, and does not learn from.
+        demonstrations: A Minari id, or episodes, to mix into each minibatch from replay.
     """
 
-    has_envs = True
+    has_fixed_batches = True
+    _copy_for_methods: Any = None
+    held_out_batch: TensorDictBase | None = None
     lineup: Lineup | None = None  # with many agents, who plays them
 
     def __init__(
         self,
-        env: str | Callable[..., Any],
+        env: str | Callable[..., Any] | None = None,
         num_envs: int = 8,
         *,
         env_kwargs: dict[str, Any] | None = None,
@@ -95,6 +103,9 @@ class EnvDataModule(BatchSource):
         collector: CollectorKind = "fast",
         restore_episodes: bool = True,
         agents: AgentSettings = AgentSettings(),
+        dataset: Any = None,
+        held_out: float = 0.0,
+        demonstrations: Any = None,
     ) -> None:
         super().__init__()
         check_range("data.num_envs", num_envs, at_least=1, at_most=MAX_ENVS)
@@ -107,13 +118,24 @@ class EnvDataModule(BatchSource):
             raise InputError(
                 "data.eval_on_training_envs needs data.collector fast, and no data.eval_env_kwargs"
             )
+        check_range("data.held_out", held_out, at_least=0, at_most=0.5)
+        if env is None and dataset is None:
+            raise InputError("Set data.env, or data.dataset")
+        of_training_envs = eval_on_training_envs or life_loss_terminals or collector != "fast"
+        if dataset is not None and of_training_envs:
+            raise InputError(
+                "With data.dataset there are no training envs, so leave out "
+                "data.eval_on_training_envs, life_loss_terminals and collector"
+            )
+        self.has_envs, self.is_offline = env is not None, dataset is not None
+        self.dataset, self.held_out, self.demonstrations = dataset, held_out, demonstrations
         ignored = [str(key) for key in ignore_keys or []]
         env_kwargs = arguments.restored(env_kwargs or {}, "data.env_kwargs", _PASS_IT)
         wrappers = arguments.restored_wrappers(wrappers or [], _PASS_IT)
         self.agents = as_group("agents", AgentSettings, agents, section="data")
         if eval_on_training_envs and self.agents.eval_against is not None:
             raise InputError("data.agents.eval_against needs data.eval_on_training_envs false")
-        self.recipe = EnvRecipe(env, env_kwargs, wrappers, ignored, agents=self.agents)
+        self.recipe = EnvRecipe(env or no_env, env_kwargs, wrappers, ignored, agents=self.agents)
         self.eval_env_kwargs = arguments.restored(
             eval_env_kwargs or {}, "data.eval_env_kwargs", _PASS_IT
         )
@@ -121,13 +143,13 @@ class EnvDataModule(BatchSource):
         self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes, self.eval_on_training_envs = restore_episodes, eval_on_training_envs
-        self.collector: ResumableCollector | StockCollector
+        self.collector: ResumableCollector | StockCollector | DatasetCollector
         self._changes = EnvChanges(has_evaluation_envs=not eval_on_training_envs)
 
     def settings(self) -> dict[str, Any]:
         return as_data(
             {
-                "env": self.recipe.env,
+                "env": self.recipe.env if self.has_envs else None,
                 "num_envs": self.num_envs,
                 "env_kwargs": arguments.recorded(self.recipe.kwargs),
                 "eval_env_kwargs": arguments.recorded(self.eval_env_kwargs),
@@ -143,6 +165,9 @@ class EnvDataModule(BatchSource):
                 "collector": self.collector_kind,
                 "restore_episodes": self.restore_episodes,
                 "agents": self.agents,
+                "dataset": name_of_source(self.dataset),
+                "held_out": self.held_out,
+                "demonstrations": name_of_source(self.demonstrations),
             }
         )
 
@@ -157,7 +182,10 @@ class EnvDataModule(BatchSource):
         given = arguments.recorded(self.recipe.kwargs)
         with self.env_globals:
             seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
-            if self.collector_kind == "fast":
+            if self.is_offline:
+                self._dataset = self.open_dataset()
+                self.envs = NoEnvs(self._dataset, self.num_envs)
+            elif self.collector_kind == "fast":
                 self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
             else:  # only for its spaces: the stock collector makes envs of its own
                 self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
@@ -187,6 +215,31 @@ class EnvDataModule(BatchSource):
             log.warning(warning)
         self.stacked_frames = self.envs.stacked_frames
         self._set_again()
+
+    def open_dataset(self) -> Dataset:
+        env_spaces = None
+        if self.has_envs:
+            with closing(
+                self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)
+            ) as envs:
+                env_spaces = envs.observation_space, envs.action_space
+        return Dataset("data.dataset", self.dataset, env_spaces, self.recipe.ignore_keys)
+
+    def open_demonstrations(self) -> Dataset | None:
+        if self.demonstrations is None:
+            return None
+        spaces = self.observation_space, self.action_space
+        return Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
+
+    def env_method(self, name: str) -> Callable[..., Any] | None:
+        if not self.has_envs:
+            return None
+        if self._copy_for_methods is None:
+            with self.env_globals, globals_kept(self.learner_device):
+                env = self._own_recipe.unwatched().make_unwrapped()
+                self._copy_for_methods = self._own_recipe.wrapped(env)
+        owner = Command(name).owner_in(self._copy_for_methods)
+        return None if owner is None else getattr(owner, name)
 
     def check_suits(self, observation_space: Space) -> None:
         """Refuse keys that are for another kind of env."""
@@ -280,6 +333,16 @@ class EnvDataModule(BatchSource):
             log.info(describe_groups(lineup.space))
             return
         self.lineup = None
+        if self.is_offline:
+            self.collector = streams = DatasetCollector(
+                self._dataset, self.num_envs, steps, self.held_out
+            )
+            self.held_out_batch, self.steps_in_a_pass = (
+                streams.held_out_batch(),
+                streams.steps_in_a_pass,
+            )
+            log.info(f"Dataset: {self.envs.summary}.")
+            return
         self.has_plain_batches = self.collector_kind == "fast" and not self.is_batched
         if self.collector_kind == "fast":
             envs, width, rest = self.envs, policy.memory_width, (actor, steps, self.env_globals)
@@ -319,7 +382,7 @@ class EnvDataModule(BatchSource):
 
     def _agent_batches(self, lineup: Lineup) -> Iterator[TensorDictBase]:
         for collected in self.collector:
-            self.games = games_against_opponents(collected, lineup)
+            self.games = games_against_opponents(collected)
             waiting = self.episode_state.get(_WAITING, {})
             batch, self._waiting = agent_batch(collected, lineup, waiting)
             yield batch
@@ -338,7 +401,9 @@ class EnvDataModule(BatchSource):
     def _summarize(self, batch: TensorDictBase) -> Summary:
         if isinstance(self.collector, TensorCollector):
             return self.collector.summary
-        return super()._summarize(batch)
+        summary = super()._summarize(batch)
+        # A dataset's returns say nothing of the policy, and must not choose the best checkpoint.
+        return summary._replace(ended=0, episodes=[]) if self.is_offline else summary
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         if self.clip_rewards:
@@ -387,6 +452,7 @@ class EnvDataModule(BatchSource):
     def close(self) -> None:
         if (collector := vars(self).pop("collector", None)) is not None:
             collector.shutdown()
-        if envs := vars(self).pop("envs", None):
-            with self.env_globals:
-                envs.close()
+        for name in ("envs", "_copy_for_methods"):
+            if (envs := vars(self).pop(name, None)) is not None:
+                with self.env_globals:
+                    envs.close()

@@ -1,6 +1,7 @@
 """Training on episodes from the user's own game loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,13 @@ from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
-from lit_rl.data.layout import tensordict
 from lit_rl.data.resumable import Choose
+from lit_rl.datasets.episodes import EncodedEpisode, Step, encode_steps, with_mask
+from lit_rl.datasets.streams import as_batch, whole_episode
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.observations import MASK, refuse_non_finite, stack
+from lit_rl.spaces.observations import MASK, concatenate
 from lit_rl.spaces.parts import Arrays
-
-RecordedStep = Mapping[str, Any]
 
 
 class RecordedEpisodes(BatchSource):
@@ -28,14 +28,14 @@ class RecordedEpisodes(BatchSource):
             may have an `action_mask`. An episode that was cut short ends on a step that is not
             `done` and has a `next_observation`.
         observation_space: With a `legal_actions` key, as an env's would have, for lists of ids.
-        action_space: Choices only: a recorded Box action may have been clipped.
+        action_space: Any that an env may have.
     """
 
     num_envs = 1  # the episodes lie end to end, in one row
 
     def __init__(
         self,
-        play: Callable[[Policy], Iterable[Iterable[RecordedStep]]],
+        play: Callable[[Policy], Iterable[Iterable[Step]]],
         observation_space: Space,
         action_space: Space,
     ) -> None:
@@ -49,8 +49,6 @@ class RecordedEpisodes(BatchSource):
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
     ) -> None:
         super().connect(policy, actor, steps, threads)
-        if policy.actions.continuous:
-            raise InputError("Recorded episodes can't have Box actions, which may be clipped")
         if policy.memory_width:
             raise InputError("model.network.memory needs an env, and not recorded episodes")
 
@@ -61,66 +59,50 @@ class RecordedEpisodes(BatchSource):
         policy = self.policy
         while True:
             policy.ways_asked.clear()
-            rows = [x for item in enumerate(self._played()) for x in _episode_rows(policy, *item)]
+            episodes = [self._encoded(*item) for item in enumerate(self._played()) if item[1]]
             if policy.ways_asked == {"greedy"}:
                 raise InputError("Learning needs sampled actions: play with act(..., greedy=False)")
-            if not rows:
+            if not episodes:
                 raise InputError("play returned no steps")
-            current, following = (
-                {key: column[None] for key, column in stack(side).items()}
-                for side in zip(*rows, strict=True)
-            )
-            shape = (1, len(rows))
-            yield tensordict(current, shape, next=tensordict(following, shape))
+            if any(MASK in episode.observations for episode in episodes):
+                episodes = [with_mask(episode, policy.actions) for episode in episodes]
+            steps = concatenate(list(map(whole_episode, episodes)))
+            yield as_batch({key: x[None] for key, x in steps.items()})
 
-    def _played(self) -> list[list[RecordedStep]]:
+    def _played(self) -> list[list[Step]]:
         """The game loop has the envs' global generators, and the policy in it the learner's."""
         policy, stream = self.policy, self.env_globals.torch_stream
-        vars(policy)["choose_one"] = stream.swapped_for(policy.choose_one)
+        choose, codec = stream.swapped_for(policy.choose_one), policy.actions
+        self._samples: dict[bytes, deque[np.ndarray]] = defaultdict(deque)
+
+        def choose_and_note(arrays: Arrays, greedy: bool) -> np.ndarray:
+            sample = choose(arrays, greedy)
+            if codec.continuous:
+                self._samples[_key(arrays, codec.encode(codec.decode(sample[None])[0]))].append(
+                    sample
+                )
+            return sample
+
+        vars(policy)["choose_one"] = choose_and_note
         try:
             with self.env_globals:
                 return [list(episode) for episode in self.play(policy) or []]
         finally:
             del vars(policy)["choose_one"]
 
-
-def _episode_rows(policy: Policy, number: int, steps: list[Any]) -> list[tuple[Arrays, Arrays]]:
-    """Each step's arrays, and those that belong under `next`."""
-    seen, actions, outcomes = [], [], []
-    for time, step in enumerate(steps):
+    def _encoded(self, number: int, steps: list[Step]) -> EncodedEpisode:
+        codec = self.policy.observations
         try:
-            arrays, action = _observation_and_action(policy, step)
-            seen.append(arrays)
-            actions.append({"action": action})
-            outcomes.append(_outcome(step, last=time == len(steps) - 1))
-            if outcomes[-1]["done"]:
-                cut_short = outcomes[-1]["truncated"]
-                seen.append(
-                    policy.observations.encode(step["next_observation"]) if cut_short else arrays
-                )
-            refuse_non_finite(arrays)
-            refuse_non_finite(seen[-1] | outcomes[-1])
-        except (KeyError, TypeError, ValueError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"Episode {number}, step {time}: {cause}") from None
-    return [(seen[t] | actions[t], seen[t + 1] | outcomes[t]) for t in range(len(steps))]
+            episode = encode_steps(codec, steps)
+        except InputError as error:
+            raise InputError(f"Episode {number}, {error}") from None
+        # A policy gradient needs the sample that was drawn, and not what clipping made of it.
+        for step, action in zip(steps, episode.actions, strict=True) if self._samples else ():
+            seen = codec.for_actor.encode(step["observation"], step.get(MASK))
+            if samples := self._samples.get(_key(seen, action)):
+                action[:] = samples.popleft()
+        return episode
 
 
-def _observation_and_action(policy: Policy, step: RecordedStep) -> tuple[Arrays, np.ndarray]:
-    if not isinstance(step, Mapping):
-        raise InputError("play must return a list of episodes, each a list of dicts")
-    arrays = policy.observations.encode(step["observation"], step.get(MASK))
-    action = policy.actions.encode(step["action"])
-    if not policy.observations.allows(arrays, action):
-        raise InputError(f"the action {step['action']} is not legal")
-    return arrays, action
-
-
-def _outcome(step: RecordedStep, last: bool) -> Arrays:
-    done = bool(step["done"])
-    if done and not last:
-        raise InputError("it is done, but the episode goes on")
-    if last and not done and "next_observation" not in step:
-        raise InputError("the last step must be done, or have a next_observation")
-    ends = {"terminated": done, "truncated": last and not done, "done": last}
-    return {key: np.array([x]) for key, x in (ends | {"reward": float(step["reward"])}).items()}
+def _key(observation: Arrays, action: np.ndarray) -> bytes:
+    return b"".join(x.tobytes() for x in (*observation.values(), action))

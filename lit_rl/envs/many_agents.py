@@ -1,6 +1,5 @@
 """A PettingZoo env as one Gymnasium env, with the arrays that `spaces/agents.py` describes."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from lit_rl.envs.turns import Turn, turns_of
 from lit_rl.errors import InputError
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agent_codec import AgentCodec
-from lit_rl.spaces.agents import BY_FUNCTION, SHARED, SIDE, STATUS, Agents, Status
+from lit_rl.spaces.agents import BY_FUNCTION, RESULT, SHARED, SIDE, STATUS, Agents, Status
 from lit_rl.spaces.nesting import part_names, pick, walk, without
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
@@ -78,10 +77,10 @@ class ManyAgents(gym.Env):
         for _ in range(_MOST_EMPTY_EPISODES):
             self._returns: dict[int, float] = {}  # of the agents that have taken part
             self._unsettled: dict[int, float] = {}  # the reward since each one's latest action
-            self._reported = 0.0
+            self._reported, self._infos = 0.0, dict[Any, Any]()
             self._status = np.zeros((count, len(Status)))
             observation = self._until_our_turn(self._turns.reset(self._draw_seed()))
-            if self._acting:
+            if self._acting or self._is_match:  # in a match, a game that the others end counts too
                 return observation, {}
         raise InputError(f"No agent that learns had a turn in {_MOST_EMPTY_EPISODES} episodes")
 
@@ -94,7 +93,8 @@ class ManyAgents(gym.Env):
             ]
             self._unsettled[place] = 0.0
         self._status = np.zeros_like(self._status)
-        observation = self._until_our_turn(self._turns.step(actions))
+        turn = self._turns.step(actions) if self._acting else Turn({}, [], {}, {})
+        observation = self._until_our_turn(turn)
         before, self._reported = self._reported, self._mean_return(self._scored)
         if self._acting:
             return observation, self._reported - before, False, False, {}
@@ -122,16 +122,16 @@ class ManyAgents(gym.Env):
             if self._acting or not self._scripted:
                 break
             turn = self._turns.step(self._scripted)
-        self._infos = turn.infos
         if not self._acting:  # an agent that was waiting ends as the episode does
             is_cut_short = any(not ending.terminated for ending in turn.ended)
             for place in list(self._unsettled):
                 self._settle(place, Status.TRUNCATED if is_cut_short else Status.TERMINATED)
-            self._status[list(self._returns), Status.RETURN] = list(self._returns.values())
         arrays = self._codec.rows(shown) | {STATUS: self._status, SIDE: np.array(self._side)}
+        arrays[RESULT] = np.array(0.0 if self._acting else self._result())
         return arrays if self._critic == "own" else arrays | {SHARED: self._shared_input()}
 
     def _take_in(self, turn: Turn, shown: list[tuple[int, Arrays]]) -> None:
+        self._infos.update(turn.infos)
         for agent, reward in turn.rewards.items():
             if reward := _as_number(agent, reward):
                 place = self._place_of(agent)
@@ -180,6 +180,12 @@ class ManyAgents(gym.Env):
         returns = [x for place, x in self._returns.items() if place in places]
         return sum(returns) / max(1, len(returns))
 
+    def _result(self) -> float:
+        """1 if the episode's side has a higher mean return than the others, -1 if lower, or 0."""
+        side = set(np.flatnonzero(self.observation_space.sides[self._side]))
+        lead = self._mean_return(side) - self._mean_return(self._returns.keys() - side)
+        return float(np.sign(round(lead, 9)))
+
     def _final_info(self) -> dict[str, float]:
         """The mean of the scored agents' own numbers, each group's return, and who has won."""
         numbers, space = defaultdict(list), self.observation_space
@@ -193,9 +199,7 @@ class ManyAgents(gym.Env):
             if not self._returns.keys().isdisjoint(places):
                 final[f"return/{name}"] = self._mean_return(places)
         if self._is_match:
-            lead = self._reported - self._mean_return(self._returns.keys() - self._scored)
-            is_draw = math.isclose(lead, 0, abs_tol=1e-9)
-            final |= {"win": lead > 0 and not is_draw, "draw": is_draw}
+            final |= {"win": self._result() > 0, "draw": self._result() == 0}
         return final
 
     def _shared_input(self) -> np.ndarray:

@@ -20,14 +20,14 @@ def script_for(player: Any, codec: ObservationCodec) -> Script:
     if player == RANDOM:
         return partial(_at_random, codec)
     function = player if callable(player) else _imported(player)
-    parameters, is_choice = inspect.signature(function).parameters, not codec.actions.continuous
+    parameters = inspect.signature(function).parameters
 
     def play(agent: Any, observation: Any, mask: Any, rng: np.random.Generator) -> Any:
         offered = {"agent": agent, MASK: mask, "rng": rng}
         action = function(observation, **{k: x for k, x in offered.items() if k in parameters})
         if action is None:
             raise InputError(f"{player} gave no action for {agent}")
-        if is_choice and not _is_legal(codec, observation, mask, action):
+        if not _is_legal(codec, observation, mask, action):
             raise InputError(f"{player} gave {action} for {agent}, which is not a legal action")
         return action
 

@@ -12,3 +12,9 @@ def ramp(start: float, end: float, step: float, steps: float, shape: str = "line
     if shape == "cosine":
         done = (1 - math.cos(math.pi * done)) / 2
     return start + done * (end - start)
+
+
+def kl_adapted(lr: float, kl: float, desired: float) -> float:
+    """The next learning rate, after an update that moved the policy by `kl`."""
+    factor = 1 / 1.5 if kl > 2 * desired else 1.5 if 0 < kl < desired / 2 else 1.0
+    return min(max(lr * factor, 1e-5), 1e-2)

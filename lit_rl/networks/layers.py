@@ -1,7 +1,7 @@
 """Small building blocks. Dense layers get the orthogonal initialisation that PPO is tuned for."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Self
@@ -30,20 +30,27 @@ def mlp(
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Within this, neither the weights nor the statistics of batch norm learn."""
-    weights = [x for x in module.parameters() if x.requires_grad]
     layers = [x for x in module.modules() if x.training]
-
-    def set_learning(state: bool) -> None:
-        for weight in weights:
-            weight.requires_grad_(state)
+    for layer in layers:
+        layer.training = False
+    try:
+        with frozen_weights(module.parameters()):
+            yield
+    finally:
         for layer in layers:
-            layer.training = state
+            layer.training = True
 
-    set_learning(False)
+
+@contextmanager
+def frozen_weights(weights: Iterable[Tensor]) -> Iterator[None]:
+    learning = [weight for weight in weights if weight.requires_grad]
+    for weight in learning:
+        weight.requires_grad_(False)
     try:
         yield
     finally:
-        set_learning(True)
+        for weight in learning:
+            weight.requires_grad_(True)
 
 
 class Constant(nn.Module):

@@ -116,6 +116,13 @@ class ActorCriticSettings(ChoosingSettings):
         activation = ACTIVATIONS[self.critic_activation or self.activation]
         return mlp(sizes, activation, self.layer_norm), sizes[-1]
 
+    def check_sequences(self, rollout_steps: int, minibatch_size: int) -> None:
+        if rollout_steps % self.span or minibatch_size % self.span:
+            raise InputError(
+                f"model.rollout_steps ({rollout_steps}) and model.minibatch_size "
+                f"({minibatch_size}) must be multiples of network.sequence_length, {self.span}"
+            )
+
     @property
     def span(self) -> int:
         """Consecutive steps that stay together in a minibatch."""

@@ -30,9 +30,10 @@ def check_spaces(policy: Any, envs: Any) -> None:
         if name == "observation_space" and policy.description["network"].get("critic_only"):
             # An env to be deployed on need not have those parts.
             described = [_acted_on(x, policy.description["network"]) for x in (expected, found)]
-        if name == "observation_space" or isinstance(
-            expected, Agents
-        ):  # whose bounds often come from the data
+        if name == "action_space" and isinstance(expected, Agents):
+            groups = (x.groups.values() for x in (expected, found))
+            described = [[describe_space(x.action_space) for x in each] for each in groups]
+        if name == "observation_space":  # whose bounds often come from the data
             described = without_bounds(described, keep_dtype=True)
         if described[0] != described[1]:
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")

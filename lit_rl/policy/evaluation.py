@@ -152,6 +152,8 @@ def recorded_recipe(
     wrappers: Sequence[Any] | None = None,
 ) -> EnvRecipe:
     """From the `data` section of a checkpoint's config, and what the caller gives in its place."""
+    if env is None and (data["env"] is None or data.get("recorded")):
+        raise InputError("This run had no env. Give one with --env.")
     remedy = "Pass it again, as in lit_rl.evaluate(run, {}=...)."
     overlay = {**data["eval_env_kwargs"], **(env_kwargs or {})}
     kwargs = restored(data["env_kwargs"] | overlay, "data.env_kwargs", remedy.format("env_kwargs"))

@@ -80,7 +80,12 @@ class Lineup:
             envs, agents = np.nonzero(acts & (players == role.player) & (role.ids >= 0))
             if len(envs):
                 inputs = self.inputs(role, observations, (envs,), agents, Status.ACTING_ROW)
-                chosen, width = role.policy.choose(inputs, greedy=greedy), role.policy.actions.width
+                # A frozen group is part of the task, which must be the same in evaluation.
+                is_greedy = greedy and role.group in self.space.learning
+                chosen, width = (
+                    role.policy.choose(inputs, greedy=is_greedy),
+                    role.policy.actions.width,
+                )
                 actions[envs, agents, :width] = chosen[:, :width]
                 memory[envs[:, None], self._memory_columns(role, agents)] = chosen[:, width:]
         return np.concatenate([actions.reshape(len(actions), -1), memory], axis=1)

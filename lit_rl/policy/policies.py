@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from torch import nn
 
 from lit_rl.errors import InputError, suggestion
+from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.agents import ID_PART, OWN_PART, Agents, further_parts
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
@@ -168,12 +169,20 @@ class Policies(nn.Module):
 
     def load_weights(self, saved: Mapping[str, Any], *, same_spaces: bool) -> None:
         """Each group's, by its name. From a run with one agent, every group that learns."""
-        for name in self if same_spaces else self.observation_space.learning:
-            own = saved["members"].get(name) if "members" in saved else saved
-            if own is None:
-                known = ", ".join(saved["members"])
-                raise InputError(f"The checkpoint has no group {name}, but {known}")
-            self[name].load_weights(own, same_spaces=same_spaces)
+        names = list(self if same_spaces else self.observation_space.learning)
+        members = saved.get("members", dict.fromkeys(names, saved))
+        if missing := [name for name in names if name not in members]:
+            if same_spaces:
+                raise InputError(
+                    f"The checkpoint has no group {missing[0]}, but {', '.join(members)}"
+                )
+            if not any(name in members for name in self.observation_space.groups):
+                raise InputError(
+                    f"init_from has none of this run's groups, but {', '.join(members)}"
+                )
+            log.warning(f"init_from has no policy for {', '.join(missing)}, which starts afresh.")
+        for name in members.keys() & names:
+            self[name].load_weights(members[name], same_spaces=same_spaces)
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policies":

@@ -11,6 +11,7 @@ from torchrl.data import ReplayBuffer, RoundRobinWriter
 
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
+from lit_rl.replay.hindsight import Hindsight
 from lit_rl.replay.ragged import Records
 from lit_rl.replay.records import as_device_records, as_records
 from lit_rl.replay.sampler import SlotSampler
@@ -32,6 +33,7 @@ class TransitionBuffer(ReplayBuffer):
         writer = RoundRobinWriter(compilable=True)
         super().__init__(storage=storage, sampler=sampler, writer=writer, collate_fn=_unchanged)
         self.files: ReplayFiles | None = None
+        self.hindsight: Hindsight | None = None
 
     @property
     def transitions(self) -> int:
@@ -111,6 +113,8 @@ class TransitionBuffer(ReplayBuffer):
         slots = storage.slots(storage.written, storage.written + len(records["previous"]))
         touched = np.concatenate([slots, storage.resting_on(slots)])
         storage.set(slots, records)  # `extend` would take three times as long
+        if self.hindsight is not None:
+            self.hindsight.note(slots, records)
         self.sampler.admit(touched, storage.is_whole(touched))
 
 

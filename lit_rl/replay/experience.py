@@ -1,5 +1,7 @@
 """One rank's replay buffer through the life of a run: sizing, filling, saving, resuming."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,17 @@ from lit_rl.errors import InputError
 from lit_rl.limits import check_disk, check_memory
 from lit_rl.replay.buffer import TransitionBuffer, frames_kept_once, record_bytes
 from lit_rl.replay.files import remove_all_but
+from lit_rl.replay.hindsight import Goals, Hindsight
 from lit_rl.replay.records import NO_RECORD
-from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler
+from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler, importance_weights
 from lit_rl.replay.settings import Replay
 from lit_rl.replay.storage import RecordStorage
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.observations import ObservationCodec, concatenate
 from lit_rl.transfers import CPU
 
 LATEST = "latest_records"  # in the episodes' state, so that restarted episodes link to nothing
 _MINIBATCHES_A_DRAW = 8
+_RECORDS_TO_CHECK = 5000  # against a goal env's own rules
 _BYTES_A_DRAW_ON_A_DEVICE = 64_000_000  # as stored; both observations, as floats, take more
 
 
@@ -35,6 +39,7 @@ class Experience:
         stacked_frames: int,
         seed: int,
         device: torch.device = CPU,
+        goals: Goals | None = None,
     ) -> None:
         if device.type != "cpu" and not observations.fixed_size:
             raise InputError("model.replay.on_device takes no sets, graphs or lists of actions")
@@ -48,6 +53,57 @@ class Experience:
         )
         self.record_bytes = record_bytes(observations, observations.actions, frames)
         self._checkpointed_files: list[str] = []
+        self._settings, self._observations, self._goals = replay, observations, goals
+        self._demonstrations: Experience | None = None
+        if goals is not None:
+            self.buffer.hindsight = Hindsight(self.buffer.storage, goals, replay.hindsight_share)
+
+    def keep_demonstrations(self, episodes: Iterable[TensorDictBase], records: int) -> None:
+        """In a buffer of their own, where they stay. Each episode is a batch [1, steps]."""
+        if self.buffer.storage.columns.device.type != "cpu":
+            raise InputError("data.demonstrations needs model.replay.on_device false")
+        storage, uniform = self.buffer.storage, replace(self._settings, prioritized=False)
+        self._demonstrations = kept = Experience(
+            uniform, records, storage.gamma, self._observations, 1, 0, CPU, self._goals
+        )
+        kept.buffer.sampler.generator = self.buffer.sampler.generator  # which a checkpoint saves
+        for episode in episodes:
+            kept.store(episode, {})
+
+    def draw(self, minibatches: int, size: int, beta: float) -> tuple[dict[str, Any], np.ndarray]:
+        """Transitions with their `weight`, minibatch after minibatch, and the slot of each.
+
+        That of a demonstration is `NO_RECORD`.
+        """
+        if self._demonstrations is None:
+            return self._own_draw(minibatches, size, beta)
+        shown = max(1, round(size * self._settings.demonstration_share))
+        drawn, slots = self._demonstrations.draw(minibatches, shown, beta)
+        slots = np.full_like(slots, NO_RECORD)
+        if shown == size:
+            return drawn, slots
+        own, own_slots = self._own_draw(minibatches, size - shown, beta)
+        places = np.arange(minibatches * size)
+        first, rest = (x.reshape(minibatches, -1) for x in np.split(places, [len(slots)]))
+        order = np.concatenate([first, rest], axis=1).ravel()
+        return _joined(drawn, own, order), np.concatenate([slots, own_slots])[order]
+
+    def update_priorities(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+        is_own = slots != NO_RECORD
+        self.buffer.update_priority(slots[is_own], priorities[is_own])
+
+    def _own_draw(
+        self, minibatches: int, size: int, beta: float
+    ) -> tuple[dict[str, Any], np.ndarray]:
+        drawn, info = self.buffer.sample(minibatches * size, return_info=True)
+        slots = np.asarray(info["index"])
+        if self._settings.prioritized:
+            drawn["weight"] = importance_weights(info["odds"].reshape(-1, size), beta).ravel()
+        else:
+            drawn["weight"] = np.ones(len(slots), np.float32)
+        if self.buffer.hindsight is not None:
+            self.buffer.hindsight.relabel(drawn, slots, self.buffer.sampler.generator)
+        return drawn, slots
 
     def minibatches_a_draw(self, batch_size: int) -> int:
         """A draw has a fixed cost, but its later minibatches see older priorities."""
@@ -61,6 +117,8 @@ class Experience:
     def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:
         if LATEST not in episode_state:
             episode_state[LATEST] = torch.full((len(batch["action"]),), NO_RECORD)
+        if self._goals is not None and self.buffer.storage.written < _RECORDS_TO_CHECK:
+            self._goals.check(batch)
         self.buffer.store(batch, episode_state[LATEST].numpy())
 
     def latest(self, steps: int, whole: int) -> tuple[np.ndarray, dict[str, Any]]:
@@ -85,6 +143,18 @@ class Experience:
     def remove_unused_files(self, folder: Path) -> None:
         """Call this once the latest checkpoint is safe."""
         remove_all_but(folder, self._checkpointed_files)
+
+
+def _joined(first: dict[str, Any], second: dict[str, Any], order: np.ndarray) -> dict[str, Any]:
+    """The transitions of two draws in this order. Their padding and their masks may differ."""
+    joined: dict[str, Any] = {}
+    for name in first:
+        is_nested = isinstance(first[name], dict)
+        pair = [x[name] if is_nested else {name: x[name]} for x in (first, second)]
+        arrays = concatenate([{key: np.asarray(x) for key, x in side.items()} for side in pair])
+        arrays = {key: x[order] for key, x in arrays.items()}
+        joined[name] = arrays if is_nested else arrays[name]
+    return joined
 
 
 def device_of_replay(

@@ -20,6 +20,9 @@ class Replay:
         on_device: Keep observations and actions on the learner's GPU; null for if the envs are.
         max_priority_every: A new transition gets the highest priority so far. At this cadence in
             updates, that falls back to the highest in the buffer; null for never.
+        hindsight: On a goal env, learn from goals that were reached later in a step's episode.
+        hindsight_share: The share of the samples that get such a goal.
+        demonstration_share: The share of each minibatch that is from `data.demonstrations`.
     """
 
     n_step: int = 1
@@ -31,11 +34,19 @@ class Replay:
     save: bool = True
     on_device: bool | None = None
     max_priority_every: int | None = None
+    hindsight: bool = False
+    hindsight_share: float = 0.8
+    demonstration_share: float = 0.25
 
     def __post_init__(self) -> None:
         check_range("model.replay.n_step", self.n_step, at_least=1, at_most=1000)
         check_range("model.replay.max_priority_every", self.max_priority_every, at_least=1)
+        check_range(
+            "model.replay.demonstration_share", self.demonstration_share, above=0, at_most=1
+        )
+        if self.hindsight_share != Replay.hindsight_share and not self.hindsight:
+            raise InputError("model.replay.hindsight_share needs model.replay.hindsight true")
         if self.on_device and self.folder:
             raise InputError("Set model.replay.on_device or model.replay.folder, not both")
-        for name in ("alpha", "beta_start", "beta_end"):
+        for name in ("alpha", "beta_start", "beta_end", "hindsight_share"):
             check_range(f"model.replay.{name}", getattr(self, name), at_least=0, at_most=1)

@@ -32,11 +32,11 @@ class RecordStorage(Storage):
         device: torch.device = CPU,
     ) -> None:
         super().__init__(capacity, compilable=True)  # which spares it locks between processes
-        self.frames, self._n_step, self._gamma = frames, n_step, gamma
+        self.frames, self.n_step, self.gamma = frames, n_step, gamma
         self._padded = observations.padded
         self.columns = Columns(capacity, folder, device)
         self.oldest = self.written = 0
-        self._following = np.full(capacity, NO_RECORD)  # the slot of each record's successor
+        self.following = np.full(capacity, NO_RECORD)  # the slot of each record's successor
 
     def __len__(self) -> int:
         return self.written - self.oldest
@@ -46,9 +46,9 @@ class RecordStorage(Storage):
         self.columns.write(slots, unpadded(data, self._padded))
         self.written += len(slots)
         self.oldest = max(self.oldest, self.written - self.max_size)
-        self._following[slots] = NO_RECORD
+        self.following[slots] = NO_RECORD
         linked = previous >= self.oldest
-        self._following[previous[linked] % self.max_size] = slots[linked]
+        self.following[previous[linked] % self.max_size] = slots[linked]
 
     def get(self, index: Any) -> dict[str, Any]:
         """The transitions whose first step is in these slots.
@@ -58,12 +58,12 @@ class RecordStorage(Storage):
         """
         arrays, last = self.columns.arrays, np.asarray(index)
         first, reward = last, arrays["reward"][last].astype(np.float64)
-        discount = np.full(len(last), float(self._gamma))
-        for _ in range(self._n_step - 1):
-            goes_on = self._following[last] != NO_RECORD
-            last = np.where(goes_on, self._following[last], last)
+        discount = np.full(len(last), float(self.gamma))
+        for _ in range(self.n_step - 1):
+            goes_on = self.following[last] != NO_RECORD
+            last = np.where(goes_on, self.following[last], last)
             reward += goes_on * discount * arrays["reward"][last]
-            discount[goes_on] *= self._gamma
+            discount[goes_on] *= self.gamma
         places: Any = {
             "before": self._stack(self._before(first)),
             "first": first,
@@ -79,9 +79,18 @@ class RecordStorage(Storage):
             "next_observation": self._observations(places["last"]),
         }
 
+    def last_steps(self, slots: np.ndarray) -> np.ndarray:
+        """The slot of each transition's last step."""
+        for _ in range(self.n_step - 1):
+            slots = np.where(self.following[slots] != NO_RECORD, self.following[slots], slots)
+        return slots
+
+    def observations_at(self, slots: np.ndarray) -> dict[str, Any]:
+        return self._observations(self._stack(slots))
+
     def forget_before(self, first_id: int) -> None:
         self.oldest = self.written = first_id
-        self._following[:] = NO_RECORD
+        self.following[:] = NO_RECORD
 
     def is_whole(self, slots: np.ndarray) -> np.ndarray:
         """Whether each is a step whose starting observation is still held, every frame of it."""
@@ -95,7 +104,7 @@ class RecordStorage(Storage):
         """The slots of the steps that can't be read without these."""
         found = []
         for _ in range(self.frames):
-            slots = self._following[slots]
+            slots = self.following[slots]
             slots = slots[slots != NO_RECORD]
             found.append(slots)
         return np.concatenate(found)

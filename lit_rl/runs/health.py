@@ -64,7 +64,10 @@ class Health:
         self._row = {name: x for name, x in row.items() if not math.isnan(x)}
         self._remember()
         findings = []
+        is_offline = self._settings.get("data.dataset") is not None
         for name, check in CHECKS.items():
+            if is_offline and check is not Health.runaway_values:  # the others judge its play
+                continue
             if name not in self.history.found and (message := check(self)):
                 self.history.found.append(name)
                 findings.append(Finding(name, int(self._steps), message))

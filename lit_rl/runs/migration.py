@@ -6,15 +6,24 @@ from typing import Any
 
 # What a run of format 1 did, in the keys that have been added since.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
-_DATA_KEYS = {
+_DATA_KEYS: dict[str, Any] = {
     "restart_failed_envs": False,
     "eval_on_training_envs": False,
+    "dataset": None,
+    "held_out": 0.0,
+    "demonstrations": None,
     "agents": {"groups": {}, "frozen": {}, "ids": False, "critic": "own", "eval_against": None},
 }
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},
-    "replay": {"on_device": None, "max_priority_every": None},
+    "replay": {
+        "on_device": None,
+        "max_priority_every": None,
+        "hindsight": False,
+        "hindsight_share": 0.8,
+        "demonstration_share": 0.25,
+    },
 }
 
 

@@ -38,7 +38,7 @@ def obstacle_to_compiling(
         return "detect_anomaly can't see into a graph"
     may_vary = kernels.suit(device) and kept != shapes
     is_fixed = all(policy.observations.fixed_size for policy in module.policy.learners)
-    if not (data.has_envs and (is_fixed or may_vary)):
+    if not (data.has_fixed_batches and (is_fixed or may_vary)):
         return shapes
     if clock.eager_because == CHANGED:
         return CHANGED

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from types import SimpleNamespace
 from typing import Any
+
+from gymnasium import Space
 
 from lit_rl.limits import CHUNK, check_memory
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
@@ -22,31 +23,31 @@ _BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
 def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> int:
     """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
-    if isinstance(space := envs.observation_space, Agents):
-        return sum(
-            check_fits(module, _as_one_agent(space, name), num_envs * len(group.agents), copies)
-            for name, group in space.groups.items()
+    space, batch_size = envs.observation_space, num_envs * module.rollout_steps
+    if isinstance(space, Agents):
+        needed = sum(
+            _bytes_for(module, space.input_space(name), x.action_space, batch_size * len(x.agents))
+            for name, x in space.groups.items()
         )
-    actions, batch_size = ActionCodec(envs.action_space), num_envs * module.rollout_steps
-    observations = ObservationCodec(envs.observation_space, actions)
-    if not getattr(envs, "is_a_group", False):  # which may lack some of those parts
-        observations.set_layouts(getattr(module.network_settings, "layouts", {}))
-    sizes = module.hidden_sizes, batch_size, module.minibatch_size or batch_size
-    needed = _estimate_bytes(observations, actions, *sizes, module.network_settings)
+    else:
+        layouts = getattr(module.network_settings, "layouts", {})
+        needed = _bytes_for(module, space, envs.action_space, batch_size, layouts)
     remedy = "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."
     check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
-    if not module.reuses_data:
+    if not module.reuses_data or isinstance(space, Agents):
         return needed
+    observations = ObservationCodec(space, ActionCodec(envs.action_space))
     buffer = module.replay, module.buffer_size, observations, envs.stacked_frames
     return needed + check_buffer_fits(*buffer, (num_envs, module.rollout_steps), copies, needed)
 
 
-def _as_one_agent(space: Agents, name: str) -> Any:
-    both = {
-        "observation_space": space.input_space(name),
-        "action_space": space.groups[name].action_space,
-    }
-    return SimpleNamespace(**both, stacked_frames=1, is_a_group=True)
+def _bytes_for(
+    module: Learner, observed: Space, action_space: Space, samples: int, layouts: Any = None
+) -> int:
+    observations = ObservationCodec(observed, actions := ActionCodec(action_space))
+    observations.set_layouts(layouts or {})
+    sizes = module.hidden_sizes, samples, module.minibatch_size or samples
+    return _estimate_bytes(observations, actions, *sizes, module.network_settings)
 
 
 def _estimate_bytes(

@@ -26,6 +26,9 @@ class Learner(Protocol):
     minibatch_size: int | None
     steps_per_row: int
     skips_reset_steps: bool
+    takes_datasets: bool
+    needs_dataset: bool
+    trains_critic: bool
     compile_mode: Compile
     network_settings: Any
     optimizer_settings: Optimizer
@@ -33,6 +36,7 @@ class Learner(Protocol):
 
     # The session sets these for a fit.
     is_pretrained: bool
+    is_offline: bool
     update: Any
     compiler: Any
     episode_state: dict[str, Any]

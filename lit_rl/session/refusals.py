@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, check_choice
 from lit_rl.notices import log
+from lit_rl.replay.settings import Replay
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 UNSUITABLE_CALLBACKS: dict[type, str] = {
@@ -61,6 +62,29 @@ def check_setup(trainer: Any, module: LightningModule) -> None:
             raise InputError(
                 f"Lightning would never call {hook}. {instead} on_before_optimizer_step."
             )
+
+
+def check_source(module: Any, data: Any) -> None:
+    """Whether the algorithm learns from what the data section gives."""
+    name, is_offline = type(module).__name__, getattr(data, "dataset", None) is not None
+    if module.needs_dataset and not is_offline:
+        raise InputError(
+            f"{name} learns from data.dataset. Set that to the id of a Minari dataset."
+        )
+    if is_offline and not module.takes_datasets:
+        beside = ", or mix it into replay as data.demonstrations" * module.reuses_data
+        raise InputError(f"{name} can't learn from data.dataset alone. Use BC or TD7{beside}.")
+    if getattr(data, "held_out", 0) and not module.needs_dataset:
+        raise InputError(f"data.held_out is for BC, and {name} would only lose those episodes")
+    has_demonstrations = getattr(data, "demonstrations", None) is not None
+    if has_demonstrations and not module.reuses_data:
+        raise InputError(
+            f"data.demonstrations go into replay, which {name} has none of. "
+            "Clone them with bc_default, and go on from that run with init_from."
+        )
+    replay = module.replay if module.reuses_data else Replay()
+    if replay.demonstration_share != Replay.demonstration_share and not has_demonstrations:
+        raise InputError("model.replay.demonstration_share needs data.demonstrations")
 
 
 def check_reset_steps(module: Any, data: BatchSource) -> None:

@@ -23,12 +23,13 @@ from lit_rl.process_state import standard_defaults
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads, useful_threads
 from lit_rl.processes.signals import StopSignals
-from lit_rl.replay.experience import Experience, device_of_replay
+from lit_rl.replay.experience import device_of_replay
 from lit_rl.runs.changes import Changes, changed_settings
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session import refusals, state, weights
 from lit_rl.session.actor import Actor
 from lit_rl.session.compiling import obstacle_to_compiling
+from lit_rl.session.filling import new_experience
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
 from lit_rl.session.monitors import Monitors
@@ -96,6 +97,8 @@ class SessionStart(RunCallback):
         self.stop_signal, self._scheduled_epochs = None, trainer.current_epoch
         self.batch_size = self.data.num_envs * self.module.rollout_steps  # of one rank
         self.plan()
+        refusals.check_source(self.module, self.data)
+        self.module.is_offline = self.data.is_offline
         self.data.open(self.seed, trainer.global_rank, self.cores, trainer.strategy.root_device)
         if torch.get_default_dtype() != torch.float32:
             pl_module.float()  # for layers that its constructor made
@@ -178,6 +181,10 @@ class SessionStart(RunCallback):
         internals.set_logged_step(trainer, self.clock.env_steps)
         if self.module.reuses_data and self.module.learning_starts >= self.clock.total_steps:
             log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
+        if (steps := self.data.steps_in_a_pass) > self.clock.total_steps:
+            log.warning(
+                f"total_steps ends before the dataset's {steps:,} steps have been read once."
+            )
 
     def _start_update(self, pl_module: Any) -> None:
         module, trainer = self.module, self.trainer
@@ -220,8 +227,7 @@ class SessionStart(RunCallback):
         data.connect(module.policy, actor.for_batch, module.rollout_steps, threads)
         if module.reuses_data and (self._resumed or not hasattr(module, "experience")):
             seed = spawn_seed(self.seed, Stream.REPLAY, data.rank, clock.env_steps)
-            buffer = module.replay, module.buffer_size, module.gamma, module.policy.observations
-            module.experience = Experience(*buffer, data.stacked_frames, seed, replay_device)
+            module.experience = new_experience(module, data, seed, replay_device)
             clock.filling_since = clock.filling_since if self._resumed else clock.env_steps
         self._is_collecting = True
         if self._resumed is None:

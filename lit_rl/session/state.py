@@ -48,6 +48,7 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
         "config": config,
         "hyper_parameters": module.constructor_arguments(),
         "policy": saved,
+        "has_trained_critic": module.trains_critic,
         "files": module.trainer.datamodule.files,
         "envs": module.trainer.datamodule.for_evaluation(),
     }

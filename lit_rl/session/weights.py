@@ -112,7 +112,11 @@ def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
 
 def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     """For `init_from`: the policy, and those of the module's other layers that fit."""
-    module.policy.load_weights(checkpoint["policy"], same_spaces=False)
+    saved = checkpoint["policy"]
+    if not checkpoint.get("has_trained_critic", True):
+        module.run_clock.has_new_critic = True
+        saved = _with_critic_of(module.policy.learners[0], saved)
+    module.policy.load_weights(saved, same_spaces=False)
     module.policy.set_legacy(module.policy.legacy, module)
     fitting, missing = _fitting(module, checkpoint["state_dict"])
     module.load_state_dict(fitting, strict=False)
@@ -120,6 +124,24 @@ def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     learning = {name for name, weight in module.named_parameters() if weight.requires_grad}
     if fresh := [name for name in missing if name in learning]:
         log.warning(f"init_from has no weights that fit {', '.join(fresh[:3])}: they start afresh.")
+
+
+def _with_critic_of(policy: Policy, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A cloned policy's critic has learnt nothing, so the new run's may have other layers."""
+    description = saved["description"]
+    if description["kind"] != policy.description["kind"]:
+        return saved
+    keys = "critic_hidden_sizes", "critic_activation", "layer_norm"
+    network = description["network"] | {key: policy.description["network"][key] for key in keys}
+    theirs = Policy.from_checkpoint(saved)
+    dropped, added = (_critic_of(each) for each in (theirs, policy))
+    weights = {key: x for key, x in saved["weights"].items() if key not in dropped} | added
+    return {**saved, "description": description | {"network": network}, "weights": weights}
+
+
+def _critic_of(policy: Policy) -> dict[str, torch.Tensor]:
+    critic = set(policy.network.critic_weights())
+    return {name: x.detach() for name, x in policy.named_parameters() if x in critic}
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ for each discrete choice. Batches keep that vector, so a log-probability is alwa
 unclipped sample.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -42,6 +42,14 @@ class BoxAction:
         actions = actions.round() if self.whole else actions
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """From [actions, width]. A bound may be passed by a rounding error."""
+        slack = 1e-6 * np.maximum(self.radius, np.abs(self.centre))
+        is_inside = (actions >= self.low - slack) & (actions <= self.high + slack)
+        if not (is_inside & np.isfinite(actions)).all():
+            raise ValueError
+        return (actions - self.centre) / np.where(self.radius > 0, self.radius, 1)
+
 
 class ChoiceAction:
     """A Discrete, MultiDiscrete or MultiBinary, as one or more independent choices."""
@@ -63,12 +71,11 @@ class ChoiceAction:
         actions = samples.astype(np.int64) + self.start
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
-    def encode(self, action: Any) -> np.ndarray:
-        indices = np.ravel(action) - self.start
-        if len(indices) != self.width or not all(
-            map(range.__contains__, map(range, self.sizes), indices.tolist())
-        ):
-            raise InputError(f"the action {action!r:.60} is not in {self.space}")
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """From [actions, width]."""
+        indices = actions - self.start
+        if not ((indices >= 0) & (indices < self.sizes) & (indices == indices.round())).all():
+            raise ValueError
         return indices
 
 
@@ -108,9 +115,25 @@ class ActionCodec:
         return [assemble(self.space, iter(values)) for values in zip(*decoded, strict=True)]
 
     def encode(self, action: Any) -> np.ndarray:
-        """The vector of an action. Only choices have one: a Box action may have been clipped."""
-        parts = [(path, x) for path, x in self.parts.items() if isinstance(x, ChoiceAction)]
-        return np.concatenate([x.encode(pick(action, path)) for path, x in parts], dtype=np.float32)
+        """The vector of an action. A Box action at a bound may stem from a sample beyond it."""
+        return self._encoded(lambda path: [pick(action, path)])[0]
+
+    def encode_batch(self, actions: Any, rows: slice) -> np.ndarray:
+        """The vectors of some actions, whose parts each have them along the first axis."""
+        return self._encoded(lambda path: pick(actions, path)[rows])
+
+    def _encoded(self, values_at: Callable[[Any], Any]) -> np.ndarray:
+        encoded = {}
+        for path, part in self.parts.items():
+            values = values_at(path)
+            try:
+                encoded[part] = part.encode(
+                    np.array(values, float).reshape(len(values), part.width)
+                )
+            except (TypeError, ValueError):
+                shown = values[0] if len(values) == 1 else values
+                raise InputError(f"the action {shown!r:.60} is not in {part.space}") from None
+        return np.concatenate([encoded[part] for part in self.columns], axis=1, dtype=np.float32)
 
     def encode_mask(self, mask: Any) -> np.ndarray:
         """One flag for each option of each choice, from a mask that is flat or nested."""

@@ -6,6 +6,7 @@ Its observation is this flat dict of arrays:
 - `STATUS`: a row of `Status` for every agent that the env may have.
 - `GROUP/KEY`: the encoded observations that the group's agents have just been shown, as rows.
 - `SIDE`: a side for this episode, which a policy takes if it plays against another.
+- `RESULT`: at the episode's end, 1 if that side has won and -1 if it has lost; otherwise 0.
 - `SHARED`: what the critics read beside an agent's own observation, if anything.
 
 Its action is [agents, widest action], flattened. Only the rows of agents that must act are read.
@@ -22,7 +23,7 @@ from gymnasium import Space, spaces
 from lit_rl.errors import InputError
 from lit_rl.spaces.parts import Arrays
 
-STATUS, SIDE, SHARED = "status", "side", "shared"
+STATUS, SIDE, RESULT, SHARED = "status", "side", "result", "shared"
 ID_PART, SHARED_PART, OWN_PART = "agent_id", "critic_input", "observation"  # of a policy's input
 BY_FUNCTION = "<function>"
 
@@ -37,7 +38,6 @@ class Status(IntEnum):
     REACHED_ROW = 4  # of what that action led to; 0 if the env showed nothing
     ACTING_ROW = 5  # of what the agent must now act on; 0 if it waits
     IS_FIRST = 6  # whether that is its first turn since it joined
-    RETURN = 7  # in the episode so far
 
 
 class Group(NamedTuple):

@@ -199,3 +199,36 @@ def test_a_run_on_one_seat_of_openspiel_starts_and_opposes_one_on_all():
     every_seat, _ = fit("lit_rl.tasks:OpenSpielAgents", 128, data=data, init_from=one_seat)
     returns = lit_rl.evaluate(every_seat, 40, against=one_seat)["returns"]
     assert {-1, 1} <= set(returns) <= {-1, 0, 1}
+
+
+def test_of_equal_scores_the_latest_is_the_best(notices):
+    run = train(NIM, 384, eval_every=128, eval_episodes=2)
+    assert torch.load(run.best_checkpoint)["env_steps"] == 384
+    assert notices.text.count("set data.agents.eval_against") == 1
+
+
+def test_a_game_that_ends_before_our_turn_counts():
+    run = train("tests.agent_envs:Folding", 128)
+    assert lit_rl.evaluate(run, 4, against="random")["returns"] == [-1, 1, -1, 1]
+
+
+def test_an_agent_that_has_left_counts_and_one_that_never_came_does_not():
+    groups = {"groups": {"a": "a", "rest": ["b", "c"]}}
+    row = train(agent_envs.Race, 256, groups, callbacks=[lit_rl.SelfPlay()]).metrics()[-1]
+    assert (row["info/success"], row["return_mean"], row["self_play_rating"]) == (0.5, 1, 0)
+
+
+def test_each_group_has_its_own_reward_scale_and_rate():
+    model = {"normalize": {"rewards": True}, "optimizer": {"desired_kl": 10}, "lr": 1e-4}
+    data = {"env_kwargs": {"prizes": [1000, 1]}, "agents": {"groups": {"a": "a"}}}
+    _, ppo = fit(agent_envs.Race, 256, model=model, data=data)
+    assert ppo.policy["agents"].reward_scale.std.item() == pytest.approx(0.5)
+    _, ppo = fit(SIGNAL, 128, model=model)
+    rates = [group["lr"] for group in ppo.trainer.optimizers[0].param_groups]
+    assert rates == pytest.approx([1e-4 * 1.5**2] * 2)
+
+
+def test_a_group_that_init_from_lacks_starts_afresh(notices):
+    first = train(SIGNAL, 128, {"frozen": {"speaker": "random"}})
+    train(SIGNAL, 128, {"frozen": {"listener": first.dir}}, init_from=first)
+    assert "no policy for speaker" in notices.text

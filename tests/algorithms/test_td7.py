@@ -105,6 +105,18 @@ def test_the_losses_agree_with_a_calculation_by_hand():
     assert td7.value_range.extents.tolist() == pytest.approx(extents, rel=1e-4)
 
 
+def test_offline_the_actor_is_held_near_the_stored_action():
+    td7, batch = random_td7(), random_transitions()
+    assert "bc_loss" not in td7.loss(batch)
+    td7.is_offline, network, sizes, distances = True, td7.policy.network, [], []
+    for state, action in zip(batch.observation["observation"].numpy(), batch.action, strict=True):
+        chosen = act(network.actor_layers, network.fixed_embeddings, state)
+        sizes.append(np.abs(values(network.critics, network.fixed_embeddings, state, chosen)))
+        distances.append((chosen - action.numpy()) ** 2)
+    expected = 0.1 * np.mean(sizes) * np.mean(distances)
+    assert td7.loss(batch)["bc_loss"].item() == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("term", "part"),
     [("embedding_loss", "embeddings"), ("value_loss", "critics"), ("policy_loss", "actor_layers")],

@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 
 import lit_rl
@@ -9,8 +10,11 @@ from tests.onnx_checks import assert_same_actions, extreme, shaken
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
-    model = {"compile": False, "rollout_steps": 16}
-    if not config.stem.startswith("ppo"):
+    model, data = {"compile": False, "rollout_steps": 16}, {"num_envs": 2, "backend": "auto"}
+    if config.stem == "bc_default":
+        lit_rl.record("random", "random-v0", 2, env="CartPole-v1")
+        data |= {"dataset": "random-v0", "env": "CartPole-v1"}
+    elif not config.stem.startswith("ppo"):
         model |= {"learning_starts": 56, "buffer_size": 1000}
     first = lit_rl.train(
         config.stem,
@@ -18,7 +22,7 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
         eval_every=0,
         threads=1,
         model=model,
-        data={"num_envs": 2, "backend": "auto"},
+        data=data,
         trainer={"devices": 1},
     )
     second = lit_rl.train(first.config_file, run_dir="again")
@@ -26,6 +30,10 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
     assert_same_weights(weights(second), weights(first))
 
     policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
+    if isinstance(policy, lit_rl.Policies):
+        session = onnxruntime.InferenceSession(lit_rl.export(first))
+        assert session.get_outputs()[0].name == "action"
+        return
     if config.stem == "ppo_batched":
         seen = [policy.observation_space.sample() for _ in range(30)]
     else:

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -95,10 +96,21 @@ def test_greedy_play_is_refused():
         train(lambda policy: [[step(action=policy.act(step()["observation"]), done=True)]])
 
 
-def test_box_actions_are_refused():
-    source = lit_rl.RecordedEpisodes(list, spaces.Discrete(2), spaces.Box(0, 1))
-    with pytest.raises(lit_rl.InputError, match="Box actions"):
-        lit_rl.Trainer(1).fit(lit_rl.PPO(), source)
+def test_a_box_action_is_learnt_from_as_it_was_drawn_and_not_as_it_was_clipped():
+    def play(policy):
+        actions.extend(policy.act(0, greedy=False) for _ in range(200))
+        actions.append({"push": np.float32([13]), "gear": 2})  # one of the user's own
+        return [[{"observation": 0, "action": x, "reward": 0, "done": True}] for x in actions]
+
+    actions, ppo = [], Watched(network={"log_std_init": 0})
+    space = spaces.Dict(push=spaces.Box(10, 14), gear=spaces.Discrete(2, start=1))
+    source = lit_rl.RecordedEpisodes(play, spaces.Discrete(2), space)
+    lit_rl.Trainer(1, accelerator="cpu", threads=1).fit(ppo, source)
+    learnt = ppo.seen[0][0].action
+    assert (learnt[:, 0].abs() > 1).float().mean() == pytest.approx(0.32, abs=0.1)
+    played = [[x["push"].item(), x["gear"]] for x in actions]
+    decoded = torch.stack([12 + 2 * learnt[:, 0].clamp(-1, 1), learnt[:, 1] + 1], 1)
+    torch.testing.assert_close(decoded, torch.tensor(played))
 
 
 def test_dqn_learns_from_recorded_episodes_too():

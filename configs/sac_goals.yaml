@@ -1,0 +1,26 @@
+# SAC with hindsight replay, for a goal env with sparse rewards. See docs/demonstrations.md.
+seed_everything: 1
+total_steps: 200000
+eval_every: 20000
+eval_episodes: 20
+
+model:
+  class_path: lit_rl.SAC
+  init_args:
+    lr: 1.0e-3
+    gamma: 0.99
+    hidden_sizes: [128, 128]
+    batch_size: 256
+    learning_starts: 10000
+    rollout_steps: 2
+    updates_per_step: 0.5
+    replay: {hindsight: true, n_step: 3}
+    network: {temperature_init: 0.05} # rewards are sparse, and entropy must not outweigh them
+
+data:
+  env: gymnasium_robotics:PointMaze_Medium-v3
+  env_kwargs: {continuing_task: false} # an episode ends at its goal
+  num_envs: 8
+
+trainer:
+  devices: 1

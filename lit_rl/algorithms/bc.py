@@ -1,0 +1,121 @@
+"""Behaviour cloning: the most likely policy for a dataset's actions (Pomerleau, 1989)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.rollout import Rollout
+from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.compilation.compiler import Compile
+from lit_rl.errors import check_range
+from lit_rl.networks.readers import Tensors
+from lit_rl.networks.settings import ActorCriticSettings
+from lit_rl.spaces.observations import MEMORY, is_observation_key
+from lit_rl.transfers import upload
+from lit_rl.update.settings import Optimizer
+
+
+class Demonstrated(NamedTuple):
+    """What the loss sees. Each tensor has one row a sample; with memory, in whole sequences."""
+
+    observation: Tensors  # normalised
+    action: Tensor
+
+
+class BC(Algorithm):
+    """Behaviour cloning, with PPO's networks. Override `loss` to change what it minimises.
+
+    Args:
+        lr: The learning rate, before its schedule.
+        hidden_sizes: Widths of the hidden layers.
+        rollout_steps: Steps of each stream of the dataset in one batch.
+        minibatch_size: Samples in one gradient step, on each rank.
+        normalize: What is scaled by running statistics.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        network: The shape of the network, or your own class.
+        compile: `auto` compiles the update where that is safe and pays; true always tries.
+    """
+
+    minibatch_size: int
+    takes_datasets = needs_dataset = True
+    trains_critic = False
+    steps_per_row = 20_000
+
+    def __init__(
+        self,
+        *,
+        lr: float = 1e-3,
+        hidden_sizes: Sequence[int] = (64, 64),
+        rollout_steps: int = 32,
+        minibatch_size: int = 256,
+        normalize: NormalizeObservations = NormalizeObservations(),
+        optimizer: Optimizer = Optimizer(),
+        network: ActorCriticSettings = ActorCriticSettings(),
+        compile: Compile = "auto",
+    ) -> None:
+        super().__init__(
+            lr=lr,
+            hidden_sizes=hidden_sizes,
+            rollout_steps=rollout_steps,
+            normalize=normalize,
+            optimizer=optimizer,
+            network=network,
+            compile=compile,
+        )
+        check_range("model.minibatch_size", minibatch_size, at_least=1)
+        self.minibatch_size = minibatch_size
+        self.network_settings.check_sequences(rollout_steps, minibatch_size)
+
+    def loss(self, minibatch: Demonstrated) -> Tensors:
+        distribution = self.policy.network.distribution(minibatch.observation)
+        log_prob = distribution.log_prob(minibatch.action)
+        return {"loss": -log_prob.mean(), "entropy": distribution.entropy().mean()}
+
+    def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
+        self.update_normalizers(batch)
+        rollout = Rollout(self._with_memory(batch, self.episode_state), self.policy)
+        samples = Demonstrated(rollout.observation, rollout.action)
+        self.optimize(samples, rollout.minibatches(self.minibatch_size))
+        return {"metrics": {}}
+
+    def row_metrics(self) -> dict[str, float]:
+        row, batch = super().row_metrics(), self.trainer.datamodule.held_out_batch  # type: ignore[attr-defined]
+        if batch is not None:
+            row["held_out_loss"] = -self._log_probs(self._with_memory(batch, {})).mean().item()
+        return row
+
+    def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
+        return batches * math.ceil(batch_size / self.minibatch_size)
+
+    @torch.no_grad()
+    def _log_probs(self, batch: TensorDictBase) -> Tensor:
+        """Each from the memory stored with it, so the steps need not be whole sequences."""
+        found = []
+        for chunk in batch.reshape(-1).split(self.minibatch_size):
+            distribution = self.policy.network.distribution(self._observed(chunk))
+            found.append(distribution.log_prob(upload(chunk["action"], self.device)))
+        return torch.cat(found)
+
+    @torch.no_grad()
+    def _with_memory(self, batch: TensorDictBase, carried: dict[str, Any]) -> TensorDictBase:
+        """The batch, with the memory that the present policy would have had at each step."""
+        if not (width := self.policy.memory_width):
+            return batch
+        memory = carried.get(MEMORY, torch.zeros(len(batch), width))
+        before, after = [], []
+        for step in batch.unbind(1):
+            before.append(memory)
+            observation = self._observed(step) | {MEMORY: upload(memory, self.device)}
+            after.append(self.policy.network.distribution_and_memory(observation)[1].cpu())
+            memory = after[-1] * ~step["next", "done"]
+        carried[MEMORY] = memory
+        stored = {MEMORY: torch.stack(before, 1), "next": {MEMORY: torch.stack(after, 1)}}
+        return batch.clone(recurse=False).update(stored)
+
+    def _observed(self, steps: TensorDictBase) -> Tensors:
+        return self.policy.prepare({k: x for k, x in steps.items() if is_observation_key(k)})

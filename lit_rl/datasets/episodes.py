@@ -1,0 +1,259 @@
+"""A dataset of episodes, from Minari or from Python, read one episode at a time."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from lit_rl.errors import InputError, first_line, suggestion
+from lit_rl.extras import import_extra, require_extra
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.agents import Agents
+from lit_rl.spaces.description import describe_space, without_bounds
+from lit_rl.spaces.nesting import part_names, pick, without
+from lit_rl.spaces.observations import MASK, ObservationCodec, stack
+from lit_rl.spaces.parts import Arrays, Leaf
+
+Step = Mapping[str, Any]
+_FROM_PYTHON = "<episodes from Python>"
+
+
+class Episodes:
+    """Episodes given in Python, with their spaces.
+
+    Args:
+        episodes: Each is a list of steps, in the form that `RecordedEpisodes` takes.
+    """
+
+    def __init__(
+        self, episodes: Sequence[Sequence[Step]], observation_space: Space, action_space: Space
+    ) -> None:
+        self.episodes = episodes
+        self.observation_space, self.action_space = observation_space, action_space
+
+
+class EncodedEpisode(NamedTuple):
+    observations: Arrays  # [steps + 1, ...]
+    actions: np.ndarray  # [steps, width]
+    rewards: np.ndarray
+    terminated: bool  # or else it was cut short
+
+    def steps(self, start: int, stop: int) -> Arrays:
+        """Some of its steps. What belongs under a batch's `next` has that word before its key."""
+        is_last = np.arange(start, stop)[:, None] == len(self.rewards) - 1
+        following = {key: x[start + 1 : stop + 1] for key, x in self.observations.items()}
+        following |= {"reward": self.rewards[start:stop, None], "done": is_last}
+        following["terminated"] = is_last & self.terminated
+        following["truncated"] = is_last & (not self.terminated)
+        now = {key: x[start:stop] for key, x in self.observations.items()}
+        now["action"] = self.actions[start:stop]
+        return now | {f"next {key}": x for key, x in following.items()}
+
+
+class Dataset:
+    """Checks every episode once, when it is made.
+
+    Args:
+        where: The config key that names it.
+        source: A Minari id or dataset, `Episodes`, or a list of episodes.
+        env_spaces: The observation space and the action space of the env, if there is one.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        source: Any,
+        env_spaces: tuple[Space, Space] | None,
+        ignore_keys: Sequence[str] = (),
+    ) -> None:
+        self._where = where
+        if env_spaces is not None and isinstance(env_spaces[0], Agents):
+            raise InputError(f"{where} is for an env with one agent")
+        if isinstance(source, list | tuple):
+            if env_spaces is None:
+                raise InputError(f"Without an env, give {where} as lit_rl.Episodes, with spaces")
+            source = Episodes(source, *env_spaces)
+        self._source = source = (
+            _minari_dataset(where, source) if isinstance(source, str) else source
+        )
+        if not isinstance(source, Episodes) and not hasattr(source, "iterate_episodes"):
+            raise InputError(f"{where} must be a Minari id or a list of episodes")
+        known = part_names(source.observation_space)
+        ignored = [key for key in ignore_keys if key in known or env_spaces is None]
+        own = without(source.observation_space, ignored), source.action_space
+        spaces: tuple[Space, Space] = env_spaces or own
+        self.observation_space, self.action_space = spaces
+        self.codec = ObservationCodec(self.observation_space, ActionCodec(self.action_space))
+        if env_spaces is not None:
+            self._check_fits(own, env_spaces)
+        self._read_through(len(source.episodes if isinstance(source, Episodes) else source))
+
+    def __getitem__(self, index: int) -> EncodedEpisode:
+        episode = self._read(index)
+        return with_mask(episode, self.codec.actions) if self.has_masks else episode
+
+    def _read(self, index: int) -> EncodedEpisode:
+        try:
+            if isinstance(self._source, Episodes):
+                return encode_steps(self.codec, list(self._source.episodes[index]))
+            with require_extra("datasets"):
+                return _encode_minari(self.codec, self._source[index])
+        except InputError as error:
+            raise InputError(f"{self._where}: episode {index}, {error}") from None
+        except (OSError, LookupError) as error:
+            raise InputError(f"{self._where}: can't read episode {index}: {error}") from None
+
+    def _read_through(self, count: int) -> None:
+        lengths, returns, digest = [], [], hashlib.blake2b(digest_size=8)
+        self.has_masks = False
+        for episode in map(self._read, range(count)):
+            lengths.append(len(episode.rewards))
+            returns.append(episode.rewards.sum())
+            self.has_masks |= MASK in episode.observations
+            digest.update(episode.actions.tobytes() + episode.rewards.tobytes())
+        if not lengths:
+            raise InputError(f"{self._where} holds no episode")
+        self.lengths, self.fingerprint = np.array(lengths), digest.hexdigest()
+        self.summary = (
+            f"{count:,} episodes, of {sum(lengths):,} steps in all, "
+            f"with a mean return of {np.mean(returns):,.4g}"
+        )
+
+    def _check_fits(self, own: tuple[Space, Space], of_env: tuple[Space, Space]) -> None:
+        for name, theirs, ours in zip(("observation", "action"), own, of_env, strict=True):
+            forms = [describe_space(theirs), describe_space(ours)]
+            # Minari sorts a Dict's keys, and an action's bounds are checked step by step.
+            if len({repr(_sorted(x)) for x in without_bounds(forms)}) > 1:
+                raise InputError(
+                    f"{self._where} has the {name} space {theirs}, but the env has {ours}"
+                )
+
+
+def name_of_source(source: Any) -> str | None:
+    """As a config records it."""
+    return source if source is None or isinstance(source, str) else _FROM_PYTHON
+
+
+def with_mask(episode: EncodedEpisode, actions: ActionCodec) -> EncodedEpisode:
+    """For one that is to share a batch with others that have masks."""
+    allowed = np.ones((len(episode.rewards) + 1, sum(actions.choices)), bool)
+    return episode._replace(observations={MASK: allowed} | episode.observations)
+
+
+def _sorted(description: Any) -> Any:
+    if description["type"] == "Dict":
+        return sorted((str(key), repr(_sorted(x))) for key, x in description["members"])
+    return list(map(_sorted, description["members"])) if "members" in description else description
+
+
+def _minari_dataset(where: str, name: str) -> Any:
+    if name == _FROM_PYTHON:
+        raise InputError(f"{where} was given in Python, which a file can't hold. Pass it again.")
+    minari = import_extra("minari", "datasets")
+    try:
+        with require_extra("datasets"):
+            return minari.load_dataset(name)
+    except FileNotFoundError:
+        raise InputError(
+            f"{where}: there is no Minari dataset {name} in {minari.storage.get_dataset_path()}."
+            f"{suggestion(name, minari.list_local_datasets())} "
+            "Make one with `record`, or fetch one with `minari download`."
+        ) from None
+    except (ValueError, LookupError, AssertionError) as error:
+        raise InputError(f"{where}: can't open {name}: {first_line(error)}") from None
+
+
+def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
+    """From dicts of `observation`, `action`, `reward` and `done`. Errors begin with the step."""
+    if not steps:
+        raise InputError("step 0: it is missing, so the episode is empty")
+    seen, actions, rewards = [], [], []
+    for time, step in enumerate(steps):
+        with _at_step(time):
+            if not isinstance(step, Mapping):
+                raise InputError("give a list of episodes, each a list of dicts")
+            seen.append(codec.encode(step["observation"], step.get(MASK)))
+            actions.append(codec.actions.encode(step["action"]))
+            rewards.append(float(step["reward"]))
+            if not codec.allows(seen[-1], actions[-1]):
+                raise InputError(f"the action {step['action']} is not legal")
+            if (done := bool(step["done"])) and time < len(steps) - 1:
+                raise InputError("it is done, but the episode goes on")
+    with _at_step(len(steps) - 1):
+        if not done and "next_observation" not in step:
+            raise InputError("the last step must be done, or have a next_observation")
+        seen.append(
+            codec.encode(step["next_observation"]) if "next_observation" in step else seen[-1]
+        )
+    return _finite(EncodedEpisode(stack(seen), np.array(actions), np.array(rewards), done))
+
+
+def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
+    """A whole array at a time. Only for an error are the steps taken one by one."""
+    length = len(episode.rewards)
+    if length == 0:
+        raise InputError("step 0: it is missing, so the episode is empty")
+
+    def encode(part: Any, steps: slice) -> np.ndarray:
+        values = np.asarray(pick(episode.observations, part.path)[steps])
+        return part.array(values, (len(range(length + 1)[steps]), *part.shape))
+
+    observations = {}
+    for part in codec.parts:
+        assert isinstance(part, Leaf)  # Minari stores no sets or graphs
+        observations[part.key] = _whole(partial(encode, part), length + 1)
+    actions = _whole(lambda steps: codec.actions.encode_batch(episode.actions, steps), length)
+    if len(actions) != length:
+        raise InputError(f"step {min(length, len(actions))}: it lacks an action or a reward")
+    masks = [episode.observations[MASK]] if codec.has_mask else []
+    masks += (
+        [episode.infos[MASK]] if codec.actions.choices and MASK in (episode.infos or {}) else []
+    )
+    for mask in masks:
+        with _at_step(0):
+            rows = [codec.actions.encode_mask(_row(mask, time)) for time in range(length + 1)]
+        observations[MASK] = np.array(rows) & observations.get(MASK, True)
+    for time in range(length if masks else 0):
+        if not codec.actions.allows(observations[MASK][time], actions[time]):
+            raise InputError(f"step {time}: its action is not legal")
+    if (ends := np.flatnonzero(episode.terminations[:-1])).size:
+        raise InputError(f"step {ends[0]}: it is terminated, but the episode goes on")
+    rewards = np.asarray(episode.rewards, float).reshape(length)
+    return _finite(EncodedEpisode(observations, actions, rewards, bool(episode.terminations[-1])))
+
+
+def _row(arrays: Any, time: int) -> Any:
+    if isinstance(arrays, Mapping):
+        return {key: _row(x, time) for key, x in arrays.items()}
+    return tuple(_row(x, time) for x in arrays) if isinstance(arrays, tuple) else arrays[time]
+
+
+def _whole(encode: Callable[[slice], np.ndarray], length: int) -> np.ndarray:
+    try:
+        return encode(slice(None))
+    except InputError as error:
+        for time in range(length):
+            with _at_step(time):
+                encode(slice(time, time + 1))
+        raise InputError(f"step {length - 1}: {error}") from None
+
+
+def _finite(episode: EncodedEpisode) -> EncodedEpisode:
+    for key, array in (episode.observations | {"the reward": episode.rewards}).items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            time = np.argwhere(~np.isfinite(array))[0, 0]
+            raise InputError(f"step {time}: {key} is NaN or infinite")
+    return episode
+
+
+@contextmanager
+def _at_step(time: int) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"step {time}: {cause}") from None

@@ -1,0 +1,212 @@
+"""`record`: playing episodes, and writing them as a Minari dataset."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from lit_rl.envs.agent_settings import check_player, is_run
+from lit_rl.envs.many_agents import ManyAgents
+from lit_rl.envs.players import script_for
+from lit_rl.envs.recipe import EnvRecipe, EnvSource, NotGymnasium
+from lit_rl.envs.single import SingleEnv, codecs_for
+from lit_rl.errors import InputError, check_range
+from lit_rl.extras import import_extra
+from lit_rl.notices import log
+from lit_rl.policy.compatibility import check_spaces
+from lit_rl.policy.evaluation import recorded_recipe
+from lit_rl.policy.loading import policy_from
+from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
+from lit_rl.process_state import EnvGlobals
+from lit_rl.processes.cores import torch_threads
+from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.runs.folder import find_checkpoint
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.spaces.nesting import assemble, name_of, pick, walk
+from lit_rl.spaces.observations import MASK, ObservationCodec, refuse_non_finite
+from lit_rl.spaces.parts import FIXED_SIZE
+
+
+def record(
+    player: str | os.PathLike[str] | Callable[..., Any],
+    dataset: str,
+    episodes: int = 20,
+    seed: int = 0,
+    *,
+    env: EnvSource | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    max_steps: int = MAX_EPISODE_STEPS,
+    sample: bool = False,
+) -> Any:
+    """Play episodes into a new Minari dataset, and return that. Each is saved as it ends.
+
+    Args:
+        player: A run or checkpoint; or a function from an observation to an action, its
+            `module:name`, or `random`.
+        dataset: The new dataset's id, such as `robot/expert-v0`.
+        episodes: How many to play.
+        seed: Chooses the episodes. They differ from those of training and of `evaluate`.
+        env: The env for a function. For a run, it replaces the recorded one.
+        env_kwargs: Its arguments; for a run, laid over the recorded ones.
+        wrappers: Its wrappers. The dataset has what the last of them gives and takes.
+        max_steps: Truncates an episode.
+        sample: A run draws its actions as it did in training, and not greedily.
+    """
+    check_player("The player", player)
+    check_range("episodes", episodes, at_least=1, at_most=MAX_EPISODES)
+    check_range("seed", seed, at_least=0)
+    check_range("max_steps", max_steps, at_least=1)
+    minari, policy = import_extra("minari", "datasets"), None
+    import_extra("h5py", "datasets")
+    _check_is_new(minari, dataset)
+    if is_run(player):
+        checkpoint = read_checkpoint(find_checkpoint(player))  # type: ignore[arg-type]
+        policy = policy_from(checkpoint["policy"])
+        recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
+    elif env is None or sample:
+        raise InputError("A function needs an env to play, and does not take sample")
+    else:
+        recipe = EnvRecipe(env, env_kwargs or {}, wrappers or ())
+    with EnvGlobals(), torch_threads(1), closing(_Keeping(_made(recipe))) as kept:
+        seed_globals(spawn_seed(seed, Stream.RECORDING))
+        text = [name_of(x) for x, y in walk(kept.observation_space) if isinstance(y, spaces.Text)]
+        ignored = text if policy is None else recipe.ignore_keys
+        codec, _ = codecs_for(kept.observation_space, kept.action_space, ignored)
+        if policy is None:
+            play = script_for(player, codec)
+        else:
+            check_spaces(policy, _Spaces(codec))
+            play = lambda _, seen, mask, __: policy.act(seen, mask, greedy=not sample)  # noqa: E731
+        written, single = None, SingleEnv(kept, 0, codec, codec.actions)
+        for number in range(episodes):
+            if policy is not None:
+                policy.reset()
+            own_seed = spawn_seed(seed, Stream.RECORDING, number)
+            try:
+                fields = _episode(single, kept, codec, play, own_seed, max_steps)
+            except BaseException:
+                if written is not None:
+                    log.warning(f"{dataset} keeps the {number} episodes that had ended.")
+                raise
+            buffers = [minari.data_collector.EpisodeBuffer(seed=own_seed, **fields)]
+            if written is None:
+                written = _created(minari, dataset, buffers, kept.env)
+            else:
+                written.update_dataset_from_buffer(buffers)
+    return minari.load_dataset(dataset)
+
+
+class _Spaces:
+    def __init__(self, codec: ObservationCodec) -> None:
+        self.observation_space, self.action_space = codec.space, codec.actions.space
+
+
+class _Keeping(gym.Wrapper):
+    """Keeps the latest observation as the env gave it."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self._kept(self.env.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        return self._kept(self.env.step(action))
+
+    def _kept(self, result: Any) -> Any:
+        self.latest = copy.deepcopy(result[0]) if isinstance(result, tuple) else None
+        return result
+
+
+def _check_is_new(minari: Any, dataset: str) -> None:
+    try:
+        minari.dataset.minari_dataset.parse_dataset_id(dataset)
+    except (TypeError, ValueError):
+        raise InputError(f"A dataset's id is like robot/expert-v0, and not {dataset}") from None
+    if (path := minari.storage.get_dataset_path(dataset)).exists():
+        raise InputError(
+            f"The dataset {dataset} exists already, in {path}. Choose another version."
+        )
+
+
+def _made(recipe: EnvRecipe) -> gym.Env:
+    try:
+        env = recipe.make()
+    except NotGymnasium:
+        raise InputError("record needs a single Gymnasium env. Give one with --env.") from None
+    leaves = [x for space in (env.observation_space, env.action_space) for _, x in walk(space)]
+    if odd := [x for x in leaves if not isinstance(x, (*FIXED_SIZE, spaces.Text))]:
+        env.close()
+        what = "many agents" if isinstance(env, ManyAgents) else f"a {type(odd[0]).__name__} space"
+        raise InputError(
+            f"Minari can't store {what}. For one agent, data.dataset also takes lists."
+        )
+    return env
+
+
+def _episode(
+    env: SingleEnv,
+    kept: _Keeping,
+    codec: ObservationCodec,
+    play: Callable[..., Any],
+    seed: int,
+    max_steps: int,
+) -> dict[str, Any]:
+    """The fields of Minari's `EpisodeBuffer`."""
+    env.reset(seed)
+    # Not from the same seed, or the player would draw the very numbers that the env does.
+    rng, ends = np.random.default_rng(spawn_seed(seed, Stream.RECORDING)), [False, False]
+    observations, masks, actions, rewards = [kept.latest], [env.observation.get(MASK)], [], []
+    while not any(ends):
+        action = play("the agent", copy.deepcopy(kept.latest), masks[-1], rng)
+        actions.append(copy.deepcopy(action))
+        reward, *ends, _ = env.step(action, codec.actions.encode(action))
+        refuse_non_finite(env.observation | {"The reward": np.array(reward)})
+        observations.append(kept.latest)
+        masks.append(env.observation.get(MASK))
+        rewards.append(reward)
+        ends[1] = ends[1] or (len(rewards) == max_steps and not ends[0])
+    infos, free = {}, np.ones(sum(codec.actions.choices), bool)
+    if any(mask is not None for mask in masks):
+        infos[MASK] = np.array([free if mask is None else mask for mask in masks])
+    flags = [[False] * (len(rewards) - 1) + [end] for end in ends]
+    return {
+        "observations": _columns(kept.observation_space, observations),
+        "actions": _columns(kept.action_space, actions),
+        "rewards": rewards,
+        "terminations": flags[0],
+        "truncations": flags[1],
+        "infos": infos,
+    }
+
+
+def _columns(space: gym.Space, members: list[Any]) -> Any:
+    """Nested as the space is, with time as the first axis of each part."""
+
+    def column(path: Any, part: Any) -> Any:
+        values = [pick(member, path) for member in members]
+        if isinstance(part, spaces.Text):
+            return values
+        return np.array(values, part.dtype).reshape(len(values), *part.shape)
+
+    return assemble(space, (column(*leaf) for leaf in walk(space)))
+
+
+def _created(minari: Any, dataset: str, buffers: list[Any], env: gym.Env) -> Any:
+    try:
+        has_recipe = env.spec is not None and bool(env.spec.to_json())
+    except (TypeError, ValueError):
+        has_recipe = False
+    with warnings.catch_warnings(action="ignore"):  # it asks for an author, and the like
+        return minari.create_dataset_from_buffers(
+            dataset,
+            buffers,
+            env=env if has_recipe else None,
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            jpeg_encoding=False,
+        )

@@ -1,0 +1,153 @@
+"""Hindsight replay: a step counts as if its goal had been one that was reached later on.
+
+This is the "future" strategy of Andrychowicz et al. (2017).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lit_rl.errors import InputError, first_line
+from lit_rl.replay.ragged import Records
+from lit_rl.replay.records import NO_RECORD
+from lit_rl.replay.storage import RecordStorage
+from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.parts import Leaf
+
+ACHIEVED, DESIRED = "observation/achieved_goal", "observation/desired_goal"
+_NEEDS = "model.replay.hindsight needs"
+
+
+class Goals:
+    """A goal env's own rules, for many pairs of encoded goals at once."""
+
+    def __init__(
+        self,
+        observations: ObservationCodec,
+        compute_reward: Callable[..., Any] | None,
+        compute_terminated: Callable[..., Any] | None,
+        clip_rewards: bool,
+    ) -> None:
+        parts = {part.key: part for part in observations.parts if isinstance(part, Leaf)}
+        if not {ACHIEVED, DESIRED} <= parts.keys():
+            raise InputError(
+                f"{_NEEDS} the arrays achieved_goal and desired_goal in the observation"
+            )
+        if parts[ACHIEVED].shape != parts[DESIRED].shape:
+            raise InputError(f"{_NEEDS} achieved_goal and desired_goal to have the same shape")
+        if compute_reward is None:
+            raise InputError(
+                f"{_NEEDS} the env's compute_reward(achieved_goal, desired_goal, info)"
+            )
+        self._start = 0 if parts[DESIRED].choices is None else parts[DESIRED].space.start
+        self._rules = {"compute_reward": compute_reward, "compute_terminated": compute_terminated}
+        self._limit = 1 if clip_rewards else np.inf
+        # More rows than a goal has numbers, so that a result for each of those can't pass for it.
+        example = np.zeros((parts[DESIRED].space.sample().size + 2, *parts[DESIRED].shape))
+        example = example.astype(parts[DESIRED].dtype) + self._start
+        self._takes_batches = {name: _takes_batches(x, example) for name, x in self._rules.items()}
+        self.outcomes(*[example - self._start] * 2)
+
+    def outcomes(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair's reward, and whether it terminates the episode."""
+        pairs = (
+            (achieved + self._start, desired + self._start)
+            if np.any(self._start)
+            else (achieved, desired)
+        )
+        reward, terminated = (self._apply(name, *pairs) for name in self._rules)
+        return reward.clip(-self._limit, self._limit), terminated > 0
+
+    def check(self, batch: Any) -> None:
+        """Relabelled steps would silently be paid by other rules than real ones."""
+        achieved, desired = batch["next"][ACHIEVED], batch[DESIRED]
+        computed, _ = self.outcomes(*(x.flatten(0, 1).numpy() for x in (achieved, desired)))
+        given = batch["next"]["reward"].flatten().numpy()
+        if (wrong := np.flatnonzero(~np.isclose(computed, given, rtol=1e-3, atol=1e-4))).size:
+            raise InputError(
+                f"{_NEEDS} compute_reward to give the step's reward, but it gave "
+                f"{computed[wrong[0]]:.4g} where the step gave {given[wrong[0]]:.4g}. "
+                "Does a wrapper change the rewards or the goals?"
+            )
+
+    def _apply(self, name: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        if (rule := self._rules[name]) is None:
+            return np.zeros(len(achieved))
+        try:
+            if self._takes_batches[name]:
+                return np.asarray(rule(achieved, desired, _infos(len(achieved))), float)
+            rows = [rule(x, y, {}) for x, y in zip(achieved, desired, strict=True)]
+            return np.array(rows, float).reshape(len(achieved))
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{_NEEDS} {name} to work from the two goals alone, with an empty info, "
+                f"but it raised {type(error).__name__}: {first_line(error)}"
+            ) from None
+
+
+class Hindsight:
+    """Knows the slots of each episode in a storage, and so can draw a goal from a step's future."""
+
+    def __init__(self, storage: RecordStorage, goals: Goals, share: float) -> None:
+        if storage.frames > 1 or storage.columns.device.type != "cpu":
+            raise InputError(f"{_NEEDS} a buffer on the CPU, with no frame stack")
+        self._storage, self.goals, self._share = storage, goals, share
+        self._episodes = np.empty(storage.max_size, object)  # for each slot, those of its episode
+        self._positions = np.zeros(storage.max_size, int)  # and its own place among them
+
+    def note(self, slots: np.ndarray, records: Records) -> None:
+        """Call this after the storage has taken these records."""
+        storage, episodes = self._storage, self._episodes
+        for slot, previous in zip(slots.tolist(), records["previous"].tolist(), strict=True):
+            own = episodes[previous % storage.max_size] if previous >= storage.oldest else []
+            episodes[slot], self._positions[slot] = own, len(own)
+            own.append(slot)
+
+    def relabel(self, drawn: dict[str, Any], slots: np.ndarray, rng: np.random.Generator) -> None:
+        """Give a share of the transitions drawn from these slots new goals, in place."""
+        rows = np.flatnonzero(rng.random(len(slots)) < self._share)
+        if not len(rows):
+            return
+        ends, slots = self._storage.last_steps(slots).copy(), slots[rows]
+        episodes = self._episodes[slots]
+        places = rng.integers(self._positions[slots], list(map(len, episodes)))
+        futures = [own[place] for own, place in zip(episodes, places.tolist(), strict=True)]
+        goals = self._storage.columns.arrays[ACHIEVED][futures]
+        drawn["reward"][rows], drawn["discount"][rows], last = self._replayed(slots, goals)
+        if self._storage.n_step > 1:  # a new goal may end the steps sooner
+            ends[rows] = last
+            drawn["next_observation"] = self._storage.observations_at(ends)
+        for side in ("observation", "next_observation"):
+            drawn[side][DESIRED][rows] = goals
+
+    def _replayed(self, slots: np.ndarray, goals: np.ndarray) -> tuple[np.ndarray, ...]:
+        """As `RecordStorage.get` has them: the reward, the discount, and the last step's slot."""
+        storage, arrays = self._storage, self._storage.columns.arrays
+        last, total, discount = slots.copy(), np.zeros(len(slots)), np.ones(len(slots))
+        going, now = np.arange(len(slots)), slots
+        for _ in range(storage.n_step):
+            reward, terminated = self.goals.outcomes(arrays[ACHIEVED][now], goals[going])
+            terminated |= arrays["terminated"][now]
+            total[going] += discount[going] * reward
+            discount[going] *= storage.gamma * ~terminated
+            last[going], now = now, storage.following[now]
+            goes_on = ~terminated & (now != NO_RECORD)
+            if not goes_on.any():
+                break
+            going, now = going[goes_on], now[goes_on]
+        return total, discount, last
+
+
+def _takes_batches(rule: Callable[..., Any] | None, goals: np.ndarray) -> bool:
+    """Gymnasium-Robotics has rules of both kinds."""
+    try:
+        return rule is not None and np.shape(rule(goals, goals, _infos(len(goals)))) == (
+            len(goals),
+        )
+    except (LookupError, TypeError, ValueError, AssertionError):
+        return False
+
+
+def _infos(count: int) -> np.ndarray:
+    return np.full(count, {})

@@ -1,0 +1,43 @@
+"""Making a rank's replay buffer, with what the envs and any demonstrations give it."""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict import TensorDictBase
+
+from lit_rl.data.base import BatchSource
+from lit_rl.datasets.episodes import Dataset
+from lit_rl.datasets.streams import as_batch, whole_episode
+from lit_rl.notices import log
+from lit_rl.replay.experience import Experience
+from lit_rl.replay.hindsight import Goals
+from lit_rl.session.learner import Learner
+from lit_rl.spaces.observations import MASK, is_observation_key
+
+
+def new_experience(
+    module: Learner, data: BatchSource, seed: int, device: torch.device
+) -> Experience:
+    codec, goals = module.policy.observations, None
+    if module.replay.hindsight:
+        reward, terminated = map(data.env_method, ("compute_reward", "compute_terminated"))
+        goals = Goals(codec, reward, terminated, data.clip_rewards)
+    sizes = module.replay, module.buffer_size, module.gamma, codec, data.stacked_frames
+    experience = Experience(*sizes, seed, device, goals)
+    if (dataset := data.open_demonstrations()) is not None:
+        records = int(dataset.lengths.sum()) + len(dataset.lengths)
+        experience.keep_demonstrations(_episodes(dataset, module, data), records)
+        log.info(f"Demonstrations: {dataset.summary}.")
+    return experience
+
+
+def _episodes(dataset: Dataset, module: Learner, data: BatchSource) -> Iterator[TensorDictBase]:
+    policy = module.policy
+    for index in range(len(dataset.lengths)):
+        batch = as_batch({key: x[None] for key, x in whole_episode(dataset[index]).items()})
+        if data.clip_rewards:
+            batch["next", "reward"] = batch["next", "reward"].clamp(-1, 1)
+        policy.masked |= MASK in batch and not batch[MASK].all()
+        if module.run_clock.env_steps == 0:  # they may reach states that early play does not
+            policy.normalizers.update({k: x[0] for k, x in batch.items() if is_observation_key(k)})
+        yield batch

@@ -1,0 +1,157 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import lit_rl
+from tests.helpers import assert_same_run, assert_same_weights, fit, weights
+from tests.jobs import interrupted, write_config
+
+CLONE = {"lr": 1e-2, "hidden_sizes": [16], "optimizer": {"final_lr_factor": 0.1}}
+
+
+def aim_badly(observation, rng):
+    return np.float32(observation + 12 + rng.uniform(-0.3, 1))
+
+
+def clone(env, dataset, steps=8000, model=None, **data):
+    data = {"dataset": dataset, "num_envs": 8} | data
+    return fit(env, steps, algorithm=lit_rl.BC, model=CLONE | (model or {}), data=data)[0]
+
+
+def steps_of(env, player, seeds):
+    def episode(seed):
+        (observation, _), steps, ends = env.reset(seed=seed), [], [False]
+        while not any(ends):
+            following, reward, *ends, _ = env.step(action := player(observation))
+            steps.append(
+                {"observation": observation, "action": action, "reward": reward, "done": any(ends)}
+            )
+            observation = following
+        return steps
+
+    return list(map(episode, seeds))
+
+
+def test_cloning_needs_no_env_and_scores_held_out_episodes():
+    lit_rl.record(aim_badly, "aim-v0", 200, env="Aim-v0")
+    run = clone(None, "aim-v0", 20_000, {"minibatch_size": 64}, held_out=0.25)
+    variance = (1.3 / 2) ** 2 / 12  # of the player's noise, in units of the action's bounds
+    best = np.log(2 * np.pi * np.e * variance) / 2
+    assert run.metrics()[0]["held_out_loss"] == pytest.approx(best, abs=0.25)
+    assert not run.best_checkpoint.exists()
+    with pytest.raises(lit_rl.InputError, match="had no env"):
+        lit_rl.evaluate(run)
+    assert lit_rl.evaluate(run, env="Aim-v0")["return_mean"] == pytest.approx(-0.35, abs=0.1)
+
+
+def test_held_out_episodes_are_not_learnt_from():
+    ids = lit_rl.EnvDataModule("Taxi-v4").recipe.make()
+    episodes = [[{"observation": i, "action": i % 6, "reward": 0, "done": True}] for i in range(40)]
+    source = lit_rl.Episodes(episodes, ids.observation_space, ids.action_space)
+    model = {"rollout_steps": 8, "minibatch_size": 64}
+    run = clone(None, source, 6000, model, held_out=0.25)
+    assert run.metrics()[-1]["held_out_loss"] > np.log(6)
+    assert sum(lit_rl.load(run).act(i) == i % 6 for i in range(40)) in range(30, 38)
+
+
+def test_a_clone_keeps_to_masks_from_info():
+    lit_rl.record("random", "taxi-v0", 2, env="Taxi-v4")
+    run = clone("Taxi-v4", "taxi-v0", 512)
+    assert run.metrics()[-1]["loss"] < 1.3  # among all six actions it would be 1.8
+    with pytest.raises(lit_rl.InputError, match="learnt with masks"):
+        lit_rl.load(run).act(0)
+
+
+def test_a_clone_with_memory_from_episodes_in_python():
+    def remember(observation):
+        return env.cue
+
+    env = lit_rl.EnvDataModule("tests.datasets.test_learning:Cue").recipe.make()
+    network = {"memory": "gru", "memory_size": 16, "sequence_length": 8}
+    model = {"compile": False, "network": network, "minibatch_size": 64, "lr": 1e-2}
+    data = {"env": "tests.datasets.test_learning:Cue", "num_envs": 8}
+    data["dataset"] = steps_of(env, remember, range(40))
+    run = lit_rl.train("bc_default", total_steps=4000, eval_episodes=20, model=model, data=data)
+    assert run.metrics()[-1]["eval_return_mean"] == 1
+    assert run.metrics()[-1]["held_out_loss"] < 0.1
+
+
+class Cue(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (4,)), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = self.np_random.integers(4), 0
+        return np.eye(4, dtype=np.float32)[self.cue], {}
+
+    def step(self, action):
+        self.time += 1
+        is_over = self.time == 3
+        return np.zeros(4, np.float32), float(is_over and action == self.cue), is_over, False, {}
+
+
+@pytest.mark.parametrize(
+    "network", [{"critic_hidden_sizes": [8], "layer_norm": True}, {"shared": True}], ids=str
+)
+def test_ppo_warms_its_own_critic_up_before_it_changes_a_clone(network):
+    def actor(run):
+        policy = lit_rl.load(run.last_checkpoint).network
+        critic = set(policy.critic_weights())
+        return [x for x in policy.parameters() if x not in critic]
+
+    lit_rl.record(aim_badly, "aim-v0", 20, env="Aim-v0")
+    first = clone("Aim-v0", "aim-v0", 512, {"network": {"shared": "shared" in network}})
+    model = {"hidden_sizes": [16], "rollout_steps": 8, "network": network, "lr": 1e-2}
+    run, _ = fit("Aim-v0", 320, model=model, init_from=first, run_dir="ppo")
+    run, _ = fit("Aim-v0", 20 * 32, model=model, init_from=first, run_dir="ppo")  # a resume
+    assert_same_weights(actor(run), actor(first))
+    assert run.metrics()[-1]["value_loss"] < run.metrics()[0]["value_loss"] / 2
+    run, _ = fit("Aim-v0", 21 * 32, model=model, init_from=first, run_dir="ppo")
+    assert not actor(run)[0].equal(actor(first)[0])
+    later, _ = fit("Aim-v0", 32, model=model, init_from=run)
+    assert not actor(later)[0].equal(actor(run)[0])
+
+
+def test_td7_does_better_than_the_data_that_it_learns_from():
+    dataset = lit_rl.record("random", "aim-v0", 150, env="Aim-v0")
+    model = {"lr": 3e-3, "updates_per_step": 0.25, "target": {"every_updates": 10}}
+    model["optimizer"] = {"final_lr_factor": 0.1}
+    run, _ = fit("Aim-v0", 1600, algorithm=lit_rl.TD7, model=model, data={"dataset": dataset})
+    assert np.mean([episode.rewards.sum() for episode in dataset]) < -0.9
+    assert lit_rl.evaluate(run.last_checkpoint, 50)["return_mean"] > -0.3
+    assert run.metrics()[-1]["bc_loss"] > 0
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_each_minibatch_has_its_share_of_demonstrations_after_the_buffer_has_wrapped(prioritized):
+    class Counting(lit_rl.SAC):
+        def loss(self, minibatch):
+            shares.append((minibatch.reward > 50).float().mean().item())
+            return super().loss(minibatch)
+
+    step = {"observation": np.zeros(1), "action": np.full(1, 12.0), "reward": 99, "done": True}
+    replay = {"demonstration_share": 0.125, "prioritized": prioritized}
+    shares, model = [], {"buffer_size": 80, "updates_per_step": 0.25, "replay": replay}
+    fit("Aim-v0", 256, algorithm=Counting, model=model, data={"demonstrations": [[step]]})
+    assert shares == [0.125] * 48
+
+
+@pytest.mark.parametrize("algorithm", ["BC", "TD7"])
+def test_a_run_on_a_dataset_resumes_exactly(algorithm, notices):
+    lit_rl.record("random", "swing-v0", 5, env="Pendulum-v1", max_steps=37)
+    keys = {"algorithm": algorithm, "env": "Pendulum-v1", "data": {"dataset": "swing-v0"}}
+    if algorithm == "BC":
+        keys["model"] = {"network": {"memory": "gru", "memory_size": 4}}
+    reference, config = lit_rl.train(write_config("unbroken", **keys)), write_config(**keys)
+    interrupted(config, 1088)
+    assert_same_run(lit_rl.train(config), reference)
+    assert "not exact" not in notices.text
+
+
+def test_the_compiled_update_of_a_clone_equals_the_eager_one():
+    lit_rl.record("random", "swing-v0", 2, env="Pendulum-v1", max_steps=37)
+    model = {"optimizer": {"eps": 1e-4}, "lr": 1e-3}
+    runs = [clone(None, "swing-v0", 768, model | {"compile": x}) for x in (False, True)]
+    assert torch.load(runs[1].last_checkpoint)["training"]["clock"]["eager_because"] is None
+    assert_same_weights(*map(weights, runs), tolerance=2e-5)

@@ -1,0 +1,155 @@
+"""Writing datasets, and reading them back."""
+
+import gymnasium as gym
+import h5py
+import minari
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+
+import lit_rl
+from lit_rl.cli.main import main
+from lit_rl.datasets.episodes import Dataset
+from lit_rl.datasets.streams import Streams
+from tests.helpers import fit
+from tests.space_envs import AnySpaces
+
+LEGAL = "tests.space_envs:Legal"
+
+
+def test_minari_replays_what_a_run_played(capsys):
+    run, _ = fit("Pendulum-v1")
+    main(["record", str(run.dir), "--dataset=swing/first-v0", "--episodes=2", "--max_steps=9"])
+    assert "2 episodes, of 18 steps" in capsys.readouterr().out
+    dataset, policy = minari.load_dataset("swing/first-v0"), lit_rl.load(run)
+    env, (metadata,) = dataset.recover_environment(), dataset.storage.get_episode_metadata([1])
+    episode, (observation, _) = dataset[1], env.reset(seed=metadata["seed"])
+    for time in range(9):
+        assert data_equivalence(observation, episode.observations[time])
+        assert data_equivalence(policy.act(observation), episode.actions[time])
+        observation, reward, *_ = env.step(episode.actions[time])
+        assert reward == episode.rewards[time]
+    assert episode.truncations.tolist() == [False] * 8 + [True]
+    with pytest.raises(lit_rl.InputError, match="exists already"):
+        lit_rl.record(run, "swing/first-v0")
+    assert len(minari.load_dataset("swing/first-v0")) == 2
+
+
+def test_every_space_that_minari_stores_comes_back_as_it_was():
+    observed = spaces.Dict(
+        [
+            ("z", spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(2)])),
+            ("image", spaces.Box(0, 255, (40, 40, 3), np.uint8)),
+            ("ids", spaces.MultiDiscrete([2, 4])),
+            ("text", spaces.Text(5)),
+        ]
+    )
+    actions = spaces.Dict(gear=spaces.Discrete(2, start=1), push=spaces.Box(2, 6, (2, 1)))
+    seen, taken = [], []
+
+    def player(observation):
+        seen.append(observation)
+        taken.append(actions.sample())
+        return taken[-1]
+
+    lit_rl.record(player, "all-v0", 1, env=lambda: AnySpaces(observed, actions), max_steps=3)
+    dataset = Dataset("it", "all-v0", None, ["text"])
+    for time, (observation, action) in enumerate(zip(seen, taken, strict=True)):
+        found = {key: x[time] for key, x in dataset[0].observations.items()}
+        np.testing.assert_equal(found, dataset.codec.encode(observation))
+        assert data_equivalence(dataset.codec.actions.decode(dataset[0].actions)[time], action)
+
+
+def test_the_episodes_before_a_failure_are_kept(notices):
+    def player(observation):
+        calls.append(0)
+        return 0 if len(calls) < 8 else 5
+
+    calls = []
+    with pytest.raises(lit_rl.InputError, match="not a legal action"):
+        lit_rl.record(player, "cut-v0", 9, env="CartPole-v1", max_steps=3)
+    assert len(minari.load_dataset("cut-v0")) == 2
+    assert "keeps the 2 episodes" in notices.text
+
+
+@pytest.mark.parametrize("steps", [1, 5, 40])
+def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps):
+    def episode(index):
+        numbers = [np.float32([index, time]) for time in range(2 + index % 5)]
+        made = [{"observation": x, "action": 0, "reward": x.sum(), "done": False} for x in numbers]
+        return [*made[:-2], made[-2] | {"done": index % 2, "next_observation": numbers[-1]}]
+
+    source = lit_rl.Episodes(
+        list(map(episode, range(20))), spaces.Box(0, 99, (2,)), spaces.Discrete(1)
+    )
+    streams = Streams(Dataset("it", source, None), range(20), 1, seed=steps, staggered=False)
+    batch = torch.cat([streams.batch(steps) for _ in range(120 // steps)], 1)[0]
+    now, following = batch["observation"], batch["next"]
+    assert len(streams._open) <= 1
+    assert [len(x.unique(dim=0)) for x in now.split(60)] == [60, 60]
+    assert not now[:60].equal(now[60:])
+    assert following["observation"].equal(now + torch.tensor([0, 1]))
+    assert following["reward"][:, 0].equal(now.sum(1).double())
+    assert following["done"][:, 0].equal(now[:, 1] == now[:, 0] % 5)
+    assert following["terminated"].equal(following["done"] & (now[:, :1] % 2 == 1))
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "key", "value", "message"),
+    [
+        ("Pendulum-v1", {}, "observations", np.nan, "observation is NaN"),
+        ("Pendulum-v1", {}, "rewards", np.inf, "the reward is NaN or infinite"),
+        ("Pendulum-v1", {}, "actions", np.nan, "the action .*nan.* is not in Box"),
+        ("Pendulum-v1", {}, "actions", 2.5, "the action .*2.5.* is not in Box"),
+        ("Pendulum-v1", {}, "terminations", True, "it is terminated, but"),
+        ("Taxi-v4", {}, "observations", 999, "observation is .*999"),
+        ("Taxi-v4", {}, "infos/action_mask", False, "its action is not legal"),
+    ],
+)
+def test_a_bad_step_is_named_before_training(env, kwargs, key, value, message, tmp_path):
+    dataset = lit_rl.record("random", "bad-v0", 3, env=env, env_kwargs=kwargs, max_steps=5)
+    with h5py.File(f"{dataset.spec.data_path}/main_data.hdf5", "a") as file:
+        file[f"episode_1/{key}"][3] = value
+    with pytest.raises(lit_rl.InputError, match=f"data.dataset: episode 1, step 3: {message}"):
+        fit(env, algorithm=lit_rl.BC, data={"dataset": "bad-v0"})
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "data", "message"),
+    [
+        (None, lit_rl.BC, {"dataset": "swin-v0"}, "no Minari dataset swin-v0.*mean swing-v0"),
+        ("CartPole-v1", lit_rl.BC, {"dataset": "swing-v0"}, "has the observation space"),
+        ("Pendulum-v1", lit_rl.BC, {}, "BC learns from data.dataset"),
+        ("Pendulum-v1", lit_rl.BC, {"dataset": []}, "holds no episode"),
+        (None, lit_rl.BC, {"dataset": [[]]}, "as lit_rl.Episodes"),
+        (None, lit_rl.PPO, {"dataset": "swing-v0"}, "Use BC or TD7"),
+        (None, lit_rl.SAC, {"dataset": "swing-v0"}, "as data.demonstrations"),
+        (None, lit_rl.TD7, {"dataset": "swing-v0", "held_out": 0.1}, "is for BC"),
+        ("Pendulum-v1", lit_rl.PPO, {"demonstrations": "swing-v0"}, "Clone them"),
+        (None, lit_rl.PPO, {}, "Set data.env"),
+    ],
+)
+def test_what_does_not_fit_is_refused(env, algorithm, data, message):
+    lit_rl.record("random", "swing-v0", 1, env="Pendulum-v1", max_steps=2)
+    with pytest.raises(lit_rl.InputError, match=message):
+        fit(env, algorithm=algorithm, data=data)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dataset": "no version"}, "is like robot/expert-v0"),
+        ({"dataset": "plain"}, "is like robot/expert-v0"),
+        ({"env": None}, "needs an env"),
+        ({"env": LEGAL, "env_kwargs": {"way": "list"}}, "can't store a Sequence"),
+        ({"env": "tests.agent_envs:Nim"}, "can't store many agents"),
+        ({"env": lambda: gym.make_vec("CartPole-v1")}, "single Gymnasium env"),
+    ],
+)
+def test_what_cannot_be_recorded(arguments, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        lit_rl.record("random", **{"dataset": "a-v0", "env": "CartPole-v1"} | arguments)
+    assert not minari.list_local_datasets()

@@ -1,0 +1,122 @@
+from collections import Counter
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import lit_rl
+from tests.goal_envs import Bits
+from tests.helpers import assert_same_run, fit
+from tests.jobs import interrupted, write_config
+
+HINDSIGHT = {"replay": {"hindsight": True}}
+
+
+class Walk(gym.Env):
+    """Steps at random among numbered places. Each observation has a number of its own."""
+
+    episodes = []  # noqa: RUF012
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(
+        achieved_goal=spaces.Discrete(50, start=1),
+        desired_goal=spaces.Discrete(50, start=1),
+        number=spaces.Box(0, np.inf, (2,)),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.index, self.goal = len(self.episodes), self.np_random.integers(1, 51)
+        self.episodes.append([])
+        return self.observe(), {}
+
+    def observe(self):
+        path = self.episodes[self.index]
+        path.append((self.np_random.integers(1, 51), bool(path) and self.np_random.random() < 0.05))
+        number = np.float32([self.index, len(path) - 1])
+        return {"achieved_goal": path[-1][0], "desired_goal": self.goal, "number": number}
+
+    def step(self, action):
+        seen, path = self.observe(), self.episodes[self.index]
+        pair = path[-1][0], self.goal, {}
+        terminated = path[-1][1] or self.compute_terminated(*pair)
+        return seen, self.compute_reward(*pair), terminated, len(path) > 9, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return achieved_goal - 2 * desired_goal
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(achieved_goal % 7 == desired_goal % 7)
+
+
+@pytest.mark.parametrize(("n_step", "size"), [(1, 2000), (3, 2000), (4, 150)])
+def test_relabelled_samples_equal_brute_force(n_step, size):
+    Walk.episodes.clear()
+    replay = {"hindsight": True, "hindsight_share": 1.0, "n_step": n_step}
+    model = {"gamma": 0.5, "replay": replay, "learning_starts": 400, "buffer_size": size}
+    _, dqn = fit(Walk, 400, algorithm=lit_rl.DQN, model=model, seed_everything=n_step)
+    drawn, _ = dqn.experience.draw(1, 3000, beta=0)
+    before, after, chances = drawn["observation"], drawn["next_observation"], Counter()
+    assert (before["observation/desired_goal"] == after["observation/desired_goal"]).all()
+    for row, (index, time) in enumerate(before["observation/number"].astype(int)):
+        goal, future = before["observation/desired_goal"][row] + 1, Walk.episodes[index][time + 1 :]
+        places = [place for place, _ in future]
+        assert goal in places
+        chances["is next"] += goal == places[0]
+        chances["expected"] += places.count(places[0]) / len(places)
+        reward, discount, steps = 0, 1, 0
+        while steps < min(n_step, len(future)) and discount:
+            (place, has_fallen), steps = future[steps], steps + 1
+            reward += discount * (place - 2 * goal)
+            discount *= 0.5 * (not has_fallen and place % 7 != goal % 7)
+        assert drawn["reward"][row] == pytest.approx(reward)
+        assert after["observation/number"][row].tolist() == [index, time + steps]
+        if time + steps < len(Walk.episodes[index]) - 1 or discount == 0:
+            assert drawn["discount"][row] == pytest.approx(discount)
+    assert chances["is next"] == pytest.approx(chances["expected"], rel=0.08)
+
+
+def test_a_fifth_keep_their_own_goal():
+    model = HINDSIGHT | {"learning_starts": 400}
+    _, dqn = fit(lambda: Bits(30), 400, algorithm=lit_rl.DQN, model=model)
+    seen = dqn.experience.draw(1, 2000, beta=0)[0]["observation"]
+    goals = dqn.experience.buffer.sample(2000)["observation"]["observation/desired_goal"]
+    real = set(map(bytes, goals))
+    share = np.mean([bytes(goal) in real for goal in seen["observation/desired_goal"]])
+    assert share == pytest.approx(0.2, abs=0.04)
+
+
+def test_dqn_learns_to_flip_bits():
+    model = HINDSIGHT | {"lr": 5e-3, "gamma": 0.8, "hidden_sizes": [64], "batch_size": 64}
+    model |= {"target": {"every_updates": 25}, "updates_per_step": 0.25, "buffer_size": 5000}
+    run, _ = fit("tests.goal_envs:Bits", 4000, algorithm=lit_rl.DQN, model=model)
+    assert lit_rl.evaluate(run.last_checkpoint, 50)["info"]["success"] > 0.8
+
+
+def test_it_resumes_exactly_with_demonstrations(notices):
+    lit_rl.record("random", "bits-v0", 3, env=Bits)
+    replay = {"hindsight": True, "n_step": 2, "prioritized": True}
+    keys = {"algorithm": "DQN", "env": "tests.goal_envs:Bits", "model": {"replay": replay}}
+    keys["data"] = {"demonstrations": "bits-v0"}
+    reference, config = lit_rl.train(write_config("unbroken", **keys)), write_config(**keys)
+    interrupted(config, 1088)
+    assert_same_run(lit_rl.train(config), reference)
+    assert "not exact" not in notices.text
+
+
+class NeedsInfo(Bits):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return info["cost"]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ("CartPole-v1", "achieved_goal and desired_goal"),
+        (NeedsInfo, "compute_reward to work from the two goals alone"),
+        (lambda: gym.wrappers.TransformReward(Bits(), lambda x: x + 5), "where the step gave"),
+    ],
+)
+def test_an_env_whose_rewards_it_cannot_work_out_is_refused(env, message):
+    with pytest.raises(lit_rl.InputError, match=message):
+        fit(env, algorithm=lit_rl.DQN, model=HINDSIGHT)
