@@ -225,7 +225,8 @@ class Algorithm(LightningModule, _KeepsArguments):
     # What the session calls.
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Any:
-        network, scaling = self.network_settings, (self.normalize.observations, self.normalize.clip)
+        network, normalize = self.network_settings, self.normalize
+        scaling = normalize.observations, normalize.clip, normalize.min_std
         if not isinstance(network, NetworkSettings):
             raise InputError("self.network holds settings. Keep a layer under another name.")
         if network.class_path is None and self.default_network is not None:

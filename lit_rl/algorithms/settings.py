@@ -66,14 +66,17 @@ class NormalizeObservations:
 
     Args:
         observations: Shift and scale each feature.
-        clip: Then limit it to this many standard deviations. Lower it for rare, spiky features.
+        clip: Then limit it to this many standard deviations.
+        min_std: Divide by no less than this, so that a feature which is mostly zero does not spike.
     """
 
     observations: bool = True
     clip: float = 10.0
+    min_std: float = 0.0
 
     def __post_init__(self) -> None:
         check_range("model.normalize.clip", self.clip, above=0)
+        check_range("model.normalize.min_std", self.min_std, at_least=0)
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,11 @@ class Normalizer(nn.Module):
     legacy = False  # a run of format 1 counts outliers in full
     device = CPU
 
-    def __init__(self, shape: tuple[int, ...] = (), clip: float = 10.0) -> None:
+    def __init__(
+        self, shape: tuple[int, ...] = (), clip: float = 10.0, min_std: float = 0.0
+    ) -> None:
         super().__init__()
-        self.clip = clip
+        self.clip, self.min_std = clip, min_std
         self._adopt(no_moments(shape))
 
     def keep_on(self, device: torch.device) -> None:
@@ -100,7 +102,7 @@ class Normalizer(nn.Module):
         self.mean = moments.mean
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
         floor = (_ROUNDING[self.mean.dtype] * moments.mean.abs()).clamp(min=_SMALLEST_STD)
-        self.std = torch.where(moments.std > floor, moments.std, 1.0)
+        self.std = torch.where(moments.std > floor, moments.std, 1.0).clamp(min=self.min_std)
 
 
 class _GridNormalizer(Normalizer):
@@ -117,11 +119,11 @@ class ObservationNormalizers(nn.ModuleList):
     Ids and flags are left alone.
     """
 
-    def __init__(self, leaves: Iterable[Leaf], clip: float) -> None:
+    def __init__(self, leaves: Iterable[Leaf], clip: float, min_std: float) -> None:
         boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
         self._leaves = [leaf for leaf in boxes if leaf.image is None or is_normalized(leaf)]
         super().__init__(
-            (_GridNormalizer if leaf.image else Normalizer)(_statistics_shape(leaf), clip)
+            (_GridNormalizer if leaf.image else Normalizer)(_statistics_shape(leaf), clip, min_std)
             for leaf in self._leaves
         )
 

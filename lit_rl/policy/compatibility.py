@@ -13,6 +13,7 @@ _NOT_IN_WEIGHTS = (
     "kind",
     "normalize_observations",
     "observation_clip",
+    "observation_min_std",
     "activation",
     "critic_activation",
     "layer_norm",

@@ -50,6 +50,7 @@ class Policy(nn.Module):
         network: NetworkSettings,
         normalize_observations: bool,
         observation_clip: float,
+        observation_min_std: float = 0.0,
         guessed_layouts: Mapping[str, str] | None = None,
     ) -> None:
         """`guessed_layouts` are those of a checkpoint, which stand whatever we would guess now."""
@@ -70,6 +71,7 @@ class Policy(nn.Module):
             "network": as_data(network),
             "normalize_observations": normalize_observations,
             "observation_clip": observation_clip,
+            "observation_min_std": observation_min_std,
             "layouts": {box.key: box.layout for box in self.observations.boxes},
             "legacy": False,
         }
@@ -78,7 +80,7 @@ class Policy(nn.Module):
             self.observations, self.actions, hidden_sizes, network, normalize_observations
         )
         leaves = self.observations.leaves if normalize_observations else []
-        self.normalizers = ObservationNormalizers(leaves, observation_clip)
+        self.normalizers = ObservationNormalizers(leaves, observation_clip, observation_min_std)
         self.reward_scale = RewardScale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
@@ -246,6 +248,7 @@ class Policy(nn.Module):
                     settings(**description["network"]),
                     description["normalize_observations"],
                     description["observation_clip"],
+                    description["observation_min_std"],
                     description["layouts"],
                 )
             check_weights_fit(policy.state_dict(), saved["weights"])

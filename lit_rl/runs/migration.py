@@ -17,6 +17,7 @@ _DATA_KEYS: dict[str, Any] = {
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},
+    "normalize": {"min_std": 0.0},
     "replay": {
         "on_device": None,
         "max_priority_every": None,
@@ -43,7 +44,7 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 def description_of(policy: Mapping[str, Any]) -> dict[str, Any]:
     """That of a saved policy of any format. One may lie anywhere, as in a callback's state."""
-    return {"legacy": True, "layouts": {}} | policy["description"]
+    return {"legacy": True, "layouts": {}, "observation_min_std": 0.0} | policy["description"]
 
 
 def envs_of(snapshot: Mapping[str, Any]) -> dict[str, Any]:

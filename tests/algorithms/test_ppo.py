@@ -238,3 +238,14 @@ def test_the_critic_has_layers_of_its_own(network):
 def test_a_key_for_a_critic_that_is_not_there_is_refused(key, network):
     with pytest.raises(lit_rl.InputError, match=f"model.network.{key} (needs|applies)"):
         fit(model={"network": {key: OWN_CRITIC[key]} | network})
+
+
+def test_no_feature_is_divided_by_less_than_the_least_standard_deviation():
+    run, _ = fit(model={"normalize": {"min_std": 0.3}}, callbacks=[spy := Batches()])
+    seen = torch.cat(spy.seen)["observation"].flatten(0, 1)
+    std = seen.std(0, correction=0)
+    assert std.min() < 0.3 < std.max()
+    found = lit_rl.load(run.last_checkpoint).prepare({"observation": seen})["observation"]
+    torch.testing.assert_close(found, (seen - seen.mean(0)) / std.clamp(min=0.3))
+    with pytest.raises(lit_rl.InputError, match="min_std"):
+        fit(init_from=run)
