@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with double targets (van Hasselt et al., 2016)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import huber, quantile_loss
 from lit_rl.functional.schedules import ramp
 from lit_rl.networks.distributions import ILLEGAL
-from lit_rl.networks.q_network import ActionValues
+from lit_rl.networks.q_network import ActionQuantiles
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
 from lit_rl.replay.settings import Replay
@@ -104,7 +105,7 @@ class DQN(OffPolicy):
     def loss(self, minibatch: Transitions) -> Tensors:
         q, delta = self.policy.network(minibatch.observation), self.objective.huber_delta
         value = q.of(minibatch.action)
-        if q.quantiles is None:
+        if not isinstance(q, ActionQuantiles):
             error = value - self.target_value(minibatch)
             losses = huber(error, delta)
         else:
@@ -133,7 +134,7 @@ class DQN(OffPolicy):
         discount = minibatch.discount * (following.of(action) > ILLEGAL)
         return minibatch.reward[:, None] + discount[:, None] * following.quantiles_of(action)
 
-    def _best_next(self, minibatch: Transitions) -> tuple[ActionValues, Tensor]:
+    def _best_next(self, minibatch: Transitions) -> tuple[Any, Tensor]:
         """The target network's values of the next observation, and the action to take there."""
         following = self.target_network(minibatch.next_observation)
         double = self.objective.double

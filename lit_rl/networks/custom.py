@@ -17,7 +17,7 @@ from lit_rl.networks.foreign import call
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import Exploring, OutputHead
-from lit_rl.networks.q_network import ActionValues, action_values, check_one_choice, quantile_values
+from lit_rl.networks.q_network import QValues, action_values, check_one_choice, quantile_values
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
 from lit_rl.notices import log
@@ -223,7 +223,7 @@ class CustomActorCritic(CustomNetwork):
 class CustomQNetwork(CustomNetwork):
     takes_critic = False
 
-    def forward(self, observation: Tensors) -> ActionValues:
+    def forward(self, observation: Tensors) -> QValues:
         values = self.actor_output(observation)
         if not torch.is_tensor(values):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
@@ -232,7 +232,7 @@ class CustomQNetwork(CustomNetwork):
             return quantile_values(quantiles, observation, self.epsilon)
         return action_values(self.output_head(values, observation), self.epsilon)
 
-    def distribution(self, observation: Tensors) -> ActionValues:
+    def distribution(self, observation: Tensors) -> QValues:
         return self(observation)
 
     def _check_actions(self, actions: ActionCodec) -> None:

@@ -25,19 +25,10 @@ class ActionValues(NamedTuple):
     values: Tensor  # [batch, options]; an illegal action has the value `ILLEGAL`
     ids: Tensor  # [batch, options]
     epsilon: Tensor
-    quantiles: Tensor | None = None  # [batch, options, quantiles], whose means are the values
 
     def of(self, action: Tensor) -> Tensor:
         """The value [batch] of each action."""
         return torch.where(self.ids == action.long(), self.values, ILLEGAL).amax(1)
-
-    def quantiles_of(self, action: Tensor) -> Tensor:
-        """The quantiles [batch, quantiles] of each action."""
-        if self.quantiles is None:
-            raise InputError("quantiles_of needs model.network.quantiles")
-        # Padding may repeat an id, but has the value ILLEGAL.
-        place = torch.where(self.ids == action.long(), self.values, 2 * ILLEGAL).argmax(1)
-        return self.quantiles.take_along_dim(place[:, None, None], dim=1)[:, 0]
 
     def mode(self) -> Tensor:
         return self.ids.gather(1, self.values.argmax(1, keepdim=True)).float()
@@ -48,6 +39,35 @@ class ActionValues(NamedTuple):
         return self._replace(values=torch.where(explores, random_values, self.values)).mode()
 
 
+class ActionQuantiles(NamedTuple):
+    """As `ActionValues`, with the quantiles whose means those are."""
+
+    means: ActionValues
+    quantiles: Tensor  # [batch, options, quantiles]
+
+    @property
+    def values(self) -> Tensor:
+        return self.means.values
+
+    def of(self, action: Tensor) -> Tensor:
+        return self.means.of(action)
+
+    def quantiles_of(self, action: Tensor) -> Tensor:
+        """The quantiles [batch, quantiles] of each action."""
+        # Padding may repeat an id, but has the value ILLEGAL.
+        place = torch.where(self.means.ids == action.long(), self.values, 2 * ILLEGAL).argmax(1)
+        return self.quantiles.take_along_dim(place[:, None, None], dim=1)[:, 0]
+
+    def mode(self) -> Tensor:
+        return self.means.mode()
+
+    def sample(self) -> Tensor:
+        return self.means.sample()
+
+
+QValues = ActionValues | ActionQuantiles
+
+
 def action_values(scores: Any, epsilon: Tensor) -> ActionValues:
     """Q-values from the `Categorical` or `Candidates` of a head, whose logits they are."""
     listed = isinstance(scores, Candidates)
@@ -56,13 +76,13 @@ def action_values(scores: Any, epsilon: Tensor) -> ActionValues:
     return ActionValues(values, ids.expand_as(values), epsilon)
 
 
-def quantile_values(quantiles: Tensor, observation: Tensors, epsilon: Tensor) -> ActionValues:
+def quantile_values(quantiles: Tensor, observation: Tensors, epsilon: Tensor) -> ActionQuantiles:
     """Q-values from the quantiles [batch, options, quantiles] of all actions, or those listed."""
     values = quantiles.mean(2)
     if (legal := observation.get(CANDIDATE_PRESENT, observation.get(MASK))) is not None:
         values = torch.where(legal, values, ILLEGAL)
     ids = observation.get(CANDIDATES, torch.arange(values.shape[1], device=values.device))
-    return ActionValues(values, ids.expand_as(values), epsilon, quantiles)
+    return ActionQuantiles(ActionValues(values, ids.expand_as(values), epsilon), quantiles)
 
 
 class QuantileHead(nn.Module):
@@ -133,16 +153,16 @@ class QNetwork(nn.Module):
             self.value_head = linear(sizes[-1], 1, gain=0.01) if settings.dueling else None
         self.register_buffer("epsilon", torch.ones(()))
 
-    def forward(self, observation: Tensors) -> ActionValues:
+    def forward(self, observation: Tensors) -> QValues:
         features = self.hidden(self.encoder(observation)).float()
         # Half precision would round away the small gaps between large values.
         with torch.autocast(features.device.type, enabled=False):
             return self._values(features, observation)
 
-    def distribution(self, observation: Tensors) -> ActionValues:
+    def distribution(self, observation: Tensors) -> QValues:
         return self(observation)
 
-    def _values(self, features: Tensor, observation: Tensors) -> ActionValues:
+    def _values(self, features: Tensor, observation: Tensors) -> QValues:
         scores = self.action_head(features, observation)
         if isinstance(self.action_head, QuantileHead):
             return quantile_values(scores, observation, self.epsilon)
