@@ -81,7 +81,7 @@ class SelfPlay(RunCallback):
         is_due = self.clock.crossed(self.every)
         if self._has_agents:
             self._league.record(
-                [x for rank in ranks.gather(trainer.datamodule.games) for x in rank]
+                [x for rank in ranks.gather(trainer.datamodule.collector.games) for x in rank]
             )
             if is_due:
                 self._add_snapshot(pl_module.policy)
@@ -103,13 +103,13 @@ class SelfPlay(RunCallback):
         self.pool = [*self.pool[:place], policies.to_checkpoint(), *self.pool[place + 1 :]]
 
     def _line_up(self) -> None:
-        lineup = self.trainer.datamodule.lineup
+        lineup = self.trainer.datamodule.collector.lineup
         lineup.set_opponents([policy_from(saved).to(lineup.own.device) for saved in self.pool])
         self._set_odds()
 
     def _set_odds(self) -> None:
         odds = [float(self.keep_default), *self._league.odds()]
-        self.trainer.datamodule.lineup.odds = torch.tensor(odds)
+        self.trainer.datamodule.collector.lineup.odds = torch.tensor(odds)
 
     def _hand_over(self, pool: list[dict[str, Any]]) -> None:
         self.pool = pool[-self.pool_size :]

@@ -10,7 +10,7 @@ from gymnasium import Space
 from tensordict import TensorDictBase
 
 from lit_rl.config_values import as_data, as_group
-from lit_rl.data.agent_batches import agent_batch, games_against_opponents
+from lit_rl.data.agent_collector import AgentCollector
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.dataset_collector import DatasetCollector, NoEnvs, no_env
@@ -43,7 +43,6 @@ from lit_rl.transfers import CPU, moved
 
 CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
-_WAITING = "unsettled actions"  # in the episodes' state
 _PASS_IT = "Pass it again, from Python."
 
 
@@ -82,7 +81,6 @@ class EnvDataModule(BatchSource):
     has_fixed_batches = True
     _copy_for_methods: Any = None
     held_out_batch: TensorDictBase | None = None
-    lineup: Lineup | None = None  # with many agents, who plays them
 
     def __init__(
         self,
@@ -323,24 +321,15 @@ class EnvDataModule(BatchSource):
     ) -> None:
         super().connect(policy, actor, steps, threads)
         if isinstance(policy, Policies):
-            self.lineup = lineup = Lineup(policy)
-            with_state = with_memory(self.envs, lineup.memory_width)
-            self.collector = FastCollector(
-                with_state, lambda _: lineup.choose, steps, self.env_globals
-            )
-            self.collector.is_plain, self.has_plain_batches = True, False
+            rest: Any = steps, self.env_globals, self.episode_state
+            self.collector = AgentCollector(self.envs, Lineup(policy), *rest)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
-            log.info(describe_groups(lineup.space))
+            log.info(describe_groups(policy.observation_space))
             return
-        self.lineup = None
         if self.is_offline:
-            self.collector = streams = DatasetCollector(
-                self._dataset, self.num_envs, steps, self.held_out
-            )
-            self.held_out_batch, self.steps_in_a_pass = (
-                streams.held_out_batch(),
-                streams.steps_in_a_pass,
-            )
+            streams = DatasetCollector(self._dataset, self.num_envs, steps, self.held_out)
+            self.collector, self.held_out_batch = streams, streams.held_out_batch()
+            self.steps_in_a_pass = streams.steps_in_a_pass
             log.info(f"Dataset: {self.envs.summary}.")
             return
         self.has_plain_batches = self.collector_kind == "fast" and not self.is_batched
@@ -373,19 +362,12 @@ class EnvDataModule(BatchSource):
         self.collector.set_seed(spawn_seed(self.seed, Stream.ENVS, self.rank, env_steps))
 
     def batches(self) -> Iterator[TensorDictBase]:
-        return iter(self.collector) if self.lineup is None else self._agent_batches(self.lineup)
+        return iter(self.collector)
 
     def keep_batch(self) -> None:
         super().keep_batch()
-        if self.lineup is not None:  # not sooner, or a rewind would settle those actions twice
-            self.episode_state[_WAITING] = self._waiting
-
-    def _agent_batches(self, lineup: Lineup) -> Iterator[TensorDictBase]:
-        for collected in self.collector:
-            self.games = games_against_opponents(collected)
-            waiting = self.episode_state.get(_WAITING, {})
-            batch, self._waiting = agent_batch(collected, lineup, waiting)
-            yield batch
+        if isinstance(self.collector, AgentCollector):
+            self.collector.keep_batch()
 
     @contextmanager
     def plain_batches(self) -> Iterator[Iterator[Any]]:
@@ -407,7 +389,8 @@ class EnvDataModule(BatchSource):
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         if self.clip_rewards:
-            groups = [outcomes[name] for name in self.lineup.space.learning] if self.lineup else []
+            space = self.observation_space
+            groups = [outcomes[x] for x in space.learning] if isinstance(space, Agents) else []
             for each in (outcomes, *groups):
                 each["reward"] = each["reward"].clamp(-1, 1)
         if self.life_loss_terminals:

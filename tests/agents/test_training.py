@@ -232,3 +232,10 @@ def test_a_group_that_init_from_lacks_starts_afresh(notices):
     first = train(SIGNAL, 128, {"frozen": {"speaker": "random"}})
     train(SIGNAL, 128, {"frozen": {"listener": first.dir}}, init_from=first)
     assert "no policy for speaker" in notices.text
+
+
+def test_clipping_reaches_each_agents_reward_and_not_the_score():
+    data = {"env_kwargs": {"prizes": [5, -3]}, "clip_rewards": True}
+    run = train(agent_envs.Race, 128, data=data, callbacks=[spy := Batches()])
+    assert spy.seen[0]["next", "agents", "reward"].unique().tolist() == [-1, 0, 1]
+    assert run.metrics()[0]["return_mean"] == 1

@@ -187,7 +187,8 @@ def test_it_acts_alike_however_it_is_loaded():
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_it_learns(precision):
-    model = {"lr": 3e-3, "updates_per_step": 0.25, "optimizer": {"final_lr_factor": 0.1}}
+    model = {"updates_per_step": 0.25, "optimizer": {"final_lr_factor": 0.1}}
+    model |= {"learning_starts": 256, "exploration": {"noise": 0.3}, "lr": 1e-2}
     run, _ = fit_td7("Aim-v0", 1600, model=model, precision=precision)
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
 

@@ -102,7 +102,7 @@ def test_ppo_warms_its_own_critic_up_before_it_changes_a_clone(network):
 
     lit_rl.record(aim_badly, "aim-v0", 20, env="Aim-v0")
     first = clone("Aim-v0", "aim-v0", 512, {"network": {"shared": "shared" in network}})
-    model = {"hidden_sizes": [16], "rollout_steps": 8, "network": network, "lr": 1e-2}
+    model = {"hidden_sizes": [16], "rollout_steps": 8, "network": network, "lr": 0.1}
     run, _ = fit("Aim-v0", 320, model=model, init_from=first, run_dir="ppo")
     run, _ = fit("Aim-v0", 20 * 32, model=model, init_from=first, run_dir="ppo")  # a resume
     assert_same_weights(actor(run), actor(first))

@@ -1,0 +1,50 @@
+"""Collecting from envs with many agents."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensordict import TensorDict
+
+from lit_rl.data.agent_batches import agent_batch, games_against_opponents
+from lit_rl.data.collector import FastCollector
+from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.with_memory import with_memory
+from lit_rl.policy.lineup import Lineup
+from lit_rl.process_state import EnvGlobals
+
+_WAITING = "unsettled actions"  # in the episodes' state
+
+
+class AgentCollector(FastCollector):
+    """Yields batches in TorchRL's layout for groups.
+
+    Args:
+        episode_state: Keeps the actions that wait for a later batch, for as long as their episodes.
+    """
+
+    is_plain = True
+    games: list[tuple[int, float]]  # those against opponents that the latest batch ended
+
+    def __init__(
+        self,
+        envs: EnvBatch,
+        lineup: Lineup,
+        steps: int,
+        env_globals: EnvGlobals,
+        episode_state: dict[str, Any],
+    ) -> None:
+        envs = with_memory(envs, lineup.memory_width)
+        super().__init__(envs, lambda _: lineup.choose, steps, env_globals)
+        self.lineup, self._episode_state = lineup, episode_state
+
+    def iterator(self) -> Iterator[TensorDict]:
+        collected: Any
+        for collected in super().iterator():
+            self.games = games_against_opponents(collected)
+            waiting = self._episode_state.get(_WAITING, {})
+            batch, self._waiting = agent_batch(collected, self.lineup, waiting)
+            yield batch
+
+    def keep_batch(self) -> None:
+        """Not sooner, or a batch that is collected anew would find those actions gone."""
+        self._episode_state[_WAITING] = self._waiting
