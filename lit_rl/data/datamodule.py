@@ -321,8 +321,9 @@ class EnvDataModule(BatchSource):
     ) -> None:
         super().connect(policy, actor, steps, threads)
         if isinstance(policy, Policies):
-            rest: Any = steps, self.env_globals, self.episode_state
-            self.collector = AgentCollector(self.envs, Lineup(policy), *rest)
+            self.collector = AgentCollector(
+                self.envs, Lineup(policy), steps, self.env_globals, self.episode_state
+            )
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             log.info(describe_groups(policy.observation_space))
             return
