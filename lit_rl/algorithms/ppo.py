@@ -245,7 +245,8 @@ class PPO(Algorithm):
         for prefix, policy in zip(prefixes, self.policy.learners, strict=True):
             critic = [] if self.critic_lr is None else policy.network.critic_weights()
             if prefix:
-                others = [x for x in policy.parameters() if x not in set(critic)]
+                taken = set(critic)
+                others = [x for x in policy.parameters() if x not in taken]
                 groups.append({"name": f"{prefix}actor", "params": others})
             if self.critic_lr is not None:
                 groups.append({"name": f"{prefix}critic", "params": critic, "lr": self.critic_lr})

@@ -12,10 +12,10 @@ from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
 from lit_rl.data.resumable import Choose
 from lit_rl.datasets.episodes import EncodedEpisode, Step, encode_steps, with_mask
-from lit_rl.datasets.streams import as_batch, whole_episode
+from lit_rl.datasets.streams import end_to_end
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.observations import MASK, concatenate
+from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
 
 
@@ -66,8 +66,7 @@ class RecordedEpisodes(BatchSource):
                 raise InputError("play returned no steps")
             if any(MASK in episode.observations for episode in episodes):
                 episodes = [with_mask(episode, policy.actions) for episode in episodes]
-            steps = concatenate(list(map(whole_episode, episodes)))
-            yield as_batch({key: x[None] for key, x in steps.items()})
+            yield end_to_end(episodes)
 
     def _played(self) -> list[list[Step]]:
         """The game loop has the envs' global generators, and the policy in it the learner's."""

@@ -74,5 +74,7 @@ def as_batch(arrays: Arrays) -> TensorDict:
     return TensorDict(nested, arrays["action"].shape[:2])
 
 
-def whole_episode(episode: EncodedEpisode) -> Arrays:
-    return episode.steps(0, len(episode.rewards))
+def end_to_end(episodes: Sequence[EncodedEpisode]) -> TensorDict:
+    """Whole episodes, one after another, as a batch with one row."""
+    steps = concatenate([x.steps(0, len(x.rewards)) for x in episodes])
+    return as_batch({key: x[None] for key, x in steps.items()})

@@ -12,6 +12,7 @@ from lit_rl.errors import InputError, first_line
 from lit_rl.replay.ragged import Records
 from lit_rl.replay.records import NO_RECORD
 from lit_rl.replay.storage import RecordStorage
+from lit_rl.spaces.batches import IS_REAL
 from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import Leaf
 
@@ -64,7 +65,10 @@ class Goals:
         achieved, desired = batch["next"][ACHIEVED], batch[DESIRED]
         computed, _ = self.outcomes(*(x.flatten(0, 1).numpy() for x in (achieved, desired)))
         given = batch["next"]["reward"].flatten().numpy()
-        if (wrong := np.flatnonzero(~np.isclose(computed, given, rtol=1e-3, atol=1e-4))).size:
+        differs = ~np.isclose(computed, given, rtol=1e-3, atol=1e-4)
+        if (is_real := batch.get(IS_REAL, None)) is not None:  # a step that resets pays nothing
+            differs &= is_real.flatten().numpy()
+        if (wrong := np.flatnonzero(differs)).size:
             raise InputError(
                 f"{_NEEDS} compute_reward to give the step's reward, but it gave "
                 f"{computed[wrong[0]]:.4g} where the step gave {given[wrong[0]]:.4g}. "
@@ -92,7 +96,7 @@ class Hindsight:
     def __init__(self, storage: RecordStorage, goals: Goals, share: float) -> None:
         if storage.frames > 1 or storage.columns.device.type != "cpu":
             raise InputError(f"{_NEEDS} a buffer on the CPU, with no frame stack")
-        self._storage, self.goals, self._share = storage, goals, share
+        self._storage, self._goals, self._share = storage, goals, share
         self._episodes = np.empty(storage.max_size, object)  # for each slot, those of its episode
         self._positions = np.zeros(storage.max_size, int)  # and its own place among them
 
@@ -109,13 +113,14 @@ class Hindsight:
         rows = np.flatnonzero(rng.random(len(slots)) < self._share)
         if not len(rows):
             return
-        ends, slots = self._storage.last_steps(slots).copy(), slots[rows]
-        episodes = self._episodes[slots]
-        places = rng.integers(self._positions[slots], list(map(len, episodes)))
+        chosen = slots[rows]
+        episodes = self._episodes[chosen]
+        places = rng.integers(self._positions[chosen], list(map(len, episodes)))
         futures = [own[place] for own, place in zip(episodes, places.tolist(), strict=True)]
         goals = self._storage.columns.arrays[ACHIEVED][futures]
-        drawn["reward"][rows], drawn["discount"][rows], last = self._replayed(slots, goals)
+        drawn["reward"][rows], drawn["discount"][rows], last = self._replayed(chosen, goals)
         if self._storage.n_step > 1:  # a new goal may end the steps sooner
+            ends = self._storage.last_steps(slots)
             ends[rows] = last
             drawn["next_observation"] = self._storage.observations_at(ends)
         for side in ("observation", "next_observation"):
@@ -127,7 +132,7 @@ class Hindsight:
         last, total, discount = slots.copy(), np.zeros(len(slots)), np.ones(len(slots))
         going, now = np.arange(len(slots)), slots
         for _ in range(storage.n_step):
-            reward, terminated = self.goals.outcomes(arrays[ACHIEVED][now], goals[going])
+            reward, terminated = self._goals.outcomes(arrays[ACHIEVED][now], goals[going])
             terminated |= arrays["terminated"][now]
             total[going] += discount[going] * reward
             discount[going] *= storage.gamma * ~terminated
@@ -142,9 +147,8 @@ class Hindsight:
 def _takes_batches(rule: Callable[..., Any] | None, goals: np.ndarray) -> bool:
     """Gymnasium-Robotics has rules of both kinds."""
     try:
-        return rule is not None and np.shape(rule(goals, goals, _infos(len(goals)))) == (
-            len(goals),
-        )
+        count = len(goals)
+        return rule is not None and np.shape(rule(goals, goals, _infos(count))) == (count,)
     except (LookupError, TypeError, ValueError, AssertionError):
         return False
 

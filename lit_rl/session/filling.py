@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 
 from lit_rl.data.base import BatchSource
 from lit_rl.datasets.episodes import Dataset
-from lit_rl.datasets.streams import as_batch, whole_episode
+from lit_rl.datasets.streams import end_to_end
 from lit_rl.notices import log
 from lit_rl.replay.experience import Experience
 from lit_rl.replay.hindsight import Goals
@@ -34,7 +34,7 @@ def new_experience(
 def _episodes(dataset: Dataset, module: Learner, data: BatchSource) -> Iterator[TensorDictBase]:
     policy = module.policy
     for index in range(len(dataset.lengths)):
-        batch = as_batch({key: x[None] for key, x in whole_episode(dataset[index]).items()})
+        batch = end_to_end([dataset[index]])
         if data.clip_rewards:
             batch["next", "reward"] = batch["next", "reward"].clamp(-1, 1)
         policy.masked |= MASK in batch and not batch[MASK].all()

@@ -8,6 +8,7 @@ gym.register("CoverWorld-v0", "lit_rl.tasks.cover_world:CoverWorld")
 gym.register("LeafHop-v0", "lit_rl.tasks.leaf_hop:LeafHop")
 gym.register("OpenSpiel-v0", "lit_rl.tasks.open_spiel:OpenSpielGame")
 gym.register("Hover-v0", "lit_rl.tasks.hover:Hover")
+gym.register("BitFlip-v0", "lit_rl.tasks.bit_flip:BitFlip")
 
 
 def __getattr__(name: str) -> type:

@@ -11,10 +11,10 @@ from tests.onnx_checks import assert_same_actions, extreme, shaken
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
     model, data = {"compile": False, "rollout_steps": 16}, {"num_envs": 2, "backend": "auto"}
-    if config.stem == "bc_default":
-        lit_rl.record("random", "random-v0", 2, env="CartPole-v1")
-        data |= {"dataset": "random-v0", "env": "CartPole-v1"}
-    elif not config.stem.startswith("ppo"):
+    if config.stem in ("bc_default", "td7_offline"):
+        lit_rl.record("random", "random-v0", 2, env="Pendulum-v1")
+        data |= {"dataset": "random-v0", "env": "Pendulum-v1"}
+    if not config.stem.startswith(("ppo", "bc")):
         model |= {"learning_starts": 56, "buffer_size": 1000}
     first = lit_rl.train(
         config.stem,

@@ -6,11 +6,17 @@ import pytest
 from gymnasium import spaces
 
 import lit_rl
-from tests.goal_envs import Bits
+from lit_rl.tasks.bit_flip import BitFlip
 from tests.helpers import assert_same_run, fit
 from tests.jobs import interrupted, write_config
 
 HINDSIGHT = {"replay": {"hindsight": True}}
+FEW_BITS = "tests.replay.test_hindsight:FewBits"
+
+
+class FewBits(BitFlip):
+    def __init__(self):
+        super().__init__(6)
 
 
 class Walk(gym.Env):
@@ -78,7 +84,7 @@ def test_relabelled_samples_equal_brute_force(n_step, size):
 
 def test_a_fifth_keep_their_own_goal():
     model = HINDSIGHT | {"learning_starts": 400}
-    _, dqn = fit(lambda: Bits(30), 400, algorithm=lit_rl.DQN, model=model)
+    _, dqn = fit(lambda: BitFlip(30), 400, algorithm=lit_rl.DQN, model=model)
     seen = dqn.experience.draw(1, 2000, beta=0)[0]["observation"]
     goals = dqn.experience.buffer.sample(2000)["observation"]["observation/desired_goal"]
     real = set(map(bytes, goals))
@@ -89,14 +95,14 @@ def test_a_fifth_keep_their_own_goal():
 def test_dqn_learns_to_flip_bits():
     model = HINDSIGHT | {"lr": 5e-3, "gamma": 0.8, "hidden_sizes": [64], "batch_size": 64}
     model |= {"target": {"every_updates": 25}, "updates_per_step": 0.25, "buffer_size": 5000}
-    run, _ = fit("tests.goal_envs:Bits", 4000, algorithm=lit_rl.DQN, model=model)
+    run, _ = fit(FEW_BITS, 4000, algorithm=lit_rl.DQN, model=model)
     assert lit_rl.evaluate(run.last_checkpoint, 50)["info"]["success"] > 0.8
 
 
 def test_it_resumes_exactly_with_demonstrations(notices):
-    lit_rl.record("random", "bits-v0", 3, env=Bits)
+    lit_rl.record("random", "bits-v0", 3, env=FewBits)
     replay = {"hindsight": True, "n_step": 2, "prioritized": True}
-    keys = {"algorithm": "DQN", "env": "tests.goal_envs:Bits", "model": {"replay": replay}}
+    keys = {"algorithm": "DQN", "env": FEW_BITS, "model": {"replay": replay}}
     keys["data"] = {"demonstrations": "bits-v0"}
     reference, config = lit_rl.train(write_config("unbroken", **keys)), write_config(**keys)
     interrupted(config, 1088)
@@ -104,7 +110,7 @@ def test_it_resumes_exactly_with_demonstrations(notices):
     assert "not exact" not in notices.text
 
 
-class NeedsInfo(Bits):
+class NeedsInfo(BitFlip):
     def compute_reward(self, achieved_goal, desired_goal, info):
         return info["cost"]
 
@@ -114,7 +120,7 @@ class NeedsInfo(Bits):
     [
         ("CartPole-v1", "achieved_goal and desired_goal"),
         (NeedsInfo, "compute_reward to work from the two goals alone"),
-        (lambda: gym.wrappers.TransformReward(Bits(), lambda x: x + 5), "where the step gave"),
+        (lambda: gym.wrappers.TransformReward(BitFlip(), lambda x: x + 5), "where the step gave"),
     ],
 )
 def test_an_env_whose_rewards_it_cannot_work_out_is_refused(env, message):
