@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install browser run test bench
+.PHONY: install browser run docs test bench
 
 install: $(INSTALLED)
 
@@ -20,7 +20,10 @@ browser:
 		&& apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
 		|| echo "Install chromium to run the report's browser test."
 
-test: install browser
+docs: install
+	$(BIN)/mkdocs build --quiet
+
+test: install browser docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

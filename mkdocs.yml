@@ -1,0 +1,42 @@
+site_name: lit_rl
+site_description: A reinforcement-learning trainer on PyTorch Lightning and TorchRL
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false # it would be fetched from another host
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start:
+      - Overview: index.md
+      - Tutorial: tutorial.md
+      - From Stable-Baselines3: from-sb3.md
+  - Guides:
+      - Your environment: environments.md
+      - Your network: networks.md
+      - Your loss or algorithm: algorithms.md
+      - Off-policy learning and Atari: off-policy.md
+      - Many agents: many-agents.md
+      - Demonstrations and goals: demonstrations.md
+      - Tuning: tuning.md
+      - When learning fails: troubleshooting.md
+      - Clusters: distributed.md
+      - Batched simulators and GPUs: batched.md
+      - Deployment: deployment.md
+      - Sweeps, reports and notebooks: results.md
+      - Lightning: lightning.md
+  - Examples:
+      - A graph: tasks/coverworld.md
+      - Card and board games: tasks/cards.md
+      - A real-time game: tasks/leafhop.md
+  - Reference:
+      - Commands and config keys: configuration.md
+      - Spaces and what is supported: spaces.md
+      - Runs and checkpoints: runs.md
+      - Metrics: metrics.md
+      - Python API: public.md
+      - Architecture: architecture.md
+      - Benchmarks: benchmarks.md
