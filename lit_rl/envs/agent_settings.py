@@ -16,7 +16,7 @@ from lit_rl.spaces.description import describe_space, without_bounds
 RANDOM = "random"
 CriticInput = Literal["own", "state", "observations"]
 Player = str | os.PathLike | Callable[..., Any]  # `RANDOM`, a function or its path, or a run
-_RESERVED = ("next", "reward", "done", "terminated", "truncated", "info", "failed")  # in a batch
+_RESERVED = ("next", "reward", "done", "terminated", "truncated", "info", "failed")  # batch keys
 
 
 @dataclass(frozen=True)
@@ -116,13 +116,13 @@ def _matching(name: str, patterns: Any, agents: Sequence[str]) -> list[str]:
 
 
 def _form(observation_space: Space, action_space: Space) -> str:
-    """Equal for agents that can share a policy. Only the bounds of observations may differ."""
+    """A key that is equal for agents that can share a policy. Observation bounds may differ."""
     observed = without_bounds(describe_space(observation_space), keep_dtype=True)
     return repr((observed, describe_space(action_space)))
 
 
 def _name_for(agents: Sequence[str], taken: Sequence[str]) -> str:
-    """As TorchRL names a group: `red` for `red_0` and `red_1`."""
+    """Name a group as TorchRL does: `red` for `red_0` and `red_1`."""
     stems = dict.fromkeys(re.sub(r"[_-]?\d+$", "", agent) for agent in agents)
     choices = [*stems] if len(stems) == 1 else []
     choices += ["agents"] if len(agents) > 1 else []

@@ -1,4 +1,4 @@
-"""An env's arguments in a config: whole where plain data can hold them, or else as fingerprints."""
+"""Saving an env's arguments in a config: as plain data if possible, or else as hashes."""
 
 import os
 import re
@@ -25,12 +25,12 @@ class _NotData(Exception):
 
 
 def recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """As dicts, lists and primitives, from which `restored` makes them again or refuses to."""
+    """Convert to dicts, lists and primitives. `restored` rebuilds the values, or raises."""
     return {name: _recorded(value) for name, value in arguments.items()}
 
 
 def restored(arguments: Mapping[str, Any], where: str, remedy: str) -> dict[str, Any]:
-    """Arguments as an env takes them. Those that are not in recorded form stay the same objects."""
+    """Undo `recorded`. A value that is not in recorded form is returned as the same object."""
     found = {}
     for name, value in arguments.items():
         try:
@@ -56,7 +56,7 @@ def restored_wrappers(entries: Sequence[Any], remedy: str) -> list[Any]:
 
 
 def relative_files(arguments: Any) -> dict[str, str]:
-    """Each value that names a file or folder from the working folder, with its absolute path."""
+    """Map each value that is an existing relative path to its absolute path."""
     names = (x for x in tree_leaves(arguments) if isinstance(x, str | Path))
     return {str(x): os.path.abspath(x) for x in names if os.path.exists(x) and not os.path.isabs(x)}
 
@@ -116,19 +116,19 @@ def _decoded(value: Any) -> Any:
         return value
     keys = list(value) if isinstance(value, dict) else range(len(value))
     changed = {key: new for key in keys if (new := _decoded(value[key])) is not value[key]}
-    if not changed:  # the user may hold on to it, to see what the env puts there
+    if not changed:  # the user may keep a reference, to read what the env writes to it
         return value
     return value | changed if isinstance(value, dict) else [changed.get(x, value[x]) for x in keys]
 
 
 class _Hasher(NumpyHasher):
     def save(self, value: Any) -> None:
-        # A tensor's pickle holds its address.
+        # A pickled tensor contains its memory address, which would change the hash.
         super().save(value.numpy(force=True) if torch.is_tensor(value) else value)
 
 
 def _fingerprint(value: Any) -> str | None:
-    """A hash of its contents; None for what has no pickle, such as a lambda or a connection."""
+    """A hash of the value, or None if it can't be pickled, like a lambda or a connection."""
     try:
         return _Hasher().hash(value)
     except Exception:  # pickling runs the object's own code

@@ -31,13 +31,13 @@ _FULL_SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_
 
 
 def is_preprocessed(spec: Any, kwargs: Mapping[str, Any]) -> bool:
-    """An ALE id is, unless `obs_type` asks for the emulator's own screen or memory."""
+    """Whether the env is an ALE id without an `obs_type`, which asks for the raw screen or RAM."""
     is_ale = isinstance(spec, EnvSpec) and spec.entry_point == "ale_py.env:AtariEnv"
     return is_ale and "obs_type" not in spec.kwargs | dict(kwargs)
 
 
 def preprocessed(spec: EnvSpec) -> EnvSpec:
-    """Four frames are skipped whatever the id says: "NoFrameskip" leaves that to a wrapper."""
+    """Drop the id's frameskip, so that it is 4: "NoFrameskip" ids expect a wrapper to skip."""
     kwargs = {key: value for key, value in spec.kwargs.items() if key != "frameskip"}
     return replace(spec, entry_point=AtariGame, kwargs=kwargs)
 
@@ -54,7 +54,7 @@ def _emulators(settings: Mapping[str, Any], count: int, threads: int) -> Any:
     for key in ("img_height", "img_width", "stack_num", "frameskip"):
         check_range(f"data.env_kwargs.{key}", settings.get(key), at_least=1, at_most=512)
     check_range("data.env_kwargs.noop_max", settings.get("noop_max"), at_least=0)
-    # It writes its mode into `metadata`, which it would otherwise share with every VectorEnv.
+    # ale-py writes its autoreset mode into `metadata`, which every VectorEnv shares, so copy it.
     kind = type("Emulators", (AtariVectorEnv,), {"metadata": dict(AtariVectorEnv.metadata)})
     try:
         return kind(num_envs=count, num_threads=threads, **settings, **_FIXED)
@@ -102,26 +102,26 @@ class AtariEnvs(EnvBatch):
 
 
 class AtariGame(gym.Env):
-    """One such game as a Gymnasium env, for wrappers, workers and rendering."""
+    """One preprocessed game as a Gymnasium env, for wrappers, workers and rendering."""
 
     metadata: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
         "render_modes": ["rgb_array"],
         "render_fps": 15,
-        "sums_info": False,  # it only carries the lives, and the native back end has no such column
+        "sums_info": False,  # info has only the lives, which the native back end does not log
     }
 
     def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
         if render_mode not in (None, "rgb_array"):
             raise InputError("A preprocessed Atari game renders only as rgb_array")
         self.render_mode = render_mode
-        # The emulator gives only the preprocessed screen, so a twin plays along in colour.
+        # The emulator returns only preprocessed frames, so a second one renders in colour.
         views = [settings, settings | _FULL_SCREEN] if render_mode else [settings]
         self._games = [AtariEnvs(view, 1, 1) for view in views]
         self.observation_space = self._games[0].observation_space
         self.action_space = self._games[0].action_space
         self.stack_size = self._games[0].stacked_frames
         self._latest: list[Arrays] = []
-        self._has_restarted = False  # as the emulator does by itself when a game ends
+        self._has_restarted = False  # the emulator autoresets when a game ends
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

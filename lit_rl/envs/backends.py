@@ -47,7 +47,7 @@ class Backend:
         return self.name in ("split", "workers") or self.restarts
 
     def for_scoring(self, collector: str) -> "Backend":
-        """A stock collector's workers are of no use there."""
+        """The back end for evaluation, which does not use a stock TorchRL collector's workers."""
         return replace(self, name=self.name if collector == "fast" else "auto", is_for_scoring=True)
 
     def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:
@@ -78,7 +78,7 @@ class Backend:
 
 
 def _as_one_batch(recipe: EnvRecipe, env: Any) -> EnvBatch:
-    """The imports wait until here, because they load torch."""
+    """Open a batched or TorchRL env. The imports are local because they load torch."""
     size = _batch_size_of(env)
     if size not in (None, recipe.size) and recipe.takes("num_envs") and not recipe.overrides_size:
         with suppress(AttributeError, RuntimeError):  # TorchRL refuses one that has not started

@@ -1,7 +1,7 @@
-"""Envs that move to more cores while that pays, and back when it does not.
+"""Envs that move to worker processes while that is faster, and back when it is not.
 
-An episode moves by being replayed, as on a resume, and must arrive exactly where it was. So the
-run does not depend on when they move, and the clock may decide.
+An episode is moved by replaying its actions, as on a resume, and must reach exactly the same state.
+Results therefore do not depend on when envs move, so timing can decide it.
 """
 
 import math
@@ -22,11 +22,11 @@ from lit_rl.errors import CannotRestore, InputError, RunError, first_line
 from lit_rl.notices import log
 from lit_rl.spaces.parts import Arrays
 
-_SECONDS_A_SHARE = 200e-6  # of a step; with less, the trip to a worker costs what it saves
+_SECONDS_A_SHARE = 200e-6  # with less work in a step, a worker costs as much as it saves
 _MOST_WORKERS = 15
-_SECONDS_A_LOOK = 0.05  # of stepping
-_LOOKS_TO_RETURN = 8  # in a row, at which the workers saved nothing
-_SECONDS_BEFORE_RETRY = 10  # of stepping; doubled each time
+_SECONDS_A_LOOK = 0.05  # counts only the time spent in `step`
+_LOOKS_TO_RETURN = 8  # consecutive timing checks (looks) at which the workers saved no time
+_SECONDS_BEFORE_RETRY = 10  # time spent in `step`; doubles after each return
 _SECONDS_BEFORE_HINT = 10
 
 
@@ -36,14 +36,14 @@ class BalancedEnvs(EnvBatch):
     def __init__(self, home: InProcessEnvs, recipe: EnvRecipe, cores: int, timeout: float) -> None:
         self._home, self._recipe, self._cores, self._timeout = home, recipe, cores, timeout
         self._spare: SpareEnvs | None = None
-        self._away: SpareEnvs | None = None  # the same, while they have the episodes
+        self._away: SpareEnvs | None = None  # `_spare`, while it runs the episodes
         self._can_move = is_self_contained(recipe, home.first)
         self.num_envs = home.num_envs
         self.summary = home.summary + " (on more cores while that pays)" * self._can_move
         self.observation_space, self.action_space, self.stacked_frames, self.warnings = (
             home.describe()
         )
-        self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0  # since the latest look
+        self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0  # since the last check
         self._idle_looks, self._pause = 0, _SECONDS_BEFORE_RETRY
         self._next_look = _SECONDS_A_LOOK if self._can_move else _SECONDS_BEFORE_HINT
 
@@ -62,10 +62,10 @@ class BalancedEnvs(EnvBatch):
         return step
 
     def command(self, command: Command) -> list[Any]:
-        """A command can leave in an env what no replay would repeat, so the envs then stay here."""
-        self._come_back()
+        """A replay may not reproduce a command's effect, so the envs stop moving after one."""
+        self._move_back()
         if self._away is None:
-            self._stay()
+            self._stop_moving()
         self._next_look = math.inf
         return (self._away or self._home).command(command)
 
@@ -76,7 +76,7 @@ class BalancedEnvs(EnvBatch):
         (self._away or self._home).restore(state)
 
     def close(self) -> None:
-        self._stay()
+        self._stop_moving()
         self._home.close()
 
     def _look(self) -> None:
@@ -93,13 +93,13 @@ class BalancedEnvs(EnvBatch):
                     "or with your script, data.backend split is faster."
                 )
         elif self._idle_looks >= _LOOKS_TO_RETURN:
-            self._come_back()
+            self._move_back()
             self._idle_looks = 0
             self._next_look, self._pause = self._pause, 2 * self._pause
         elif self._away is None and workers > 0:
-            self._try_to_leave(workers)
+            self._try_move_to_workers(workers)
 
-    def _try_to_leave(self, workers: int) -> None:
+    def _try_move_to_workers(self, workers: int) -> None:
         try:
             if self._spare is None:
                 self._spare = SpareEnvs(self._recipe, self.num_envs, workers, self._timeout)
@@ -109,15 +109,15 @@ class BalancedEnvs(EnvBatch):
                 log.debug(f"The envs are now {self._spare.summary}.")
         except (CannotRestore, InputError, RunError, OSError) as error:
             log.info(f"The envs stay on one core: {first_line(error)}")
-            self._stay()
+            self._stop_moving()
 
-    def _come_back(self) -> None:
+    def _move_back(self) -> None:
         if self._away is not None:
-            with suppress(CannotRestore):  # as for a very long episode, which then goes on there
+            with suppress(CannotRestore):  # a very long episode, say, stays in the workers
                 self._home.restore(self._away.state())
                 self._away = None
 
-    def _stay(self) -> None:
+    def _stop_moving(self) -> None:
         spare, self._spare, self._away, self._next_look = self._spare, None, None, math.inf
         if spare is not None:
             spare.close()

@@ -15,8 +15,8 @@ from lit_rl.spaces.parts import Arrays
 class Step(NamedTuple):
     """One step of every env. Each array is [envs, ...] and belongs to the caller."""
 
-    observation: Arrays  # to act on next: a new episode's first, where one ended
-    next_observation: Arrays  # what the action led to: the final one, where an episode ended
+    observation: Arrays  # to act on next; after an autoreset, the new episode's first
+    next_observation: Arrays  # the action's result; at an episode's end, the final observation
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -26,15 +26,15 @@ class Step(NamedTuple):
 
 
 class EnvBatch(ABC):
-    """Copies of one env, stepped together. An env resets within the step that ends its episode."""
+    """Copies of one env, stepped together, with same-step autoreset."""
 
     name: str  # back ends of one name can restore each other's state
     num_envs: int
     observation_space: Space
     action_space: Space
     summary: str  # how they are stepped, and why not in a faster way
-    warnings: Sequence[str] = ()  # about the env, for whoever trains on it
-    stacked_frames = 1  # if more, an observation's first axis holds this many latest frames
+    warnings: Sequence[str] = ()  # shown to the user who trains on the env
+    stacked_frames = 1  # if above 1, the first axis of an observation is a frame stack
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> Arrays: ...
@@ -44,18 +44,18 @@ class EnvBatch(ABC):
         """Apply the policy's action vectors [envs, width]."""
 
     def command(self, command: Command) -> list[Any]:
-        """The result from each env, or a single one from an env that is a batch."""
+        """Return one result for each env, or a single result from a batched env."""
         raise NeedsPlainEnvs(
             f"These envs are stepped natively, which can't change {command.name} once training has "
             "begun. Set data.backend to in_process."
         )
 
     def statistics(self) -> dict[str, Any]:
-        """What the env's own transforms have learnt, without which the policy would act wrongly."""
+        """The running statistics of the env's own transforms, which the policy depends on."""
         return {}
 
     def load_statistics(self, saved: Mapping[str, Any], frozen: bool = False) -> None:  # noqa: B027
-        """If `frozen`, they stay as they are until they are next loaded."""
+        """If `frozen`, the statistics stop updating until the next load."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class EnvBatch(ABC):
 
 
 def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:
-    """As `refuse_non_finite`, for a batch, whose faulty env it names."""
+    """Like `refuse_non_finite`, but for a batch. The error names the faulty env."""
     for key, array in arrays.items():
         if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
             index = np.argwhere(~np.isfinite(array))[0, 0] // rows_an_env

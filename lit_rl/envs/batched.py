@@ -1,4 +1,4 @@
-"""The base of the back ends for envs that are a batch already. Their data stays on its device."""
+"""The base class for envs that are already batched. Their data stays on its device."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ class Transition(NamedTuple):
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
-    info: Tensors  # NaN where an env gave none; 0-dimensional for a number of the whole batch
-    is_real: Tensor | None = None  # False where an env spent the step on a reset
+    info: Tensors  # NaN where an env gave no value; 0-dimensional for a batch-wide value
+    is_real: Tensor | None = None  # False where the step was only an autoreset
 
 
 class Progress(NamedTuple):
@@ -34,14 +34,14 @@ class Progress(NamedTuple):
 
     total_reward: Tensor
     length: Tensor
-    info: Tensors  # the step's numbers, and the sums of those that are an env's own
+    info: Tensors  # this step's values, and the episode sums of the per-env ones
     life_lost: Tensor | None  # if the env counts lives
 
 
 class BatchedEnvs(EnvBatch):
-    """Training uses `reset_tensors` and `step_tensors`. Scoring uses the methods for arrays."""
+    """Training uses `reset_tensors` and `step_tensors`. Evaluation uses the NumPy methods."""
 
-    has_reset_steps = False  # whether a `Transition` may not be real
+    has_reset_steps = False  # with next-step autoreset, some transitions are only resets
 
     def __init__(self, codec: ObservationCodec, num_envs: int, device: torch.device) -> None:
         self.observation_space, self.action_space = codec.space, codec.actions.space
@@ -60,13 +60,13 @@ class BatchedEnvs(EnvBatch):
 
     @abstractmethod
     def _state(self) -> Any:
-        """A copy of the simulator's, or text that says why there is none."""
+        """A copy of the simulator's state, or a string that says why it can't be saved."""
 
     @abstractmethod
     def _restore(self, state: Any) -> None: ...
 
     def _column(self, name: str, value: Any, dtype: torch.dtype) -> Tensor:
-        """A copy of one number for each env."""
+        """Copy `value`, which must have one number for each env, into a tensor [envs]."""
         tensor = as_tensor(value, name)
         if tensor.shape not in ((self.num_envs,), (self.num_envs, 1)):
             raise InputError(f"{name} has shape {tuple(tensor.shape)}, not ({self.num_envs},)")
@@ -140,7 +140,7 @@ class BatchedEnvs(EnvBatch):
     # Saving.
 
     def state(self) -> dict[str, Any]:
-        """Its tensors are still on their device, and nothing will write into them."""
+        """The returned tensors stay on their device, and are never modified in place."""
         if isinstance(simulator := self._state(), str):
             return {"obstacle": simulator}
         episodes = self._observation, self._totals, self._info_sums, self._lives
@@ -149,7 +149,7 @@ class BatchedEnvs(EnvBatch):
     def restore(self, state: dict[str, Any]) -> None:
         if "simulator" not in state:
             raise CannotRestore(state.get("obstacle", "an earlier release did not save this env"))
-        # A simulator may make its buffers only now, or seed a generator that its state leaves out.
+        # Reset first: a simulator may allocate buffers, or seed an unsaved RNG, in its reset.
         self.reset_tensors(state["seeds"])
         self._restore(state["simulator"])
         episodes = moved(state["episodes"], self.device)
@@ -165,12 +165,12 @@ def check_fixed_size(codec: ObservationCodec) -> None:
 
 
 def home_device(of_env: torch.device, of_learner: Any) -> torch.device:
-    """Where an env's data is kept: on the CPU if it is made there, or else with the learner."""
+    """The device for an env's data: the CPU for a CPU env, or else the learner's device."""
     return CPU if of_env.type == "cpu" else torch.device(of_learner)
 
 
 def copied(value: Any, like: Any = None) -> Any:
-    """Nested state with its tensors and arrays copied; each tensor to where that of `like` is."""
+    """Copy nested tensors and arrays. Each tensor goes to the device of its match in `like`."""
     if isinstance(value, dict):
         return {
             k: copied(x, like.get(k) if isinstance(like, dict) else None) for k, x in value.items()

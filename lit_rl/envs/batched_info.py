@@ -19,7 +19,7 @@ _NOT_NUMBERS = (*FINAL_OBSERVATION, _FINAL_INFO, MASK)
 
 
 def step_numbers(info: Mapping[Any, Any], done: Tensor) -> Tensors:
-    """Where an env was reset within the step, those from before the reset, if it gives them."""
+    """The numbers in `info`. An env that autoreset gets those in `final_info`, if there is one."""
     numbers = _numbers(info, done)
     if not isinstance(final := info.get(_FINAL_INFO), Mapping):
         return numbers
@@ -31,7 +31,7 @@ def step_numbers(info: Mapping[Any, Any], done: Tensor) -> Tensors:
 def _numbers(info: Mapping[Any, Any], like: Tensor, prefix: str = "") -> Tensors:
     numbers: Tensors = {}
     for key, value in info.items():
-        # Gymnasium says under `_key` which of the envs gave `key`.
+        # Gymnasium's `_key` is a mask of the envs that returned `key`.
         if key in _NOT_NUMBERS or (str(key).startswith("_") and key[1:] in info):
             continue
         if isinstance(value, Mapping):
@@ -45,7 +45,7 @@ def _numbers(info: Mapping[Any, Any], like: Tensor, prefix: str = "") -> Tensors
 
 
 def _number(value: Any, like: Tensor) -> Tensor | None:
-    """A copy, either [envs] or 0-dimensional. None for anything else."""
+    """Copy `value` into a tensor, [envs] or 0-dimensional. Return None if it fits neither."""
     dtype = widest_float(like.device)
     if isinstance(value, Real | np.bool_):
         return like.new_full((), float(value), dtype=dtype)
@@ -53,7 +53,7 @@ def _number(value: Any, like: Tensor) -> Tensor | None:
     if not isinstance(value, np.ndarray | Tensor) or value.shape not in shapes:
         return None
     if isinstance(value, np.ndarray):
-        try:  # Gymnasium keeps NumPy's flags in an array of objects, with None for the gaps
+        try:  # Gymnasium stores NumPy bools in an object array, with None for missing values
             value = torch.from_numpy(value.astype(float))
         except (TypeError, ValueError):
             return None

@@ -16,7 +16,7 @@ def is_batched(env: Any) -> bool:
     """A `VectorEnv`, or a simulator with the same attributes. Isaac Lab's is a `gym.Env`."""
     if isinstance(env, VectorEnv):
         return True
-    if hasattr(type(env), "step_and_maybe_reset"):  # TorchRL's, whose batches forward any name
+    if hasattr(type(env), "step_and_maybe_reset"):  # a TorchRL batch forwards any attribute
         return False
     inner = getattr(env, "unwrapped", env) if isinstance(env, gym.Env) else env
     if not (hasattr(inner, "num_envs") and hasattr(inner, "single_action_space")):
@@ -28,7 +28,7 @@ def is_batched(env: Any) -> bool:
 
 
 def single_space(env: Any, name: str) -> spaces.Space:
-    """`name` is `observation_space` or `action_space`. A wrapper may change only that one."""
+    """One copy's `observation_space` or `action_space`. A wrapper may set only the batched one."""
     layers = list(layers_of(env))
     for layer, inner in zip(layers, [*layers[1:], None], strict=True):
         if (single := getattr(layer, f"single_{name}", None)) is not None:
@@ -39,7 +39,7 @@ def single_space(env: Any, name: str) -> spaces.Space:
 
 
 def _as_gymnasium(space: Any, name: str) -> spaces.Space:
-    """mjlab has look-alikes of Gymnasium's spaces."""
+    """Convert mjlab's spaces, which imitate Gymnasium's but do not subclass them."""
     if isinstance(space, spaces.Space):
         return space
     if isinstance(members := getattr(space, "spaces", space), Mapping):

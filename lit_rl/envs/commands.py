@@ -20,17 +20,17 @@ class Command(NamedTuple):
     name: str
     arguments: tuple[Any, ...] = ()
     keywords: Mapping[str, Any] = {}
-    is_setting: bool = False  # its one argument is a value, which may be set again on a resume
-    in_place: bool = False  # whether an array or tensor is filled, for those who hold views of it
+    is_setting: bool = False  # the only argument is a value, which a resume may set again
+    in_place: bool = False  # write into an existing array or tensor, so that views see it
 
     @classmethod
     def setting(cls, name: str, value: Any) -> "Command":
         return cls(name, (value,), {}, is_setting=True)
 
     def owner_in(self, env: Any) -> Any | None:
-        """The outermost of an env's layers that has the name's first part."""
+        """The outermost wrapper or env that has the first part of the dotted name."""
         first, (*wrappers, innermost) = self.name.partition(".")[0], layers_of(env)
-        # Not `hasattr`: a wrapper that forwards reads would keep an assignment to itself.
+        # `hasattr` would match a wrapper that forwards reads, but not writes, to its env.
         owners = [x for x in wrappers if inspect.getattr_static(x, first, self) is not self]
         return owners[0] if owners else innermost if hasattr(innermost, first) else None
 
@@ -82,7 +82,10 @@ def layers_of(env: Any) -> Iterator[Any]:
 
 
 def _like(present: Any, value: Any) -> Any:
-    """An array or tensor keeps its shape, dtype and device. Other envs may share the old one."""
+    """Copy `value`, with the shape, dtype and device of `present` if that is an array or tensor.
+
+    `present` is not modified, because other envs may share it.
+    """
     is_array = hasattr(present, "new_tensor") or getattr(present, "ndim", 0) > 0
     if is_array and "int" in str(present.dtype) and np.any(np.asarray(value) % 1):
         raise ValueError(f"{value} does not fit its dtype, {present.dtype}")
@@ -96,7 +99,7 @@ def _like(present: Any, value: Any) -> Any:
 
 
 def _can_be_filled(present: Any) -> bool:
-    """An expanded one has one number for many places."""
+    """Whether it can be written in place. An expanded tensor can't: its elements share memory."""
     if hasattr(present, "new_tensor"):
         return 0 not in present.stride()
     return isinstance(present, np.ndarray) and present.flags.writeable

@@ -29,7 +29,7 @@ _WITH_STATISTICS[wrappers.vector.NormalizeReward] = _WITH_STATISTICS[wrappers.No
 
 
 def claim(env: Any) -> None:
-    """Refuse an env that another open copy is, or wraps. Call `release` once it is closed."""
+    """Raise if another open copy has the same inner env. Call `release` after closing it."""
     if id(inner := _innermost(env)) in _OPEN:
         raise InputError(
             "The env's function gave the same object twice, so the copies would disturb each "
@@ -49,7 +49,7 @@ def _innermost(env: Any) -> Any:
 
 
 def check_alike(spaces: Sequence[tuple[Any, Any]], what: str) -> None:
-    """Each copy's observation and action spaces. Only the bounds of observations may differ."""
+    """Check that all copies have the same spaces. Only observation bounds may differ."""
     first = spaces[0]
     for index, other in enumerate(spaces):
         for name, ours, theirs in zip(("observation", "action"), first, other, strict=True):

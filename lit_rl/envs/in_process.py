@@ -22,7 +22,7 @@ from lit_rl.spaces.nesting import without
 from lit_rl.spaces.observations import stack
 from lit_rl.spaces.parts import Arrays
 
-_SAMPLED_ENVS = 16  # whose memory tells what the rest will take
+_SAMPLED_ENVS = 16  # the memory use of this many envs predicts that of the rest
 
 
 class InProcessEnvs(EnvBatch):
@@ -40,7 +40,7 @@ class InProcessEnvs(EnvBatch):
                 first.observation_space, first.action_space, recipe.ignore_keys
             )
             self._make_the_rest(recipe.unwatched())
-            ignored = () if isinstance(first, ManyAgents) else recipe.ignore_keys  # it drops them
+            ignored = () if isinstance(first, ManyAgents) else recipe.ignore_keys  # already dropped
             spaces = [(without(x.observation_space, ignored), x.action_space) for x in self._made]
             copies.check_alike(spaces, "copy")
         except BaseException:
@@ -102,7 +102,7 @@ class InProcessEnvs(EnvBatch):
             copies.release(env := self._made.pop())
             try:
                 env.close()
-            except Exception as error:  # it changes nothing about how the run went
+            except Exception as error:  # a failure to close must not fail the run
                 log.warning(f"An env failed to close: {first_line(error)}")
 
     def _add(self, recipe: EnvRecipe) -> None:

@@ -11,7 +11,7 @@ from lit_rl.notices import log
 
 T = TypeVar("T")
 MAX_KEYS = 200
-_SUM = "<sum>"  # before a key, among an episode's numbers
+_SUM = "<sum>"  # the key prefix of an episode's sum
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 
 
@@ -32,7 +32,7 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
 
 
 def with_sums(last: Mapping[str, T], sums: Mapping[str, T]) -> dict[str, T]:
-    """An episode's numbers."""
+    """Merge an episode's last values and its sums into one dict."""
     return {**last, **{_SUM + key: total for key, total in sums.items()}}
 
 
@@ -41,7 +41,7 @@ def last_values(numbers: Mapping[str, float]) -> dict[str, float]:
 
 
 def info_columns(numbers: Mapping[str, float], prefix: str = "") -> dict[str, float]:
-    """As `info/KEY` and `info_sum/KEY`, each on one line."""
+    """Name the values `info/KEY` and `info_sum/KEY`, without line breaks in the names."""
     columns = {}
     for key, value in numbers.items():
         name = f"info_sum/{key.removeprefix(_SUM)}" if key.startswith(_SUM) else f"info/{key}"
@@ -54,7 +54,7 @@ def is_info_column(name: str) -> bool:
 
 
 class KnownKeys:
-    """Lets the first `MAX_KEYS` keys through. An env may make up a new one in every episode."""
+    """Keeps only the first `MAX_KEYS` keys, since an env may invent a new one in every episode."""
 
     def __init__(self, known: list[str]) -> None:
         self.known = dict.fromkeys(known)

@@ -22,19 +22,19 @@ from lit_rl.spaces.nesting import part_names, pick, walk, without
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
 
-_MOST_EMPTY_EPISODES = 1000  # in a row, in which functions took every turn
+_MOST_EMPTY_EPISODES = 1000  # consecutive episodes in which only scripted agents acted
 
 
 class ManyAgents(gym.Env):
-    """Its reward is the change in the mean return of the agents that are scored.
+    """The reward is the change in the mean return of the scored agents.
 
-    Those are the agents that learn or, `against` another player, those of the episode's side.
-    Functions take their turns within a step.
+    The learning agents are scored or, when playing `against` another player, the agents of the
+    episode's side. Scripted agents take their turns inside `step`.
     """
 
     observation_space: Agents
-    _acting: list[int]  # the places of the agents that policies must now choose for
-    _scripted: dict[Any, Any]  # the actions that functions have chosen beside them
+    _acting: list[int]  # the indices of the agents that need an action from a policy
+    _scripted: dict[Any, Any]  # the scripted agents' actions for the same turn
     holds_agents = True  # so that a command reaches the env inside
 
     def __init__(
@@ -76,11 +76,11 @@ class ManyAgents(gym.Env):
         self._scripts = rivals if self._is_match else self._frozen
         for _ in range(_MOST_EMPTY_EPISODES):
             self._returns: dict[int, float] = {}  # of the agents that have taken part
-            self._unsettled: dict[int, float] = {}  # the reward since each one's latest action
+            self._unsettled: dict[int, float] = {}  # each agent's reward since its last action
             self._reported, self._infos = 0.0, dict[Any, Any]()
             self._status = np.zeros((count, len(Status)))
             observation = self._until_our_turn(self._turns.reset(self._draw_seed()))
-            if self._acting or self._is_match:  # in a match, a game that the others end counts too
+            if self._acting or self._is_match:  # a match counts even if we never had a turn
                 return observation, {}
         raise InputError(f"No agent that learns had a turn in {_MOST_EMPTY_EPISODES} episodes")
 
@@ -108,14 +108,14 @@ class ManyAgents(gym.Env):
         self.env.close()
 
     def _draw_seed(self) -> int:
-        """One for each episode, so that a resume can play it again."""
+        """Each episode gets its own seed, so that a resume can replay it."""
         return int(self.np_random.integers(2**31))
 
     def _until_our_turn(self, turn: Turn) -> Arrays:
-        """Play on for as long as only functions act, and return the step's arrays."""
+        """Step the env while only scripted agents act, and return the resulting arrays."""
         shown: list[tuple[int, Arrays]] = []
         while True:
-            self._take_in(turn, shown)
+            self._record_turn(turn, shown)
             self._acting, self._scripted = [], {}
             for agent, observation in turn.acting.items():
                 self._offer_turn(agent, observation, turn.infos.get(agent), shown)
@@ -130,7 +130,7 @@ class ManyAgents(gym.Env):
         arrays[RESULT] = np.array(0.0 if self._acting else self._result())
         return arrays if self._critic == "own" else arrays | {SHARED: self._shared_input()}
 
-    def _take_in(self, turn: Turn, shown: list[tuple[int, Arrays]]) -> None:
+    def _record_turn(self, turn: Turn, shown: list[tuple[int, Arrays]]) -> None:
         self._infos.update(turn.infos)
         for agent, reward in turn.rewards.items():
             if reward := _as_number(agent, reward):
@@ -216,7 +216,7 @@ class ManyAgents(gym.Env):
 
 
 def _spaces_of(env: Any, by_name: Mapping[str, Any], ignore_keys: Sequence[str]) -> dict[str, Any]:
-    """Each agent's two spaces. A key to ignore need be in only some observations."""
+    """Each agent's observation and action spaces. An ignored key may be missing from some."""
     whole = {name: env.observation_space(agent) for name, agent in by_name.items()}
     parts = {name: part_names(space) for name, space in whole.items()}
     unknown = [key for key in ignore_keys if all(key not in known for known in parts.values())]

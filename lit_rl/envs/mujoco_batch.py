@@ -36,7 +36,7 @@ class MujocoEnvs(EnvBatch):
         made: Any = recipe.make()
         _try_a_step(made, recipe)
         if made.unwrapped.model.nplugin or made.unwrapped.model.opt.enableflags:
-            made.close()  # these may keep state outside the rows that the batch resets and saves
+            made.close()  # they may keep state that the batch does not reset or save
             raise NeedsPlainEnvs("the native path can't take a model with plugins or enabled flags")
         threads = min(threads, num_envs)
         self.num_envs = num_envs
@@ -80,7 +80,7 @@ class MujocoEnvs(EnvBatch):
         return arrays | {"generators": [item.bit_generator.state for item in self._generators]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        # Format 1 has no sums, so the episodes in progress then report none.
+        # Format 1 checkpoints have no info sums, so the resumed episodes report none.
         state = {"info_sums": np.full_like(self._info_sums, np.nan)} | state
         for name, array in self._arrays().items():
             if state[name].shape != array.shape:
@@ -94,7 +94,7 @@ class MujocoEnvs(EnvBatch):
         self._env.close()
 
     def _use_threads(self, count: int) -> None:
-        """A thread without a core holds up every step. Results are the same with any number."""
+        """A thread without a free core delays every step. The count does not affect results."""
         if count != (former := self._task).batch.nthread:
             self._task = task = type(former)(self._env, self.num_envs, count)
             task.batch.state[:], task.position[:] = former.batch.state, former.position

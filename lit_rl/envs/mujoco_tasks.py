@@ -1,7 +1,7 @@
 """Observations, rewards and terminations of Gymnasium's v5 MuJoCo tasks, for a whole batch.
 
-Each task repeats Gymnasium's arithmetic in the same order and precision, and tests hold the two
-equal bit for bit.
+Each task repeats Gymnasium's arithmetic in the same order and precision, and tests check that the
+two are equal bit for bit.
 """
 
 import inspect
@@ -146,7 +146,7 @@ class _WithContacts(Task):
         control: np.ndarray,
         contact: np.ndarray,
     ) -> Outcome:
-        """`seen` follows the joints in the observation. `control` and `contact` are costs."""
+        """`seen` is appended to the observation. `control` and `contact` are costs."""
         forward = self.options["forward_reward_weight"] * velocity[:, 0]
         survive = healthy * self.options["healthy_reward"]
         info = self.motion_in_plane(velocity) | {
@@ -197,7 +197,7 @@ class Humanoid(_WithContacts):
         velocity, forces = self.velocity(self._centre_of_mass(self._xipos)), self.contact_forces()
         contact = self.options["contact_cost_weight"] * np.square(forces).sum(1)
         contact = contact.clip(*self.options["contact_cost_range"])
-        # Each without the world's body, or the root's joint.
+        # Each field leaves out the world body or the root joint.
         fields = self._fields | {"cfrc_ext": forces}
         seen = [
             x[:, 1:].reshape(len(x), -1) if x.ndim == 3 else x[:, 6:]

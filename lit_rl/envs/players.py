@@ -12,7 +12,7 @@ from lit_rl.envs.agent_settings import RANDOM
 from lit_rl.errors import InputError, first_line
 from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
 
-# From an agent, its observation, any mask in its info, and the episode's generator, to an action.
+# Maps (agent, observation, mask from its info or None, the episode's RNG) to an action.
 Script = Callable[[Any, Any, Any, np.random.Generator], Any]
 
 

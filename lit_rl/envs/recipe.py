@@ -27,11 +27,11 @@ from lit_rl.notices import log
 
 EnvSource = str | Callable[..., Any]
 _INDEX, _SIZE, _DEVICE = "env_index", "num_envs", "device"
-_MAKERS_OF_GAMES = ("env", "raw_env", "parallel_env", "par_fn")
+_PETTINGZOO_FACTORIES = ("env", "raw_env", "parallel_env", "par_fn")
 
 
 class NotGymnasium(Exception):
-    """Carries a batched env or one of another kind, which a back end of its own may take."""
+    """Carries an env that is batched or not a Gymnasium env, so another back end can take it."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -46,7 +46,7 @@ class EnvRecipe:
     first_index: int = 0  # the `env_index` of copy 0
     device: str = "cpu"  # the learner's
     size: int = 1  # the `num_envs` of an env that is a batch
-    overrides_size: bool = False  # whether that replaces a default of the env's own
+    overrides_size: bool = False  # whether `size` overrides the env's default `num_envs`
     agents: AgentSettings = field(default_factory=AgentSettings)
     against: Any = None  # with many agents, what plays the sides that the policy does not
 
@@ -63,8 +63,8 @@ class EnvRecipe:
             )
 
     def check_trusted(self) -> None:
-        """For a recipe from a checkpoint, which may name an env but no function to call."""
-        if not isinstance(maker := self.maker(), EnvSpec) and not _is_a_games_own(maker):
+        """Raise if the env is made by an arbitrary function, which a checkpoint must not name."""
+        if not isinstance(maker := self.maker(), EnvSpec) and not _is_pettingzoo_factory(maker):
             bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
             if not {"Env", "EnvBase", "VectorEnv", "AECEnv", "ParallelEnv"} & set(bases):
                 raise InputError(
@@ -76,16 +76,16 @@ class EnvRecipe:
         return replace(self, kwargs={**self.kwargs, **kwargs})
 
     def from_index(self, index: int) -> "EnvRecipe":
-        """For the copies from this one on."""
+        """The recipe whose first copy is this recipe's copy `index`."""
         return replace(self, first_index=self.first_index + index)
 
     def unwatched(self) -> "EnvRecipe":
-        """For all copies but one: a user who watches wants a single window."""
+        """The recipe without `render_mode="human"`, so that only one copy opens a window."""
         watched = self.kwargs.get("render_mode") == "human"
         return self.overlaid({"render_mode": None}) if watched else self
 
     def portable(self) -> "EnvRecipe":
-        """For another process, which lacks what this one has registered or defined in a cell."""
+        """Resolve names for a worker, which lacks this process's registry and notebook classes."""
         wrappers = [_wrapper(entry) for entry in self.wrappers]
         return replace(self, env=_Maker(self.maker(), str(self.env)), wrappers=wrappers)
 
@@ -93,7 +93,7 @@ class EnvRecipe:
         return self.env if callable(self.env) else _find(self.env)
 
     def takes(self, name: str) -> bool:
-        """Whether the env has a parameter of this name, to which nothing has given a value."""
+        """Whether the env has a parameter of this name that has not been given a value."""
         return name not in self.kwargs and _free_parameter(self.maker(), name) is not None
 
     def make(self) -> gym.Env:
@@ -124,7 +124,11 @@ class EnvRecipe:
             raise InputError(f"Can't make the env {self.env}: {cause}{limit}") from error
 
     def _supplied(self, maker: Any) -> dict[str, Any]:
-        """A single env may have a `num_envs` or a `device` too, so their defaults stand."""
+        """Arguments that we supply.
+
+        The defaults of `num_envs` and `device` are kept, since a single env may have those
+        parameters too.
+        """
         supplied = {}
         for name, value in {
             _INDEX: self.first_index,
@@ -156,7 +160,7 @@ class _Maker:
 
 
 def _free_parameter(source: Any, name: str) -> inspect.Parameter | None:
-    """Its parameter of this name, unless a value is bound to it."""
+    """The parameter `name` of `source`, or None if it is missing or already bound."""
     if isinstance(source, _Maker):
         return _free_parameter(source.source, name)
     if isinstance(source, EnvSpec):
@@ -201,7 +205,7 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
 
 
 def _register_family(env_id: str) -> None:
-    """Ids that people write without the module that registers them."""
+    """Import the package that registers this id, for families usually named without a module."""
     if env_id.startswith("MiniGrid-"):
         import_extra("minigrid", "minigrid")
     elif env_id.startswith("MinAtar/"):
@@ -219,15 +223,15 @@ def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:
     return partial(kind if callable(kind) else import_class(kind, gym.Wrapper, *bases), **arguments)
 
 
-def _is_a_games_own(maker: Any) -> bool:
-    """PettingZoo's envs are made by functions, which take no more on trust than a class does."""
+def _is_pettingzoo_factory(maker: Any) -> bool:
+    """Whether it is one of PettingZoo's own env functions, which are as safe as an env class."""
     home, name = getattr(maker, "__module__", ""), getattr(maker, "__name__", "")
-    return home.startswith(("pettingzoo.", "mpe2.")) and name in _MAKERS_OF_GAMES
+    return home.startswith(("pettingzoo.", "mpe2.")) and name in _PETTINGZOO_FACTORIES
 
 
 @contextmanager
 def _mujoco_load_warnings_logged(spec: EnvSpec) -> Iterator[None]:
-    """Gymnasium's own models warn on each load, and MuJoCo then drops a file in the cwd."""
+    """Log MuJoCo's warnings about Gymnasium's models, which it would write to a file in the cwd."""
     if not str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         yield
         return

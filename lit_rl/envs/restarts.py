@@ -1,4 +1,4 @@
-"""Outliving a flaky simulator: a worker that fails is replaced, and its episodes are cut short."""
+"""Fault tolerance: a worker that fails is replaced, and its episodes are truncated."""
 
 import time
 from collections import deque
@@ -18,8 +18,8 @@ from lit_rl.processes.helper import SECONDS_TO_START, close_all
 from lit_rl.spaces.observations import concatenate, stack
 from lit_rl.spaces.parts import Arrays
 
-MOST_FAILURES, WITHIN_STEPS = 10, 200  # of one worker; a simulator that fails as often is broken
-_ANNOUNCED = 3
+MOST_FAILURES, WITHIN_STEPS = 10, 200  # per worker; more frequent failures end the run
+_LOGGED_FAILURES = 3
 
 
 class RestartingWorkers(WorkerEnvs):
@@ -31,7 +31,7 @@ class RestartingWorkers(WorkerEnvs):
         self._steps = self._failures = 0
         self._failed_at = [deque[int](maxlen=MOST_FAILURES) for _ in self._rows]
         self._latest: list[Arrays] = []  # each worker's observations
-        self._commands: dict[str, Command] = {}  # which a new worker must get too
+        self._commands: dict[str, Command] = {}  # sent again to a restarted worker
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         replies = self._ask("reset", [(seeds[rows],) for rows in self._rows])
@@ -55,7 +55,7 @@ class RestartingWorkers(WorkerEnvs):
         everyone, results = [(command,)] * len(self._workers), list[Any]()
         replies = self._ask("command", everyone, SECONDS_TO_START + self._timeout)
         for worker, rows, (found, error) in zip(self._workers, self._rows, replies, strict=True):
-            if error is not None and worker.process.poll() is None:  # a dead one gets it later
+            if error is not None and worker.process.poll() is None:  # a dead one gets it on restart
                 raise error
             results += found or [None] * (rows.stop - rows.start)
         self._commands[command.name] = command
@@ -64,7 +64,7 @@ class RestartingWorkers(WorkerEnvs):
     def state(self) -> dict[str, Any]:
         try:
             return super().state()
-        except RunError:  # it died between two steps, and the next one will replace it
+        except RunError:  # a worker died between steps; the next step restarts it
             return {"workers": None}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -80,7 +80,7 @@ class RestartingWorkers(WorkerEnvs):
         ]
 
     def _cut_short(self, index: int, error: Exception) -> Step:
-        """A step that leads nowhere, pays nothing and truncates the worker's episodes."""
+        """Restart the worker, and return a step with zero reward that truncates its episodes."""
         count, before = len(range(self.num_envs)[self._rows[index]]), self._latest[index]
         first = self._restart(index, error, _new_seeds(count))
         no, yes = np.zeros(count, bool), np.ones(count, bool)
@@ -88,7 +88,7 @@ class RestartingWorkers(WorkerEnvs):
         return Step(first, before, np.zeros(count), no, yes, ended, life_lost=no)
 
     def _restart(self, index: int, error: Exception | None, seeds: Sequence[int]) -> Arrays:
-        """The first observations of a new worker in this one's place."""
+        """Replace the worker, and return the new one's first observations."""
         waits = chain([0.0], (self._timeout / 2**x for x in range(MOST_FAILURES - 2, 0, -1)))
         while error is not None:
             self._count(index, error)
@@ -99,13 +99,13 @@ class RestartingWorkers(WorkerEnvs):
             for message in (self._first_message(self._rows[index]), *calls, ("reset", seeds)):
                 worker.send(*message)
                 found, error = worker.receive(SECONDS_TO_START + self._timeout, "in a restart")
-                if error is not None:  # the fault may come with these seeds, or with being made
+                if error is not None:  # the seeds may be the cause, so try new ones
                     error, seeds = RunError(str(error)), _new_seeds(len(seeds))
                     break
         return found
 
     def _count(self, index: int, error: Exception) -> None:
-        if not isinstance(error, RunError):  # bad input, which a restart would not mend
+        if not isinstance(error, RunError):  # a restart can't fix bad input
             raise error
         times, name = self._failed_at[index], self._workers[index].name
         times.append(self._steps)
@@ -115,8 +115,8 @@ class RestartingWorkers(WorkerEnvs):
                 f"which is too often to go on. {error}"
             )
         self._failures += 1
-        if self._failures <= _ANNOUNCED:
-            rest = " Later failures are only counted." * (self._failures == _ANNOUNCED)
+        if self._failures <= _LOGGED_FAILURES:
+            rest = " Later failures are only counted." * (self._failures == _LOGGED_FAILURES)
             log.warning(f"{name} restarts.{rest} {str(error).strip().splitlines()[-1]}")
 
 

@@ -24,7 +24,8 @@ _WRAPPERS = (
     wrappers.RescaleAction,
     wrappers.TimeLimit,
 )
-_NAMES = ("game", "map_name")  # other text may name a file, which is read again for a new copy
+# Any other string may be a path, which each new copy would read again.
+_NAMES = ("game", "map_name")
 
 
 def is_self_contained(recipe: EnvRecipe, env: gym.Env) -> bool:
@@ -36,12 +37,12 @@ def is_self_contained(recipe: EnvRecipe, env: gym.Env) -> bool:
     if arguments.get("real_time") or not all(map(_is_plain, arguments, arguments.values())):
         return False
     kinds = (class_entry("data.wrappers", entry)[0] for entry in recipe.wrappers)
-    # A function may keep what it wraps, for the user's script to change later.
+    # A wrapper function may keep a reference to the env, which the user's script can change.
     return all(isinstance(x, str | type) for x in kinds) and all(map(_is_known, layers_of(env)))
 
 
 def _is_plain(name: str, value: Any) -> bool:
-    """None is not: FrozenLake takes it to draw a map without a seed."""
+    """Whether the argument is reproducible. None is not: FrozenLake then draws an unseeded map."""
     if isinstance(value, list | tuple):
         return all(isinstance(item, int | float) for item in value)
     return isinstance(value, str if name in _NAMES else int | float)

@@ -1,4 +1,4 @@
-"""One Gymnasium env, seen through the codecs."""
+"""One Gymnasium env, with its observations encoded and its outputs checked."""
 
 import traceback
 from collections import defaultdict
@@ -54,7 +54,7 @@ def codecs_for(
 
 
 def stacked_frames(env: gym.Env) -> int:
-    """The depth of a frame stack that is known to reach us unchanged, or else 1."""
+    """The size of the env's frame stack if no outer wrapper can change it, or else 1."""
     while isinstance(env, _KEEP_OBSERVATIONS):
         env = env.env
     return env.stack_size if isinstance(env, wrappers.FrameStackObservation | AtariGame) else 1
@@ -71,7 +71,7 @@ class SingleEnv:
         self.env, self._index = env, index
         self._observations, self._actions = observations, actions
         self._has_mask_method = bool(actions.choices) and env.has_wrapper_attr("action_masks")
-        self._unchecked = index == 0 and bool(actions.choices)  # one env's warnings will do
+        self._unchecked = index == 0 and bool(actions.choices)  # warn for only one env
         self._expects_info_mask = False
         self._sums_info = env.unwrapped.metadata.get("sums_info", True)
         self.lives: Any = None  # as the latest `info` gave them
@@ -95,7 +95,7 @@ class SingleEnv:
             if "unexpected keyword argument" in str(error):
                 cause = f"reset must take `seed` and `options`: {error}"
                 raise self._fault(f"{cause}. {OLD_API}") from None
-            if _is_a_wrappers_unpacking(error):
+            if _is_wrapper_unpack_error(error):
                 raise self._fault(_RESET) from None
             raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -110,7 +110,7 @@ class SingleEnv:
         try:
             result = self.env.step(action)
         except (TypeError, ValueError) as error:
-            if _is_a_wrappers_unpacking(error):
+            if _is_wrapper_unpack_error(error):
                 raise self._fault(_STEP) from None
             raise
         self._trace.record(sample)
@@ -139,7 +139,7 @@ class SingleEnv:
         return reward, terminated, truncated, numbers
 
     def state(self) -> dict[str, Any]:
-        """The trace, and where it must lead."""
+        """The episode's trace, with the observation and RNG state that a replay must reach."""
         now = {"observation": self.observation, "np_random": generator_state(self.env)}
         return self._trace.state() | now
 
@@ -195,7 +195,7 @@ class SingleEnv:
             raise self._fault(str(error)) from None
 
     def _warn_of_unread_mask(self, info: Mapping) -> None:
-        """An env that only penalises illegal actions would train without its mask unnoticed."""
+        """Warn of a mask that we don't read: an env that allows illegal actions would hide that."""
         self._expects_info_mask = MASK in info and not self._observations.has_mask
         if MASK in self.observation or self._observations.has_candidates:
             return
@@ -227,7 +227,7 @@ def _only_item(value: Any) -> Any:
     return (value if hasattr(value, "item") else np.asarray(value)).item()
 
 
-def _is_a_wrappers_unpacking(error: Exception) -> bool:
+def _is_wrapper_unpack_error(error: Exception) -> bool:
     """Whether a wrapper failed to unpack what the env inside it returned."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     in_wrapper = isinstance(frame.f_locals.get("self"), gym.Wrapper)

@@ -1,4 +1,4 @@
-"""The back end for quick envs: this process steps one share of them, and workers the rest."""
+"""The back end for fast envs: this process steps some of them, and workers step the rest."""
 
 import time
 from typing import Any
@@ -42,11 +42,14 @@ class SplitEnvs(WorkerEnvs):
 
 
 class _OwnShare:
-    """Answers as a worker does. It works when its reply is due, and so while the workers do."""
+    """This process's envs, with a worker's interface.
+
+    The call runs in `receive` and not in `send`, so that it overlaps with the workers' calls.
+    """
 
     def __init__(self) -> None:
         self._envs: InProcessEnvs | None = None
-        self.seconds = 0.0  # that the latest call took
+        self.seconds = 0.0  # the duration of the last call
 
     def send(self, method: Any, *arguments: Any) -> None:
         self._call = method, arguments
@@ -61,7 +64,7 @@ class _OwnShare:
             return self._envs.describe(), None
         except NotGymnasium:
             return None, InputError(ONLY_SINGLE_ENVS)
-        except (Exception, SystemExit) as error:  # raised once the workers have been heard out
+        except (Exception, SystemExit) as error:  # raised after all workers have replied
             return None, error  # type: ignore[return-value]
         finally:
             self.seconds = time.perf_counter() - started
@@ -72,7 +75,7 @@ class _OwnShare:
 
 
 class SpareEnvs(SplitEnvs):
-    """Made in the background, to take over episodes from this process and to hand them back."""
+    """Workers that start in the background, take over running episodes, and can hand them back."""
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, workers: int, timeout: float) -> None:
         self._begin(recipe, num_envs, workers, timeout, seed=0)
@@ -80,7 +83,7 @@ class SpareEnvs(SplitEnvs):
 
     @property
     def seconds_alone(self) -> float:
-        """About how long this process would have taken over the latest step."""
+        """The estimated time of the last step, had this process stepped all the envs."""
         return self._own.seconds * self.num_envs / self._rows[0].stop
 
     def is_ready(self) -> bool:

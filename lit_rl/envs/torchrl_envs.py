@@ -20,7 +20,7 @@ from lit_rl.transfers import CPU
 
 
 def batched(recipe: EnvRecipe, first: EnvBase, num_envs: int) -> EnvBase:
-    """An env that is already a batch, as it is; or else `num_envs` copies side by side."""
+    """Return a batched env unchanged, or else a `SerialEnv` of `num_envs` copies."""
     if first.batch_size:
         return first
     first.close(raise_if_closed=False)
@@ -36,7 +36,7 @@ class TorchRLEnvs(BatchedEnvs):
         self._is_stateless = not recipe.takes("env_index") and _steps_any_batch(first, num_envs)
         self._env = first if self._is_stateless else batched(recipe, first, num_envs)
         size = num_envs if self._is_stateless else self._env.batch_size[0]
-        seen = self._started(0, size)  # which also sets lazy transforms up
+        seen = self._started(0, size)  # this also initialises lazy transforms
         of_env = next(iter(seen.values(include_nested=True, leaves_only=True))).device or CPU
         super().__init__(self.translator.observations, size, home_device(of_env, recipe.device))
         self._layers = list(layers_of(self._env))
@@ -66,7 +66,8 @@ class TorchRLEnvs(BatchedEnvs):
         while self._frozen:
             self._frozen.pop().unfreeze()
         if not self._is_set_up and any(isinstance(x, VecNorm) for x in self._modules()):
-            self._env.rand_step(self._started(0, self.num_envs))  # it has none of rewards till then
+            # VecNorm creates its reward statistics in the first step.
+            self._env.rand_step(self._started(0, self.num_envs))
         self._is_set_up = True
         with warnings.catch_warnings(action="ignore"):
             self._env.load_state_dict(_overlaid(self._env.state_dict(), saved))
@@ -99,7 +100,7 @@ class TorchRLEnvs(BatchedEnvs):
             self._column(x, following[x], torch.bool) for x in ("done", "terminated")
         )
         reached = self._observe(following)
-        if not done.is_cpu or done.any():  # an env that resets itself leaves NaN as the last
+        if not done.is_cpu or done.any():  # an autoresetting env's final observation is NaN
             for key, x in reached.items():
                 is_missing = x.isnan() & done.view(-1, *[1] * (x.ndim - 1))
                 reached[key] = torch.where(is_missing, self._observation[key], x)
@@ -174,7 +175,7 @@ def _steps_any_batch(env: EnvBase, size: int) -> bool:
 
 
 def _only_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint holds no other objects."""
+    """Keep only initialised tensors, since a checkpoint can't hold arbitrary objects."""
     nested = {key: _only_tensors(x) for key, x in state.items() if isinstance(x, Mapping)}
     tensors = {key: x for key, x in state.items() if torch.is_tensor(x)}
     ready = {key: x for key, x in tensors.items() if not torch.nn.parameter.is_lazy(x)}
@@ -182,7 +183,7 @@ def _only_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _overlaid(own: Any, saved: Any) -> Any:
-    """For a batch of another size, what is kept for each env becomes the mean over them."""
+    """Merge `saved` into `own`. If the batch size differs, per-env statistics are averaged."""
     if isinstance(own, Mapping):
         return {key: _overlaid(x, saved[key]) if key in saved else x for key, x in own.items()}
     if not torch.is_tensor(own) or (own.ndim, own.shape[1:]) != (saved.ndim, saved.shape[1:]):

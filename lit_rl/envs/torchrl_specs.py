@@ -70,7 +70,7 @@ def _space(spec: Any, one_hot_ids: bool = False) -> Space:
         return spaces.Dict([(key, _space(item, one_hot_ids)) for key, item in members])
     shape = tuple(spec.shape)
     if isinstance(spec, specs.NonTensor) or -1 in shape:
-        return spaces.Text(1)  # refused by its key, unless that is ignored
+        return spaces.Text(1)  # rejected later with its key named, unless the key is ignored
     if isinstance(spec, specs.OneHot) and one_hot_ids:
         return _space(spec.to_categorical_spec())
     if isinstance(spec, specs.OneHot | specs.Binary) or (spec.dtype == torch.bool and shape):

@@ -1,4 +1,4 @@
-"""Saving any env's state without pickling it: keep how its episode went, and replay that."""
+"""Saving any env's state without pickling it: record the episode's seed and actions to replay."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +17,12 @@ ANOTHER_WAY = "the env went another way when its actions were replayed"
 
 @dataclass
 class EpisodeTrace:
-    seed: int | None  # that the episode was reset with, or else:
-    generator: dict[str, Any] | None  # the state of `np_random` just before the reset
+    seed: int | None  # the seed of the episode's reset, if it had one
+    generator: dict[str, Any] | None  # otherwise, the state of `np_random` before the reset
     samples: bytearray = field(default_factory=bytearray)
     steps: int = 0
     total_reward: float = 0.0
-    settings: list[tuple[int, str, Any]] = field(default_factory=list)  # after which step; to what
+    settings: list[tuple[int, str, Any]] = field(default_factory=list)  # (step, name, value)
 
     @classmethod
     def before_reset(cls, env: gym.Env, seed: int | None) -> "EpisodeTrace":
@@ -40,7 +40,7 @@ class EpisodeTrace:
 
 @contextmanager
 def replaying() -> Iterator[None]:
-    """Off its old course, an env may refuse the old actions. A flaky one may fail anyway."""
+    """Turn any error into `CannotRestore`: an env that diverges may reject the old actions."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""PettingZoo's two interfaces as one: after each step, who was paid, who has ended, who acts."""
+"""One interface to PettingZoo's AEC and parallel APIs: rewards, ended agents and acting agents."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -59,7 +59,7 @@ class ParallelTurns:
 
 
 class SequentialTurns:
-    """For an `AECEnv`. It takes the empty step that each ended agent is owed."""
+    """For an `AECEnv`. It calls `step(None)` for each ended agent, as PettingZoo requires."""
 
     is_turn_based = True
 

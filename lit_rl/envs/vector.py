@@ -24,14 +24,14 @@ from lit_rl.spaces.batches import Tensors, chosen_rows, first_part
 from lit_rl.spaces.observations import MASK
 from lit_rl.transfers import CPU, moved
 
-_OF_SINGLE_ENVS = SyncVectorEnv | AsyncVectorEnv
+_SYNC_OR_ASYNC = SyncVectorEnv | AsyncVectorEnv
 _STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker
 _MASK_METHOD = Command("action_masks")
 _LARGEST_SEED = 2**30  # an env may add each copy's index to it, in an int32
 
 
 class _WatchedOptions(dict):
-    """Gets an attribute once it is read, copied or pickled."""
+    """Reset options that set `was_read` when they are read, copied or pickled."""
 
     def __getattribute__(self, name: str) -> Any:
         if name not in ("__dict__", "__class__"):
@@ -65,11 +65,11 @@ class VectorEnvs(BatchedEnvs):
         check_fixed_size(codec)
         _check_usable(self._layers)
         first = first_part(codec, _parts(env.reset(seed=0), "reset", 2)[0])
-        self._env_device = first.device if torch.is_tensor(first) else None  # for arrays
+        self._env_device = first.device if torch.is_tensor(first) else None  # None for NumPy
         device = home_device(self._env_device or CPU, recipe.device)
         super().__init__(codec, int(inner.num_envs), device)
         self.has_reset_steps = self._mode == AutoresetMode.NEXT_STEP
-        # Isaac Lab and mjlab mark so a task whose time limit is its true end.
+        # Isaac Lab and mjlab set this flag when the time limit is a true termination.
         cfg, key = getattr(inner, "cfg", None), "is_finite_horizon"
         self._ends_at_limit = cfg.get(key) if isinstance(cfg, Mapping) else getattr(cfg, key, False)
         self.summary = f"stepped as one batch by {type(inner).__name__}, on {device}"
@@ -78,11 +78,11 @@ class VectorEnvs(BatchedEnvs):
 
     def command(self, command: Command) -> list[Any]:
         env = self._inner
-        if command.owner_in(self._env) is not None or not isinstance(env, _OF_SINGLE_ENVS):
+        if command.owner_in(self._env) is not None or not isinstance(env, _SYNC_OR_ASYNC):
             return [command._replace(in_place=True).apply(self._env)]
         if isinstance(env, SyncVectorEnv):
             return [command.apply(each) for each in env.envs]
-        if not self._has(command):  # an error in a worker would end it
+        if not self._has(command):  # an error would kill the worker
             raise command.refusal()
         if command.is_setting and not callable(env.call("get_wrapper_attr", command.name)[0]):
             env.set_attr(command.name, [command.arguments[0]] * self.num_envs)
@@ -95,7 +95,7 @@ class VectorEnvs(BatchedEnvs):
             self._env.close()
 
     def _reset(self, seeds: Sequence[int]) -> Tensors:
-        takes_many = isinstance(self._inner, _OF_SINGLE_ENVS)
+        takes_many = isinstance(self._inner, _SYNC_OR_ASYNC)
         seed = list(seeds) if takes_many else seeds[0] % _LARGEST_SEED
         self._has_ended = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
         self._has_timed_out = self._has_ended
@@ -161,7 +161,7 @@ class VectorEnvs(BatchedEnvs):
         return whole
 
     def _final_observation(self, info: Mapping[str, Any]) -> Tensors:
-        """If the env gives none, the one before the step stands in, to bootstrap a time-out."""
+        """If the env gives no final observation, a truncation bootstraps from the previous one."""
         final = next((info[key] for key in FINAL_OBSERVATION if info.get(key) is not None), None)
         if final is None:
             return self._observation
@@ -180,7 +180,7 @@ class VectorEnvs(BatchedEnvs):
             raise InputError(f"In the final observation under info: {error}") from None
 
     def _check_it_resets(self, truncated: Tensor) -> None:
-        """An env that is never reset stays past its time limit."""
+        """Detect an env without autoreset, which stays truncated on consecutive steps."""
         self.faults.check(
             truncated & self._has_timed_out,
             "it timed out again at once, so its step does not reset it. "
@@ -191,7 +191,7 @@ class VectorEnvs(BatchedEnvs):
     def _has(self, command: Command) -> bool:
         if command.owner_in(self._env) is not None:
             return True
-        is_of_single_envs = isinstance(self._inner, _OF_SINGLE_ENVS)
+        is_of_single_envs = isinstance(self._inner, _SYNC_OR_ASYNC)
         return is_of_single_envs and all(self._inner.call("has_wrapper_attr", command.name))
 
     def _state(self) -> Any:
@@ -209,9 +209,9 @@ class VectorEnvs(BatchedEnvs):
 
 
 def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode | None:
-    """None for a simulator that does not say. Isaac Lab's and mjlab's reset within the step."""
-    if isinstance(inner, _OF_SINGLE_ENVS):
-        # Resetting them here spares the steps that would only reset. A wrapper may not allow it.
+    """None for a simulator that declares no mode. Isaac Lab and mjlab use same-step autoreset."""
+    if isinstance(inner, _SYNC_OR_ASYNC):
+        # Resetting them ourselves avoids reset-only steps, but a wrapper may not support it.
         is_bare = env is inner and inner.autoreset_mode == AutoresetMode.NEXT_STEP
         return AutoresetMode.DISABLED if is_bare else inner.autoreset_mode
     declared = getattr(env, "metadata", {}).get("autoreset_mode")
@@ -238,7 +238,7 @@ def _check_usable(layers: list[Any]) -> None:
 
 
 def _saves_its_state(env: Any) -> bool:
-    """What an env inherits from `nn.Module` leaves out every tensor that is not a buffer."""
+    """The default `nn.Module.state_dict` does not count: it omits plain tensor attributes."""
     if isinstance(env, nn.Module):
         names = "state_dict", "get_extra_state"
         return any(getattr(type(env), name) is not getattr(nn.Module, name) for name in names)

@@ -1,6 +1,6 @@
 """Carrying a recurrent policy's state from one step to the next, as part of the observation.
 
-Collecting, evaluating, bootstrapping and resuming then need to know nothing of it.
+Rollouts, evaluation, bootstrapping and resuming then need no special case for it.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def with_memory(envs: EnvBatch, width: int) -> EnvBatch:
 
 
 class _WithMemory(EnvBatch):
-    """Takes the policy's new state off the end of each action vector. An episode starts at zero."""
+    """Splits the recurrent state off the end of each action vector. It is zero at a reset."""
 
     def __init__(self, envs: EnvBatch, width: int) -> None:
         self._envs, self._width = envs, width

@@ -21,7 +21,7 @@ ONLY_SINGLE_ENVS = (
 
 
 class WorkersShare(InProcessEnvs):
-    """Also looks after this process's global generators, on which some envs draw."""
+    """Also seeds, saves and restores the worker's global RNGs, which some envs use."""
 
     def __init__(self, recipe: EnvRecipe, rows: slice, seed: int) -> None:
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rows.start))
@@ -45,7 +45,7 @@ class WorkersShare(InProcessEnvs):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        if "python" not in state:  # episodes that have moved here draw on no global generator
+        if "python" not in state:  # episodes from `BalancedEnvs` use no global RNG
             return
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])

@@ -130,7 +130,7 @@ class WorkerEnvs(EnvBatch):
         return self._replies(seconds or self._timeout, f"in {method}")
 
     def _replies(self, seconds: float, task: str) -> list[Reply]:
-        """Hears every worker out, so that no reply is left to answer a later call."""
+        """Wait for every worker, so that no stale reply is taken for that of a later call."""
         return [worker.receive(seconds, task) for worker in self._workers]
 
 
