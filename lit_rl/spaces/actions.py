@@ -16,11 +16,11 @@ from lit_rl.errors import InputError
 from lit_rl.limits import check_size
 from lit_rl.spaces.nesting import assemble, children, name_of, pick, walk
 
-_UNBOUNDED = 1e30  # envs write "no bound" as the largest float32, too
+_UNBOUNDED = 1e30  # some envs use the largest float32 to mean "no bound"
 
 
 class BoxAction:
-    """Maps -1..1 onto finite bounds, or to just inside a single bound, and clips."""
+    """Maps -1..1 onto the bounds, or onto the 2 units next to a single bound, and clips."""
 
     def __init__(self, space: spaces.Box) -> None:
         self.space, self.width = space, space.low.size
@@ -43,7 +43,7 @@ class BoxAction:
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
-        """From [actions, width]. A bound may be passed by a rounding error."""
+        """The inverse of `decode`, for [actions, width]. It allows a rounding error at a bound."""
         slack = 1e-6 * np.maximum(self.radius, np.abs(self.centre))
         is_inside = (actions >= self.low - slack) & (actions <= self.high + slack)
         if not (is_inside & np.isfinite(actions)).all():
@@ -72,7 +72,7 @@ class ChoiceAction:
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
-        """From [actions, width]."""
+        """The inverse of `decode`, for [actions, width]."""
         indices = actions - self.start
         if not ((indices >= 0) & (indices < self.sizes) & (indices == indices.round())).all():
             raise ValueError
@@ -115,11 +115,11 @@ class ActionCodec:
         return [assemble(self.space, iter(values)) for values in zip(*decoded, strict=True)]
 
     def encode(self, action: Any) -> np.ndarray:
-        """The vector of an action. A Box action at a bound may stem from a sample beyond it."""
+        """The policy's vector for an env action. Clipping to a Box's bounds can't be undone."""
         return self._encoded(lambda path: [pick(action, path)])[0]
 
     def encode_batch(self, actions: Any, rows: slice) -> np.ndarray:
-        """The vectors of some actions, whose parts each have them along the first axis."""
+        """The vectors for `rows` of a batch of actions, whose parts have the batch axis first."""
         return self._encoded(lambda path: pick(actions, path)[rows])
 
     def _encoded(self, values_at: Callable[[Any], Any]) -> np.ndarray:
@@ -159,7 +159,7 @@ def _part(name: str, space: Space) -> BoxAction | ChoiceAction:
 
 
 def _flags(mask: Any, space: Space | None) -> np.ndarray:
-    """Where a mask mirrors a Dict or Tuple space, a part that it leaves out is unrestricted."""
+    """Flatten a mask. If it mirrors a Dict or Tuple space, a missing part allows every action."""
     members = None if space is None else children(space)
     if mask is None and space is not None:
         parts = [_part("", leaf) for _, leaf in walk(space)]

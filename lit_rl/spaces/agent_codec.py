@@ -14,7 +14,10 @@ from lit_rl.spaces.parts import Arrays
 
 
 class AgentCodec:
-    """To a back end it is both of an env's codecs, and passes on what `ManyAgents` has encoded."""
+    """Serves a back end as both codecs.
+
+    `ManyAgents` has already encoded, so data passes through.
+    """
 
     choices = ()
 
@@ -28,7 +31,7 @@ class AgentCodec:
         self.of_place = [self.of_group[name] for name in self.group_names]
         self.widest_action = max(codec.actions.width for codec in self.of_place)
         self.width = len(space.names) * self.widest_action
-        # A group that is shown nothing gets a row that nothing reads, so that shapes seldom vary.
+        # A group with no observations gets an unused filler row, so that shapes seldom vary.
         self._fillers = {
             name: self._with_mask(codec, _filler(codec)) for name, codec in self.of_group.items()
         }
@@ -68,12 +71,12 @@ class AgentCodec:
         return samples
 
     def allows(self, arrays: Arrays, sample: np.ndarray) -> bool:
-        """A replayed episode that goes another way is found out at its end."""
+        """Always true: a replay that diverges is detected when its final state is compared."""
         return True
 
     @staticmethod
     def _with_mask(codec: ObservationCodec, arrays: Arrays) -> Arrays:
-        """Every row has the same keys, though a mask in `info` may come only now and then."""
+        """Add an all-legal mask if there is none, so that every row has the same keys."""
         if codec.actions.choices and not codec.has_candidates and MASK not in arrays:
             arrays[MASK] = np.ones(sum(codec.actions.choices), bool)
         return arrays

@@ -4,8 +4,8 @@ To the env back ends, such an env is one env with one action vector, so they ser
 Its observation is this flat dict of arrays:
 
 - `STATUS`: a row of `Status` for every agent that the env may have.
-- `GROUP/KEY`: the encoded observations that the group's agents have just been shown, as rows.
-- `SIDE`: a side for this episode, which a policy takes if it plays against another.
+- `GROUP/KEY`: the encoded observations that the group's agents have just received, as rows.
+- `SIDE`: the side that the policy plays in this episode, if it has an opponent.
 - `RESULT`: at the episode's end, 1 if that side has won and -1 if it has lost; otherwise 0.
 - `SHARED`: what the critics read beside an agent's own observation, if anything.
 
@@ -29,15 +29,19 @@ BY_FUNCTION = "<function>"
 
 
 class Status(IntEnum):
-    """An action is settled when its agent next has to act, or has ended. Rows count from 1."""
+    """The columns of `STATUS`. Row numbers count from 1.
+
+    An action is settled, meaning that its transition is complete, when its agent next has to act or
+    has ended.
+    """
 
     SETTLED = 0
-    REWARD = 1  # all that has come since that action
+    REWARD = 1  # the sum of the agent's rewards since that action
     TERMINATED = 2
     TRUNCATED = 3
-    REACHED_ROW = 4  # of what that action led to; 0 if the env showed nothing
-    ACTING_ROW = 5  # of what the agent must now act on; 0 if it waits
-    IS_FIRST = 6  # whether that is its first turn since it joined
+    REACHED_ROW = 4  # the row of that action's next observation; 0 if there is none
+    ACTING_ROW = 5  # the row of the observation to act on; 0 if the agent waits
+    IS_FIRST = 6  # whether this is the agent's first turn since it joined
 
 
 class Group(NamedTuple):
@@ -63,7 +67,7 @@ class Agents(Space):
         self.groups, self.is_turn_based = dict(groups), is_turn_based
         self.has_ids, self.shared_space = has_ids, shared_space
         self.names = [agent for group in groups.values() for agent in group.agents]
-        self.places = {  # of each group's agents among the names
+        self.places = {  # each group's indices into `names`
             name: np.array([self.names.index(agent) for agent in group.agents])
             for name, group in groups.items()
         }
@@ -105,7 +109,7 @@ def describe_groups(space: Agents) -> str:
 
 
 def further_parts(input_space: Space, own_space: Space) -> set[str]:
-    """Those that `input_space` has added to an agent's own."""
+    """The names of the parts that `input_space` adds to an agent's own observation."""
     keys = [
         set(x.keys()) if isinstance(x, spaces.Dict) else set() for x in (input_space, own_space)
     ]
@@ -126,6 +130,6 @@ def of_group(arrays: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def rotating(seeds: Sequence[int], episodes: Sequence[int], space: Space) -> list[int]:
-    """Seeds for these episodes, which take the sides in turn if the env has any."""
+    """Adjust the seeds so that successive episodes cycle through the sides, if the env has any."""
     count = len(space.sides) if isinstance(space, Agents) else 1
     return [seed - seed % count + x % count for seed, x in zip(seeds, episodes, strict=True)]

@@ -17,11 +17,11 @@ from lit_rl.spaces.parts import Leaf
 from lit_rl.transfers import CPU, download, upload, widest_float
 
 Tensors = dict[str, Tensor]
-IS_REAL = "collector", "mask"  # in a batch, as in TorchRL: False for a step that is only padding
+IS_REAL = "collector", "mask"  # TorchRL's batch key; False for a step that is only padding
 
 
 class Faults:
-    """Checks on values. On a device, a look would wait for it, so they are kept for later."""
+    """Checks on tensor values. On a GPU they are deferred, because reading one forces a sync."""
 
     def __init__(self, row_name: str) -> None:
         self._row_name = row_name
@@ -38,12 +38,12 @@ class Faults:
 
     def check_finite(self, tensors: Tensors) -> None:
         for key, tensor in tensors.items():
-            # On the CPU, a sum is the quickest way to see that all is well.
+            # On the CPU, a finite sum is the fastest proof that every element is finite.
             if tensor.is_floating_point() and not (tensor.is_cpu and math.isfinite(tensor.sum())):
                 self.check(~tensor.isfinite(), f"{key} is NaN or infinite")
 
     def flags(self) -> Tensors:
-        """Whether each kept check has failed, to be downloaded with something else."""
+        """Whether each deferred check failed, for the caller to copy to the CPU with other data."""
         return {cause: rows.any() for cause, rows in self._found.items()}
 
     def raise_first(self) -> None:
@@ -93,7 +93,8 @@ class BatchEncoder:
         start, choices = self._ranges[leaf.key]
         ids = tensor - start
         self._faults.check((ids < 0) | (ids >= choices), f"{leaf.key} is outside {leaf.space}")
-        return ids.clamp(min=0).minimum(choices - 1)  # a GPU would abort before the fault is named
+        # A bad id would abort a GPU kernel before we can report it.
+        return ids.clamp(min=0).minimum(choices - 1)
 
     def _mask(self, mask: Any, size: int) -> Tensor:
         parts = mask if isinstance(mask, tuple) else [mask]
@@ -113,7 +114,7 @@ class BatchEncoder:
 
 
 class BatchDecoder:
-    """As `ActionCodec.decode`, giving one tensor for each part. A test holds the two equal."""
+    """Like `ActionCodec.decode`, with one tensor for each part. A test checks that they agree."""
 
     def __init__(
         self, codec: ActionCodec, device: torch.device = CPU, dtype: torch.dtype | None = None
@@ -151,7 +152,10 @@ class BatchDecoder:
 
 
 def first_part(codec: ObservationCodec, observations: Any) -> Any:
-    """As it was given. Its kind and its device stand for those of the rest."""
+    """The first part of the raw observations.
+
+    The others are assumed to share its type and device.
+    """
     return _picked(observations, codec.leaves[0].path, codec.leaves[0].key)
 
 

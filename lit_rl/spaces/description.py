@@ -71,7 +71,7 @@ def rebuild_space(description: dict[str, Any]) -> Space:
 
 
 def without_bounds(description: Any, keep_dtype: bool = False) -> Any:
-    """What a network's shape depends on."""
+    """Drop the bounds, and by default the dtype: a network's shape depends on neither."""
     if isinstance(description, list):
         return [without_bounds(item, keep_dtype) for item in description]
     if not isinstance(description, dict):
@@ -90,7 +90,7 @@ def _compact(bound: np.ndarray) -> Any:
 
 
 def _plain_key(key: Any) -> Any:
-    """A key that equals the given one, as an enum's value does, and that a checkpoint can hold."""
+    """Convert a key, such as an enum member, to an equal built-in that a checkpoint can hold."""
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, int | np.integer):

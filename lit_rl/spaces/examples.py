@@ -12,7 +12,7 @@ _ROWS = 2  # of each set or graph
 
 
 def example_observations(codec: ObservationCodec) -> Arrays:
-    """Encoded, and of the size that normalised ones have.
+    """Encoded observations, on the scale of normalised ones.
 
     Checkpoints record a network's outputs for these values, so they must not change.
     """

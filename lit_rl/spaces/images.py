@@ -15,12 +15,12 @@ class ImageLayout(NamedTuple):
 
     @property
     def is_grid(self) -> bool:
-        """Small enough to be a map of symbols, whose bounds say little about their spread."""
+        """Whether it is small enough to be a grid of symbols, whose bounds are a poor scale."""
         return self.height * self.width <= _GRID_CELLS
 
 
 def layout_of(shape: tuple[int, ...]) -> ImageLayout:
-    """Two equal sides are the height and width; failing that, the shorter end is the channels."""
+    """Two equal axes are the height and width. Otherwise, the shorter end axis is the channels."""
     if len(shape) == 2:
         return ImageLayout(None, *shape)
     first, middle, last = shape[-3:]

@@ -34,7 +34,7 @@ def name_of(path: Path) -> str:
 
 
 def part_names(space: Space) -> set[str]:
-    """Those of its members, at every depth."""
+    """The names of the space's parts, at every depth."""
     return {name_of(path[:end]) for path, _ in walk(space) for end in range(1, len(path) + 1)}
 
 
@@ -54,7 +54,7 @@ def assemble(space: Space, values: Iterator[Any]) -> Any:
 
 
 def without(space: Space, names: Sequence[str]) -> Space:
-    """The space less the parts with these names.
+    """The space without the parts that have these names.
 
     A Tuple that loses a part becomes a Dict of the other indices, so that raw members still fit.
     """

@@ -50,7 +50,7 @@ class ObservationCodec:
                 taken = [item.key for part in self.parts for item in (part, *part.leaves)]
                 key = unique_key(name_of(("observation", *path)), taken)
                 self.parts.append(_part(key, path, member))
-        self.all_parts = self.parts  # of which a view for the actor has only some
+        self.all_parts = self.parts  # the actor's view has only some of these in `parts`
         self._for_actor: ObservationCodec | None = None
         self._list_arrays()
         self._only_box = self.boxes[0] if isinstance(space, spaces.Box) else None
@@ -60,7 +60,7 @@ class ObservationCodec:
         self.boxes = [
             x for x in self.parts if isinstance(x, Leaf) and isinstance(x.space, spaces.Box)
         ]
-        # For each array whose length varies, the key that tells its rows from padding.
+        # Maps the key of each variable-length array to the key of its padding mask.
         self.padded = {key: x for part in self.parts for key, x in part.padded.items()}
         self.padded |= self._candidates.padded if self._candidates else {}
         self.fixed_size = not self.padded
@@ -98,7 +98,7 @@ class ObservationCodec:
 
     @property
     def critic_keys(self) -> set[str]:
-        """Those of the arrays that the actor does without."""
+        """The keys of the arrays that only the critic reads."""
         keys = [{*(x.key for x in codec.leaves), *codec.padded} for codec in (self, self.for_actor)]
         return keys[0] - keys[1]
 
@@ -127,7 +127,7 @@ class ObservationCodec:
         return arrays
 
     def _restrict(self, arrays: Arrays, mask: Any) -> None:
-        """An action must pass every way in which the env tells legality."""
+        """Apply a mask. An action is legal only if every mask and candidate list allows it."""
         flags = self.actions.encode_mask(mask)
         if self.has_candidates:
             kept = flags[arrays[CANDIDATES]]
@@ -141,7 +141,7 @@ class ObservationCodec:
         return MASK not in arrays or self.actions.allows(arrays[MASK], sample)
 
     def check_playable(self, arrays: Arrays) -> None:
-        """For a state in which the policy must act."""
+        """Raise if no action is legal. Call it only where the policy must act."""
         if self.has_candidates and len(arrays[CANDIDATES]) == 0:
             raise InputError(f"{CANDIDATES} is empty, but the episode has not ended")
         if MASK in arrays and not self.actions.allows_any(arrays[MASK]):
@@ -165,7 +165,7 @@ def stack(items: Sequence[Arrays], axis: int = 0) -> Arrays:
 
 
 def stacked(arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
-    """As `np.stack` on axis 0 or 1, which takes a microsecond for each array."""
+    """A faster `np.stack` for axis 0 or 1. NumPy's costs a microsecond for each array."""
     joined = np.array(arrays)
     return np.ascontiguousarray(joined.swapaxes(0, 1)) if axis else joined
 

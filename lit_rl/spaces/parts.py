@@ -14,7 +14,7 @@ from lit_rl.spaces.layouts import guess_layout, image_of
 from lit_rl.spaces.nesting import Path, name_of, pick, walk
 
 Arrays = dict[str, np.ndarray]
-ASSUMED_ROWS = 16  # of a set or a graph, for estimates: no space states their size
+ASSUMED_ROWS = 16  # the assumed size of a set or graph in estimates; spaces don't state it
 FIXED_SIZE = (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)
 
 
@@ -23,10 +23,10 @@ class Leaf:
 
     def __init__(self, key: str, path: Path, space: Any, present: str | None = None) -> None:
         self.key, self.path, self.space = key, path, space
-        self.present = present  # in a set or graph: the key that tells rows from padding
+        self.present = present  # in a set or graph, the key of the padding mask
         self.shape: tuple[int, ...] = space.shape
         check_size(key, math.prod(self.shape))
-        self.choices: np.ndarray | None = None  # for each id
+        self.choices: np.ndarray | None = None  # the number of values of each id
         self.layout, self.layout_is_guessed = "vector", True
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
@@ -59,7 +59,7 @@ class Leaf:
             raise InputError(
                 f"{self.key} has values that do not fit the dtype of {self.space}"
             ) from None
-        except RuntimeError as error:  # as for a tensor that needs gradients
+        except RuntimeError as error:  # for example, a tensor that requires grad
             raise InputError(f"{self.key} is no array: {first_line(error)}") from None
         if array.shape != shape:
             if array.size or math.prod(shape):
@@ -144,7 +144,7 @@ Part = Leaf | SetPart | GraphPart
 
 
 def part_name(part: Part) -> str:
-    """As a config names it."""
+    """The part's name in a config."""
     return name_of(part.path) if part.path else "observation"
 
 
@@ -157,7 +157,7 @@ def check_part_names(where: str, names: Iterable[Any], parts: Sequence[Part], wh
 
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Floats may round, but a 0..1 image declared as bytes must not quietly turn black."""
+    """Only floats may round: a 0..1 image declared as uint8 must raise, and not turn black."""
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)
     if dtype.kind != "f" and not (cast == array).all():
@@ -166,7 +166,7 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def unique_key(name: str, taken: list[str]) -> str:
-    """A user's keys may read alike, as `"a/b"` and `"b"` inside `"a"` do, or imitate ours."""
+    """Avoid collisions: `"a/b"` and `"b"` inside `"a"` have one name, and a key may match ours."""
     name = name.replace(":present", ";present")
     while any(
         name == key or name.startswith(f"{key}:") or key.startswith(f"{name}:") for key in taken
