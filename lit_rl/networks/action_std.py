@@ -1,4 +1,4 @@
-"""How widely a policy's Box actions are drawn."""
+"""The standard deviation of a policy's Box actions."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from lit_rl.networks.soft_actor_critic import SquashedGaussian
 
 
 def action_std(distribution: Any) -> Tensor | None:
-    """The mean standard deviation, before any tanh. None for choices, or if it is not known."""
+    """The mean standard deviation, before any tanh. None for discrete actions, or if unknown."""
     match distribution:
         case Gaussian(log_std=log_std):
             return log_std.detach().exp().mean()

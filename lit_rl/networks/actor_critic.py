@@ -15,11 +15,14 @@ from lit_rl.networks.settings import ACTIVATIONS, ActorCriticSettings
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import MEMORY, ObservationCodec
 
-_ACTOR, _CRITIC = 0, -1  # their places among the memories, of which a shared body has one
+_ACTOR, _CRITIC = 0, -1  # indices into `memories`; a shared trunk has only one entry
 
 
 class ActorCritic(nn.Module):
-    """Encoder, hidden layers, any memory and head, twice; or, if shared, once with two heads."""
+    """An actor and a critic, each with an encoder, hidden layers, optional memory and a head.
+
+    With `shared`, they have one trunk and two heads.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class ActorCritic(nn.Module):
         )
         sizes = [self.actor_encoder.width, *hidden_sizes]
         self.actor = mlp(sizes, activation)
-        widths = [sizes[-1]]  # of the features, by role
+        widths = [sizes[-1]]  # feature widths: the actor's, then the critic's
         if not self.shared:
             self.critic_encoder = ObservationEncoder(observations, settings.encoders, normalized)
             self.critic, width = settings.critic_layers(self.critic_encoder.width, hidden_sizes)
@@ -68,16 +71,16 @@ class ActorCritic(nn.Module):
         return distribution, self._value(features) if self.shared else self.value(observation)
 
     def distribution_and_memory(self, observation: Tensors) -> tuple[Distribution, Tensor]:
-        """For acting. The critic's memory is stepped too, because the update starts from it."""
+        """For rollouts. The critic's memory also advances, because the update starts from it."""
         features, states = self._body(_ACTOR, observation)
-        if not self._critic_keys <= observation.keys():  # as when deployed, with no update to come
+        if not self._critic_keys <= observation.keys():  # deployed: no update needs the critic
             states.append(observation[MEMORY].chunk(2, dim=1)[_CRITIC])
         elif not self.shared:
             states += self._body(_CRITIC, observation)[1]
         return self.action_head(features, observation), torch.cat(states, dim=1)
 
     def critic_weights(self) -> list[nn.Parameter]:
-        """Those that the actor does not use."""
+        """The parameters that only the critic uses."""
         body = [] if self.shared else [self.critic_encoder, self.critic, self.memories[1:]]
         return list(nn.ModuleList([*body, self.value_head]).parameters())
 

@@ -6,7 +6,7 @@ from lit_rl.networks.encoders import GraphEncoder, SetEncoder
 from lit_rl.spaces.parts import ASSUMED_ROWS
 
 # Roughly how often a forward pass runs each weight of these modules. Others run theirs once.
-_USES_A_SAMPLE: dict[type, int] = {
+_USES_PER_SAMPLE: dict[type, int] = {
     nn.Embedding: 0,
     nn.Conv1d: 16,
     nn.Conv2d: 64,
@@ -16,6 +16,8 @@ _USES_A_SAMPLE: dict[type, int] = {
 
 
 def multiply_adds(module: nn.Module) -> int:
-    """Those of one sample's forward pass."""
+    """The number of multiply-adds in one sample's forward pass."""
     own = sum(weight.numel() for weight in module.parameters(recurse=False))
-    return _USES_A_SAMPLE.get(type(module), 1) * (own + sum(map(multiply_adds, module.children())))
+    return _USES_PER_SAMPLE.get(type(module), 1) * (
+        own + sum(map(multiply_adds, module.children()))
+    )

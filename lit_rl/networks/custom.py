@@ -29,7 +29,7 @@ from lit_rl.spaces.observations import MASK, ObservationCodec
 class CustomNetwork(nn.Module):
     """Holds the user's network as `module`, and passes on lookups of its attributes."""
 
-    outputs_per_number = 1  # of a Box action
+    outputs_per_number = 1  # actor outputs for each dimension of a Box action
     takes_critic = True
 
     def __init__(
@@ -71,9 +71,11 @@ class CustomNetwork(nn.Module):
                 + f" The actor gets no {', '.join(self._critic_keys)}."
                 * bool(self._critic_keys)
             ) from error
-        self._idle_keys = [key for key in self._sizing_keys(settings) if key not in spec.keys_read]
+        self._unread_keys = [
+            key for key in self._sizing_keys(settings) if key not in spec.keys_read
+        ]
         if getattr(settings, "log_std_init", 0) and self.output_head.head is None:
-            self._idle_keys.append("log_std_init")
+            self._unread_keys.append("log_std_init")
         if settings.encoders and "encoders" not in spec.keys_read:
             raise InputError(
                 f"model.network.encoders needs {self.class_path} to use spec.encoder()"
@@ -91,20 +93,20 @@ class CustomNetwork(nn.Module):
         raise NotImplementedError
 
     def critic_weights(self) -> list[nn.Parameter]:
-        """Those that the critic uses and the actor does not."""
+        """The parameters that only the critic uses."""
         return [x for name, x in self.named_parameters() if name in self._critic_only]
 
     def announce(self) -> None:
-        """Tell the user which parts and keys are in use, since a misspelt role is not an error."""
+        """Log which parts and settings are used, since a misspelt `actor` or `critic` may pass."""
         built_in = "".join(f", with the built-in {role}" for role in self.built_in_roles)
-        idle = f" It does not read {', '.join(self._idle_keys)}." * bool(self._idle_keys)
+        idle = f" It does not read {', '.join(self._unread_keys)}." * bool(self._unread_keys)
         log.info(f"Network: {self.class_path}{built_in}.{idle}")
         if self._unused_weights:
             name = self._unused_weights[0].removeprefix("module.")
             log.warning(f"Neither the actor nor the critic uses the weight {name}.")
 
     def _sizing_keys(self, settings: Any) -> list[str]:
-        """Those that shape the built-in network."""
+        """The config keys that shape the built-in network."""
         return ["hidden_sizes", "activation", *["dueling"] * getattr(settings, "dueling", False)]
 
     def _check_actions(self, actions: ActionCodec) -> None:
@@ -163,7 +165,7 @@ class CustomNetwork(nn.Module):
             )
 
     def _trace_roles(self, example: Tensors, action: Tensor) -> None:
-        """Try both roles, and learn from the gradients which weights each of them uses."""
+        """Run the actor and the critic, and find from the gradients which weights each one uses."""
         self.output_head.check(self.distribution(example))
         values = self._values(example, action)
         if self._critic_keys and values is not None:

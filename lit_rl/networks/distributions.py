@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-ILLEGAL = -1e30  # has probability 0, and unlike -inf keeps entropies and gradients finite
+ILLEGAL = -1e30  # a logit with probability 0; unlike -inf, it keeps entropy and gradients finite
 
 
 class Distribution(Protocol):
@@ -66,7 +66,7 @@ class Categorical(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """A choice among listed ids. The action is the id, and not its place in the list."""
+    """A choice among listed ids. The action is the id itself, not its index in the list."""
 
     places: Categorical  # with one choice
     ids: Tensor  # [batch, options]
@@ -86,7 +86,7 @@ class Candidates(NamedTuple):
 
 
 class Hybrid(NamedTuple):
-    """Numbers, then choices."""
+    """Continuous actions followed by discrete ones."""
 
     numbers: Gaussian
     choices: Categorical

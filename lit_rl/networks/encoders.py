@@ -86,7 +86,7 @@ class SequenceEncoder(nn.Module):
             layers += [nn.Conv1d(channels, channels, 3, stride=2, padding=1), nn.ReLU()]
             length = (length + 1) // 2
         self.layers = nn.Sequential(*layers, nn.Flatten())
-        # The latest step often matters most, so it also passes the convolutions by.
+        # The latest step often matters most, so it also has a skip connection to the output.
         self.output = nn.Sequential(linear(channels * length + features, width), nn.ReLU())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -107,8 +107,8 @@ class SetEncoder(nn.Module):
 class GraphEncoder(nn.Module):
     """Rounds of message passing (GIN, or GINE with edge features), then pooling.
 
-    Messages follow each link from its first node to its second. With `first_node`, that node's
-    own features join the pooled ones: list the agent first.
+    Messages follow each link from its first node to its second. With `first_node`, the features
+    of each graph's node 0 are appended to the pooled ones, so list the agent first.
     """
 
     def __init__(
@@ -145,7 +145,7 @@ def pool(x: Tensor, batch: Tensor, size: int) -> Tensor:
     """Each group's mean, maximum and log count, all zero for an empty group."""
     x = x.float()
     zeros, groups = x.new_zeros(size, x.shape[1]), batch[:, None].expand_as(x)
-    # Not `index_add`: it exports as ScatterND, which loses terms on several onnxruntime threads.
+    # `index_add` would export as ScatterND, which drops terms in multithreaded onnxruntime.
     count = zeros[:, :1].scatter_add(0, batch[:, None], torch.ones_like(x[:, :1]))
     mean = zeros.scatter_add(0, groups, x) / count.clamp(min=1)
     largest = zeros.scatter_reduce(0, groups, x, "amax", include_self=False)

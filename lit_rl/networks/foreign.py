@@ -73,7 +73,7 @@ class TorchDistribution:
         return self._flat(value), _per_sample(self._inner.log_prob(value)) + self._log_scale(value)
 
     def mean_std(self) -> Tensor | None:
-        """Of the distribution before any transform, or None if it gives none."""
+        """The mean standard deviation before any transform, or None if it is not available."""
         base: Any = self._inner
         while isinstance(base, td.TransformedDistribution | td.Independent):
             base = base.base_dist
@@ -112,7 +112,7 @@ def _per_sample(values: Tensor) -> Tensor:
 
 
 def _bounds(distribution: Any) -> tuple[Any, Any] | None:
-    if hasattr(distribution, "low") and hasattr(distribution, "high"):  # as TorchRL's have
+    if hasattr(distribution, "low") and hasattr(distribution, "high"):  # TorchRL's do
         return distribution.low, distribution.high
     if type(distribution).support is td.Distribution.support:  # it declares none
         return None
@@ -124,7 +124,7 @@ def _bounds(distribution: Any) -> tuple[Any, Any] | None:
 
 
 def _centre_of(distribution: Any) -> Tensor:
-    """The greedy action: the mean, or what a transform such as tanh makes of its base's mean."""
+    """The greedy action: the mean, or the base's mean passed through transforms such as tanh."""
     if isinstance(distribution, td.TransformedDistribution):
         return td.ComposeTransform(distribution.transforms)(_centre_of(distribution.base_dist))
     if isinstance(distribution, td.Independent):

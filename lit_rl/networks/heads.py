@@ -83,7 +83,7 @@ class _Columns(nn.Module):
 
 
 class CandidateHead(nn.Module):
-    """Scores only the listed actions, each by a narrow learnt vector, so cost follows the list."""
+    """Scores only the listed actions, by small embeddings, so the cost scales with the list."""
 
     def __init__(self, features: int, actions: ActionCodec, width: int) -> None:
         super().__init__()

@@ -29,7 +29,7 @@ def mlp(
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Within this, neither the weights nor the statistics of batch norm learn."""
+    """Freeze the module's weights and batch-norm statistics inside the context."""
     layers = [x for x in module.modules() if x.training]
     for layer in layers:
         layer.training = False
@@ -54,7 +54,10 @@ def frozen_weights(weights: Iterable[Tensor]) -> Iterator[None]:
 
 
 class Constant(nn.Module):
-    """A tensor that moves with the network. Weight averaging would corrupt a buffer of indices."""
+    """A tensor that follows the module's device.
+
+    It is not a buffer, because weight averaging would corrupt a buffer of indices.
+    """
 
     def __init__(self, value: Tensor) -> None:
         super().__init__()

@@ -1,13 +1,13 @@
-"""A recurrent layer, run a step at a time in acting and over sequences in learning."""
+"""A recurrent layer, run one step at a time in rollouts and over sequences in updates."""
 
 import torch
 from torch import Tensor, nn
 
-CONTINUES = "continues"  # in a batch of sequences: whether a step has one before it in its episode
+CONTINUES = "continues"  # in a batch of sequences, False at the first step of an episode
 
 
 class Memory(nn.Module):
-    """Gives its input with its own output beside it. Its state is one flat vector."""
+    """Returns its input concatenated with the cell's output. The state is one flat vector."""
 
     def __init__(self, kind: str, inputs: int, size: int, sequence_length: int) -> None:
         super().__init__()
@@ -18,7 +18,7 @@ class Memory(nn.Module):
     def forward(
         self, features: Tensor, stored: Tensor, continues: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The output and the state after each row, given the state `stored` before it in acting.
+        """Each row's output and next state. `stored` is its previous state, from the rollout.
 
         With `continues`, the rows are whole sequences, end to end. A stored state is then used
         only where a sequence or an episode starts, and gradients flow along the rest.

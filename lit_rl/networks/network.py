@@ -28,7 +28,7 @@ class NetworkSpec:
     """The sizes of the problem, for a network's constructor.
 
     Attributes:
-        observation_space: The env's.
+        observation_space: The env's observation space.
         action_space: The env's, except that a Box is flat and scaled to -1..1.
         action_size: The length of an action vector.
         outputs: How many numbers the algorithm needs from the actor or the Q-network.

@@ -18,7 +18,7 @@ from lit_rl.spaces.parts import Leaf
 from lit_rl.transfers import CPU, upload, widest_float
 
 _SMALLEST_STD = 1e-8
-_ROUNDING = {torch.float64: 1e-13, torch.float32: 1e-6}  # as a share of the mean
+_ROUNDING = {torch.float64: 1e-13, torch.float32: 1e-6}  # relative to the mean
 
 
 def global_moments(samples: Tensor) -> Moments:
@@ -44,13 +44,14 @@ def moments_on(moments: Moments, device: torch.device) -> Moments:
 
 
 class Normalizer(nn.Module):
-    """The mean and standard deviation of what all ranks have shown it, but for outliers.
+    """The running mean and standard deviation over all ranks, with outliers winsorised.
 
-    The statistics are extra state and not buffers, so they stay with the data wherever the network
-    moves, and in float64 if they can: float32 loses a feature whose mean dwarfs its variation.
+    The statistics are extra state and not buffers, so they stay on the data's device when the
+    network moves. They are float64 where possible: float32 loses a feature whose mean is much
+    larger than its standard deviation.
     """
 
-    legacy = False  # a run of format 1 counts outliers in full
+    legacy = False  # format 1 runs do not winsorise
     device = CPU
 
     def __init__(
@@ -72,7 +73,7 @@ class Normalizer(nn.Module):
         return moments_of(samples if self.legacy else winsorized(samples, self.moments))
 
     def absorb(self, mine: Moments) -> None:
-        """All ranks call this together, each with what it has measured."""
+        """A collective call: every rank passes the moments that it measured."""
         self._merge(over_ranks(mine))
 
     def forward(self, samples: Tensor) -> Tensor:
@@ -90,7 +91,8 @@ class Normalizer(nn.Module):
 
     def _merge(self, moments: Moments) -> None:
         merged = merge_moments(self.moments, moments)
-        is_finite = merged.variance.isfinite().all()  # one NaN would otherwise stay for ever
+        # One NaN would corrupt the statistics for good.
+        is_finite = merged.variance.isfinite().all()
         if not is_finite.is_cpu:
             pairs = zip(merged[1:], self.moments[1:], strict=True)
             self._adopt(Moments(merged.samples, *(torch.where(is_finite, *x) for x in pairs)))
@@ -106,17 +108,17 @@ class Normalizer(nn.Module):
 
 
 class _GridNormalizer(Normalizer):
-    """Squashes and does not clip: on a sparse map, every symbol is an outlier."""
+    """Applies asinh instead of clipping: on a sparse grid, every symbol is an outlier."""
 
     def forward(self, samples: Tensor) -> Tensor:
         return self._standardized(samples).asinh()
 
 
 class ObservationNormalizers(nn.ModuleList):
-    """One for each Box of an observation, by feature; for a small image, by channel.
+    """A normaliser for each Box of an observation: per feature, or per channel for a small image.
 
-    The rows of a set or sequence share theirs. Larger images are only scaled, by their reader.
-    Ids and flags are left alone.
+    The rows of a set or sequence share statistics. Larger images are only scaled, by their reader.
+    Ids and flags are not normalised.
     """
 
     def __init__(self, leaves: Iterable[Leaf], clip: float, min_std: float) -> None:
@@ -138,7 +140,7 @@ class ObservationNormalizers(nn.ModuleList):
     def update(
         self, observations: Tensors, held: dict[str, Any] | None = None, share: bool = True
     ) -> None:
-        """Unless the ranks `share` now, this rank's moments wait in `held` until they do."""
+        """Without `share`, this rank's moments accumulate in `held` until the ranks next sync."""
         held = {} if held is None else held
         for leaf, normalizer in self._pairs():
             samples = observations[leaf.key]
@@ -163,7 +165,7 @@ class ObservationNormalizers(nn.ModuleList):
         return observations | {key: scale(observations[key]) for key, scale in given}
 
     def share_clipped(self, observations: Tensors) -> Tensor | None:
-        """Of the numbers in these raw observations; None while nothing can be clipped."""
+        """The fraction of these raw values that get clipped, or None if none can be yet."""
         flags = [
             (scale(observations[leaf.key]).abs() >= scale.clip).flatten()
             for leaf, scale in self._pairs()
@@ -182,11 +184,11 @@ def _statistics_shape(leaf: Leaf) -> tuple[int, ...]:
 
 
 class Scale(Normalizer):
-    """The standard deviation of returns, to divide by without centring. It has no unit built in."""
+    """The standard deviation of returns, to divide by without centring. It assumes no unit."""
 
     @property
     def is_unknown(self) -> bool:
-        """Whether every return so far was 0. `std` is then 1, which says nothing of their unit."""
+        """Whether every return so far was 0, in which case their scale is not yet known."""
         return self.moments.samples == 0 and not self.legacy
 
     def forget(self) -> None:
@@ -206,23 +208,23 @@ class Scale(Normalizer):
 
 
 class RewardScale(Scale):
-    """Also knows the largest rewards so far, by which it tells an outlier."""
+    """Also tracks the largest rewards so far, to detect outliers."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._largest: list[float] = []  # one of each batch, from the largest down
-        self._admitted = 0.0  # the largest that the statistics have seen
+        self._largest: list[float] = []  # the top per-batch maxima, in descending order
+        self._admitted = 0.0  # the largest magnitude that has entered the statistics
 
     @property
     def limit(self) -> float:
-        """The size past which a reward is an outlier."""
+        """The magnitude above which a reward is an outlier."""
         return OUTLIER_FACTOR * self._largest[-1] if self._largest else math.inf
 
     def note(self, rewards: Tensor) -> tuple[float, bool]:
-        """Take a batch into the limit.
+        """Update `limit` with a batch of rewards.
 
-        Returns its largest size on any rank, and whether an earlier reward that counted in full
-        now proves to be an outlier, as the first of a sparse task can.
+        Returns the largest magnitude on any rank, and whether an earlier, unclipped reward now
+        turns out to be an outlier, as the first reward of a sparse task can.
         """
         largest, usual = map(max, ranks.gather_numbers(*largest_and_usual(rewards)))
         if self.legacy or largest == 0:

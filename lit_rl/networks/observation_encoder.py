@@ -1,4 +1,4 @@
-"""One feature vector from a whole observation: an encoder for each part, side by side."""
+"""One feature vector for an observation: the concatenated outputs of each part's encoder."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -18,7 +18,7 @@ from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, Obse
 
 
 class OutputHead(nn.Module):
-    """Takes a tensor, a `torch.distributions.Distribution`, or an object with our four methods."""
+    """Takes a tensor, a torch distribution, or an object that follows our `Distribution`."""
 
     def __init__(
         self, observations: ObservationCodec, actions: ActionCodec, log_std_init: float | None
@@ -54,7 +54,7 @@ class OutputHead(nn.Module):
         return self.head(output, observation)
 
     def quantiles(self, output: Tensor, observation: Tensors, count: int) -> Tensor:
-        """For DQN: [batch, options, count], from the quantiles of one action after another."""
+        """For DQN: reshape an action-major output to [batch, options, count]."""
         output = output.float().flatten(1) if output.shape[2:] == (count,) else output.float()
         _check_width(output, self.actions.choices[0] * count)
         quantiles = output.unflatten(1, (-1, count))
@@ -110,7 +110,7 @@ class OutputHead(nn.Module):
             raise InputError(f"its distribution draws real numbers, not {self.actions.space}")
 
     def tensors_of(self, output: Any) -> list[Tensor]:
-        """Tensors that between them depend on all the parameters of an actor's output."""
+        """Tensors that together depend on every parameter of the actor's output distribution."""
         if torch.is_tensor(output):
             return [output]
         if isinstance(output, td.Distribution):

@@ -1,4 +1,4 @@
-"""A network that values each legal action."""
+"""A Q-network over the legal actions."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class ActionValues(NamedTuple):
 
 
 class ActionQuantiles(NamedTuple):
-    """As `ActionValues`, with the quantiles whose means those are."""
+    """Like `ActionValues`, with the quantiles that each Q-value is the mean of."""
 
     means: ActionValues
     quantiles: Tensor  # [batch, options, quantiles]
@@ -69,7 +69,7 @@ QValues = ActionValues | ActionQuantiles
 
 
 def action_values(scores: Any, epsilon: Tensor) -> ActionValues:
-    """Q-values from the `Categorical` or `Candidates` of a head, whose logits they are."""
+    """Read the logits of a head's `Categorical` or `Candidates` as Q-values."""
     listed = isinstance(scores, Candidates)
     values = (scores.places if listed else scores).logits[:, 0]
     ids = scores.ids if listed else torch.arange(values.shape[1], device=values.device)
@@ -88,7 +88,7 @@ def quantile_values(quantiles: Tensor, observation: Tensors, epsilon: Tensor) ->
 class QuantileHead(nn.Module):
     """Quantiles of each action's return [batch, options, quantiles] (Dabney et al., 2018).
 
-    With a list of legal actions, they are linear in a learnt vector of each listed action.
+    With a list of legal actions, they are linear in each listed action's embedding.
     """
 
     def __init__(

@@ -59,7 +59,7 @@ def channels_first(images: Tensor, layout: ImageLayout) -> Tensor:
 
 
 def is_normalized(image: Leaf) -> bool:
-    """Whether running statistics scale it, if they are on. Otherwise its upper bound does."""
+    """Whether running statistics, when enabled, scale the image. If not, its upper bound does."""
     return bool(image.image and image.image.is_grid) or not image.space.is_bounded("above")
 
 
@@ -106,7 +106,8 @@ class ImageReader(nn.Module):
         is_planar = not torch.compiler.is_exporting() and images.is_contiguous()
         if self.layout.is_grid or not is_planar or images.shape[1] > 4:
             return images.float() * self.scale
-        # Convolutions want channels last. With few, a copy of each beats torch's own fourfold.
+        # Convolutions want channels last. With few channels, copying them one by one is four times
+        # as fast as torch's conversion.
         moved = torch.empty_like(images, dtype=torch.float32, memory_format=torch.channels_last)
         for channel in range(images.shape[1]):
             moved[:, channel] = images[:, channel]
@@ -114,7 +115,7 @@ class ImageReader(nn.Module):
 
 
 class IdReader(nn.Module):
-    """One-hot vectors side by side, or learnt ones where there are very many ids."""
+    """Concatenated one-hot vectors, or embeddings if there are very many ids."""
 
     def __init__(self, leaf: Leaf, choices: np.ndarray) -> None:
         super().__init__()

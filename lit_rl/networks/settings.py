@@ -29,7 +29,8 @@ class NetworkSettings:
         init_args: Arguments for its constructor.
     """
 
-    kind: ClassVar[str] = "actor"  # what the algorithm needs of it; a checkpoint records this
+    # The kind of network that the algorithm needs; checkpoints record it.
+    kind: ClassVar[str] = "actor"
     activation: Activation = "relu"
     encoders: dict[str, Any] = field(default_factory=dict)
     layouts: dict[str, str] = field(default_factory=dict)
@@ -105,7 +106,7 @@ class ActorCriticSettings(ChoosingSettings):
 
     @property
     def critic_keys(self) -> list[str]:
-        """Those set here that shape the built-in critic alone."""
+        """The keys that are set and apply only to the built-in critic."""
         keys = ("critic_hidden_sizes", "critic_activation", "layer_norm")
         return [key for key in keys if getattr(self, key) not in (None, False)]
 

@@ -24,10 +24,10 @@ class SquashedGaussian(NamedTuple):
     """tanh of a Gaussian. Actions and their densities are on -1..1, whatever the env's bounds."""
 
     inner: Gaussian
-    is_uniform: Tensor  # 1 while the buffer first fills: `sample` then ignores the Gaussian
+    is_uniform: Tensor  # 1 during the replay warm-up, when `sample` is uniformly random
 
     def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
-        """A sample that gradients flow through, and its log-density [batch]."""
+        """A reparameterised sample, and its log-density [batch]."""
         noise = torch.randn_like(self.inner.mean)
         drawn = self.inner.mean + noise * self.inner.log_std.exp()
         # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
@@ -67,7 +67,7 @@ class TwinCritics(nn.Module):
         self.activation = ACTIVATIONS[settings.activation]()
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in pairwise([*sizes, 1]):
-            bound = inputs**-0.5  # as nn.Linear draws them
+            bound = inputs**-0.5  # nn.Linear's default initialisation
             self.weights.append(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
             self.biases.append(torch.empty(2, 1, outputs).uniform_(-bound, bound))
 

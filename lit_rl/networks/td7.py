@@ -15,8 +15,8 @@ from lit_rl.networks.readers import Tensors
 class TD7Network(Network):
     """The networks of Fujimoto et al. (2023), over any observation.
 
-    `embeddings` learn. The actor and the critics read `fixed_embeddings`, an earlier copy of them,
-    so that their inputs stay the same between two updates of the targets.
+    `embeddings` is trained. The actor and the critics read `fixed_embeddings`, an earlier copy,
+    so that their inputs stay the same between target updates.
     """
 
     def __init__(self, spec: NetworkSpec) -> None:
@@ -56,7 +56,7 @@ class Actor(nn.Module):
 
     def forward(self, observation: Tensors, z: Tensor) -> Tensor:
         features = average_l1_norm(self.first(self.encoder(observation)))
-        return _in_float32_at_the_end(self.rest, torch.cat([features, z], 1)).tanh()
+        return _with_float32_output(self.rest, torch.cat([features, z], 1)).tanh()
 
 
 class Critics(nn.Module):
@@ -73,14 +73,14 @@ class Critics(nn.Module):
         """Values [2, batch], from the encoder's features, z, and the prediction of the next z."""
         inputs = torch.cat([features, action], 1)
         values = [
-            _in_float32_at_the_end(rest, torch.cat([average_l1_norm(first(inputs)), next_z, z], 1))
+            _with_float32_output(rest, torch.cat([average_l1_norm(first(inputs)), next_z, z], 1))
             for first, rest in zip(self.first, self.rest, strict=True)
         ]
         return torch.cat(values, 1).T
 
 
 def average_l1_norm(x: Tensor) -> Tensor:
-    """Each row over its mean absolute value, so that no embedding can shrink to zero or explode."""
+    """Divide each row by its mean absolute value, so that embeddings can't collapse or explode."""
     return x / x.float().abs().mean(1, keepdim=True).clamp(min=1e-8)
 
 
@@ -90,8 +90,8 @@ def _layers(sizes: Sequence[int], activation: type[nn.Module]) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _in_float32_at_the_end(layers: nn.Module, x: Tensor) -> Tensor:
-    """Half precision would round away the small gaps between large values."""
+def _with_float32_output(layers: nn.Module, x: Tensor) -> Tensor:
+    """Run the last layer in float32: half precision loses small gaps between large values."""
     *hidden, last = layers.children()
     for layer in hidden:
         x = layer(x)
