@@ -17,7 +17,7 @@ from lit_rl.spaces.parts import GraphPart
 class Input(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]  # after the batch axis, and after the axis of rows if it has one
-    start: np.ndarray | None = None  # of ids
+    start: np.ndarray | None = None  # the first id, for a discrete input
 
 
 def inputs_of(policy: Policy) -> dict[str, Input]:
@@ -42,7 +42,7 @@ def inputs_of(policy: Policy) -> dict[str, Input]:
 
 class Acting(nn.Module):
     def __init__(self, policy: Policy, float32: bool = False) -> None:
-        """With `float32`, it rounds the policy's own normalisers to that."""
+        """With `float32`, this rounds the policy's normalisers to float32 in place."""
         super().__init__()
         self.policy, self.inputs = policy, inputs_of(policy)
         self._decoder = BatchDecoder(policy.actions, dtype=torch.float32 if float32 else None)
@@ -70,7 +70,7 @@ class Acting(nn.Module):
 
 
 class ByName(nn.Module):
-    """With a dict of inputs, and one of outputs."""
+    """Wraps `Acting` to take and return dicts of named tensors."""
 
     def __init__(self, acting: Acting) -> None:
         super().__init__()

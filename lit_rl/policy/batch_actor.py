@@ -13,7 +13,7 @@ from lit_rl.transfers import CPU, moved, upload
 
 
 class BatchActor:
-    """Holds each row's memory, and the constants that it has put on the policy's device."""
+    """Holds each row's recurrent state, and the codecs' constants on the policy's device."""
 
     def __init__(self, policy: Any) -> None:
         self._codec, self.device = policy.observations.for_actor, policy.device
@@ -44,7 +44,7 @@ class BatchActor:
             raise InputError("This policy learnt with masks: give act_batch an action_mask")
         self._encoders[device].check_playable(tensors)
         self._faults.check_finite(tensors)
-        self._faults.raise_first()  # a wait, but a robot must not be sent NaN
+        self._faults.raise_first()  # this forces a GPU sync, but a robot must not be sent NaN
         if policy.memory_width:
             tensors[MEMORY] = self._memory_for(size, policy.memory_width)
         vectors = policy.choose_tensors(tensors, greedy=greedy)

@@ -29,18 +29,18 @@ def check_spaces(policy: Any, envs: Any) -> None:
         expected, found = getattr(policy, name), getattr(envs, name)
         described: list[Any] = [describe_space(expected), describe_space(found)]
         if name == "observation_space" and policy.description["network"].get("critic_only"):
-            # An env to be deployed on need not have those parts.
-            described = [_acted_on(x, policy.description["network"]) for x in (expected, found)]
+            # A deployment env does not need the critic-only parts.
+            described = [_actor_parts(x, policy.description["network"]) for x in (expected, found)]
         if name == "action_space" and isinstance(expected, Agents):
             groups = (x.groups.values() for x in (expected, found))
             described = [[describe_space(x.action_space) for x in each] for each in groups]
-        if name == "observation_space":  # whose bounds often come from the data
+        if name == "observation_space":  # its bounds often depend on the data, so ignore them
             described = without_bounds(described, keep_dtype=True)
         if described[0] != described[1]:
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")
 
 
-def _acted_on(space: Any, network: Mapping[str, Any]) -> list[Any]:
+def _actor_parts(space: Any, network: Mapping[str, Any]) -> list[Any]:
     hidden = set(map(str, network["critic_only"]))
     return [
         {name_of(path): describe_space(part)}

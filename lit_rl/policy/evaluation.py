@@ -50,7 +50,7 @@ def evaluate(
         episodes: How many to play.
         seed: Chooses the episodes. They differ from those played in training, whatever its seed.
         env: Replaces the recorded env; its recorded arguments and wrappers still apply.
-        env_kwargs: Laid over the recorded arguments.
+        env_kwargs: Override the recorded arguments.
         wrappers: Replace the recorded ones.
         max_steps: Cuts an episode short, with a notice; by default the run's `eval_max_steps`.
         video: An `.mp4` or `.gif` file to write the first episode to.
@@ -67,7 +67,7 @@ def evaluate(
     data = checkpoint["config"]["data"]
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
-    # Setting one may call a method, and a checkpoint must not name code to run.
+    # Env settings are not applied: one may call a method, and a checkpoint must not run code.
     if changed := envs_of(checkpoint)["settings"].keys() - (env_kwargs or {}).keys():
         log.warning(
             f"The run changed {', '.join(sorted(changed))} in its envs for evaluation. "
@@ -86,7 +86,12 @@ def evaluate(
     keys = "backend", "num_workers", "step_timeout", "restart_failed_envs"
     backend = Backend(*(data[key] for key in keys)).for_scoring(data["collector"])
     drawing = offscreen_drawing() if video_file else nullcontext()
-    with drawing, EnvGlobals(), torch_threads(1), _moved_files_named(checkpoint.get("files", {})):
+    with (
+        drawing,
+        EnvGlobals(),
+        torch_threads(1),
+        _explain_missing_files(checkpoint.get("files", {})),
+    ):
         seed_globals(spawn_seed(seed, Stream.SCORING))
         recipe = recorded_recipe(data, env, env_kwargs, wrappers)
         recipe = replace(recipe, agents=agents, against=against)
@@ -131,7 +136,7 @@ def _recorded_agents(
                 f"This run's data.agents.{key} is the function {function}, and a checkpoint "
                 f"can't name a function to run. If you trust it, add {flag}"
             )
-    # Another player takes the seats of the frozen groups too.
+    # The opponent also plays the frozen groups.
     unused = dict.fromkeys(scripted, RANDOM) if against is not None else {}
     if unused and frozen:
         raise InputError("against plays all the other agents, so leave frozen out")
@@ -151,7 +156,7 @@ def recorded_recipe(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
 ) -> EnvRecipe:
-    """From the `data` section of a checkpoint's config, and what the caller gives in its place."""
+    """Build a recipe from a checkpoint's `data` config and the caller's overrides."""
     if env is None and (data["env"] is None or data.get("recorded")):
         raise InputError("This run had no env. Give one with --env.")
     remedy = "Pass it again, as in lit_rl.evaluate(run, {}=...)."
@@ -166,8 +171,8 @@ def recorded_recipe(
 
 
 @contextmanager
-def _moved_files_named(files: Mapping[str, str]) -> Iterator[None]:
-    """An env that fails may have been given a path from the folder in which it was trained."""
+def _explain_missing_files(files: Mapping[str, str]) -> Iterator[None]:
+    """Explain an env failure caused by a path that was relative to the training directory."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A policy as one file, of ONNX or of torch.export."""
+"""Exporting a policy to one ONNX or torch.export file."""
 
 import io
 import logging
@@ -80,7 +80,7 @@ def _onnx_file(model: Any, policy: Policy) -> bytes:
 
 
 def _examples(acting: Acting) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:
-    """Inputs to trace with, and the axes of each whose size is free."""
+    """Example inputs for tracing, and the dynamic axes of each."""
     padded = acting.policy.observations.padded
     batch = torch.export.Dim("batch")
     rows = {x: torch.export.Dim(f"rows_{i}") for i, x in enumerate(dict.fromkeys(padded.values()))}
@@ -95,7 +95,7 @@ def _examples(acting: Acting) -> tuple[list[torch.Tensor], list[dict[int, Any]]]
 def _to_torch_file(acting: Acting) -> bytes:
     examples, axes = (dict(zip(acting.inputs, x, strict=True)) for x in _examples(acting))
     traced = torch.export.export(ByName(acting), (examples,), dynamic_shapes=(axes,), strict=False)
-    for node in traced.graph.nodes:  # it has this machine's paths
+    for node in traced.graph.nodes:  # stack traces contain this machine's paths
         node.meta.pop("stack_trace", None)
     content = io.BytesIO()
     torch.export.save(traced, content)
@@ -104,7 +104,7 @@ def _to_torch_file(acting: Acting) -> bytes:
 
 def _to_onnx(acting: Acting) -> Any:
     examples, axes = _examples(acting)
-    # Traced apart: given a module, `torch.onnx.export` quietly fixes sizes that it can't keep free.
+    # Trace first: given a module, `torch.onnx.export` may silently make dynamic axes static.
     traced = torch.export.export(acting, (examples,), dynamic_shapes=(axes,), strict=False)
     program: Any = torch.onnx.export(
         traced,

@@ -17,11 +17,11 @@ from lit_rl.spaces.examples import EXAMPLES, example_observations
 from lit_rl.spaces.observations import MEMORY, ObservationCodec
 
 _MOST_NUMBERS = 64
-_TOLERANCE = 2e-3  # far above the rounding of another CPU
+_TOLERANCE = 2e-3  # far above the rounding differences between CPUs
 
 
 def fingerprint(network: Any, observations: ObservationCodec) -> dict[str, Any]:
-    """Some of the actor's outputs for a fixed input, on the CPU, and the size of its weights."""
+    """Some of the actor's outputs for a fixed input, on the CPU, and the weights' L1 norm."""
     if not all(weight.is_cpu for weight in network.parameters()):
         network = copy.deepcopy(network).cpu()
     example = {key: torch.from_numpy(x) for key, x in example_observations(observations).items()}
@@ -41,7 +41,7 @@ def fingerprint(network: Any, observations: ObservationCodec) -> dict[str, Any]:
 
 def matches(found: dict[str, Any], saved: dict[str, Any]) -> bool:
     if not math.isclose(found["size"], saved["size"], rel_tol=1e-9):
-        return True  # the weights in the file were edited, so its outputs say nothing
+        return True  # the saved weights were edited, so the saved outputs don't apply
     ours, theirs = found["outputs"], saved["outputs"]
     tolerance = _TOLERANCE * theirs.nan_to_num().abs().max().item() + 1e-6
     return ours.shape == theirs.shape and ours.allclose(theirs, 0, tolerance, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Drawing without a display. MuJoCo and dm_control choose their OpenGL as they are imported."""
+"""Rendering without a display. MuJoCo and dm_control choose an OpenGL back end on import."""
 
 import ctypes.util
 import os
@@ -19,7 +19,7 @@ def has_no_display() -> bool:
 
 @contextmanager
 def offscreen_drawing() -> Iterator[None]:
-    """Within this, the variables are set that the user has not set."""
+    """Set the environment variables for offscreen rendering, unless the user has set them."""
     variables = {}
     if has_no_display():
         # Not "dummy", which some envs take for a request to draw nothing.

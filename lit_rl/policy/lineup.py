@@ -31,21 +31,22 @@ class Role(NamedTuple):
     player: int  # 0 for our own policies, and then the opponents
     group: str
     policy: Policy
-    ids: np.ndarray  # [agents of the env]: the number by which it knows each; -1 for the others
+    ids: np.ndarray  # each agent's id for this policy; -1 if it is not played
     further: set[str]  # the parts that it reads beside an agent's own observation
 
 
 class Lineup:
-    """Acts as a `Policy` with memory does, so that collecting, playing and resuming serve it.
+    """Has the interface of a recurrent `Policy`, so rollouts, evaluation and resuming can use it.
 
-    An env's memory is its episode's opponent, counted from 1, and then each agent's own memory.
-    The opponent plays all but the episode's side. The first of them is our own policies again.
+    An env's memory holds the episode's opponent, counted from 1, and then each agent's recurrent
+    state. The opponent plays every agent outside the episode's side. Opponent 1 is our own policies
+    (self-play).
     """
 
     def __init__(
         self, own: Policies, opponents: Sequence[AnyPolicy] = (), replaces_functions: bool = False
     ) -> None:
-        """If it `replaces_functions`, opponents also play the groups that ours leaves to those."""
+        """With `replaces_functions`, opponents also play the groups that our run scripts."""
         self.own, self.space = own, own.observation_space
         self.actions = AgentCodec(self.space)
         self._opposed = list(self.space.groups if replaces_functions else own.groups)
@@ -55,7 +56,7 @@ class Lineup:
         self.reset()
 
     def set_opponents(self, opponents: Sequence[AnyPolicy]) -> None:
-        """Each new episode draws one by `odds`, which start even, and without our own."""
+        """Each episode draws its opponent by `odds`: at first uniform, excluding self-play."""
         self.odds = torch.tensor([float(not opponents), *[1.0] * len(opponents)])
         self.roles = [x for name in self.own for x in _roles(0, self.own, name, self.space)]
         is_ever_opposed = np.asarray(~self.space.sides.all(0))
@@ -65,13 +66,13 @@ class Lineup:
                     self.roles += _roles(number, player, name, self.space)
 
     def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
-        """Each env's action vector, with its new memory on the end."""
+        """Each env's action vector, with its new memory appended."""
         memory = observations[MEMORY].copy()
         if len(new := np.flatnonzero(memory[:, 0] == 0)):
             is_alone = len(self.odds) == 1
             drawn = 0 if is_alone else torch.multinomial(self.odds, len(new), True).numpy()
             memory[new, 0] = 1 + drawn
-        # A resume may have left the pool out.
+        # A resume may have dropped the opponent pool, so fall back to self-play.
         memory[memory[:, 0] > len(self.odds), 0] = 1
         players = self.players(observations[SIDE], memory)
         acts = observations[STATUS][..., Status.ACTING_ROW] > 0

@@ -40,8 +40,8 @@ def play(
 ) -> list[Episode]:
     """One episode for each seed, or fewer if interrupted.
 
-    Episodes are played in rounds, one an env. Counting the first ones to end would favour short
-    episodes. One whose env failed and was restarted is played again.
+    Each round plays one episode per env, because counting the first ones to end would favour
+    short episodes. An episode whose env failed and was restarted is played again.
     """
     player = as_player(policy)
     choose = partial(player.choose, greedy=greedy)
@@ -125,5 +125,5 @@ def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
 
 
 def envs_to_play(episodes: int, training_envs: int, is_batched: bool) -> int:
-    """No more than training has, since an env may allow only so many copies."""
+    """Use no more envs than training does, since an env may allow only so many copies."""
     return max(1, min(episodes, training_envs, episodes if is_batched else _MAX_ENVS))

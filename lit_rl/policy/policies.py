@@ -26,13 +26,13 @@ class Policies(nn.Module):
     """What `lit_rl.load` returns for a run with many agents. `policies[group]` is a `Policy`.
 
     Args:
-        members: By group. Those of frozen groups are here too, unless a function plays them.
-        ids: The number by which each agent's policy knows it.
+        members: Each group's policy, including frozen groups unless a function plays them.
+        ids: Each agent's id, as its policy observes it.
     """
 
     legacy = False
 
-    # While a group learns, a loss finds its parts here, as it would in a single policy.
+    # These forward to the group being trained, so a loss can treat this as a single policy.
     network = _of_current("network")
     observations = _of_current("observations")
     actions = _of_current("actions")
@@ -94,7 +94,7 @@ class Policies(nn.Module):
         self._with_own_memory: dict[Any, Policy] = {k: x for k, x in kept.items() if k != agent}
 
     def seat(self, agent: str) -> tuple[Policy, int]:
-        """The policy that plays this agent, and the number by which it knows it."""
+        """The policy that plays this agent, and the agent's id for that policy."""
         return self[self._group_of(agent)], self._ids[agent]
 
     def _group_of(self, agent: str) -> str:
@@ -147,7 +147,7 @@ class Policies(nn.Module):
             self[name].masked = flag
 
     def set_legacy(self, legacy: bool, owner: Any = None) -> None:
-        """Nothing to do: each member knows for itself whether it stems from format 1."""
+        """Do nothing: each member records whether it comes from a format 1 checkpoint."""
 
     # Checkpoints.
 
@@ -168,7 +168,7 @@ class Policies(nn.Module):
         return shared | {"members": members}
 
     def load_weights(self, saved: Mapping[str, Any], *, same_spaces: bool) -> None:
-        """Each group's, by its name. From a run with one agent, every group that learns."""
+        """Load each group's weights by name. A single-agent run's go to every learning group."""
         names = list(self if same_spaces else self.observation_space.learning)
         members = saved.get("members", dict.fromkeys(names, saved))
         if missing := [name for name in names if name not in members]:

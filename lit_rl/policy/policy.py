@@ -30,7 +30,7 @@ from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_no
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import upload
 
-# By what an algorithm needs: its built-in network, and the adapter of one named by `class_path`.
+# For each settings class: the built-in network, and the adapter for a `class_path` network.
 _KINDS: dict[Any, tuple[Any, Any]] = {
     ActorCriticSettings: (ActorCritic, custom.CustomActorCritic),
     QSettings: (QNetwork, custom.CustomQNetwork),
@@ -53,7 +53,7 @@ class Policy(nn.Module):
         observation_min_std: float = 0.0,
         guessed_layouts: Mapping[str, str] | None = None,
     ) -> None:
-        """`guessed_layouts` are those of a checkpoint, which stand whatever we would guess now."""
+        """`guessed_layouts` come from a checkpoint, and override what we would guess now."""
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.actions = ActionCodec(action_space)
@@ -84,7 +84,8 @@ class Policy(nn.Module):
         self.reward_scale = RewardScale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
-        self.ways_asked: set[str] = set()  # of `act`; recorded episodes must not be all greedy
+        # How `act` was called; recorded episodes must not all be greedy.
+        self.ways_asked: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
         self.train_mode = bool(network.class_path) and self.network.module.train_mode
         self.reset()
@@ -110,7 +111,7 @@ class Policy(nn.Module):
 
     @property
     def learners(self) -> list["Policy"]:
-        """With this and `current`, training treats it as it does `Policies` with one group."""
+        """This and `current` let training treat a `Policy` like `Policies` with one group."""
         return [self]
 
     @property
@@ -119,11 +120,11 @@ class Policy(nn.Module):
 
     @property
     def legacy(self) -> bool:
-        """Whether its weights stem from a run of format 1, whose maths they must keep."""
+        """Whether the weights come from a format 1 checkpoint, and so need that format's maths."""
         return self.description["legacy"]
 
     def set_legacy(self, legacy: bool, owner: Any = None) -> None:
-        """Tell each layer that cares. `owner` holds this policy, and perhaps target networks."""
+        """Set `legacy` on the layers. `owner` holds this policy and any target networks."""
         self.description["legacy"] = legacy
         for layer in (self if owner is None else owner).modules():
             if isinstance(layer, Normalizer | QNetwork):
@@ -161,7 +162,7 @@ class Policy(nn.Module):
     @standard_defaults()
     @torch.inference_mode()
     def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
-        """Action vectors [envs, width] for encoded observations, with any memory on their end."""
+        """Action vectors [envs, width] for encoded observations, with any memory appended."""
         tensors = {key: torch.from_numpy(item) for key, item in observations.items()}
         return self.sample(tensors, greedy).cpu().numpy()
 
@@ -189,12 +190,12 @@ class Policy(nn.Module):
         }
 
     def train(self, mode: bool = True) -> "Policy":
-        """Stays in evaluation mode: dropout would make a learner differ from the one that acted."""
+        """Stay in eval mode: dropout would make the update's policy differ from the rollout's."""
         return super().train(False)
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        """Within this, a user's network that asks for training mode is in it."""
+        """Put a user's network in training mode inside the context, if it sets `train_mode`."""
         if not self.train_mode:
             yield
             return
@@ -240,7 +241,7 @@ class Policy(nn.Module):
         try:
             description = description_of(saved)
             settings = {kind.kind: kind for kind in _KINDS}[description["kind"]]
-            with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's draws
+            with torch.random.fork_rng(devices=[]):  # loading must not advance the caller's RNG
                 policy = cls(
                     rebuild_space(description["observation_space"]),
                     rebuild_space(description["action_space"]),

@@ -54,8 +54,8 @@ def record(
         episodes: How many to play.
         seed: Chooses the episodes. They differ from those of training and of `evaluate`.
         env: The env for a function. For a run, it replaces the recorded one.
-        env_kwargs: Its arguments; for a run, laid over the recorded ones.
-        wrappers: Its wrappers. The dataset has what the last of them gives and takes.
+        env_kwargs: The env's arguments; for a run, they override the recorded ones.
+        wrappers: The env's wrappers. The dataset has the outermost one's observations and actions.
         max_steps: Truncates an episode.
         sample: A run draws its actions as it did in training, and not greedily.
     """
@@ -74,7 +74,7 @@ def record(
         raise InputError("A function needs an env to play, and does not take sample")
     else:
         recipe = EnvRecipe(env, env_kwargs or {}, wrappers or ())
-    with EnvGlobals(), torch_threads(1), closing(_Keeping(_made(recipe))) as kept:
+    with EnvGlobals(), torch_threads(1), closing(_KeepObservation(_made(recipe))) as kept:
         seed_globals(spawn_seed(seed, Stream.RECORDING))
         text = [name_of(x) for x, y in walk(kept.observation_space) if isinstance(y, spaces.Text)]
         ignored = text if policy is None else recipe.ignore_keys
@@ -108,7 +108,7 @@ class _Spaces:
         self.observation_space, self.action_space = codec.space, codec.actions.space
 
 
-class _Keeping(gym.Wrapper):
+class _KeepObservation(gym.Wrapper):
     """Keeps the latest observation as the env gave it."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -150,7 +150,7 @@ def _made(recipe: EnvRecipe) -> gym.Env:
 
 def _episode(
     env: SingleEnv,
-    kept: _Keeping,
+    kept: _KeepObservation,
     codec: ObservationCodec,
     play: Callable[..., Any],
     seed: int,
@@ -158,7 +158,7 @@ def _episode(
 ) -> dict[str, Any]:
     """The fields of Minari's `EpisodeBuffer`."""
     env.reset(seed)
-    # Not from the same seed, or the player would draw the very numbers that the env does.
+    # Use a different seed from the env's, or both would draw the same random numbers.
     rng, ends = np.random.default_rng(spawn_seed(seed, Stream.RECORDING)), [False, False]
     observations, masks, actions, rewards = [kept.latest], [env.observation.get(MASK)], [], []
     while not any(ends):
@@ -201,7 +201,7 @@ def _created(minari: Any, dataset: str, buffers: list[Any], env: gym.Env) -> Any
         has_recipe = env.spec is not None and bool(env.spec.to_json())
     except (TypeError, ValueError):
         has_recipe = False
-    with warnings.catch_warnings(action="ignore"):  # it asks for an author, and the like
+    with warnings.catch_warnings(action="ignore"):  # Minari warns of missing metadata
         return minari.create_dataset_from_buffers(
             dataset,
             buffers,

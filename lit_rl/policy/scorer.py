@@ -19,7 +19,7 @@ from lit_rl.spaces.agents import rotating
 
 
 class Scorer:
-    """Seeds the global generators, on which an env may draw. Callers put them back."""
+    """Plays evaluation episodes. It seeds the global RNGs for the envs; callers restore them."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Scorer:
         episodes: range,
         max_steps: int,
     ) -> None:
-        """`envs` says how to make them. Or it is those of training, which are only borrowed."""
+        """`envs` is a back end and a recipe, or the training envs, which are only borrowed."""
         self._seed, self._max_steps = seed, max_steps
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, episodes.start))
         if isinstance(envs, EnvBatch):

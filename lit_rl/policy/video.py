@@ -23,7 +23,7 @@ from lit_rl.policy.lineup import Player
 from lit_rl.runs.files import write_atomically
 
 MAX_FRAMES = 2000
-_MOST_FPS = 50  # browsers slow a faster GIF down, so quicker envs skip frames
+_MOST_FPS = 50  # browsers slow down faster GIFs, so faster envs skip frames
 _SHORTEST_SIDE = 200  # a smaller picture is magnified
 
 
