@@ -1,4 +1,4 @@
-"""What lets one on-policy algorithm train a policy for each group of agents."""
+"""Helpers with which an on-policy algorithm trains one policy for each group of agents."""
 
 import math
 from collections import defaultdict
@@ -52,7 +52,7 @@ def build_policies(
 
 
 def _settings_for(name: str, space: Agents, network: NetworkSettings) -> NetworkSettings:
-    """Without the keys for parts that only other groups have."""
+    """One group's network settings, without keys for observation parts that only others have."""
     parts = {x: part_names(space.input_space(x)) or {"observation"} for x in space.learning}
     foreign = set().union(*parts.values()) - parts[name]
     critic_only = [x for x in network.critic_only if str(x) not in foreign]
@@ -70,11 +70,11 @@ def most_samples(space: Agents, name: str, env_steps: int) -> int:
 
 
 def as_one_agent(batch: TensorDictBase, policies: Policies, name: str, span: int) -> Any:
-    """A group's transitions as a batch [1, samples], with each agent's in a run of their own.
+    """A group's transitions as one batch [1, samples], with each agent's steps consecutive.
 
-    Repeats complete the last sequence of `span` samples. Steps that are not real then fill it up
-    to one length, so that a compiled update serves every batch. It is None if any rank has no
-    transition. All ranks call this together.
+    Repeated samples complete the last sequence of length `span`. Padding then brings the batch to
+    a fixed length, so that the update compiles only once. Returns None if any rank has no
+    transition. All ranks must call this together.
     """
     mask = batch[name, "mask"]
     (num_envs, length, count), space = mask.shape, policies.observation_space
@@ -86,7 +86,7 @@ def as_one_agent(batch: TensorDictBase, policies: Policies, name: str, span: int
         if max(sizes) > 0:
             log.warning(f"A rank had no step of {name}, so all skip it. Raise model.rollout_steps.")
         return None
-    # Beside its own actions, a batch may settle one that each agent took before it.
+    # In a turn-based env, a batch may also complete one earlier transition for each agent.
     room = most_samples(space, name, num_envs * length) + num_envs * count * space.is_turn_based
     room, real = (math.ceil(x / span) * span for x in (room, len(envs)))
     positions = torch.arange(room)
@@ -105,7 +105,7 @@ def as_one_agent(batch: TensorDictBase, policies: Policies, name: str, span: int
 
 
 def merged_metrics(by_group: Mapping[str, dict[str, float]], space: Agents) -> dict[str, float]:
-    """Each column's mean over the groups and, if several learn, their own as `COLUMN/GROUP`."""
+    """Each metric's mean over the groups and, if several learn, each group's as `COLUMN/GROUP`."""
     columns, own = defaultdict(list), {}
     for name, metrics in by_group.items():
         for key, value in metrics.items():

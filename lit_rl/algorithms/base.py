@@ -38,13 +38,13 @@ from lit_rl.update.settings import Optimizer
 from lit_rl.update.terms import Terms
 from lit_rl.update.update import Update
 
-_SET_FOR_A_FIT = ("update", "compiler", "experience")
+_FIT_ONLY_ATTRIBUTES = ("update", "compiler", "experience")
 
 
 class _KeepsArguments:
-    """In a class of its own, or `__new__` would hide the signature of `Algorithm.__init__`."""
+    """Records the constructor's arguments. On `Algorithm`, `__new__` would hide its signature."""
 
-    _arguments: dict[str, Any]  # those that the constructor was called with
+    _arguments: dict[str, Any]  # as passed to the constructor
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         made = super().__new__(cls)
@@ -79,20 +79,20 @@ class Algorithm(LightningModule, _KeepsArguments):
     """
 
     default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
-    skips_reset_steps = False  # whether it leaves out the steps that a batch marks as not real
-    trains_groups = False  # whether it takes an env with many agents
-    takes_datasets = needs_dataset = False  # in the place of envs
-    trains_critic = True  # or else a run that starts from it must first train its own
+    skips_reset_steps = False  # whether it leaves autoreset steps out of the loss
+    trains_groups = False  # whether it supports multi-agent envs
+    takes_datasets = needs_dataset = False  # whether it can, or must, learn from `data.dataset`
+    trains_critic = True  # if not, a run that starts from its weights first warms up a critic
     is_offline = False  # whether this fit learns from a dataset alone
-    reuses_data = False  # whether it goes on learning from earlier batches
-    steps_per_row = 1  # a row of metrics is logged at this cadence in env steps
+    reuses_data = False  # whether it is off-policy
+    steps_per_row = 1  # env steps between two rows of metrics
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Any  # a `Policy` or, with many agents, `Policies`
     update: Update
     compiler: Compiler
-    updating: frozenset[str]  # the parameter groups that the present update steps
-    episode_state: Tensors  # this rank's; emptied when its episodes restart
+    updating: frozenset[str]  # the parameter groups that the current update steps
+    episode_state: Tensors  # per-rank state of the episodes in progress; cleared on a restart
 
     def __init__(
         self,
@@ -122,8 +122,9 @@ class Algorithm(LightningModule, _KeepsArguments):
         self.run_clock, self.row_tally = Clock(), Tally()
         self._uncounted: list[Terms] = []
         self._step_statistics: dict[str, float] = {}
-        self.normalized_at = 0  # the env step up to which the normalisers have seen the batches
-        self.logged_names: dict[str, bool] = {}  # since the last row; True if due at an epoch's end
+        self.normalized_at = 0  # the env step of the normalisers' last update
+        # The names logged since the last row, each True if it waits for the end of the epoch.
+        self.logged_names: dict[str, bool] = {}
         self.register_state_dict_post_hook(weights.add_blueprint)
         self.register_load_state_dict_pre_hook(weights.drop_blueprint)
 
@@ -160,7 +161,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         """Make any layers whose sizes depend on the env. `policy` exists by now."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Weights to set apart from the group "main", as torch's groups with a `name`.
+        """Parameter groups besides "main", in torch's format and each with a `name`.
 
         Each is clipped by its own norm, may have its own `lr`, and can be stepped alone.
         """
@@ -195,7 +196,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         if minibatches is None:
             minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
         names = [groups] if isinstance(groups, str) else groups
-        self.updating = self._groups_in_play() if names is None else frozenset(names)
+        self.updating = self._active_groups() if names is None else frozenset(names)
         limit, taus = self.optimizer_settings.max_grad_norm, self._taus(len(minibatches))
         with self.policy.learning():
             terms = self.update.steps(
@@ -208,10 +209,10 @@ class Algorithm(LightningModule, _KeepsArguments):
         return dict(terms.arrays())
 
     def update_normalizers(self, batch: TensorDictBase) -> None:
-        """Show them the batch, once. This happens after `training_step` if not during it."""
+        """Update the normalisers, once per batch. By default this runs after `training_step`."""
         if self.normalized_at != self.env_steps:
             self.normalized_at = self.env_steps
-            # Measured while they scale the batch as they did for the update.
+            # Measure while the normalisers still have the statistics that the update used.
             is_first = self.policy.normalizers.is_new
             if not (self.reuses_data or is_first):
                 self._step_statistics = self._measure(batch)
@@ -245,11 +246,11 @@ class Algorithm(LightningModule, _KeepsArguments):
         return build_policies(observation_space, network, build)
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor of a target network with its source, in the order of updating."""
+        """The (target, source) pairs of tensors for Polyak updates, in the order of updating."""
         return []
 
     def set_exploration(self) -> dict[str, float]:
-        """Ready the policy to act at `env_steps`, and return what to log about that."""
+        """Set the exploration parameters for the current `env_steps`, and return those to log."""
         return {}
 
     def row_metrics(self) -> dict[str, float]:
@@ -259,7 +260,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         return statistics | self.row_tally.take()
 
     def count_updates(self) -> None:
-        """Learn how the latest updates went. On a device, that waits for it."""
+        """Count the latest updates and tally their loss terms. This synchronises with a GPU."""
         rounds, self._uncounted = self._uncounted, []
         Terms.download_all(rounds)
         for terms in Terms.runs(rounds):
@@ -279,12 +280,12 @@ class Algorithm(LightningModule, _KeepsArguments):
         return {"class_path": public_path(type(self)), "init_args": as_data(arguments)}
 
     def constructor_arguments(self) -> dict[str, Any]:
-        """Those that make this module again. A subclass may fix some of its base's keys."""
+        """The arguments that rebuild this module. A subclass may hard-code some of its base's."""
         if is_ours(type(self).__init__):
             return self.settings()["init_args"]
         return as_data(self._arguments)
 
-    def _groups_in_play(self) -> frozenset[str]:
+    def _active_groups(self) -> frozenset[str]:
         """The parameter groups that an update steps, unless it names some."""
         return self.update.group_names
 
@@ -295,7 +296,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         return step_statistics(self.policy, observations, action, only(real, reward))
 
     def _shares_statistics(self) -> bool:
-        """Whether the ranks merge what their normalisers have seen at this batch."""
+        """Whether the ranks merge their normalisers' statistics at this batch."""
         return True
 
     def _taus(self, updates: int) -> list[float]:
@@ -320,7 +321,7 @@ class Algorithm(LightningModule, _KeepsArguments):
         apart |= {target for target, _ in self.target_pairs()}
         others = [weight for weight in self.parameters() if weight not in apart]
         groups.insert(0, {"params": others, "name": MAIN} if groups else {"params": others})
-        # A frozen weight is held too, in case it is unfrozen; but BaseFinetuning adds those itself.
+        # Include frozen weights, which may be unfrozen later. BaseFinetuning adds those itself.
         if any(isinstance(x, BaseFinetuning) for x in self.trainer.callbacks):  # type: ignore[attr-defined]
             groups = [x | {"params": [y for y in x["params"] if y.requires_grad]} for x in groups]
         self.used_optimizer_keys = True
@@ -362,11 +363,11 @@ class Algorithm(LightningModule, _KeepsArguments):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """A module that has met no env yet first builds its policy, for the saved spaces."""
+        """If the policy is not built yet, build it first from the spaces in the checkpoint."""
         if not hasattr(self, "policy") and state_dict.get(weights.BLUEPRINT):
             weights.build_from(self, state_dict[weights.BLUEPRINT])
         return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as WeightAveraging makes, takes neither graphs nor the replay buffer."""
-        return {k: x for k, x in super().__getstate__().items() if k not in _SET_FOR_A_FIT}
+        """Copies, such as WeightAveraging's, leave out compiled graphs and the replay buffer."""
+        return {k: x for k, x in super().__getstate__().items() if k not in _FIT_ONLY_ATTRIBUTES}

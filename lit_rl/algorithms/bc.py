@@ -21,7 +21,7 @@ from lit_rl.update.settings import Optimizer
 
 
 class Demonstrated(NamedTuple):
-    """What the loss sees. Each tensor has one row a sample; with memory, in whole sequences."""
+    """A minibatch for the loss, one row per sample. With memory, rows form whole sequences."""
 
     observation: Tensors  # normalised
     action: Tensor
@@ -94,7 +94,7 @@ class BC(Algorithm):
 
     @torch.no_grad()
     def _log_probs(self, batch: TensorDictBase) -> Tensor:
-        """Each from the memory stored with it, so the steps need not be whole sequences."""
+        """Each step uses its stored recurrent state, so the steps need not be whole sequences."""
         found = []
         for chunk in batch.reshape(-1).split(self.minibatch_size):
             distribution = self.policy.network.distribution(self._observed(chunk))
@@ -103,7 +103,7 @@ class BC(Algorithm):
 
     @torch.no_grad()
     def _with_memory(self, batch: TensorDictBase, carried: dict[str, Any]) -> TensorDictBase:
-        """The batch, with the memory that the present policy would have had at each step."""
+        """The batch, with the recurrent state that the current policy has at each step."""
         if not (width := self.policy.memory_width):
             return batch
         memory = carried.get(MEMORY, torch.zeros(len(batch), width))

@@ -17,13 +17,13 @@ from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import download
 
-OBSERVATIONS_A_ROW = 128  # enough to tell how many are clipped
-_SATURATED = 0.99  # of the way to a bound, which tanh never quite reaches
+OBSERVATIONS_A_ROW = 128  # sampled per row of metrics; enough to estimate the clipped fraction
+_SATURATED = 0.99  # the |action| that counts as at its bound, since tanh never reaches 1
 
 
 @dataclass
 class Tally:
-    """Each term's mean over the updates that gave it and were not skipped, on all ranks."""
+    """Averages each loss term over all ranks, leaving out skipped updates."""
 
     sums: dict[str, float] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Tally:
                 self.counts[name] = self.counts.get(name, 0) + count
 
     def take(self) -> dict[str, float]:
-        """The means so far, which are NaN if every update was skipped. It then starts afresh."""
+        """Return the means and reset. A mean is NaN if every update was skipped."""
         means = {name: total / (self.counts[name] or np.nan) for name, total in self.sums.items()}
         self.sums, self.counts = {}, {}
         return ranks.average(means)
@@ -88,7 +88,7 @@ def batch_statistics(
 def step_statistics(
     policy: Policy, observations: Tensors, action: Tensor, reward: Tensor
 ) -> dict[str, float]:
-    """The range of some recent steps' rewards, and how often their numbers were at a limit."""
+    """The range of recent rewards, and the fractions of saturated actions and clipped inputs."""
     found = {"reward_min": reward.amin(), "reward_max": reward.amax()} if len(reward) else {}
     if spans := policy.actions.bounded_columns:
         bounded = torch.cat([action[:, span] for span in spans], dim=1)

@@ -34,18 +34,18 @@ class DQN(OffPolicy):
         rollout_steps: Steps that each env takes between rounds of updates.
         updates_per_step: Gradient steps for each env step of one rank.
         epsilon_start: The chance of a random action at the first step.
-        epsilon_end: It falls linearly to this,
-        epsilon_steps: over these env steps; null for a fifth of `total_steps`.
+        epsilon_end: The chance of a random action after the linear decay.
+        epsilon_steps: The env steps that the decay takes; null for a fifth of `total_steps`.
         objective: The loss.
         replay: How transitions are kept and drawn.
-        target: How the target network follows.
+        target: How the target network is updated.
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the network, or your own class.
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
-    takes_datasets = False  # nothing would correct its values of actions that the data lacks
+    takes_datasets = False  # it would overestimate actions that the dataset lacks
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class DQN(OffPolicy):
         """The rewards, plus the discounted value of the best legal action after them."""
         following, action = self._best_next(minibatch)
         best = following.of(action)
-        # Where nothing is legal, as after some time-outs, there is no future to value.
+        # Don't bootstrap if no next action is legal, as after some truncations.
         return minibatch.reward + minibatch.discount * torch.where(best > ILLEGAL, best, 0)
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Learning from replay: store each batch, then take the updates that it has earned."""
+"""The base of off-policy algorithms: store each batch for replay, then take the updates due."""
 
 import copy
 import math
@@ -39,14 +39,14 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Transitions(NamedTuple):
-    """What the loss sees. Each tensor has one row a transition, of up to `n_step` steps."""
+    """A minibatch for the loss. Each row is a transition of up to `n_step` steps."""
 
     observation: Tensors  # normalised
     action: Tensor
     reward: Tensor  # discounted and summed over the steps
-    discount: Tensor  # of the value of `next_observation`; 0 after a terminal
+    discount: Tensor  # multiplies the value of `next_observation`; 0 after termination
     next_observation: Tensors
-    weight: Tensor  # makes up for prioritised sampling
+    weight: Tensor  # the importance-sampling weight of prioritised replay
 
 
 class OffPolicy(Algorithm):
@@ -63,7 +63,7 @@ class OffPolicy(Algorithm):
         updates_per_step: Gradient steps for each env step of one rank.
         exploration: How actions are perturbed in training.
         replay: How transitions are kept and drawn.
-        target: How target networks follow, if there are any.
+        target: How target networks are updated, if there are any.
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: Your network's class, unless the algorithm has a `default_network`.
@@ -116,10 +116,10 @@ class OffPolicy(Algorithm):
         self.exploration = as_group("exploration", Exploration, exploration, ActionNoise)
         self.replay = as_group("replay", Replay, replay)
         self.target = as_group("target", SoftTarget, target, Target)
-        self._followers: list[tuple[nn.Module, nn.Module]] = []
+        self._target_modules: list[tuple[nn.Module, nn.Module]] = []
 
     def make_target(self, source: M, into: M | None = None) -> M:
-        """A frozen copy that follows `source` as `model.target` says. Keep it in an attribute.
+        """A frozen copy of `source`, updated as `model.target` says. Keep it in an attribute.
 
         `into` is a copy that exists already, such as one that the policy needs for acting.
         """
@@ -131,7 +131,7 @@ class OffPolicy(Algorithm):
                 "For spectral or weight norm, use those in torch.nn.utils.parametrizations."
             ) from None
         # A target of a target is updated first, and so stays one generation behind.
-        self._followers.insert(0, (target, source))
+        self._target_modules.insert(0, (target, source))
         return target
 
     def frozen(self, module: nn.Module) -> AbstractContextManager[None]:
@@ -139,12 +139,12 @@ class OffPolicy(Algorithm):
         return frozen(module)
 
     def groups_to_update(self, number: int) -> Collection[str] | None:
-        """The parameter groups that the update of this number steps, from 1; None for all."""
+        """The parameter groups to step in update `number`, counted from 1; None for all."""
         return None
 
     @property
     def plays_at_random(self) -> bool:
-        """A new policy does, while the buffer first fills. One from `init_from` knows better."""
+        """True before `learning_starts`, unless the policy comes from `init_from`."""
         return self.env_steps < self.learning_starts and not self.is_pretrained
 
     def set_exploration(self) -> dict[str, float]:
@@ -159,7 +159,7 @@ class OffPolicy(Algorithm):
         self.update_normalizers(batch)
         clock, world_size = self.run_clock, self.trainer.world_size
         before, now = clock.steps_before_batch, clock.env_steps
-        due = self._earned(now, world_size) - self._earned(before, world_size)
+        due = self._updates_due(now, world_size) - self._updates_due(before, world_size)
         steps = len(batch["action"]) * self.rollout_steps
         most = self.experience.minibatches_a_draw(self.batch_size)
         draw_size = min(most, math.ceil(steps * self.updates_per_step))
@@ -198,16 +198,16 @@ class OffPolicy(Algorithm):
             return [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
 
         modules = set(self.modules())
-        if not all(target in modules for target, _ in self._followers):
+        if not all(target in modules for target, _ in self._target_modules):
             raise InputError("Keep what make_target returns in an attribute, so that it is saved")
-        pairs = (zip(*map(tensors, pair), strict=True) for pair in self._followers)
+        pairs = (zip(*map(tensors, pair), strict=True) for pair in self._target_modules)
         return [pair for of_one_network in pairs for pair in of_one_network]
 
     def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
-        return self._earned(batches * batch_size * ranks, ranks)
+        return self._updates_due(batches * batch_size * ranks, ranks)
 
     def _measure_latest(self) -> dict[str, float]:
-        """From the buffer, because the row's own batch may be a single step."""
+        """Statistics of recent steps in the buffer, since the latest batch may be one step."""
         steps = self.steps_per_row + self.env_steps - self.run_clock.steps_before_batch
         rewards, recent = self.experience.latest(steps, OBSERVATIONS_A_ROW)
         observations = {key: torch.as_tensor(x) for key, x in recent["observation"].items()}
@@ -215,7 +215,7 @@ class OffPolicy(Algorithm):
         return step_statistics(self.policy, observations, action, reward)
 
     def _shares_statistics(self) -> bool:
-        """Once a row, but at first for each batch, while they still change quickly."""
+        """Merge once per row, but on every batch early on, while the statistics change quickly."""
         if self.trainer.world_size == 1 or self.policy.legacy or self.policy.normalizers.is_new:
             return True
         return self.env_steps < self.steps_per_row or self.run_clock.crossed(self.steps_per_row)
@@ -231,13 +231,13 @@ class OffPolicy(Algorithm):
         budget = self.run_clock.budget("make model.replay.beta_start equal to beta_end")
         return ramp(start, end, self.env_steps, budget)
 
-    def _earned(self, env_steps: int, world_size: int) -> int:
-        """The updates that the steps since the buffers were filled have paid for."""
+    def _updates_due(self, env_steps: int, world_size: int) -> int:
+        """The total number of updates due by `env_steps`, after the buffers' warm-up."""
         steps = max(0, env_steps - self.run_clock.filling_since - self.learning_starts)
         return math.floor(round(steps * self.updates_per_step / world_size, 6))
 
     def _prepared(self, drawn: dict[str, Any]) -> Transitions:
-        """Observations are stored raw, and scaled by the statistics of the moment."""
+        """Observations are stored raw, and normalised with the current statistics."""
         fields: dict[str, Any] = {
             name: self.policy.prepare({key: torch.as_tensor(x) for key, x in drawn[name].items()})
             for name in ("observation", "next_observation")

@@ -36,7 +36,7 @@ _WARMUP_BATCHES = 20
 
 
 class Samples(NamedTuple):
-    """What the loss sees. Each tensor has one row a sample; with memory, in whole sequences."""
+    """A minibatch for the loss, one row per sample. With memory, rows form whole sequences."""
 
     observation: Tensors  # normalised
     action: Tensor
@@ -56,7 +56,7 @@ class PPO(Algorithm):
         rollout_steps: Steps that each env takes for one batch.
         minibatch_size: Samples in one gradient step, on each rank.
         epochs: Passes over each batch.
-        target_kl: Leave a batch after an epoch whose mean approximate KL is higher; null: never.
+        target_kl: Skip a batch's other epochs once one's mean approximate KL exceeds this, if set.
         critic_lr: Makes the critic a parameter group, with this rate and its own clipping.
         critic_warmup_steps: Only the critic learns from these first env steps; null for twenty
             batches if `init_from` is a run of `BC`, and otherwise none.
@@ -74,7 +74,7 @@ class PPO(Algorithm):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        # One that chooses its own samples must say for itself that it leaves those steps out.
+        # A subclass that picks its own samples must declare that it skips autoreset steps.
         if {"training_step", "improve"} & vars(cls).keys() and "skips_reset_steps" not in vars(cls):
             cls.skips_reset_steps = False
         if "trains_groups" not in vars(cls):
@@ -166,11 +166,11 @@ class PPO(Algorithm):
         return {"metrics": merged_metrics(by_group, space)}
 
     def _learn_from(self, batch: TensorDictBase) -> dict[str, float]:
-        # The normalisers change only after the update, so that it starts from the very policy that
-        # acted. The first batch can't wait, but a new policy barely looks at its input.
+        # Update the normalisers after the epochs, so that those start from the policy that acted.
+        # The first batch needs statistics sooner, but a new policy barely depends on its input.
         if self.policy.normalizers.is_new:
             self.update_normalizers(batch)
-        with self._scheduled_objective() as scheduled, self._actor_held_back():
+        with self._scheduled_objective() as scheduled, self._actor_frozen_in_warmup():
             metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
         self.update_normalizers(batch)
         return metrics | scheduled
@@ -204,7 +204,7 @@ class PPO(Algorithm):
 
     def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
         """From the critic's output, each sample's value and advantage in the rewards' units."""
-        # Before the first reward the unit is unknown, and a new critic's noise could swamp it.
+        # The return scale is unknown until the first reward, so ignore the new critic's noise.
         is_unknown = self.normalize.value_targets and self.policy.value_scale.is_unknown
         unit = 0.0 if is_unknown else self.value_unit
         value, next_value = (x * unit for x in (output, rollout.next_values(output)))
@@ -259,7 +259,7 @@ class PPO(Algorithm):
             sizes = [most_samples(space, name, batch_size) // sharing for name in space.learning]
         return batches * self.epochs * sum(math.ceil(x / self.minibatch_size) for x in sizes)
 
-    def _groups_in_play(self) -> frozenset[str]:
+    def _active_groups(self) -> frozenset[str]:
         names = self.update.group_names
         if len(self.policy.learners) == 1:
             return names
@@ -267,7 +267,7 @@ class PPO(Algorithm):
         return names - {f"{x}/{role}" for x in others for role in ("actor", "critic")}
 
     def _without_outliers(self, reward: Tensor) -> Tensor:
-        """One freak reward would set the scale of all returns for the rest of the run."""
+        """Clip outliers, since one could set the scale of returns for the rest of the run."""
         scale = self.policy.reward_scale
         (largest, was_misled), limit = scale.note(reward), scale.limit
         if was_misled:
@@ -287,7 +287,7 @@ class PPO(Algorithm):
         return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit, real)
 
     def _react_to_kl(self, terms: Mapping[str, Any]) -> bool:
-        """Adapt the learning rate to an epoch's KL, and return whether to leave the batch."""
+        """Adapt the learning rate to an epoch's KL, and return whether to skip the other epochs."""
         desired = self.optimizer.desired_kl
         if not (desired or self.target_kl) or self._is_warming_up:
             return False
@@ -295,7 +295,7 @@ class PPO(Algorithm):
             raise InputError("target_kl and desired_kl need the loss to give a term approx_kl")
         kl = mean_over_updates(dict(terms))["approx_kl"]
         if desired and math.isfinite(kl):
-            idle = self.update.group_names - self._groups_in_play()  # of other groups of agents
+            idle = self.update.group_names - self._active_groups()  # of other groups of agents
             for group in param_groups(self.trainer.optimizers):
                 if group.get("name") not in idle:
                     group["lr"] = kl_adapted(group["lr"], kl, desired)
@@ -309,8 +309,8 @@ class PPO(Algorithm):
             steps = _WARMUP_BATCHES * batch_size * clock.has_new_critic
         return clock.steps_before_batch < steps
 
-    def _actor_held_back(self) -> AbstractContextManager[None]:
-        """A new critic's advantages are noise, which would undo a policy that is already good."""
+    def _actor_frozen_in_warmup(self) -> AbstractContextManager[None]:
+        """Freeze the actor during critic warm-up, as noisy advantages would undo a good policy."""
         if not self._is_warming_up:
             return nullcontext()
         network = self.policy.network
@@ -319,7 +319,7 @@ class PPO(Algorithm):
 
     @contextmanager
     def _scheduled_objective(self) -> Iterator[dict[str, float]]:
-        """Within this, `objective` has the present values of those that follow a schedule."""
+        """Within this context, `objective` holds the scheduled `clip` and `entropy_coef`."""
         configured, present = self.objective, {}
         for name in ("clip", "entropy_coef"):
             start, end = getattr(configured, name), getattr(configured, f"final_{name}")
@@ -336,6 +336,6 @@ class PPO(Algorithm):
 
 
 def standardize(advantage: Tensor, unit: float = 1.0, rows: Tensor | None = None) -> Tensor:
-    """Mean 0 and standard deviation 1, unless they differ by next to nothing of `unit`."""
+    """Scale to mean 0 and standard deviation 1. The epsilon is relative to `unit`."""
     moments = global_moments(only(rows, advantage))
     return (advantage - moments.mean.float()) / (moments.std + 1e-8 * unit).float()

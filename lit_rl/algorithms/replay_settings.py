@@ -13,7 +13,7 @@ class ActionNoise:
     """How actions are perturbed in training.
 
     Args:
-        noise: The standard deviation of Gaussian noise on a deterministic Box action, of -1..1.
+        noise: The standard deviation of Gaussian noise on a deterministic action scaled to -1..1.
     """
 
     noise: float = 0.1
@@ -39,11 +39,11 @@ class Exploration(ActionNoise):
 
 @dataclass(frozen=True)
 class Target:
-    """How the target network follows the one that learns.
+    """How the target network is updated from the online network.
 
     Args:
         every_updates: The number of updates between two Polyak updates of the target.
-        tau: The weight of the learning network in a Polyak update; 1 makes a copy.
+        tau: The weight of the online network in a Polyak update; 1 makes a copy.
     """
 
     every_updates: int = 250
@@ -56,7 +56,7 @@ class Target:
 
 @dataclass(frozen=True)
 class SoftTarget(Target):
-    """How the target critics follow those that learn."""
+    """How the target critics are updated from the online critics."""
 
     every_updates: int = 1
     tau: float = 0.005
@@ -89,9 +89,9 @@ class TD7Objective:
     """TD7's loss.
 
     Args:
-        target_noise: The standard deviation of the noise on the target's action, of -1..1.
+        target_noise: The standard deviation of the noise on the target action, scaled to -1..1.
         noise_clip: The limit of that noise.
-        actor_every: The actor takes part in one of this many updates.
+        actor_every: The actor is updated once in this many updates.
         bc_coef: Weight of the actor's squared distance from the stored action, in units of the mean
             absolute value; null for 0.1 with `data.dataset`, and otherwise 0.
     """
@@ -124,7 +124,7 @@ class QObjective:
     """DQN's loss.
 
     Args:
-        double: The learning network picks the next action, and the target network values it.
+        double: The online network picks the next action, and the target network evaluates it.
         huber_delta: The loss grows linearly for errors beyond this; null for squared errors.
             With quantiles, null stands for the plain quantile loss.
     """

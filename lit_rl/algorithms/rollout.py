@@ -19,10 +19,10 @@ from lit_rl.spaces.observations import is_observation_key
 from lit_rl.spaces.parts import GraphPart
 from lit_rl.transfers import upload
 
-_LEAST_CHUNK = 256
-_CHUNK_ON_A_DEVICE = 2**16  # of vectors; each chunk costs a round of kernel launches
-_NUMBERS_A_CHUNK = 2**18  # of observations; with more, a CPU's activations leave its cache
-_SHRINKAGE_FOR_GRAPHS = 4  # each edge carries a whole vector of activations
+_MIN_CHUNK = 256
+_GPU_CHUNK = 2**16  # for vector observations; each chunk costs a round of kernel launches
+_VALUES_PER_CPU_CHUNK = 2**18  # observation values; more would overflow the CPU's cache
+_GRAPH_CHUNK_DIVISOR = 4  # each edge carries a whole vector of activations
 
 
 def raw_observations(batch: TensorDictBase) -> Tensors:
@@ -30,7 +30,7 @@ def raw_observations(batch: TensorDictBase) -> Tensors:
 
 
 def real_steps(batch: TensorDictBase) -> Tensor | None:
-    """Where the flattened batch has steps that did more than reset an env; None for everywhere."""
+    """Flat indices of the steps that are not autoreset steps or padding; None if all count."""
     is_real = batch.get(IS_REAL, None)
     return None if is_real is None else is_real.flatten().nonzero()[:, 0]
 
@@ -60,14 +60,14 @@ class Rollout:
         self._has_graphs = any(isinstance(x, GraphPart) for x in policy.observations.parts)
         self._span = policy.description["network"]["sequence_length"] if policy.memory_width else 1
         self.observation = policy.prepare(raw_observations(batch))
-        if policy.memory_width:  # what rolls round to a row's first step is never read
-            ended = following.get("episode_ended", following["done"])  # not just a life
+        if policy.memory_width:  # `roll` wraps into each env's first step, whose flag is unused
+            ended = following.get("episode_ended", following["done"])  # a lost life is not an end
             self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
         self.action = upload(batch["action"].flatten(0, 1), device)
         self.reward = upload(reward, device, torch.float32)
         self.terminated = upload(following["terminated"][..., 0], device)
         self.done = upload(following["done"][..., 0], device)
-        # Elsewhere, the observation that follows a step is the next step's own.
+        # Except at episode ends and the last step, the next observation is the next step's.
         is_break = following["done"][..., 0].clone()
         is_break[:, -1].fill_(True)
         breaks = is_break.flatten().nonzero()[:, 0]
@@ -75,14 +75,14 @@ class Rollout:
         self._breaks, self._after_breaks = upload(breaks, device), policy.prepare(finals)
         self.real = None if (real := real_steps(batch)) is None else upload(real, device)
         self._count = len(self) if real is None else len(real)
-        # All ranks must take as many steps.
+        # All ranks must take the same number of gradient steps.
         self._longest = int(max(ranks.gather_numbers(self._count)[0]))
 
     def __len__(self) -> int:
         return len(self.action)
 
     def log_probs_and_values(self) -> tuple[Tensor, Tensor]:
-        """Each action's present log-probability [samples], and `values`, from one pass."""
+        """The current policy's log-probabilities [samples] and `values`, in one forward pass."""
 
         def both(rows: slice) -> Tensor:
             distribution, value = self.network(_take(self.observation, rows))
@@ -98,7 +98,7 @@ class Rollout:
         return self._critic(self.observation).view_as(self.reward)
 
     def next_values(self, values: Tensor) -> Tensor:
-        """Its output after each step, given those before."""
+        """The critic's output after each step, reusing `values` where it can."""
         following = values.roll(-1, dims=1).flatten()
         following[self._breaks] = self._critic(self._after_breaks)
         return following.view_as(values)
@@ -113,8 +113,8 @@ class Rollout:
     def minibatches(self, size: int) -> Tensor:
         """Shuffled indices [minibatches, size] that cover every real sample.
 
-        The last row is filled up with repeats, so no step rests on a handful of samples and the
-        compiled update sees one shape.
+        The last minibatch is padded with repeats, so that no update rests on a handful of
+        samples and the compiled update sees one shape.
         """
         size = min(size, self._longest if self.real is None else len(self))
         span, device = self._span, self.action.device
@@ -131,11 +131,11 @@ class Rollout:
 
     @torch.no_grad()
     def _in_chunks(self, function: Callable[[slice], Tensor], count: int) -> Tensor:
-        size = _CHUNK_ON_A_DEVICE if self._has_only_vectors else CHUNK
+        size = _GPU_CHUNK if self._has_only_vectors else CHUNK
         if self.action.is_cpu:
             numbers = sum(item[0].numel() for item in self.observation.values())
-            size = max(_LEAST_CHUNK, _NUMBERS_A_CHUNK // numbers)
-            size = min(CHUNK, size // _SHRINKAGE_FOR_GRAPHS if self._has_graphs else size)
+            size = max(_MIN_CHUNK, _VALUES_PER_CPU_CHUNK // numbers)
+            size = min(CHUNK, size // _GRAPH_CHUNK_DIVISOR if self._has_graphs else size)
         size = math.ceil(size / self._span) * self._span
         return torch.cat([function(slice(start, start + size)) for start in range(0, count, size)])
 

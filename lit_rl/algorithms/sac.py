@@ -32,14 +32,14 @@ class SAC(OffPolicy):
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
         replay: How transitions are kept and drawn.
-        target: How the target critics follow.
+        target: How the target critics are updated.
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the networks, or your own class.
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
-    takes_datasets = False  # nothing would correct its values of actions that the data lacks
+    takes_datasets = False  # it would overestimate actions that the dataset lacks
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class SAC(OffPolicy):
         self.target_network = self.make_target(self.policy.network.critics)
 
     def loss(self, minibatch: Transitions) -> Tensors:
-        """The sum of three losses. Each reaches only its own weights, so one backward pass does."""
+        """The sum of three losses. Each affects only its own weights, so they share a backward."""
         network, critics = self.policy.network, self.policy.network.critics
         features = critics.encoder(minibatch.observation)
         value = critics(features, minibatch.action)
@@ -111,7 +111,7 @@ class SAC(OffPolicy):
 
     @torch.no_grad()
     def target_value(self, minibatch: Transitions) -> Tensor:
-        """The rewards, plus the discounted lower value and entropy of the policy's next action."""
+        """The soft TD target, from the lowest target critic and the policy's next action."""
         following, critics = minibatch.next_observation, self.target_network
         action, log_prob = self.policy.network.distribution(following).sample_with_log_prob()
         value = critics(critics.encoder(following), action).amin(0)

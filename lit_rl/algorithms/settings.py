@@ -12,8 +12,8 @@ class Objective:
     """The terms of PPO's loss.
 
     Args:
-        clip: How far the probability ratio may leave 1 before it stops paying.
-        value_clip: The same for the critic's output; null for no limit.
+        clip: The probability ratio is clipped to 1 ± this.
+        value_clip: The same limit on the change of the critic's output; null for no limit.
         huber_delta: The critic's loss grows linearly for errors beyond this; null for never.
         value_coef: Weight of the critic's squared error.
         entropy_coef: Weight of the entropy bonus.
@@ -47,9 +47,9 @@ class Advantages:
     """How advantages are estimated.
 
     Args:
-        gae_lambda: From 0, one-step errors, to 1, whole returns.
+        gae_lambda: GAE's lambda, from 0 for one-step TD errors to 1 for Monte Carlo returns.
         recompute: Estimate them again before each epoch, with the critic as it then is.
-        normalize: Shift and scale each batch's to mean 0 and standard deviation 1.
+        normalize: Standardise each batch's advantages to mean 0 and standard deviation 1.
     """
 
     gae_lambda: float = 0.95

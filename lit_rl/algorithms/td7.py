@@ -45,7 +45,7 @@ class TD7(OffPolicy):
         objective: The loss.
         exploration: How actions are perturbed in training.
         replay: How transitions are kept and drawn.
-        target: How the targets and the fixed embeddings follow.
+        target: How the target networks and the fixed embeddings are updated.
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the networks, or your subclass of `lit_rl.TD7Network`.
@@ -94,7 +94,7 @@ class TD7(OffPolicy):
         self.objective = as_group("objective", TD7Objective, objective)
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
-        if not isinstance(action_space, Agents):  # which the base refuses
+        if not isinstance(action_space, Agents):  # the base class refuses multi-agent envs
             check_bounded(ActionCodec(action_space), "TD7")
         policy = super().build_policy(observation_space, action_space)
         if not isinstance(policy.network.module, TD7Network):
@@ -114,7 +114,7 @@ class TD7(OffPolicy):
         self.target_range = self.make_target(self.value_range)
 
     def loss(self, minibatch: Transitions) -> Tensors:
-        """A sum of losses. Each reaches only its own weights, so one backward pass does."""
+        """A sum of losses. Each affects only its own weights, so they share a backward pass."""
         network, observation, action = self.policy.network, minibatch.observation, minibatch.action
         embeddings, fixed, critics = network.embeddings, network.fixed_embeddings, network.critics
         with torch.no_grad():
@@ -147,7 +147,7 @@ class TD7(OffPolicy):
 
     @torch.no_grad()
     def target_value(self, minibatch: Transitions) -> Tensor:
-        """The rewards, plus the discounted lower value of the target actor's action, with noise."""
+        """The TD target, from the lowest target critic and the target actor's noisy action."""
         following, objective = minibatch.next_observation, self.objective
         embeddings, critics = self.target_embeddings, self.target_critics
         z = embeddings(following)
@@ -181,9 +181,9 @@ class TD7(OffPolicy):
 
 
 class ValueRange(nn.Module):
-    """The range of the critics' targets so far. Beyond it, their values are extrapolation."""
+    """The range of the TD targets so far. Target values outside it are extrapolation."""
 
-    extents: Tensor  # how far it reaches below 0, and above
+    extents: Tensor  # [-minimum, maximum]
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.spaces.examples import example_observations
 from lit_rl.spaces.observations import CANDIDATES, MASK
 
-# These leave an absolute error as the priority. TorchRL's other losses leave a squared one.
+# These losses write an absolute TD error as the priority. TorchRL's others write a squared one.
 _ABSOLUTE_ERROR = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss")
 
 
@@ -36,7 +36,7 @@ class _WithLossModule(Algorithm):
         self.loss_module = self.make_loss()
         if not isinstance(self.loss_module, LossModule):
             raise InputError("make_loss must return one of TorchRL's loss modules")
-        try:  # some losses make this buffer on first use, and a checkpoint must find it
+        try:  # some losses create this buffer lazily, and it must exist before a checkpoint loads
             getattr(self.loss_module, "target_entropy", None)
         except RuntimeError:
             raise InputError(
@@ -47,7 +47,7 @@ class _WithLossModule(Algorithm):
             raise InputError(
                 "The loss would not train the policy. Give it self.policy.network.actor"
             )
-        # A loss learns its own stacked copies of a critic, and leaves the original as it is.
+        # A loss trains its own stacked copies of a critic, so freeze the unused original.
         for weight in self.policy.parameters():
             weight.requires_grad_(weight.requires_grad and weight in used)
         self._read_actor()
@@ -94,7 +94,7 @@ class _WithLossModule(Algorithm):
         return torch.nn.functional.one_hot(index, choices[0]) if self._is_one_hot else index
 
     def _terms(self, batch: TensorDictBase) -> Tensors:
-        """The mean of each output, and as `loss` the sum of those whose names begin so."""
+        """The mean of each output, plus `loss`: the sum of those whose names start with "loss"."""
         if CANDIDATES in batch or (self.policy.masked and not self._actor_reads_masks):
             raise InputError(
                 f"A TorchRL loss would count illegal actions. Have the env give {MASK} and the "
@@ -109,8 +109,8 @@ class _WithLossModule(Algorithm):
 class TorchRLOffPolicy(_WithLossModule, OffPolicy):
     """Trains one of TorchRL's off-policy losses, such as `TD3Loss`. A subclass writes `make_loss`.
 
-    It takes the keys of `OffPolicy`. The loss's target parameters follow as `model.target` says.
-    The weights that act are the parameter group "main", and the loss's others are "critic".
+    It takes the keys of `OffPolicy`. The loss's targets are updated as `model.target` says.
+    The policy's weights are the parameter group "main", and the loss's other weights are "critic".
     """
 
     def build_modules(self) -> None:

@@ -1,4 +1,4 @@
-"""The steps of envs with many agents, as transitions in TorchRL's layout for groups."""
+"""Converting multi-agent env steps into transitions in TorchRL's layout for groups."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from lit_rl.spaces.agents import RESULT, SIDE, STATUS, Status
 from lit_rl.spaces.observations import MEMORY, concatenate
 from lit_rl.spaces.parts import Arrays
 
-_OF_THE_ENV = ("reward", "terminated", "truncated", "done", "failed", "info")
-Waiting = dict[str, Arrays]  # by group, the actions that are not settled: `env`, `agent`, inputs
+_ENV_LEVEL_KEYS = ("reward", "terminated", "truncated", "done", "failed", "info")
+Waiting = dict[str, Arrays]  # each group's pending actions: `env`, `agent` and the policy's inputs
 
 
 def agent_batch(
@@ -22,13 +22,13 @@ def agent_batch(
 ) -> tuple[TensorDict, Waiting]:
     """A batch [envs, steps] with an entry [envs, steps, agents] for each group that learns.
 
-    A transition stands at the step that settles it, where the group's `mask` is true: when its
-    agent next has to act, or ends. So its reward is all that came in between. An action that the
-    batch does not settle waits for a later batch, and is returned beside it.
+    A transition is stored at the step that completes it, where the group's `mask` is true: when
+    its agent next has to act, or is done. Its reward is the sum over the steps in between. Actions
+    whose transitions are not complete yet are returned too, for a later batch.
     """
     arrays = tree_map(torch.Tensor.numpy, collected)
     shape, still_waiting = collected["action"].shape[:2], {}
-    outcomes = {key: x for key, x in collected["next"].items() if key in _OF_THE_ENV}
+    outcomes = {key: x for key, x in collected["next"].items() if key in _ENV_LEVEL_KEYS}
     batch = TensorDict({"next": outcomes}, shape)
     for role in lineup.roles:
         if role.player == 0 and (name := role.group) in lineup.space.learning:
@@ -47,7 +47,7 @@ def _of_group(
         taken = concatenate([taken, waiting | {"step": np.zeros_like(waiting["env"])}])
     envs, steps, agents = (taken.pop(key) for key in ("env", "step", "agent"))
 
-    # After an env has failed, what it seems to have reached is only what it had before.
+    # A failed env repeats its previous outputs, so ignore its status.
     failed = following.get("failed", np.zeros_like(following["done"]))
     status = np.where(failed[..., None], 0, following[STATUS])
     settles, length = (status[..., Status.SETTLED] > 0) | failed, status.shape[1]
@@ -60,7 +60,7 @@ def _of_group(
     settled_at = np.minimum(settled_at, length - 1)
     outcome = status[envs, settled_at, agents]
     reached = lineup.inputs(role, following, (envs, settled_at), agents, Status.REACHED_ROW)
-    # Where the env has shown nothing, a time-out bootstraps from the observation before.
+    # If the env gave no final observation, a truncation bootstraps from the previous one.
     either = concatenate([reached, {key: taken[key] for key in reached}])
     source = np.arange(len(envs)) + len(envs) * (outcome[:, Status.REACHED_ROW] == 0)
     terminated = outcome[:, Status.TERMINATED, None] > 0
@@ -78,7 +78,7 @@ def _of_group(
 
 
 def _actions_taken(arrays: dict[str, Any], lineup: Lineup, role: Role) -> Arrays:
-    """A row for each. The first row is none of them, and fills the places that the mask hides."""
+    """One row for each action, after a dummy first row that pads the masked-out positions."""
     is_ours = lineup.players(arrays[SIDE], arrays["next"][MEMORY]) == 0
     acts = (arrays[STATUS][..., Status.ACTING_ROW] > 0) & is_ours & (role.ids >= 0)
     filler = 0, 0, lineup.space.places[role.group][0]
@@ -90,7 +90,7 @@ def _actions_taken(arrays: dict[str, Any], lineup: Lineup, role: Role) -> Arrays
 
 
 def games_against_opponents(collected: dict[str, Any]) -> list[tuple[int, float]]:
-    """For each that has ended: the opponent's place, and 1 for a win, 0.5 for a draw, or 0."""
+    """For each finished game: the opponent's index, and 1 for a win, 0.5 for a draw, or 0."""
     following = collected["next"]
     has_ended = following["done"] & ~following.get("failed", torch.tensor(False))
     ended = has_ended[..., 0] & (following[MEMORY][..., 0] > 1)

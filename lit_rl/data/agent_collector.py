@@ -12,18 +12,18 @@ from lit_rl.envs.with_memory import with_memory
 from lit_rl.policy.lineup import Lineup
 from lit_rl.process_state import EnvGlobals
 
-_WAITING = "unsettled actions"  # in the episodes' state
+_WAITING = "unsettled actions"  # a key of `episode_state`
 
 
 class AgentCollector(FastCollector):
     """Yields batches in TorchRL's layout for groups.
 
     Args:
-        episode_state: Keeps the actions that wait for a later batch, for as long as their episodes.
+        episode_state: Holds the actions whose transitions a later batch completes.
     """
 
     is_plain = True
-    games: list[tuple[int, float]]  # those against opponents that the latest batch ended
+    games: list[tuple[int, float]]  # the games against opponents that ended in the latest batch
 
     def __init__(
         self,
@@ -46,5 +46,5 @@ class AgentCollector(FastCollector):
             yield batch
 
     def keep_batch(self) -> None:
-        """Not sooner, or a batch that is collected anew would find those actions gone."""
+        """Store the pending actions only now, since a rewound batch needs the previous ones."""
         self._episode_state[_WAITING] = self._waiting

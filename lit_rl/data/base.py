@@ -46,28 +46,28 @@ class BatchSource(LightningDataModule):
     action_space: Space
     device = CPU  # where batches are made
     is_batched = False  # whether one env object is the whole batch
-    has_reset_steps = False  # whether a batch may have steps that are not real
+    has_reset_steps = False  # whether a batch may contain autoreset steps
     has_plain_batches = False
     eval_on_training_envs = False
     envs: EnvBatch  # if it has any
     summary: Summary  # of the latest batch
     steps_in_batch: int  # over all ranks
-    met_a_mask: bool  # whether a mask forbade something in the latest batch, on any rank
+    met_a_mask: bool  # whether the latest batch masked out an action, on any rank
     env_globals: EnvGlobals
 
     def __init__(self) -> None:
         super().__init__()
-        self.episode_state: dict[str, Any] = {}  # what a learner keeps about episodes in progress
-        self.has_failed = False  # on any rank, and all of them know it
+        self.episode_state: dict[str, Any] = {}  # the learner's state for episodes in progress
+        self.has_failed = False  # whether an env failed on any rank; all ranks agree on it
         self.is_rewound = False
-        self.files: dict[str, str] = {}  # that the envs' arguments name, by their relative paths
+        self.files: dict[str, str] = {}  # the files that the envs' arguments name, by relative path
 
     def settings(self) -> dict[str, Any]:
         """The `data` section of the run's config."""
         raise NotImplementedError
 
     def arguments_in_format_1(self) -> dict[str, Any]:
-        """Those keys of `settings` that format 1 wrote in another way, as it would have."""
+        """The entries of `settings` that checkpoint format 1 wrote differently, in that format."""
         return {}
 
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
@@ -83,7 +83,7 @@ class BatchSource(LightningDataModule):
     def connect(
         self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
     ) -> None:
-        """Collect `steps` of each env for a batch, acting on this many of torch's threads.
+        """Set up collection of `steps` steps per env and batch, acting on `threads` threads.
 
         Given a batch's first observations, `actor` returns a fast form of `policy.choose`.
         """
@@ -93,11 +93,11 @@ class BatchSource(LightningDataModule):
         raise NotImplementedError
 
     def plain_batches(self) -> AbstractContextManager[Iterator[Any]]:
-        """If it has them: the next batches as nested dicts, for a learner that leaves `random`."""
+        """If `has_plain_batches`: batches as nested dicts. The learner must not use `random`."""
         raise NotImplementedError
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
-        """Change the rewards and ends under a batch's `next`, once its scores have been taken."""
+        """Change the rewards and done flags under `next`, after raw returns are recorded."""
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         """How to make the envs for evaluation, if it `has_envs`."""
@@ -112,21 +112,21 @@ class BatchSource(LightningDataModule):
         raise InputError(f"There are no envs to set {name} on")
 
     def env_method(self, name: str) -> Callable[..., Any] | None:
-        """That of some copy of the env, for a method that does not depend on the copy's state."""
+        """The method `name` of a spare env. Use it only if it ignores the env's state."""
         return None
 
     def open_demonstrations(self) -> Dataset | None:
         return None
 
     def for_evaluation(self) -> dict[str, Any]:
-        """The `statistics` and `settings` that go with a snapshot, to the envs that score it."""
+        """The `statistics` and `settings` that the evaluation envs get with a policy snapshot."""
         return {"statistics": {}, "settings": {}}
 
     def take_evaluation_calls(self) -> list[Command]:
         return []
 
     def start_episodes(self, env_steps: int) -> None:
-        """Start the envs and generators on streams that no earlier part of the run has used."""
+        """Reseed the envs and RNGs with seeds that the run has not used before."""
         seed_globals(spawn_seed(self.seed, Stream.RANK, self.rank, env_steps))
         with self.env_globals:
             seed_globals(spawn_seed(self.seed, Stream.ENV_GLOBALS, self.rank, env_steps))
@@ -138,21 +138,21 @@ class BatchSource(LightningDataModule):
         self._before_batch = None
 
     def rewind(self) -> None:
-        """For a last save: forget a batch that was not kept, so that a resume collects it anew."""
+        """Before a final checkpoint, drop an unused batch, so that a resume collects it again."""
         if self._before_batch is not None:
             generators, self._episodes = self._before_batch
             self.env_globals.torch_stream.use(generators)
             self.is_rewound = True
 
     def episodes_in_progress(self) -> dict[str, Any]:
-        """This rank's. Not as `state_dict`, of which Lightning keeps only the first rank's."""
+        """This rank's episode state. Lightning would save a `state_dict` from rank 0 only."""
         return asdict(self._episodes)
 
     def restore_envs(self, state: dict[str, Any]) -> None:
-        """Before `connect`, take what outlasts the episodes from `episodes_in_progress`."""
+        """Restore the env state that outlasts episodes. Called before `connect`."""
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        """Go on with `episodes_in_progress`, or return why that can't be done."""
+        """Continue the saved `episodes_in_progress`, or return the reason why it can't."""
         self._episodes = EpisodeTracker(state["returns"], state["lengths"])
         return None
 

@@ -67,7 +67,7 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
                 if key in info:
                     info[key][index, time] = number
 
-    if MEMORY in following:  # the policy's state has come off the end of its action vector
+    if MEMORY in following:  # strip the recurrent state from the end of the action vectors
         actions = [action[:, : -following[MEMORY].shape[-1]] for action in actions]
     current = stack(seen, axis=1) | {"action": stacked(actions, 1)}
     return tensors(current) | {"next": tensors(following) | {"info": tensors(info)}}

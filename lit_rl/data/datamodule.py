@@ -54,7 +54,7 @@ class EnvDataModule(BatchSource):
             A function may return a Gymnasium env, a PettingZoo env, a TorchRL `EnvBase` or a
             batched simulator.
         num_envs: Copies of the env on each rank.
-        env_kwargs: Arguments for the env.
+        eval_env_kwargs: Overrides of `env_kwargs` for evaluation.
         eval_env_kwargs: Laid over `env_kwargs` for evaluation.
         eval_on_training_envs: Evaluate on the training envs, where no more can be made. The
             episodes in progress then start anew.
@@ -212,7 +212,7 @@ class EnvDataModule(BatchSource):
         for warning in self.envs.warnings:
             log.warning(warning)
         self.stacked_frames = self.envs.stacked_frames
-        self._set_again()
+        self._reapply_settings()
 
     def open_dataset(self) -> Dataset:
         env_spaces = None
@@ -262,9 +262,9 @@ class EnvDataModule(BatchSource):
     def call_envs(
         self, method: str, /, *arguments: Any, on: Which = "training", **keywords: Any
     ) -> list[Any]:
-        """Call a method of this rank's envs, and return what those for training give.
+        """Call a method of this rank's envs, and return the training envs' results.
 
-        The envs for evaluation get the call just before they next play.
+        The evaluation envs get the call just before the next evaluation.
         """
         command, targets = Command(method, arguments, keywords), self._changes.targets(on)
         results = self._command(command) if "training" in targets else []
@@ -289,7 +289,7 @@ class EnvDataModule(BatchSource):
     def take_evaluation_calls(self) -> list[Command]:
         return self._changes.take_evaluation_calls()
 
-    def _set_again(self) -> None:
+    def _reapply_settings(self) -> None:
         for command in self._changes.training_commands():
             self._command(command)
 
@@ -413,11 +413,11 @@ class EnvDataModule(BatchSource):
 
     def restore_envs(self, state: dict[str, Any]) -> None:
         was_plain = (state.get("collector") or {}).get("backend") == InProcessEnvs.name
-        if was_plain and self.envs.name == MujocoEnvs.name:  # or its episodes would be lost
+        if was_plain and self.envs.name == MujocoEnvs.name:  # switch back, to keep the episodes
             with self.env_globals:
                 self._leave_native_path("as earlier in this run")
         self._changes.restore(state.get("settings", {}))
-        self._set_again()
+        self._reapply_settings()
         self.envs.load_statistics(state.get("statistics", {}))
 
     def restore(self, state: dict[str, Any]) -> str | None:

@@ -21,7 +21,7 @@ def no_env(**arguments: Any) -> Any:
 
 
 class NoEnvs(EnvBatch):
-    """What is known of the envs that a dataset stands in for."""
+    """A stand-in for the envs in offline training, with the dataset's spaces."""
 
     name = "dataset"
 
@@ -53,14 +53,14 @@ class DatasetCollector:
 
     def __init__(self, dataset: Dataset, streams: int, steps: int, held_out: float) -> None:
         self._dataset, self._count, self._steps = dataset, streams, steps
-        # Not by the run's seed, so that runs are scored on the same episodes.
+        # A fixed seed, so that all runs hold out the same episodes.
         order = np.random.default_rng(0).permutation(len(dataset.lengths)).tolist()
         kept_back = min(max(round(held_out * len(order)), held_out > 0), len(order) - 1)
         self._held_out, self._episodes = order[:kept_back], order[kept_back:]
         self.steps_in_a_pass = int(dataset.lengths[self._episodes].sum())
 
     def held_out_batch(self) -> TensorDict | None:
-        """The same steps each time, from the starts of the episodes that training does not read."""
+        """A fixed batch from the starts of the held-out episodes."""
         if not self._held_out:
             return None
         count = min(len(self._held_out), _HELD_OUT_STREAMS)

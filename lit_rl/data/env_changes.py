@@ -11,7 +11,7 @@ Which = Literal["training", "evaluation", "both"]
 
 
 class EnvChanges:
-    """Settings go into checkpoints. Calls are kept only until the envs for evaluation next play."""
+    """Settings go into checkpoints. Method calls are queued only until the next evaluation."""
 
     def __init__(self, has_evaluation_envs: bool) -> None:
         self._has_evaluation_envs = has_evaluation_envs

@@ -11,12 +11,12 @@ from lit_rl.policy.playing import Episode
 
 
 class Summary(NamedTuple):
-    """What the host knows of one rank's batch."""
+    """A summary of one rank's batch, on the CPU."""
 
     steps: int
-    masked: bool  # whether a mask forbade something
-    ended: int  # episodes
-    episodes: list[tuple[int, Episode]]  # at least the latest of those, each with its last step
+    masked: bool  # whether an action was masked out
+    ended: int  # the number of episodes that ended
+    episodes: list[tuple[int, Episode]]  # (last step, episode), at least for the latest ones
     failed_envs: int | None = None  # if envs that fail are restarted
 
 
@@ -29,7 +29,7 @@ class EpisodeTracker:
         return EpisodeTracker(self.returns.copy(), self.lengths.copy())
 
     def ended_in(self, outcomes: TensorDictBase) -> list[tuple[int, Episode]]:
-        """The episodes that a batch's `next` ends, each with the step at which it does."""
+        """The episodes that end in a batch's `next`, each with the index of its last step."""
         reward, done = outcomes["reward"].numpy()[..., 0], outcomes["done"].numpy()[..., 0]
         if not np.count_nonzero(done):
             self.returns += reward.sum(1, dtype=float)

@@ -69,7 +69,7 @@ class RecordedEpisodes(BatchSource):
             yield end_to_end(episodes)
 
     def _played(self) -> list[list[Step]]:
-        """The game loop has the envs' global generators, and the policy in it the learner's."""
+        """Run the game loop on the envs' global RNGs, and the policy in it on the learner's."""
         policy, stream = self.policy, self.env_globals.torch_stream
         choose, codec = stream.swapped_for(policy.choose_one), policy.actions
         self._samples: dict[bytes, deque[np.ndarray]] = defaultdict(deque)
@@ -95,7 +95,7 @@ class RecordedEpisodes(BatchSource):
             episode = encode_steps(codec, steps)
         except InputError as error:
             raise InputError(f"Episode {number}, {error}") from None
-        # A policy gradient needs the sample that was drawn, and not what clipping made of it.
+        # The policy gradient needs the action as it was sampled, before clipping.
         for step, action in zip(steps, episode.actions, strict=True) if self._samples else ():
             seen = codec.for_actor.encode(step["observation"], step.get(MASK))
             if samples := self._samples.get(_key(seen, action)):

@@ -20,7 +20,7 @@ from lit_rl.process_state import EnvGlobals
 from lit_rl.seeding import Stream, spawn_seed
 
 Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
-MOST_INFO_ARRAYS = 4 * MAX_KEYS  # past the limit of what is logged, so that it is noticed
+MOST_INFO_ARRAYS = 4 * MAX_KEYS  # more than are logged, so that an excess is noticed
 _STEPS_BETWEEN_ANCHORS = 256
 
 
@@ -41,7 +41,8 @@ class ResumableCollector(BaseCollector):
         self.total_frames = -1
         self._steps_taken = 0
         self._observation: dict[str, Any] = {}
-        # Envs that fail can't say where they were, and asking before each batch would be slow.
+        # A failed env can't report its state, and saving it before each batch would be slow.
+        # So keep a recent state and the actions taken since.
         self._anchor: OrderedDict[str, Any] | None = None  # a recent `state_dict`
         self._actions_since: list[Any] = []
         self._before_batch = 0, self._observation  # the steps taken, and the observation
@@ -55,10 +56,10 @@ class ResumableCollector(BaseCollector):
 
     @abstractmethod
     def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Any]]:
-        """A batch, and each step's action vectors. It advances the observation and the count."""
+        """Return a batch and each step's actions. Advance `_observation` and `_steps_taken`."""
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Start new episodes, each env on a stream of its own."""
+        """Start new episodes, with a different seed for each env."""
         seeds = [spawn_seed(seed, Stream.ENVS, index) for index in range(self.envs.num_envs)]
         self.note_change()
         with self._env_globals:
@@ -66,7 +67,7 @@ class ResumableCollector(BaseCollector):
         return seeds[-1]
 
     def note_change(self) -> None:
-        """Call this when the envs change in a way that their actions would not repeat."""
+        """Call this when the envs change in a way that replaying actions would not reproduce."""
         self._anchor = None
 
     def iterator(self) -> Iterator[TensorDict]:
@@ -107,7 +108,7 @@ class ResumableCollector(BaseCollector):
         self._steps_taken, self._observation = state_dict["steps_taken"], state_dict["observation"]
 
     def _replay(self, actions: np.ndarray, expected: dict[str, Any]) -> None:
-        # Batch by batch, as they were taken: NumPy drops a spare Gaussian draw at each swap.
+        # Replay batch by batch, as collected: each RNG swap drops NumPy's cached Gaussian draw.
         for first in range(0, len(actions), self.steps):
             with self._env_globals, replaying():
                 for action in actions[first : first + self.steps]:

@@ -102,13 +102,13 @@ class StockCollector:
 
 
 class _Actor(nn.Module):
-    """A CPU copy of the policy, whose normalisers are buffers so that TorchRL sends them along."""
+    """A CPU copy of the policy. Its normalisers are buffers, so TorchRL syncs them to workers."""
 
     def __init__(self, policy: Policy, translator: Any) -> None:
         super().__init__()
         self.policy, self.translator = copy.deepcopy(policy).cpu(), translator
         self.policy.normalizers.keep_on(CPU)
-        self.stream: TorchStream | None = None  # of its own, since an env may seed torch's
+        self.stream: TorchStream | None = None  # a separate RNG, since an env may reseed torch's
         for module in self.policy.modules():
             if isinstance(module, Normalizer):
                 for name in ("mean", "std"):
@@ -141,7 +141,7 @@ class _Untranslated:
 
 
 class _Encoded(gym.Env):
-    """A Gymnasium env that shows our arrays and takes the policy's vector."""
+    """A Gymnasium env with encoded observations, which takes the policy's flat action vector."""
 
     def __init__(self, recipe: EnvRecipe) -> None:
         env = recipe.make()
@@ -166,7 +166,7 @@ class _Encoded(gym.Env):
         self._env.env.close()
 
     def _observation(self) -> Arrays:
-        """Specs are fixed, so an env with choices always has a mask."""
+        """TorchRL's specs are fixed, so an env with discrete actions always gets a mask."""
         options = sum(self._actions.choices)
         return ({MASK: np.ones(options, dtype=bool)} if options else {}) | self._env.observation
 

@@ -1,4 +1,4 @@
-"""The collector for batched envs. It waits for their device once, when a batch is complete."""
+"""The collector for batched envs. It synchronises with their device only once per batch."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from lit_rl.transfers import download, moved, upload
 
 
 class TensorCollector(ResumableCollector):
-    """If the envs take steps that only reset, a batch marks those as False under `IS_REAL`."""
+    """Autoreset steps, if the envs take any, are marked False under `IS_REAL`."""
 
     envs: BatchedEnvs
     summary: Summary  # of the latest batch
@@ -53,7 +53,7 @@ class TensorCollector(ResumableCollector):
         return self._apply(upload(torch.from_numpy(action), self.envs.device))[0].observation
 
     def _apply(self, vectors: Tensor) -> tuple[Transition, Progress]:
-        """The policy's new state comes off the end of its vectors. An episode starts at zero."""
+        """Step the envs. Each vector ends with the recurrent state, which is zeroed on reset."""
         if not self._memory_width:
             return self.envs.step_tensors(vectors)
         step, progress = self.envs.step_tensors(vectors[:, : -self._memory_width])
@@ -77,7 +77,7 @@ class TensorCollector(ResumableCollector):
         steps, progress = zip(*results, strict=True)
         batch = _as_batch(seen, actions, steps, progress, self._memory_width)
         self.summary = self._summarize(batch, progress)
-        if self.summary.steps == 0:  # every env only reset
+        if self.summary.steps == 0:  # every step was an autoreset step
             batch, more = self._roll_out(choose)
             actions += more
         return batch, actions
@@ -114,7 +114,7 @@ class TensorCollector(ResumableCollector):
 
 
 def _by_env(steps: list[Tensors]) -> Tensors:
-    """[envs, steps, ...]. With short rows, this beats stacking along that axis."""
+    """Stack to [envs, steps, ...]. For short rows, transposing is faster than `dim=1`."""
     return {key: x.transpose(0, 1).contiguous() for key, x in stack_tensors(steps).items()}
 
 
