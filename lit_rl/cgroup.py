@@ -31,6 +31,6 @@ def _groups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """Those in the files that can be read. "max" and -1 stand for no limit, and are left out."""
+    """The integers in the readable files. "max" and -1 mean no limit, and are left out."""
     texts = (file.read_text() for name in names if os.access(file := folder / name, os.R_OK))
     return [int(word) for text in texts for word in text.split() if word.isdigit()]

@@ -1,4 +1,4 @@
-"""Where a run stands, and what is due at the present batch."""
+"""A run's counters, and what is due at the current batch."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Clock:
     epochs: int = 0
     filling_since: int = 0  # the env step at which the replay buffers were last empty
     eager_because: str | None = None  # why the run does not compile; a resume keeps the choice
-    has_new_critic: bool = False  # beside a policy from `init_from`
+    has_new_critic: bool = False  # whether `init_from` gave a policy without a trained critic
 
     total_steps: float = math.inf
     eval_every: int = 0
@@ -27,7 +27,7 @@ class Clock:
     row_due: bool = False
     ends_epoch: bool = False
     finished: bool = False
-    diverging: bool = False  # while it is, the last good checkpoint is not replaced
+    diverging: bool = False  # while true, the last good checkpoint is not replaced
     non_finite_terms: list[str] = field(default_factory=list)  # of the latest skipped updates
 
     @property

@@ -1,4 +1,4 @@
-"""Finding and reading config files, as people really save them."""
+"""Finding and reading config files, with checks for common mistakes."""
 
 import re
 from collections import Counter
@@ -85,7 +85,7 @@ def _dotted_keys(section: dict[Any, Any], prefix: str = "") -> Iterator[str]:
 
 
 def parse_yaml(content: bytes) -> Any:
-    """Raises a `YAMLError` for what is ambiguous or endless, too."""
+    """Parse YAML. Ambiguous values, and excessive nesting or aliases, also raise `YAMLError`."""
     depth = 0
     for event in yaml.parse(content, _Loader):  # unlike loading, this does not recurse
         if isinstance(event, yaml.ScalarEvent) and not event.style and "\xa0" in event.value:

@@ -34,7 +34,7 @@ def as_group(
 
 
 def name_the_class(group: Any, where: str) -> None:
-    """Put the path of a group's class in its `class_path`, which is all that a file can hold."""
+    """Replace a class in `group.class_path` by its import path, so that it can be saved."""
     named = group.class_path
     if isinstance(named, type):
         object.__setattr__(group, "class_path", public_path(named))
@@ -82,7 +82,7 @@ def _as_key(key: Any) -> Any:
 
 
 def is_data(value: Any) -> bool:
-    """Whether YAML holds it exactly."""
+    """Whether the value survives a round trip through YAML."""
     if type(value) is dict:
         return all(map(is_data, [*value, *value.values()]))
     if type(value) is list:

@@ -15,7 +15,7 @@ class RunError(RuntimeError):
 
 
 class CannotRestore(Exception):
-    """Says why the saved episodes can't go on. The envs must be reset after it."""
+    """The saved episodes can't be restored, for the reason given. The envs then need a reset."""
 
 
 def check_range(

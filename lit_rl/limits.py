@@ -8,10 +8,10 @@ import psutil
 from lit_rl import cgroup
 from lit_rl.errors import InputError
 
-MAX_SIZE = 2**24  # numbers in one array of an observation, or choices; float32 holds such an index
+MAX_SIZE = 2**24  # values in one observation array, or discrete actions; exact in float32
 MAX_DEPTH = 32  # of nested spaces
 CHUNK = 2048  # the most samples in one forward pass, which bounds the memory for activations
-RECENT_EPISODES = 100  # of training, over which a row's means are taken
+RECENT_EPISODES = 100  # the training episodes over which logged means are taken
 
 
 def check_size(what: str, size: int) -> None:

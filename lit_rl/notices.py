@@ -7,7 +7,7 @@ import sys
 
 
 def launch_rank() -> int:
-    """Known before the ranks have met."""
+    """The rank from the launcher's environment variables, known before DDP starts."""
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
 
@@ -27,7 +27,7 @@ log.propagate = False
 
 
 def can_draw_bars() -> bool:
-    """A terminal or a notebook can. A log file needs plain lines."""
+    """True in a terminal or a notebook. A log file needs plain lines."""
     ipython = sys.modules.get("IPython")
     return sys.stderr.isatty() or hasattr(ipython and ipython.get_ipython(), "kernel")
 

@@ -86,10 +86,10 @@ class TorchStream:
 
 
 class EnvGlobals:
-    """Within this context, the global generators and torch's defaults are the envs' own.
+    """Within this context, the global RNGs and torch's defaults are the envs' own.
 
-    The defaults start as the user's script left them. To draw the learner's numbers from within,
-    call a function through `torch_stream.swapped_for`.
+    The defaults start as the user's script left them. To use the learner's RNG inside the
+    context, call a function through `torch_stream.swapped_for`.
     """
 
     def __init__(self, device: torch.device = CPU) -> None:
@@ -102,7 +102,7 @@ class EnvGlobals:
 
     @contextmanager
     def python_generator_kept(self) -> Iterator[None]:
-        """Within this, `random` stays the envs'. Copying its state is most of a swap's time."""
+        """Keep the envs' `random` state in place, since copying it is most of a swap's cost."""
         self._swap_python()
         self._keeps_python = True
         try:

@@ -22,7 +22,7 @@ def global_state(device: torch.device) -> dict[str, Any]:
 
 @contextmanager
 def globals_kept(device: torch.device) -> Iterator[None]:
-    """Undo whatever is drawn within. Lightning's `isolate_rng` leaves out MPS."""
+    """Restore the global RNG states on exit. Lightning's `isolate_rng` leaves out MPS."""
     state = global_state(device)
     try:
         yield

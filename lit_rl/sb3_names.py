@@ -58,7 +58,7 @@ _KEYS = {
     "verbose": "trainer.enable_progress_bar",
     "progress_bar": "trainer.enable_progress_bar",
 }
-_BY_ALGORITHM = {  # for one that learns from replay, and for one that does not
+_BY_ALGORITHM = {  # (off-policy, on-policy)
     "n_steps": ("model.replay.n_step", "model.rollout_steps"),
     "batch_size": ("model.batch_size", "model.minibatch_size"),
     "ent_coef": (
@@ -77,7 +77,7 @@ _WITHOUT_A_KEY = {
 
 
 def sb3_hint(key: str, reuses_data: bool) -> str:
-    """A sentence, or nothing if no part of the dotted key is one of those names."""
+    """A hint that names our equivalent of an SB3 argument in the dotted key, or "" if none."""
     names = key.replace("-", "_").split(".")
     for name in reversed(names if "policy_kwargs" in names else names[-1:]):
         ours = _BY_ALGORITHM[name][not reuses_data] if name in _BY_ALGORITHM else _KEYS.get(name)

@@ -12,7 +12,7 @@ class Stream(IntEnum):
     RANK = 1
     ENVS = 2
     EVALUATION = 3
-    SCORING = 4  # `evaluate`: never the episodes that chose the best checkpoint
+    SCORING = 4  # for `evaluate`, so that it avoids the episodes that chose the best checkpoint
     CONSTRUCTION = 5  # for what envs draw from the global generators while they are made
     REPLAY = 6
     ENV_GLOBALS = 7  # for what envs draw from the global generators afterwards
@@ -32,5 +32,5 @@ def spawn_seed(seed: int, stream: Stream, *position: int) -> int:
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    if torch := sys.modules.get("torch"):  # an env's worker does without it, if the env does
+    if torch := sys.modules.get("torch"):  # a worker imports torch only if its env does
         torch.manual_seed(seed)

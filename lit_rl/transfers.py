@@ -1,4 +1,4 @@
-"""Moving tensors between the host and a device, with as few waits for the device as possible."""
+"""Moving tensors between the CPU and a device, with as few synchronisations as possible."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """`tensor.to`. From pinned memory, a copy to CUDA does not wait for the work before it."""
+    """Like `tensor.to`, but a copy to CUDA goes through pinned memory and does not block."""
     if tensor.device == device and dtype in (None, tensor.dtype):
         return tensor
     if (dtype or tensor.dtype) == torch.float64:
@@ -35,7 +35,7 @@ def upload_together(tensors: Mapping[str, Any], device: torch.device) -> dict[st
 
 
 def download(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    """One transfer for all that are on a device. Without float64, integers must stay below 2^24."""
+    """Copy to the CPU in one transfer. Without float64, integers must stay below 2^24."""
     devices = [x.device for x in tensors.values() if not x.is_cpu]
     if not devices:
         return dict(tensors)

@@ -19,7 +19,7 @@ from lit_rl.processes.signals import StopSignals
 
 
 class BackgroundEvaluation(Evaluation):
-    """The first rank hands over snapshots. While one is scored, only the newest waits its turn."""
+    """Rank 0 sends policy snapshots. While one is evaluated, only the newest other is queued."""
 
     _process: "_ScoringProcess | None" = None
 
@@ -102,7 +102,7 @@ class BackgroundEvaluation(Evaluation):
             snapshot = self._snapshots[0]
             try:
                 episodes = self._started().poll(snapshot, self.trainer.datamodule)
-            except (InputError, RunError) as error:  # no reason to lose the training
+            except (InputError, RunError) as error:  # a failed evaluation must not end training
                 self._after_failure(error)
                 continue
             if episodes is not None:
@@ -143,7 +143,7 @@ class _ScoringProcess:
         self._helper.send(Scorer, *arguments)
 
     def poll(self, snapshot: dict[str, Any], data: Any) -> list[Episode] | None:
-        """The snapshot's episodes, or None for now. Ask about the same one until they come."""
+        """The snapshot's episodes, or None if not ready. Pass the same snapshot until they are."""
         if not self._is_open and self._helper.is_ready():
             self.answer()
         if self._is_open and not self._is_scoring:

@@ -32,7 +32,7 @@ class RunCallback(Callback):
 
     @property
     def cadences(self) -> Sequence[int]:
-        """Between rows, its hooks may miss a batch that reaches no multiple of these env steps."""
+        """Intervals in env steps at which its hooks must run, even between two rows."""
         return ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -48,10 +48,10 @@ class RunCallback(Callback):
         """Read or add to the row."""
 
     def after_hooks(self, row: Row) -> None:
-        """Called for each batch after all of Lightning's hooks, the epoch's too if it has ended."""
+        """Called for each batch after all of Lightning's hooks, including any epoch-end hooks."""
 
     def before_failure(self) -> None:
-        """Called if an error is about to end the fit, and has left the learner whole."""
+        """Called if an error is about to end the fit while the learner's state is still valid."""
 
     def close(self) -> None:
         """Release what is held. Called however the fit ends, perhaps more than once."""
@@ -64,7 +64,7 @@ class RunCallback(Callback):
 
 
 def publish(trainer: Any, columns: Mapping[str, float]) -> None:
-    """Put those that have a value where Lightning's callbacks look for them."""
+    """Put the columns that are not NaN into `trainer.callback_metrics`."""
     known = {name: float(value) for name, value in columns.items() if not math.isnan(value)}
     values = torch.tensor(list(known.values()), dtype=torch.float64).unbind()
     trainer.callback_metrics.update(zip(known, values, strict=True))

@@ -30,7 +30,7 @@ class Store(Protocol):
 
 
 class Checkpoints(RunCallback, Checkpoint):
-    """It has those attributes of ModelCheckpoint that a logger's `log_model` reads."""
+    """Saves checkpoints. It has the ModelCheckpoint attributes that `log_model` reads."""
 
     save_top_k = 1
     save_last = True
@@ -57,7 +57,7 @@ class Checkpoints(RunCallback, Checkpoint):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         evaluated = self.clock.eval_every and trainer.datamodule.has_envs
         self.monitor = self._chosen or ("eval_return_mean" if evaluated else "return_mean")
-        self._other_best: Path | None = None  # where to keep a best that another measure chose
+        self._other_best: Path | None = None  # where to keep a best chosen by another metric
         self.best_model_score = ranks.on_first(self._saved_best_score)
         self._unwritten_best: dict[str, Any] | None = None
         self._last_at, self._best_at = time.monotonic(), -math.inf
@@ -75,7 +75,7 @@ class Checkpoints(RunCallback, Checkpoint):
             (overdue or clock.crossed(self.every)) and not clock.diverging
         )
         if due or now - self._best_at >= _SECONDS_BETWEEN_BESTS:
-            # First, so that a resume never passes over a best that was lost.
+            # Write the best first, or a crash in between would lose it for a resumed run.
             self._unless_in_use(self._write_best, run)
         if clock.crossed(self.keep_every):
             trainer.save_checkpoint(run.numbered_checkpoint(clock.env_steps))
@@ -148,7 +148,7 @@ class Checkpoints(RunCallback, Checkpoint):
                 logger.after_save_checkpoint(self)
 
     def _saved_best_score(self) -> float | None:
-        """From the file itself, which may be newer than the checkpoint that was resumed."""
+        """Read the score from best.ckpt, which may be newer than the resumed checkpoint."""
         run = self._store.run
         try:
             best = run and self._store.read(run.best_checkpoint)

@@ -55,7 +55,7 @@ class Counters(RunCallback):
         self._unshared.append((self.clock.env_steps, summary))
 
     def _share(self) -> None:
-        """Take in every rank's episodes. All ranks call this together, for a row or a save."""
+        """Gather every rank's episodes. All ranks call this together, for a row or a checkpoint."""
         mine, self._unshared = self._unshared, []
         summaries = [x for rank in ranks.gather(mine) for x in rank] if mine else []
         ended = [((steps, time), x) for steps, each in summaries for time, x in each.episodes]

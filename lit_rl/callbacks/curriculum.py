@@ -24,7 +24,7 @@ class Curriculum(RunCallback):
         name: The attribute or method. It may be dotted, as `model.opt.gravity` is.
         schedule: Values by the env step from which each holds.
         interpolate: Whether a schedule's numbers change linearly between those steps.
-        levels: Values, from the first to the last. The next follows once `monitor` is reached.
+        levels: Values, from first to last. It moves to the next when `monitor` reaches `threshold`.
         monitor: The column that decides, such as `return_mean` or `info/is_success`.
         threshold: The value that it must reach.
         mode: `max` if it must be at least that, or `min` if at most.
@@ -67,17 +67,17 @@ class Curriculum(RunCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if self.clock.env_steps == 0:  # it may have served another run
+        if self.clock.env_steps == 0:  # the callback may be reused from another run
             self.level, self._since = 0, {"env_steps": 0, "episodes": 0}
         self._has_warned = self._is_restored = False
         self._set(self._due())
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.clock.env_steps and not self._is_restored:  # it joins a run that resumes
+        if self.clock.env_steps and not self._is_restored:  # it was added to a resumed run
             self._set(self._due())
 
     def evaluation_column(self) -> str | None:
-        """The one that it waits for, if any."""
+        """The evaluation metric that it monitors, if any."""
         return self.monitor if not self._steps and is_eval_column(self.monitor) else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class Curriculum(RunCallback):
         if row["env_steps"] - self._since["env_steps"] < self.min_steps:
             return False
         if self.level and self._is_of_recent_episodes():
-            # Or the episodes of the last level would earn the next one too.
+            # Wait until the previous level's episodes have left the mean, or they count twice.
             stale = self.trainer.datamodule.num_envs * self.trainer.world_size + RECENT_EPISODES
             if row["episodes"] - self._since["episodes"] < stale:
                 return False

@@ -14,7 +14,7 @@ _PATIENCE_UPDATES = 30  # more than fp16 skips while its loss scale settles
 
 
 class Divergence(RunCallback):
-    """A row is bad if most of its updates were skipped. A streak of them stops the run."""
+    """Stops the run after several consecutive rows in which most updates were skipped."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._counts = self.clock.updates, self.clock.skipped_updates

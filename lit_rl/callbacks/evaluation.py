@@ -29,7 +29,7 @@ _SECONDS_AFTER_SIGNAL = 10
 
 @contextmanager
 def beside_the_training_envs() -> Iterator[None]:
-    """The training envs have opened by now, so an env that fails here may allow no more copies."""
+    """Add a hint to errors from opening the evaluation envs: the env may allow no more copies."""
     remedy = (
         "If the env allows no more copies than training has, "
         "set data.eval_on_training_envs, or set eval_every to 0."
@@ -49,10 +49,10 @@ def beside_the_training_envs() -> Iterator[None]:
 class Evaluation(RunCallback):
     """Plays the same seeds each time, shared out among the ranks, and adds `eval_` columns.
 
-    Give one to Lightning's own Trainer to change how it evaluates. `lit_rl.Trainer` has keys.
+    Pass one to Lightning's own Trainer to configure evaluation. `lit_rl.Trainer` has `eval_*` keys.
 
     Args:
-        every: The cadence in env steps, which is also the length of an epoch.
+        every: Env steps between evaluations, which is also the length of an epoch.
         episodes: Episodes in each evaluation.
         max_steps: An episode is cut short at this length, with a notice.
     """
@@ -64,14 +64,14 @@ class Evaluation(RunCallback):
         check_range("Evaluation's episodes", episodes, at_least=1, at_most=MAX_EPISODES)
         check_range("Evaluation's max_steps", max_steps, at_least=1)
         self.every, self.episodes, self.max_steps = whole(every), episodes, whole(max_steps)
-        self.scores: list[LateScore] = []  # those that came in during this batch; on the first rank
+        self.scores: list[LateScore] = []  # those that arrived during this batch; on rank 0 only
         self._scorer: Scorer | None = None
 
     def connect(self, snapshot: Callable[[], dict[str, Any]], signals: StopSignals) -> None:
         self._snapshot, self._signals = snapshot, signals
 
     def keep_in_step(self, column: str) -> None:
-        """Something monitors this column, so each score must come with the weights that got it."""
+        """A callback monitors this column, so training must wait for each evaluation."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -111,13 +111,13 @@ class Evaluation(RunCallback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        """Within the loop, so that it plays with the weights that WeightAveraging swaps in."""
+        """Evaluate inside the validation loop, to use the weights that WeightAveraging swaps in."""
         for name in list(filter(is_eval_column, trainer.callback_metrics)):
             del trainer.callback_metrics[name]
         mine, columns = self._evaluate()
         batch["returns"] = torch.tensor([episode.total_reward for episode in mine])
         batch["lengths"] = torch.tensor([episode.length for episode in mine])
-        if trainer.state.fn == "validate":  # whose result is what has been logged
+        if trainer.state.fn == "validate":  # `validate` returns what was logged
             pl_module.log_dict(columns, batch_size=1, sync_dist=True)
         else:
             self._row.update(columns)

@@ -11,7 +11,7 @@ from lit_rl.runs.health import Health, History
 
 
 class HealthChecks(RunCallback):
-    """It comes after `Logs`, which completes the row."""
+    """Runs after `Logs`, which completes the row."""
 
     def __init__(self, config: Callable[[], dict[str, Any]]) -> None:
         self._config = config

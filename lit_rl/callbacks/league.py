@@ -5,14 +5,14 @@ from statistics import fmean
 
 _ELO_SCALE = 400
 _ELO_STEP = 8  # rating points for a wholly unexpected result
-_MOST_GAMES_AT_ONCE = 40  # that count in full; more would make a rating overshoot
-_MEMORY_IN_GAMES = 100  # of a win rate
+_MOST_GAMES_AT_ONCE = 40  # more games in one update would make the rating overshoot
+_MEMORY_IN_GAMES = 100  # the horizon of a win rate's moving average
 _LEAST_WEIGHT = 0.02  # so that the policy finds out when it forgets how to beat an opponent
 
 
 @dataclass
 class League:
-    """Opponents keep their places, so that a game in progress knows its own.
+    """Opponents keep their indices, so that a game in progress still refers to the right one.
 
     The first snapshot has the rating 0. Each later one keeps the rating that the policy then had.
     """
@@ -23,14 +23,14 @@ class League:
     win_rates: list[float] = field(default_factory=list)  # of the policy, against each
 
     def join(self, size: int) -> int:
-        """Add a snapshot, in the place of the oldest if there are `size`, and return its place."""
+        """Add a snapshot, replacing the oldest if there are `size` already. Return its index."""
         place = len(self.ratings) if len(self.ratings) < size else self.joined % size
         self.joined += 1
         self.ratings[place : place + 1], self.win_rates[place : place + 1] = [self.rating], [0.5]
         return place
 
     def record(self, games: list[tuple[int, float]]) -> None:
-        """Each game is an opponent's place, and 1 for a win, 0.5 for a draw or 0 for a loss."""
+        """Each game is an opponent's index, and 1 for a win, 0.5 for a draw or 0 for a loss."""
         if not games:
             return
         surprise = fmean(score - self._expected(self.ratings[place]) for place, score in games)
@@ -39,7 +39,7 @@ class League:
             self.win_rates[place] += (score - self.win_rates[place]) / _MEMORY_IN_GAMES
 
     def odds(self) -> list[float]:
-        """In proportion to the squared chance of losing to each (Vinyals et al., 2019)."""
+        """Sampling probabilities, by the squared chance of losing (Vinyals et al., 2019)."""
         weights = [max((1 - rate) ** 2, _LEAST_WEIGHT) for rate in self.win_rates]
         return [weight / sum(weights) for weight in weights]
 

@@ -15,7 +15,7 @@ class Logs(RunCallback):
     Args:
         config: Gives the run's config.
         run_logger: The run folder's files, if there is one.
-        scores: The list in which evaluations come in.
+        scores: The list to which `Evaluation` appends its results.
     """
 
     def __init__(
@@ -79,5 +79,5 @@ class Logs(RunCallback):
                 logger.save()
 
     def _let_others_log(self, allowed: bool) -> None:
-        """Callbacks such as LearningRateMonitor ask this, and so log once for each row."""
+        """Make callbacks such as LearningRateMonitor, which read this, log only once per row."""
         self.trainer.log_every_n_steps = int(allowed and bool(self._least_updates))

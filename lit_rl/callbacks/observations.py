@@ -1,4 +1,4 @@
-"""Telling the user how each Box is read, and when its values belie its declared bounds."""
+"""Telling the user how each Box is read, and when its values contradict its declared bounds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ _DARK_SHARE = 1 / 50
 
 
 class ObservationNotices(RunCallback):
-    """It looks at batches 1, 2, 4, 8 and so on, which costs next to nothing."""
+    """Checks only batches 1, 2, 4, 8 and so on, so the cost is negligible."""
 
     @property
     def cadences(self) -> Sequence[int]:
@@ -98,7 +98,7 @@ def _announce(leaf: Leaf) -> None:
 
 
 def _far_outside(leaf: Leaf, low: np.ndarray, high: np.ndarray) -> str | None:
-    """Further from a bound than the two bounds are apart."""
+    """A warning if a value is outside its bounds by more than the width of the range."""
     space: Box = leaf.space
     least, most = space.low.astype(float), space.high.astype(float)
     with np.errstate(invalid="ignore", over="ignore"):

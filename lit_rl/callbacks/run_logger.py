@@ -46,7 +46,7 @@ class RunLogger(Logger):
     def open(self, run: Run, env_steps: int) -> None:
         self._run, self._file = run, MetricsFile(run.metrics_file, env_steps)
         if self._tensorboard:
-            # TensorBoard reads files in the order of their names, which start with the second.
+            # TensorBoard reads files in name order, and names have one-second timestamps.
             while any(run.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
                 time.sleep(0.05)
             # The purge drops what a killed job logged after its last checkpoint.
@@ -55,11 +55,11 @@ class RunLogger(Logger):
             self._thread_hook, threading.excepthook = threading.excepthook, self._on_thread_error
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """They join the next row."""
+        """Hold the metrics until the next row is written."""
         self._pending |= {name: float(value) for name, value in metrics.items()}
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """They are in `config.yaml`."""
+        """Do nothing: the hyperparameters are in `config.yaml`."""
 
     def write(self, row: Mapping[str, float]) -> None:
         row, self._pending = {**row, **self._pending, **row}, {}
@@ -85,7 +85,7 @@ class RunLogger(Logger):
             self._file = None
             file.close()
         if self._writer is not None:
-            with suppress(OSError):  # `sync` has said so, if it mattered
+            with suppress(OSError):  # `sync` has already reported any error that matters
                 self._writer.close()
             self._writer, threading.excepthook = None, self._thread_hook
 
@@ -93,7 +93,7 @@ class RunLogger(Logger):
         return writing(Path(str(self.save_dir), "events.out.*"))
 
     def _on_thread_error(self, failure: Any) -> None:
-        """TensorBoard's thread also hands its error to our next call, which reports it."""
+        """Silence an OSError in TensorBoard's thread, since our next write raises it again."""
         is_tensorboards = type(failure.thread).__module__.startswith("tensorboard.")
         if not (is_tensorboards and isinstance(failure.exc_value, OSError)):
             self._thread_hook(failure)

@@ -24,8 +24,8 @@ class SelfPlay(RunCallback):
     functions from an observation to a greedy action, with None for its own opponent.
 
     Args:
-        every: Add a snapshot at this cadence in env steps. With `set_opponents`, the games in
-            progress then start anew, so that a resume can replay them against the pool that it has.
+        every: Env steps between snapshots. With `set_opponents`, the games in progress then
+            restart, so that a resume can replay them against the saved pool.
         pool_size: The latest snapshots that are kept.
         keep_default: Whether the env's own opponent stays in the pool, beside them. With many
             agents, whether the policy still plays half of its games on all sides.

@@ -1,4 +1,4 @@
-"""What `fit` does with its arguments before, and beside, the parser."""
+"""Preprocessing and checks of `fit`'s arguments, outside the parser."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from lit_rl.runs.folder import Run
 def normalized(
     arguments: Sequence[str], classes: ClassKeys
 ) -> tuple[list[str], dict[Path, dict[str, Any]]]:
-    """The arguments with each config as clean YAML text and counts in digits, and those configs."""
+    """Inline each config as YAML and write counts as integers. Also return the configs."""
     pairs: list[list[str]] = []
     for argument in arguments:
         if pairs and len(pairs[-1]) == 1 and not argument.startswith("--"):
@@ -33,7 +33,7 @@ def normalized(
         elif len(pair) == 2 and (rest := classes.take_flag(*pair)) is not None:
             pair[:] = ("--config", as_yaml(as_meant("", rest))) if rest else ()
         elif pair[1:] == ["null"] and pair[0].startswith("--model."):
-            # Inside a group of the model's, the parser would turn it into the text "None".
+            # Inside a nested model group, the parser would turn null into the string "None".
             config: Any = None
             keys = pair[0].replace("model.init_args.", "model.").split(".")[1:]
             for key in reversed(["model", "init_args", *keys]):
@@ -45,7 +45,7 @@ def normalized(
 
 
 def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:
-    """The class to take defaults from. Another's groups of settings would clash with its own."""
+    """The algorithm to take defaults from. Another's groups of settings would clash with it."""
     sections = [config.get("model") for config in configs]
     named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
     words = [word for argument in arguments for word in argument.split("=", 1)]

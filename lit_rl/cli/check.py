@@ -95,7 +95,7 @@ def _check_agents(model: Algorithm, envs: EnvBatch, seed: int, memory: int) -> N
 
 
 def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
-    """One copy must play the same way, whatever the other is doing."""
+    """Check that one copy of the env behaves the same whatever a second copy does."""
 
     def course(envs: EnvBatch, other_seed: int) -> list[Any]:
         observation, seen = envs.reset([seed, other_seed]), []
@@ -111,14 +111,14 @@ def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
     with closing(Backend("in_process").open(recipe, 2, 1)) as plain:
         envs = with_memory(plain, policy.memory_width)
         first, again, beside_another = (course(envs, seed + offset) for offset in (1, 1, 2))
-    # An env that does not follow from its seed can't be judged in this way.
+    # An env that is not deterministic for a seed can't be checked in this way.
     if data_equivalence(first, again) and not data_equivalence(first, beside_another):
         return ["what one copy of the env does changes another. Do they share a simulator?"]
     return []
 
 
 def _watched(recipe: EnvRecipe, outside: set[str]) -> EnvRecipe:
-    """The same env, noting the parts of its observations that leave their spaces."""
+    """The same env, which adds to `outside` any observation parts that leave their spaces."""
 
     class Watch(gym.Wrapper):
         def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -201,7 +201,7 @@ def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Ite
 
 
 def _random_samples(policy: Player, observation: Arrays) -> np.ndarray:
-    """A new policy's choices are all but uniform; its numbers are redrawn to span the bounds."""
+    """A new policy's discrete actions are near uniform. Redraw continuous ones over -1..1."""
     check_finite(observation, "after a reset")
     samples = policy.choose(observation).copy()
     numbers = policy.actions.continuous if isinstance(policy, Policy) else 0

@@ -1,7 +1,7 @@
 """The `class_path` and `init_args` of the model's `network` and `optimizer`.
 
-The parser takes a group that has only those two keys for a subclass of the group's own dataclass.
-So they are gathered from every config and flag, and given to it once, beside another key.
+The parser mistakes a group with only those two keys for a subclass of the group's dataclass.
+So we collect them from every config and flag, and pass them once, together with another key.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from lit_rl.config_files import as_yaml, parse_yaml
 from lit_rl.config_values import as_data, path_of
 from lit_rl.errors import InputError
 
-_ANOTHER_KEY: dict[str, dict[str, Any]] = {
+_FILLER_KEYS: dict[str, dict[str, Any]] = {
     "network": {"encoders": {}},
     "optimizer": {"lr_scheduler": None},
 }
@@ -26,11 +26,11 @@ class ClassKeys:
         self._groups: dict[str, dict[str, Any]] = {}
 
     def take_from(self, config: dict[str, Any]) -> None:
-        """Move them out of a config, over those that came before."""
+        """Move the class keys out of a config. They override those taken earlier."""
         model = config.get("model")
         sections = [model, model.get("init_args")] if isinstance(model, dict) else []
         for section in (x for x in sections if isinstance(x, dict)):
-            for group in _ANOTHER_KEY.keys() & section:
+            for group in _FILLER_KEYS.keys() & section:
                 if not isinstance(section[group], dict):
                     section[group] = {"class_path": section[group]}
                 self._add(group, {x: section[group].pop(x) for x in _KEYS if x in section[group]})
@@ -38,7 +38,7 @@ class ClassKeys:
                     del section[group]
 
     def take_flag(self, flag: str, text: str) -> dict[str, Any] | None:
-        """If the flag may hold them, a config with what else it holds."""
+        """Take a flag's class keys and return the rest as a config; None if it can't have any."""
         keys = flag.replace("--model.init_args.", "--model.").split(".")
         if keys[0] != "--model" or keys[1:2] not in (["network"], ["optimizer"]):
             return None
@@ -54,9 +54,9 @@ class ClassKeys:
         return config if config["model"]["init_args"] else {}
 
     def as_arguments(self) -> list[str]:
-        """To go before all others, whose keys then replace the defaults that stand here."""
+        """Arguments to put first, so that later ones override the filler keys in them."""
         groups = {
-            name: _ANOTHER_KEY[name] | x for name, x in self._groups.items() if any(x.values())
+            name: _FILLER_KEYS[name] | x for name, x in self._groups.items() if any(x.values())
         }
         return [f"--config={as_yaml({'model': {'init_args': groups}})}"] if groups else []
 

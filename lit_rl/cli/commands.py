@@ -104,7 +104,7 @@ def tune(options: argparse.Namespace) -> None:
 
 def report(options: argparse.Namespace) -> None:
     table = lit_rl.report(options.runs, options.output, watch=options.watch)
-    # Not at the top, because `--help` must not wait for it.
+    # Imported here to keep `--help` fast.
     from lit_rl.experiments.groups import find
     from lit_rl.experiments.studies import read_summary
 
@@ -137,7 +137,7 @@ def mapping(text: str) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """So that `1e-3` here and 0.001 from Python name the same run folder."""
+    """Parse a grid value, so that `1e-3` here and 0.001 from Python name the same run folder."""
     try:
         value = parse_yaml(text.encode())
     except yaml.YAMLError:

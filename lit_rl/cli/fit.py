@@ -65,9 +65,9 @@ def build(
     configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
-    # The parser takes a default on trust.
+    # The parser does not validate a default class.
     kind = import_class(algorithm, Algorithm) if "." in algorithm else None
-    # Wrappers and encoders are written as class_path entries, but it is for us to build them.
+    # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
         cli = _FitCLI([*classes.as_arguments(), *arguments], overrides, algorithm)
@@ -112,7 +112,7 @@ class _FitCLI(LightningCLI):
 
     def __init__(self, arguments: list[str], overrides: Mapping[str, Any], algorithm: str) -> None:
         self._arguments, self._overrides, self._algorithm = arguments, dict(overrides), algorithm
-        # The parser would copy a callback or a logger, whose owner wants that very object used.
+        # The parser would copy a callback or logger object, but the caller expects the original.
         trainer = overrides.get("trainer") or {}
         self._objects = {key: x for key, x in trainer.items() if _holds_objects(x)}
         for key, given in self._objects.items():
@@ -153,7 +153,7 @@ class _FitCLI(LightningCLI):
             self.config = parser.parse_object(self._overrides, self.config)
 
     def _set_seed(self) -> None:
-        """For layers that a subclass makes itself. Each rank takes its own streams later."""
+        """Seed the layers that a subclass's constructor makes. Each rank is reseeded later."""
         check_range("seed_everything", self.config.seed_everything, at_least=0)
         torch.manual_seed(spawn_seed(self.config.seed_everything, Stream.WEIGHTS, 1))
 
@@ -170,7 +170,7 @@ class _FitCLI(LightningCLI):
         return Trainer(**run_settings, **vars(self.config_init.trainer) | self._objects)
 
     def parsed_sections(self) -> dict[str, Any]:
-        """These name their classes by path, which the finished objects can't."""
+        """The parsed `model` and `trainer` sections, which keep class paths that objects lose."""
         model = self.config.model.as_dict()
         model["class_path"] = self.model.settings()["class_path"]
         return {"model": model, "trainer": self.config.trainer.as_dict() | self._objects}

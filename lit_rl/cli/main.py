@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _load_command(name: str) -> Callable[[Sequence[str]], None]:
-    """Imports make many objects that last, so the garbage collector need not visit them."""
+    """Import with the garbage collector off, since imports create many long-lived objects."""
     is_first = "torch" not in sys.modules
     gc.disable()
     try:

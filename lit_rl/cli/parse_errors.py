@@ -23,7 +23,7 @@ def explain(error: Exception, reuses_data: bool = False) -> str:
         if replacement := REPLACED.get(key.removeprefix("trainer.")):
             return f"{key} does not apply here. Use {replacement}."
         hint = sb3_hint(key, reuses_data)
-        is_ours = hint == f" Use {key}."  # but of another algorithm
+        is_ours = hint == f" Use {key}."  # the key exists, but for another algorithm
         return f"Unknown key {key}.{hint if hint and not is_ours else _nearest(key)}"
     skipped = ("Parser key", "Problem with", "Does not", "Subtypes", "Errors", "Given value type")
     lines = [line.strip(" -") for line in report.splitlines()]

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
-import lit_rl.processes.launcher  # first, so that a rank notes its parent before that can die
+import lit_rl.processes.launcher  # first, to record the parent process before it can exit
 from lit_rl.cli.fit import build, fit
 from lit_rl.cli.main import main
 from lit_rl.config_files import as_yaml
@@ -50,7 +50,7 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def check(groups: Iterable[Iterable[Sequence[str]]]) -> None:
-    """Refuse a group of command lines if each of them is bad input."""
+    """Raise if all the command lines of any one group are invalid."""
     for alternatives in groups:
         errors = map(_refusal, alternatives)
         if (first := next(errors)) and all(errors):
@@ -79,7 +79,7 @@ def _refusal(arguments: Sequence[str]) -> InputError | None:
 
 
 def train(arguments: Sequence[str]) -> None:
-    sys.argv[1:] = ["fit", *arguments]  # with which Lightning starts any further ranks
+    sys.argv[1:] = ["fit", *arguments]  # Lightning starts further ranks with these
     fit(arguments)
 
 
