@@ -34,7 +34,7 @@ _IGNORED = (
 
 
 class NoRunYet(InputError):
-    """One may be about to start."""
+    """No run was found, though one may be about to start."""
 
 
 class Member(NamedTuple):
@@ -145,7 +145,7 @@ def text(value: Any) -> str:
 
 
 def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
-    """What makes runs comparable. One whose settings changed in a resume is like no other."""
+    """The settings to group runs by. Changes made on a resume count as settings too."""
     earlier = sorted(run.dir.glob("config-until-*.yaml"))
     settings = flat_settings(config, whole=())
     others = [with_new_keys(yaml.safe_load(path.read_bytes())) for path in earlier]
@@ -179,7 +179,7 @@ def _label(rivals: list[Group]) -> None:
 
 
 def find(places: Iterable[str | os.PathLike[str]]) -> tuple[list[Run], list[Path]]:
-    """The runs and the studies in these folders. A study gives only the runs of its test."""
+    """The runs and studies in these folders. Of a study's runs, only the final test's count."""
     found: list[Run | Path] = []
     for place in places:
         if not (inside := list(_found_in(Path(place).expanduser(), _DEEPEST))):

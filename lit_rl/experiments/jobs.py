@@ -27,10 +27,10 @@ _SECONDS_BETWEEN_LINES = 30
 
 class Job:
     def __init__(self, run: Run, config: Path, flags: Sequence[str], gpus: int = 0) -> None:
-        """`gpus` is how many of them it is to be given; with 0, it sees them all."""
+        """`gpus` is the number of GPUs to assign to the job. With 0, it sees them all."""
         self.wanted_gpus, self.gpus = gpus, list[str]()
         self.run, self._config, self._flags = run, config, flags
-        self._receipt = run.dir / ".done"  # holds what the run was last finished with
+        self._receipt = run.dir / ".done"  # holds the config and flags of the last finished run
         self.name = f"{run.dir.parent.name}/{run.dir.name}"
         self.log = run.dir.with_name(f"{run.dir.name}.log")
         self._stop = run.dir.with_name(f".{run.dir.name}.stop-{os.getpid()}").absolute()
@@ -41,7 +41,7 @@ class Job:
         return None if self.process is None else self.process.poll()
 
     def is_done(self) -> bool:
-        """Known without starting `fit`, which takes seconds to say the same."""
+        """Check the `.done` file, since starting `fit` to find out would take seconds."""
         return self._receipt.is_file() and self._receipt.read_bytes() == self._request()
 
     def mark_done(self) -> None:
@@ -167,7 +167,7 @@ def gpus_for_a_run(config: Mapping[str, Any], keys: Mapping[str, Any]) -> int:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """The GPUs' ids, as CUDA_VISIBLE_DEVICES writes them."""
     if VISIBLE_GPUS in os.environ:
         return [name for name in os.environ[VISIBLE_GPUS].split(",") if name.strip()]
     import torch  # a sweep has no other use for it

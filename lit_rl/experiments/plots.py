@@ -20,7 +20,7 @@ def style(index: int) -> tuple[str, str]:
 
 
 def curves_over_seeds(group: Group, metric: str, against: str) -> tuple[np.ndarray, np.ndarray]:
-    """Positions, and each run's values there [runs, positions], NaN outside the run's own span."""
+    """The x values, and each run's y values [runs, points], which are NaN outside its range."""
     frames = [x.frame for x in group.members if metric in x.frame]
     pairs = [frame[[against, metric]].to_numpy(float) for frame in frames]
     pairs = [kept for pair in pairs if len(kept := pair[np.isfinite(pair).all(1)])]

@@ -82,7 +82,7 @@ def _keep_up_to_date(places: list[Place], path: Path) -> None:
             if changed_at != drawn:
                 drawn = changed_at
                 _write_page(path, groups_by_env(places), studies, is_live=True)
-        # Drawing must leave the cores to the runs.
+        # Sleep four times as long as drawing took, to leave the CPU to the runs.
         time.sleep(max(_SECONDS_BETWEEN_LOOKS, 4 * (time.monotonic() - started)))
 
 
@@ -110,7 +110,7 @@ def _percent(share: float) -> str:
 
 
 def _faults(members: list[Member]) -> list[dict[str, Any]]:
-    """One for each health check that fired: its first finding, and all the runs that had one."""
+    """For each health check that fired: its first finding, and all the runs that it fired on."""
     folders = [member.run.dir for member in members]
     root = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
     faults: dict[str, dict[str, Any]] = {}

@@ -25,7 +25,7 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
 
 
 def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """Welch's 95% interval for the first mean less the second. A bootstrap would be too narrow."""
+    """Welch's 95% interval for the difference of the means. A bootstrap would be too narrow."""
     difference = float(np.mean(first) - np.mean(second))
     variances = [np.var(x, ddof=1) / len(x) for x in (first, second)]
     if (total := sum(variances)) == 0:

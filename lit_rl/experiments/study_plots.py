@@ -58,7 +58,7 @@ def _use_log_scale(axes: Any, is_complement: bool) -> None:
 
 
 def _scatter(axes: Any, study: Mapping[str, Any], place: Callable[[Trial], float | None]) -> None:
-    """Failed trials stand at the worst score."""
+    """Failed trials are drawn at the worst score."""
     trials = [x for x in study["trials"] if x["state"] != "running" and place(x) is not None]
     worse = min if study["direction"] == "maximize" else max
     worst = worse((x["score"] for x in trials if x["score"] is not None), default=0)

@@ -59,7 +59,7 @@ def sweep(
     contents, snapshot = read_config(path), root.dir / "sweep.yaml"
     shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
     planned = []
-    for seed, setting in itertools.product(seeds, settings):  # so that early results compare
+    for seed, setting in itertools.product(seeds, settings):  # seed by seed, for early comparisons
         run = Run(root.dir / _folder_name(setting) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
         planned.append(Job(run, snapshot, as_flags(keys), gpus_for_a_run(contents, keys)))
@@ -81,7 +81,7 @@ def sweep(
 def _try_each_value(
     config: Path, settings: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any], root: Path
 ) -> None:
-    """Refuse a key or a value that is bad in any company. One bad combination stops no other."""
+    """Refuse a key or value that fails in every combination tried. One failure is not enough."""
     groups, proven = defaultdict(list), set()
     for setting in settings:
         for flag in as_flags(setting) or [""]:
@@ -114,7 +114,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
 
 
 def _folder_name(setting: Mapping[str, Any]) -> str:
-    """Follows from the setting alone, so that a larger grid finds the runs that it shares."""
+    """The name depends only on the setting, so that an extended grid reuses existing runs."""
     name = quote(
         ",".join(f"{key}={flag_value(setting[key])}" for key in sorted(setting)), safe="=,[]"
     )

@@ -23,14 +23,14 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Reply(NamedTuple):
-    status: int  # as the command would exit
+    status: int  # the exit status that the command would have
     error: str = ""
     result: Any = None
     has_died: bool = False
 
 
 class Worker:
-    """`lit_rl.cli.worker` is its program. It starts with its first task, and again after `close`.
+    """A subprocess running `lit_rl.cli.worker`. It starts on the first task, also after `close`.
 
     If this process dies, the worker saves its run and ends.
     """
@@ -73,11 +73,11 @@ class Worker:
         return reply.result
 
     def check_configs(self, groups: Sequence[Sequence[dict[str, Any]]]) -> None:
-        """As the task `check`, for whole configs."""
+        """Like the task `check`, but for config dicts."""
         self.call("check_configs", [[as_yaml(config) for config in group] for group in groups])
 
     def ask_to_stop(self) -> None:
-        """The run in training saves, and the reply has the status 143."""
+        """Make the current run save and stop. Its reply then has status 143."""
         if self._process is not None:
             self._stop_file.touch()
 
@@ -87,9 +87,9 @@ class Worker:
         self._process = None
         try:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=seconds)  # the end of its input tells it to go
+                process.communicate(timeout=seconds)  # closing its stdin tells it to exit
         finally:
-            if os.name == "posix":  # with any further ranks, which may not know of its end yet
+            if os.name == "posix":  # also kill its other ranks, which may still be running
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.kill()
@@ -110,7 +110,7 @@ class Worker:
 
 
 def watching_environment(stop_file: Path, gpus: Sequence[str]) -> Mapping[str, str]:
-    """For a child that stops when this process dies or the file appears. With no `gpus`, all."""
+    """Variables that make a child stop with this process or on `stop_file`, and set its GPUs."""
     variables = {SWEEP_PID: str(os.getpid()), STOP_FILE: str(stop_file)}
     return child_environment() | variables | ({VISIBLE_GPUS: ",".join(gpus)} if gpus else {})
 

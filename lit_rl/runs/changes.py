@@ -6,7 +6,7 @@ from typing import Any
 from lit_rl.errors import InputError
 from lit_rl.runs.folder import Run
 
-# These make it another run, or give the saved weights another meaning.
+# Changing one of these would make it a different run, or invalidate the saved weights.
 _FIXED = (
     "seed_everything",
     "init_from",
@@ -23,7 +23,7 @@ _FIXED = (
     "model.optimizer.class_path",
 )
 
-_PLACE = (
+_IGNORED_KEYS = (
     "run_dir",
     "threads",
     "trainer.callbacks",
@@ -41,12 +41,12 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Changes:
-    """The old and the new value of each key that differs. Those without effect are left out."""
+    """The old and new value of each changed key, except keys that don't affect learning."""
     old, new = flat_settings(saved), flat_settings(given)
     return {
         key: (old[key], new[key])
         for key in new
-        if key in old and _differ(old[key], new[key]) and not within(key, *_PLACE)
+        if key in old and _differ(old[key], new[key]) and not within(key, *_IGNORED_KEYS)
     }
 
 
@@ -71,7 +71,7 @@ def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
 
 
 def check_same_units(changes: Changes) -> None:
-    """For `init_from`: the critic's weights are of use only in the units that they learnt."""
+    """For `init_from`: the critic's weights are only valid with the same normalisation."""
     for key, (old, new) in changes.items():
         if within(key, "model.normalize"):
             raise InputError(f"init_from was trained with {key} {old}, but this run has {new}")
@@ -86,7 +86,7 @@ def flat_settings(
     whole: tuple[str, ...] = ("kwargs", "encoders", "layouts", "groups", "frozen"),
     prefix: str = "",
 ) -> dict[str, Any]:
-    """Each key as a flag names it. A group whose name ends in one of `whole` stays one value."""
+    """Flatten to dotted keys. A group whose name ends in one of `whole` stays one value."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if whole and f"{prefix}{key}" in _CLASS_ARGUMENTS:

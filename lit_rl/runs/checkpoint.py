@@ -27,12 +27,12 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Its contents in the present format."""
+    """Read a checkpoint, and migrate it to the current format."""
     return opened(read_packed(path), path)
 
 
 def packed(contents: dict[str, Any]) -> dict[str, Any]:
-    """As it is in a file."""
+    """The contents in the form that is saved, with the format version."""
     return pack(contents, "") | {"format_version": FORMAT_VERSION}
 
 
@@ -57,7 +57,7 @@ def read_packed(path: Path) -> Any:
 
 
 def opened(contents: Any, path: object) -> dict[str, Any]:
-    """What a file at this path held, checked and brought up to the present format."""
+    """Check and unpack the contents loaded from `path`, and migrate them to the current format."""
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
@@ -73,7 +73,7 @@ def opened(contents: Any, path: object) -> dict[str, Any]:
 
 
 def pack(value: Any, where: str) -> Any:
-    """Only what `weights_only=True` loads. Anything else is refused now, and not on resuming."""
+    """Convert to types that `weights_only=True` loads. Refuse others now, not on resume."""
     if value is None or type(value) in _PLAIN or torch.is_tensor(value):
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -1,4 +1,4 @@
-"""Finding or creating a run's folder, and holding its lock. For the first rank alone."""
+"""Finding or creating a run's folder, and holding its lock. Only rank 0 does this."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or as it was."""
+"""Writing files atomically."""
 
 import os
 import time
@@ -13,12 +13,12 @@ SECONDS_TO_WAIT = 5.0
 
 
 class FileInUse(RunError):
-    """A later try may work."""
+    """Another program holds the file, so a later try may work."""
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a full disk and its like by the file's name."""
+    """Turn an `OSError`, such as a full disk, into a `RunError` that names the file."""
     try:
         yield
     except OSError as error:
@@ -46,8 +46,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write to, which takes this one's place once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")  # beside it: a rename can't cross disks
+    """Yield a temporary file that replaces `path` once it is completely written."""
+    partial = path.with_name(f".{path.name}.partial")  # in the same folder, so the rename is atomic
     with writing(path):
         try:
             with partial.open("wb") as file:
@@ -60,7 +60,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _rename(source: Path, target: Path) -> None:
-    """Windows refuses while another program reads the target, which is seldom for long."""
+    """Retry, because Windows refuses the rename while another program has the target open."""
     deadline = time.monotonic() + SECONDS_TO_WAIT
     while True:
         try:

@@ -24,7 +24,7 @@ _PACKAGES = (
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder, live or finished. It can stand wherever a path to one can."""
+    """A run folder, live or finished. It can be used wherever a path is expected."""
 
     dir: Path
 
@@ -52,7 +52,7 @@ class Run:
 
     @property
     def lightning_checkpoints(self) -> Path:
-        """The folder of a ModelCheckpoint that was given none."""
+        """The folder for a ModelCheckpoint that has no `dirpath`."""
         return self.dir / "checkpoints" / "lightning"
 
     def numbered_checkpoint(self, env_steps: int) -> Path:

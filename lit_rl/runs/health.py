@@ -40,11 +40,11 @@ class History:
     recent: dict[str, list[float]] = field(default_factory=dict)
     highest: dict[str, float] = field(default_factory=dict)
     updates: float = 0
-    rows_with_updates: int = 0  # that could have moved the policy
+    rows_with_updates: int = 0  # counting only updates that could have changed the policy
     episodes: float = 0
     episode_ended_at: float = 0
     first_return: list[float] = field(default_factory=list)  # its mean and standard deviation
-    best_return: list[float] = field(default_factory=list)  # likewise, and the lowest mean before
+    best_return: list[float] = field(default_factory=list)  # the same, and the lowest earlier mean
     lowest_return: float = math.inf
     reward_has_varied: bool = False
 
@@ -66,7 +66,7 @@ class Health:
         findings = []
         is_offline = self._settings.get("data.dataset") is not None
         for name, check in CHECKS.items():
-            if is_offline and check is not Health.runaway_values:  # the others judge its play
+            if is_offline and check is not Health.runaway_values:  # the others need rollouts
                 continue
             if name not in self.history.found and (message := check(self)):
                 self.history.found.append(name)
@@ -99,7 +99,7 @@ class Health:
     def entropy_collapse(self) -> str | None:
         if "action_std" in self._row:
             name, has_collapsed = "action_std", self._typical("action_std") < 0.03
-        else:  # the entropy of Box actions passes through 0 in a sound run
+        else:  # continuous actions' entropy can pass through 0 in a healthy run
             is_choice = "action_saturation" not in self._row
             name, has_collapsed = "entropy", is_choice and 0 <= self._typical("entropy") < 0.03
         if not has_collapsed or self._share_done > 0.5 or self._has_improved():
@@ -242,7 +242,7 @@ class Health:
             past.best_return = [mean, std, past.lowest_return]
 
     def _has_improved(self) -> bool:
-        """Whether the return is above the first one by more than the episodes then varied."""
+        """Whether the return exceeds the first mean by more than the first standard deviation."""
         if self._lacks_return_std or not self.history.is_complete:
             return True
         return bool(self.history.first_return) and (
@@ -265,7 +265,7 @@ class Health:
 
     @property
     def _lacks_return_std(self) -> bool:
-        """As in a run of format 1."""
+        """True for a run of checkpoint format 1, which did not log it."""
         return "return_mean" in self._row and "return_std" not in self._row
 
     @property

@@ -11,7 +11,7 @@ def lock_run(run: Run) -> BaseFileLock:
     try:
         run.dir.mkdir(parents=True, exist_ok=True)
         lock = FileLock(run.dir / ".lock", thread_local=False)
-        lock.acquire(timeout=2)  # the ranks of a killed job take a moment to go
+        lock.acquire(timeout=2)  # the ranks of a killed job take a moment to exit
     except Timeout:
         raise InputError(f"Another job is using {run.dir}") from None
     except OSError as error:

@@ -31,27 +31,29 @@ def read_metrics(path: Path) -> tuple[list[str], list[dict[str, float]]]:
         columns = next(table := _table(path))
         pairs = (zip(columns, row, strict=True) for row in table)
         rows = [{name: float(cell) for name, cell in row if cell} for row in pairs]
-        return columns, sorted(rows, key=lambda row: row.get("env_steps", 0))  # after a spreadsheet
+        # A spreadsheet may have reordered the rows.
+        return columns, sorted(rows, key=lambda row: row.get("env_steps", 0))
     except _UNREADABLE as error:
         raise InputError(f"{path} is not a table of numbers: {first_line(error)}") from None
 
 
 def latest_env_steps(path: Path) -> float:
-    """Without reading the rows before the last. For a file that a run is writing."""
+    """The last row's env steps, without reading earlier rows. The run may still be writing."""
     with closing(_table(path)) as table, path.open("rb") as file:
         position = next(table).index("env_steps")
         return next((float(cells[position]) for _, cells in _rows_from_the_end(file)), 0.0)
 
 
 class MetricsFile:
-    """What can't be written while another program holds the file is written later."""
+    """Writes the file. While another program holds it, writes are queued for later."""
 
     def __init__(self, path: Path, env_steps: int) -> None:
-        """Go on from `env_steps`. Later rows, left by a killed job, are about to be run again."""
+        """Resume at `env_steps`. Drop later rows, which a killed job left and will be rerun."""
         self.path = path
         self._columns: list[str] = []
         self._due: deque[Callable[[], None]] = deque()
-        self._next_try, self._size = 0.0, -1  # as we left it; another means that it was saved again
+        # If the size differs from that after our last write, another program has saved the file.
+        self._next_try, self._size = 0.0, -1
         self._do(partial(self._keep_up_to, env_steps))
 
     def append(self, row: Mapping[str, float | str]) -> None:
@@ -106,7 +108,7 @@ class MetricsFile:
         return self.path.stat().st_size if self.path.exists() else 0
 
     def _keep_up_to(self, env_steps: float) -> None:
-        """Another program may have saved the file since, so it is written anew in our form."""
+        """Rewrite the file up to `env_steps` in our CSV format, which others may have changed."""
         self._columns = []
         if not self.path.exists():
             return
@@ -127,7 +129,7 @@ class MetricsFile:
             file.write(_line([row.get(name, "") for name in self._columns]))
 
     def _amend(self, env_steps: int, cells: Mapping[str, float]) -> None:
-        """Only the rows from that one on are written again, in a single call."""
+        """Rewrite only that row and the later ones, in a single write."""
         self._add_columns(cells)
         position = self._columns.index("env_steps")
         with self._opened("r+b") as file:
@@ -187,7 +189,7 @@ def _table(path: Path) -> Generator[list[str], None, None]:
         for row in filter(any, rows):
             if len(row) > len(header):
                 raise ValueError(f"line {rows.line_num} has more cells than the header")
-            if len(row) > 1 or len(header) == 1:  # or else a kill has cut it off in its first cell
+            if len(row) > 1 or len(header) == 1:  # skip a row that a kill cut off in its first cell
                 yield row + [""] * (len(header) - len(row))
 
 
@@ -196,7 +198,7 @@ def _lines_up_to(rows: Iterator[list[str]], position: int, env_steps: float) -> 
     for row in rows:
         if float(row[position]) <= env_steps:
             line = ",".join(row)
-            # Parsing every number would take most of the time. Rows differ mostly in their digits.
+            # Parsing every number is slow, so check one row for each pattern of non-digits.
             if (form := (line.translate(_WITHOUT_DIGITS), "-" in row)) not in checked:
                 checked.add(form)
                 list(map(float, filter(None, row)))  # raises now, and not in the next reader

@@ -1,10 +1,10 @@
-"""Bringing what an earlier release wrote up to the present format."""
+"""Migrating what an earlier release wrote to the current format."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-# What a run of format 1 did, in the keys that have been added since.
+# Keys added since format 1, with the values that match how a format 1 run behaved.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
 _DATA_KEYS: dict[str, Any] = {
     "restart_failed_envs": False,
@@ -43,12 +43,12 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def description_of(policy: Mapping[str, Any]) -> dict[str, Any]:
-    """That of a saved policy of any format. One may lie anywhere, as in a callback's state."""
+    """The description of a saved policy of any format, such as one in a callback's state."""
     return {"legacy": True, "layouts": {}, "observation_min_std": 0.0} | policy["description"]
 
 
 def envs_of(snapshot: Mapping[str, Any]) -> dict[str, Any]:
-    """What a checkpoint or snapshot of any format holds for the envs that score it."""
+    """The evaluation envs' statistics and settings, from a checkpoint of any format."""
     return snapshot.get("envs", {"statistics": {}, "settings": {}})
 
 

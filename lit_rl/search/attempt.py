@@ -16,7 +16,7 @@ from lit_rl.runs.metrics_file import read_metrics
 from lit_rl.search.plan import Task
 from lit_rl.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome, Study
 
-_CHECKS_IN_A_RUN = 12  # of a column that every row has
+_CHECKS_PER_RUN = 12  # pruning checks, for an objective that every row has
 
 
 class Attempt:
@@ -34,7 +34,7 @@ class Attempt:
         self._total_steps, self._evaluates = config["total_steps"], config["eval_every"] > 0
         is_evaluated = objective.startswith("eval_")
         self._cadence = (
-            config["eval_every"] if is_evaluated else self._total_steps / _CHECKS_IN_A_RUN
+            config["eval_every"] if is_evaluated else self._total_steps / _CHECKS_PER_RUN
         )
         self.is_pruned = False
         self._first_error: str | None = None
@@ -62,7 +62,7 @@ class Attempt:
                 self._submit()
                 return None
             if reply.status == 2 and self.task.is_trial and self.task.number == 0:
-                raise InputError(reply.error)  # the trial stays open, for once that is put right
+                raise InputError(reply.error)  # the trial stays open, to resume after the fix
             return Outcome(None, reply.error[:300], seconds)
         if self._first_error and not self.is_pruned and self._lacks_last_evaluation():
             return Outcome(None, self._first_error[:300], seconds)
@@ -102,7 +102,7 @@ class Attempt:
         return {row["env_steps"]: row[self._objective] for row in rows if self._objective in row}
 
     def _refuse_unknown_objective(self, has_ended: bool) -> None:
-        """A run shows its columns only once it has learnt, ended episodes and been evaluated."""
+        """Some columns appear only after an update, a finished episode and an evaluation."""
         columns, rows = read_metrics(self.task.run.metrics_file)
         is_evaluated = "eval_return_mean" in columns or not self._evaluates
         has_all = rows and rows[-1]["updates"] and rows[-1]["episodes"] and is_evaluated

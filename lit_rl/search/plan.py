@@ -1,6 +1,6 @@
 """Which run comes next: a trial, a finalist on another seed, or a seed of the final test.
 
-It all follows from the study, so any worker comes to the same answer, now or after a resume.
+The plan depends only on the study, so all workers agree on it, also after a resume.
 """
 
 import math
@@ -20,7 +20,7 @@ from lit_rl.search.options import Options
 from lit_rl.search.study import Study, outcome_of
 
 FURTHER_SEEDS = 2  # of each finalist
-# Added to the config's seed. A trial adds its number, so the three kinds never meet.
+# Offsets from the config's seed. A trial's offset is its number, so the three ranges are disjoint.
 _FINALIST_SEEDS, _TEST_SEEDS = 100_000, 200_000
 
 
@@ -49,7 +49,7 @@ class Plan:
         self._limits = [options.trials, options.minutes]
 
     def take(self, seconds_left: float) -> tuple[Task, BaseFileLock] | None:
-        """A task that no other worker has, with the lock that says so."""
+        """Claim a task that no other worker has, and return it with its lock."""
         for task in self._tasks(seconds_left):
             task.run.dir.parent.mkdir(parents=True, exist_ok=True)
             claim = FileLock(task.run.dir.with_name(f".{task.run.dir.name}.claim"))
@@ -57,7 +57,7 @@ class Plan:
                 claim.acquire(timeout=0)
             except Timeout:
                 continue
-            # A killed search's run may still be saving, and a live one may just have ended it.
+            # A killed search may still be saving this run, or a live one may just have finished it.
             if is_locked(task.run) or self._is_over(task):
                 claim.release()
                 continue
@@ -113,7 +113,7 @@ class Plan:
             task = self._trial_task(trial.number)
             if task.beside(".log").exists() or self.study.is_abandoned(trial):
                 yield task
-        if self.is_searching and seconds_left < self._seconds_to_keep():
+        if self.is_searching and seconds_left < self._seconds_to_reserve():
             self.study.close_search(self._limits)
         if self.is_searching:
             yield self._trial_task(self.study.ask())
@@ -143,8 +143,8 @@ class Plan:
             return self.study.trials()[task.number].state.is_finished()
         return bool(self.study.outcomes(task.number, [task.seed]))
 
-    def _seconds_to_keep(self) -> float:
-        """For one more trial and for the runs that follow the search, but at most half the time."""
+    def _seconds_to_reserve(self) -> float:
+        """The time to reserve for one more trial and the later stages; at most half the budget."""
         options, ranked = self.options, self.study.ranked()
         if options.minutes is None or not ranked:
             return 0

@@ -26,12 +26,12 @@ from lit_rl.search.space import with_settings
 from lit_rl.search.study import Outcome
 from lit_rl.search.summary import summarize
 
-_FAILURES_THAT_END_IT = 10  # while no trial has a score
+_MAX_FAILURES = 10  # while no trial has a score
 _SECONDS_TO_SAVE = 60
 
 
 class Search:
-    """`description` is a worker's, of the config."""
+    """Runs a plan. `description` is the result of a worker's `describe` task for the config."""
 
     def __init__(
         self, plan: Plan, folder: Path, description: dict[str, Any], objective: str
@@ -108,7 +108,7 @@ class Search:
                 f"{task.name} {how} {short_number(outcome.score)}{':' * bool(listed)}{listed}"
             )
         self._publish()
-        if len(self._failures) >= _FAILURES_THAT_END_IT and not self._study.ranked():
+        if len(self._failures) >= _MAX_FAILURES and not self._study.ranked():
             self._give_up()
 
     def _give_up(self) -> None:
@@ -118,7 +118,7 @@ class Search:
         )
 
     def _stop(self) -> None:
-        """Their trials stay open in the study, for the next launch to resume."""
+        """Stop the running attempts. Their trials stay open, for the next launch to resume."""
         with ExitStack() as stack:
             for attempt in self._running:
                 attempt.worker.ask_to_stop()

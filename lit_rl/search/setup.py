@@ -41,9 +41,9 @@ class Request(NamedTuple):
 def search(request: Request, options: Options, deadline: float) -> dict[str, Any]:
     _check_folder(folder := request.folder)
     given = None if request.space is None else read_space(request.space)
-    if given is not None:  # a slip in its form is refused without waiting for the imports
+    if given is not None:  # refuse a malformed space without waiting for the worker's imports
         parse_space(given, dict.fromkeys(given, 0.0))
-    # Not one that trains, because some simulators can't be opened twice in a process.
+    # Use a separate worker, because some simulators can't be opened twice in a process.
     with closing(Worker()) as checker:
         description = _describe(checker, request)
         config = description["config"]
@@ -69,7 +69,7 @@ def _describe(checker: Worker, request: Request) -> dict[str, Any]:
     flags = [f"--config={request.config}", *as_flags(request.overrides), "--run_dir=null"]
     description = checker.call("describe", flags)
     if description["ranks"] > 1 and description["config"]["trainer"]["devices"] == "auto":
-        # Each trial gets one GPU, and its settings suit the batch of one.
+        # Each trial gets one GPU, so describe the config for one device.
         description = checker.call("describe", [*flags, "--trainer.devices=1"])
     return description
 
@@ -84,7 +84,7 @@ def _check_folder(folder: Path) -> None:
 def _entries_to_search(
     given: dict[str, Any] | None, description: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A key that the user has fixed leaves the default space."""
+    """Keys that the user has overridden are dropped from the default space."""
     fixed = [
         key.replace("model.init_args.", "model.") for key in flat_settings(overrides, whole=())
     ]
@@ -110,7 +110,7 @@ def _checked_objective(objective: str | None, start: Mapping[str, Any], prune: b
 
 
 def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> None:
-    """Each end of a range, and each choice. It may need another searched key to change with it."""
+    """Check each range's ends and each choice. One may be valid only with other keys changed."""
     extremes = {key: x.extremes() for key, x in space.ranges.items()}
     others = [{}, *({key: values[end] for key, values in extremes.items()} for end in (0, -1))]
     groups = [

@@ -24,7 +24,7 @@ from lit_rl.runs.changes import flat_settings, within
 MAX_KEYS, MAX_CHOICES = 100, 100
 _FIELDS = ("low", "high", "log", "step", "type", "choices")
 _FORMS = "Write {low: 1e-5, high: 1e-2, log: true}, or {choices: [A, B]}."
-_LEAST_BATCHES = 20  # that a longer rollout must leave in a run
+_MIN_BATCHES = 20  # that a longer rollout must leave in a run
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Range:
             short = float(f"{parameter:.3g}")
             if low <= short <= high and abs(short - parameter) < 0.01 * (high - low):
                 parameter = short
-        if isinstance(parameter, float):  # without the rounding error of a sum
+        if isinstance(parameter, float):  # round off floating-point error
             return float(f"{1 - parameter if self.is_complement else parameter:.14g}")
         return parameter
 
@@ -87,7 +87,7 @@ class Space:
         return {key: x.value(parameters[x.name(key)]) for key, x in known}
 
     def parameters(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """For those of the settings that lie in their ranges."""
+        """Optuna's parameters for those settings that lie in their ranges."""
         given = ((key, x) for key, x in self.ranges.items() if key in settings)
         found = {x.name(key): x.parameter(settings[key]) for key, x in given}
         return {name: x for name, x in found.items() if x is not None}
@@ -112,7 +112,7 @@ def read_space(space: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, A
 
 
 def parse_space(entries: Mapping[str, Any], settings: Mapping[str, Any]) -> Space:
-    """`settings` are the config's, whose values tell a count from a real number."""
+    """The config's `settings` show whether a key is an integer or a float."""
     for key in entries:
         if key in ("seed_everything", "run_dir"):
             raise InputError(f"{key} can't be searched, because tune sets it for each run")
@@ -124,7 +124,7 @@ def parse_space(entries: Mapping[str, Any], settings: Mapping[str, Any]) -> Spac
 
 
 def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
-    """Nearly all are inputs of the compiled step, so that trials share its graph."""
+    """Nearly all these keys are inputs of the compiled update, so trials can share its graph."""
     settings, algorithm = flat_settings(description["config"]), description["algorithm"]
     is_built_in = settings.get("model.network.class_path") is None
     entries: dict[str, Any] = {
@@ -141,7 +141,7 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
         }
         steps = settings.get("model.rollout_steps", 1)
         batch = steps * settings["data.num_envs"] * description["ranks"]
-        if 4 * batch * _LEAST_BATCHES <= settings["total_steps"]:
+        if 4 * batch * _MIN_BATCHES <= settings["total_steps"]:
             entries["model.rollout_steps"] = {"choices": [steps, 4 * steps]}
         if description["has_box_actions"] and is_built_in:
             entries["model.network.log_std_init"] = {"low": -2.0, "high": 0.5}
@@ -202,7 +202,7 @@ def _is_dict(value: Any) -> bool:
 
 
 def _widened(entry: dict[str, Any], value: Any) -> dict[str, Any]:
-    """So that it holds the config's own value, if its scale can."""
+    """Widen the range to include the config's own value, unless its log scale can't hold it."""
     has_no_log = value == (1 if entry.get("log") == "complement" else 0) and entry.get("log")
     if "choices" in entry or value is None or has_no_log:
         return entry
@@ -247,7 +247,7 @@ def _range(key: str, entry: Any, present: Any) -> Range:
 
 
 def _type_of(key: str, numbers: list[float], present: Any) -> str:
-    """Our own keys have a type. An argument of the user's env or class may be 0 for 0.0."""
+    """Infer int or float. For a user's env or class, a config value of 0 may mean 0.0."""
     if isinstance(present, int) and "kwargs." not in key and "init_args." not in key:
         return "int" if all(isinstance(whole(x), int) for x in numbers) else "float"
     if any(isinstance(x, float) for x in (*numbers, present)):

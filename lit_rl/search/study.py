@@ -29,7 +29,7 @@ _TRIALS_FOR_IMPORTANCE = 10
 
 
 class Outcome(NamedTuple):
-    """Of one run. It has no score if it failed."""
+    """The result of one run. `score` is None if it failed."""
 
     score: float | None
     failure: str = ""
@@ -69,7 +69,7 @@ class Study:
             raise InputError(f"{folder} holds a study with direction {former}. Give a new run_dir.")
 
     def agree_on(self, setup: dict[str, Any], folder: Path) -> None:
-        """Trials compare only if they share their config, their space and their objective."""
+        """Refuse a changed config, space or objective, since trials would not be comparable."""
         known = yaml.safe_load(self._study.user_attrs.get("setup") or as_yaml(setup))
         changes = changed_settings(known["config"], setup["config"])
         for key in known["space"].keys() | setup["space"].keys():
@@ -103,7 +103,7 @@ class Study:
 
     def choose(self, number: int, sampler: str, seed: int, start: Mapping[str, Any]) -> None:
         """Give the trial the parameters that it lacks. `start` has the config's own settings."""
-        # A stream for each trial, or a resumed search and a second worker would repeat the first.
+        # Seed each trial separately, or a resume or a second worker would repeat earlier samples.
         seed = spawn_seed(seed, Stream.SEARCH, number) % 2**32
         chosen: Any = optuna.samplers.RandomSampler(seed)
         if sampler == "tpe":
@@ -127,7 +127,7 @@ class Study:
                 suggest(name, **vars(kind))
 
     def should_prune(self, number: int, scores: Mapping[int, float], warm_up: int) -> bool:
-        """Note the trial's scores so far, by step, and hold it to the median of finished ones."""
+        """Report the trial's scores by step, and compare it with the median of finished trials."""
         self._study.pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, warm_up)
         with suppress(UpdateFinishedTrialError):
             trial, known = self._live(number), self.trials()[number].intermediate_values
@@ -138,7 +138,7 @@ class Study:
 
     def tell(self, number: int, outcome: Outcome, is_pruned: bool) -> None:
         value = -self.sign * math.inf if outcome.score is None else outcome.score
-        with suppress(UpdateFinishedTrialError):  # a worker that took it over was quicker
+        with suppress(UpdateFinishedTrialError):  # another worker took it over and finished first
             self._live(number).set_user_attr("outcome", list(outcome))
             state = TrialState.PRUNED if is_pruned else TrialState.COMPLETE
             self._study.tell(number, None if is_pruned else value, state, skip_if_finished=True)
@@ -158,14 +158,14 @@ class Study:
         self._study.set_user_attr("closed under", limits)
 
     def is_search_closed(self, limits: list[Any]) -> bool:
-        """Other limits open it again."""
+        """A search that was closed reopens if its limits change."""
         return self._study.user_attrs.get("closed under") == limits
 
     def record(self, number: int, seed: int, outcome: Outcome) -> None:
         self._study.set_user_attr(f"trial {number}, seed {seed}", list(outcome))
 
     def outcomes(self, number: int, seeds: list[int]) -> dict[int, Outcome]:
-        """Of a trial's settings, on those of these further seeds that have been run."""
+        """The outcomes of a trial's settings on those of `seeds` that have been run."""
         known = self._study.user_attrs
         keys = {seed: f"trial {number}, seed {seed}" for seed in seeds}
         return {seed: Outcome(*known[key]) for seed, key in keys.items() if key in known}
@@ -178,7 +178,7 @@ class Study:
         return min(scores, key=lambda score: self.sign * score)
 
     def importance(self) -> dict[str, float]:
-        """Each key's share in setting the best fifth of the trials apart, by PED-ANOVA."""
+        """Each key's PED-ANOVA importance for reaching the best fifth of the trials."""
         ranked, names = self.ranked(), {x.name(key): key for key, x in self.space.ranges.items()}
         if len({trial.values[0] for trial in ranked}) < 2:
             return {}

@@ -65,7 +65,7 @@ def tune(
     if not isinstance(config, str | os.PathLike):
         raise InputError("tune takes a config's path or name. Give further keys in overrides.")
     with require_extra("tune"):  # not sooner, or `from lit_rl import *` would need Optuna
-        import scipy  # noqa: F401  (needed only at the end, when it would be too late to say so)
+        import scipy  # noqa: F401  (used only at the end, but fail early if it is missing)
 
         from lit_rl.search.setup import Request, search
 

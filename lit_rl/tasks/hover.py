@@ -8,7 +8,7 @@ import torch
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-_SECONDS_A_STEP = 0.05
+_DT = 0.05
 _STEPS = 100
 _GRAVITY = 9.8
 _TORQUE = 8.0
@@ -51,10 +51,10 @@ class Hover(gym.Env):
         left, right = action.chunk(2, dim=1)
         thrust = _GRAVITY * (1 + (left + right) / 2)
         push = torch.cat([-thrust * self._tilt.sin(), thrust * self._tilt.cos() - _GRAVITY], dim=1)
-        self._velocity += _SECONDS_A_STEP * (push + self._gust - _DRAG * self._velocity)
-        self._position += _SECONDS_A_STEP * self._velocity
-        self._spin += _SECONDS_A_STEP * (_TORQUE * (right - left) - _SPIN_DRAG * self._spin)
-        self._tilt += _SECONDS_A_STEP * self._spin
+        self._velocity += _DT * (push + self._gust - _DRAG * self._velocity)
+        self._position += _DT * self._velocity
+        self._spin += _DT * (_TORQUE * (right - left) - _SPIN_DRAG * self._spin)
+        self._tilt += _DT * self._spin
         self._elapsed += 1
 
         distance = self._position.square().sum(1).sqrt()
@@ -73,7 +73,7 @@ class Hover(gym.Env):
             getattr(self, name).copy_(state[name])
 
     def _restart(self, chosen: Tensor) -> None:
-        """By masks, since finding the drones' indices would make a GPU wait."""
+        """Reset drones with masks, since computing their indices would synchronise with a GPU."""
         position, gust = (2 * torch.rand_like(self._gust) - 1 for _ in range(2))
         self._position = torch.where(chosen, 2 * position, self._position)
         self._gust = torch.where(chosen, self.wind * gust, self._gust)

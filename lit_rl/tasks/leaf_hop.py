@@ -24,7 +24,7 @@ _LIMIT = 100.0  # no feature comes near it
 
 
 class LeafHop(gym.Env):
-    """The reward is the seconds survived. With `real_time`, a step takes as long as it shows."""
+    """The reward is the seconds survived. With `real_time`, steps are paced to the wall clock."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / TICK)}  # noqa: RUF012
 
@@ -109,7 +109,7 @@ class LeafHop(gym.Env):
         return leaves, [stem for stem in world.stems if abs(stem.x - middle) < WIDTH / 2]
 
     def _draw(self, scale: int) -> np.ndarray:
-        """Each pixel's place in the palettes."""
+        """Each pixel's index into the palettes."""
         world, screen = self.world, np.zeros((HEIGHT * scale, WIDTH * scale), np.intp)
 
         def box(x: float, half_width: float, bottom: float, top: float, paint: int) -> None:

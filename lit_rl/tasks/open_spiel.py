@@ -171,6 +171,6 @@ def _load(name: str) -> Any:
 
 
 def _seed_parameter(game: Any) -> str | None:
-    """That of a game which draws chance events itself, from a generator that it alone holds."""
+    """The name of the seed parameter, if the game samples chance events with its own RNG."""
     names = [x for x in ("rng_seed", "seed") if x in game.get_type().parameter_specification]
     return names[0] if names and game.get_type().chance_mode == _SAMPLED else None

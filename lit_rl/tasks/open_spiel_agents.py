@@ -64,7 +64,7 @@ class OpenSpielAgents(AECEnv):
         pass
 
     def _play_on(self) -> None:
-        """Until a player has a choice."""
+        """Play chance events and forced moves until a player has a choice."""
         state = self.table.state
         while not (is_over := state.is_terminal()):
             if state.is_chance_node():
