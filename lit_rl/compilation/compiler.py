@@ -1,4 +1,4 @@
-"""Whether a run compiles its graphs, and telling the user."""
+"""Deciding whether a run compiles its graphs, and telling the user."""
 
 import os
 import traceback
@@ -24,7 +24,9 @@ CHANGED = "a setting changed, and the graph holds its old value"
 
 
 class Compiler:
-    """Compiling is never required. Graphs round differently, so all ranks take the same path.
+    """Tries to compile, and falls back to eager mode.
+
+    Compiled graphs round differently from eager code, so all ranks take the same path.
 
     Args:
         obstacle: Why the run is eager, or None to try compiling.
@@ -42,26 +44,26 @@ class Compiler:
         padded: Mapping[str, str] = {},
     ) -> None:
         self.obstacle, self.padded = obstacle, padded
-        self.forced = mode in (
-            True,
-            "cuda_graphs",
-        )  # even code that a guard can't watch is compiled
+        # When forced, even code that a guard can't watch is compiled.
+        self.forced = mode in (True, "cuda_graphs")
         self.uses_cuda_graphs = mode == "cuda_graphs" and cuda_graphs.can_record(device)
         if mode == "cuda_graphs" and not (self.uses_cuda_graphs or obstacle):
             log.info(f"There are no CUDA graphs on {device.type}, so the step is only compiled.")
         self._device, self._clock, self._signals = device, clock, signals
         self._said = ""
         self.are_modules_unchanged = False
-        self.checked: dict[Any, Any] = {}  # what the graphs' users have found since then
+        # Caches the checks that have passed inside `modules_unchanged`.
+        self.checked: dict[Any, Any] = {}
         if clock.env_steps == 0:
             clock.eager_because = obstacle
 
     def attempt(self, build: Callable[[], T]) -> T | None:
-        """What `build` compiles, or None for the eager path. All ranks call this together."""
+        """Return what `build` compiles, or None for the eager path. All ranks must call this."""
         built, self.obstacle = None, ranks.first_of(self.obstacle)
         if self.obstacle is None:
             built, failure = self._build(build)
-            # A signal to the process group kills the compiler too: no reason to go eager for good.
+            # A signal to the process group also kills the C++ compiler. That failure must not make
+            # the run permanently eager.
             if signal := ranks.first_of(failure and self._signals.received):
                 raise Stopped(signal)
             self.obstacle = ranks.first_of(failure)
@@ -82,7 +84,7 @@ class Compiler:
 
     @contextmanager
     def modules_unchanged(self) -> Iterator[None]:
-        """Within this, no hook can reach a module or an optimiser, so each is checked only once."""
+        """Promise that no hook changes a module or optimiser here, so each is checked only once."""
         self.are_modules_unchanged = True
         try:
             yield

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from lit_rl.random_state import globals_kept
 
-_WARM_UPS = 2  # in which kernels are tuned and libraries set themselves up
+_WARM_UPS = 2  # calls before capture, in which kernels are autotuned and libraries initialise
 
 
 class CudaGraph:
-    """Tensors that the function reads or writes, apart from its inputs, must stay where they are.
+    """A captured CUDA graph. Tensors that it uses, other than inputs, must keep their addresses.
 
     Args:
-        inputs: Examples. The graph has buffers of their shapes, which `load` fills.
+        inputs: Example inputs. The graph has buffers of their shapes, which `load` fills.
         written: What the function changes in place. Recording leaves these as they were.
     """
 
@@ -49,7 +49,7 @@ def can_record(device: torch.device) -> bool:
 
 
 def record(function: Callable[[], list[Tensor]]) -> tuple[Callable[[], None], list[Tensor]]:
-    """A way to run it again, and the tensors that then hold its results."""
+    """Capture `function`. Return a function that replays it, and the tensors it writes to."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 
 class DirectCall:
-    """Watches the first call. The wrappers stay unless they only passed the tensors through."""
+    """Bypasses the wrappers if, on the first call, they only passed the tensors through."""
 
     def __init__(self, wrapped: Callable[..., list[Tensor]]) -> None:
         self._wrapped, self._is_first = wrapped, True
@@ -21,7 +21,7 @@ class DirectCall:
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if self.inner is None:
             return self._first_call(inputs) if self._is_first else self._wrapped(*inputs)
-        if self._written:  # so that autograd still notices a weight that changed under it
+        if self._written:  # so that autograd still detects in-place changes to a weight
             increment_version([inputs[index] for index in self._written])
         return self.inner([*self._constants, *inputs])
 

@@ -29,7 +29,7 @@ from lit_rl.random_state import globals_kept
 
 
 class Traced(nn.Module):
-    """A function that reads a module, to be traced with stand-ins for the module's `tensors`."""
+    """A function that reads a module, to be traced with fake tensors in place of `tensors`."""
 
     def __init__(
         self, owner: nn.Module, function: Callable[..., Any], *inputs: str, forced: bool
@@ -55,7 +55,7 @@ class Traced(nn.Module):
 
 @contextmanager
 def _without_validation() -> Iterator[None]:
-    """torch's distributions would check values, of which a trace has none."""
+    """Turn off argument validation in torch's distributions: fake tensors have no values."""
     before = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:
@@ -89,7 +89,7 @@ def compile_graph(
         "cpp.threads": threads,
         "cpp.use_decompose_tanh": True,  # through exp, which is several times faster
         "compile_threads": 1,  # a pool of workers would each import torch
-        "fallback_random": True,  # draw what the eager path draws
+        "fallback_random": True,  # draw the same random numbers as the eager path
         "size_asserts": False,
     }
     replacements = None
@@ -117,7 +117,7 @@ def compile_graph(
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch remarks on each operator that it does not compile, which a user can't act on."""
+    """Hide torch's warnings about operators that it does not compile. A user can't act on them."""
     logger = logging.getLogger("torch._inductor.ir")
     before, logger.disabled = logger.disabled, True
     try:

@@ -1,7 +1,7 @@
-"""Noticing that a module is no longer what a graph was traced from.
+"""Detecting that a module has changed since a graph was traced from it.
 
-A graph holds each Python value that the traced code read. `torch.compile` checks such values on
-every call. This checks them once for a round of calls: the attributes of modules, and whatever else
+A graph bakes in each Python value that the traced code read. `torch.compile` checks such values on
+every call. This checks them once per series of calls: the attributes of modules, and whatever else
 the user's code can read.
 """
 
@@ -41,7 +41,7 @@ def input_fields(value: Any) -> list[str]:
 
 
 def has_hooks(root: nn.Module) -> bool:
-    """A hook would run once, while tracing, and never again."""
+    """Whether any module has a hook, which would run once during tracing and never again."""
     own = (vars(module)[name] for module in root.modules() for name in _HOOKS)
     return any(chain(own, _global_hooks()))
 
@@ -57,7 +57,8 @@ class Guard:
     def __init__(self, ignored: Collection[str], strict: bool) -> None:
         self._ignored, self._strict, self._values = ignored, strict, PythonValues(strict)
         self._reads: dict[tuple[int, str], dict[str, Any]] = {}
-        self._within_reach: set[tuple[int, str]] = set()  # those reads that a user knows by name
+        # The reads of attributes of the root module or of a user's own modules.
+        self._within_reach: set[tuple[int, str]] = set()
 
     @contextmanager
     def recording(self, root: nn.Module, function: Any) -> Iterator[None]:
@@ -102,7 +103,7 @@ class Guard:
             values.undo_changes()
 
     def arm(self) -> None:
-        """Remember the present values of those attributes."""
+        """Remember the current values of the recorded attributes."""
         reads = [(x, name) for (_, name), x in self._reads.items() if name not in self._ignored]
         owners, names = [x for x, _ in reads], [name for _, name in reads]
         values = [*map(dict.get, owners, names), *_global_hooks()]
@@ -122,12 +123,12 @@ class Guard:
         return self._of_modules.holds() and self._of_user.holds()
 
     def users_values_hold(self) -> bool:
-        """Only the model's settings and what a user's code reads, which an env may change."""
+        """Check only the model's settings and what user code reads, which an env may change."""
         return self._of_user.holds()
 
 
 class _Snapshot:
-    """What `read` gives, what is inside `values`, and the numbers in `arrays`."""
+    """Detects changes to the results of `read`, the contents of `values` and those of `arrays`."""
 
     def __init__(
         self, read: Callable[[], Iterable[Any]], values: list[Any], arrays: Sequence[Any] = ()

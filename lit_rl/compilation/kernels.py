@@ -16,7 +16,7 @@ _PARAMETERS = {
 
 
 class _ByName(dict):
-    """Inductor looks up operators here. With one as a key, it could not cache the graph."""
+    """Looks up Inductor's operators by name, because an operator as a key prevents caching."""
 
     def __contains__(self, operator: object) -> bool:
         return super().__contains__(str(operator))
@@ -30,7 +30,7 @@ def suit(device: torch.device) -> bool:
 
 @cache
 def load() -> dict[str, Any]:
-    """Build them, or find them in Inductor's cache. Returns the options for a graph."""
+    """Build the kernels, or load them from Inductor's cache. Return Inductor's options for them."""
     from torch._inductor.codecache import CppCodeCache
 
     source = files(__package__).joinpath("kernels.cpp").read_text()

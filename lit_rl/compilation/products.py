@@ -1,6 +1,6 @@
-"""Matrix products in a compiled graph, through the kernel in `kernels.cpp`.
+"""Matmuls in a compiled graph, through the kernel in `kernels.cpp`.
 
-At the sizes of an RL network, MKL and oneDNN lose much on each call, and on several threads.
+At the sizes of an RL network, MKL and oneDNN have a high overhead per call and for threading.
 docs/benchmarks.md has the timings.
 """
 
@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import sym_eq
 
 aten = torch.ops.aten
 
-# `finish` is what the kernel does to each entry of a @ b, with that of `extra`.
+# `finish` selects the epilogue: how the kernel combines each entry of a @ b with that of `extra`.
 _NOTHING, _ADD_THEN_RELU, _KEEP_WHERE_POSITIVE = range(3)
 torch.library.define(
     "lit_rl::product", "(Tensor a, Tensor b, Tensor extra, int finish, int threads) -> Tensor"
@@ -23,11 +23,12 @@ torch.library.register_fake(
     "lit_rl::product", lambda a, b, *_: a.new_empty(*a.shape[:-1], b.shape[-1])
 )
 _PRODUCT = torch.ops.lit_rl.product.default
-_FEW_ROWS_FACTOR = 8  # with rows this much fewer than columns, it is cheaper to transpose the rows
+# If b has this many times more columns than a has rows, it is cheaper to transpose a.
+_FEW_ROWS_FACTOR = 8
 
 
 def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
-    """What stands for each of torch's products, in a graph that is being traced."""
+    """Return the decompositions that replace torch's matmuls during tracing."""
 
     def multiply(a: Tensor, b: Tensor) -> Any:
         if a.dtype != torch.float32 or surely(a.numel() * b.numel() == 0):
@@ -35,7 +36,7 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
         torch._check(a.shape[-1] == b.shape[-2], lambda: f"can't multiply {a.shape} by {b.shape}")
         if surely(a.shape[-1] == 1) or surely(b.shape[-1] == 1):  # Inductor fuses this
             return (a[..., None] * b[..., None, :, :]).sum(-2)
-        if not surely(b.stride(-1) == 1):  # the kernel copes, but Inductor transposes faster
+        if not surely(b.stride(-1) == 1):  # Inductor transposes faster than the kernel does
             if surely(a.shape[-2] == 1):
                 return multiply(b.mT, a.mT).mT
             if surely(b.shape[-1] >= _FEW_ROWS_FACTOR * a.shape[-2]):
@@ -54,7 +55,7 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
 
 
 def absorb_relus(module: fx.GraphModule) -> None:
-    """Let each product do the ReLU after it, or that ReLU's derivative, and so save a pass."""
+    """Fuse each matmul with the ReLU or ReLU derivative after it, which saves a memory pass."""
     graph = module.graph
     for product in graph.find_nodes(op="call_function", target=_PRODUCT):
         after = _only_user(product, aten.add.Tensor, aten.threshold_backward.default)
@@ -82,7 +83,7 @@ def absorb_relus(module: fx.GraphModule) -> None:
 
 
 def _only_user(node: fx.Node, *targets: Any) -> fx.Node | None:
-    """The one node that reads this one, as its first argument and by one of these operators."""
+    """Return the node's only user, if that is one of `targets` and takes it as first argument."""
     if len(node.users) != 1:
         return None
     (user,) = node.users

@@ -1,7 +1,7 @@
 """The Python values that a user's code can read, and that a graph of it would hold as constants.
 
 They are found before the code runs, by following the names in its bytecode through globals,
-closures, attributes and containers. That finds too many, which costs speed at worst.
+closures, attributes and containers. This finds more than the code reads, which only costs speed.
 """
 
 import argparse
@@ -40,8 +40,9 @@ _CONTAINERS = (dict, list, set, deque)
 _ASSIGNMENTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _IRRELEVANT = {"__repr__", "__setattr__", "__delattr__", "__dict__", "__weakref__"}
-_MOST_OBJECTS = 2000
-_MOST_BYTES = 2**16  # of an array whose numbers are compared before each round of updates
+_MAX_OBJECTS = 2000
+# The largest array whose contents are compared before each round of updates.
+_MAX_BYTES = 2**16
 
 
 def is_users(value: Any) -> bool:
@@ -55,7 +56,10 @@ def is_users_module(name: str) -> bool:
 
 
 class PythonValues:
-    """With `strict`, code that reads or writes what can't be watched is refused before it runs."""
+    """Tracks the Python values that traced code can read.
+
+    With `strict`, code that reads or writes untrackable state is refused before it runs.
+    """
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict
@@ -72,8 +76,8 @@ class PythonValues:
         self._is_searching = False
 
     def follow_read(self, module: nn.Module, name: str, is_traced: bool) -> None:
-        """For an attribute of a module. Unless that `is_traced`, its weights are constants too."""
-        if self._is_searching:  # the search's own read
+        """Track a read of a module's attribute. Unless `is_traced`, its weights are constants."""
+        if self._is_searching:  # the search itself made this read
             return
         attributes = object.__getattribute__(module, "__dict__")
         if is_users(type(module)):
@@ -86,7 +90,7 @@ class PythonValues:
             self.follow(attributes.get(name), name)
 
     def follow(self, value: Any, name: str) -> None:
-        """Watch this, and all that it leads to."""
+        """Watch this value, and everything reachable from it."""
         self._is_searching = True
         try:
             self._reach(value, name)
@@ -98,7 +102,7 @@ class PythonValues:
             self._is_searching = False
 
     def undo_changes(self) -> None:
-        """A graph would make them only once, and a trace would leave its stand-ins behind."""
+        """Undo the trace's writes: a graph would not repeat them, and fake tensors would remain."""
         changed = [(x, old) for x, old in self._originals if _contents(x) != _contents(old)]
         for value, old in changed:
             if isinstance(value, np.ndarray):
@@ -121,8 +125,8 @@ class PythonValues:
         if value is None or is_constant or id(value) in self._reached:
             return
         size = len(value) if isinstance(value, _CONTAINERS) else 0
-        if len(self._reached) + size >= _MOST_OBJECTS:
-            self._refuse(f"reads over {_MOST_OBJECTS:,} Python objects")
+        if len(self._reached) + size >= _MAX_OBJECTS:
+            self._refuse(f"reads over {_MAX_OBJECTS:,} Python objects")
             return
         self._reached[id(value)] = value, name
         if isinstance(value, FunctionType) and is_users(value):
@@ -140,7 +144,7 @@ class PythonValues:
     def _watch_array(self, array: Any, name: str) -> None:
         if isinstance(array, Tensor):
             self.arrays.append(array)
-        elif array.nbytes > _MOST_BYTES or array.dtype.hasobject:
+        elif array.nbytes > _MAX_BYTES or array.dtype.hasobject:
             self._refuse(f"reads the array {name}")
         else:
             self.arrays.append(array)
@@ -194,10 +198,13 @@ class PythonValues:
 
 
 def contents_of_array(array: Any) -> Any:
-    """Equal for equal numbers. A change through `.data` leaves a tensor's version as it was."""
+    """Return a value that changes when the array's contents do.
+
+    Bytes are used where possible, because a write through `.data` does not bump a tensor's version.
+    """
     if isinstance(array, np.ndarray):
         return array.tobytes()
-    if array.is_cpu and array.layout == torch.strided and array.nbytes <= _MOST_BYTES:
+    if array.is_cpu and array.layout == torch.strided and array.nbytes <= _MAX_BYTES:
         return (
             array.detach()
             .clone(memory_format=torch.contiguous_format)
@@ -222,7 +229,7 @@ def _package_of(value: Any) -> str:
 
 
 def _is_transparent(value: Any) -> bool:
-    """Whether the parts and attributes that we follow are all the state that it has."""
+    """Whether all of the value's state is in the parts and attributes that we follow."""
     if _module_of(value).startswith("numpy.random"):
         return False
     if isinstance(value, ModuleType):
@@ -264,7 +271,7 @@ def _attributes_of(holder: Any, names: set[str]) -> Iterator[tuple[Any, str]]:
         return
     is_class = isinstance(holder, type)
     kind = holder if is_class else type(holder)
-    is_module = issubclass(kind, nn.Module)  # `Guard` watches what is read of the instance
+    is_module = issubclass(kind, nn.Module)  # `Guard` tracks reads of instance attributes
     if issubclass(kind, np.ndarray | Tensor):
         return
     inherited = {name for name in names if any(name in vars(x) for x in kind.__mro__)}

@@ -1,7 +1,7 @@
-"""Sums and maxima of rows by an index in a compiled graph, through the kernel in `kernels.cpp`.
+"""Scatter-add and scatter-max of rows in a compiled graph, through the kernel in `kernels.cpp`.
 
-Pooling, message passing and the gradient of a lookup all take them. torch sorts the index for each
-call, and Inductor's own loops add in an order that varies from run to run.
+Pooling, message passing and the gradient of an embedding all use them. torch sorts the index on
+each call, and Inductor's own loops add in an order that varies from run to run.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ _REDUCE_ROWS = torch.ops.lit_rl.reduce_rows.default
 
 
 def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
-    """What stands for each of torch's scatters, in a graph that is being traced."""
+    """Return the decompositions that replace torch's scatters during tracing."""
 
     def reduced(like: Tensor, places: Tensor, terms: Tensor, takes_maximum: bool) -> Tensor:
         """`like` is [rows, ...], `places` [n] and `terms` [n, ...]."""
@@ -44,13 +44,13 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
         return added(base.movedim(dim, 0), index, scaled.movedim(dim, 0)).movedim(0, dim)
 
     def scatter_add(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Any:
-        places = _places_of_rows(base, dim, index, terms)
+        places = _row_indices(base, dim, index, terms)
         return NotImplemented if places is None else added(base, places, terms)
 
     def scatter_reduce(
         base: Tensor, dim: int, index: Tensor, terms: Tensor, how: str, include_self: bool = True
     ) -> Any:
-        if how != "amax" or (places := _places_of_rows(base, dim, index, terms)) is None:
+        if how != "amax" or (places := _row_indices(base, dim, index, terms)) is None:
             return NotImplemented
         largest = reduced(base, places, terms, takes_maximum=True)
         if include_self:
@@ -70,7 +70,8 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
         for axis, index in given.items():
             size = base.shape[axis]
             place = place * size + torch.where(index < 0, index + size, index)
-            place = torch.where((-size <= index) & (index < size), place, -1)  # the kernel refuses
+            # The kernel rejects -1, so an index that is out of range raises an error.
+            place = torch.where((-size <= index) & (index < size), place, -1)
         moved = base.movedim(axes, front)
         rest = moved.shape[len(axes) :]
         # As in NumPy, the indices' own axes come first unless they replace adjacent ones.
@@ -109,8 +110,8 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _places_of_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor | None:
-    """A scatter's index names a place for each number. This is None unless whole rows move."""
+def _row_indices(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor | None:
+    """Reduce a scatter's index to one entry per row, or return None unless whole rows move."""
     if not _suits(base) or base.ndim == 0 or dim % base.ndim:
         return None
     whole = sym_eq([*index.shape, *index.shape[1:]], [*terms.shape, *base.shape[1:]])

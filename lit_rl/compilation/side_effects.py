@@ -1,4 +1,4 @@
-"""Refusing code that changes what is not an input of its graph, and undoing what it has done."""
+"""Refusing traced code that changes anything but the graph's inputs, and undoing the change."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,11 +14,11 @@ CHILDREN = ("_parameters", "_buffers", "_modules")
 
 
 class Untraceable(RuntimeError):
-    """A graph might not do what the code does."""
+    """Raised when a graph might not behave as the traced code does."""
 
 
 class NoWritesToConstants(TorchDispatchMode):
-    """A trace has stand-ins for parameters and buffers, but would change any other tensor."""
+    """Refuses writes to real tensors. Tracing fakes only the parameters and buffers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class NoWritesToConstants(TorchDispatchMode):
 
 @contextmanager
 def modules_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """`register_buffer` and `eval` change a module without setting an attribute of the user's."""
+    """Undo and refuse changes that bypass our `__setattr__` check: `register_buffer` and `eval`."""
     saved = [(x, x["training"], [x[key].copy() for key in CHILDREN]) for x in map(vars, modules)]
     changed = False
     try:

@@ -17,7 +17,7 @@ from lit_rl.compilation.side_effects import Untraceable
 
 
 def labels_of(samples: Any, padded: Mapping[str, str]) -> list[Hashable | None]:
-    """For each tensor of the tree, which length its second axis has, or None for a fixed one."""
+    """Label each tensor of the tree by the varying length of its second axis, or None if fixed."""
     labels: list[Hashable | None] = []
     for path, tensor in tree_flatten_with_path(samples)[0]:
         key: Any = getattr(path[-1], "key", None) if path and tensor.ndim > 1 else None
@@ -30,25 +30,25 @@ def fixed_shape(array: Any, varies: object) -> tuple[int, ...]:
 
 
 def never_empty(tensor: Tensor) -> Tensor:
-    """With a row of padding if it has no rows, since torch treats an empty axis apart."""
+    """Add a row of padding if there are no rows, because torch special-cases empty axes."""
     return tensor if tensor.shape[1] else tensor.new_zeros(len(tensor), 1, *tensor.shape[2:])
 
 
 def lengths_agree(tensors: Sequence[Tensor], labels: Sequence[Hashable | None]) -> bool:
-    """A graph reads each label's length from just one of its tensors."""
+    """Whether tensors with the same label have the same length. A graph reads just one of them."""
     lengths = {(label, x.shape[1]) for x, label in zip(tensors, labels, strict=True) if label}
     return len(lengths) == len(dict(lengths))
 
 
 def stand_ins(tensors: list[Tensor], varying: Mapping[Tensor, Hashable]) -> list[Tensor]:
-    """Tensors without data to trace with, where each label of `varying` is a symbol."""
+    """Return fake tensors to trace with, in which each label of `varying` is a symbolic size."""
     shapes = ShapeEnv()
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True)
     with shapes.ignore_fresh_unbacked_symbols():
         lengths = {label: shapes.create_unbacked_symint() for label in varying.values()}
     for length in lengths.values():
         torch._check(length >= 1)
-    shapes.deferred_runtime_asserts.clear()  # `never_empty` sees to these
+    shapes.deferred_runtime_asserts.clear()  # `never_empty` guarantees these
 
     def stand_in(tensor: Tensor) -> Tensor:
         if tensor not in varying:
@@ -61,7 +61,10 @@ def stand_ins(tensors: list[Tensor], varying: Mapping[Tensor, Hashable]) -> list
 
 
 def refuse_assumptions(example: Any) -> None:
-    """For one of the `stand_ins`, after tracing. The graph would not check what the trace took
-    for granted, and would read out of bounds where the eager code raises or broadcasts."""
+    """Raise if the trace assumed anything about a varying length.
+
+    `example` is one of the `stand_ins`. The graph would not check the assumption, and would read
+    out of bounds where the eager code raises or broadcasts.
+    """
     if any(example.fake_mode.shape_env.deferred_runtime_asserts.values()):
         raise Untraceable("your code works only for some numbers of items, nodes or edges")

@@ -1,7 +1,7 @@
 """Keeping half-built files out of Inductor's cache, where any file that exists counts as built.
 
-A kill while the linker writes would leave an empty library, which sends every later run down the
-eager path, or half of one, which ends it with SIGBUS.
+A kill while the linker writes would leave an empty library, which makes every later run eager, or a
+truncated one, which crashes it with SIGBUS.
 """
 
 import os
@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 @contextmanager
 def only_whole_builds() -> Iterator[None]:
-    """Within this, a file is built under another name, and is trusted only at its recorded size."""
+    """Build each file under a temporary name, and trust a cached one only at its recorded size."""
     from torch._inductor.cpp_builder import CppBuilder
 
     build, path_of = CppBuilder.build, CppBuilder.get_target_file_path
@@ -44,5 +44,5 @@ def only_whole_builds() -> Iterator[None]:
 
 
 def _size_file(target: Path, size: int) -> Path:
-    """An empty file, whose name says that a build of this size was whole."""
+    """Return the path of the empty marker file that records a complete build of this size."""
     return target.with_name(f"{target.name}.whole-{size}")

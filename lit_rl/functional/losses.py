@@ -19,7 +19,7 @@ def value_loss(
 ) -> Tensor:
     """Mean squared error, which grows only linearly for errors beyond `huber_delta`.
 
-    With `clip`, a value gains nothing by moving further from `old_value`.
+    With `clip`, a value gains nothing by moving more than `clip` away from `old_value`.
     """
     error = 2 * huber(value - target, huber_delta)
     if clip is None:
@@ -37,14 +37,16 @@ def bounds_loss(mean: Tensor) -> Tensor:
 
 
 def huber(error: Tensor, delta: float | None) -> Tensor:
-    """For each sample, e² / 2 where |e| <= delta and linear beyond; without `delta`, everywhere."""
+    """The Huber loss per sample: e² / 2 where |e| <= delta, then linear. With None, just e² / 2."""
     if delta is None:
         return error.square() / 2
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), "none", delta)
 
 
 def quantile_loss(quantiles: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
-    """For each sample, the mean of |tau_i - 1(u_ij < 0)| huber(u_ij) / delta, or of that with |u|.
+    """The quantile Huber loss per sample: the mean of |tau_i - 1(u_ij < 0)| huber(u_ij) / delta.
+
+    Without `huber_delta`, |u_ij| replaces huber(u_ij) / delta.
 
     Here u_ij = target_j - quantiles_i, both are [minibatch, n], and tau_i = (i + 1/2) / n
     (Dabney et al., 2018, equation 10).

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
-    """The size, mean and population variance of some samples, in the dtype of those."""
+    """The count, mean and population variance of some samples, in the samples' dtype."""
 
     samples: int
     mean: Tensor
@@ -19,7 +19,7 @@ class Moments(NamedTuple):
 
 
 def no_moments(shape: tuple[int, ...] = ()) -> Moments:
-    """The moments of no samples. They scale nothing, and carry no weight in a merge."""
+    """Mean 0 and variance 1, which normalise nothing, with a count of 0 so merges ignore them."""
     zeros = torch.zeros(shape, dtype=torch.float64)
     return Moments(0, zeros, zeros + 1)
 
@@ -31,7 +31,7 @@ def moments_of(samples: Tensor) -> Moments:
         return Moments(0, zeros, zeros + 1)
     if samples.dtype == torch.float64:
         mean = samples.mean(0)
-    else:  # or the rounding of a long sum would look like variation
+    else:  # centre first, or the rounding error of a long sum would show up as variance
         mean = samples[0] + (samples - samples[0]).mean(0)
     return Moments(len(samples), mean, (samples - mean).square_().mean(0))
 

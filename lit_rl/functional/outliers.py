@@ -1,4 +1,4 @@
-"""Keeping a freak value out of statistics that never forget."""
+"""Keeping outliers out of running statistics, where their effect would last."""
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ _REPLACEMENT_FACTOR = 10.0
 
 
 def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
-    """Samples [count, ...] whose outliers are moved in, to 10 times the usual deviation.
+    """Replace outliers in `samples` [count, ...] with values 10 usual deviations from the centre.
 
     A feature's usual deviation is its running standard deviation, or at first the 90th percentile
-    in these samples. If it takes on a far wider range, the moved values raise that step by step.
+    of these samples' deviations. If its range really widens, the replaced values raise that
+    gradually.
     """
     if len(samples) == 0:
         return samples
@@ -23,22 +24,23 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     deviation = (samples - centre).abs_()
     usual = _ninth_decile(deviation) if is_new else so_far.std
     limit = OUTLIER_FACTOR * usual
-    # On a device, the look would cost more than it saves.
+    # On a GPU this early exit would need a host sync, which costs more than it saves.
     if samples.is_cpu and (deviation.amax(0) <= limit).all():
         return samples
-    # A feature that has never varied gives nothing to judge by.
+    # A feature that has never varied has no scale by which to detect outliers.
     is_outlier = (deviation > limit) & (usual > 0)
     moved = centre + (samples - centre).sign() * _REPLACEMENT_FACTOR * usual
     return torch.where(is_outlier, moved, samples)
 
 
 def largest_and_usual(rewards: Tensor) -> tuple[float, float]:
-    """The maximum and the 90th percentile of the sizes of those that are not 0."""
+    """Return the maximum and the 90th percentile of the magnitudes of the nonzero rewards."""
     sizes = rewards.flatten().abs()
     if sizes.is_cpu:
         sizes = sizes[sizes != 0]
         return (sizes.max().item(), _ninth_decile(sizes).item()) if len(sizes) else (0.0, 0.0)
-    ordered, count = sizes.sort().values, (sizes != 0).sum()  # leaving zeros out would be a wait
+    # Filtering out the zeros would need a host sync.
+    ordered, count = sizes.sort().values, (sizes != 0).sum()
     place = (len(sizes) - count + (count * 9 // 10).clamp(min=1) - 1).clamp(max=len(sizes) - 1)
     largest, usual = torch.cat([ordered[-1:], ordered.gather(0, place[None])]).tolist()
     return largest, usual

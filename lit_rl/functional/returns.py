@@ -23,7 +23,7 @@ def episode_sums(
 ) -> tuple[Tensor, Tensor]:
     """y[t] = values[t] + gamma * y[t - 1], starting afresh after each step that is `done`.
 
-    `carried` [envs] holds the sums of the episodes under way. Returns y, and what to carry next.
+    `carried` [envs] holds the sums of the episodes in progress. Returns y and the next `carried`.
     """
     continues = torch.cat([done.new_ones(len(done), 2), ~done[:, :-1]], dim=1)
     decay = gamma * continues.to(values.dtype)

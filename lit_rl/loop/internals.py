@@ -52,7 +52,7 @@ class Driver(Protocol):
 
 
 def install(trainer: Any, driver: Driver) -> None:
-    """The loops already hold the trainer's settings and data, so they change class in place."""
+    """Replace the loops' classes in place, since they already hold the settings and data."""
     for part, kind in (
         (trainer.fit_loop, _Epochs),
         (trainer.fit_loop.epoch_loop, _Batches),
@@ -70,7 +70,7 @@ class _Epochs(_FitLoop):
         super().on_advance_start()
 
     def _warn_if_modules_in_eval_mode(self) -> None:
-        """A policy is in evaluation mode on purpose."""
+        """Skip the warning, because the policy is in eval mode on purpose."""
 
     def on_advance_end(self) -> None:
         batches: Any = self.epoch_loop.batch_progress.current
@@ -80,7 +80,8 @@ class _Epochs(_FitLoop):
                 "Return early from training_step, or set trainer.should_stop."
             )
         is_whole = self.epoch_loop.batch_progress.is_last_batch
-        # Lightning calls the monitoring callbacks last, and their checkpoints must come after this.
+        # `end_epoch` must run once, before the monitoring callbacks save their checkpoints.
+        # Lightning calls those callbacks last.
         end_epoch = cache(self.driver.end_epoch)
 
         def is_ready(callback: Callback) -> bool:
@@ -116,7 +117,7 @@ class _Batches(_TrainingEpochLoop):
         return self.batch_progress.is_last_batch
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
-        """`validate` runs it sooner, so that `on_train_batch_end` sees the scores in its row."""
+        """Never. `validate` runs earlier, so that `on_train_batch_end` sees the scores."""
         return False
 
 
@@ -140,7 +141,7 @@ class _Checkpoints(_CheckpointConnector):
 
 
 def _setup_optimizers(driver: Driver, trainer: Any) -> None:
-    """As Lightning's, which under manual optimisation drops a scheduler's `monitor`."""
+    """Replace Lightning's version, which drops a scheduler's `monitor` in manual optimisation."""
     loop, (epochs, updates) = trainer.fit_loop, driver.planned_length()
     loop.setup_data()
     before = loop.max_epochs, loop.max_batches
@@ -154,7 +155,8 @@ def _setup_optimizers(driver: Driver, trainer: Any) -> None:
     configs = [LRSchedulerConfig(**{"monitor": monitor} | entry) for entry in entries]
     _validate_optimizers_attached(optimizers, configs)
     for optimizer in optimizers:
-        optimizer._opt_called = True  # or a scheduler warns, not having seen a compiled step
+        # A scheduler can't see a compiled step, and would warn that the optimiser never stepped.
+        optimizer._opt_called = True
     trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, configs
 
 
@@ -186,7 +188,10 @@ def validate(trainer: Any) -> None:
 def step_optimizers(
     trainer: Any, optimizers: Sequence[Optimizer], clip: Callable[[Optimizer], None]
 ) -> None:
-    """One step of Lightning's count. `clip` runs once, after each `on_before_optimizer_step`."""
+    """Step all optimisers, and count that as one `global_step`.
+
+    `clip` runs once, after `on_before_optimizer_step` has run for every optimiser.
+    """
 
     def before_step(_: Any, optimizer: Optimizer) -> None:
         if optimizer is optimizers[0]:
@@ -238,7 +243,7 @@ def set_progress(trainer: Any, steps: int, epochs: int) -> None:
 
 
 def set_logged_step(trainer: Any, step: int) -> None:
-    """The step against which callbacks such as LearningRateMonitor log."""
+    """Set the step at which callbacks such as LearningRateMonitor log."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
@@ -247,7 +252,7 @@ def detects_anomalies(trainer: Any) -> bool:
 
 
 def triggers_of(callback: ModelCheckpoint) -> tuple[int, float]:
-    """Its cadence in steps and in seconds; 0 and infinity where it has none."""
+    """Return the callback's save interval in steps and in seconds: 0 and infinity if unset."""
     interval = callback._train_time_interval
     return callback._every_n_train_steps, interval.total_seconds() if interval else math.inf
 
@@ -268,7 +273,7 @@ def leave_signals_alone(trainer: Any) -> None:
 
 
 def set_default_checkpoint_io(trainer: Any, default: CheckpointIO) -> None:
-    """Unless the user has given a plugin. A wrapper such as AsyncCheckpointIO gets it to wrap."""
+    """Use `default` unless the user gave a plugin. A wrapper such as AsyncCheckpointIO wraps it."""
     given = trainer.strategy._checkpoint_io
     if given is None:
         trainer.strategy.checkpoint_io = default
@@ -277,7 +282,7 @@ def set_default_checkpoint_io(trainer: Any, default: CheckpointIO) -> None:
 
 
 def process_group_settings(trainer: Any) -> tuple[str | None, timedelta]:
-    """The back end and the timeout with which DDP would start one; no back end without DDP."""
+    """Return DDP's process group backend and timeout. The backend is None without DDP."""
     strategy = trainer.strategy
     if not isinstance(strategy, DDPStrategy):
         return None, default_pg_timeout
@@ -295,21 +300,21 @@ def spawns(trainer: Any) -> bool:
 
 
 def move_to_cpu(trainer: Any) -> None:
-    """For one rank, before the module has gone to its device."""
+    """Switch a single-rank trainer to the CPU. Call this before the module moves to its device."""
     trainer.strategy._root_device = torch.device("cpu")
     trainer.strategy.accelerator = CPUAccelerator()
 
 
 @contextmanager
 def cuda_left_alone(trainer: Any) -> Iterator[None]:
-    """On the CPU, Lightning would start CUDA to save its generators, and then refuse to fork."""
+    """Keep Lightning from initialising CUDA to save RNG state on a CPU run, which blocks forks."""
     before = trainer_module.isolate_rng, forking._check_bad_cuda_fork
 
     def isolate_rng() -> Any:
         return before[0](include_cuda=trainer.strategy.root_device.type == "cuda")
 
     trainer_module.isolate_rng = isolate_rng  # type: ignore[assignment]
-    forking._check_bad_cuda_fork = lambda: None  # `fit_in_forks` checks, for GPUs alone
+    forking._check_bad_cuda_fork = lambda: None  # `fit_in_forks` checks this, for GPU runs only
     try:
         yield
     finally:
@@ -317,5 +322,5 @@ def cuda_left_alone(trainer: Any) -> Iterator[None]:
 
 
 def forget_launcher(trainer: Any) -> None:
-    """For a process that is a rank already."""
+    """Keep a process that is already a rank from launching more ranks."""
     trainer.strategy._launcher = None

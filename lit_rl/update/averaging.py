@@ -12,10 +12,11 @@ from lit_rl.transfers import download
 
 
 class GradientAverage:
-    """DDP waits for a gradient for each weight that was trainable when it wrapped the module.
+    """Makes DDP's gradient averaging work when the set of trained weights changes.
 
-    It fails if one is frozen since, or is left out of a loss, and it ignores one that is unfrozen.
-    Make this before any weight changes in that way.
+    DDP waits for a gradient for each weight that was trainable when it wrapped the module. It fails
+    if one is later frozen or left out of a loss, and it ignores one that is later unfrozen. Create
+    this before any weight is frozen or unfrozen.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -23,7 +24,7 @@ class GradientAverage:
         self._known_set = set(self._known)
 
     def link(self) -> Tensor:
-        """A zero to add to a loss, through which the backward pass reaches all of DDP's weights."""
+        """Return a zero to add to the loss, so that the backward pass reaches all DDP's weights."""
         frozen = [weight for weight in self._known if not weight.requires_grad]
         for weight in frozen:
             weight.requires_grad_(True)
@@ -37,7 +38,7 @@ class GradientAverage:
         average_over_ranks(weight.grad for weight in unknown if weight.grad is not None)
 
     def drop_unused(self, weights: Sequence[Tensor], loss: Tensor) -> None:
-        """DDP gives zeros to a weight that no rank's loss used, and momentum would then move it."""
+        """Drop the zero gradients of weights that no rank used, or momentum would move them."""
         is_moved = download({x: x.grad.any() for x in weights if x.grad is not None})
         zeros = [weight for weight, flag in is_moved.items() if not flag]
         if zeros:  # they are the same on every rank, since the gradients are

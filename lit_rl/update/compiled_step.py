@@ -29,11 +29,11 @@ from lit_rl.update.terms import Terms, split_terms
 
 
 class CompiledStep:
-    """Works in place on the module's own tensors and the optimisers' own state.
+    """A compiled update, in place on the module's own tensors and the optimisers' own state.
 
     Args:
         module: Owns every tensor that the loss reads.
-        optimizers: All of them if the graph includes their step, or else none.
+        optimizers: All the optimisers if the graph includes their step, and otherwise empty.
         targets: For a Polyak update after that step, each target tensor with its source.
         scaler: For fp16, the `GradScaler`.
     """
@@ -64,7 +64,7 @@ class CompiledStep:
             (k, name) for k, x in vars(module).items() for name in input_fields(x)
         ]
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
-        self._has_gradient: list[bool] = []  # for each of the layout's weights; likewise
+        self._has_gradient: list[bool] = []  # per weight of the layout, learnt while tracing
         self._labels = labels_of(samples, compiler.padded)
         leaves, self._form = self._flattened(samples, indices)
         if self._form is None:
@@ -103,7 +103,7 @@ class CompiledStep:
         return self._loss.guard.users_values_hold()
 
     def inputs_for(self, samples: Any, indices: Tensor) -> list[Tensor] | None:
-        """What `steps` and `gradient` take, or None if the graph was made for other shapes."""
+        """Return the inputs for `steps` and `gradient`, or None if the graph needs other shapes."""
         leaves, form = self._flattened(samples, indices)
         return self._held + leaves if form == self._form else None
 
@@ -123,7 +123,7 @@ class CompiledStep:
                 recorded.load(first)
                 outputs = [recorded(*row)[0] for row in rows]
             elif self._finish:
-                outputs = [self._step_with_others(inputs, *row) for row in rows]
+                outputs = [self._distributed_step(inputs, *row) for row in rows]
             else:
                 outputs = [self._graph(*inputs, *row)[0] for row in rows]
         return Terms(torch.stack(outputs), self._shapes | {"grad_norm": torch.Size()})
@@ -136,7 +136,7 @@ class CompiledStep:
             zip(self._used_weights(), found, strict=True)
         )
 
-    def _step_with_others(self, inputs: list[Tensor], indices: Tensor, numbers: Tensor) -> Tensor:
+    def _distributed_step(self, inputs: list[Tensor], indices: Tensor, numbers: Tensor) -> Tensor:
         logged, flat = self._graph(*inputs, indices, numbers)
         dist.all_reduce(flat)
         return self._finish(*self._held, logged, flat, numbers)[0]
@@ -145,7 +145,7 @@ class CompiledStep:
         return list(compress(self._layout.weights, self._has_gradient))
 
     def _flattened(self, samples: Any, indices: Tensor) -> tuple[list[Tensor], Any]:
-        """The tensors of the samples, and all that the graph takes for granted about them."""
+        """Return the samples' tensors, and the structure, shapes and dtypes the graph assumes."""
         leaves, layout = tree_flatten(samples)
         shapes = map(fixed_shape, leaves, self._labels)
         form = [layout, indices.shape, *shapes, *(x.dtype for x in (indices, *leaves))]
@@ -161,10 +161,10 @@ class CompiledStep:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._states = self._present_states()
         self._held = [x.detach() for x in self._tensors] + tree_leaves(self._states)
-        self._recorded: Any = None  # a recording has the addresses of what was held
+        self._recorded: Any = None  # a CUDA graph would still use the old addresses
 
     def _record(self, changing: list[Tensor]) -> Any:
-        """`changing` are a minibatch's indices, its row of numbers, and then the samples."""
+        """Capture a CUDA graph. `changing` holds the indices, the scalars, and then the samples."""
         if self._records:
             held = self._held
             self._recorded = CudaGraph(
@@ -173,7 +173,7 @@ class CompiledStep:
         return self._recorded
 
     def _without_autocast(self) -> AbstractContextManager:
-        """The graph has its casts written out, and must get no others."""
+        """Disable autocast, because the graph already contains all its casts."""
         return torch.autocast(self._device.type, enabled=False) if self._half else nullcontext()
 
     def _present_states(self) -> list[list[Tensor]]:
@@ -191,14 +191,14 @@ class CompiledStep:
         row = [max_norm or math.inf, *(getattr(groups[x], name) for x, name in self._coefficients)]
         row += chain.from_iterable(map(fused_adam.settings_of, param_groups(self._optimizers)))
         rows = [[tau, *row] for tau in taus]
-        if rows != self._latest_numbers[0]:  # on a device, this spares most rounds a transfer
+        if rows != self._latest_numbers[0]:  # on a GPU, this usually saves a transfer
             table = upload(torch.from_numpy(np.array(rows, np.float64)), self._device)
             self._latest_numbers = rows, table.unbind()
         return self._latest_numbers[1]
 
     @contextmanager
     def _coefficients_from(self, values: Tensor) -> Iterator[None]:
-        """Give the module's settings tensors in place of floats, so that they are not constants."""
+        """Replace the loss's coefficients with tensors, so the trace does not bake them in."""
         attributes = vars(self._module)
         before = {owner: attributes[owner] for owner, _ in self._coefficients}
         attributes.update({owner: copy.copy(settings) for owner, settings in before.items()})
@@ -298,7 +298,7 @@ class CompiledStep:
 
 
 def _gathered(leaf: Tensor, indices: Tensor) -> Tensor:
-    """`as_strided` makes Inductor store the rows, which it would gather again for each product."""
+    """Gather rows. `as_strided` makes Inductor store them, instead of regathering per matmul."""
     rows = leaf[indices]
     return rows.as_strided(rows.shape, rows.stride()) if rows.ndim > 1 else rows
 

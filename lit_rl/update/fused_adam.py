@@ -1,4 +1,4 @@
-"""Clipping and Adam's step in a form that can be traced. Tests hold it equal to torch's own."""
+"""Gradient clipping and Adam's step in traceable form. Tests check that they match torch's."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ def _has_hooks(optimizer: Optimizer) -> bool:
 
 
 def can_skip_on_device(optimizers: Sequence[Optimizer], norm: Tensor) -> bool:
-    """Whether each step can be called off by a tensor, which the host need not wait for."""
+    """Whether every optimiser can skip its step on a flag tensor, without a host sync."""
     fused = (
         type(x) in (Adam, AdamW) and all(y["fused"] for y in x.param_groups) for x in optimizers
     )
@@ -42,20 +42,20 @@ def can_skip_on_device(optimizers: Sequence[Optimizer], norm: Tensor) -> bool:
 
 
 def skip_unless_finite(optimizers: Sequence[Optimizer], norm: Tensor) -> None:
-    """As GradScaler tells a fused optimiser."""
+    """Set `found_inf`, as GradScaler does, so that a fused optimiser skips a non-finite step."""
     for optimizer in optimizers:
         vars(optimizer)["found_inf"] = (~norm.isfinite()).float()
 
 
 def scale_state(scaler: Any, device: torch.device) -> list[Tensor]:
-    """For fp16, the loss scale and the steps since it changed, as the scaler's own tensors."""
+    """Return the fp16 scaler's own tensors: the loss scale, and the steps since it changed."""
     if scaler._scale is None:
         scaler._lazy_init_scale_growth_tracker(device)
     return [scaler._scale, scaler._growth_tracker]
 
 
 def update_scale(scaler: Any, state: list[Tensor], norm: Tensor) -> None:
-    """As `scaler.update`, in place."""
+    """Do what `scaler.update` does, in place."""
     (scale, streak), finite = state, norm.isfinite()
     grows = finite & (streak + 1 >= scaler.get_growth_interval())
     grown = scale * scaler.get_growth_factor()
@@ -101,7 +101,7 @@ def clip_and_step(weights: Sequence[AdamWeight], settings: Tensor, max_norm: Ten
     counts = torch.stack([item.state[0] for item in weights]).double() + 1
     lr, beta1, beta2, eps, decay = settings[[item.group for item in weights]].T
     columns = [lr / (1 - beta1**counts), (1 - beta2**counts).sqrt(), 1 - beta1, 1 - beta2, eps]
-    # Stacked so that Inductor computes them once, and not again for each number of a weight.
+    # Stacked so that Inductor computes them once, and not again for each element of a weight.
     table = torch.stack([x.float() for x in (*columns, decay, 1 - lr * decay)], dim=1)
     for item, row in zip(weights, table, strict=True):
         step_size, second_bias, first_rate, second_rate, eps, decay, shrink = row

@@ -1,4 +1,4 @@
-"""Which weights an update steps, with which optimiser, and clipped together with which others."""
+"""Which weights an update steps, which optimiser steps each, and which are clipped together."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-MAIN = "main"  # the group of the weights that no other group names
+MAIN = "main"  # the group of all weights that are in no other group
 
 
 class Slot(NamedTuple):
     weight: Tensor
     optimizer: Optimizer
-    group: int  # its place among the `param_groups` of all the optimisers
+    group: int  # its index among the `param_groups` of all the optimisers
     clip_group: int
 
 

@@ -18,13 +18,14 @@ RATE_KEYS = ("lr", "base_lr", "lr_factor")  # of a parameter group
 class Rates:
     """A group's `lr` is its `base_lr` times its `lr_factor`, and our schedule sets only the factor.
 
-    It also steps the schedulers, which Lightning does not do under manual optimisation. One that
-    the user's code steps is left to it.
+    This also steps the schedulers, which Lightning does not do under manual optimisation. It leaves
+    alone a scheduler that the user's code steps.
     """
 
     def __init__(self, module: Any) -> None:
         self._module, self._trainer = module, module.trainer
-        self.last_counts = {"epoch": math.inf, "step": math.inf}  # past these, rates stay
+        # The schedulers are not stepped beyond these counts.
+        self.last_counts = {"epoch": math.inf, "step": math.inf}
         self._configs = list(self._trainer.lr_scheduler_configs)
         for config in self._configs:
             check_choice("A scheduler's interval", config.interval, ("step", "epoch"))
@@ -70,13 +71,13 @@ class Rates:
             metric = value_of(config.monitor) if config.monitor else None
             if metric is None and isinstance(config.scheduler, ReduceLROnPlateau):
                 continue
-            with self._unscheduled():
+            with self._without_lr_factor():
                 self._module.lr_scheduler_step(config.scheduler, metric)
             self.left_at[index] = self._position(config)
 
     @contextmanager
-    def _unscheduled(self) -> Iterator[None]:
-        """Many schedulers set an absolute rate, which would cancel our factor."""
+    def _without_lr_factor(self) -> Iterator[None]:
+        """Remove our factor while a scheduler steps, since many set an absolute learning rate."""
         factor = self._trainer.optimizers[0].param_groups[0].get("lr_factor", 1.0)
         self.set_factor(1.0)
         yield
@@ -88,5 +89,5 @@ class Rates:
 
 
 def scaled(group: Mapping[str, Any], lr: float, old_lr: float) -> dict[str, float]:
-    """A saved group's rates, had it started from `lr` in place of `old_lr`."""
+    """Return a saved group's learning rates, rescaled from a base of `old_lr` to one of `lr`."""
     return {key: lr * (group[key] / old_lr) for key in ("lr", "base_lr") if key in group}

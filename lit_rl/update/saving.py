@@ -1,7 +1,7 @@
 """Optimisers and schedulers in a checkpoint.
 
-Their state follows the weights by name, because torch's numbering changes with the groups. What
-changed during the run is restored, unless today's config sets it differently from the old one.
+Optimiser state is matched to weights by name, because torch's indices change with the groups. A
+setting that changed during the run is restored, unless the new config differs from the old on it.
 """
 
 import copy
@@ -19,7 +19,7 @@ from lit_rl.update.rates import RATE_KEYS, scaled
 
 
 class OptimizerSaver:
-    """Make it while the optimisers are as configured, before any state is restored."""
+    """Create this while the optimisers are as configured, before any state is restored."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module, self._trainer = module, module.trainer
@@ -40,7 +40,7 @@ class OptimizerSaver:
         }
 
     def restore(self, checkpoint: Mapping[str, Any]) -> bool:
-        """Returns whether the schedulers are the saved ones."""
+        """Restore the saved state. Return whether the schedulers are of the saved classes."""
         saved, optimizers = checkpoint["training"]["optimizers"], self._trainer.optimizers
         classes = [type(optimizer).__name__ for optimizer in optimizers]
         if len(saved["names"]) != len(classes) or saved.get("classes", classes) != classes:
@@ -50,7 +50,7 @@ class OptimizerSaver:
             )
         is_same = saved["scheduler_classes"] == [type(x).__name__ for x in self._schedulers]
         then, today = saved["configured"]["schedulers"], self._configured["schedulers"]
-        # Many schedulers multiply the last rate, so a changed one must be run from its start.
+        # Many schedulers multiply the last rate, so a reconfigured one is replayed from step 0.
         reruns = is_same and any(
             _follows_a_count(scheduler) and repr(_merged(new, old, old)) != repr(old)
             for scheduler, new, old in zip(self._schedulers, today, then, strict=True)
@@ -87,7 +87,8 @@ class OptimizerSaver:
         weights = dict(self._module.named_parameters())
         held = {name for group in self._groups(optimizer) for name in group["params"]}
         for members, group in last.items():  # in their saved order, which all ranks share
-            has_settings = len(group) > 1  # those of format 1 have none, and were never added
+            # Groups in checkpoint format 1 have no settings, and were never added during a run.
+            has_settings = len(group) > 1
             if members not in then and members <= weights.keys() - held and has_settings:
                 optimizer.add_param_group({"params": [weights[x] for x in group["params"]]})
 
@@ -138,7 +139,10 @@ def _follows_a_count(scheduler: Any) -> bool:
 
 
 def _merged(today: Any, then: Any, last: Any) -> Any:
-    """`last`, but for the parts that are configured differently today."""
+    """Return the saved state `last`, taking from `today` whatever differs from `then`.
+
+    `today` and `then` are the initial states under the new config and the old one.
+    """
     if all(isinstance(x, Mapping) for x in (today, then, last)):
         kept = {
             k: _merged(today[k], then[k], x) if k in today and k in then else x

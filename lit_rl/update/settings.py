@@ -22,17 +22,17 @@ class Optimizer:
     """The optimiser, and the schedule of its learning rate.
 
     Args:
-        max_grad_norm: Longer gradients are scaled down to this; null for no limit.
+        max_grad_norm: Gradients with a larger norm are scaled down to this; null for no limit.
         eps: Adam's epsilon.
         warmup_steps: The learning rate rises linearly to `lr` over these env steps.
-        final_lr_factor: It then falls to this multiple of `lr`.
-        decay_steps: The env step where the fall ends; null for `total_steps`.
-        halve_every: On top of that, it is halved at this cadence in env steps; null for never.
-        decay: The shape of the fall.
+        final_lr_factor: It then decays to this multiple of `lr`.
+        decay_steps: The env step where the decay ends; null for `total_steps`.
+        halve_every: The learning rate is also halved at this interval in env steps; null for never.
+        decay: The shape of the decay.
         class_path: A subclass of `torch.optim.Optimizer`; null for Adam.
         init_args: Its arguments, apart from `lr`.
-        lr_scheduler: A torch scheduler, as `class_path` and `init_args`, beside which Lightning's
-            `interval`, `frequency` and `monitor` may stand.
+        lr_scheduler: A torch scheduler, as `class_path` and `init_args`, optionally with
+            Lightning's `interval`, `frequency` and `monitor`.
     """
 
     max_grad_norm: float | None = 0.5
@@ -63,7 +63,7 @@ class Optimizer:
     def lr_factor(self, clock: Clock, batch_end: int) -> float:
         """The multiple of `lr` for the batch that goes from the clock's env step to `batch_end`.
 
-        The rise counts the batch's end and the fall its start, so that no batch gets zero.
+        Warm-up uses the batch's last step and decay its first, so that no batch gets a zero rate.
         """
         if batch_end < self.warmup_steps:
             return batch_end / self.warmup_steps
@@ -71,7 +71,7 @@ class Optimizer:
         return self.decayed(1, self.final_lr_factor, clock) * 0.5**halvings
 
     def decayed(self, start: float, end: float, clock: Clock) -> float:
-        """The present value of something that goes from `start` to `end` as the rate falls."""
+        """Interpolate from `start` to `end`, on the schedule of the learning rate's decay."""
         if start == end:
             return start
         last = self.decay_steps or clock.budget("set model.optimizer.decay_steps")

@@ -1,4 +1,4 @@
-"""What a round of updates reports. It stays on the device until someone needs the numbers."""
+"""The loss terms of a round of updates. They stay on the device until they are read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
@@ -15,10 +15,10 @@ Shapes = dict[str, torch.Size]
 
 
 class Terms(Mapping[str, np.ndarray]):
-    """Each term of the loss, and `grad_norm`, with one row an update. A read waits for them."""
+    """Each term of the loss, and `grad_norm`, with one row per update. A read syncs the device."""
 
     def __init__(self, table: Tensor, shapes: Shapes) -> None:
-        """`table` is [updates, numbers], with the terms end to end in each row."""
+        """`table` is [updates, values], with the flattened terms concatenated in each row."""
         self.table, self._shapes = table, shapes
         self._arrays: Arrays | None = None
 
@@ -35,20 +35,20 @@ class Terms(Mapping[str, np.ndarray]):
 
     @classmethod
     def runs(cls, rounds: Sequence[Self]) -> Iterator[Self]:
-        """Those on the CPU are joined to their neighbours, if they have the same terms."""
+        """Join consecutive rounds that are on the CPU and have the same terms."""
         for (_, on_cpu), alike in groupby(rounds, lambda x: ([*x._shapes.items()], x.table.is_cpu)):
             run = list(alike)
             yield from [cls.joined(run)] if on_cpu and len(run) > 1 else run
 
     def arrays(self) -> Arrays:
-        """On a device, the first call waits for it."""
+        """Return the terms as arrays. On a GPU, the first call syncs with the host."""
         if self._arrays is None:
             self._arrays = split_terms(self.table.cpu().numpy(), self._shapes)
         return self._arrays
 
     @staticmethod
     def download_all(rounds: Sequence["Terms"]) -> None:
-        """Make `arrays` ready for each of them, with one wait."""
+        """Fill every round's `arrays` with a single host sync."""
         waiting = [terms for terms in rounds if terms._arrays is None and not terms.table.is_cpu]
         tables = download({index: terms.table for index, terms in enumerate(waiting)})
         for terms, table in zip(waiting, tables.values(), strict=True):
@@ -68,7 +68,7 @@ class Terms(Mapping[str, np.ndarray]):
 
 
 def split_terms(joined: Any, shapes: Shapes) -> dict[str, Any]:
-    """Terms that lie end to end along the last axis of an array or a tensor."""
+    """Split terms that are concatenated along the last axis of an array or a tensor."""
     ends = accumulate(shape.numel() for shape in shapes.values())
     return {
         name: joined[..., end - shape.numel() : end].reshape((*joined.shape[:-1], *shape))

@@ -41,11 +41,11 @@ _STEP_HOOKS = (
     "on_after_backward",
     "on_before_optimizer_step",
 )
-_MOST_GRAPHS = 8
+_MAX_GRAPHS = 8
 
 
 class Update:
-    """Takes the steps in one of three ways, which tests hold equal.
+    """Takes gradient steps in one of three ways. Tests check that they agree.
 
     - Eager: the loss, then Lightning's backward and optimiser step.
     - Compiled gradient: a graph gives the gradient, and Lightning still averages it and steps.
@@ -53,8 +53,8 @@ class Update:
       With several ranks they are two, with one all-reduce between them.
 
     Args:
-        groups: Weights by name. Each group is clipped apart, and can be stepped without the others.
-        targets: Each tensor of a target network, with the one that it follows.
+        groups: Named groups of weights. Each is clipped separately, and can be stepped alone.
+        targets: Each tensor of a target network, paired with its online tensor.
     """
 
     def __init__(
@@ -75,14 +75,14 @@ class Update:
         self._layouts: dict[tuple, Layout] = {}
         self._graphs: dict[tuple, CompiledStep | None] = {}
         self._is_plain = _lightning_adds_nothing(module)
-        self._may_fuse = True  # until the ranks find that one of them never will
+        self._may_fuse = True  # until the ranks find that one of them can never fuse
         self._grad_norm = torch.zeros(())
         self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         self._was_one_graph = False
 
     @property
     def is_all_in_graphs(self) -> bool:
-        """Whether the latest update ran no code of a loss, an optimiser, a hook or a collective."""
+        """Whether the latest update was one graph, with no Python loss, hook or collective."""
         is_alone = self._average is None and not self.after_each
         return self._was_one_graph and is_alone and self._compiler.obstacle is None
 
@@ -123,8 +123,8 @@ class Update:
     ) -> Terms:
         layout, graph, inputs = self._prepared(loss, groups, samples, minibatches[0])
         if self._average is not None and self._must_settle_buckets:
-            # DDP rearranges its buckets after its first backward pass, which changes the order of
-            # its sums. Get that over with, so that a resumed run rounds as an unbroken one does.
+            # DDP rebuilds its buckets after its first backward pass, which changes the order of its
+            # sums. Trigger that now, so that a resumed run rounds as an uninterrupted one does.
             self._must_settle_buckets = False
             internals.backward_without_hooks(self._trainer, self._average.link())
         if graph is not None and graph.includes_optimizer:
@@ -169,7 +169,7 @@ class Update:
         return layout, graph, inputs
 
     def _layout(self, groups: frozenset[str]) -> Layout:
-        """Looked up for each round, since a callback may have frozen a layer or added one."""
+        """Look up the layout each round, since a callback may have frozen or added a layer."""
         optimizers = self._trainer.optimizers
         held = [group["params"] for group in param_groups(optimizers)]
         trainable = [id(x) for x in chain.from_iterable(held) if x.requires_grad]
@@ -201,11 +201,11 @@ class Update:
         graph = self._graphs.get(self._key(loss, layout, fused))
         inputs = self._inputs_for(graph, samples, indices)
         if self._average is not None and self._may_fuse:
-            # The graphs' all-reduce would not meet DDP's, so all ranks must take the same one.
+            # A fused step's all-reduce does not match DDP's, so all ranks must fuse or none.
             is_able = self._is_plain and not compiler.obstacle
             self._may_fuse, fused = map(all, ranks.gather_numbers(is_able, is_able and fused))
         if (key := self._key(loss, layout, fused)) not in self._graphs:
-            if len(self._graphs) >= _MOST_GRAPHS:
+            if len(self._graphs) >= _MAX_GRAPHS:
                 compiler.give_up("the weights that learn keep changing")
                 return None, []
             if key[0] is None:
@@ -268,7 +268,7 @@ class Update:
         internals.step_optimizers(
             self._trainer, layout.optimizers, lambda x: self._clip(x, layout, max_norm)
         )
-        for optimizer in layout.optimizers:  # or a step of the user's own would be skipped too
+        for optimizer in layout.optimizers:  # a stale flag would skip a step that user code takes
             vars(optimizer).pop("found_inf", None)
         if tau:
             with torch.no_grad():
@@ -287,12 +287,12 @@ class Update:
             for group, norm in zip(layout.clip_groups, norms, strict=True) if max_norm else ():
                 torch.nn.utils.clip_grads_with_norm_(group, max_norm or math.inf, norm)
         elif not self._grad_norm.isfinite():
-            # Optimisers pass over a parameter without a gradient, so this skips the step.
+            # Optimisers ignore a parameter without a gradient, so this skips the step.
             for weight in layout.weights:
                 weight.grad = None
         elif max_norm is not None:
             for group, norm in zip(layout.clip_groups, norms, strict=True):
-                if norm + 1e-6 > max_norm:  # or torch would spend a pass on multiplying by 1
+                if norm + 1e-6 > max_norm:  # avoids a pass that would multiply by 1
                     torch.nn.utils.clip_grads_with_norm_(group, max_norm, norm)
 
 
