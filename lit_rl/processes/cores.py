@@ -10,7 +10,7 @@ import torch
 from lit_rl.cgroup import cpu_quota
 from lit_rl.processes import ranks
 
-# Multiply-adds in a forward pass that keep one more thread busy for longer than it takes to wake.
+# The forward-pass multiply-adds that keep one more thread busy for longer than it takes to wake.
 _WORK_PER_THREAD = 4_000_000
 
 

@@ -1,8 +1,8 @@
 """Sharing the cores with other programs.
 
-OpenMP's threads spin while they wait for each other. If one of them has lost its core, the rest
-spin for a whole time slice, at every operation. Fewer threads would round differently, so their
-number stays, and they sleep instead.
+OpenMP's threads spin while they wait for each other. If one of them is descheduled, the rest spin
+for a whole time slice, at every operation. Using fewer threads would change rounding, so we keep
+their number and make them sleep instead.
 """
 
 import ctypes
@@ -16,10 +16,10 @@ import psutil
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _TOLERATED_SHORTAGE = 0.4  # of a core
-_MOST_SPARE_THREADS = 32  # libgomp ends the process if a limit refuses it one
-# As libgomp counts them, which is before a rank keeps to its own.
+_MAX_SPARE_THREADS = 32  # libgomp exits the process if a limit stops it creating a thread
+# The core count that libgomp sees, which is from before a rank is pinned to its own cores.
 _CORES = len(os.sched_getaffinity(0)) if os.path.exists("/proc/stat") else 0
-# By their owners. They wait while the learner's threads work, so they take nothing from those.
+# Env workers, keyed by owner. They are idle while the learner works, so don't compete with it.
 ENV_WORKERS = WeakKeyDictionary[object, psutil.Process]()
 
 
@@ -31,7 +31,7 @@ class FreeCores:
         self._others = _seconds_of_others() if _CORES else 0
 
     def look(self) -> int | None:
-        """The threads that have had room lately, or None if it is too soon to tell again."""
+        """Return how many cores were free lately, or None if it is too soon to measure again."""
         if not _CORES or (seconds := time.monotonic() - self._time) < _SECONDS_BETWEEN_LOOKS:
             return None
         before, self._others, self._time = self._others, _seconds_of_others(), self._time + seconds
@@ -57,7 +57,7 @@ class Crowding:
             return
         if room >= threads:
             self.close()
-        elif self._sleeping is None and 0 < (spare := _CORES + 1 - threads) <= _MOST_SPARE_THREADS:
+        elif self._sleeping is None and 0 < (spare := _CORES + 1 - threads) <= _MAX_SPARE_THREADS:
             done = Event()
             self._sleeping = Thread(target=_hold_threads, args=[spare, done], daemon=True), done
             self._sleeping[0].start()
@@ -70,7 +70,7 @@ class Crowding:
 
 
 def _seconds_of_others() -> float:
-    """The time so far that this process's cores have spent on anything else."""
+    """Return the CPU time that other programs have used so far on this process's cores."""
     allowed = os.sched_getaffinity(0)
     cores = [x for index, x in enumerate(psutil.cpu_times(percpu=True)) if index in allowed]
     ours = time.process_time()
@@ -81,9 +81,10 @@ def _seconds_of_others() -> float:
 
 
 def _hold_threads(count: int, done: Event) -> None:
-    """GOMP_SPINCOUNT is read only at import. But libgomp barely spins with more threads than cores.
+    """Hold spare threads, because libgomp barely spins when it has more threads than cores.
 
-    These spare ones sleep, and end with the thread that started them.
+    GOMP_SPINCOUNT would do the same, but is read only at import. The spare threads sleep, and end
+    with the thread that started them.
     """
     library = ctypes.CDLL(None)
     library.GOMP_parallel(library.getpid, None, count + 1, 0)

@@ -8,7 +8,7 @@ ENV_ERRORS = (Exception, Stopped)
 
 
 def for_others(failure: BaseException | None) -> BaseException | None:
-    """What the other ranks raise: an error with the same exit status, and sure to pickle."""
+    """Return the error for the other ranks to raise: picklable, and with the same exit status."""
     if failure is None or isinstance(failure, Stopped):
         return failure and Stopped(failure.number)
     kind = InputError if isinstance(failure, InputError) else RunError

@@ -1,7 +1,7 @@
 """The trainer's end of a helper process.
 
-Helpers are fresh interpreters and not `multiprocessing` children. So they don't import torch
-unasked or run the user's script again, and their envs may start processes of their own.
+Helpers are fresh interpreters, not `multiprocessing` children. So they import torch only if they
+need it, they don't rerun the user's script, and their envs may start processes of their own.
 """
 
 import os
@@ -26,10 +26,10 @@ Reply = tuple[Any, Exception | None]
 
 
 class Helper:
-    """Send it a class and its arguments first, and then the names of that object's methods."""
+    """A remote object. Send a class and its arguments first, and then calls to its methods."""
 
     def __init__(self, name: str, spins: bool = False) -> None:
-        """If it `spins`, both ends stay awake for a moment while they wait. Each needs a core."""
+        """With `spins`, both ends busy-wait briefly before they block, so each needs a core."""
         if os.name != "posix":
             raise InputError("Workers and evaluation processes need Linux or macOS")
         self.name = name
@@ -65,7 +65,7 @@ class Helper:
         return self._inbox.wait(0) or self.process.poll() is not None
 
     def receive(self, seconds: float, task: str = "") -> Reply:
-        """A result or an error, within this long of the question."""
+        """Return a result or an error. The timeout of `seconds` counts from the last `send`."""
         deadline = self._sent_at + seconds
         with suppress(EOFError, OSError):
             # An env's own child may hold the pipe open, so watch the process too.
@@ -81,7 +81,7 @@ class Helper:
 
 
 def close_all(helpers: Sequence[Helper], seconds: float = 5) -> None:
-    """Give them this long to close what they hold, and then kill all that they started."""
+    """Give the helpers `seconds` to shut down, and then kill their process groups."""
     for helper in helpers:
         helper.connection.close()
     deadline = time.monotonic() + seconds

@@ -18,7 +18,7 @@ UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
 _STARTED_BY_LIGHTNING = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ
 _PARENT = os.getppid()
 SWEEP_PID, STOP_FILE = "LIT_RL_SWEEP_PID", "LIT_RL_STOP_FILE"
-# Taken out, because they are not meant for our children.
+# These are removed from the environment so that our children don't inherit them.
 _SWEEP, _STOP_FILE = int(os.environ.pop(SWEEP_PID, 0)), os.environ.pop(STOP_FILE, "")
 
 
@@ -29,7 +29,7 @@ def child_environment() -> dict[str, str]:
 
 @cache
 def end_with_launcher() -> None:
-    """End if the process that started this one dies: a rank at once, a sweep's run after saving."""
+    """Exit if the launching process dies. A rank exits at once, and a sweep's run saves first."""
     if _SWEEP or UNDER_TORCHRUN or _STARTED_BY_LIGHTNING:
         threading.Thread(target=_watch_sweep if _SWEEP else _watch_parent, daemon=True).start()
 
@@ -41,11 +41,14 @@ def _watch_parent() -> None:
 
 
 def _watch_sweep() -> None:
-    """On Windows a venv's launcher stands between it and us, and it can't send a signal."""
+    """Poll the sweep's pid and stop file.
+
+    On Windows the sweep can't send a signal, and our parent is a venv's launcher, not the sweep.
+    """
     with suppress(psutil.NoSuchProcess):
         sweep = psutil.Process(_SWEEP)
         while sweep.is_running() and sweep.status() != psutil.STATUS_ZOMBIE:
-            with suppress(FileNotFoundError):  # a worker may be asked again, for a later run
+            with suppress(FileNotFoundError):  # a reused worker may be stopped again in a later run
                 os.remove(_STOP_FILE)
                 signal.raise_signal(signal.SIGTERM)
             time.sleep(0.25)
@@ -53,11 +56,11 @@ def _watch_sweep() -> None:
 
 
 def reap_ranks(launcher: Any, *, now: bool) -> list[int | None]:
-    """End the ranks that Lightning started from this one, now or at exit; give their statuses."""
+    """End the ranks that Lightning started from this one, now or at exit. Return exit codes."""
     children: list[subprocess.Popen] = getattr(launcher, "procs", [])
     children = [child for child in children if isinstance(child, subprocess.Popen)]
     if children and now:
-        # Lightning's observer would answer a child's exit status by killing us with SIGKILL.
+        # Lightning's process observer would react to a child's exit status by sending us SIGKILL.
         launcher.procs.clear()
         _wait_or_kill(children)
     elif children:  # they are running the same script, and may go on to another fit

@@ -1,4 +1,4 @@
-"""Standard output and error that may go away in mid-run, as a pipe or a terminal does."""
+"""Surviving the loss of stdout or stderr during a run, as when a pipe or a terminal closes."""
 
 import os
 import sys
@@ -36,6 +36,6 @@ class _Optional:
             self._discard()
 
     def _discard(self) -> None:
-        """Python flushes again at exit, and a failure there would change the exit status."""
+        """Redirect to devnull, or Python's flush at exit would fail and change the exit status."""
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())

@@ -1,4 +1,4 @@
-"""Agreement between ranks. Every rank must make the same calls; with one rank they cost nothing."""
+"""Collectives between ranks. Every rank must make the same calls. With one rank they are free."""
 
 import gc
 from collections.abc import Callable
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, so that all ranks derive the same bits from them."""
+    """Return every rank's value, in rank order, so that all ranks compute identical results."""
     if _alone():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
@@ -23,7 +23,7 @@ def gather(value: T) -> list[T]:
 
 
 def gather_tensor(tensor: Tensor) -> list[Tensor]:
-    """As `gather`, without pickling. All ranks give one shape, and each gets its device back."""
+    """Like `gather`, without pickling. Shapes must match. Results are on the input's device."""
     if _alone():
         return [tensor]
     sent = tensor.cuda() if dist.get_backend() == "nccl" else tensor.cpu()
@@ -43,7 +43,7 @@ def gather_numbers(*numbers: float) -> list[list[float]]:
 class Polls:
     """Questions that all ranks must answer after each batch, such as whether to stop.
 
-    Between rows, the answers travel with the batch's status, and so cost no exchange of their own.
+    Between logged rows, the answers are gathered with the batch's status, which saves a collective.
     """
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Polls:
         self._answers: dict[Any, list[float]] = {}
 
     def gather_with(self, *numbers: float) -> list[list[float]]:
-        """As `gather_numbers`."""
+        """Like `gather_numbers`, but also gather the answer to each question."""
         if _alone():
             return gather_numbers(*numbers)
         found = gather_numbers(*numbers, *(ask() for ask in self.questions.values()))
@@ -59,7 +59,7 @@ class Polls:
         return found[: len(numbers)]
 
     def answers(self, name: Any, now: bool) -> list[float]:
-        """Every rank's, either now or as of the latest `gather_with`."""
+        """Return every rank's answer, either fresh or from the latest `gather_with`."""
         if now or _alone():
             return gather_numbers(self.questions[name]())[0]
         return self._answers[name]
@@ -87,7 +87,7 @@ def on_first(function: Callable[[], T]) -> T:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether a collective failed because another rank has gone. They say so only in words."""
+    """Whether a collective failed because another rank has died. Only the message tells."""
     if isinstance(error, dist.DistError) and "NCCL" in str(error).upper():
         return any(x in str(error) for x in ("ncclRemoteError", "remote process exited", "aborted"))
     signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
@@ -96,10 +96,10 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 def disband() -> None:
-    """For the process's exit. A thread of gloo's that outlives the interpreter aborts it."""
+    """Destroy the process group at exit, since a gloo thread that outlives Python aborts it."""
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
-        gc.collect()  # DDP's wrapper holds the group, and is itself held by a cycle
+        gc.collect()  # DDP's wrapper holds the group, and is itself in a reference cycle
 
 
 def _alone() -> bool:

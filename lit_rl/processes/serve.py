@@ -51,14 +51,14 @@ def _receive(connection: Connection) -> bytes | None:
 
 
 def _outlast_stop_signals() -> None:
-    """A scheduler signals every process, but the trainer needs its envs until it has saved."""
+    """Ignore stop signals: a job scheduler signals all processes, but saving needs the envs."""
     for number in _STOPS:
-        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, programs don't inherit this
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, exec resets this
     os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in _STOPS])
 
 
 def _end_with_trainer(trainer: int) -> None:
-    """In a process of its own: an env that is stuck in C code would block a thread."""
+    """Kill the group when the trainer dies. This is a process, as C code can block a thread."""
     for number in _STOPS:
         signal.signal(number, signal.SIG_IGN)
     with suppress(psutil.NoSuchProcess):
@@ -80,4 +80,4 @@ if __name__ == "__main__":
         serve(Connection(descriptor), bool(spins))
     finally:
         sys.stdout.flush()
-        os.killpg(0, signal.SIGKILL)  # this process leads a group of all that its envs started
+        os.killpg(0, signal.SIGKILL)  # the group holds every process that the envs started

@@ -17,7 +17,8 @@ from lit_rl.notices import log
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-_REPEAT_SECONDS = 1.0  # sooner than this, a second signal is a launcher passing on the first
+# A second signal within this time is taken for a launcher forwarding the first.
+_REPEAT_SECONDS = 1.0
 _STUCK_SECONDS = 3.0
 
 
@@ -48,7 +49,7 @@ class StopSignals:
         self.received, self._deferring = None, False
         if threading.current_thread() is threading.main_thread():
             self._undo, self._former = ExitStack(), {}
-            self._undo.callback(self._give_back)
+            self._undo.callback(self._restore_handlers)
             self._take(signal.SIGINT)
         return self
 
@@ -62,7 +63,10 @@ class StopSignals:
             ) from None
 
     def defer(self, is_in_envs: Callable[[], bool] | None = None) -> None:
-        """While `is_in_envs`, any second signal stops at once. Otherwise only SIGINT does."""
+        """From now on, only record the first signal.
+
+        A second one stops the run at once if it is SIGINT, or if `is_in_envs()` is true.
+        """
         self._deferring = True
         if self._undo is None:
             return
@@ -72,10 +76,10 @@ class StopSignals:
                 self._take(number)
         if is_in_envs is not None:
             self._is_in_envs = is_in_envs
-            # Python runs no handler while the main thread is in C, but it does write to this.
+            # Python runs no handler while the main thread is in C, but it writes to the wakeup fd.
             reader, writer = socket.socketpair()
             self._undo.enter_context(writer).setblocking(False)
-            self._undo.callback(_last_word, writer)
+            self._undo.callback(_stop_watcher, writer)
             self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
             _WATCHING.append(self)
             self._undo.callback(_WATCHING.remove, self)
@@ -87,7 +91,7 @@ class StopSignals:
     def _take(self, number: int) -> None:
         self._former.setdefault(number, signal.signal(number, self._handle))
 
-    def _give_back(self) -> None:
+    def _restore_handlers(self) -> None:
         for number, handler in self._former.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -104,7 +108,7 @@ class StopSignals:
             raise Stopped(number)
 
     def _watch_envs(self, reader: socket.socket) -> None:
-        """Say where a run that was asked to stop is waiting, and end it if it can't be reached."""
+        """After a stop signal, report where the envs are stuck. Exit if a second one fails too."""
         first = latest = 0.0
         has_spoken, status = False, 143
         with reader:
@@ -131,24 +135,24 @@ class StopSignals:
 _WATCHING: list[StopSignals] = []
 
 
-def _let_go_in_child() -> None:
-    """A process that an env forks must not take its own signals for the trainer's."""
+def _reset_in_child() -> None:
+    """Restore signal handling in an env's forked child, so its signals don't stop the trainer."""
     for signals in _WATCHING:
         signal.set_wakeup_fd(-1)
-        signals._give_back()
+        signals._restore_handlers()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_reset_in_child)
 
 
-def _last_word(writer: socket.socket) -> None:
-    """Closing it would not end the watcher, if an env's child process holds a copy."""
+def _stop_watcher(writer: socket.socket) -> None:
+    """End the watcher thread. `close` would not, if an env's child process holds a copy."""
     writer.shutdown(socket.SHUT_WR)
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)  # on any rank, which the logger is not
+    print(text, file=sys.stderr, flush=True)  # the logger prints only on rank 0
 
 
 def _place() -> str:

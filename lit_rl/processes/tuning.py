@@ -1,4 +1,4 @@
-"""Settings of Linux and its C library that cost a trainer much time. Elsewhere they do nothing."""
+"""Tuning Linux and glibc defaults that slow training. On other systems this does nothing."""
 
 import ctypes
 import os
@@ -26,8 +26,8 @@ def reuse_freed_memory() -> None:
 def settle_on_own_cores() -> Callable[[], None]:
     """Give each CPU rank of a machine its own cores, and return a function that undoes it.
 
-    Gloo's threads wake many times in an all-reduce. Left alone, one displaces the thread whose
-    lock it needs, or the other rank, and a transfer of 0.3 ms takes 3.
+    Gloo's threads wake many times in an all-reduce. Without pinning, one preempts the thread whose
+    lock it needs, or the other rank, and a transfer of 0.3 ms takes 3 ms.
 
     All ranks call this together.
     """
@@ -38,7 +38,7 @@ def settle_on_own_cores() -> Callable[[], None]:
     peers = [rank for rank in ranks.gather(me) if rank[:2] == me[:2]]
     place, share = peers.index(me), len(allowed) // len(peers)
     mine = allowed[place * share : (place + 1) * share] or allowed
-    _set_threads(mine, os.SCHED_BATCH)  # which waits its turn when it wakes
+    _set_threads(mine, os.SCHED_BATCH)  # such a thread does not preempt others when it wakes
     return lambda: _set_threads(allowed, os.SCHED_OTHER)
 
 

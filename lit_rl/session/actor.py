@@ -1,4 +1,4 @@
-"""Choosing actions in training. With few envs dispatch is most of the cost, so it is compiled."""
+"""Choosing actions in rollouts. With few envs dispatch is most of the cost, so it is compiled."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +17,7 @@ from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
 from lit_rl.transfers import upload
 
-_MAX_ENVS = 16  # with more, the saving repays the compilation only for sets and graphs
+_MAX_ENVS = 16  # with more envs, compiling pays off only for sets and graphs
 _STATISTICS = ("mean", "std")
 Observations = dict[str, Any]  # of arrays, or of tensors
 
@@ -86,7 +86,7 @@ class _CompiledActor:
         return self._sample.guard.holds()
 
     def for_batch(self) -> Choose:
-        """A function to act with, until the normalisers next change."""
+        """Return a function that chooses actions. It is valid until the normalisers change."""
         form, from_tensor = self._form, self._from_tensor
         if self._recorded is None:
             graph: Any = partial(self._graph, *self._held, *self._statistics())
@@ -130,7 +130,7 @@ class _CompiledActor:
 
 
 def _conversions(example: Observations, device: torch.device) -> tuple[Callable, Callable]:
-    """From the envs' kind of data to a graph's input, and back from its output."""
+    """Return converters from the envs' data to a graph's input, and from its output back."""
     if _are_tensors(example):
         return lambda x: upload(x, device).contiguous(), lambda x: x
     if device.type == "cpu":

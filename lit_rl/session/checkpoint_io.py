@@ -13,7 +13,7 @@ from lit_rl.runs.files import writing
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Lightning's goes through a temporary folder, so a kill can leave half a file."""
+    """Writes atomically. Lightning's goes through a temporary folder, so a kill can truncate it."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -26,7 +26,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 def reads_plain_files(plugin: Any) -> bool:
-    """Whether it reads ordinary files, and not in some way of the user's."""
+    """Whether the plugin is a stock one that reads ordinary files."""
     inner = getattr(plugin, "checkpoint_io", None)
     is_stock_wrapper = inner is not None and type(plugin).__module__.startswith("lightning.")
     return type(inner if is_stock_wrapper else plugin) in (SafeCheckpointIO, TorchCheckpointIO)

@@ -12,13 +12,13 @@ from lit_rl.networks.cost import multiply_adds
 from lit_rl.session.learner import Learner
 from lit_rl.transfers import CPU
 
-# Rough, and never measured in a run: the choice must not depend on the clock or on a cache.
+# Rough estimates, never measured in a run: the choice must not depend on timing or on a cache.
 _SECONDS_SAVED_PER_UPDATE = 6e-4
 _SECONDS_SAVED_PER_MULTIPLY_ADD = 4e-11  # of a minibatch's forward pass
-_MOST_SECONDS_SAVED = 3e-3
-# A graph has each step of a recurrent layer written out. Its cost and its gain grow alike.
+_MAX_SECONDS_SAVED = 3e-3
+# A graph unrolls a recurrent layer, so compile time and gain both grow with the sequence length.
 _LONGEST_SEQUENCE = 32
-_SECONDS_WORTH_COMPILING = 5  # more than loading the graphs takes, if less than building them
+_SECONDS_WORTH_COMPILING = 5  # longer than loading cached graphs, shorter than building them
 
 
 def obstacle_to_compiling(
@@ -29,7 +29,7 @@ def obstacle_to_compiling(
     if module.compile_mode is False:
         return "model.compile is false"
     is_tried = trainer.precision == "32-true" or (trainer.precision, device) == ("bf16-mixed", CPU)
-    # An earlier release compiled neither of these two, and its runs go on rounding as they did.
+    # An earlier release ran these two cases eagerly. Its runs resume eagerly, to round the same.
     precision, shapes = f"the precision is {trainer.precision}", "its batches vary in shape"
     kept = clock.eager_because if clock.env_steps > 0 else None
     if (kept == precision or not is_tried) and module.compile_mode != "cuda_graphs":
@@ -52,10 +52,7 @@ def obstacle_to_compiling(
         return f"sequences of {span} steps would take long to compile (see model.compile)"
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work
-    if (
-        clock.env_steps == 0
-        and updates * min(saved, _MOST_SECONDS_SAVED) < _SECONDS_WORTH_COMPILING
-    ):
+    if clock.env_steps == 0 and updates * min(saved, _MAX_SECONDS_SAVED) < _SECONDS_WORTH_COMPILING:
         return "the starting budget is too small to repay a compile (see model.compile)"
     if clock.env_steps > 0 and clock.eager_because:
         return f"a resume keeps its first choice: {clock.eager_because}"

@@ -1,4 +1,4 @@
-"""Making a rank's replay buffer, with what the envs and any demonstrations give it."""
+"""Creating a rank's replay buffer, and loading any demonstrations into it."""
 
 from collections.abc import Iterator
 
@@ -38,6 +38,6 @@ def _episodes(dataset: Dataset, module: Learner, data: BatchSource) -> Iterator[
         if data.clip_rewards:
             batch["next", "reward"] = batch["next", "reward"].clamp(-1, 1)
         policy.masked |= MASK in batch and not batch[MASK].all()
-        if module.run_clock.env_steps == 0:  # they may reach states that early play does not
+        if module.run_clock.env_steps == 0:  # they may reach states that early rollouts do not
             policy.normalizers.update({k: x[0] for k, x in batch.items() if is_observation_key(k)})
         yield batch

@@ -18,7 +18,7 @@ from lit_rl.spaces.observations import ObservationCodec
 from lit_rl.spaces.parts import ASSUMED_ROWS
 
 _ENCODED_WIDTH = 128
-_BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
+_BYTES_PER_WEIGHT = 16  # the weight, its gradient and Adam's two moments
 
 
 def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> int:
@@ -58,12 +58,12 @@ def _estimate_bytes(
     minibatch_size: int,
     network: NetworkSettings,
 ) -> int:
-    # At most: an LSTM's two vectors, in the actor and in the critic.
+    # The upper bound is an LSTM's hidden and cell state, in both the actor and the critic.
     state = 4 * vars(network)["memory_size"] if getattr(network, "memory", None) else 0
     inputs, stored, weights, activations = 0, 4 * 5 * state, state**2, 4 * state
     for leaf in observations.leaves:
         rows, numbers = ASSUMED_ROWS if leaf.present else 1, math.prod(leaf.shape)
-        # Each step's arrays and the stacked ones, before and after the step; and a float copy.
+        # Observation and next observation, each per step and stacked, plus a float copy.
         stored += rows * numbers * (4 * leaf.dtype.itemsize + 4 * (leaf.image is None))
         inputs += _ENCODED_WIDTH if leaf.image or leaf.present else feature_count(leaf)
         activations += rows * feature_count(leaf) * (4 if leaf.image else 1)
@@ -76,11 +76,11 @@ def _estimate_bytes(
     stored += 8 * actions.width + 128 + 4 * observations.has_mask * outputs
     return (
         batch_size * stored
-        + _BYTES_A_WEIGHT * weights
-        + _at_once(minibatch_size, batch_size) * activations
+        + _BYTES_PER_WEIGHT * weights
+        + _bytes_per_activation(minibatch_size, batch_size) * activations
     )
 
 
-def _at_once(minibatch_size: int, batch_size: int) -> int:
-    """Bytes for each activation of a sample: with gradients in a minibatch, without in a chunk."""
+def _bytes_per_activation(minibatch_size: int, batch_size: int) -> int:
+    """Return peak bytes per activation: a minibatch with gradients, or a chunk without them."""
     return max(8 * min(minibatch_size, batch_size), 4 * min(CHUNK, batch_size))

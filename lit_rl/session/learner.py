@@ -41,7 +41,7 @@ class Learner(Protocol):
     compiler: Any
     episode_state: dict[str, Any]
 
-    # If it reuses data, it has the rest of these too.
+    # Only an off-policy module, for which `reuses_data` is true, has the rest of these.
     reuses_data: bool
     replay: Replay
     buffer_size: int

@@ -1,4 +1,4 @@
-"""Callbacks and schedulers that watch a column, which in RL may have no value for a while."""
+"""Callbacks and schedulers that monitor a metric, which in RL may have no value for a while."""
 
 import math
 import time
@@ -29,7 +29,7 @@ class Monitors:
         self._polls.questions |= {x: partial(self._is_overdue, x) for x in self._periodic}
 
     def evaluation_columns(self) -> list[str]:
-        """Those that the callbacks and the schedulers watch."""
+        """Return the evaluation metrics that callbacks and schedulers monitor."""
         callbacks = [
             x for x in self._trainer.callbacks if isinstance(x, EarlyStopping | ModelCheckpoint)
         ]
@@ -66,7 +66,10 @@ class Monitors:
         return self.value_of(name, row, getattr(callback, "strict", True)) is not None
 
     def save_periodic_checkpoints(self, step_before_batch: int) -> None:
-        """ModelCheckpoint misses a multiple of steps within a batch, and here ignores its timer."""
+        """Save for each ModelCheckpoint whose interval has passed.
+
+        On its own it would miss a multiple of steps inside a batch, and ignore its timer here.
+        """
         for callback in self._periodic:
             steps, seconds = internals.triggers_of(callback)
             due = crossed(steps, step_before_batch, self._trainer.global_step)

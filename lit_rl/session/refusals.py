@@ -1,4 +1,4 @@
-"""What Lightning would accept here and then ignore, or fail on late."""
+"""Early errors for setups that Lightning would silently ignore, or fail on later."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -65,7 +65,7 @@ def check_setup(trainer: Any, module: LightningModule) -> None:
 
 
 def check_source(module: Any, data: Any) -> None:
-    """Whether the algorithm learns from what the data section gives."""
+    """Refuse data that the algorithm can't learn from."""
     name, is_offline = type(module).__name__, getattr(data, "dataset", None) is not None
     if module.needs_dataset and not is_offline:
         raise InputError(
@@ -102,7 +102,7 @@ def check_reset_steps(module: Any, data: BatchSource) -> None:
 
 
 def check_trainer_flags(trainer: Any) -> None:
-    """Before Lightning does, whose advice is to switch to automatic optimisation."""
+    """Refuse these flags before Lightning does, since it would advise automatic optimisation."""
     if trainer.gradient_clip_val:
         raise InputError(
             "gradient_clip_val does not apply here. Set model.optimizer.max_grad_norm."
@@ -114,7 +114,7 @@ def check_trainer_flags(trainer: Any) -> None:
 
 
 def check_optimizer_keys(module: Any) -> None:
-    """A `configure_optimizers` of the user's may pass over the keys that ours reads."""
+    """Refuse `model.optimizer` keys that the user's own `configure_optimizers` would ignore."""
     if module.used_optimizer_keys:
         return
     for key in ("class_path", "init_args", "lr_scheduler"):

@@ -1,8 +1,8 @@
-"""Taking an off-policy algorithm's small batches without Lightning's loop.
+"""Running an off-policy algorithm's small batches outside Lightning's loop.
 
-Such a batch is often one env step and one update, and the loop, a TensorDict and the checks before
-a graph then take longer than both. They serve the hooks that might come between two batches. Where
-there are none, the same calls are made in the same order, so the run does not change by a bit.
+Such a batch is often one env step and one update. The loop, building a TensorDict and checking the
+graph's guards then take longer than both, and are only needed for hooks between two batches.
+Without such hooks, this makes the same calls in the same order, so results are bit-identical.
 """
 
 import time
@@ -18,7 +18,7 @@ from lit_rl.loop import internals
 from lit_rl.notices import log
 from lit_rl.processes.signals import StopSignals
 
-_MOST_SECONDS = 0.2  # that timers, and scores from another process, are kept waiting
+_MAX_SECONDS = 0.2  # the longest delay for timers, and for scores from another process
 _CALLBACK_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",
@@ -39,7 +39,7 @@ _MODULE_METHODS = (
 
 
 class Rounds:
-    """A round is a batch at which nothing is due: no row, evaluation, checkpoint or end."""
+    """A round is a batch after which no logging, evaluation, checkpoint or stop is due."""
 
     def __init__(self, trainer: Any, signals: StopSignals) -> None:
         self._trainer, self._signals = trainer, signals
@@ -47,7 +47,7 @@ class Rounds:
         self._is_watched = False
 
     def take(self, learn_from: Callable[[Any], None]) -> int:
-        """Collect the rounds that follow and pass each on. Returns how many there were."""
+        """Collect the next rounds and pass each to `learn_from`. Return how many there were."""
         module, trainer, clock = self._module, self._trainer, self._module.run_clock
         if not (module.reuses_data and self._is_allowed()):
             return 0
@@ -55,7 +55,7 @@ class Rounds:
         end = self._next_due()
         if clock.env_steps + size >= end:
             return 0
-        count, deadline = 0, time.monotonic() + _MOST_SECONDS
+        count, deadline = 0, time.monotonic() + _MAX_SECONDS
         try:
             with self._data.plain_batches() as batches, module.compiler.modules_unchanged():
                 while clock.env_steps + size < end and time.monotonic() < deadline:
@@ -75,7 +75,7 @@ class Rounds:
         return min(clock.total_steps, *map(clock.next_multiple, cadences))
 
     def _is_allowed(self) -> bool:
-        """Asked until a watcher is found, since a hook may add a callback or replace a method."""
+        """Recheck until a watcher is found, since a hook may add a callback or replace a method."""
         is_possible = self._data.has_plain_batches and self._module.update.is_all_in_graphs
         if self._is_watched or not is_possible:
             return False
@@ -85,7 +85,7 @@ class Rounds:
         return watcher is None
 
     def _watcher(self) -> str | None:
-        """What must see every batch, or could change the model between two."""
+        """Name something that must see every batch or could change the model between batches."""
         if type(self._trainer.profiler) is not PassThroughProfiler:
             return "the profiler"
         owners = [(x, _CALLBACK_HOOKS) for x in self._trainer.callbacks]
@@ -93,7 +93,7 @@ class Rounds:
             for name in names:
                 function = getattr(getattr(owner, name), "__func__", None)
                 stock = (getattr(x, name, None) for x in (Callback, Timer, LightningModule))
-                # Not by `__module__`, which `functools.wraps` copies.
+                # `__module__` would mislead here, because `functools.wraps` copies it.
                 home = getattr(function, "__globals__", {}).get("__name__", "")
                 if function is None or not (home.startswith("lit_rl.") or function in stock):
                     return f"{type(owner).__name__}.{name}"

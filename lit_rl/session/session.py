@@ -24,11 +24,11 @@ from lit_rl.update.averaging import average_over_ranks
 
 
 class Session(SessionStart):
-    """The first callback. All that must happen is here, and not in hooks of the module."""
+    """The first callback. Required work is here, since a subclass may override module hooks."""
 
-    _rounds: Rounds | None = None  # a subclass sets them, if it ends runs by env steps alone
-    _is_whole = False  # whether no update is under way
-    hook_failed = False  # a hook may then have left its work half done, and others theirs undone
+    _rounds: Rounds | None = None  # set by a subclass whose runs end on env steps alone
+    _is_between_updates = False  # false while the module learns from a batch
+    hook_failed = False  # if so, that hook may be half done, and later ones did not run
 
     def around(self, others: list[Callback]) -> list[Callback]:
         """The order matters: each callback sees what the earlier ones added to the row."""
@@ -40,10 +40,10 @@ class Session(SessionStart):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._row: Row = {}
         self._awaiting: Iterator[RunCallback] = iter(())  # those whose `after_hooks` is still due
-        self._is_whole = self._evaluation_failed = self.hook_failed = False
+        self._is_between_updates = self._evaluation_failed = self.hook_failed = False
         internals.install(trainer, self)
         super().setup(trainer, pl_module, stage)
-        self._wants_to_stop, self.data.polls.questions["stop"] = False, self._stop_wish
+        self._wants_to_stop, self.data.polls.questions["stop"] = False, self._stop_request
 
     # Each batch.
 
@@ -66,8 +66,8 @@ class Session(SessionStart):
         set_threads(self._update_threads)
 
     def count_batch(self) -> None:
-        """After the other callbacks' `on_train_batch_start`, which see the count before it."""
-        self._is_whole = False
+        """Count the batch's env steps, after other callbacks saw the old count at batch start."""
+        self._is_between_updates = False
         self.data.keep_batch()
         self.clock.env_steps = self._batch_end
         internals.set_logged_step(self.trainer, self._batch_end)
@@ -79,14 +79,14 @@ class Session(SessionStart):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         module, clock = self.module, self.clock
-        if not module.compiler.are_modules_unchanged:  # rounds are counted together
+        if not module.compiler.are_modules_unchanged:  # `Rounds` counts all its updates at the end
             module.count_updates()
         steps = trainer.global_step - self._counts_before[0]
         if "loss" in outputs and not (steps or module.reuses_data):
             raise InputError(
                 "training_step returned a loss, but took no update. Call self.optimize."
             )
-        # Those that the user's code took itself, by Lightning's optimizer.step().
+        # Add the steps that the user's code took itself, through Lightning's optimizer.step().
         clock.updates += steps - (clock.attempted_updates - self._counts_before[1])
         module.update_normalizers(batch)
         if steps and trainer.world_size > 1 and module.policy.train_mode:
@@ -104,7 +104,7 @@ class Session(SessionStart):
         if clock.row_due:
             self.on_row(self._row)
         self._awaiting = (x for x in trainer.callbacks if isinstance(x, RunCallback))
-        self._is_whole = True
+        self._is_between_updates = True
 
     def on_row(self, row: Row) -> None:
         own = dict(row)
@@ -112,13 +112,13 @@ class Session(SessionStart):
         row.update(self.module.row_metrics() | own)
 
     def end_batch(self) -> bool:
-        """After every `on_train_batch_end`. Returns whether the epoch ends here."""
+        """Runs after every `on_train_batch_end`. Returns whether the epoch ends here."""
         if self.clock.row_due:
             publish(self.trainer, self._row)
         return self.clock.ends_epoch
 
     def end_epoch(self) -> None:
-        """After `on_train_epoch_end`, but before that of the monitoring callbacks."""
+        """Runs after the other `on_train_epoch_end` hooks, but before the monitoring callbacks'."""
         value_of = partial(self.monitors.value_of, row=self._row)
         self._rates.step_schedulers("epoch", self.trainer.current_epoch + 1, value_of)
         self._scheduled_epochs = self.clock.epochs
@@ -127,7 +127,7 @@ class Session(SessionStart):
         return self.monitors.is_ready(callback, self._row)
 
     def between_batches(self) -> None:
-        """After all of Lightning's hooks, so that a checkpoint here misses nothing that they do."""
+        """Runs after all of Lightning's hooks, so that a checkpoint here includes their effects."""
         self.monitors.save_periodic_checkpoints(self._counts_before[0])
         self.agree_on_stopping()
         for callback in self._awaiting:
@@ -145,7 +145,7 @@ class Session(SessionStart):
     def take_rounds(self) -> None:
         """Learn from the batches that follow, for as long as no hook needs them."""
         if self.evaluation is not None:
-            self.evaluation.scores.clear()  # the callbacks have had them
+            self.evaluation.scores.clear()  # the callbacks have already seen them
         if self._rounds is not None and self._rounds.take(self._learn_from):
             self.between_batches()
 
@@ -165,7 +165,7 @@ class Session(SessionStart):
         self.stop_signal = next((int(wish) for wish in wishes if wish > 0), None)
         self.trainer.should_stop = any(wishes)
 
-    def _stop_wish(self) -> int:
+    def _stop_request(self) -> int:
         """The number of a signal, -1 if a callback has asked, or else 0."""
         return self.signals.received or -(self._wants_to_stop or self.trainer.should_stop)
 
@@ -189,9 +189,12 @@ class Session(SessionStart):
         return packed(checkpoint)
 
     def keep_last_whole_batch(self) -> None:
-        """For an error. It must have come between two updates, and be known to every rank."""
+        """After an error, save the last complete batch.
+
+        The error must have come between two updates, and be known to every rank.
+        """
         trainer = self.trainer
-        if not (self._is_whole and self._is_collecting) or trainer.validating:
+        if not (self._is_between_updates and self._is_collecting) or trainer.validating:
             return
         envs_failed = self._evaluation_failed or self.data.has_failed
         if trainer.world_size > 1 and not envs_failed:

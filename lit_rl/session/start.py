@@ -38,8 +38,8 @@ from lit_rl.update.rates import Rates
 from lit_rl.update.saving import OptimizerSaver
 from lit_rl.update.update import Update
 
-# Changing torch's number of threads takes time. For a shorter rollout, acting keeps the update's.
-_LEAST_STEPS_FOR_OWN_THREADS = 8
+# Changing torch's thread count takes time, so a shorter rollout keeps the update's thread count.
+_MIN_STEPS_TO_SWITCH_THREADS = 8
 
 
 class SessionStart(RunCallback):
@@ -51,7 +51,7 @@ class SessionStart(RunCallback):
     numbers_batches_across_epochs = False
     seed: int
     cores: int
-    epoch_steps: int  # env steps in an epoch; 0 for an epoch with each row
+    epoch_steps: int  # env steps in an epoch; 0 to end an epoch at each logged row
     config: dict[str, Any]
 
     def __init__(self, evaluation: Evaluation | None) -> None:
@@ -64,7 +64,7 @@ class SessionStart(RunCallback):
     # For a subclass.
 
     def plan(self) -> None:
-        """Set `seed`, `cores`, `epoch_steps`, `config`, and the clock's budget and cadence."""
+        """Set `seed`, `cores`, `epoch_steps`, `config`, the step budget and the eval interval."""
         raise NotImplementedError
 
     def is_finished(self) -> bool:
@@ -102,7 +102,8 @@ class SessionStart(RunCallback):
         self.data.open(self.seed, trainer.global_rank, self.cores, trainer.strategy.root_device)
         if torch.get_default_dtype() != torch.float32:
             pl_module.float()  # for layers that its constructor made
-        undo.enter_context(standard_defaults())  # the envs have kept those of the user's script
+        # The envs keep the global defaults that the user's script set.
+        undo.enter_context(standard_defaults())
         refusals.check_reset_steps(self.module, self.data)
         check_fits(self.module, self.data, self.data.num_envs, trainer.num_devices)
         weights.build(self.module, self.data, self.seed)
@@ -131,7 +132,7 @@ class SessionStart(RunCallback):
         self._scheduled_epochs = self.clock.epochs
         present, states = {x.state_key for x in self.trainer.callbacks}, checkpoint["callbacks"]
         absent = {key: states.pop(key) for key in states.keys() - present}
-        # Evaluation follows from keys of the config, whose changes are announced.
+        # Evaluation is set by config keys, whose changes are already reported.
         self.unclaimed_state = {k: x for k, x in absent.items() if not k.endswith("Evaluation")}
         for key in self.unclaimed_state if not self.is_finished() else []:
             log.warning(f"{key} is not among the callbacks this time. Its state is kept.")
@@ -149,7 +150,7 @@ class SessionStart(RunCallback):
         refusals.check_optimizers(trainer)
         refusals.check_optimizer_keys(pl_module)
         self._saver, self._rates = OptimizerSaver(pl_module), Rates(pl_module)
-        if self.data.has_reset_steps:  # which are not counted, so the run outlasts its plan
+        if self.data.has_reset_steps:  # autoreset steps don't count, so the run outlasts its plan
             epochs, updates = self.planned_length()
             self._rates.last_counts = {"epoch": epochs - 1, "step": updates - 1}
         if self.is_finished():
@@ -210,7 +211,7 @@ class SessionStart(RunCallback):
     def _start_collecting(self) -> None:
         module, data, clock = self.module, self.data, self.clock
         threads = self._update_threads
-        if module.rollout_steps >= _LEAST_STEPS_FOR_OWN_THREADS:
+        if module.rollout_steps >= _MIN_STEPS_TO_SWITCH_THREADS:
             threads = useful_threads(multiply_adds(module.policy) * data.num_envs, self.cores)
         saved = self._resumed["training"]["ranks"] if self._resumed else []
         if saved:

@@ -31,7 +31,7 @@ def snapshot(module: Any, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The checkpoint, with the policy that its `state_dict` stands for."""
+    """Return the checkpoint with a loadable policy, built from its `state_dict`."""
     if name := non_finite_weight(module):
         raise RunError(f"{name} is not finite, so it was not saved. The last checkpoint stands.")
     policy, state = module.policy, checkpoint["state_dict"]
@@ -55,7 +55,7 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
 
 
 def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
-    """Each rank's generators, episodes and replay buffer. All ranks call this together."""
+    """Gather each rank's RNG state, episodes and replay buffer. All ranks call this together."""
     return ranks.gather(
         {
             "random": global_state(module.device),
@@ -70,13 +70,13 @@ def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
 def restore_episodes(
     data: BatchSource, saved: list[dict[str, Any]], world_size: int, device: torch.device
 ) -> str | None:
-    """Bring back this rank's envs and generators, or return why that can't be done."""
+    """Restore this rank's envs and RNG state, or return why that can't be done."""
     if not saved:
         return "the checkpoint was saved after training had ended"
     if len(saved) != world_size:
         return f"the number of ranks changed from {len(saved)} to {world_size}"
     mine = saved[data.rank]
-    if mine["random"].keys() != global_state(device).keys():  # each has generators of its own
+    if mine["random"].keys() != global_state(device).keys():  # each kind of device has its own RNGs
         return "the run has moved to another kind of device"
     if (obstacle := data.restore(mine["data"])) is None:
         data.episode_state.clear()
@@ -86,7 +86,7 @@ def restore_episodes(
 
 
 def restore_replay(module: Learner, saved: dict[str, Any] | None, folder: Path | None) -> None:
-    """Bring back as much of the buffer as there is. All ranks call this together."""
+    """Restore as much of the replay buffer as was saved. All ranks call this together."""
     buffer = module.experience.buffer
     if folder is None:
         reason: str | None = "only lit_rl.Trainer saves it"

@@ -96,7 +96,7 @@ class StockSession(Session):
         return out_of_updates or self.clock.env_steps >= self._end_of_epochs
 
     def end_batch(self) -> bool:
-        """A stop ends the epoch, so that it is evaluated and saved, as Lightning's users expect."""
+        """End the epoch on a stop, so that it is evaluated and saved, as Lightning users expect."""
         clock = self.clock
         self.agree_on_stopping()
         if self.trainer.should_stop and not clock.ends_epoch:

@@ -43,7 +43,7 @@ def build(module: Learner, envs: Any, seed: int) -> None:
 
 
 def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """What a module that has met no env needs, to take the rest of a state dict."""
+    """Add the spaces and counters that an unbuilt module needs to load this state dict."""
     if hasattr(module, "policy"):
         spaces = {name: module.policy.description[name] for name in (*_SPACES, "legacy")}
         rest = {"masked": module.policy.masked, "clock": module.run_clock.state_dict()}
@@ -67,10 +67,10 @@ def build_from(module: Any, saved: Mapping[str, Any]) -> None:
 def load_module(
     kind: Any, source: str | os.PathLike[str], keys: Mapping[str, Any], strict: bool
 ) -> Any:
-    """`kind.load_from_checkpoint`. It reads every format, and unpickles no code."""
+    """Implement `kind.load_from_checkpoint`. It reads every format, and unpickles no code."""
     checkpoint = read_checkpoint(find_checkpoint(source))
     model = checkpoint["config"]["model"]
-    if is_ours(kind):  # the run may be a subclass's
+    if is_ours(kind):  # the run may have used a subclass
         kind = import_class(model["class_path"], kind)
     arguments = checkpoint.get("hyper_parameters", model["init_args"])
     parameters = inspect.signature(kind.__init__).parameters
@@ -80,7 +80,7 @@ def load_module(
         objects = [x for x in tree_leaves(value) if isinstance(x, str) and x.startswith("<")]
         if objects and name not in (*keys, "network"):
             raise InputError(f"A checkpoint can't hold the argument {name}, {objects[0]}. Pass it.")
-    groups = {  # as with flags, a group keeps the keys that are not named
+    groups = {  # as with CLI flags, a group keeps the keys that are not overridden
         name: arguments[name] | given
         for name, given in keys.items()
         if isinstance(given, dict) and isinstance(arguments.get(name), dict)
@@ -100,7 +100,7 @@ def load_module(
 
 
 def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
-    """For a resume: the weights that were learning, even if the checkpoint's are an average."""
+    """For a resume, load the trained weights, even if the checkpoint also has averaged ones."""
     state = checkpoint.get("current_model_state", checkpoint["state_dict"])
     module.policy.load_weights(checkpoint["policy"], same_spaces=True)
     module.policy.set_legacy(module.policy.legacy, module)
@@ -111,7 +111,7 @@ def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
 
 
 def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
-    """For `init_from`: the policy, and those of the module's other layers that fit."""
+    """For `init_from`, load the policy, and the module's other layers whose shapes match."""
     saved = checkpoint["policy"]
     if not checkpoint.get("has_trained_critic", True):
         module.run_clock.has_new_critic = True
@@ -127,7 +127,7 @@ def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
 
 
 def _with_critic_of(policy: Policy, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A cloned policy's critic has learnt nothing, so the new run's may have other layers."""
+    """Swap in the new run's critic, of any shape, since behaviour cloning trains no critic."""
     description = saved["description"]
     if description["kind"] != policy.description["kind"]:
         return saved
@@ -146,7 +146,7 @@ def _critic_of(policy: Policy) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def sync_targets(module: Learner) -> None:
-    """Those within the policy stay as they are, or it would act differently."""
+    """Copy online weights to their targets, except targets that the policy acts with."""
     acting = {*module.policy.parameters(), *module.policy.buffers()}
     for target, source in reversed(module.target_pairs()):
         if target not in acting:
@@ -154,7 +154,7 @@ def sync_targets(module: Learner) -> None:
 
 
 def check_loadable(policy: Policy) -> None:
-    """Refuse a policy that `load` would fail to rebuild, or would rebuild as another."""
+    """Refuse a policy that `load` would fail to rebuild, or would rebuild with other layers."""
     try:
         rebuilt = policy_from(unpack(pack(policy.to_checkpoint(), "")))
     except InputError as error:
@@ -180,7 +180,7 @@ def _beside_the_policy(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fitting(module: Learner, state: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The saved tensors beside the policy's that fit the module, and the names of its others."""
+    """Outside the policy, return the saved tensors that fit, and the names left without one."""
     shapes = {
         k: getattr(x, "shape", None) for k, x in _beside_the_policy(module.state_dict()).items()
     }

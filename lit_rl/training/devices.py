@@ -11,8 +11,8 @@ import torch
 from lit_rl.notices import log
 from lit_rl.processes.launcher import UNDER_TORCHRUN
 
-# Of a minibatch's forward pass. An estimate of where a GPU repays its launches and copies.
-_LEAST_MULTIPLY_ADDS_FOR_A_GPU = 20_000_000
+# The estimated size of a minibatch's forward pass at which a GPU outweighs its launches and copies.
+_MIN_MULTIPLY_ADDS_FOR_GPU = 20_000_000
 
 
 def choose_devices(given: Mapping[str, Any], under_srun: bool = False) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def choose_devices(given: Mapping[str, Any], under_srun: bool = False) -> dict[s
         return chosen
     ranks_fixed = UNDER_TORCHRUN or under_srun
     gpus = _gpu_count(accelerator)
-    # The look at the driver starts it, after which a notebook could not fork ranks.
+    # Checking the driver initialises CUDA, after which a notebook could not fork ranks.
     may_fork = is_interactive() and gpus > 1 and devices not in (1, "1")
     if accelerator != "mps" and torch.cuda.device_count() and not (may_fork or _driver_works()):
         return chosen | {"accelerator": "cpu", "devices": devices if ranks_fixed else 1}
@@ -43,8 +43,8 @@ def is_interactive() -> bool:
 
 
 def is_faster_on_cpu(multiply_adds: int) -> bool:
-    """For envs on the CPU, and a minibatch of this much arithmetic."""
-    return multiply_adds < _LEAST_MULTIPLY_ADDS_FOR_A_GPU
+    """Whether the CPU is faster for minibatches of this size, given envs on the CPU."""
+    return multiply_adds < _MIN_MULTIPLY_ADDS_FOR_GPU
 
 
 def _driver_works() -> bool:

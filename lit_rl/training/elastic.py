@@ -1,4 +1,4 @@
-"""Restarts by torchrun, whose store outlives the ranks and still holds what the last ones set."""
+"""Restarts by torchrun, whose store outlives the ranks and keeps the keys that they set."""
 
 import os
 import time
@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from lit_rl.errors import RunError
 
-_FITS = count()  # a script may train several runs, and starts again from the first
+_FITS = count()  # numbers a script's fits, which restart from the first
 
 
 class Attempt:
-    """One fit, in one of the lives that torchrun gives the job."""
+    """One fit, in one of torchrun's attempts at the job."""
 
     def __init__(self, timeout: timedelta) -> None:
         self._rank, self._world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -28,7 +28,7 @@ class Attempt:
         return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
     def connect_ranks(self, backend: str, device: torch.device) -> None:
-        """Start the process group under keys of its own, or it would dial the dead ranks."""
+        """Start the process group under a new key prefix, or it would connect to dead ranks."""
         if self._world_size > 1 and not dist.is_initialized():
             dist.init_process_group(
                 backend,
@@ -40,7 +40,7 @@ class Attempt:
             )
 
     def earlier_folder(self) -> str | None:
-        """Where this fit's run was, before the restart."""
+        """Return the run folder that this fit used before the restart."""
         is_known = self._store.check([self._folder_key])
         return os.fsdecode(self._store.get(self._folder_key)) if is_known else None
 
@@ -48,9 +48,9 @@ class Attempt:
         self._store.set(self._folder_key, os.fsencode(folder))  # type: ignore[arg-type]
 
     def _agree_on_a_name(self) -> str:
-        """Nodes count their restarts apart, so `TORCHELASTIC_RESTART_COUNT` will not do.
+        """Agree on a new prefix. `TORCHELASTIC_RESTART_COUNT` won't do, as it differs by node.
 
-        Each rank asks under a new token, and the first answers until all have heard it.
+        Each rank asks under a new token, and rank 0 answers until all have acknowledged.
         """
         store, token = self._store, uuid.uuid4().hex
         if self._rank > 0:

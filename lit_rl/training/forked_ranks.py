@@ -22,7 +22,7 @@ _REMEDY = "Restart the kernel and make this fit the first, or run it as a script
 def fit_in_forks(
     trainer: lightning.Trainer, session: RunSession, model: Algorithm, fit: Callable[[], None]
 ) -> None:
-    """Call `fit` in each rank. Then give `model` the weights that they saved, and end alike."""
+    """Call `fit` in each rank. Then load their checkpoint into `model`, and raise their error."""
     launcher: Any = trainer.strategy.launcher
     if trainer.strategy.accelerator.name() != "cpu" and torch.cuda.is_initialized():  # type: ignore[union-attr]
         raise InputError(
@@ -56,7 +56,7 @@ def fit_in_forks(
         except torch.multiprocessing.ProcessExitedException as error:
             raise RunError(f"A rank has died: {error}. The last checkpoint stands.") from None
         finally:
-            if not had_port:  # or every later job from this kernel would want Lightning's one port
+            if not had_port:  # or all later jobs from this kernel would compete for one port
                 os.environ.pop("MASTER_PORT", None)
     session.trainer = trainer
     if folder is not None and (saved := session.read(Run(folder).last_checkpoint)):

@@ -1,4 +1,4 @@
-"""Fitting Lightning's Trainer to reinforcement learning: its arguments, and its chatter."""
+"""Adapting Lightning's Trainer to reinforcement learning: its arguments and its messages."""
 
 import logging
 import re

@@ -40,7 +40,7 @@ _KEYS_THAT_CHANGE_A_STEP = (
 
 @dataclass
 class Place:
-    """Where a run is to go."""
+    """The folder that a run will be written to."""
 
     folder: str | os.PathLike | None
     name: str = "run"  # the stem of a default folder
@@ -70,7 +70,7 @@ class RunSession(Session):
         self.run, self._resumed_at = None, None
         self._changes: Changes = {}
         super().setup(trainer, pl_module, stage)
-        # Not sooner: a rank that waits for the others must stay killable.
+        # Only now, because a rank that waits for the others must stay killable.
         self.signals.defer(lambda: self.data.env_globals.is_active)
         keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
         self._in_run_folder += [x for x in keepers if x.dirpath is None]
@@ -144,7 +144,7 @@ class RunSession(Session):
             self.module.experience.save_to(
                 self.replay_folder() if self.module.replay.save else None
             )
-        if is_new:  # first, because it is what makes the folder a run that can be resumed
+        if is_new:  # save first, because last.ckpt is what makes the folder resumable
             trainer.save_checkpoint(run.last_checkpoint)
         if self.attempt is not None and trainer.is_global_zero:
             self.attempt.remember_folder(str(run.dir))
@@ -157,7 +157,7 @@ class RunSession(Session):
         return self.run.replay_folder(self.trainer.global_rank) if self.run else None
 
     def _use_cpu_if_faster(self, saved: dict[str, Any] | None) -> None:
-        """For `accelerator: auto`. Only the envs' spaces tell how large the network is."""
+        """Apply `accelerator: auto`. The network's size is known only once the envs are open."""
         trainer, module = self.trainer, self.module
         device = trainer.strategy.root_device
         is_free = self.chooses_device and trainer.world_size == 1 and trainer.precision == "32-true"
@@ -210,7 +210,7 @@ class RunSession(Session):
             log.info(f"Starting from the weights of {source}.")
 
     def _stays_stopped(self, saved: dict[str, Any]) -> bool:
-        """A run that EarlyStopping ended goes on with a larger budget, or without that callback."""
+        """Whether an early stop holds. A larger budget, or removing EarlyStopping, lifts it."""
         states = [saved["callbacks"].get(x.state_key, {}) for x in self._early_stoppers()]
         has_grown = self.clock.total_steps > saved["config"]["total_steps"]
         return not has_grown and any(state.get("stopping_reason") for state in states)
@@ -218,14 +218,14 @@ class RunSession(Session):
     def _adapt_callback_states(self, states: dict[str, Any]) -> None:
         assert self.run is not None
         for key in [key for key in states if key.startswith(Timer.__name__)]:
-            del states[key]  # each launch has the whole of its `max_time`
+            del states[key]  # each launch gets the full `max_time`
         for stopper in self._early_stoppers():
             if state := states.get(stopper.state_key):
                 state["patience"] = stopper.patience
                 if state["stopping_reason"] and not self.stopped_early:
                     state |= {"wait_count": 0, "stopping_reason": 0, "stopped_epoch": 0}
         self._point_callbacks_at(self.run)
-        for keeper in self._in_run_folder:  # which would forget its best if the folder has moved
+        for keeper in self._in_run_folder:  # it would forget its best model if the folder has moved
             if state := states.get(keeper.state_key):
                 states[keeper.state_key] = _moved(state, state["dirpath"], str(keeper.dirpath))
 
@@ -236,7 +236,7 @@ class RunSession(Session):
             self.trainer.profiler.dirpath = str(run.dir)
 
     def _check_room_for_replay(self) -> None:
-        """For a new run. A resumed one already takes up much of the room that it needs."""
+        """Check disk space for a new run. A resumed one already occupies much of what it needs."""
         module, trainer = self.module, self.trainer
         if module.reuses_data and module.replay.save:
             records = min(module.buffer_size, self.clock.total_steps // trainer.world_size)
@@ -269,7 +269,8 @@ class RunSession(Session):
         def write() -> None:
             strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options=storage_options)
             if has_replay and isinstance(strategy.checkpoint_io, AsyncCheckpointIO):
-                strategy.checkpoint_io.teardown()  # waits: the old file needs the old replay files
+                # Wait for the write, since the old checkpoint still needs the old replay files.
+                strategy.checkpoint_io.teardown()
 
         ranks.on_first(write)
         if has_replay and (folder := self.replay_folder()):
@@ -309,7 +310,7 @@ class RunSession(Session):
         self._logger.close()
 
     def release(self) -> None:
-        """Once the last checkpoint is on disk, which a plugin may put off until the very end."""
+        """Release the run folder. Call this after the last save, which a plugin may delay."""
         self._claim.release()
 
     def _early_stoppers(self) -> list[EarlyStopping]:

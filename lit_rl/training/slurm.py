@@ -1,4 +1,4 @@
-"""Slurm jobs without torchrun. Lightning would take every such job for one that srun started."""
+"""Slurm jobs without torchrun. Lightning would assume that srun started every such job."""
 
 import os
 from typing import Any

@@ -39,7 +39,8 @@ from lit_rl.training.forked_ranks import fit_in_forks
 from lit_rl.training.lightning_setup import lightning_arguments, quiet_lightning
 from lit_rl.training.run_session import Place, RunSession
 
-# Where another Trainer takes up a model whose fit was stopped, as when a cell is run again.
+# The run of each model whose fit was stopped, so that a new Trainer resumes it, as when a notebook
+# cell is run again.
 _UNFINISHED: WeakKeyDictionary[Algorithm, Run] = WeakKeyDictionary()
 
 
@@ -54,13 +55,13 @@ class Trainer(lightning.Trainer):
         run_dir: The run's folder; by default a new `runs/<config>-<time>`. A folder that holds a
             run is resumed.
         init_from: A run or checkpoint whose weights and normalisers start this run.
-        eval_every: Evaluate at this cadence in env steps, and at the end; 0 for never.
+        eval_every: Evaluate at this interval in env steps, and at the end; 0 for never.
         eval_episodes: Episodes in each evaluation.
         eval_max_steps: An evaluation episode is cut short at this length, with a notice.
         eval_process: Evaluate snapshots in a process of their own, while training goes on.
-        checkpoint_every: Save `last.ckpt` at this cadence in env steps; 0 for by time alone.
+        checkpoint_every: Save `last.ckpt` at this interval in env steps; 0 to save by time only.
         checkpoint_seconds: Also save it when it is this old.
-        keep_every: Keep a numbered checkpoint at this cadence in env steps; 0 for none.
+        keep_every: Keep a numbered checkpoint at this interval in env steps; 0 for none.
         threads: The most threads that each rank uses; by default its share of the cores.
         best_monitor: The column by which `best.ckpt` is chosen; by default the evaluation return.
         best_mode: Whether its highest or its lowest value is the best.
@@ -102,7 +103,7 @@ class Trainer(lightning.Trainer):
         total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
         self.total_steps, self.seed = total_steps, seed_everything
         self.place, self._names_its_run = Place(run_dir), run_dir is not None
-        self.parsed: dict[str, Any] = {}  # sections of the config that a parser knows better
+        self.parsed: dict[str, Any] = {}  # config sections from a parser, which override ours
         self._settings = {
             "seed_everything": seed_everything,
             "total_steps": total_steps,
@@ -233,7 +234,7 @@ class Trainer(lightning.Trainer):
                 raise Stopped(self.session.stop_signal)
 
     def _join_attempt(self) -> None:
-        """So that ranks which torchrun has restarted find each other, and their run."""
+        """Let ranks that torchrun has restarted find each other and their run folder."""
         backend, timeout = internals.process_group_settings(self)
         self.session.attempt = attempt = Attempt(timeout)
         if backend is not None:
