@@ -1,1 +1,1 @@
-"""Episodes that were played before: reading and checking them."""
+"""Reading and checking offline datasets of episodes."""

@@ -40,10 +40,10 @@ class EncodedEpisode(NamedTuple):
     observations: Arrays  # [steps + 1, ...]
     actions: np.ndarray  # [steps, width]
     rewards: np.ndarray
-    terminated: bool  # or else it was cut short
+    terminated: bool  # if false, the episode was truncated
 
     def steps(self, start: int, stop: int) -> Arrays:
-        """Some of its steps. What belongs under a batch's `next` has that word before its key."""
+        """Return a range of steps. Keys that belong under a batch's `next` start with "next "."""
         is_last = np.arange(start, stop)[:, None] == len(self.rewards) - 1
         following = {key: x[start + 1 : stop + 1] for key, x in self.observations.items()}
         following |= {"reward": self.rewards[start:stop, None], "done": is_last}
@@ -134,12 +134,12 @@ class Dataset:
 
 
 def name_of_source(source: Any) -> str | None:
-    """As a config records it."""
+    """Return the name under which a config records this dataset."""
     return source if source is None or isinstance(source, str) else _FROM_PYTHON
 
 
 def with_mask(episode: EncodedEpisode, actions: ActionCodec) -> EncodedEpisode:
-    """For one that is to share a batch with others that have masks."""
+    """Add an all-true action mask if the episode has none, to batch it with masked episodes."""
     allowed = np.ones((len(episode.rewards) + 1, sum(actions.choices)), bool)
     return episode._replace(observations={MASK: allowed} | episode.observations)
 
@@ -193,7 +193,7 @@ def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
 
 
 def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
-    """A whole array at a time. Only for an error are the steps taken one by one."""
+    """Encode whole arrays at once. Go step by step only to locate an error."""
     length = len(episode.rewards)
     if length == 0:
         raise InputError("step 0: it is missing, so the episode is empty")
@@ -205,8 +205,10 @@ def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
     observations = {}
     for part in codec.parts:
         assert isinstance(part, Leaf)  # Minari stores no sets or graphs
-        observations[part.key] = _whole(partial(encode, part), length + 1)
-    actions = _whole(lambda steps: codec.actions.encode_batch(episode.actions, steps), length)
+        observations[part.key] = _encode_or_locate_error(partial(encode, part), length + 1)
+    actions = _encode_or_locate_error(
+        lambda steps: codec.actions.encode_batch(episode.actions, steps), length
+    )
     if len(actions) != length:
         raise InputError(f"step {min(length, len(actions))}: it lacks an action or a reward")
     masks = [episode.observations[MASK]] if codec.has_mask else []
@@ -232,7 +234,7 @@ def _row(arrays: Any, time: int) -> Any:
     return tuple(_row(x, time) for x in arrays) if isinstance(arrays, tuple) else arrays[time]
 
 
-def _whole(encode: Callable[[slice], np.ndarray], length: int) -> np.ndarray:
+def _encode_or_locate_error(encode: Callable[[slice], np.ndarray], length: int) -> np.ndarray:
     try:
         return encode(slice(None))
     except InputError as error:

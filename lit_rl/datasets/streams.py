@@ -13,17 +13,17 @@ from lit_rl.spaces.parts import Arrays
 
 
 class Streams:
-    """Each stream takes the next of the episodes, which are shuffled anew for every pass.
+    """Each stream takes the next episode in an order that is reshuffled for every epoch.
 
-    With `staggered`, the first episodes are joined at a random step, so that the streams are not
-    all at the same stage of theirs.
+    With `staggered`, each stream starts its first episode at a random step, so that the streams are
+    not all at the same stage of an episode.
     """
 
     def __init__(
         self, dataset: Dataset, episodes: Sequence[int], count: int, seed: int, staggered: bool
     ) -> None:
         self._dataset, self._episodes, self._seed = dataset, episodes, seed
-        self._order: tuple[int, np.ndarray] = -1, np.empty(0)  # a pass, and its order
+        self._order: tuple[int, np.ndarray] = -1, np.empty(0)  # an epoch's number, and its order
         self._taken = 0
         self._places = [[self._next_episode(), 0] for _ in range(count)]  # an episode and a step
         generator = np.random.default_rng(seed)
@@ -66,7 +66,7 @@ class Streams:
 
 
 def as_batch(arrays: Arrays) -> TensorDict:
-    """From [rows, steps] of what `EncodedEpisode.steps` gives."""
+    """Make a batch from the output of `EncodedEpisode.steps`, stacked to [rows, steps]."""
     nested: dict[Any, Any] = {
         ("next", key[5:]) if key.startswith("next ") else key: torch.from_numpy(x)
         for key, x in arrays.items()

@@ -24,7 +24,7 @@ _BOOKKEEPING_BYTES = 32  # of a record: reward, flags, two links and a priority
 
 
 class TransitionBuffer(ReplayBuffer):
-    """Takes collected batches in, and gives n-step transitions out."""
+    """Stores collected batches, and samples n-step transitions."""
 
     storage: RecordStorage
     sampler: SlotSampler
@@ -40,7 +40,7 @@ class TransitionBuffer(ReplayBuffer):
         return int(np.count_nonzero(self.sampler.weights))
 
     def store(self, batch: TensorDictBase, latest: np.ndarray) -> None:
-        """`latest` [envs] links one batch to the next. It starts as `NO_RECORD`."""
+        """Add a batch. `latest` [envs] holds each env's last record id, at first `NO_RECORD`."""
         storage = self.storage
         if batch["action"].is_cpu or storage.columns.device.type == "cpu":
             on_host: Any = batch if batch["action"].is_cpu else batch.apply(Tensor.cpu)
@@ -60,7 +60,7 @@ class TransitionBuffer(ReplayBuffer):
         self.files = None if folder is None else ReplayFiles(folder, self.storage, [])
 
     def checkpoint(self) -> dict[str, Any]:
-        """All but the records, of which it names the files once they are on disk."""
+        """Flush the records to disk, and return their file names with the rest of the state."""
         storage, sampler = self.storage, self.sampler
         held = storage.slots(storage.oldest, storage.written)
         return {
@@ -76,7 +76,7 @@ class TransitionBuffer(ReplayBuffer):
     def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
         """Fill a new buffer, of any size, from a `checkpoint`, and go on saving to its folder.
 
-        If records are lost, it keeps those that are newer, and returns why.
+        If some records are lost, it keeps the newer ones and returns the reason.
         """
         storage, sampler, names = self.storage, self.sampler, saved["files"]
         loss = "model.replay.save was false" if saved["written"] and not names else None
@@ -119,13 +119,13 @@ class TransitionBuffer(ReplayBuffer):
 
 
 def frames_kept_once(observations: ObservationCodec, stacked_frames: int) -> int:
-    """The depth of the stacks that the buffer takes apart; 1 if it stores observations whole."""
+    """Return the frame stack depth if each frame is stored once, or 1 if stacks are kept whole."""
     stacked = all(leaf.shape[:1] == (stacked_frames,) for leaf in observations.leaves)
     return stacked_frames if stacked and observations.fixed_size else 1
 
 
 def record_bytes(observations: ObservationCodec, actions: ActionCodec, frames: int) -> int:
-    """An estimate where there are sets or graphs, whose size no space states."""
+    """Return a record's size. It is an estimate for sets and graphs, whose size can vary."""
     size = sum(
         (ASSUMED_ROWS if leaf.present else 1) * math.prod(leaf.shape) * leaf.dtype.itemsize
         for leaf in observations.leaves

@@ -20,7 +20,7 @@ from lit_rl.transfers import CPU, upload
 
 
 class DeviceColumn:
-    """Slots are written in the order of the ring, which needs no indices on the device."""
+    """A column on a GPU. Writes are in ring order, so they need slices but no index tensors."""
 
     def __init__(self, rows: Tensor) -> None:
         self._rows, self.nbytes = rows, rows.numel() * rows.element_size()
@@ -69,7 +69,7 @@ class Columns:
         if self.device.type != "cpu" and (key == "action" or is_observation_key(key)):
             return self._on_device(key, upload(torch.as_tensor(values[:1]), self.device))
         column = self._allocate(key, (self.slots, *values.shape[1:]), values.dtype)
-        if key == MASK:  # the steps before an env's first mask allowed everything
+        if key == MASK:  # before an env's first mask, every action was legal
             column[:] = True
         return column
 
@@ -90,10 +90,10 @@ class Columns:
             check_memory(what, held + size, "Lower model.buffer_size, or set model.replay.folder.")
             return np.zeros(shape, dtype)
         check_disk(what, size, self._folder, "Lower model.buffer_size.")
-        # The file has no name, so it goes with the process, however that ends.
+        # The file is anonymous, so it is deleted however the process ends.
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self._folder) as file:
-                if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS later
+                if hasattr(os, "posix_fallocate"):  # or a full disk would cause a SIGBUS later
                     os.posix_fallocate(file.fileno(), 0, size)
                 return np.asarray(np.memmap(file, dtype, "r+", shape=shape))

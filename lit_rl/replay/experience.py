@@ -21,10 +21,13 @@ from lit_rl.replay.storage import RecordStorage
 from lit_rl.spaces.observations import ObservationCodec, concatenate
 from lit_rl.transfers import CPU
 
-LATEST = "latest_records"  # in the episodes' state, so that restarted episodes link to nothing
-_MINIBATCHES_A_DRAW = 8
-_RECORDS_TO_CHECK = 5000  # against a goal env's own rules
-_BYTES_A_DRAW_ON_A_DEVICE = 64_000_000  # as stored; both observations, as floats, take more
+# A key of the episode state, so that restarted episodes don't link to older records.
+LATEST = "latest_records"
+_MINIBATCHES_PER_DRAW = 8
+# The rewards of this many records are checked against a goal env's `compute_reward`.
+_RECORDS_TO_CHECK = 5000
+# This counts stored bytes. A sample takes more, with both observations as floats.
+_DEVICE_BYTES_PER_DRAW = 64_000_000
 
 
 class Experience:
@@ -59,21 +62,22 @@ class Experience:
             self.buffer.hindsight = Hindsight(self.buffer.storage, goals, replay.hindsight_share)
 
     def keep_demonstrations(self, episodes: Iterable[TensorDictBase], records: int) -> None:
-        """In a buffer of their own, where they stay. Each episode is a batch [1, steps]."""
+        """Store demonstrations permanently in their own buffer. Each is a batch [1, steps]."""
         if self.buffer.storage.columns.device.type != "cpu":
             raise InputError("data.demonstrations needs model.replay.on_device false")
         storage, uniform = self.buffer.storage, replace(self._settings, prioritized=False)
         self._demonstrations = kept = Experience(
             uniform, records, storage.gamma, self._observations, 1, 0, CPU, self._goals
         )
-        kept.buffer.sampler.generator = self.buffer.sampler.generator  # which a checkpoint saves
+        # Share the generator, because a checkpoint saves only the main buffer's.
+        kept.buffer.sampler.generator = self.buffer.sampler.generator
         for episode in episodes:
             kept.store(episode, {})
 
     def draw(self, minibatches: int, size: int, beta: float) -> tuple[dict[str, Any], np.ndarray]:
-        """Transitions with their `weight`, minibatch after minibatch, and the slot of each.
+        """Sample consecutive minibatches. Return the transitions, with `weight`, and their slots.
 
-        That of a demonstration is `NO_RECORD`.
+        The slot of a demonstration is `NO_RECORD`.
         """
         if self._demonstrations is None:
             return self._own_draw(minibatches, size, beta)
@@ -106,13 +110,11 @@ class Experience:
         return drawn, slots
 
     def minibatches_a_draw(self, batch_size: int) -> int:
-        """A draw has a fixed cost, but its later minibatches see older priorities."""
+        """How many to sample at once. That saves overhead, but later ones see stale priorities."""
         storage = self.buffer.storage
         if storage.columns.device.type == "cpu":
-            return _MINIBATCHES_A_DRAW
-        return max(
-            1, _BYTES_A_DRAW_ON_A_DEVICE // (batch_size * self.record_bytes * storage.frames)
-        )
+            return _MINIBATCHES_PER_DRAW
+        return max(1, _DEVICE_BYTES_PER_DRAW // (batch_size * self.record_bytes * storage.frames))
 
     def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:
         if LATEST not in episode_state:
@@ -122,7 +124,7 @@ class Experience:
         self.buffer.store(batch, episode_state[LATEST].numpy())
 
     def latest(self, steps: int, whole: int) -> tuple[np.ndarray, dict[str, Any]]:
-        """The rewards of this many of the newest steps, and about `whole` of their transitions."""
+        """Return the rewards of the newest `steps` steps, and about `whole` full transitions."""
         storage = self.buffer.storage
         most_records = steps * (1 + storage.frames)  # if each step opened an episode
         slots = storage.slots(max(storage.oldest, storage.written - most_records), storage.written)
@@ -146,7 +148,7 @@ class Experience:
 
 
 def _joined(first: dict[str, Any], second: dict[str, Any], order: np.ndarray) -> dict[str, Any]:
-    """The transitions of two draws in this order. Their padding and their masks may differ."""
+    """Concatenate two samples and reorder them. Their padding and their masks may differ."""
     joined: dict[str, Any] = {}
     for name in first:
         is_nested = isinstance(first[name], dict)

@@ -22,7 +22,7 @@ class MissingReplay(Exception):
 
 
 class ReplayFiles:
-    """Writes new records in the background. A name holds its file's ids and its checksum."""
+    """Writes new records in the background. Each file's name has its id range and checksum."""
 
     def __init__(self, folder: Path, storage: RecordStorage, names: list[str]) -> None:
         """`names` are the files that already hold the storage's records, if any do."""
@@ -32,10 +32,10 @@ class ReplayFiles:
         self._pending: Future[str] | None = None
 
     def keep_up(self, incoming: int) -> None:
-        """Write what is new, if it fills a file or the next records would overwrite it."""
+        """Write unsaved records if they fill a file, or if incoming ones would overwrite them."""
         storage = self._storage
         unsaved = storage.written - self._saved
-        if unsaved >= self._records_a_file() or unsaved + incoming > storage.max_size:
+        if unsaved >= self._records_per_file() or unsaved + incoming > storage.max_size:
             self._write_new()
 
     def flush(self) -> list[str]:
@@ -48,14 +48,14 @@ class ReplayFiles:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _records_a_file(self) -> int:
+    def _records_per_file(self) -> int:
         size = self._storage.columns.record_bytes(len(self._storage))
         return max(1, int(_FILE_BYTES // max(1, size)))
 
     def _write_new(self) -> None:
         storage = self._storage
         while (first := self._saved) < storage.written:
-            self._saved = min(storage.written, first + self._records_a_file() * 2)
+            self._saved = min(storage.written, first + self._records_per_file() * 2)
             records = storage.columns.read(storage.slots(first, self._saved))
             self._wait()
             self._pending = self._writer.submit(self._write, first, self._saved, as_arrays(records))
@@ -92,7 +92,7 @@ def read_records(folder: Path, name: str) -> Records:
         content = path.read_bytes()
     except FileNotFoundError:
         raise MissingReplay(f"{path} is missing") from None
-    except OSError as error:  # this may pass, so it must not cost the buffer
+    except OSError as error:  # this may be temporary, so don't discard the buffer for it
         raise InputError(f"Can't read {path}: {error.strerror}") from None
     if not name.endswith(f"-{zlib.crc32(content):08x}.records"):
         raise MissingReplay(f"{path} is corrupt")

@@ -1,4 +1,4 @@
-"""Hindsight replay: a step counts as if its goal had been one that was reached later on.
+"""Hindsight experience replay: relabelling a step with a goal reached later in its episode.
 
 This is the "future" strategy of Andrychowicz et al. (2017).
 """
@@ -21,7 +21,7 @@ _NEEDS = "model.replay.hindsight needs"
 
 
 class Goals:
-    """A goal env's own rules, for many pairs of encoded goals at once."""
+    """Applies a goal env's `compute_reward` and `compute_terminated` to batches of goals."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Goals:
         self._start = 0 if parts[DESIRED].choices is None else parts[DESIRED].space.start
         self._rules = {"compute_reward": compute_reward, "compute_terminated": compute_terminated}
         self._limit = 1 if clip_rewards else np.inf
-        # More rows than a goal has numbers, so that a result for each of those can't pass for it.
+        # Use more rows than a goal has elements, to tell per-row results from per-element ones.
         example = np.zeros((parts[DESIRED].space.sample().size + 2, *parts[DESIRED].shape))
         example = example.astype(parts[DESIRED].dtype) + self._start
         self._takes_batches = {name: _takes_batches(x, example) for name, x in self._rules.items()}
@@ -61,12 +61,12 @@ class Goals:
         return reward.clip(-self._limit, self._limit), terminated > 0
 
     def check(self, batch: Any) -> None:
-        """Relabelled steps would silently be paid by other rules than real ones."""
+        """Check `compute_reward` against real rewards, or relabelled ones could silently differ."""
         achieved, desired = batch["next"][ACHIEVED], batch[DESIRED]
         computed, _ = self.outcomes(*(x.flatten(0, 1).numpy() for x in (achieved, desired)))
         given = batch["next"]["reward"].flatten().numpy()
         differs = ~np.isclose(computed, given, rtol=1e-3, atol=1e-4)
-        if (is_real := batch.get(IS_REAL, None)) is not None:  # a step that resets pays nothing
+        if (is_real := batch.get(IS_REAL, None)) is not None:  # an autoreset step has no reward
             differs &= is_real.flatten().numpy()
         if (wrong := np.flatnonzero(differs)).size:
             raise InputError(
@@ -91,14 +91,14 @@ class Goals:
 
 
 class Hindsight:
-    """Knows the slots of each episode in a storage, and so can draw a goal from a step's future."""
+    """Tracks the slots of each episode in a storage, to sample goals from a step's future."""
 
     def __init__(self, storage: RecordStorage, goals: Goals, share: float) -> None:
         if storage.frames > 1 or storage.columns.device.type != "cpu":
             raise InputError(f"{_NEEDS} a buffer on the CPU, with no frame stack")
         self._storage, self._goals, self._share = storage, goals, share
-        self._episodes = np.empty(storage.max_size, object)  # for each slot, those of its episode
-        self._positions = np.zeros(storage.max_size, int)  # and its own place among them
+        self._episodes = np.empty(storage.max_size, object)  # per slot, its episode's slots
+        self._positions = np.zeros(storage.max_size, int)  # per slot, its index among those
 
     def note(self, slots: np.ndarray, records: Records) -> None:
         """Call this after the storage has taken these records."""
@@ -119,7 +119,7 @@ class Hindsight:
         futures = [own[place] for own, place in zip(episodes, places.tolist(), strict=True)]
         goals = self._storage.columns.arrays[ACHIEVED][futures]
         drawn["reward"][rows], drawn["discount"][rows], last = self._replayed(chosen, goals)
-        if self._storage.n_step > 1:  # a new goal may end the steps sooner
+        if self._storage.n_step > 1:  # a new goal may terminate the n-step return sooner
             ends = self._storage.last_steps(slots)
             ends[rows] = last
             drawn["next_observation"] = self._storage.observations_at(ends)
@@ -127,7 +127,7 @@ class Hindsight:
             drawn[side][DESIRED][rows] = goals
 
     def _replayed(self, slots: np.ndarray, goals: np.ndarray) -> tuple[np.ndarray, ...]:
-        """As `RecordStorage.get` has them: the reward, the discount, and the last step's slot."""
+        """Recompute `RecordStorage.get`'s n-step reward, discount and last slot for `goals`."""
         storage, arrays = self._storage, self._storage.columns.arrays
         last, total, discount = slots.copy(), np.zeros(len(slots)), np.ones(len(slots))
         going, now = np.arange(len(slots)), slots
@@ -145,7 +145,7 @@ class Hindsight:
 
 
 def _takes_batches(rule: Callable[..., Any] | None, goals: np.ndarray) -> bool:
-    """Gymnasium-Robotics has rules of both kinds."""
+    """Whether the function is vectorised. Gymnasium-Robotics has both kinds."""
     try:
         count = len(goals)
         return rule is not None and np.shape(rule(goals, goals, _infos(count))) == (count,)

@@ -1,8 +1,8 @@
 """A collected batch as records, which hold each observation once.
 
-A record is an observation with the step that led to it, and the id of the record before it. Of a
-stack of frames it holds the newest alone, so an episode opens with a record for each frame of its
-first observation. Ids count up for ever, and a record never changes once it is written.
+A record is an observation with the step that led to it, and the id of the record before it. With
+frame stacking it holds only the newest frame, so an episode starts with one record for each frame
+of its first observation. Ids only increase, and a record never changes once it is written.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ NO_RECORD = -1
 def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames: int) -> Arrays:
     """The records of an [envs, steps] batch, which take the ids from `first_id` on.
 
-    `latest` [envs] has the id of each env's present observation, and is brought up to date.
+    `latest` [envs] has the id of each env's current observation, and is updated in place.
     """
     following, is_real, envs = batch["next"], batch.get(IS_REAL, None), len(latest)
     done = _by_time(following["done"])[:, 0]
@@ -61,9 +61,9 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
 
 
 def as_device_records(batch: TensorDictBase, latest: np.ndarray, first_id: int) -> dict[str, Any]:
-    """As `as_records` for a batch on a device, where its observations and actions stay.
+    """Like `as_records`, for a batch on a GPU. Its observations and actions stay there.
 
-    The host lays the records out with row numbers in their place, by which they are then gathered.
+    The host builds the records with row indices in place of both, and the device gathers by those.
     """
     outcomes: dict[Any, Any] = {
         ("next", x): batch["next", x] for x in ("reward", "terminated", "done")

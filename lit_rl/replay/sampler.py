@@ -10,7 +10,7 @@ from torchrl.data import RandomSampler
 
 from lit_rl.replay.sum_tree import SumTree
 
-_LEAST_PRIORITY = 1e-6  # added to each, so that no transition is out of reach
+_MIN_PRIORITY = 1e-6  # added to each priority, so that every transition can be sampled
 
 
 class SlotSampler(RandomSampler):
@@ -28,7 +28,7 @@ class SlotSampler(RandomSampler):
         self.set_weights(slots, drawable * self.highest**self.alpha)
 
     def measure_highest(self) -> None:
-        """Forget priorities that no transition has any more."""
+        """Reset `highest` to the highest priority that is still in the buffer."""
         if self.alpha:
             self.highest = float(self.weights.max() ** (1 / self.alpha))
 
@@ -66,12 +66,15 @@ class PrioritizedSampler(SlotSampler):
         return slots, {"odds": self.weights[slots]}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        slots, priority = np.asarray(index), np.asarray(priority, np.float64) + _LEAST_PRIORITY
+        slots, priority = np.asarray(index), np.asarray(priority, np.float64) + _MIN_PRIORITY
         finite = np.isfinite(priority)  # a skipped update may have given NaN
         self.highest = float(priority[finite].max(initial=self.highest))
         self.set_weights(slots[finite], priority[finite] ** self.alpha)
 
 
 def importance_weights(odds: np.ndarray, beta: float) -> np.ndarray:
-    """(N P)^-beta over its largest value in each minibatch, for `odds` [minibatches, size]."""
+    """Return (N P)^-beta, divided by its maximum in each minibatch.
+
+    `odds` [minibatches, size] is proportional to the sampling probability P.
+    """
     return ((odds.min(-1, keepdims=True) / odds) ** beta).astype(np.float32)

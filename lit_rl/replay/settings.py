@@ -11,18 +11,19 @@ class Replay:
 
     Args:
         n_step: Steps of real reward in a target, before it bootstraps.
-        prioritized: Draw transitions by the size of their last error.
-        alpha: The power of a priority; 0 is uniform.
-        beta_start: The power of the importance weights at the first step,
-        beta_end: and at `total_steps`.
+        prioritized: Sample transitions in proportion to a power of their last TD error.
+        alpha: The exponent of the priorities; 0 is uniform.
+        beta_start: The exponent of the importance weights at the first step.
+        beta_end: That exponent at `total_steps`.
         folder: Hold the buffer in memory-mapped files in this folder; null for in memory.
         save: Keep a copy in the run folder, for a resume.
-        on_device: Keep observations and actions on the learner's GPU; null for if the envs are.
-        max_priority_every: A new transition gets the highest priority so far. At this cadence in
-            updates, that falls back to the highest in the buffer; null for never.
+        on_device: Keep observations and actions on the learner's GPU; null to do so if the envs are
+            on a GPU.
+        max_priority_every: A new transition gets the highest priority so far. At this interval in
+            updates, that is reset to the highest in the buffer; null for never.
         hindsight: On a goal env, learn from goals that were reached later in a step's episode.
-        hindsight_share: The share of the samples that get such a goal.
-        demonstration_share: The share of each minibatch that is from `data.demonstrations`.
+        hindsight_share: The fraction of the samples that get such a goal.
+        demonstration_share: The fraction of each minibatch that is from `data.demonstrations`.
     """
 
     n_step: int = 1

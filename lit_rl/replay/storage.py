@@ -31,7 +31,7 @@ class RecordStorage(Storage):
         folder: Path | None,
         device: torch.device = CPU,
     ) -> None:
-        super().__init__(capacity, compilable=True)  # which spares it locks between processes
+        super().__init__(capacity, compilable=True)  # which skips TorchRL's interprocess locks
         self.frames, self.n_step, self.gamma = frames, n_step, gamma
         self._padded = observations.padded
         self.columns = Columns(capacity, folder, device)
@@ -93,7 +93,7 @@ class RecordStorage(Storage):
         self.following[:] = NO_RECORD
 
     def is_whole(self, slots: np.ndarray) -> np.ndarray:
-        """Whether each is a step whose starting observation is still held, every frame of it."""
+        """Whether each slot holds a step whose starting observation still has all its frames."""
         whole = self.columns.arrays["is_step"][slots]
         for _ in range(self.frames):
             whole &= self.columns.arrays["previous"][slots] >= self.oldest

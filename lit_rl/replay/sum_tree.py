@@ -6,7 +6,7 @@ _BRANCHES = 32  # a wide tree has few levels, and each level costs several NumPy
 
 
 class SumTree:
-    """Each node is summed afresh from its children, so no rounding error builds up.
+    """Each node is recomputed from its children, so no rounding error builds up.
 
     The top level, of up to 1,024 nodes, is searched as one row.
     """
@@ -27,7 +27,7 @@ class SumTree:
             above.reshape(-1)[slots] = below[slots].sum(1)
 
     def find(self, shares: np.ndarray) -> np.ndarray:
-        """The slot at which the running total passes each share, in [0, 1), of the whole."""
+        """For each fraction in [0, 1), return the slot where the cumulative weight passes it."""
         *lower, top = self._levels
         rows, totals = np.arange(len(shares)), top.cumsum()
         # Rounding must not carry a draw past the last node that has any weight.
