@@ -17,6 +17,7 @@ import lit_rl
 from benchmarks.processes import FIT, finish, start
 
 CHEETAH, CAR = "HalfCheetah-v5", "MountainCarContinuous-v0"
+AS_MUJOCO = "--model.normalize.clip=5", "--model.normalize.min_std=0.1"
 
 
 def pump(observation: np.ndarray) -> np.ndarray:
@@ -34,7 +35,7 @@ class Trials:
         teacher = self._train("teacher", "ppo_mujoco")
         yield _row(teacher)
         dataset = self._record(teacher.last_checkpoint, "expert", 50)
-        clone = self._train("clone", "bc_default", dataset, f"--data.env={CHEETAH}")
+        clone = self._train("clone", "bc_default", dataset, f"--data.env={CHEETAH}", *AS_MUJOCO)
         yield _row(clone)
         flags = "--model.lr=1e-4", "--model.target_kl=0.02", "--eval_every=20000"
         tuned = self._train("fine-tuned", "ppo_mujoco", f"--init_from={clone.dir}", *flags)

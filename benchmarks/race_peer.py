@@ -49,7 +49,10 @@ def main() -> None:
         ent_coef=model["objective"]["entropy_coef"],
         max_grad_norm=model["optimizer"]["max_grad_norm"],
         policy_kwargs={
-            "net_arch": model["hidden_sizes"],
+            "net_arch": {
+                "pi": model["hidden_sizes"],
+                "vf": model["network"]["critic_hidden_sizes"],
+            },
             "log_std_init": model["network"]["log_std_init"],
             "optimizer_kwargs": {"eps": 1e-8},
         },

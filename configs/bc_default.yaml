@@ -1,5 +1,5 @@
 # Behaviour cloning: set --data.dataset, and --data.env to evaluate. See docs/demonstrations.md.
-# The network is that of ppo_default and ppo_mujoco, so either can go on from it with init_from.
+# ppo_default can go on from it with init_from. For ppo_mujoco, copy that config's `normalize` here.
 seed_everything: 1
 total_steps: 2000000 # steps read from the dataset, over all passes
 eval_every: 500000

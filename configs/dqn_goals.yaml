@@ -1,6 +1,6 @@
 # DQN with hindsight replay, for a goal env with Discrete actions. See docs/demonstrations.md.
 seed_everything: 1
-total_steps: 200000
+total_steps: 100000
 eval_every: 20000
 eval_episodes: 64
 

@@ -1,5 +1,4 @@
-# PPO for Gymnasium's MuJoCo tasks. Scores are in docs/benchmarks.md.
-# It starts from Tianshou's recipe; the comments below mark where it differs.
+# PPO for Gymnasium's MuJoCo tasks, the same for each. docs/benchmarks.md has scores and reasons.
 seed_everything: 1
 total_steps: 1000000
 eval_every: 100000
@@ -9,25 +8,30 @@ model:
   class_path: lit_rl.PPO
   init_args:
     lr: 3.0e-4
-    gamma: 0.99
+    critic_lr: 1.0e-3
+    gamma: 0.993 # Ant does better with less, and Hopper and Walker2d with more
     hidden_sizes: [64, 64]
-    rollout_steps: 256 # Tianshou: 64 envs x 32 steps, with which Hopper often stalls near 400
-    minibatch_size: 128 # Tianshou: 64, with which late updates move Ant's policy too far
+    rollout_steps: 64
+    minibatch_size: 256
     epochs: 10
-    objective: {clip: 0.2, value_coef: 0.25, entropy_coef: 0.0}
-    advantages: {gae_lambda: 0.95, recompute: true, normalize: true} # Tianshou: not normalised
+    objective: {clip: 0.2, value_coef: 0.5, entropy_coef: 0.0, bounds_coef: 0.01}
+    advantages: {gae_lambda: 0.86, recompute: true, normalize: true} # a good critic allows a low λ
     normalize:
       observations: true
-      clip: 3.0 # Tianshou: 10, at which Ant's rare contact forces drown its other features
+      clip: 5.0
+      min_std: 0.1 # or Ant's rare contact forces drown its other features
       value_targets: true
-    optimizer:
-      max_grad_norm: 0.5
-      final_lr_factor: 0.0 # Tianshou: 2/3 at this budget
-    network: {activation: tanh, log_std_init: -0.75} # Tianshou: -0.5
+    optimizer: {max_grad_norm: 0.5, final_lr_factor: 0.0}
+    network:
+      activation: tanh
+      log_std_init: -0.75
+      critic_hidden_sizes: [128, 128]
+      critic_activation: relu
+      layer_norm: true
 
 data:
   env: HalfCheetah-v5
-  num_envs: 8
+  num_envs: 32
 
 trainer:
   devices: 1

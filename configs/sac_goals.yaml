@@ -1,6 +1,6 @@
 # SAC with hindsight replay, for a goal env with sparse rewards. See docs/demonstrations.md.
 seed_everything: 1
-total_steps: 200000
+total_steps: 120000
 eval_every: 20000
 eval_episodes: 20
 
@@ -19,7 +19,6 @@ model:
 
 data:
   env: gymnasium_robotics:PointMaze_Medium-v3
-  env_kwargs: {continuing_task: false} # an episode ends at its goal
   num_envs: 8
 
 trainer:

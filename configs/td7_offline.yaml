@@ -11,7 +11,7 @@ model:
     gamma: 0.99
     hidden_sizes: [128, 128]
     batch_size: 256
-    learning_starts: 50000
+    learning_starts: 20000 # steps read before the first update
     rollout_steps: 1
     updates_per_step: 0.2
     objective: {bc_coef: 0.1}

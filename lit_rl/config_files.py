@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases written out
 
 _PACKAGE = Path(__file__).parent
-_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 _OTHER_BASE = re.compile(r"[-+]?(0\d+|\d+(:\d+)+)")  # YAML 1.1 reads 010 as 8, and 1:30 as 90
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]+(,\d+)+(\.\d*)?([eE][-+]?\d+)?")
@@ -39,7 +39,7 @@ def as_yaml(config: dict[str, Any]) -> str:
 
 def find_config(name: str) -> Path:
     """The YAML file at this path, or the shipped config of this name."""
-    shipped = {path.stem: path for path in _SHIPPED.glob("*.yaml")}
+    shipped = {path.stem: path for path in SHIPPED.glob("*.yaml")}
     path = Path(name).expanduser()
     if path.is_file():
         return path

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+from functools import cache
 
 
 def launch_rank() -> int:
@@ -24,6 +25,12 @@ log = logging.getLogger("lit_rl")
 log.setLevel(logging.INFO)
 log.addHandler(_StandardError())
 log.propagate = False
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what every copy of an env may do at every step. Each process warns once."""
+    log.warning(message)
 
 
 def can_draw_bars() -> bool:

@@ -26,6 +26,8 @@ _KEYS = {
     "n_quantiles": "model.network.quantiles, in DQN",
     "replay_buffer_class": "the keys of model.replay",
     "replay_buffer_kwargs": "the keys of model.replay",
+    "n_sampled_goal": "model.replay.hindsight_share, which is n / (n + 1)",
+    "goal_selection_strategy": "model.replay.hindsight, whose strategy is future",
     "policy_kwargs": "model.hidden_sizes, and the keys of model.network",
     "net_arch": "model.hidden_sizes",
     "activation_fn": "model.network.activation",

@@ -312,6 +312,7 @@ class PPO(Algorithm):
     def _actor_frozen_in_warmup(self) -> AbstractContextManager[None]:
         """Freeze the actor during critic warm-up, as noisy advantages would undo a good policy."""
         if not self._is_warming_up:
+            self.run_clock.has_new_critic = False  # or a longer batch could restart the warm-up
             return nullcontext()
         network = self.policy.network
         critic = set(network.critic_weights())

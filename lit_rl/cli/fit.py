@@ -61,7 +61,7 @@ def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     overrides, objects = _without_env_objects(overrides)
-    arguments, contents = normalized(arguments, classes := ClassKeys())
+    arguments, contents = normalized(arguments, overrides, classes := ClassKeys())
     configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])

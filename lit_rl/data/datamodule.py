@@ -23,6 +23,7 @@ from lit_rl.datasets.episodes import Dataset, name_of_source
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.copies import check_alike
@@ -119,6 +120,8 @@ class EnvDataModule(BatchSource):
         check_range("data.held_out", held_out, at_least=0, at_most=0.5)
         if env is None and dataset is None:
             raise InputError("Set data.env, or data.dataset")
+        if env is None and (env_kwargs or eval_env_kwargs or wrappers):
+            raise InputError("data.env_kwargs, eval_env_kwargs and wrappers need data.env")
         of_training_envs = eval_on_training_envs or life_loss_terminals or collector != "fast"
         if dataset is not None and of_training_envs:
             raise InputError(
@@ -215,19 +218,27 @@ class EnvDataModule(BatchSource):
         self._reapply_settings()
 
     def open_dataset(self) -> Dataset:
-        env_spaces = None
-        if self.has_envs:
-            with closing(
-                self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)
-            ) as envs:
-                env_spaces = envs.observation_space, envs.action_space
-        return Dataset("data.dataset", self.dataset, env_spaces, self.recipe.ignore_keys)
+        if not self.has_envs:
+            return Dataset("data.dataset", self.dataset, None, self.recipe.ignore_keys)
+        with closing(self._one_more_env()) as envs:
+            spaces = envs.observation_space, envs.action_space
+            dataset = Dataset("data.dataset", self.dataset, spaces, self.recipe.ignore_keys)
+            if dataset.lacks_masks:
+                dataset.check_unmasked(envs.reset([0]))
+        return dataset
 
     def open_demonstrations(self) -> Dataset | None:
         if self.demonstrations is None:
             return None
         spaces = self.observation_space, self.action_space
-        return Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
+        shown = Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
+        if shown.lacks_masks and not self.is_batched:
+            with self.env_globals, globals_kept(CPU), closing(self._one_more_env()) as envs:
+                shown.check_unmasked(envs.reset([0]))
+        return shown
+
+    def _one_more_env(self) -> EnvBatch:
+        return self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)
 
     def env_method(self, name: str) -> Callable[..., Any] | None:
         if not self.has_envs:
@@ -328,7 +339,8 @@ class EnvDataModule(BatchSource):
             log.info(describe_groups(policy.observation_space))
             return
         if self.is_offline:
-            streams = DatasetCollector(self._dataset, self.num_envs, steps, self.held_out)
+            place = self.rank, ranks.world_size()
+            streams = DatasetCollector(self._dataset, self.num_envs, steps, self.held_out, place)
             self.collector, self.held_out_batch = streams, streams.held_out_batch()
             self.steps_in_a_pass = streams.steps_in_a_pass
             log.info(f"Dataset: {self.envs.summary}.")

@@ -49,13 +49,18 @@ class NoEnvs(EnvBatch):
 
 
 class DatasetCollector:
-    """Yields [streams, steps] batches without end. Each rank shuffles all episodes for itself."""
+    """Yields [streams, steps] batches without end."""
 
-    def __init__(self, dataset: Dataset, streams: int, steps: int, held_out: float) -> None:
+    def __init__(
+        self, dataset: Dataset, streams: int, steps: int, held_out: float, ranks: tuple[int, int]
+    ) -> None:
+        if held_out and len(dataset.lengths) == 1:
+            raise InputError("The dataset has only one episode, so set data.held_out to 0")
+        self._ranks = ranks
         self._dataset, self._count, self._steps = dataset, streams, steps
         # A fixed seed, so that all runs hold out the same episodes.
         order = np.random.default_rng(0).permutation(len(dataset.lengths)).tolist()
-        kept_back = min(max(round(held_out * len(order)), held_out > 0), len(order) - 1)
+        kept_back = max(round(held_out * len(order)), held_out > 0)
         self._held_out, self._episodes = order[:kept_back], order[kept_back:]
         self.steps_in_a_pass = int(dataset.lengths[self._episodes].sum())
 
@@ -65,10 +70,10 @@ class DatasetCollector:
             return None
         count = min(len(self._held_out), _HELD_OUT_STREAMS)
         steps = min(int(self._dataset.lengths[self._held_out].sum()), _HELD_OUT_STEPS) // count
-        return Streams(self._dataset, self._held_out, count, 0, staggered=False).batch(steps)
+        return Streams(self._dataset, self._held_out, count, 0).batch(steps)
 
     def set_seed(self, seed: int) -> None:
-        self._streams = Streams(self._dataset, self._episodes, self._count, seed, staggered=True)
+        self._streams = Streams(self._dataset, self._episodes, self._count, seed, self._ranks)
         self._before_batch = self.state_dict()
 
     def __iter__(self) -> Iterator[TensorDict]:

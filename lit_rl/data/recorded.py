@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
 from lit_rl.data.resumable import Choose
-from lit_rl.datasets.episodes import EncodedEpisode, Step, encode_steps, with_mask
+from lit_rl.datasets.episodes import EncodedEpisode, Step, encode_steps, mask_of, with_mask
 from lit_rl.datasets.streams import end_to_end
 from lit_rl.errors import InputError
 from lit_rl.policy.policy import Policy
@@ -97,7 +97,7 @@ class RecordedEpisodes(BatchSource):
             raise InputError(f"Episode {number}, {error}") from None
         # The policy gradient needs the action as it was sampled, before clipping.
         for step, action in zip(steps, episode.actions, strict=True) if self._samples else ():
-            seen = codec.for_actor.encode(step["observation"], step.get(MASK))
+            seen = codec.for_actor.encode(step["observation"], mask_of(step))
             if samples := self._samples.get(_key(seen, action)):
                 action[:] = samples.popleft()
         return episode

@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
+from gymnasium.spaces import Box, Space
 
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra, require_extra
+from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.description import describe_space, without_bounds
-from lit_rl.spaces.nesting import part_names, pick, without
+from lit_rl.spaces.nesting import part_names, pick, walk, without
 from lit_rl.spaces.observations import MASK, ObservationCodec, stack
 from lit_rl.spaces.parts import Arrays, Leaf
 
@@ -96,10 +97,24 @@ class Dataset:
         episode = self._read(index)
         return with_mask(episode, self.codec.actions) if self.has_masks else episode
 
+    @property
+    def lacks_masks(self) -> bool:
+        return bool(self.codec.actions.choices) and not self.has_masks
+
+    def check_unmasked(self, observation: Arrays) -> None:
+        """Warn if an observation from the env has a mask, which these episodes lack."""
+        if MASK in observation:
+            log.warning(
+                f"The env has action masks, but {self._where} has none, so its steps are learnt "
+                "as if every action were legal. Minari's DataCollector needs record_infos=True."
+            )
+
     def _read(self, index: int) -> EncodedEpisode:
         try:
             if isinstance(self._source, Episodes):
-                return encode_steps(self.codec, list(self._source.episodes[index]))
+                if hasattr(episode := self._source.episodes[index], "terminations"):
+                    return _encode_minari(self.codec, episode)
+                return encode_steps(self.codec, list(episode))
             with require_extra("datasets"):
                 return _encode_minari(self.codec, self._source[index])
         except InputError as error:
@@ -114,7 +129,8 @@ class Dataset:
             lengths.append(len(episode.rewards))
             returns.append(episode.rewards.sum())
             self.has_masks |= MASK in episode.observations
-            digest.update(episode.actions.tobytes() + episode.rewards.tobytes())
+            for array in (*episode.observations.values(), episode.actions, episode.rewards):
+                digest.update(array.tobytes())
         if not lengths:
             raise InputError(f"{self._where} holds no episode")
         self.lengths, self.fingerprint = np.array(lengths), digest.hexdigest()
@@ -126,15 +142,35 @@ class Dataset:
     def _check_fits(self, own: tuple[Space, Space], of_env: tuple[Space, Space]) -> None:
         for name, theirs, ours in zip(("observation", "action"), own, of_env, strict=True):
             forms = [describe_space(theirs), describe_space(ours)]
-            # Minari sorts a Dict's keys, and an action's bounds are checked step by step.
+            # Parts are picked by key, so their order may differ.
             if len({repr(_sorted(x)) for x in without_bounds(forms)}) > 1:
                 raise InputError(
                     f"{self._where} has the {name} space {theirs}, but the env has {ours}"
                 )
+        self._check_actions(own[1], of_env[1])
+
+    def _check_actions(self, own: Space, of_env: Space) -> None:
+        """Refuse actions of the right shapes that would be misread."""
+        theirs: dict[Any, Any] = dict(walk(own))
+        ours: dict[Any, Any] = dict(walk(of_env))
+        boxes = [path for path, part in ours.items() if isinstance(part, Box)]
+        for a, b in ((theirs[path], ours[path]) for path in boxes):
+            if not np.allclose([a.low, a.high], [b.low, b.high]):
+                raise InputError(
+                    f"{self._where} has actions in {a}, but the env takes {b}. "
+                    "Give data.wrappers the wrappers that it was recorded with."
+                )
+        if [x for x in theirs if x not in boxes] != [x for x in ours if x not in boxes]:
+            raise InputError(  # a flat mask follows that order
+                f"{self._where} has the discrete parts of its actions in another order than the "
+                f"env: {own}. Give the env's Dict that order."
+            )
 
 
 def name_of_source(source: Any) -> str | None:
     """Return the name under which a config records this dataset."""
+    if isinstance(source, Iterator):
+        raise InputError("Episodes are read more than once, so give a list and not a generator")
     return source if source is None or isinstance(source, str) else _FROM_PYTHON
 
 
@@ -167,16 +203,20 @@ def _minari_dataset(where: str, name: str) -> Any:
         raise InputError(f"{where}: can't open {name}: {first_line(error)}") from None
 
 
+def mask_of(step: Step) -> Any:
+    return step.get(MASK, step.get("action_masks"))  # the second is SB3's name
+
+
 def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
     """From dicts of `observation`, `action`, `reward` and `done`. Errors begin with the step."""
     if not steps:
-        raise InputError("step 0: it is missing, so the episode is empty")
+        raise InputError("step 0: the episode has no steps")
     seen, actions, rewards = [], [], []
     for time, step in enumerate(steps):
         with _at_step(time):
             if not isinstance(step, Mapping):
                 raise InputError("give a list of episodes, each a list of dicts")
-            seen.append(codec.encode(step["observation"], step.get(MASK)))
+            seen.append(codec.encode(step["observation"], mask_of(step)))
             actions.append(codec.actions.encode(step["action"]))
             rewards.append(float(step["reward"]))
             if not codec.allows(seen[-1], actions[-1]):
@@ -189,14 +229,15 @@ def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
         seen.append(
             codec.encode(step["next_observation"]) if "next_observation" in step else seen[-1]
         )
-    return _finite(EncodedEpisode(stack(seen), np.array(actions), np.array(rewards), done))
+    terminated = done and bool(step.get("terminated", not step.get("truncated")))
+    return _finite(EncodedEpisode(stack(seen), np.array(actions), np.array(rewards), terminated))
 
 
 def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
     """Encode whole arrays at once. Go step by step only to locate an error."""
     length = len(episode.rewards)
     if length == 0:
-        raise InputError("step 0: it is missing, so the episode is empty")
+        raise InputError("step 0: the episode has no steps")
 
     def encode(part: Any, steps: slice) -> np.ndarray:
         values = np.asarray(pick(episode.observations, part.path)[steps])
@@ -216,8 +257,10 @@ def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
         [episode.infos[MASK]] if codec.actions.choices and MASK in (episode.infos or {}) else []
     )
     for mask in masks:
-        with _at_step(0):
-            rows = [codec.actions.encode_mask(_row(mask, time)) for time in range(length + 1)]
+        rows = []
+        for time in range(length + 1):
+            with _at_step(time):
+                rows.append(codec.actions.encode_mask(_row(mask, time)))
         observations[MASK] = np.array(rows) & observations.get(MASK, True)
     for time in range(length if masks else 0):
         if not codec.actions.allows(observations[MASK][time], actions[time]):

@@ -1,6 +1,7 @@
 """Reading a dataset as if envs were playing it, with one episode in memory for each."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,48 +13,78 @@ from lit_rl.spaces.observations import concatenate, stack
 from lit_rl.spaces.parts import Arrays
 
 
+@dataclass
+class _Place:
+    """Where a stream is. `episodes[following:stop]` is what is left of its first epoch."""
+
+    episode: int
+    step: int = 0
+    following: int = 0
+    stop: int = 0
+
+
 class Streams:
     """Each stream takes the next episode in an order that is reshuffled for every epoch.
 
-    With `staggered`, each stream starts its first episode at a random step, so that the streams are
-    not all at the same stage of an episode.
+    With `ranks`, which is this rank and their number, the first epoch is divided evenly among the
+    streams of all ranks. It then covers every step, and the streams start at different stages of an
+    episode.
     """
 
     def __init__(
-        self, dataset: Dataset, episodes: Sequence[int], count: int, seed: int, staggered: bool
+        self,
+        dataset: Dataset,
+        episodes: Sequence[int],
+        count: int,
+        seed: int,
+        ranks: tuple[int, int] | None = None,
     ) -> None:
         self._dataset, self._episodes, self._seed = dataset, episodes, seed
         self._order: tuple[int, np.ndarray] = -1, np.empty(0)  # an epoch's number, and its order
         self._taken = 0
-        self._places = [[self._next_episode(), 0] for _ in range(count)]  # an episode and a step
-        generator = np.random.default_rng(seed)
-        for place in self._places if staggered else ():
-            place[1] = int(generator.integers(dataset.lengths[place[0]]))
         self._open: dict[int, EncodedEpisode] = {}
+        if ranks is None:
+            self._places = [_Place(self._next_episode()) for _ in range(count)]
+            return
+        (rank, world_size), starts = ranks, np.cumsum([0, *dataset.lengths[episodes]])
+        borders = (rank * count + np.arange(count + 1)) * starts[-1] // (count * world_size)
+        firsts = np.searchsorted(starts, borders[:-1], "right") - 1
+        stops = np.searchsorted(starts, borders[1:], "left")
+        self._places = [
+            _Place(episodes[first], int(border - starts[first]), int(first + 1), int(stop))
+            for first, stop, border in zip(firsts, stops, borders[:-1], strict=True)
+        ]
 
     def batch(self, steps: int) -> TensorDict:
         """The next [streams, steps], in the layout of a collected batch."""
         rows = [self._read(place, steps) for place in self._places]
-        self._open = {x: self._open[x] for x, _ in self._places if x in self._open}
+        in_use = {place.episode for place in self._places}
+        self._open = {x: self._open[x] for x in self._open.keys() & in_use}
         return as_batch(stack(rows))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed, "taken": self._taken, "places": list(map(list, self._places))}
+        places = [list(vars(place).values()) for place in self._places]
+        return {"seed": self._seed, "taken": self._taken, "places": places}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seed, self._taken = state["seed"], state["taken"]
-        self._places, self._order = list(map(list, state["places"])), (-1, np.empty(0))
+        self._places, self._order = [_Place(*x) for x in state["places"]], (-1, np.empty(0))
 
-    def _read(self, place: list[int], steps: int) -> Arrays:
+    def _read(self, place: _Place, steps: int) -> Arrays:
         pieces = []
         while steps:
-            index, start = place
+            index, start = place.episode, place.step
             if index not in self._open:
                 self._open[index] = self._dataset[index]
             stop = min(start + steps, length := int(self._dataset.lengths[index]))
             pieces.append(self._open[index].steps(start, stop))
             steps -= stop - start
-            place[:] = (index, stop) if stop < length else (self._next_episode(), 0)
+            place.step = stop % length
+            if stop == length and place.following < place.stop:
+                place.episode = self._episodes[place.following]
+                place.following += 1
+            elif stop == length:
+                place.episode = self._next_episode()
         return concatenate(pieces)
 
     def _next_episode(self) -> int:

@@ -107,7 +107,9 @@ def grouped(spaces: Mapping[str, tuple[Space, Space]], settings: AgentSettings) 
 def _matching(name: str, patterns: Any, agents: Sequence[str]) -> list[str]:
     patterns = list(map(str, patterns if isinstance(patterns, list | tuple) else [patterns]))
     found = set[str]()
-    for pattern in patterns or ["in it"]:
+    if not patterns:
+        raise InputError(f"data.agents.groups.{name} lists no agent")
+    for pattern in patterns:
         if not (matches := [x for x in agents if x == pattern or fnmatchcase(x, pattern)]):
             hint = suggestion(pattern, agents) or f" The env has {', '.join(agents):.200}."
             raise InputError(f"data.agents.groups.{name}: there is no agent {pattern}.{hint}")

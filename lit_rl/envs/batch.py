@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.errors import InputError
+from lit_rl.spaces.agents import SHARED, STATUS
 from lit_rl.spaces.parts import Arrays
 
 
@@ -69,9 +70,14 @@ class EnvBatch(ABC):
     def close(self) -> None: ...
 
 
+_PUBLIC_NAMES = {STATUS: "reward", SHARED: "the input of data.agents.critic"}
+
+
 def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:
     """Like `refuse_non_finite`, but for a batch. The error names the faulty env."""
     for key, array in arrays.items():
         if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
             index = np.argwhere(~np.isfinite(array))[0, 0] // rows_an_env
-            raise InputError(f"Env {index}, {when}: {key} is NaN or infinite")
+            raise InputError(
+                f"Env {index}, {when}: {_PUBLIC_NAMES.get(key, key)} is NaN or infinite"
+            )

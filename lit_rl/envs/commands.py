@@ -44,7 +44,7 @@ class Command(NamedTuple):
         if callable(present):
             return present(*self.arguments, **self.keywords)
         if not self.is_setting:
-            raise InputError(f"The env's {self.name} is no method. Use set_env_attr.")
+            raise InputError(f"The env's {self.name} is not a method. Use set_env_attr.")
         try:
             value = _like(present, self.arguments[0])
             if self.in_place and _can_be_filled(present):

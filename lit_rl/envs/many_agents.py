@@ -15,6 +15,7 @@ from lit_rl.envs.info import numbers_in
 from lit_rl.envs.players import Script, script_for
 from lit_rl.envs.turns import Turn, turns_of
 from lit_rl.errors import InputError
+from lit_rl.notices import warn_once
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agent_codec import AgentCodec
 from lit_rl.spaces.agents import BY_FUNCTION, RESULT, SHARED, SIDE, STATUS, Agents, Status
@@ -23,6 +24,15 @@ from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
 
 _MOST_EMPTY_EPISODES = 1000  # consecutive episodes in which only scripted agents acted
+
+_PAID_AFTER_ITS_END = (
+    "The env rewards an agent that has ended. That counts in its return, but is not learnt from. "
+    "Let the agent wait instead: give it no turns, and terminate it when the episode ends."
+)
+_NO_FINAL_OBSERVATION = (
+    "The env truncates an agent without a final observation, so its value is bootstrapped from "
+    "the one before. Return an observation for each truncated agent."
+)
 
 
 class ManyAgents(gym.Env):
@@ -69,6 +79,11 @@ class ManyAgents(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict]:
         super().reset(seed=seed)
         sides, count = self.observation_space.sides, len(self._agents)
+        if len(self.env.possible_agents) < count:
+            raise InputError(
+                "The env has removed agents from possible_agents. "
+                "In reset, copy it: self.agents = list(self.possible_agents)"
+            )
         self._side = int(self.np_random.integers(len(sides)) if seed is None else seed % len(sides))
         is_scored = sides[self._side] if self._is_match else sides.any(0)
         self._scored = set(np.flatnonzero(is_scored).tolist())
@@ -77,7 +92,7 @@ class ManyAgents(gym.Env):
         for _ in range(_MOST_EMPTY_EPISODES):
             self._returns: dict[int, float] = {}  # of the agents that have taken part
             self._unsettled: dict[int, float] = {}  # each agent's reward since its last action
-            self._reported, self._infos = 0.0, dict[Any, Any]()
+            self._reported, self._infos, self._ended = 0.0, dict[Any, Any](), set[int]()
             self._status = np.zeros((count, len(Status)))
             observation = self._until_our_turn(self._turns.reset(self._draw_seed()))
             if self._acting or self._is_match:  # a match counts even if we never had a turn
@@ -138,9 +153,14 @@ class ManyAgents(gym.Env):
                 self._returns[place] = self._returns.get(place, 0.0) + reward
                 if place in self._unsettled:
                     self._unsettled[place] += reward
+                elif place in self._ended and agent not in turn.acting:
+                    warn_once(_PAID_AFTER_ITS_END)
         for agent, terminated, observation in turn.ended:
             if (place := self._place_of(agent)) in self._unsettled:
                 self._settle(place, Status.TERMINATED if terminated else Status.TRUNCATED)
+                self._ended.add(place)
+                if observation is None and not terminated:
+                    warn_once(_NO_FINAL_OBSERVATION)
                 if observation is not None:
                     arrays = self._codec.encode_one(place, observation, None, must_act=False)
                     self._status[place, Status.REACHED_ROW] = self._codec.add(shown, place, arrays)
@@ -152,6 +172,7 @@ class ManyAgents(gym.Env):
         if observation is None:
             raise InputError(f"The env gave no observation for {agent}, which has to act")
         self._returns.setdefault(place, 0.0)
+        self._ended.discard(place)
         mask = info.get(MASK) if isinstance(info, Mapping) else None
         if script := self._scripts.get(place):
             self._scripted[agent] = script(agent, observation, mask, self.np_random)
@@ -207,7 +228,12 @@ class ManyAgents(gym.Env):
             seen = map(self._turns.observe, self._agents)
             return np.concatenate(list(map(_flat, self._codec.of_place, self._agents, seen)))
         if self.env.agents or not self._shared.size:
-            self._shared = _state_of(self.env)
+            before, self._shared = self._shared, _state_of(self.env)
+            if before.size and before.shape != self._shared.shape:
+                raise InputError(
+                    f"The shape of the env's state() changed from {before.shape} to "
+                    f"{self._shared.shape}. Give zeros for agents that are absent."
+                )
         elif self._status[:, Status.TRUNCATED].any():
             with suppress(InputError, LookupError, ValueError):  # not every env has a final state
                 state = _state_of(self.env)

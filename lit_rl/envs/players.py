@@ -28,7 +28,10 @@ def script_for(player: Any, codec: ObservationCodec) -> Script:
         if action is None:
             raise InputError(f"{player} gave no action for {agent}")
         if not _is_legal(codec, observation, mask, action):
-            raise InputError(f"{player} gave {action} for {agent}, which is not a legal action")
+            raise InputError(
+                f"{player} gave {action} for {agent}, "
+                f"which is not a legal action in {codec.actions.space}"
+            )
         return action
 
     return play

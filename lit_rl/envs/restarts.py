@@ -31,7 +31,7 @@ class RestartingWorkers(WorkerEnvs):
         self._steps = self._failures = 0
         self._failed_at = [deque[int](maxlen=MOST_FAILURES) for _ in self._rows]
         self._latest: list[Arrays] = []  # each worker's observations
-        self._commands: dict[str, Command] = {}  # sent again to a restarted worker
+        self._commands: list[Command] = []  # sent again, in order, to a restarted worker
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         replies = self._ask("reset", [(seeds[rows],) for rows in self._rows])
@@ -58,7 +58,9 @@ class RestartingWorkers(WorkerEnvs):
             if error is not None and worker.process.poll() is None:  # a dead one gets it on restart
                 raise error
             results += found or [None] * (rows.stop - rows.start)
-        self._commands[command.name] = command
+        if command.is_setting:  # its earlier values no longer matter, but every method call may
+            self._commands = [x for x in self._commands if x.name != command.name]
+        self._commands.append(command)
         return results
 
     def state(self) -> dict[str, Any]:
@@ -95,7 +97,7 @@ class RestartingWorkers(WorkerEnvs):
             time.sleep(next(waits, 0))  # a simulator's server may need time to come back
             close_all([self._workers[index]], seconds=1)
             self._workers[index] = worker = self._new_worker(self._rows[index])
-            calls = [("command", command) for command in self._commands.values()]
+            calls = [("command", command) for command in self._commands]
             for message in (self._first_message(self._rows[index]), *calls, ("reset", seeds)):
                 worker.send(*message)
                 found, error = worker.receive(SECONDS_TO_START + self._timeout, "in a restart")

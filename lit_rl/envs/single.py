@@ -209,7 +209,7 @@ class SingleEnv:
             if name in keys or name in info or hasattr(inner, name):
                 log.warning(
                     f"The env has something called {name}, but not where legal actions are read, "
-                    "so every action counts as legal. See docs/environments.md."
+                    "so every action counts as legal. See docs/spaces.md."
                 )
 
     def _flag(self, name: str, value: Any) -> bool:

@@ -128,6 +128,11 @@ class ObservationNormalizers(nn.ModuleList):
             (_GridNormalizer if leaf.image else Normalizer)(_statistics_shape(leaf), clip, min_std)
             for leaf in self._leaves
         )
+        self._pooled: list[str] = []
+
+    def pool(self, *keys: str) -> None:
+        """From now on, update each of these parts from the samples of all. Their shapes match."""
+        self._pooled = [leaf.key for leaf in self._leaves if leaf.key in keys]
 
     @property
     def is_new(self) -> bool:
@@ -144,6 +149,8 @@ class ObservationNormalizers(nn.ModuleList):
         held = {} if held is None else held
         for leaf, normalizer in self._pairs():
             samples = observations[leaf.key]
+            if leaf.key in self._pooled:
+                samples = torch.cat([observations[key] for key in self._pooled])
             if leaf.present is not None:
                 samples = samples[observations[leaf.present]]
             elif leaf.layout != "vector":

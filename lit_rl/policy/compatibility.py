@@ -9,18 +9,18 @@ from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
 from lit_rl.spaces.nesting import name_of, walk
 
-_NOT_IN_WEIGHTS = (
-    "kind",
-    "normalize_observations",
-    "observation_clip",
-    "observation_min_std",
-    "activation",
-    "critic_activation",
-    "layer_norm",
-    "quantiles",
-    "memory",
-    "class_path",
-)
+# Settings that change what the weights mean but not their shapes, with their config keys.
+_NOT_IN_WEIGHTS = {
+    "kind": None,
+    "normalize_observations": "normalize.observations",
+    "observation_clip": "normalize.clip",
+    "observation_min_std": "normalize.min_std",
+    **{
+        name: f"network.{name}"
+        for name in ("activation", "critic_activation", "layer_norm", "quantiles", "memory")
+    },
+    "class_path": "network.class_path",
+}
 
 
 def check_spaces(policy: Any, envs: Any) -> None:
@@ -71,7 +71,10 @@ def check_checkpoint_fits(
     for name in _NOT_IN_WEIGHTS:
         theirs, ours = ((d | d["network"]).get(name) for d in (saved["description"], description))
         if (theirs or None) != (ours or None):  # an earlier release may lack the key
-            raise InputError(f"The checkpoint's {name} is {theirs}, but the model's is {ours}")
+            remedy = f". Set model.{key} to match." if (key := _NOT_IN_WEIGHTS[name]) else ""
+            raise InputError(
+                f"The checkpoint's {name} is {theirs}, but the model's is {ours}{remedy}"
+            )
     check_weights_fit(weights, saved["weights"])
 
 

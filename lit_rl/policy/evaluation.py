@@ -11,7 +11,7 @@ from lit_rl.envs.agent_settings import RANDOM, AgentSettings, check_player, is_r
 from lit_rl.envs.arguments import restored, restored_wrappers
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
-from lit_rl.errors import InputError, check_range
+from lit_rl.errors import InputError, check_range, suggestion
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.headless import offscreen_drawing
@@ -124,10 +124,13 @@ def _recorded_agents(
         recorded = replace(recorded, eval_against=None)
     scripted = [name for name, x in recorded.frozen.items() if not is_run(x)]
     for name, player in frozen.items():
-        if name not in scripted or is_run(player):
+        if name not in scripted:
             raise InputError(
-                f"frozen replaces only a function, and with one. For {name}, use against."
+                f"frozen: no function played a group {name} in this run."
+                f"{suggestion(name, scripted)} To replace a policy, use against."
             )
+        if is_run(player):
+            raise InputError(f"frozen.{name} must be a function. To play a run, use against.")
     for key, function in recorded.functions.items():
         name = key.removeprefix("frozen.")
         if name == key or (name not in frozen and against is None):

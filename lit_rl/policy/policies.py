@@ -12,8 +12,9 @@ from torch import nn
 from lit_rl.errors import InputError, suggestion
 from lit_rl.notices import log
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.agents import ID_PART, OWN_PART, Agents, further_parts
+from lit_rl.spaces.agents import ID_PART, OWN_PART, SHARED_PART, Agents, further_parts
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
+from lit_rl.spaces.observations import MASK
 
 KIND = "groups"  # in a checkpoint's description
 
@@ -69,7 +70,10 @@ class Policies(nn.Module):
         *,
         greedy: bool = True,
     ) -> dict[Any, Any]:
-        """An action for each agent that has an observation here, as `Policy.act` gives it."""
+        """An action for each agent that has an observation here, as `Policy.act` gives it.
+
+        `action_masks` has each agent's mask, or the info that holds it.
+        """
         if not isinstance(observations, Mapping):
             raise InputError("act takes a dict of observations by agent: act({agent: observation})")
         actions = {}
@@ -85,7 +89,12 @@ class Policies(nn.Module):
                     self._with_own_memory[agent] = copy.copy(policy)
                     self._with_own_memory[agent].reset()
                 policy = self._with_own_memory[agent]
-            actions[agent] = policy.act(observation, (action_masks or {}).get(agent), greedy=greedy)
+            mask = (action_masks or {}).get(agent)
+            if isinstance(mask, Mapping) and (
+                MASK in mask or not isinstance(policy.action_space, spaces.Dict)
+            ):
+                mask = mask.get(MASK)
+            actions[agent] = policy.act(observation, mask, greedy=greedy)
         return actions
 
     def reset(self, agent: Any = None) -> None:
@@ -174,15 +183,22 @@ class Policies(nn.Module):
         if missing := [name for name in names if name not in members]:
             if same_spaces:
                 raise InputError(
-                    f"The checkpoint has no group {missing[0]}, but {', '.join(members)}"
+                    f"The checkpoint has no group {missing[0]}. It has {', '.join(members)}."
                 )
             if not any(name in members for name in self.observation_space.groups):
                 raise InputError(
-                    f"init_from has none of this run's groups, but {', '.join(members)}"
+                    f"init_from has none of this run's groups. It has {', '.join(members)}."
                 )
             log.warning(f"init_from has no policy for {', '.join(missing)}, which starts afresh.")
         for name in members.keys() & names:
-            self[name].load_weights(members[name], same_spaces=same_spaces)
+            try:
+                self[name].load_weights(members[name], same_spaces=same_spaces)
+            except InputError as error:
+                hint = " The checkpoint must have the same data.agents.ids and critic."
+                is_due = ID_PART in str(error) or SHARED_PART in str(error)
+                raise InputError(
+                    f"Group {name}: {str(error).rstrip('.')}.{hint * is_due}"
+                ) from None
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policies":

@@ -103,10 +103,14 @@ def disband() -> None:
 
 
 def _alone() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
+    return world_size() == 1
 
 
 def average(values: dict[str, float]) -> dict[str, float]:
     """Each value's mean over the ranks that have any."""
     gathered = [rank for rank in gather(values) if rank]
     return {name: sum(rank[name] for rank in gathered) / len(gathered) for name in values}
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

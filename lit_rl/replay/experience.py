@@ -74,6 +74,9 @@ class Experience:
         for episode in episodes:
             kept.store(episode, {})
 
+    def drop_demonstrations(self) -> None:
+        self._demonstrations = None
+
     def draw(self, minibatches: int, size: int, beta: float) -> tuple[dict[str, Any], np.ndarray]:
         """Sample consecutive minibatches. Return the transitions, with `weight`, and their slots.
 

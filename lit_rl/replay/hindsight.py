@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lit_rl.errors import InputError, first_line
+from lit_rl.notices import log
 from lit_rl.replay.ragged import Records
 from lit_rl.replay.records import NO_RECORD
 from lit_rl.replay.storage import RecordStorage
@@ -43,6 +44,7 @@ class Goals:
             )
         self._start = 0 if parts[DESIRED].choices is None else parts[DESIRED].space.start
         self._rules = {"compute_reward": compute_reward, "compute_terminated": compute_terminated}
+        self._ends_at_goal = False
         self._limit = 1 if clip_rewards else np.inf
         # Use more rows than a goal has elements, to tell per-row results from per-element ones.
         example = np.zeros((parts[DESIRED].space.sample().size + 2, *parts[DESIRED].shape))
@@ -58,21 +60,35 @@ class Goals:
             else (achieved, desired)
         )
         reward, terminated = (self._apply(name, *pairs) for name in self._rules)
+        if self._ends_at_goal:
+            terminated = reward == self._apply("compute_reward", pairs[1], pairs[1])
         return reward.clip(-self._limit, self._limit), terminated > 0
 
     def check(self, batch: Any) -> None:
-        """Check `compute_reward` against real rewards, or relabelled ones could silently differ."""
-        achieved, desired = batch["next"][ACHIEVED], batch[DESIRED]
-        computed, _ = self.outcomes(*(x.flatten(0, 1).numpy() for x in (achieved, desired)))
-        given = batch["next"]["reward"].flatten().numpy()
-        differs = ~np.isclose(computed, given, rtol=1e-3, atol=1e-4)
-        if (is_real := batch.get(IS_REAL, None)) is not None:  # an autoreset step has no reward
-            differs &= is_real.flatten().numpy()
-        if (wrong := np.flatnonzero(differs)).size:
+        """Check the rules against real steps, or relabelled ones could silently differ."""
+        achieved, desired, given, terminated = _real_steps(batch)
+        computed, should_end = self.outcomes(achieved, desired)
+        if (wrong := np.flatnonzero(~np.isclose(computed, given, rtol=1e-3, atol=1e-4))).size:
             raise InputError(
                 f"{_NEEDS} compute_reward to give the step's reward, but it gave "
                 f"{computed[wrong[0]]:.4g} where the step gave {given[wrong[0]]:.4g}. "
-                "Does a wrapper change the rewards or the goals?"
+                "Does a wrapper change them, or are demonstrations from another env?"
+            )
+        if self._rules["compute_terminated"] and (should_end & ~terminated).any():
+            raise InputError(
+                f"{_NEEDS} compute_terminated to agree with the env, "
+                "but it was true for a step that did not terminate"
+            )
+
+    def note_terminations(self, achieved: np.ndarray, desired: np.ndarray) -> None:
+        """Infer `compute_terminated` from real terminations. SB3's goal envs have none."""
+        if self._rules["compute_terminated"] or self._ends_at_goal or not len(achieved):
+            return
+        if (self.outcomes(achieved, desired)[0] == self.outcomes(desired, desired)[0]).any():
+            self._ends_at_goal = True
+            log.info(
+                "An episode has terminated at its goal, so relabelled ones now do too. "
+                "Give the env compute_terminated to have that from the start."
             )
 
     def _apply(self, name: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
@@ -83,7 +99,7 @@ class Goals:
                 return np.asarray(rule(achieved, desired, _infos(len(achieved))), float)
             rows = [rule(x, y, {}) for x, y in zip(achieved, desired, strict=True)]
             return np.array(rows, float).reshape(len(achieved))
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"{_NEEDS} {name} to work from the two goals alone, with an empty info, "
                 f"but it raised {type(error).__name__}: {first_line(error)}"
@@ -107,6 +123,8 @@ class Hindsight:
             own = episodes[previous % storage.max_size] if previous >= storage.oldest else []
             episodes[slot], self._positions[slot] = own, len(own)
             own.append(slot)
+        ended = np.asarray(records["terminated"])
+        self._goals.note_terminations(records[ACHIEVED][ended], records[DESIRED][ended])
 
     def relabel(self, drawn: dict[str, Any], slots: np.ndarray, rng: np.random.Generator) -> None:
         """Give a share of the transitions drawn from these slots new goals, in place."""
@@ -144,12 +162,21 @@ class Hindsight:
         return total, discount, last
 
 
+def _real_steps(batch: Any) -> list[np.ndarray]:
+    """The achieved and desired goals, rewards and terminations, without autoreset steps."""
+    after = batch["next"]
+    columns = after[ACHIEVED], batch[DESIRED], after["reward"][..., 0], after["terminated"][..., 0]
+    is_real = batch.get(IS_REAL, None)
+    rows = slice(None) if is_real is None else is_real.flatten()
+    return [x.flatten(0, 1)[rows].numpy() for x in columns]
+
+
 def _takes_batches(rule: Callable[..., Any] | None, goals: np.ndarray) -> bool:
     """Whether the function is vectorised. Gymnasium-Robotics has both kinds."""
     try:
         count = len(goals)
         return rule is not None and np.shape(rule(goals, goals, _infos(count))) == (count,)
-    except (LookupError, TypeError, ValueError, AssertionError):
+    except (LookupError, TypeError, ValueError, AssertionError, AttributeError):
         return False
 
 

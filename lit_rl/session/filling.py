@@ -10,7 +10,7 @@ from lit_rl.datasets.episodes import Dataset
 from lit_rl.datasets.streams import end_to_end
 from lit_rl.notices import log
 from lit_rl.replay.experience import Experience
-from lit_rl.replay.hindsight import Goals
+from lit_rl.replay.hindsight import ACHIEVED, DESIRED, Goals
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.observations import MASK, is_observation_key
 
@@ -22,13 +22,19 @@ def new_experience(
     if module.replay.hindsight:
         reward, terminated = map(data.env_method, ("compute_reward", "compute_terminated"))
         goals = Goals(codec, reward, terminated, data.clip_rewards)
+        # Achieved goals become desired ones, so the statistics of the real goals would clip them.
+        module.policy.normalizers.pool(ACHIEVED, DESIRED)
     sizes = module.replay, module.buffer_size, module.gamma, codec, data.stacked_frames
-    experience = Experience(*sizes, seed, device, goals)
+    return Experience(*sizes, seed, device, goals)
+
+
+def load_demonstrations(module: Learner, data: BatchSource) -> None:
+    """Use this fit's demonstrations, if it has any, in place of an earlier fit's."""
+    module.experience.drop_demonstrations()
     if (dataset := data.open_demonstrations()) is not None:
         records = int(dataset.lengths.sum()) + len(dataset.lengths)
-        experience.keep_demonstrations(_episodes(dataset, module, data), records)
+        module.experience.keep_demonstrations(_episodes(dataset, module, data), records)
         log.info(f"Demonstrations: {dataset.summary}.")
-    return experience
 
 
 def _episodes(dataset: Dataset, module: Learner, data: BatchSource) -> Iterator[TensorDictBase]:

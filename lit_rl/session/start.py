@@ -29,7 +29,7 @@ from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session import refusals, state, weights
 from lit_rl.session.actor import Actor
 from lit_rl.session.compiling import obstacle_to_compiling
-from lit_rl.session.filling import new_experience
+from lit_rl.session.filling import load_demonstrations, new_experience
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
 from lit_rl.session.monitors import Monitors
@@ -230,6 +230,8 @@ class SessionStart(RunCallback):
             seed = spawn_seed(self.seed, Stream.REPLAY, data.rank, clock.env_steps)
             module.experience = new_experience(module, data, seed, replay_device)
             clock.filling_since = clock.filling_since if self._resumed else clock.env_steps
+        if module.reuses_data:
+            load_demonstrations(module, data)
         self._is_collecting = True
         if self._resumed is None:
             data.start_episodes(clock.env_steps)

@@ -78,10 +78,11 @@ class Agents(Space):
         self.sides = np.array([np.isin(range(len(self.names)), side) for side in sides])
 
     def __repr__(self) -> str:
-        return "; ".join(
+        groups = "; ".join(
             f"{name} ({', '.join(x.agents)}): {x.observation_space} to {x.action_space}"
             for name, x in self.groups.items()
         )
+        return f"{groups}; acting {'in turn' if self.is_turn_based else 'at once'}"
 
     def input_space(self, name: str) -> Space:
         """What a group's policy reads: its own observation, with any further parts beside it."""

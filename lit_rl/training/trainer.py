@@ -25,6 +25,7 @@ from lit_rl.config_values import as_data, whole
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
 from lit_rl.loop import internals
+from lit_rl.notices import log
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
@@ -99,6 +100,8 @@ class Trainer(lightning.Trainer):
         check_range("keep_every", keep_every, at_least=0)
         check_range("threads", threads, at_least=1, at_most=1024)
         check_choice("best_mode", best_mode, ("max", "min"))
+        if best_mode == "max" and str(best_monitor).endswith("loss"):
+            log.warning(f"best.ckpt will have the highest {best_monitor}. Set best_mode to min.")
         counts = total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every
         total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
         self.total_steps, self.seed = total_steps, seed_everything

@@ -1,9 +1,12 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lit_rl
-from tests.agent_envs import Signal
+from lit_rl.cli.main import main
+from lit_rl.notices import warn_once
+from tests.agent_envs import Race, Signal
 from tests.helpers import fit
 
 
@@ -12,7 +15,7 @@ from tests.helpers import fit
     [
         ({"frozen": {"speker": "random"}}, "no group speker. Did you mean speaker"),
         ({"groups": {"a": ["listner"]}}, "no agent listner. Did you mean listener"),
-        ({"groups": {"a": []}}, "there is no agent"),
+        ({"groups": {"a": []}}, "lists no agent"),
         ({"groups": {"a": "*"}}, "share a policy, but speaker has the spaces"),
         ({"groups": {"a": "s*", "b": "speaker"}}, "speaker in two groups"),
         ({"groups": {"next": "speaker"}}, "can't be called next"),
@@ -44,7 +47,7 @@ def stranger(env, result):
         (lambda env, x: [{"speaker": 0}, *x[1:]], "no observation for listener"),
         (lambda env, x: [x[0] | {"speaker": 7}, *x[1:]], "For speaker: observation is 7"),
         (lambda env, x: [x[0], {"speaker": [1, 2]}, *x[2:]], "reward of speaker must be one"),
-        (lambda env, x: [x[0], {"speaker": float("nan")}, *x[2:]], "NaN"),
+        (lambda env, x: [x[0], {"speaker": float("nan")}, *x[2:]], "reward is NaN"),
         (lambda env, x: x[:4], "step must return the tuple"),
         (stranger, "ghost is not among the env's possible_agents"),
     ],
@@ -52,6 +55,43 @@ def stranger(env, result):
 def test_a_faulty_env(fault, message):
     with pytest.raises(lit_rl.InputError, match=message):
         fit(lambda: Signal(fault=fault))
+
+
+class Shrinking(Signal):
+    def state(self):
+        return np.ones(5 - self.time)
+
+
+class Uncopied(Race):
+    def __init__(self):
+        super().__init__()
+        self.possible_agents = ["a", "b"]
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents
+        return {"a": 0, "b": 0}, {}
+
+
+class LateBonus(Race):
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        return observations, {"a": 1, "b": 1}, *rest
+
+
+def cut_unseen(env, result):
+    return [result[0] if env.agents else {}, result[1], {}, result[2], {}]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [(LateBonus, "an agent that has ended"), (lambda: Signal(fault=cut_unseen), "without a final")],
+)
+def test_what_it_cannot_learn_from_is_warned_of_once(env, message, notices):
+    warn_once.cache_clear()
+    fit(Race, 128)
+    assert message not in notices.text
+    fit(env, 128)
+    assert notices.text.count(message) == 1
 
 
 class OwnStep(lit_rl.PPO):
@@ -85,6 +125,12 @@ def test_runs_and_envs_that_do_not_match():
     calls = {
         "for a run with many agents": lambda: lit_rl.evaluate(one, against="random"),
         "Its policy for speaker has the space": lambda: lit_rl.evaluate(many, against=one),
+        "Group .*same data.agents.ids and critic": lambda: fit(
+            Signal, data={"agents": {"critic": "state"}}, init_from=many
+        ),
+        "no function played a group x": lambda: lit_rl.evaluate(many, frozen={"x": "random"}),
+        r"from \(5,\) to \(4,\)": lambda: fit(Shrinking, data={"agents": {"critic": "state"}}),
+        "copy it: self.agents": lambda: fit(Uncopied),
         "this env has one": lambda: fit(init_from=many),
         "no policy for a group x": lambda: lit_rl.export(many, group="x"),
         "no policy for the agent x": lambda: lit_rl.load(many).act({"x": 0}),
@@ -93,3 +139,13 @@ def test_runs_and_envs_that_do_not_match():
     for message, call in calls.items():
         with pytest.raises(lit_rl.InputError, match=message):
             call()
+
+
+def test_check_tries_the_opponent_and_act_takes_infos(capsys):
+    arguments = ["check", "--config=ppo_multi_agent", "--data.env=tests.agent_envs:Nim"]
+    with pytest.raises(SystemExit):
+        main([*arguments, "--data.agents.eval_against=tests.agent_envs:typo"])
+    assert "Can't import the player" in capsys.readouterr().err
+    policies = lit_rl.load(fit("tests.agent_envs:Nim", 128)[0])
+    infos = {"player_0": {"action_mask": [0, 0, 1], "other": 1}}
+    assert policies.act({"player_0": 7}, infos) == {"player_0": 3}

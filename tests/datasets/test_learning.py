@@ -51,7 +51,8 @@ def test_held_out_episodes_are_not_learnt_from():
     source = lit_rl.Episodes(episodes, ids.observation_space, ids.action_space)
     model = {"rollout_steps": 8, "minibatch_size": 64}
     run = clone(None, source, 6000, model, held_out=0.25)
-    assert run.metrics()[-1]["held_out_loss"] > np.log(6)
+    last = run.metrics()[-1]
+    assert last["loss"] < 1 < 1.5 < last["held_out_loss"]  # guessing gives log 6, or 1.8
     assert sum(lit_rl.load(run).act(i) == i % 6 for i in range(40)) in range(30, 38)
 
 
@@ -61,6 +62,30 @@ def test_a_clone_keeps_to_masks_from_info():
     assert run.metrics()[-1]["loss"] < 1.3  # among all six actions it would be 1.8
     with pytest.raises(lit_rl.InputError, match="learnt with masks"):
         lit_rl.load(run).act(0)
+
+
+@pytest.mark.parametrize(("algorithm", "key"), [("BC", "dataset"), ("DQN", "demonstrations")])
+def test_episodes_without_the_envs_masks_are_warned_of(algorithm, key, notices):
+    step = {"observation": 0, "action": 0, "reward": 0, "done": True}
+    for extra, count in [({"action_masks": np.ones(6)}, 0), ({}, 1)]:
+        fit("Taxi-v4", 16, algorithm=getattr(lit_rl, algorithm), data={key: [[step | extra]]})
+        assert notices.text.count(f"but data.{key} has none") == count
+
+
+@pytest.mark.parametrize(
+    ("config", "normalize"), [("ppo_default", {}), ("ppo_mujoco", {"clip": 5.0, "min_std": 0.1})]
+)
+def test_the_shipped_configs_go_on_from_a_clone(config, normalize, notices):
+    episodes = list(lit_rl.record("random", "swing-v0", 2, env="Pendulum-v1", max_steps=9))
+    keys = {"total_steps": 1, "eval_every": 0, "best_monitor": "loss"}
+    data = {"env": "Pendulum-v1", "num_envs": 2}
+    first = lit_rl.train(
+        "bc_default", model={"normalize": normalize}, data=data | {"dataset": episodes}, **keys
+    )
+    assert "Set best_mode to min" in notices.text
+    assert lit_rl.train(config, init_from=first, data=data, **keys).metrics()[0]["updates"]
+    with pytest.raises(lit_rl.InputError, match=r"Set model\.normalize\.clip to match"):
+        lit_rl.train(config, init_from=first, model={"normalize": {"clip": 1}}, data=data, **keys)
 
 
 def test_a_clone_with_memory_from_episodes_in_python():
@@ -133,8 +158,11 @@ def test_each_minibatch_has_its_share_of_demonstrations_after_the_buffer_has_wra
     step = {"observation": np.zeros(1), "action": np.full(1, 12.0), "reward": 99, "done": True}
     replay = {"demonstration_share": 0.125, "prioritized": prioritized}
     shares, model = [], {"buffer_size": 80, "updates_per_step": 0.25, "replay": replay}
-    fit("Aim-v0", 256, algorithm=Counting, model=model, data={"demonstrations": [[step]]})
+    data = {"demonstrations": [[step]]}
+    _, sac = fit("Aim-v0", 256, algorithm=Counting, model=model, data=data)
     assert shares == [0.125] * 48
+    fit("Aim-v0", 512, model=sac, data={"demonstrations": [[step | {"reward": 0}]]})
+    assert shares[-1] == 0  # each fit of the module has its own
 
 
 @pytest.mark.parametrize("algorithm", ["BC", "TD7"])

@@ -84,7 +84,7 @@ def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps):
     source = lit_rl.Episodes(
         list(map(episode, range(20))), spaces.Box(0, 99, (2,)), spaces.Discrete(1)
     )
-    streams = Streams(Dataset("it", source, None), range(20), 1, seed=steps, staggered=False)
+    streams = Streams(Dataset("it", source, None), range(20), 1, seed=steps)
     batch = torch.cat([streams.batch(steps) for _ in range(120 // steps)], 1)[0]
     now, following = batch["observation"], batch["next"]
     assert len(streams._open) <= 1
@@ -94,6 +94,49 @@ def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps):
     assert following["reward"][:, 0].equal(now.sum(1).double())
     assert following["done"][:, 0].equal(now[:, 1] == now[:, 0] % 5)
     assert following["terminated"].equal(following["done"] & (now[:, :1] % 2 == 1))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_streams_of_all_ranks_cover_every_step_in_the_first_pass(seed):
+    rng = np.random.default_rng(seed)
+    lengths, (count, ranks) = rng.integers(1, 30, rng.integers(1, 9)), rng.integers(1, 6, 2)
+    episodes = [
+        [
+            {"observation": np.float32([index, x]), "action": 0, "reward": 0, "done": x == n - 1}
+            for x in range(n)
+        ]
+        for index, n in enumerate(lengths)
+    ]
+    dataset = Dataset("it", episodes, (spaces.Box(0, 99, (2,)), spaces.Discrete(1)))
+    order, steps = rng.permutation(len(lengths)).tolist(), -(-lengths.sum() // (count * ranks))
+    streams = [Streams(dataset, order, count, rank, (rank, ranks)) for rank in range(ranks)]
+    seen = torch.cat([x.batch(steps)["observation"].flatten(0, 1) for x in streams])
+    assert len(seen.unique(dim=0)) == lengths.sum()
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminated"),
+    [({}, True), ({"truncated": True}, False), ({"truncated": True, "terminated": True}, True)],
+)
+def test_gymnasiums_flags_beside_done_are_read(flags, terminated):
+    step = {"observation": 0, "action": 0, "reward": 0, "done": True, "next_observation": 1}
+    assert Dataset("it", [[step | flags]], (spaces.Discrete(2),) * 2)[0].terminated == terminated
+
+
+def test_actions_that_would_be_misread_are_refused():
+    one, choices = spaces.Discrete(1), [("a", spaces.Discrete(2)), ("b", spaces.Discrete(3))]
+    for theirs, ours, message in [
+        (spaces.Box(-1, 1), spaces.Box(-2, 2), "wrappers that it was recorded with"),
+        (spaces.Dict(choices), spaces.Dict(choices[::-1]), "another order"),
+    ]:
+        with pytest.raises(lit_rl.InputError, match=message):
+            Dataset("it", lit_rl.Episodes([], one, theirs), (one, ours))
+
+
+def test_minari_keeps_the_order_of_an_actions_parts():
+    actions = spaces.Dict([("b", spaces.Discrete(3)), ("a", spaces.Discrete(2))])
+    lit_rl.record("random", "parts-v0", 1, env=lambda: AnySpaces(spaces.Discrete(2), actions))
+    assert len(Dataset("it", "parts-v0", (spaces.Discrete(2), actions)).lengths) == 1
 
 
 @pytest.mark.parametrize(
@@ -129,6 +172,8 @@ def test_a_bad_step_is_named_before_training(env, kwargs, key, value, message, t
         (None, lit_rl.SAC, {"dataset": "swing-v0"}, "as data.demonstrations"),
         (None, lit_rl.TD7, {"dataset": "swing-v0", "held_out": 0.1}, "is for BC"),
         ("Pendulum-v1", lit_rl.PPO, {"demonstrations": "swing-v0"}, "Clone them"),
+        (None, lit_rl.BC, {"dataset": "swing-v0", "held_out": 0.1}, "only one episode"),
+        (None, lit_rl.BC, {"dataset": "swing-v0", "env_kwargs": {"g": 1}}, "need data.env"),
         (None, lit_rl.PPO, {}, "Set data.env"),
     ],
 )

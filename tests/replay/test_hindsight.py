@@ -11,6 +11,7 @@ from tests.helpers import assert_same_run, fit
 from tests.jobs import interrupted, write_config
 
 HINDSIGHT = {"replay": {"hindsight": True}}
+GOALS = "achieved_goal", "desired_goal"
 FEW_BITS = "tests.replay.test_hindsight:FewBits"
 
 
@@ -110,6 +111,40 @@ def test_it_resumes_exactly_with_demonstrations(notices):
     assert "not exact" not in notices.text
 
 
+class Line(gym.Env):
+    """Its goal hardly varies, and is far from most places. It ends there without a rule."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(dict.fromkeys(GOALS, spaces.Box(-99, 99, (1,))))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.places = np.float32([[0], [3 + self.np_random.random() / 100]])
+        return dict(zip(GOALS, self.places.copy(), strict=True)), {}
+
+    def step(self, action):
+        self.places[0] += 2 * action - 1
+        reward = self.compute_reward(*self.places, {})
+        seen = dict(zip(GOALS, self.places.copy(), strict=True))
+        return seen, reward, reward == 0, self.places[0, 0] < -4, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -float(abs(achieved_goal - desired_goal)[0] > info.get("radius", 0.5))
+
+
+def test_relabelled_goals_are_not_clipped_and_end_episodes_as_real_ones_do(notices):
+    _, dqn = fit(Line, 400, algorithm=lit_rl.DQN, model=HINDSIGHT | {"learning_starts": 400})
+    drawn, _ = dqn.experience.draw(1, 500, beta=0)
+    assert dqn._prepared(drawn).observation["observation/desired_goal"].abs().max() < 4
+    assert ((drawn["discount"] == 0) == (drawn["reward"] == 0)).all()
+    assert notices.text.count("relabelled ones now do too") == 1
+
+
+class NeverEnds(Line):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(achieved_goal[0] == 1)
+
+
 class NeedsInfo(BitFlip):
     def compute_reward(self, achieved_goal, desired_goal, info):
         return info["cost"]
@@ -119,6 +154,7 @@ class NeedsInfo(BitFlip):
     ("env", "message"),
     [
         ("CartPole-v1", "achieved_goal and desired_goal"),
+        (NeverEnds, "true for a step that did not terminate"),
         (NeedsInfo, "compute_reward to work from the two goals alone"),
         (lambda: gym.wrappers.TransformReward(BitFlip(), lambda x: x + 5), "where the step gave"),
     ],
