@@ -1,0 +1,44 @@
+"""Each cell of the support table either works, or is refused before training.
+
+The quick suite runs every refusal and a spread of the rest. `--all-combinations` runs them all.
+"""
+
+import subprocess
+import sys
+
+from tests.combinations import VARIANTS, cells
+from tests.helpers import ENVIRONMENT
+
+CELLS = cells()
+
+
+def pytest_generate_tests(metafunc):
+    if "variant" not in metafunc.fixturenames:
+        return
+    cases = [(name, variant) for name in CELLS for variant in VARIANTS]
+    if not metafunc.config.getoption("all_combinations"):
+        # A step of 4 meets each of the 5 algorithms, and each of the 3 variants, in turn.
+        cases = [
+            (name, cell.variant)
+            for index, (name, cell) in enumerate(CELLS.items())
+            if index % 4 == 0 or not cell.is_supported
+        ]
+    metafunc.parametrize(("name", "variant"), cases)
+
+
+def test_on_one_rank(name, variant):
+    CELLS[name].check({variant})
+
+
+def test_on_two_ranks(pytestconfig):
+    names = list(CELLS) if pytestconfig.getoption("all_combinations") else list(CELLS)[1::7]
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    result = subprocess.run(
+        [sys.executable, *launcher.split(), "-m", "tests.combinations", *names],
+        env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == 0, result.stdout[-500:] + result.stderr[-5000:]
+    assert result.stdout.count("Checking") == 2 * len(names)
