@@ -1,15 +1,14 @@
 # PettingZoo's connect four, by self-play alone. See docs/many-agents.md.
 seed_everything: 1
-total_steps: 2000000
+total_steps: 1000000
 eval_every: 200000
 eval_episodes: 200
 
 model:
   class_path: lit_rl.PPO
   init_args:
-    lr: 1.0e-3
+    lr: 2.0e-3
     gamma: 0.95 # so that it prefers an early win, and a late loss
-    hidden_sizes: []
     rollout_steps: 32
     minibatch_size: 256
     epochs: 2
@@ -17,11 +16,7 @@ model:
     advantages: {gae_lambda: 0.6}
     normalize: {observations: false}
     optimizer: {final_lr_factor: 0.0}
-    network:
-      shared: true
-      layouts: {observation: channels_last}
-      encoders:
-        observation: {class_path: cnn, init_args: {convolutions: [[64, 4, 1, 0]], width: 128}}
+    network: {class_path: lit_rl.tasks.connect_four.Columns, layouts: {observation: vector}}
 
 data:
   env: pettingzoo.classic.connect_four_v3:raw_env # masks already keep the moves legal
