@@ -12,7 +12,7 @@ import lit_rl
 from lit_rl.cli.retuned import version_for
 from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
-from tests.fixtures.write import KINDS, first_outputs
+from tests.fixtures.write import KINDS, first_outputs, record_dataset
 from tests.helpers import ROOT
 from tests.jobs import run_job
 
@@ -32,6 +32,8 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     assert len(lit_rl.evaluate(run, episodes=1)["returns"]) == 1
     assert lit_rl.report(run)["seeds"].tolist() == [1]
 
+    if "bits-v0" in run.config_file.read_text():
+        record_dataset()
     before = run.metrics()
     if before[-1]["world_size"] == 1:
         lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
@@ -43,7 +45,10 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     assert last["updates"] > before[-1]["updates"] > 0
     assert last["episodes"] >= before[-1]["episodes"]
     (adam,) = read_checkpoint(run.last_checkpoint)["optimizer_states"]
-    assert {state["step"].item() for state in adam["state"].values()} == {last["updates"]}
+    updates = last["updates"]
+    # TD7's actor takes every second update, and two groups of agents divide them.
+    steps = {"td7": {updates, updates // 2}, "ppo-agents": {updates / 4, updates * 3 / 4}}
+    assert {x["step"].item() for x in adam["state"].values()} == steps.get(folder.name, {updates})
     warned = [x.message for x in notices.records if x.levelno >= logging.WARNING]
     assert not [message for message in warned if not message.startswith("Evaluation cut")]
 
