@@ -58,9 +58,11 @@ def shed_most_cards(env: Any, rng: np.random.Generator) -> Any:
 def leave_fewest_blots(env: Any, rng: np.random.Generator) -> Any:
     """Backgammon: the move that leaves the fewest lone checkers, and hits if it can."""
 
+    seat = env.state.current_player()
+
     def worth(action: int) -> float:
         after = env.state.child(action)
-        blots = sum(after.board(env.seat, point) == 1 for point in range(24))
+        blots = sum(after.board(seat, point) == 1 for point in range(24))
         return env.state.action_to_string(action).count("*") - blots + rng.random() / 2
 
     return max(env.state.legal_actions(), key=worth)

@@ -72,6 +72,18 @@ def play(recipe: EnvRecipe, player: Player, episodes: int) -> dict[str, Any]:
     return summarize(played)
 
 
+def against_script(recipe: EnvRecipe, run: lit_rl.Run, script: Player, games: int) -> Any:
+    """The policy takes one seat of an OpenSpiel game, and the script all the others."""
+    policy, rng = lit_rl.load(run.last_checkpoint), np.random.default_rng(0)
+
+    def player(env: Any, _: np.random.Generator) -> Any:
+        return policy.act(env.observe(env.seat))
+
+    env: Any = recipe.make().unwrapped
+    env.set_opponents([lambda _: script(env, rng)])
+    return play(EnvRecipe(lambda: env), player, games)
+
+
 def show(task: str, player: str, result: dict[str, Any]) -> None:
     info = result["info"] | {"above 0": fmean(x > 0 for x in result["returns"])}
     numbers = ", ".join(f"{key} {value:.3f}" for key, value in info.items())
@@ -110,6 +122,9 @@ def score(name: str, runs: dict[int, lit_rl.Run], folder: Path) -> None:
                 f"seed {seed}",
                 trained(env_kwargs={"width": 20, "height": 20}),
             )
+        if name in ("dou_dizhu", "backgammon"):
+            result = against_script(recipe, run, TASKS[name].players[-1], episodes)
+            show(f"{name}, against the script", f"seed {seed}", result)
         rival = lit_rl.Run(folder / f"dou_dizhu-{seed}" / "run").last_checkpoint
         if name == "self_play" and rival.exists():
             for title, (one, others) in {

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from lit_rl.trees import tree_map_only
 
 CPU = torch.device("cpu")
 

@@ -1,6 +1,7 @@
 """The guides' examples, as written. `benchmarks/guides.py` trains them in full."""
 
 import re
+import shlex
 from importlib import import_module
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import lit_rl
 from benchmarks.guides import DOCS, EXAMPLES, largest_gaps, resumes_exactly, write_examples
+from lit_rl.cli.main import main
 from tests.helpers import curve, fit
 
 SHORT = {
@@ -65,3 +67,16 @@ def test_a_run_may_stand_for_a_path_and_a_class_beside_the_models_keys():
     run = lit_rl.train("ppo_default", model={"class_path": "lit_rl.PPO", "epochs": 1}, **keys)
     assert run.metrics()[0]["epochs"] == 1
     assert lit_rl.train("ppo_default", init_from=run, **keys).config()["init_from"] == str(run.dir)
+
+
+def test_the_tutorial_works_as_written(capsys):
+    page = (DOCS / "tutorial.md").read_text()
+    shorter = {"--total_steps=100000": "--total_steps=1", "100": "3"}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
+        if language == "python" and not code.startswith("# "):  # files are written already
+            exec(code, {})
+        for line in code.splitlines() if language == "sh" else ():
+            main([shorter.get(word, word) for word in shlex.split(line)[1:]])
+    assert "Return over 3" in capsys.readouterr().out
+    assert Path("report.html").exists()
+    assert Path("policy.onnx").exists()

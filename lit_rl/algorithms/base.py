@@ -15,7 +15,6 @@ from lightning import LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from lit_rl.algorithms.agent_groups import build_policies
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statistics
@@ -33,6 +32,7 @@ from lit_rl.sb3_names import refuse_sb3_names
 from lit_rl.session import weights
 from lit_rl.session.stock import attach
 from lit_rl.spaces.agents import Agents
+from lit_rl.trees import tree_leaves
 from lit_rl.update.layout import MAIN
 from lit_rl.update.settings import Optimizer
 from lit_rl.update.terms import Terms

@@ -9,7 +9,6 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_map
 from torchrl.objectives import KLPENPPOLoss, LossModule, SoftUpdate
 
 from lit_rl.algorithms.base import Algorithm
@@ -20,6 +19,7 @@ from lit_rl.networks.foreign import TorchDistribution
 from lit_rl.networks.readers import Tensors
 from lit_rl.spaces.examples import example_observations
 from lit_rl.spaces.observations import CANDIDATES, MASK
+from lit_rl.trees import tree_map
 
 # These losses write an absolute TD error as the priority. TorchRL's others write a squared one.
 _ABSOLUTE_ERROR = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss")
@@ -148,7 +148,10 @@ class TorchRLOffPolicy(_WithLossModule, OffPolicy):
             steps["steps_to_next_obs"] = torch.where(ended, 1, span.round())
         if self.replay.prioritized:
             if not hasattr(keys, "priority_weight"):
-                raise InputError(f"{type(self.loss_module).__name__} takes no prioritised replay")
+                raise InputError(
+                    f"{type(self.loss_module).__name__} takes no prioritised replay, as it has no "
+                    "importance weights. Set model.replay.prioritized to false."
+                )
             steps[keys.priority_weight] = minibatch.weight
         batch = TensorDict(steps | {"next": minibatch.next_observation | outcome}, [len(ended)])
         terms = self._terms(batch)

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import yaml
-from torch.utils._pytree import tree_leaves
 
 from lit_rl.config_files import as_yaml, parse_yaml
 from lit_rl.config_values import as_data, path_of
 from lit_rl.errors import InputError
+from lit_rl.trees import tree_leaves
 
 _FILLER_KEYS: dict[str, dict[str, Any]] = {
     "network": {"encoders": {}},

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lit_rl.compilation import kernels, products, scatters
 from lit_rl.compilation.direct_call import DirectCall
@@ -26,6 +25,7 @@ from lit_rl.compilation.guard import Guard, has_hooks
 from lit_rl.compilation.varying_sizes import refuse_assumptions, stand_ins
 from lit_rl.compilation.whole_builds import only_whole_builds
 from lit_rl.random_state import globals_kept
+from lit_rl.trees import tree_flatten, tree_unflatten
 
 
 class Traced(nn.Module):

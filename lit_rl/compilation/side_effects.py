@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from lit_rl.trees import tree_leaves
 
 CHILDREN = ("_parameters", "_buffers", "_modules")
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_flatten_with_path
 
 from lit_rl.compilation.side_effects import Untraceable
+from lit_rl.trees import tree_flatten_with_path
 
 
 def labels_of(samples: Any, padded: Mapping[str, str]) -> list[Hashable | None]:

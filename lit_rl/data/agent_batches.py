@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch.utils._pytree import tree_map
 
 from lit_rl.data.layout import tensordict
 from lit_rl.policy.lineup import Lineup, Role
 from lit_rl.spaces.agents import RESULT, SIDE, STATUS, Status
 from lit_rl.spaces.observations import MEMORY, concatenate
 from lit_rl.spaces.parts import Arrays
+from lit_rl.trees import tree_map
 
 _ENV_LEVEL_KEYS = ("reward", "terminated", "truncated", "done", "failed", "info")
 Waiting = dict[str, Arrays]  # each group's pending actions: `env`, `agent` and the policy's inputs

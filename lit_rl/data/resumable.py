@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 from tensordict import TensorDict
-from torch.utils._pytree import tree_map_only
 from torchrl.collectors import BaseCollector
 
 from lit_rl.envs.batch import EnvBatch
@@ -18,6 +17,7 @@ from lit_rl.envs.trace import ANOTHER_WAY, replaying
 from lit_rl.errors import CannotRestore
 from lit_rl.process_state import EnvGlobals
 from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.trees import tree_map_only
 
 Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
 MOST_INFO_ARRAYS = 4 * MAX_KEYS  # more than are logged, so that an excess is noticed

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from joblib.hashing import NumpyHasher
-from torch.utils._pytree import tree_leaves
 
 from lit_rl.config_values import path_of
 from lit_rl.errors import InputError
+from lit_rl.trees import tree_leaves
 
 MOST_NUMBERS = 1000  # in the arrays of one argument, so that config.yaml stays small
 _OBJECT = "<object>"

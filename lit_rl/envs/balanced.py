@@ -22,10 +22,10 @@ from lit_rl.errors import CannotRestore, InputError, RunError, first_line
 from lit_rl.notices import log
 from lit_rl.spaces.parts import Arrays
 
-_SECONDS_A_SHARE = 200e-6  # with less work in a step, a worker costs as much as it saves
+_MIN_SECONDS_PER_WORKER = 200e-6  # with less work in a step, a worker costs as much as it saves
 _MOST_WORKERS = 15
-_SECONDS_A_LOOK = 0.05  # counts only the time spent in `step`
-_LOOKS_TO_RETURN = 8  # consecutive timing checks (looks) at which the workers saved no time
+_SECONDS_PER_CHECK = 0.05  # counts only the time spent in `step`
+_CHECKS_BEFORE_RETURN = 8  # consecutive timing checks at which the workers saved no time
 _SECONDS_BEFORE_RETRY = 10  # time spent in `step`; doubles after each return
 _SECONDS_BEFORE_HINT = 10
 
@@ -44,14 +44,14 @@ class BalancedEnvs(EnvBatch):
             home.describe()
         )
         self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0  # since the last check
-        self._idle_looks, self._pause = 0, _SECONDS_BEFORE_RETRY
-        self._next_look = _SECONDS_A_LOOK if self._can_move else _SECONDS_BEFORE_HINT
+        self._idle_checks, self._pause = 0, _SECONDS_BEFORE_RETRY
+        self._next_check = _SECONDS_PER_CHECK if self._can_move else _SECONDS_BEFORE_HINT
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         return (self._away or self._home).reset(seeds)
 
     def step(self, samples: np.ndarray) -> Step:
-        if self._seconds >= self._next_look:
+        if self._seconds >= self._next_check:
             self._look()
         started = time.perf_counter()
         step = (self._away or self._home).step(samples)
@@ -66,7 +66,7 @@ class BalancedEnvs(EnvBatch):
         self._move_back()
         if self._away is None:
             self._stop_moving()
-        self._next_look = math.inf
+        self._next_check = math.inf
         return (self._away or self._home).command(command)
 
     def state(self) -> dict[str, Any]:
@@ -80,22 +80,22 @@ class BalancedEnvs(EnvBatch):
         self._home.close()
 
     def _look(self) -> None:
-        shares = int(self._seconds / self._steps / _SECONDS_A_SHARE)
+        shares = int(self._seconds / self._steps / _MIN_SECONDS_PER_WORKER)
         workers = min(shares - 1, self._cores - 1, _MOST_WORKERS)
-        self._idle_looks = (self._idle_looks + 1) * (0 < self._seconds_alone < self._seconds)
+        self._idle_checks = (self._idle_checks + 1) * (0 < self._seconds_alone < self._seconds)
         self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0
-        self._next_look = _SECONDS_A_LOOK
+        self._next_check = _SECONDS_PER_CHECK
         if not self._can_move:
-            self._next_look = math.inf
+            self._next_check = math.inf
             if workers > 0:
                 log.info(
                     "The envs use only one core. If their copies share nothing with each other "
                     "or with your script, data.backend split is faster."
                 )
-        elif self._idle_looks >= _LOOKS_TO_RETURN:
+        elif self._idle_checks >= _CHECKS_BEFORE_RETURN:
             self._move_back()
-            self._idle_looks = 0
-            self._next_look, self._pause = self._pause, 2 * self._pause
+            self._idle_checks = 0
+            self._next_check, self._pause = self._pause, 2 * self._pause
         elif self._away is None and workers > 0:
             self._try_move_to_workers(workers)
 
@@ -118,6 +118,6 @@ class BalancedEnvs(EnvBatch):
                 self._away = None
 
     def _stop_moving(self) -> None:
-        spare, self._spare, self._away, self._next_look = self._spare, None, None, math.inf
+        spare, self._spare, self._away, self._next_check = self._spare, None, None, math.inf
         if spare is not None:
             spare.close()

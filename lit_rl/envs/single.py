@@ -185,7 +185,8 @@ class SingleEnv:
         if mask is None and self._expects_info_mask and not ended:
             self._expects_info_mask = False
             log.warning(
-                f"The env gave info[{MASK!r}] on reset but not on a step, which allows all."
+                f"The env gave info[{MASK!r}] on reset but not on a step. "
+                "There, every action counts as legal."
             )
         try:
             self.observation = self._observations.encode(observation, mask)

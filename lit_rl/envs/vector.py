@@ -10,7 +10,6 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from lit_rl.envs import copies
 from lit_rl.envs.batched import BatchedEnvs, Transition, check_fixed_size, copied, home_device
@@ -23,6 +22,7 @@ from lit_rl.errors import CannotRestore, InputError
 from lit_rl.spaces.batches import Tensors, chosen_rows, first_part
 from lit_rl.spaces.observations import MASK
 from lit_rl.transfers import CPU, moved
+from lit_rl.trees import tree_map
 
 _SYNC_OR_ASYNC = SyncVectorEnv | AsyncVectorEnv
 _STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker

@@ -82,7 +82,7 @@ class Job:
         self._stop.unlink(missing_ok=True)
 
     def share_done(self) -> float:
-        with suppress(ValueError, OSError, LookupError):  # it has no rows yet
+        with suppress(ValueError, OSError, LookupError):  # it has no config yet
             return min(1.0, steps_so_far(self.run) / self.run.config()["total_steps"])
         return 0.0
 
@@ -152,7 +152,9 @@ def as_flags(keys: Mapping[str, Any]) -> list[str]:
 def flag_value(value: Any) -> str:
     data = as_data(value)
     if data == f"<{path_of(value)}>" and not isinstance(value, type):
-        raise InputError(f"These runs are commands, so they take no {path_of(value)}. Give a path.")
+        raise InputError(
+            f"The object {path_of(value)} can't be passed to a run's process. Give its path."
+        )
     data = whole(data) if isinstance(data, float) else data  # 1e5 and 100000 are one setting
     return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
 

@@ -1,5 +1,6 @@
 """Summing up scores over seeds, as Agarwal et al. (2021) advise."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,12 +27,9 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
 
 def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
     """Welch's 95% interval for the difference of the means. A bootstrap would be too narrow."""
-    difference = float(np.mean(first) - np.mean(second))
-    variances = [np.var(x, ddof=1) / len(x) for x in (first, second)]
-    if (total := sum(variances)) == 0:
-        return difference, difference
-    freedom = 1 / sum(
-        (v / total) ** 2 / (len(x) - 1) for v, x in zip(variances, (first, second), strict=True)
-    )
-    margin = float(import_extra("scipy.stats", "tune").t.ppf(0.975, freedom) * np.sqrt(total))
-    return difference - margin, difference + margin
+    if np.ptp(first) == np.ptp(second) == 0:  # SciPy would give NaN
+        return (first[0] - second[0],) * 2
+    stats = import_extra("scipy.stats", "tune")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for equal scores
+        low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    return float(low), float(high)

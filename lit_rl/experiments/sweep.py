@@ -105,8 +105,9 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
     for key, values in {"seeds": seeds, **grid}.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise InputError(f"{key} needs a list of values, not {values!r}")
-        if len({flag_value(value).casefold() for value in values}) < len(values):
-            raise InputError(f"{key} has a value twice")
+        texts = [flag_value(value).casefold() for value in values]
+        if len(set(texts)) < len(texts):
+            raise InputError(f"{key} has a value twice: {max(texts, key=texts.count)}")
         if key.replace("init_args.", "") in [name.replace("init_args.", "") for name in overrides]:
             raise InputError(f"{key} is both in the grid and fixed")
     if (count := len(seeds) * math.prod(map(len, grid.values()))) > MAX_RUNS:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from lit_rl.config_values import import_class
 from lit_rl.errors import InputError, first_line
@@ -24,6 +23,7 @@ from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.examples import EXAMPLES, example_observations
 from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.trees import tree_leaves
 
 
 class CustomNetwork(nn.Module):
@@ -288,7 +288,7 @@ class CustomActor(CustomNetwork):
 
     def _check_actions(self, actions: ActionCodec) -> None:
         if len(actions.choices) != 1 or actions.continuous:
-            check_bounded(actions, "Beside one Discrete action, an off-policy algorithm")
+            check_bounded(actions, "Unless its action is one Discrete, an off-policy algorithm")
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self.register_buffer("epsilon", torch.zeros(()))

@@ -62,7 +62,8 @@ def play(
                 continue
             if failed:
                 log.warning(
-                    f"An env failed in {_MOST_ATTEMPTS} tries of an episode. It counts as cut."
+                    f"An env failed in {_MOST_ATTEMPTS} tries of an episode, "
+                    "which is scored as far as it got."
                 )
             episodes[position] = episode
     return [episodes[position] for position in sorted(episodes)]

@@ -79,17 +79,17 @@ class TransitionBuffer(ReplayBuffer):
         If some records are lost, it keeps the newer ones and returns the reason.
         """
         storage, sampler, names = self.storage, self.sampler, saved["files"]
-        loss = "model.replay.save was false" if saved["written"] and not names else None
+        reason = "model.replay.save was false" if saved["written"] and not names else None
         if saved["frames"] != storage.frames:
-            loss, names = "its frames were stacked in another way", []
+            reason, names = "its frames were stacked in another way", []
         sampler.generator.bit_generator.state = saved["generator"]
         sampler.highest = saved["highest"]
         self._start_at(ids_of(names[0]).start if names else saved["written"])
         for name in names:
             try:
                 records = read_records(folder, name)
-            except MissingReplay as reason:
-                loss = str(reason)
+            except MissingReplay as error:
+                reason = str(error)
                 self._start_at(ids_of(name).stop)
                 continue
             for start in range(0, len(records["previous"]), storage.max_size):
@@ -100,7 +100,7 @@ class TransitionBuffer(ReplayBuffer):
             kept = (weights > 0) & storage.is_whole(slots)
             sampler.set_weights(slots[kept], weights[kept] ** (sampler.alpha / saved["alpha"]))
         self.files = ReplayFiles(folder, storage, names)
-        return loss
+        return reason
 
     def _start_at(self, first_id: int) -> None:
         """Empty the buffer, so that the next record has this id."""

@@ -22,7 +22,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"Can't write {path}: {error.strerror}. Earlier saves stand.") from None
+        raise RunError(f"Can't write {path}: {error.strerror}. Earlier files are intact.") from None
 
 
 def output_path(path: str | os.PathLike[str], *suffixes: str) -> Path:

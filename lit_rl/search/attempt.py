@@ -94,7 +94,7 @@ class Attempt:
             self.worker.ask_to_stop()
 
     def _lacks_last_evaluation(self) -> bool:
-        last = self.task.run.metrics()[-1]
+        *_, last = {}, *self.task.run.metrics()
         return self._objective.startswith("eval_") and "eval_return_mean" not in last
 
     def _scores(self) -> dict[float, float]:

@@ -264,5 +264,5 @@ def _choices(key: str, entry: Mapping[str, Any]) -> Range:
         raise InputError(f"choices of {key} must be a list of 1 to {MAX_CHOICES} values")
     texts = [yaml.safe_dump([x], default_flow_style=True, width=math.inf)[1:-2] for x in choices]
     if len(set(texts)) < len(texts):
-        raise InputError(f"choices of {key} has a value twice")
+        raise InputError(f"choices of {key} has a value twice: {max(texts, key=texts.count)}")
     return Range(CategoricalDistribution(texts))

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from lit_rl.config_values import import_class, is_ours
 from lit_rl.errors import InputError, first_line
@@ -24,6 +23,7 @@ from lit_rl.runs.migration import description_of
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.description import rebuild_space
+from lit_rl.trees import tree_leaves
 
 BLUEPRINT = "_blueprint"  # its key in a state dict
 _SPACES = ("observation_space", "action_space")

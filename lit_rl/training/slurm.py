@@ -23,7 +23,9 @@ def slurm_arguments(plugins: list[Any]) -> dict[str, Any]:
         return {"plugins": [*plugins, LightningEnvironment()]}
     nodes = int(os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES", "1"))
     if tasks % nodes:
-        raise InputError(f"{tasks} tasks can't be even over {nodes} nodes. Use --ntasks-per-node.")
+        raise InputError(
+            f"{tasks} tasks don't divide evenly among {nodes} nodes. Use --ntasks-per-node."
+        )
     # Lightning reads the job's counts, and srun may have started fewer.
     counts = {"NTASKS": tasks, "NNODES": nodes, "NTASKS_PER_NODE": tasks // nodes}
     os.environ.update({f"SLURM_{name}": str(count) for name, count in counts.items()})

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from lit_rl.compilation.compiler import Compiler
 from lit_rl.compilation.cuda_graphs import CudaGraph
@@ -23,6 +22,7 @@ from lit_rl.compilation.varying_sizes import fixed_shape, labels_of, lengths_agr
 from lit_rl.functional.losses import spread_non_finite
 from lit_rl.networks.readers import Tensors
 from lit_rl.transfers import upload
+from lit_rl.trees import tree_flatten, tree_leaves, tree_unflatten
 from lit_rl.update import fused_adam
 from lit_rl.update.layout import Layout, param_groups
 from lit_rl.update.terms import Terms, split_terms

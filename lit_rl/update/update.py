@@ -15,7 +15,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map
 
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import CHANGED, Compiler
@@ -26,6 +25,7 @@ from lit_rl.networks.readers import Tensors
 from lit_rl.notices import log
 from lit_rl.processes import ranks
 from lit_rl.spaces.parts import Arrays
+from lit_rl.trees import tree_map
 from lit_rl.update import fused_adam
 from lit_rl.update.averaging import GradientAverage
 from lit_rl.update.compiled_step import CompiledStep
@@ -206,7 +206,7 @@ class Update:
             self._may_fuse, fused = map(all, ranks.gather_numbers(is_able, is_able and fused))
         if (key := self._key(loss, layout, fused)) not in self._graphs:
             if len(self._graphs) >= _MAX_GRAPHS:
-                compiler.give_up("the weights that learn keep changing")
+                compiler.give_up("the set of trainable weights keeps changing")
                 return None, []
             if key[0] is None:
                 compiler.give_up("the loss is not a method")

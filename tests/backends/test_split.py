@@ -110,11 +110,11 @@ class Twins:
 
 @pytest.fixture
 def _eager_to_move(monkeypatch):
-    monkeypatch.setattr(balanced, "_SECONDS_A_SHARE", 1e-9)
-    monkeypatch.setattr(balanced, "_SECONDS_A_LOOK", 1e-9)
+    monkeypatch.setattr(balanced, "_MIN_SECONDS_PER_WORKER", 1e-9)
+    monkeypatch.setattr(balanced, "_SECONDS_PER_CHECK", 1e-9)
     monkeypatch.setattr(balanced, "_SECONDS_BEFORE_RETRY", 0.01)
     monkeypatch.setattr(balanced, "_SECONDS_BEFORE_HINT", 1e-9)
-    monkeypatch.setattr(balanced, "_LOOKS_TO_RETURN", 10**9)
+    monkeypatch.setattr(balanced, "_CHECKS_BEFORE_RETURN", 10**9)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_moving_changes_nothing(env, kwargs, monkeypatch):
 
         with monkeypatch.context() as busy:
             busy.setattr(balanced.SpareEnvs, "seconds_alone", 1e-9)
-            busy.setattr(balanced, "_LOOKS_TO_RETURN", 3)
+            busy.setattr(balanced, "_CHECKS_BEFORE_RETURN", 3)
             twins.step_until(is_away=False)
         twins.step_until(is_away=True)
         twins.step(70)

@@ -84,7 +84,11 @@ def test_a_gym_env_of_torchrls_with_bounded_actions():
 )
 def test_the_stock_collector_takes_masks_and_nested_spaces(env, kwargs):
     data = {"collector": "torchrl", "env_kwargs": kwargs}
-    assert fit(f"tests.space_envs:{env}", 128, data=data)[0].metrics()[0]["updates"] == 4
+    run, _ = fit(f"tests.space_envs:{env}", 2048, model=LEARN, data=data)
+    first, *_, last = run.metrics()
+    assert first["return_mean"] < 0.8 < last["return_mean"]
+    if env == "Legal":  # it raises at an illegal action, and the policy has recorded the masks
+        assert lit_rl.load(run).masked
 
 
 def test_dqn_learns_under_the_stock_collector_which_follows_epsilon():

@@ -38,14 +38,16 @@ class Gradients(Callback):
     ("env", "hooked"), [("Aim-v0", False), ("CartPole-v1", False), ("CartPole-v1", True)]
 )
 def test_the_compiled_update_equals_the_eager_one(env, hooked):
-    callbacks = [Gradients()] if hooked else []
+    hook = Gradients()
+    callbacks = [hook] if hooked else []
     eager, _ = fit(env, 640, model=EVERY_TERM)
     compiled, ppo = fit(env, 640, model=EVERY_TERM | {"compile": True}, callbacks=callbacks)
     assert (ppo.compiler.obstacle, ppo.trainer.global_step) == (None, 20)
     assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
     for ours, expected in zip(curve(compiled), curve(eager), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    assert [callback.steps for callback in callbacks] == [20] * hooked
+    if hooked:
+        assert hook.steps == 20
     assert [graph.includes_optimizer for graph in ppo.update._graphs.values()] == [not hooked]
 
 
