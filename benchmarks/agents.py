@@ -19,6 +19,7 @@ CASES = {
     "spread": ["--config=ppo_multi_agent"],
     "spread-central": ["--config=ppo_multi_agent", "--data.agents.critic=state"],
     "talking": ["--config=ppo_multi_agent", *_TALKING],
+    "talking-central": ["--config=ppo_multi_agent", *_TALKING, "--data.agents.critic=observations"],
     "no-message": ["--config=ppo_multi_agent", *_TALKING, "--data.agents.frozen.speaker=random"],
     "connect-four": ["--config=ppo_connect_four"],
 }

@@ -81,7 +81,7 @@ class Trials:
 
 
 def _row(run: lit_rl.Run, episodes: int = 20, note: str = "") -> str:
-    result = lit_rl.evaluate(run.last_checkpoint, episodes)
+    result = lit_rl.evaluate(run.last_checkpoint, episodes, wrappers=[])  # the env as it comes
     if "success" in result["info"]:
         note = f"solves {result['info']['success']:.1%}"
     minutes = run.metrics()[-1]["elapsed_s"] / 60

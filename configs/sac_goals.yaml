@@ -1,6 +1,6 @@
 # SAC with hindsight replay, for a goal env with sparse rewards. See docs/demonstrations.md.
 seed_everything: 1
-total_steps: 120000
+total_steps: 200000
 eval_every: 20000
 eval_episodes: 20
 
@@ -15,11 +15,13 @@ model:
     rollout_steps: 2
     updates_per_step: 0.5
     replay: {hindsight: true, n_step: 3}
+    optimizer: {final_lr_factor: 0.1}
     network: {temperature_init: 0.05} # rewards are sparse, and entropy must not outweigh them
 
 data:
   env: gymnasium_robotics:PointMaze_Medium-v3
   num_envs: 8
+  wrappers: [lit_rl.tasks.goals.TerminateAtGoal] # leave it out if the task is to stay there
 
 trainer:
   devices: 1

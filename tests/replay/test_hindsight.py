@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 import lit_rl
 from lit_rl.tasks.bit_flip import BitFlip
+from lit_rl.tasks.goals import TerminateAtGoal
 from tests.helpers import assert_same_run, fit
 from tests.jobs import interrupted, write_config
 
@@ -138,6 +139,18 @@ def test_relabelled_goals_are_not_clipped_and_end_episodes_as_real_ones_do(notic
     assert dqn._prepared(drawn).observation["observation/desired_goal"].abs().max() < 4
     assert ((drawn["discount"] == 0) == (drawn["reward"] == 0)).all()
     assert notices.text.count("relabelled ones now do too") == 1
+
+
+def test_a_wrapper_ends_episodes_at_the_goal():
+    class Endless(Line):
+        def step(self, action):
+            observation, reward, _, *rest = super().step(action)
+            return observation, reward, False, *rest
+
+    env = TerminateAtGoal(Endless())
+    env.reset(seed=0)
+    assert [env.step(1)[2] for _ in range(3)] == [False, False, True]
+    assert not env.compute_terminated(np.ones(1), np.zeros(1), {})
 
 
 class NeverEnds(Line):
