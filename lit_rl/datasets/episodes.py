@@ -21,6 +21,7 @@ from lit_rl.spaces.parts import Arrays, Leaf
 
 Step = Mapping[str, Any]
 _FROM_PYTHON = "<episodes from Python>"
+_CACHE_BYTES = 100_000_000  # opening an episode takes milliseconds, however short it is
 
 
 class Episodes:
@@ -94,7 +95,7 @@ class Dataset:
         self._read_through(len(source.episodes if isinstance(source, Episodes) else source))
 
     def __getitem__(self, index: int) -> EncodedEpisode:
-        episode = self._read(index)
+        episode = self._cached[index] if index < len(self._cached) else self._read(index)
         return with_mask(episode, self.codec.actions) if self.has_masks else episode
 
     @property
@@ -124,13 +125,16 @@ class Dataset:
 
     def _read_through(self, count: int) -> None:
         lengths, returns, digest = [], [], hashlib.blake2b(digest_size=8)
-        self.has_masks = False
+        self.has_masks, self._cached, size = False, list[EncodedEpisode](), 0
         for episode in map(self._read, range(count)):
             lengths.append(len(episode.rewards))
             returns.append(episode.rewards.sum())
             self.has_masks |= MASK in episode.observations
             for array in (*episode.observations.values(), episode.actions, episode.rewards):
                 digest.update(array.tobytes())
+                size += array.nbytes
+            if size <= _CACHE_BYTES:
+                self._cached.append(episode)
         if not lengths:
             raise InputError(f"{self._where} holds no episode")
         self.lengths, self.fingerprint = np.array(lengths), digest.hexdigest()

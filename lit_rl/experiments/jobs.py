@@ -153,7 +153,7 @@ def flag_value(value: Any) -> str:
     data = as_data(value)
     if data == f"<{path_of(value)}>" and not isinstance(value, type):
         raise InputError(
-            f"The object {path_of(value)} can't be passed to a run's process. Give its path."
+            f"Runs in other processes take no {path_of(value)} object. Give its import path."
         )
     data = whole(data) if isinstance(data, float) else data  # 1e5 and 100000 are one setting
     return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))

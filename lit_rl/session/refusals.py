@@ -130,7 +130,7 @@ def check_optimizers(trainer: Any) -> None:
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
             raise InputError(
-                f"{type(optimizer).__name__} is not supported: it needs a closure or sparse "
+                f"{type(optimizer).__name__} can't step here: it needs a closure or sparse "
                 "gradients. Try Adam or RMSprop."
             )
     if len(trainer.optimizers) > 1 and getattr(trainer.precision_plugin, "scaler", None):

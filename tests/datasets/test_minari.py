@@ -75,7 +75,9 @@ def test_the_episodes_before_a_failure_are_kept(notices):
 
 
 @pytest.mark.parametrize("steps", [1, 5, 40])
-def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps):
+def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps, monkeypatch):
+    monkeypatch.setattr("lit_rl.datasets.episodes._CACHE_BYTES", 500)
+
     def episode(index):
         numbers = [np.float32([index, time]) for time in range(2 + index % 5)]
         made = [{"observation": x, "action": 0, "reward": x.sum(), "done": False} for x in numbers]
@@ -87,7 +89,7 @@ def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps):
     streams = Streams(Dataset("it", source, None), range(20), 1, seed=steps)
     batch = torch.cat([streams.batch(steps) for _ in range(120 // steps)], 1)[0]
     now, following = batch["observation"], batch["next"]
-    assert len(streams._open) <= 1
+    assert len(streams._open) <= 1 < len(streams._dataset._cached) < 10
     assert [len(x.unique(dim=0)) for x in now.split(60)] == [60, 60]
     assert not now[:60].equal(now[60:])
     assert following["observation"].equal(now + torch.tensor([0, 1]))
