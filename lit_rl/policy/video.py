@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -38,12 +38,22 @@ def record(
     except InputError as error:
         raise InputError(f"Video needs render_mode rgb_array. {error}") from None
     with closing(env):
+        if not {"camera_id", "camera_name", "default_camera_config"} & recipe.kwargs.keys():
+            follow_the_robot(env)
         fps = env.metadata.get("render_fps") or 30
         stride = -int(-fps // _MOST_FPS)
         codecs = codecs_for(env.observation_space, env.action_space, recipe.ignore_keys)
         single = SingleEnv(env, 0, *codecs)
         content = encode(_frames(policy, single, seed, max_steps, stride, greedy), fps / stride)
     write_atomically(path, content)
+
+
+def follow_the_robot(env: gym.Env) -> None:
+    """Use a MuJoCo model's tracking camera. A runner soon leaves Gymnasium's default view."""
+    renderer = getattr(env.unwrapped, "mujoco_renderer", None)
+    if renderer is not None and renderer.camera_id == -1:
+        with suppress(KeyError):  # the model has none
+            renderer.camera_id = renderer.model.camera("track").id
 
 
 def _frames(

@@ -3,12 +3,14 @@ import os
 import sys
 
 import av
+import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
 
 import lit_rl
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.policy.video import follow_the_robot
 from tests.envs import Clock
 from tests.helpers import fit
 
@@ -85,3 +87,9 @@ def test_any_env_is_told_how_to_draw_without_a_display(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "glfw")
     with pytest.raises(lit_rl.InputError, match="MUJOCO_GL=egl"):
         lit_rl.evaluate(run, 1, env=Screen, video="a.gif")
+
+
+@pytest.mark.parametrize(("name", "camera"), [("HalfCheetah-v5", 0), ("Reacher-v5", -1)])
+def test_a_robot_that_runs_is_followed(name, camera):
+    follow_the_robot(env := gym.make(name))
+    assert env.unwrapped.mujoco_renderer.camera_id == camera
