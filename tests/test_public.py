@@ -119,7 +119,7 @@ def test_the_names():
         ]
         return f"{name}({', '.join(names)})"
 
-    configs, encoders, layouts, envs, wrappers, report, extras = table("Names").values()
+    configs, encoders, layouts, envs, wrappers, networks, report, extras = table("Names").values()
     ours = [x for x in gym.registry.values() if "lit_rl.tasks" in str(x.entry_point)]
     assert configs == sorted(path.stem for path in ROOT.glob("configs/*.yaml"))
     assert encoders == [with_arguments(name, kind) for name, (kind, _) in BUILT_IN.items()]
@@ -127,6 +127,8 @@ def test_the_names():
     assert envs == [with_arguments(x.id, import_class(x.entry_point, gym.Env)) for x in ours]
     assert report == list(lit_rl.report(fit()[0]))
     assert all(import_class(path, gym.Wrapper) for path in wrappers)
+    assert networks == ["lit_rl.tasks.connect_four.Columns(width)"]
+    assert import_class(networks[0].partition("(")[0], lit_rl.Network)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}
 
