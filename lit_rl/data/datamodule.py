@@ -23,7 +23,6 @@ from lit_rl.datasets.episodes import Dataset, name_of_source
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
-from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.copies import check_alike
@@ -220,7 +219,7 @@ class EnvDataModule(BatchSource):
     def open_dataset(self) -> Dataset:
         if not self.has_envs:
             return Dataset("data.dataset", self.dataset, None, self.recipe.ignore_keys)
-        with closing(self._one_more_env()) as envs:
+        with closing(self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)) as envs:
             spaces = envs.observation_space, envs.action_space
             dataset = Dataset("data.dataset", self.dataset, spaces, self.recipe.ignore_keys)
             if dataset.lacks_masks:
@@ -232,13 +231,11 @@ class EnvDataModule(BatchSource):
             return None
         spaces = self.observation_space, self.action_space
         shown = Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
-        if shown.lacks_masks and not self.is_batched:
-            with self.env_globals, globals_kept(CPU), closing(self._one_more_env()) as envs:
-                shown.check_unmasked(envs.reset([0]))
+        if shown.lacks_masks and self.has_plain_batches:
+            # Ask the training envs, before their episodes start: an env may allow no more copies.
+            with self.env_globals, globals_kept(CPU):
+                shown.check_unmasked(self.envs.reset(list(range(self.num_envs))))
         return shown
-
-    def _one_more_env(self) -> EnvBatch:
-        return self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)
 
     def env_method(self, name: str) -> Callable[..., Any] | None:
         if not self.has_envs:
