@@ -58,7 +58,7 @@ class RestartingWorkers(WorkerEnvs):
             if error is not None and worker.process.poll() is None:  # a dead one gets it on restart
                 raise error
             results += found or [None] * (rows.stop - rows.start)
-        if command.is_setting:  # its earlier values no longer matter, but every method call may
+        if command.is_setting:  # only its latest value matters, whereas method calls may add up
             self._commands = [x for x in self._commands if x.name != command.name]
         self._commands.append(command)
         return results

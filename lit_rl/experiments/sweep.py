@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from statistics import mode
 from typing import Any
 from urllib.parse import quote
 
@@ -107,7 +108,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
             raise InputError(f"{key} needs a list of values, not {values!r}")
         texts = [flag_value(value).casefold() for value in values]
         if len(set(texts)) < len(texts):
-            raise InputError(f"{key} has a value twice: {max(texts, key=texts.count)}")
+            raise InputError(f"{key} has a value twice: {mode(texts)}")
         if key.replace("init_args.", "") in [name.replace("init_args.", "") for name in overrides]:
             raise InputError(f"{key} is both in the grid and fixed")
     if (count := len(seeds) * math.prod(map(len, grid.values()))) > MAX_RUNS:

@@ -94,7 +94,8 @@ class Attempt:
             self.worker.ask_to_stop()
 
     def _lacks_last_evaluation(self) -> bool:
-        *_, last = {}, *self.task.run.metrics()
+        rows = self.task.run.metrics()
+        last = rows[-1] if rows else {}
         return self._objective.startswith("eval_") and "eval_return_mean" not in last
 
     def _scores(self) -> dict[float, float]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import yaml
@@ -264,5 +265,5 @@ def _choices(key: str, entry: Mapping[str, Any]) -> Range:
         raise InputError(f"choices of {key} must be a list of 1 to {MAX_CHOICES} values")
     texts = [yaml.safe_dump([x], default_flow_style=True, width=math.inf)[1:-2] for x in choices]
     if len(set(texts)) < len(texts):
-        raise InputError(f"choices of {key} has a value twice: {max(texts, key=texts.count)}")
+        raise InputError(f"choices of {key} has a value twice: {mode(texts)}")
     return Range(CategoricalDistribution(texts))
