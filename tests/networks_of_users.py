@@ -28,6 +28,21 @@ class OnlyActor(lit_rl.Network):
         return self.scale * self.body(observation)
 
 
+class Listed(lit_rl.Network):
+    """Scores each listed action by its parity, beside the state."""
+
+    scores_listed_actions = True
+
+    def __init__(self, spec, quantiles=1):
+        super().__init__()
+        self.body, self.quantiles = Body(spec, 2 * quantiles), quantiles
+
+    def actor(self, observation):
+        by_parity = self.body(observation).unflatten(1, (2, self.quantiles))
+        is_odd = observation["legal_actions"][..., None] % 2 == 1
+        return torch.where(is_odd, by_parity[:, 1:], by_parity[:, :1]).flatten(1)
+
+
 class OnlyCritic(lit_rl.Network):
     def __init__(self, spec):
         super().__init__()

@@ -154,6 +154,8 @@ class CustomNetwork(nn.Module):
             raise InputError(f"it needs an `actor`{critic} or a `forward`")
         if not acts:
             self.built_in_roles.append("actor")
+        elif self.module.scores_listed_actions:
+            self.output_head.expect_listed_scores()
 
     def _add_built_in_actor(self, spec: NetworkSpec) -> None:
         if "actor" in self.built_in_roles:

@@ -22,6 +22,7 @@ class Network(nn.Module):
     """
 
     train_mode = False  # set it to run the loss in training mode, for batch norm or dropout
+    scores_listed_actions = False  # set it to give one output for each entry of `legal_actions`
 
 
 class NetworkSpec:

@@ -25,9 +25,16 @@ class OutputHead(nn.Module):
     ) -> None:
         super().__init__()
         self.actions, self._has_candidates = actions, observations.has_candidates
+        self._scores_listed = False
         # Only a policy gradient method learns a standard deviation beside the actor's means.
         has_parameters = log_std_init is not None or not actions.continuous
         self.head = ActionHead(None, actions, log_std_init or 0) if has_parameters else None
+
+    def expect_listed_scores(self) -> None:
+        """The actor's columns follow the observation's `legal_actions`, and not the action ids."""
+        if not self._has_candidates:
+            raise InputError("scores_listed_actions needs `legal_actions` in the observation")
+        self._scores_listed = True
 
     def adapt_to(self, output: Any) -> None:
         """An actor that makes its own distribution needs no standard deviation from us."""
@@ -44,23 +51,19 @@ class OutputHead(nn.Module):
         if not torch.is_tensor(output):
             self._refuse_masks(output, observation)
             return output
-        _check_width(output, self.actions.continuous + sum(self.actions.choices))
         if self._has_candidates:
-            ids, present = observation[CANDIDATES], observation[CANDIDATE_PRESENT]
-            logits = torch.where(present, output.float().gather(1, ids), ILLEGAL)
-            return Candidates(Categorical(logits[:, None]), ids)
+            scores = self._by_option(output, observation, 1)[..., 0]
+            logits = torch.where(observation[CANDIDATE_PRESENT], scores, ILLEGAL)
+            return Candidates(Categorical(logits[:, None]), observation[CANDIDATES])
+        _check_width(output, self.actions.continuous + sum(self.actions.choices))
         if self.head is None:
             raise InputError(f"a Categorical can't act in {self.actions.space}")
         return self.head(output, observation)
 
     def quantiles(self, output: Tensor, observation: Tensors, count: int) -> Tensor:
         """For DQN: reshape an action-major output to [batch, options, count]."""
-        output = output.float().flatten(1) if output.shape[2:] == (count,) else output.float()
-        _check_width(output, self.actions.choices[0] * count)
-        quantiles = output.unflatten(1, (-1, count))
-        if not self._has_candidates:
-            return quantiles
-        return quantiles.take_along_dim(observation[CANDIDATES][:, :, None], dim=1)
+        flat = output.flatten(1) if output.shape[2:] == (count,) else output
+        return self._by_option(flat, observation, count)
 
     def squashed(self, output: Any, is_uniform: Tensor) -> Any:
         """For SAC: a tensor or a Normal is squashed by tanh, and others must have bounds."""
@@ -119,6 +122,17 @@ class OutputHead(nn.Module):
             return [output.log_prob(output.sample().detach())]
         return list(output.sample_with_log_prob())
 
+    def _by_option(self, output: Tensor, observation: Tensors, count: int) -> Tensor:
+        """[batch, options, count], where the options are the listed actions, or else all."""
+        if self._scores_listed:
+            _check_width(output, observation[CANDIDATES].shape[1] * count, "one per listed action")
+        else:
+            _check_width(output, self.actions.choices[0] * count)
+        options = output.float().unflatten(1, (-1, count))
+        if self._scores_listed or not self._has_candidates:
+            return options
+        return options.gather(1, observation[CANDIDATES][:, :, None].expand(-1, -1, count))
+
     def _refuse_masks(self, distribution: Any, observation: Tensors) -> None:
         if MASK in observation or self._has_candidates:
             raise InputError(
@@ -161,9 +175,9 @@ class Exploring(NamedTuple):
         return self.inner.sample_with_log_prob()
 
 
-def _check_width(output: Tensor, width: int) -> None:
+def _check_width(output: Tensor, width: int, meaning: str = "spec.outputs") -> None:
     if output.ndim != 2 or output.shape[1] != width:
         raise InputError(
-            f"its output must be [batch, spec.outputs], here [{output.shape[0]}, {width}], "
+            f"its output must be [batch, {meaning}], here [{output.shape[0]}, {width}], "
             f"not {list(output.shape)}"
         )

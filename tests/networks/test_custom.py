@@ -35,6 +35,7 @@ LEGAL = "tests.space_envs:Legal"
         (lit_rl.PPO, theirs.Pair, "Aim-v0", None, -0.2),
         (lit_rl.PPO, theirs.Categorical, LEGAL, "key", 0.95),
         (lit_rl.PPO, theirs.OnlyActor, LEGAL, "list", 0.95),
+        (lit_rl.PPO, theirs.Listed, LEGAL, "list", 0.95),
         (lit_rl.DQN, theirs.OnlyActor, LEGAL, "key", 0.95),
         (lit_rl.SAC, theirs.Ensemble, "Aim-v0", None, -0.2),
         (lit_rl.SAC, theirs.Probabilistic, "Aim-v0", None, -0.2),
@@ -53,6 +54,25 @@ def test_it_learns_loads_and_exports(algorithm, network, env, way, good):
     assert [loaded.act(x) for x in observations] == [module.policy.act(x) for x in observations]
     if network is not theirs.OnlyCritic:
         assert_same_actions(run.last_checkpoint, [observations])
+
+
+def test_quantiles_may_be_given_for_the_listed_actions_only():
+    network = {"class_path": theirs.Listed, "init_args": {"quantiles": 3}, "quantiles": 3}
+    model, data = FAST[lit_rl.DQN] | {"network": network}, {"env_kwargs": {"way": "list"}}
+    run, _ = fit(LEGAL, 2560, algorithm=lit_rl.DQN, model=model, data=data)
+    assert lit_rl.evaluate(run.last_checkpoint, 50)["return_mean"] > 0.95
+
+
+class ScoresAll(theirs.OnlyActor):
+    scores_listed_actions = True
+
+
+@pytest.mark.parametrize(
+    ("way", "expected"), [("key", "needs `legal_actions`"), ("list", "one per listed action")]
+)
+def test_listed_scores_need_a_list_and_its_length(way, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        fit(LEGAL, 64, model={"network": ScoresAll}, data={"env_kwargs": {"way": way}})
 
 
 def test_a_mapped_distribution_has_the_density_of_its_affine_transform():
