@@ -103,11 +103,10 @@ class ManyAgents(gym.Env):
         samples, actions = action.reshape(len(self._agents), -1), self._scripted
         for place in self._acting:
             codec: ActionCodec = self._codec.of_place[place].actions
-            actions[self._agents[place]] = codec.decode(samples[place : place + 1, : codec.width])[
-                0
-            ]
+            (action,) = codec.decode(samples[place : place + 1, : codec.width])
+            actions[self._agents[place]] = action
             self._unsettled[place] = 0.0
-        self._status = np.zeros_like(self._status)
+        self._status = np.zeros(self._status.shape)
         turn = self._turns.step(actions) if self._acting else Turn({}, [], {}, {})
         observation = self._until_our_turn(turn)
         before, self._reported = self._reported, self._mean_return(self._scored)

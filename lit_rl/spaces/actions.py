@@ -102,9 +102,13 @@ class ActionCodec:
         edges = np.flatnonzero(np.diff(flags)).tolist()
         self.bounded_columns = list(map(slice, edges[::2], edges[1::2]))  # with both bounds
         self._mask_starts = [0, *accumulate(self.choices[:-1])]
+        is_one_id = isinstance(space, spaces.Discrete) and space.dtype == np.int64
+        self._first_id = vars(space)["start"] if is_one_id else None
 
     def decode(self, samples: np.ndarray) -> Sequence[Any]:
         """The action for each row of `samples` [envs, width]."""
+        if self._first_id is not None:  # the usual case, which a turn-based game meets at each move
+            return [self._first_id + int(row[0]) for row in samples.tolist()]
         decoded: list[Any] = [x.decode(samples[:, self.columns[x]]) for x in self.parts.values()]
         if () in self.parts and self.space.shape:
             return decoded[0]
