@@ -24,6 +24,7 @@ from lit_rl.policy.playing import Episode, summarize
 from lit_rl.processes.cores import own_cores
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.tasks.leaf_hop import ACTIONS
+from lit_rl.tasks.open_spiel import OpenSpielGame
 
 Player = Callable[[Any, np.random.Generator], Any]
 
@@ -32,7 +33,6 @@ class Task(NamedTuple):
     config: str
     episodes: int
     players: list[Player]
-    flags: tuple[str, ...] = ()
 
 
 def _always(action: int) -> Player:
@@ -45,15 +45,15 @@ def _always(action: int) -> Player:
 
 _COVERERS = [scripted.cover_at_random, scripted.cover_by_safe_walk, scripted.cover_nearest_first]
 _HOPPERS = [scripted.hop_at_random, *map(_always, range(len(ACTIONS))), scripted.hop_by_rule]
+_LANDLORDS = [scripted.play_at_random, scripted.never_bid, scripted.shed_most_cards]
+_MOVERS = [scripted.play_at_random, scripted.leave_fewest_blots]
 TASKS = {
-    "coverworld": Task("ppo_coverworld", 200, list(_COVERERS)),
-    "dou_dizhu": Task(
-        "ppo_cards", 1000, [scripted.play_at_random, scripted.never_bid, scripted.shed_most_cards]
-    ),
-    "self_play": Task("ppo_cards", 1000, [], ("--trainer.callbacks=lit_rl.SelfPlay",)),
-    "backgammon": Task(
-        "ppo_backgammon", 1000, [scripted.play_at_random, scripted.leave_fewest_blots]
-    ),
+    "coverworld": Task("ppo_coverworld", 500, list(_COVERERS)),
+    "compass": Task("ppo_coverworld_compass", 500, list(_COVERERS)),
+    "dou_dizhu": Task("ppo_cards", 1000, list(_LANDLORDS)),
+    "dou_dizhu_self_play": Task("ppo_dou_dizhu_self_play", 1000, list(_LANDLORDS)),
+    "backgammon": Task("ppo_backgammon", 500, list(_MOVERS)),
+    "backgammon_self_play": Task("ppo_backgammon_self_play", 500, list(_MOVERS)),
     "leafhop": Task("ppo_platformer", 100, _HOPPERS),
     "doorkey": Task("ppo_minigrid", 200, [scripted.act_at_random]),
 }
@@ -72,16 +72,17 @@ def play(recipe: EnvRecipe, player: Player, episodes: int) -> dict[str, Any]:
     return summarize(played)
 
 
-def against_script(recipe: EnvRecipe, run: lit_rl.Run, script: Player, games: int) -> Any:
-    """The policy takes one seat of an OpenSpiel game, and the script all the others."""
-    policy, rng = lit_rl.load(run.last_checkpoint), np.random.default_rng(0)
-
-    def player(env: Any, _: np.random.Generator) -> Any:
-        return policy.act(env.observe(env.seat))
-
-    env: Any = recipe.make().unwrapped
-    env.set_opponents([lambda _: script(env, rng)])
+def at_the_table(game: str, player: Player, others: Player, games: int) -> dict[str, Any]:
+    """`player` takes one seat of an OpenSpiel game, and `others` the rest."""
+    env, rng = OpenSpielGame(game), np.random.default_rng(1)
+    env.set_opponents([lambda _: others(env, rng)])
     return play(EnvRecipe(lambda: env), player, games)
+
+
+def seated(run: lit_rl.Run) -> Player:
+    loaded = lit_rl.load(run.last_checkpoint)
+    policy = loaded["player"] if isinstance(loaded, lit_rl.Policies) else loaded
+    return lambda env, _: policy.act(env.observe(env.state.current_player()))
 
 
 def show(task: str, player: str, result: dict[str, Any]) -> None:
@@ -105,46 +106,37 @@ def photograph(recipe: EnvRecipe, policy: lit_rl.Policy, steps: int, path: Path)
     Image.fromarray(np.asarray(env.render())).save(path)
 
 
+def label(seed: int, run: lit_rl.Run) -> str:
+    last = run.metrics()[-1]
+    return f"seed {seed} ({last['elapsed_s'] / 60:.1f} min, train {last['return_mean']:.3g})"
+
+
+def score_game(name: str, game: str, runs: dict[int, lit_rl.Run]) -> None:
+    """Each policy and simple player, against random players and against the game's script."""
+    task = TASKS[name]
+    players = {label(seed, run): seated(run) for seed, run in runs.items()}
+    for others in (scripted.play_at_random, task.players[-1]):
+        for title, player in (players | {x.__name__: x for x in task.players}).items():
+            result = at_the_table(game, player, others, task.episodes)
+            show(f"{name}, against {others.__name__}", title, result)
+
+
 def score(name: str, runs: dict[int, lit_rl.Run], folder: Path) -> None:
-    episodes, data = TASKS[name].episodes, next(iter(runs.values())).config()["data"]
-    recipe = recorded_recipe(data)
-    for seed, run in runs.items():
-        trained = partial(lit_rl.evaluate, run.last_checkpoint, episodes)
-        last = run.metrics()[-1]
-        show(
-            name,
-            f"seed {seed} ({last['elapsed_s'] / 60:.1f} min, train {last['return_mean']:.3g})",
-            trained(),
-        )
-        if name == "coverworld":
-            show(
-                "coverworld, 20 x 20",
-                f"seed {seed}",
-                trained(env_kwargs={"width": 20, "height": 20}),
-            )
-        if name in ("dou_dizhu", "backgammon"):
-            result = against_script(recipe, run, TASKS[name].players[-1], episodes)
-            show(f"{name}, against the script", f"seed {seed}", result)
-        rival = lit_rl.Run(folder / f"dou_dizhu-{seed}" / "run").last_checkpoint
-        if name == "self_play" and rival.exists():
-            for title, (one, others) in {
-                "self-play against the plain policy": (run.last_checkpoint, rival),
-                "the plain policy against self-play": (rival, run.last_checkpoint),
-            }.items():
-                opponents = {"opponents": [lit_rl.load(others).act]}
-                show(title, f"seed {seed}", lit_rl.evaluate(one, episodes, env_kwargs=opponents))
-    for player in TASKS[name].players:
-        show(name, player.__name__, play(recipe, player, episodes))
-        if name == "coverworld":
-            large = recipe.overlaid({"width": 20, "height": 20})
-            show("coverworld, 20 x 20", player.__name__, play(large, player, episodes))
+    task, first = TASKS[name], next(iter(runs.values()))
+    recipe = recorded_recipe(data := first.config()["data"])
     draw({name: runs}, folder / f"{name}_curve.png")
-    photograph(
-        recipe,
-        lit_rl.load(run.last_checkpoint),
-        150 if name == "leafhop" else 12,
-        folder / f"{name}.png",
-    )
+    if game := data["env_kwargs"].get("game"):
+        score_game(name, game, runs)
+        return
+    large = {f"{name}, 20 x 20": {"width": 20, "height": 20}} if "CoverWorld" in data["env"] else {}
+    for title, sizes in ({name: {}} | large).items():
+        for seed, run in runs.items():
+            result = lit_rl.evaluate(run.last_checkpoint, task.episodes, env_kwargs=sizes)
+            show(title, label(seed, run), result)
+        for player in task.players:
+            show(title, player.__name__, play(recipe.overlaid(sizes), player, task.episodes))
+    steps = 150 if name == "leafhop" else 12
+    photograph(recipe, lit_rl.load(first.last_checkpoint), steps, folder / f"{name}.png")
 
 
 def main() -> None:
@@ -159,7 +151,7 @@ def main() -> None:
     def train(name: str, seed: int) -> lit_rl.Run:
         folder = root / f"{name}-{seed}"
         keys = [f"--config={TASKS[name].config}", f"--seed_everything={seed}", "--threads=1"]
-        finish(start([*FIT, *keys, *TASKS[name].flags, "--run_dir=run"], folder), folder)
+        finish(start([*FIT, *keys, "--run_dir=run"], folder), folder)
         return lit_rl.Run(folder / "run")
 
     print("| Task | Player | Return ± standard error | Length | Means |\n|---|---|---|---|---|")

@@ -127,8 +127,10 @@ def test_the_names():
     assert envs == [with_arguments(x.id, import_class(x.entry_point, gym.Env)) for x in ours]
     assert report == list(lit_rl.report(fit()[0]))
     assert all(import_class(path, gym.Wrapper) for path in wrappers)
-    assert networks == ["lit_rl.tasks.connect_four.Columns(width)"]
-    assert import_class(networks[0].partition("(")[0], lit_rl.Network)
+    for network in networks:
+        path = network.partition("(")[0]
+        arguments = list(inspect.signature(import_class(path, lit_rl.Network)).parameters)[1:]
+        assert network == f"{path}({', '.join(arguments)})"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}
 

@@ -140,3 +140,15 @@ class DirectionToHeading(gym.ActionWrapper):
 
     def action(self, action: Any) -> np.ndarray:
         return np.array([math.atan2(action[1], action[0])], np.float32)
+
+
+class DiscreteHeadings(gym.ActionWrapper):
+    """Takes one of evenly spaced headings. Unlike a Gaussian, a choice can favour two far apart."""
+
+    def __init__(self, env: gym.Env, headings: int = 16) -> None:
+        super().__init__(env)
+        self.action_space = spaces.Discrete(headings)
+        self._angle = math.tau / headings
+
+    def action(self, action: Any) -> np.ndarray:
+        return np.array([math.remainder(action * self._angle, math.tau)], np.float32)

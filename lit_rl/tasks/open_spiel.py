@@ -40,7 +40,7 @@ class OpenSpielGame(gym.Env):
         opponents: Sequence[Opponent | None] = (None,),
         render_mode: str | None = None,
     ) -> None:
-        self.game, self.render_mode = _load(str(game)), render_mode
+        self.game, self.render_mode = load_game(str(game)), render_mode
         self.set_opponents(opponents)
         # The information state remembers the play so far. Not every game has one.
         remembers = self.game.get_type().provides_information_state_tensor
@@ -145,7 +145,7 @@ class OpenSpielGame(gym.Env):
             state.apply_action(action)
 
 
-def _load(name: str) -> Any:
+def load_game(name: str) -> Any:
     short_name, known = name.split("(")[0], pyspiel.registered_names()
     if short_name not in known:
         near = "".join(
