@@ -128,7 +128,9 @@ def score(name: str, runs: dict[int, lit_rl.Run], folder: Path) -> None:
     if game := data["env_kwargs"].get("game"):
         score_game(name, game, runs)
         return
-    large = {f"{name}, 20 x 20": {"width": 20, "height": 20}} if "CoverWorld" in data["env"] else {}
+    large: dict[str, Any] = (
+        {f"{name}, 20 x 20": {"width": 20, "height": 20}} if "CoverWorld" in data["env"] else {}
+    )
     for title, sizes in ({name: {}} | large).items():
         for seed, run in runs.items():
             result = lit_rl.evaluate(run.last_checkpoint, task.episodes, env_kwargs=sizes)

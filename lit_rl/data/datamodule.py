@@ -54,8 +54,8 @@ class EnvDataModule(BatchSource):
             A function may return a Gymnasium env, a PettingZoo env, a TorchRL `EnvBase` or a
             batched simulator.
         num_envs: Copies of the env on each rank.
+        env_kwargs: The env's arguments.
         eval_env_kwargs: Overrides of `env_kwargs` for evaluation.
-        eval_env_kwargs: Laid over `env_kwargs` for evaluation.
         eval_on_training_envs: Evaluate on the training envs, where no more can be made. The
             episodes in progress then start anew.
         wrappers: Gymnasium wrappers, innermost first: class paths, or `class_path` and `init_args`.

@@ -107,9 +107,12 @@ def _alone() -> bool:
 
 
 def average(values: dict[str, float]) -> dict[str, float]:
-    """Each value's mean over the ranks that have any."""
-    gathered = [rank for rank in gather(values) if rank]
-    return {name: sum(rank[name] for rank in gathered) / len(gathered) for name in values}
+    """Each value's mean over the ranks that have it."""
+    by_name: dict[str, list[float]] = {}
+    for rank in gather(values):
+        for name, value in rank.items():
+            by_name.setdefault(name, []).append(value)
+    return {name: sum(each) / len(each) for name, each in by_name.items()}
 
 
 def world_size() -> int:

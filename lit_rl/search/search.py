@@ -154,7 +154,8 @@ class Search:
         for trial in self._study.ranked()[:1]:
             fields.append(f"best {short_number(trial.values[0])}")
         fields += [f"{x.task.name.lower()}: {x.share_done():.0%}" for x in self._running]
-        is_waiting = not (self._running or self._plan.is_finished)
+        is_over = self._plan.is_finished or time.monotonic() > self._deadline
+        is_waiting = not (self._running or is_over)
         return " | ".join(fields) + " | waiting for another worker" * is_waiting
 
     def _say(self, line: str) -> None:

@@ -158,10 +158,11 @@ def test_pruning_on_another_objective_which_may_be_corrected():
     assert len(set(Path("pids").read_text().split())) <= 4 + len(pruned) // 2
 
 
-def test_the_time_limit_stops_it_and_it_says_what_is_untested():
+def test_the_time_limit_stops_it_and_it_says_what_is_untested(capfd):
     started = time.monotonic()
     result = lit_rl.tune(config(total_steps=10**9), "study", minutes=0.2, space=SPACE, jobs=1)
     assert time.monotonic() - started < 60
+    assert "waiting for another worker" not in capfd.readouterr().err
     assert (result["test"], result["verdict"]) == (None, "No trial has a score yet.")
     assert yaml.safe_load(Path("study/best.yaml").read_text())["total_steps"] == 10**9
     assert lit_rl.report("study", "report.html").empty
