@@ -76,7 +76,15 @@ def _onnx_file(model: Any, policy: Policy) -> bytes:
         )
     for node in model.graph.node:  # these hold stack traces, with this machine's paths
         node.ClearField("metadata_props")
-    return model.SerializeToString()
+    content = model.SerializeToString()
+    runtime = import_extra("onnxruntime", "export")
+    try:  # the exporter lets some invalid graphs through, such as a stack of mixed dtypes
+        runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no common base
+        raise InputError(
+            f"ONNX can't express {_suspect(policy)}: {first_line(error)} Try a .pt2 file."
+        ) from None
+    return content
 
 
 def _examples(acting: Acting) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:

@@ -3,11 +3,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 from torch import nn
 
 import lit_rl
 from tests.helpers import fit
+from tests.networks_of_users import OnlyActor
 from tests.onnx_checks import assert_same_actions, shaken
 from tests.space_envs import AnySpaces
 
@@ -72,6 +74,19 @@ class Summing(Branching):
 def test_what_onnx_cannot_express_is_named(encoder, cause):
     run, _ = fit(model={"network": {"encoders": {"observation": f"{__name__}.{encoder}"}}})
     with pytest.raises(lit_rl.InputError, match=f"express the encoder {encoder}.*{cause}"):
+        lit_rl.export(run, "policy.onnx")
+    assert not Path("policy.onnx").exists()
+
+
+class MixesDtypes(OnlyActor):
+    def forward(self, observation):
+        output = self.body(observation)
+        return torch.stack([output > 0, output]).sum(0)
+
+
+def test_a_file_that_would_not_load_is_not_written():
+    run, _ = fit(model={"network": MixesDtypes})
+    with pytest.raises(lit_rl.InputError, match=r"express the network .*MixesDtypes"):
         lit_rl.export(run, "policy.onnx")
     assert not Path("policy.onnx").exists()
 
