@@ -8,14 +8,14 @@ from typing import Any
 
 from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
-from lit_rl.cli.retuned import version_for
+from lit_rl.cli.retuned import earlier_version, version_for
 from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.errors import InputError
 from lit_rl.runs.folder import Run
 
 
 def normalized(
-    arguments: Sequence[str], overrides: Mapping[str, Any], classes: ClassKeys
+    arguments: Sequence[str], overrides: Mapping[str, Any], classes: ClassKeys, as_released: bool
 ) -> tuple[list[str], dict[Path, dict[str, Any]]]:
     """Inline each config as YAML and write counts as integers. Also return the configs."""
     pairs: list[list[str]] = []
@@ -27,7 +27,8 @@ def normalized(
     configs, given = {}, {pair[0].lstrip("-"): pair[-1] for pair in pairs} | dict(overrides)
     for pair in pairs:
         if len(pair) == 2 and pair[0] in ("--config", "-c"):
-            path = version_for(find_config(pair[1]), map(given.get, ("run_dir", "init_from")))
+            path, runs = find_config(pair[1]), map(given.get, ("run_dir", "init_from"))
+            path = earlier_version(path) if as_released else version_for(path, runs)
             configs[path] = as_meant("", read_config(path))
             classes.take_from(configs[path])
             pair[:] = "--config", as_yaml(configs[path])

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import lightning
@@ -19,6 +20,7 @@ from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.datasets.episodes import name_of_source
 from lit_rl.errors import InputError, check_range
+from lit_rl.notices import log
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.training.lightning_setup import SUPPORTED
@@ -60,8 +62,24 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
+    try:
+        return _build(arguments, overrides, as_released=False)
+    except InputError as error:
+        # A command that suited a shipped config before it was retuned must go on working.
+        with suppress(InputError):
+            built = _build(arguments, overrides, as_released=True)
+            log.warning(
+                f"Using the config's earlier version, from configs/format-1, because: {error}"
+            )
+            return built
+        raise
+
+
+def _build(
+    arguments: Sequence[str], overrides: Mapping[str, Any], as_released: bool
+) -> tuple[Trainer, Algorithm, EnvDataModule]:
     overrides, objects = _without_env_objects(overrides)
-    arguments, contents = normalized(arguments, overrides, classes := ClassKeys())
+    arguments, contents = normalized(arguments, overrides, classes := ClassKeys(), as_released)
     configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])

@@ -1,4 +1,4 @@
-"""Shipped configs that have been retuned: an earlier release's run goes on with its own version."""
+"""Retuned shipped configs. An earlier release's runs and commands keep their own version."""
 
 import os
 from collections.abc import Iterable
@@ -14,10 +14,15 @@ from lit_rl.runs.folder import find_checkpoint
 from lit_rl.runs.migration import description_of
 
 
+def earlier_version(config: Path) -> Path:
+    """The config as it was released, which for most is the config itself."""
+    earlier = SHIPPED / "format-1" / config.name
+    return earlier if config.resolve().parent == SHIPPED.resolve() and earlier.exists() else config
+
+
 def version_for(config: Path, runs: Iterable[Any]) -> Path:
     """The config, or its earlier version if one of these runs stems from format 1."""
-    earlier = SHIPPED / "format-1" / config.name
-    if config.resolve().parent != SHIPPED.resolve() or not earlier.exists():
+    if (earlier := earlier_version(config)) == config:
         return config
     for run in runs:
         if isinstance(run, str | os.PathLike):
