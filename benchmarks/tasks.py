@@ -128,10 +128,10 @@ def score(name: str, runs: dict[int, lit_rl.Run], folder: Path) -> None:
     if game := data["env_kwargs"].get("game"):
         score_game(name, game, runs)
         return
-    large: dict[str, Any] = (
-        {f"{name}, 20 x 20": {"width": 20, "height": 20}} if "CoverWorld" in data["env"] else {}
-    )
-    for title, sizes in ({name: {}} | large).items():
+    maps: dict[str, dict[str, int]] = {name: {}}
+    if "CoverWorld" in data["env"]:
+        maps[f"{name}, 20 x 20"] = {"width": 20, "height": 20}
+    for title, sizes in maps.items():
         for seed, run in runs.items():
             result = lit_rl.evaluate(run.last_checkpoint, task.episodes, env_kwargs=sizes)
             show(title, label(seed, run), result)

@@ -29,7 +29,7 @@ _KEYS = {
     "n_sampled_goal": "model.replay.hindsight_share, which is n / (n + 1)",
     "goal_selection_strategy": "model.replay.hindsight, whose strategy is future",
     "policy_kwargs": "model.hidden_sizes, and the keys of model.network",
-    "net_arch": "model.hidden_sizes",
+    "net_arch": "model.hidden_sizes, and for PPO's vf model.network.critic_hidden_sizes",
     "activation_fn": "model.network.activation",
     "log_std_init": "model.network.log_std_init",
     "features_extractor_class": "model.network.encoders",

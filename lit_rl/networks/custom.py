@@ -22,7 +22,7 @@ from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
 from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.examples import EXAMPLES, example_observations
-from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 from lit_rl.trees import tree_leaves
 
 
@@ -59,6 +59,8 @@ class CustomNetwork(nn.Module):
         try:
             self.module: Any = _with_roles(kind(spec, **settings.init_args)).eval()
             self._check_roles()
+            if normalized and self.module.needs_raw_observations:
+                raise InputError("it needs model.normalize.observations false")
             with torch.inference_mode(False), torch.enable_grad():
                 self._complete(spec, settings, example)
                 self._trace_roles(example, torch.zeros(EXAMPLES, actions.width))
@@ -154,7 +156,7 @@ class CustomNetwork(nn.Module):
             raise InputError(f"it needs an `actor`{critic} or a `forward`")
         if not acts:
             self.built_in_roles.append("actor")
-        elif self.module.scores_listed_actions:
+        if self.module.scores_listed_actions:
             self.output_head.expect_listed_scores()
 
     def _add_built_in_actor(self, spec: NetworkSpec) -> None:
@@ -169,6 +171,9 @@ class CustomNetwork(nn.Module):
     def _trace_roles(self, example: Tensors, action: Tensor) -> None:
         """Run the actor and the critic, and find from the gradients which weights each one uses."""
         self.output_head.check(self.distribution(example))
+        if self.module.scores_listed_actions:  # the example lists only one action
+            doubled = {key: example[key].repeat(1, 2) for key in (CANDIDATES, CANDIDATE_PRESENT)}
+            self.distribution(example | doubled)
         values = self._values(example, action)
         if self._critic_keys and values is not None:
             self._check_critic_reads_its_parts(example, action, values)
@@ -218,7 +223,9 @@ class CustomActorCritic(CustomNetwork):
             self.built_in_critic = nn.Sequential(encoder, hidden, linear(width, 1))
             spec.keys_read.add("activation")
         elif keys := settings.critic_keys:
-            raise InputError(f"model.network.{keys[0]} applies only to the built-in critic")
+            named = " and ".join(f"model.network.{key}" for key in keys)
+            verb = "applies" if len(keys) == 1 else "apply"
+            raise InputError(f"{named} {verb} only to the built-in critic")
 
     def _values(self, observation: Tensors, action: Tensor) -> Tensor:
         return self.value(observation)
@@ -229,6 +236,8 @@ class CustomQNetwork(CustomNetwork):
 
     def forward(self, observation: Tensors) -> QValues:
         values = self.actor_output(observation)
+        if type(values) is tuple:
+            raise InputError("it gives a pair, as for PPO, but DQN needs one tensor of Q-values")
         if not torch.is_tensor(values):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
         if self._quantiles:

@@ -23,6 +23,7 @@ class Network(nn.Module):
 
     train_mode = False  # set it to run the loss in training mode, for batch norm or dropout
     scores_listed_actions = False  # set it to give one output for each entry of `legal_actions`
+    needs_raw_observations = False  # set it to refuse `model.normalize.observations`
 
 
 class NetworkSpec:

@@ -124,8 +124,13 @@ class OutputHead(nn.Module):
 
     def _by_option(self, output: Tensor, observation: Tensors, count: int) -> Tensor:
         """[batch, options, count], where the options are the listed actions, or else all."""
-        if self._scores_listed:
-            _check_width(output, observation[CANDIDATES].shape[1] * count, "one per listed action")
+        listed = observation[CANDIDATES].shape[1] * count if self._has_candidates else None
+        if listed is not None and self._scores_listed:
+            _check_width(output, listed, "listed actions" + " x quantiles" * (count > 1))
+        elif output.shape[1:] != (self.actions.choices[0] * count,) and output.shape[1:] == (
+            listed,
+        ):
+            raise InputError("to score only the listed actions, set scores_listed_actions = True")
         else:
             _check_width(output, self.actions.choices[0] * count)
         options = output.float().unflatten(1, (-1, count))

@@ -92,9 +92,11 @@ class ActorCriticSettings(ChoosingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ["critic_only"] * bool(self.critic_only) + self.critic_keys:
-            if self.shared:
-                raise InputError(f"model.network.{key} needs a separate critic: shared false")
+        if self.shared and (keys := ["critic_only"] * bool(self.critic_only) + self.critic_keys):
+            named = " and ".join(f"model.network.{key}" for key in keys)
+            raise InputError(
+                f"{named} need{'s' * (len(keys) == 1)} a separate critic: shared false"
+            )
         for size in self.critic_hidden_sizes or ():
             check_range("model.network.critic_hidden_sizes", size, at_least=1, at_most=16_384)
         activations = (*ACTIVATIONS, None)

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -50,9 +51,11 @@ def squashed_gaussian(outputs: Tensor, is_uniform: Tensor) -> SquashedGaussian:
 
 def check_bounded(actions: ActionCodec, algorithm: str) -> None:
     if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
+        bound = "Bound them with a wrapper or in single_action_space, or try ppo_default."
+        other = "dqn_default or " * isinstance(actions.space, Discrete) + "ppo_default"
+        remedy = f"Try {other}." if actions.choices else bound
         raise InputError(
-            f"{algorithm} takes Box actions with finite bounds, not {actions.space}. "
-            "Bound them with a wrapper or in single_action_space, or try ppo_default."
+            f"{algorithm} takes Box actions with finite bounds, not {actions.space}. {remedy}"
         )
 
 

@@ -5,6 +5,7 @@ that it leads to, so what is learnt about one action holds for similar ones.
 """
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
@@ -19,10 +20,12 @@ _FIRST_PLAY = 4  # in dou dizhu, the ids before it are the pass and the three bi
 class Afterstates(lit_rl.Network):
     """One MLP gives each listed action a logit and a value, from the subclass's `describe`."""
 
-    scores_listed_actions = True
+    scores_listed_actions = needs_raw_observations = True
 
-    def __init__(self, spec: lit_rl.NetworkSpec, features: int) -> None:
+    def __init__(self, spec: lit_rl.NetworkSpec, game: str, features: int) -> None:
         super().__init__()
+        if spec.action_space != Discrete(load_game(game).num_distinct_actions()):
+            raise lit_rl.InputError(f"it is made for OpenSpiel's {game}")
         self.hidden = mlp([features, *spec.hidden_sizes], spec.activation)
         self.outputs = nn.Linear(spec.hidden_sizes[-1], 2)
         self.outputs.weight.data *= 0.01  # so that it starts by exploring evenly
@@ -50,7 +53,7 @@ class Backgammon(Afterstates):
     """
 
     def __init__(self, spec: lit_rl.NetworkSpec) -> None:
-        super().__init__(spec, features=6 * 26)
+        super().__init__(spec, "backgammon", features=6 * 26)
 
     def describe(self, state: Tensor, action: Tensor) -> Tensor:
         counts = torch.stack(self.checkers_after(state, action), 1)
@@ -87,7 +90,7 @@ class DouDizhu(Afterstates):
     cards: Tensor  # [actions, 15]: how many of each rank an action plays
 
     def __init__(self, spec: lit_rl.NetworkSpec) -> None:
-        super().__init__(spec, features=4 * (15 + 14 + 13) + 2 + 5 + 11)
+        super().__init__(spec, "dou_dizhu", features=4 * (15 + 14 + 13) + 2 + 5 + 11)
         state = load_game("dou_dizhu").new_initial_state()
         names = [state.action_to_string(0, x) for x in range(_FIRST_PLAY, spec.outputs)]
         ranks = [*"3456789TJQKA2", "j", "c"]

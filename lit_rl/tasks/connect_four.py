@@ -9,8 +9,12 @@ import lit_rl
 class Columns(lit_rl.Network):
     """Scores every column with the same weights, so a tactic learnt in one holds in all."""
 
+    needs_raw_observations = True
+
     def __init__(self, spec: lit_rl.NetworkSpec, width: int = 48) -> None:
         super().__init__()
+        if "observation" not in getattr(spec.observation_space, "spaces", ()):
+            raise lit_rl.InputError("it is made for PettingZoo's connect four")
         # A window of 7 x 7 holds every line of four through its centre.
         self.cells = nn.Sequential(nn.Conv2d(3, width, 7, padding=3), nn.ReLU())
         self.column = nn.Sequential(nn.Linear(3 * width, 2 * width), nn.ReLU())

@@ -34,6 +34,8 @@ class Imitates(lit_rl.OffPolicy):
         if "guess" in self.updating:
             error = (self.guess(minibatch.action[:, :1])[:, 0] - minibatch.reward).square().mean()
             terms = {"loss": terms["loss"] + error, "guess_error": error}
+        if self.global_rank == 1:
+            terms["of_one_rank"] = torch.full((), 7.0)
         return terms
 
 
@@ -84,6 +86,7 @@ def test_two_ranks_agree_with_partial_updates_and_frozen_layers():
     run_job(config, changes, with_callback(DumpRank))
     assert_same_weights(*(rank["weights"] for rank in dumps()))
     run = lit_rl.Run("job")
+    assert run.metrics()[-1]["of_one_rank"] == 7
     middle, end = lit_rl.load(run.numbered_checkpoint(384)).state_dict(), weights(run)
     name = "network.module.body.layers.0"
     assert not torch.equal(middle[f"{name}.weight"], end[f"{name}.weight"])

@@ -67,12 +67,27 @@ class ScoresAll(theirs.OnlyActor):
     scores_listed_actions = True
 
 
+class ScoresOne(theirs.Listed):
+    def actor(self, observation):
+        return self.body(observation)[:, :1]
+
+
+class Undeclared(theirs.Listed):
+    scores_listed_actions = False
+
+
 @pytest.mark.parametrize(
-    ("way", "expected"), [("key", "needs `legal_actions`"), ("list", "one per listed action")]
+    ("network", "way", "expected"),
+    [
+        (ScoresAll, "key", "needs `legal_actions`"),
+        (ScoresAll, "list", r"\[batch, listed actions\]"),
+        (ScoresOne, "list", r"ScoresOne: .* here \[3, 2\], not \[3, 1\]"),
+        (Undeclared, "list", "set scores_listed_actions"),
+    ],
 )
-def test_listed_scores_need_a_list_and_its_length(way, expected):
+def test_listed_scores_need_a_list_its_length_and_the_attribute(network, way, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
-        fit(LEGAL, 64, model={"network": ScoresAll}, data={"env_kwargs": {"way": way}})
+        fit(LEGAL, 64, model={"network": network}, data={"env_kwargs": {"way": way}})
 
 
 def test_a_mapped_distribution_has_the_density_of_its_affine_transform():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import lit_rl
 from lit_rl.tasks.afterstates import Backgammon, DouDizhu
 from lit_rl.tasks.compass import Compass
 from lit_rl.tasks.cover_world import CoverWorld, DiscreteHeadings
@@ -15,7 +16,10 @@ from lit_rl.tasks.open_spiel import OpenSpielGame
 
 
 def spec(env):
-    return SimpleNamespace(outputs=int(env.action_space.n), hidden_sizes=[8], activation=nn.ReLU)
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    return SimpleNamespace(
+        **spaces, outputs=int(env.action_space.n), hidden_sizes=[8], activation=nn.ReLU
+    )
 
 
 def decisions(env, games):
@@ -68,7 +72,7 @@ def test_dou_dizhus_hands_are_those_that_openspiel_reaches():
     assert compared > 100
 
 
-@pytest.mark.parametrize("turn", [1, 5])
+@pytest.mark.parametrize("turn", [4, 12])
 def test_turning_the_map_turns_the_compass_and_padding_changes_nothing(turn):
     env = DiscreteHeadings(CoverWorld())
     env.reset(seed=0)
@@ -93,3 +97,45 @@ def test_turning_the_map_turns_the_compass_and_padding_changes_nothing(turn):
         {"observation:nodes": nodes[None], "observation:nodes:present": torch.ones(1, len(nodes))}
     )[0, :, -1]
     assert last_heading.argmax() == 3
+
+
+def test_the_compass_knows_what_a_step_covers_and_that_it_is_safe():
+    env, rng, safe = DiscreteHeadings(CoverWorld()), np.random.default_rng(0), []
+    network, graph = Compass(spec(env)), env.reset(seed=0)[0]
+    for _ in range(200):
+        nodes, action = torch.from_numpy(graph.nodes)[None], rng.integers(16)
+        observation = {
+            "observation:nodes": nodes,
+            "observation:nodes:present": torch.ones(nodes.shape[:2]),
+        }
+        is_near, is_inside, reached = network.step_ends(observation)[0, action].tolist()
+        graph, reward, terminated, _, info = env.step(action)
+        safe.append(is_near and is_inside)
+        assert not (safe[-1] and info["collided"])
+        if terminated:
+            graph = env.reset()[0]
+        else:
+            assert is_near
+            assert reward + 0.1 == pytest.approx(4 * reached)
+    assert 100 < sum(safe) < 200
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "expected"),
+    [
+        (
+            "ppo_dou_dizhu_self_play",
+            {"data": {"env_kwargs": {"game": "backgammon"}}},
+            "made for OpenSpiel's dou_dizhu",
+        ),
+        ("ppo_coverworld_compass", {"data": {"wrappers": []}}, "with the wrapper DiscreteHeadings"),
+        (
+            "ppo_coverworld_compass",
+            {"model": {"normalize": {"observations": True}}},
+            "needs model.normalize.observations false",
+        ),
+    ],
+)
+def test_one_is_refused_where_it_would_misread_the_task(config, keys, expected):
+    with pytest.raises(lit_rl.InputError, match=expected):
+        lit_rl.train(config, total_steps=64, **keys)
