@@ -18,7 +18,7 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.playing import MAX_EPISODE_STEPS
 from lit_rl.processes.cores import own_cores
 
-MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5"]
+MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"]
 
 
 def trivial_score(env_id: str, episodes: int) -> float:

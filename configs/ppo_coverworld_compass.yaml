@@ -1,7 +1,7 @@
 # CoverWorld with a network made for it. ppo_coverworld.yaml has one for any graph.
 # See docs/tasks/coverworld.md.
 seed_everything: 1
-total_steps: 700000
+total_steps: 400000
 eval_every: 100000
 eval_episodes: 64
 
