@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -8,6 +9,7 @@ from lit_rl.notices import log
 
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
+from tests.warm import WarmWorker, with_popen  # noqa: E402
 
 # Or pytest would give it a handler, for which torch would print every graph that it compiles.
 logging.getLogger("torch.__trace").propagate = True
@@ -20,6 +22,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="run each cell of the support table with every variant, and on two ranks",
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit all that has been imported
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +53,12 @@ def without_inductor(monkeypatch):
     """Each graph is traced as ever, and then run as it is."""
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
     monkeypatch.setattr("lit_rl.compilation.kernels.suit", lambda device: False)
+
+
+@pytest.fixture
+def warm_workers(monkeypatch):
+    """The workers of this process's searches and sweeps skip their imports."""
+    monkeypatch.setattr("lit_rl.experiments.worker.subprocess", with_popen(WarmWorker))
 
 
 @pytest.fixture

@@ -141,14 +141,14 @@ class Job:
 
 
 @contextmanager
-def job(config, *arguments, launcher=TRAIN, cwd=".", variables=None, **popen):
+def job(config, *arguments, launcher=TRAIN, cwd=".", variables=None, ranks=1, **popen):
     log = Path(f"{time.monotonic_ns()}.log")
     environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     environment |= {name: str(value) for name, value in (variables or {}).items()}
     command = [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments]
     with log.open("a") as file:
         if launcher is TRAIN and not popen:
-            process = WarmProcess(command, environment, cwd, log)
+            process = WarmProcess(command, environment, cwd, log, ranks=ranks)
         else:
             popen |= {"stdout": file, "stderr": file, "process_group": 0}
             process = subprocess.Popen(command, env=environment, cwd=cwd, **popen)
@@ -163,7 +163,10 @@ def job(config, *arguments, launcher=TRAIN, cwd=".", variables=None, **popen):
 
 
 def run_job(config, *arguments, status=0, **options):
-    with job(config, *arguments, **options) as running:
+    """A job that runs to its end. Its further ranks start warm too, unless a flag sets them."""
+    settings = yaml.safe_load(Path(config).read_text()) if Path(config).exists() else {}
+    ranks = 1 if "devices" in str(arguments) else settings.get("trainer", {}).get("devices", 1)
+    with job(config, *arguments, ranks=ranks, **options) as running:
         assert running.finish() == status, running.output
         return running.output
 

@@ -1,11 +1,16 @@
-"""Starting `train.py` from a process that has done its imports, which outlast most jobs."""
+"""Starting our programs from a process that has done its imports, which outlast most jobs."""
 
 import atexit
+import gc
+import importlib
 import multiprocessing
 import os
 import runpy
 import signal
+import subprocess
 import sys
+import traceback
+from types import SimpleNamespace
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["lit_rl.cli.fit", "tests.jobs"])
@@ -14,9 +19,10 @@ CONTEXT.set_forkserver_preload(["lit_rl.cli.fit", "tests.jobs"])
 class WarmProcess:
     """A real process in a group of its own, with the parts of `Popen` that the tests use."""
 
-    def __init__(self, command, environment, folder, log):
-        arguments = command[1:], environment, os.path.abspath(folder), os.path.abspath(log)
-        self._process = CONTEXT.Process(target=_run, args=arguments)
+    def __init__(self, command, environment, folder, log=None, stdin=None, ranks=1):
+        place = os.path.abspath(folder), log and os.path.abspath(log)
+        arguments = command, dict(environment), *place, stdin, ranks
+        self._process = CONTEXT.Process(target=_start, args=arguments)
         self._process.start()
         self.pid, self.returncode, self.kill = self._process.pid, None, self._process.kill
 
@@ -32,16 +38,84 @@ class WarmProcess:
         os.kill(self.pid, number)
 
 
-def _run(argv, environment, folder, log):
+class WarmWorker(WarmProcess):
+    """For the `Popen` of a search's or a sweep's worker, which reads its tasks from a pipe."""
+
+    def __init__(self, command, env, **_):
+        reader, writer = CONTEXT.Pipe(duplex=False)
+        with reader, writer:
+            super().__init__(command, env, ".", stdin=reader)
+            self.stdin = os.fdopen(os.dup(writer.fileno()), "w")
+
+    def communicate(self, timeout):
+        self.stdin.close()
+        self._process.join(timeout)
+
+
+class _SpareRank(subprocess.Popen):
+    """A child that is forked before the job starts, and runs the command that Lightning gives."""
+
+    def __init__(self):
+        reader, self._commands = CONTEXT.Pipe(duplex=False)
+        if (pid := os.fork()) == 0:
+            self._commands.close()
+            _run_as_rank(reader)
+        self._forked = pid
+
+    def launch(self, command, env, cwd):
+        self._commands.send((command, env))
+        super().__init__(command)
+        return self
+
+    def _execute_child(self, *_):
+        self.pid, self._child_created = self._forked, True
+
+
+def _run_as_rank(commands):
+    status = 0
+    try:
+        _run(*commands.recv())
+    except SystemExit as stop:
+        status = stop.code or 0
+    except EOFError:  # the job was refused before it started its ranks
+        pass
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _start(command, environment, folder, log, stdin, ranks):
+    gc.freeze()
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     os.chdir(folder)
+    for stream in (1, 2) if log else ():
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    if stdin:
+        os.dup2(stdin.fileno(), 0)
+    if spares := [_SpareRank() for _ in range(ranks - 1)]:
+        launching = sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]
+        launching.subprocess = with_popen(lambda *x, **y: spares.pop().launch(*x, **y))
+    _run(command, environment)
+
+
+def _run(command, environment):
     os.environ.clear()
     os.environ.update(environment)
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    sys.argv = argv
+    importlib.reload(sys.modules["lit_rl.processes.launcher"])  # it reads them on import
     try:
-        runpy.run_path(argv[0], run_name="__main__")
+        if command[1] == "-m":
+            sys.argv = command[2:]
+            runpy.run_module(command[2], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = command[1:]
+            runpy.run_path(command[1], run_name="__main__")
     finally:
         atexit._run_exitfuncs()
+
+
+def with_popen(popen):
+    """A stand-in for the module `subprocess`, for one importer."""
+    return SimpleNamespace(**vars(subprocess) | {"Popen": popen})

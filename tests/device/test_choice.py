@@ -44,7 +44,7 @@ def test_an_old_driver_means_the_cpu(monkeypatch, notices):
     assert "is too old. Using the CPU" in notices.text
 
 
-def test_a_sweep_shares_the_gpus_out(monkeypatch):
+def test_a_sweep_shares_the_gpus_out(monkeypatch, warm_workers):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,7")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     trainer = {"accelerator": "auto", "callbacks": [{"class_path": "tests.jobs.NoteGpus"}]}

@@ -70,7 +70,7 @@ def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
         ({"grid": {"a": range(1000), "b": range(1000)}}, "the limit is 10,000"),
     ],
 )
-def test_a_bad_sweep_is_refused_and_leaves_nothing(arguments, expected):
+def test_a_bad_sweep_is_refused_and_leaves_nothing(arguments, expected, warm_workers):
     with pytest.raises(lit_rl.InputError, match=expected):
         lit_rl.sweep("ppo_default", "sweep", **arguments)
     assert not list(Path().iterdir())

@@ -18,6 +18,7 @@ from lit_rl.search.study import Outcome, Study
 from lit_rl.search.summary import summarize
 from tests.helpers import ENVIRONMENT, TRAIN
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 X = "data.env_kwargs.x"
 SPACE = {X: {"low": 0.0, "high": 5.0}}
 SMALL = {"finalists": 2, "test_seeds": 2}
