@@ -103,7 +103,8 @@ def is_ours(value: Any) -> bool:
 def public_path(value: Any) -> str:
     """As `path_of`, but our own classes go by the names that `lit_rl` exports."""
     path = path_of(value)
-    return f"lit_rl.{path.rpartition('.')[2]}" if path.startswith("lit_rl.") else path
+    is_exported = path.startswith("lit_rl.") and not path.startswith("lit_rl.tasks.")
+    return f"lit_rl.{path.rpartition('.')[2]}" if is_exported else path
 
 
 def class_entry(where: str, entry: Any) -> tuple[Any, dict[str, Any]]:

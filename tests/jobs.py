@@ -162,10 +162,16 @@ def job(config, *arguments, launcher=TRAIN, cwd=".", variables=None, ranks=1, **
         process.wait()
 
 
-def run_job(config, *arguments, status=0, **options):
-    """A job that runs to its end. Its further ranks start warm too, unless a flag sets them."""
+def run_job(config, *arguments, status=0, cold=False, **options):
+    """A job that runs to its end. Its further ranks start warm too, unless a flag sets them.
+
+    A warm rank shares the first one's hash seed and skips the interpreter's shutdown. Pass `cold`
+    where either could hide a fault.
+    """
     settings = yaml.safe_load(Path(config).read_text()) if Path(config).exists() else {}
-    ranks = 1 if "devices" in str(arguments) else settings.get("trainer", {}).get("devices", 1)
+    ranks = (
+        1 if cold or "devices" in str(arguments) else settings.get("trainer", {}).get("devices", 1)
+    )
     with job(config, *arguments, ranks=ranks, **options) as running:
         assert running.finish() == status, running.output
         return running.output

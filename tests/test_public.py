@@ -126,11 +126,10 @@ def test_the_names():
     assert set(layouts) == set(LAYOUTS)
     assert envs == [with_arguments(x.id, import_class(x.entry_point, gym.Env)) for x in ours]
     assert report == list(lit_rl.report(fit()[0]))
-    assert all(import_class(path, gym.Wrapper) for path in wrappers)
-    for network in networks:
-        path = network.partition("(")[0]
-        arguments = list(inspect.signature(import_class(path, lit_rl.Network)).parameters)[1:]
-        assert network == f"{path}({', '.join(arguments)})"
+    for entry in wrappers + networks:  # the first argument is the env, or the spec
+        path, base = entry.partition("(")[0], gym.Wrapper if entry in wrappers else lit_rl.Network
+        arguments = list(inspect.signature(import_class(path, base)).parameters)[1:]
+        assert entry == f"{path}({', '.join(arguments)})"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}
 

@@ -12,6 +12,9 @@ import sys
 import traceback
 from types import SimpleNamespace
 
+import numpy as np
+import torch
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["lit_rl.cli.fit", "tests.jobs"])
 
@@ -73,6 +76,8 @@ class _SpareRank(subprocess.Popen):
 
 def _run_as_rank(commands):
     status = 0
+    np.random.seed()  # as a new process would
+    torch.seed()
     try:
         _run(*commands.recv())
     except SystemExit as stop:

@@ -8,8 +8,8 @@ from typing import Any
 
 from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
-from lit_rl.cli.retuned import earlier_version, version_for
-from lit_rl.config_files import as_yaml, find_config, read_config
+from lit_rl.cli.retuned import version_for
+from lit_rl.config_files import as_yaml, earlier_version, find_config, read_config
 from lit_rl.errors import InputError
 from lit_rl.runs.folder import Run
 
@@ -44,6 +44,12 @@ def normalized(
         elif len(pair) == 2:
             pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
     return ["=".join(pair) for pair in pairs if pair], configs
+
+
+def names_retuned_config(arguments: Sequence[str]) -> bool:
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    configs = [find_config(name) for flag, name in pairwise(words) if flag in ("--config", "-c")]
+    return any(earlier_version(path) != path for path in configs)
 
 
 def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:

@@ -12,10 +12,16 @@ from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
+from lit_rl.cli.arguments import (
+    first_algorithm,
+    names_retuned_config,
+    normalized,
+    refuse_stale_run_dir,
+)
 from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
 from lit_rl.cli.parse_errors import explain
+from lit_rl.config_files import FALLING_BACK
 from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.datasets.episodes import name_of_source
@@ -62,21 +68,20 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
+    """A command that suited a shipped config before it was retuned gets that earlier version."""
     try:
-        return _build(arguments, overrides, as_released=False)
+        return build_exactly(arguments, overrides)
     except InputError as error:
-        # A command that suited a shipped config before it was retuned must go on working.
-        with suppress(InputError):
-            built = _build(arguments, overrides, as_released=True)
-            log.warning(
-                f"Using the config's earlier version, from configs/format-1, because: {error}"
-            )
-            return built
+        if names_retuned_config(arguments):
+            with suppress(InputError):
+                built = build_exactly(arguments, overrides, as_released=True)
+                log.warning(f"{error}. {FALLING_BACK}")
+                return built
         raise
 
 
-def _build(
-    arguments: Sequence[str], overrides: Mapping[str, Any], as_released: bool
+def build_exactly(
+    arguments: Sequence[str], overrides: Mapping[str, Any], as_released: bool = False
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     overrides, objects = _without_env_objects(overrides)
     arguments, contents = normalized(arguments, overrides, classes := ClassKeys(), as_released)

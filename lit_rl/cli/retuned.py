@@ -6,18 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lit_rl.config_files import SHIPPED
+from lit_rl.config_files import earlier_version
 from lit_rl.errors import InputError
 from lit_rl.notices import log
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
 from lit_rl.runs.migration import description_of
-
-
-def earlier_version(config: Path) -> Path:
-    """The config as it was released, which for most is the config itself."""
-    earlier = SHIPPED / "format-1" / config.name
-    return earlier if config.resolve().parent == SHIPPED.resolve() and earlier.exists() else config
 
 
 def version_for(config: Path, runs: Iterable[Any]) -> Path:

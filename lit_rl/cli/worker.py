@@ -5,15 +5,16 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
 import lit_rl.processes.launcher  # first, to record the parent process before it can exit
-from lit_rl.cli.fit import build, fit
+from lit_rl.cli.fit import build_exactly, fit
 from lit_rl.cli.main import main
-from lit_rl.config_files import as_yaml
+from lit_rl.cli.retuned import version_for
+from lit_rl.config_files import as_yaml, earlier_version
 from lit_rl.errors import InputError, RunError
 from lit_rl.process_state import EnvGlobals, standard_defaults
 from lit_rl.processes.launcher import end_with_launcher
@@ -25,7 +26,7 @@ _spaces_by_data: dict[str, Any] = {}
 
 def describe(arguments: Sequence[str]) -> dict[str, Any]:
     """The whole config, and what a default search needs to know. Bad settings are refused."""
-    trainer, model, data = build(arguments, {})
+    trainer, model, data = build_exactly(arguments, {})
     with EnvGlobals():
         check_source(model, data)
         if (key := repr(data.settings())) not in _spaces_by_data and data.is_offline:
@@ -68,6 +69,18 @@ def check_configs(groups: Sequence[Sequence[str]]) -> None:
         check(map(as_arguments, texts) for texts in groups)
 
 
+def why_earlier_version(request: Mapping[str, Any]) -> str | None:
+    """Why a sweep's `runs` and `settings` need its retuned `config` as released, if they do."""
+    config = Path(request["config"])
+    if version_for(config, request["runs"]) != config:
+        return "The sweep stems from a run of an earlier release"
+    for flags in request["settings"]:
+        clash = _refusal([f"--config={config}", *flags])
+        if clash and not _refusal([f"--config={earlier_version(config)}", *flags]):
+            return str(clash)
+    return None
+
+
 def _refusal(arguments: Sequence[str]) -> InputError | None:
     try:
         describe(arguments)
@@ -84,7 +97,8 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def serve(reply_file: Path) -> None:
-    tasks: dict[str, Any] = {x.__name__: x for x in (describe, check, check_configs, train)}
+    functions = describe, check, check_configs, why_earlier_version, train
+    tasks: dict[str, Any] = {x.__name__: x for x in functions}
     requests = os.fdopen(os.dup(0))
     _replace_stream(0, os.devnull, os.O_RDONLY)  # an env must not read our requests
     sys.path.append(os.getcwd())

@@ -12,7 +12,7 @@ from statistics import mode
 from typing import Any
 from urllib.parse import quote
 
-from lit_rl.config_files import as_yaml, find_config, read_config
+from lit_rl.config_files import FALLING_BACK, as_yaml, earlier_version, find_config, read_config
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.experiments.jobs import Job, as_flags, flag_value, gpus_for_a_run, run_all
 from lit_rl.experiments.studies import is_study
@@ -57,6 +57,10 @@ def sweep(
         )
     settings = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
     at_once = min(jobs or own_cores(), len(settings) * len(seeds))
+    # If the check itself dies, the runs will say why.
+    with closing(Worker()) as worker, suppress(RunError):
+        path = _version_for_all(worker, path, settings, overrides, root.dir)
+        _try_each_value(worker, path, settings, overrides, root.dir)
     contents, snapshot = read_config(path), root.dir / "sweep.yaml"
     shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
     planned = []
@@ -64,7 +68,6 @@ def sweep(
         run = Run(root.dir / _folder_name(setting) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
         planned.append(Job(run, snapshot, as_flags(keys), gpus_for_a_run(contents, keys)))
-    _try_each_value(path, settings, overrides, root.dir)
     lock = lock_run(root)
     try:
         # The user may edit their file while the sweep goes on.
@@ -79,8 +82,32 @@ def sweep(
     return [job.run for job in planned]
 
 
+def _version_for_all(
+    worker: Worker,
+    config: Path,
+    settings: Sequence[Mapping[str, Any]],
+    overrides: Mapping[str, Any],
+    root: Path,
+) -> Path:
+    """One version of a retuned config serves every run, or the grid would compare versions."""
+    if (earlier := earlier_version(config)) == config:
+        return config
+    examples = {flag: setting for setting in settings for flag in as_flags(setting) or [""]}
+    flags = [as_flags({**overrides, **x, "run_dir": None}) for x in examples.values()]
+    runs = [str(x.parent) for x in itertools.islice(root.glob("*/seed-*/checkpoints"), 1)]
+    runs += [flag_value(overrides["init_from"])] if overrides.get("init_from") else []
+    request = {"config": str(config), "settings": flags, "runs": runs}
+    if reason := worker.call("why_earlier_version", request):
+        log.warning(f"{reason}. {FALLING_BACK}")
+    return earlier if reason else config
+
+
 def _try_each_value(
-    config: Path, settings: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any], root: Path
+    worker: Worker,
+    config: Path,
+    settings: Sequence[Mapping[str, Any]],
+    overrides: Mapping[str, Any],
+    root: Path,
 ) -> None:
     """Refuse a key or value that fails in every combination tried. One failure is not enough."""
     groups, proven = defaultdict(list), set()
@@ -93,10 +120,8 @@ def _try_each_value(
             proven.update(as_flags(setting) or [""])
     new = [commands for flag, commands in groups.items() if flag not in proven]
     spread = [commands[:: math.ceil(len(commands) / _SETTINGS_TRIED)] for commands in new]
-    # If the check itself dies, the runs will say why.
-    with closing(Worker()) as worker, suppress(RunError):
-        if spread:
-            worker.call("check", spread)
+    if spread:
+        worker.call("check", spread)
 
 
 def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:

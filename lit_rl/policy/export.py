@@ -76,15 +76,12 @@ def _onnx_file(model: Any, policy: Policy) -> bytes:
         )
     for node in model.graph.node:  # these hold stack traces, with this machine's paths
         node.ClearField("metadata_props")
-    content = model.SerializeToString()
-    runtime = import_extra("onnxruntime", "export")
+    onnx = import_extra("onnx", "export")
     try:  # the exporter lets some invalid graphs through, such as a stack of mixed dtypes
-        runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its errors have no common base
-        raise InputError(
-            f"ONNX can't express {_suspect(policy)}: {first_line(error)} Try a .pt2 file."
-        ) from None
-    return content
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        raise InputError(f"ONNX can't express {_suspect(policy)}: {first_line(error)}") from None
+    return model.SerializeToString()
 
 
 def _examples(acting: Acting) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:

@@ -4,14 +4,15 @@ The built-in head learns an embedding of each action id. These describe an actio
 that it leads to, so what is learnt about one action holds for similar ones.
 """
 
+import math
+from itertools import pairwise
+
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 import lit_rl
-from lit_rl.networks.distributions import ILLEGAL
-from lit_rl.networks.layers import mlp
 from lit_rl.tasks.open_spiel import load_game
 
 _FIRST_PLAY = 4  # in dou dizhu, the ids before it are the pass and the three bids
@@ -26,7 +27,11 @@ class Afterstates(lit_rl.Network):
         super().__init__()
         if spec.action_space != Discrete(load_game(game).num_distinct_actions()):
             raise lit_rl.InputError(f"it is made for OpenSpiel's {game}")
-        self.hidden = mlp([features, *spec.hidden_sizes], spec.activation)
+        self.hidden = nn.Sequential()
+        for inputs, width in pairwise([features, *spec.hidden_sizes]):
+            self.hidden.extend([layer := nn.Linear(inputs, width), spec.activation()])
+            nn.init.orthogonal_(layer.weight, math.sqrt(2))
+            nn.init.zeros_(layer.bias)
         self.outputs = nn.Linear(spec.hidden_sizes[-1], 2)
         self.outputs.weight.data *= 0.01  # so that it starts by exploring evenly
 
@@ -42,7 +47,7 @@ class Afterstates(lit_rl.Network):
         logits, values = (
             outputs.new_zeros(*actions.shape, 2).index_put((rows, places), outputs).unbind(2)
         )
-        chances = torch.where(present, logits.detach(), ILLEGAL).softmax(1)
+        chances = torch.where(present, logits.detach(), -1e30).softmax(1)
         return logits, (chances * values).sum(1)
 
 

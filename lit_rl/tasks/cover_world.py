@@ -147,6 +147,8 @@ class DiscreteHeadings(gym.ActionWrapper):
 
     def __init__(self, env: gym.Env, headings: int = 16) -> None:
         super().__init__(env)
+        if not isinstance(headings, int) or not 3 <= headings <= 360:
+            raise ValueError(f"headings must be a whole number from 3 to 360, not {headings}")
         self.action_space = spaces.Discrete(headings)
         self._angle = math.tau / headings
 

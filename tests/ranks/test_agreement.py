@@ -98,7 +98,7 @@ def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
     config = write_config(env="tests.envs:ByRank-v0", model={"target_kl": 0.1}, trainer=TWO)
     run, seen = lit_rl.Run("job"), []
     for steps in (384, 512):  # the second is a resume
-        run_job(config, model, f"--total_steps={steps}", with_callback(DumpRank))
+        run_job(config, model, f"--total_steps={steps}", with_callback(DumpRank), cold=True)
         first, second = dumps()
         assert_same_weights(first["weights"], second["weights"])
         seen += [batch["observation"].flatten() for batch in first["batches"] + second["batches"]]
@@ -176,7 +176,7 @@ def test_a_request_is_cut_down_to_two_gpus(devices, ranks_fixed, expected):
 def test_two_ranks_resume_exactly_on_a_dict_of_a_graph_a_set_and_candidates():
     config = write_config(env="tests.space_envs:Everything", trainer=TWO, total_steps=512)
     run, arguments = lit_rl.Run("job"), ["--keep_every=256", with_callback(DumpRank)]
-    run_job(config, *arguments)
+    run_job(config, *arguments, cold=True)
     first, second = dumps()
     assert_same_weights(first["weights"], second["weights"])
     expected = curve(run)

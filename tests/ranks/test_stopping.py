@@ -88,5 +88,6 @@ class ThreadsAtExit(Callback):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_thread_of_gloos_is_left_to_abort_a_finished_rank():
-    run_job(write_config(total_steps=128, trainer={"devices": 2}), with_callback(ThreadsAtExit))
+    config = write_config(total_steps=128, trainer={"devices": 2})
+    run_job(config, with_callback(ThreadsAtExit), cold=True)
     assert "gloo" not in Path("threads-0").read_text() + Path("threads-1").read_text()

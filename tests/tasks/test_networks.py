@@ -9,10 +9,13 @@ import torch
 from torch import nn
 
 import lit_rl
+from lit_rl.spaces.observations import stack
 from lit_rl.tasks.afterstates import Backgammon, DouDizhu
 from lit_rl.tasks.compass import Compass
 from lit_rl.tasks.cover_world import CoverWorld, DiscreteHeadings
 from lit_rl.tasks.open_spiel import OpenSpielGame
+from tests.helpers import fit
+from tests.onnx_checks import assert_same_actions
 
 
 def spec(env):
@@ -139,3 +142,33 @@ def test_the_compass_knows_what_a_step_covers_and_that_it_is_safe():
 def test_one_is_refused_where_it_would_misread_the_task(config, keys, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
         lit_rl.train(config, total_steps=64, **keys)
+
+
+@pytest.mark.parametrize(("network", "game"), [(Backgammon, "backgammon"), (DouDizhu, "dou_dizhu")])
+def test_afterstates_ignore_padding_and_export(network, game):
+    model = {"network": network, "hidden_sizes": [16], "normalize": {"observations": False}}
+    run, ppo = fit(
+        "lit_rl.tasks:OpenSpiel-v0", 128, model=model, data={"env_kwargs": {"game": game}}
+    )
+    seen = [
+        {"state": x[0].numpy(), "legal_actions": y.numpy()}
+        for x, y in decisions(OpenSpielGame(game), games=1)
+    ][:12]
+
+    def outputs(observations):
+        arrays = stack([ppo.policy.observations.encode(x) for x in observations])
+        return ppo.policy.network.module({key: torch.from_numpy(x) for key, x in arrays.items()})
+
+    logits, values = outputs(seen)
+    assert len({len(x["legal_actions"]) for x in seen}) > 1
+    for row, observation in enumerate(seen):
+        alone, value = outputs([observation])
+        torch.testing.assert_close(
+            (logits[row, : alone.shape[1]], values[row]), (alone[0], value[0])
+        )
+
+    # Two moves may reach one position, and then rounding decides between them.
+    best = logits.masked_fill(logits == 0, -1e9).topk(2).values
+    clear = [x for x, (first, second) in zip(seen, best, strict=True) if first - second > 1e-6]
+    assert len(clear) > 3
+    assert_same_actions(run.last_checkpoint, [clear, clear[:1]])
