@@ -109,6 +109,8 @@ class ManyAgents(gym.Env):
         self._status = np.zeros(self._status.shape)
         turn = self._turns.step(actions) if self._acting else Turn({}, [], {}, {})
         observation = self._until_our_turn(turn)
+        if self._acting and not any(self._returns.values()) and not self._reported:
+            return observation, 0.0, False, False, {}  # as most moves of most games do
         before, self._reported = self._reported, self._mean_return(self._scored)
         if self._acting:
             return observation, self._reported - before, False, False, {}
@@ -147,7 +149,7 @@ class ManyAgents(gym.Env):
     def _record_turn(self, turn: Turn, shown: list[tuple[int, Arrays]]) -> None:
         self._infos.update(turn.infos)
         for agent, reward in turn.rewards.items():
-            if reward := _as_number(agent, reward):
+            if reward := reward if type(reward) is float else _as_number(agent, reward):
                 place = self._place_of(agent)
                 self._returns[place] = self._returns.get(place, 0.0) + reward
                 if place in self._unsettled:

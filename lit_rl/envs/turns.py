@@ -81,8 +81,9 @@ class SequentialTurns:
         return self.env.observe(agent) if agent in self.env.agents else None
 
     def _next_turn(self, rewards: dict[Any, Any]) -> Turn:
-        env, ended = self.env, list[Ending]()
-        infos, self._final_observations = dict(env.infos), dict[Any, Any]()
+        env, infos = self.env, dict(self.env.infos)
+        ended: list[Ending] = []
+        self._final_observations: dict[Any, Any] = {}
         while env.agents:
             agent = env.agent_selection
             if not ((terminated := env.terminations[agent]) or env.truncations[agent]):

@@ -57,6 +57,8 @@ class AgentCodec:
         )
 
     def rows(self, shown: Sequence[tuple[int, Arrays]]) -> Arrays:
+        if len(shown) == len(self._fillers) == 1:  # a turn of a game with one group
+            return {f"{self.group_names[0]}/{key}": x[None] for key, x in shown[0][1].items()}
         arrays: Arrays = {}
         for name, filler in self._fillers.items():
             own = [item for place, item in shown if self.group_names[place] == name] or [filler]

@@ -45,14 +45,15 @@ class OpenSpielAgents(AECEnv):
             self._was_dead_step(action)
             return
         state = self.table.state
-        if action not in state.legal_actions():  # on which OpenSpiel may crash
+        if int(action) not in self._legal:  # on which OpenSpiel may crash
             raise ValueError(f"{action} is not a legal action of {self.agent_selection}")
         state.apply_action(int(action))
         self._cumulative_rewards[self.agent_selection] = 0.0
         self._play_on()
         before, self._paid = self._paid, state.returns()
-        self.rewards = {x: self._paid[i] - before[i] for i, x in enumerate(self.agents)}
-        self._accumulate_rewards()
+        if before != self._paid or any(self.rewards.values()):  # most moves pay nothing
+            self.rewards = {x: self._paid[i] - before[i] for i, x in enumerate(self.agents)}
+            self._accumulate_rewards()
 
     def observe(self, agent: str) -> dict[str, Any]:
         return self.table.observe(self.possible_agents.index(agent))
@@ -73,5 +74,6 @@ class OpenSpielAgents(AECEnv):
                 state.apply_action(legal[0])
             else:
                 self.agent_selection = self.possible_agents[state.current_player()]
+                self._legal = legal
                 break
         self.terminations = dict.fromkeys(self.agents, is_over)
