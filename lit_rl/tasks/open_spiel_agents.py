@@ -45,7 +45,7 @@ class OpenSpielAgents(AECEnv):
             self._was_dead_step(action)
             return
         state = self.table.state
-        if int(action) not in self._legal:  # on which OpenSpiel may crash
+        if action != int(action) or int(action) not in self._legal:  # on which OpenSpiel may crash
             raise ValueError(f"{action} is not a legal action of {self.agent_selection}")
         state.apply_action(int(action))
         self._cumulative_rewards[self.agent_selection] = 0.0
