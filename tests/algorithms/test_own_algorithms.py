@@ -34,9 +34,13 @@ class Imitates(lit_rl.OffPolicy):
         if "guess" in self.updating:
             error = (self.guess(minibatch.action[:, :1])[:, 0] - minibatch.reward).square().mean()
             terms = {"loss": terms["loss"] + error, "guess_error": error}
-        if self.global_rank == 1:
-            terms["of_one_rank"] = torch.full((), 7.0)
         return terms
+
+
+class LogsOnOneRank(Imitates):
+    def loss(self, minibatch):
+        extra = {"of_one_rank": torch.full((), 7.0)} if self.global_rank == 1 else {}
+        return super().loss(minibatch) | extra
 
 
 def step_counts(module):
@@ -75,7 +79,7 @@ class ChangeOfMind(Callback):
 def test_two_ranks_agree_with_partial_updates_and_frozen_layers():
     model = {"learning_starts": 100, "batch_size": 16, "updates_per_step": 0.1, "buffer_size": 500}
     config = write_config(
-        algorithm="tests.algorithms.test_own_algorithms.Imitates",
+        algorithm="tests.algorithms.test_own_algorithms.LogsOnOneRank",
         env="tests.envs:Dice-v0",
         model=model,
         trainer={"devices": 2},
