@@ -47,8 +47,7 @@ def normalized(
 
 
 def names_retuned_config(arguments: Sequence[str]) -> bool:
-    words = [word for argument in arguments for word in argument.split("=", 1)]
-    configs = [find_config(name) for flag, name in pairwise(words) if flag in ("--config", "-c")]
+    configs = map(find_config, _values_of(arguments, "--config", "-c"))
     return any(earlier_version(path) != path for path in configs)
 
 
@@ -56,10 +55,14 @@ def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) 
     """The algorithm to take defaults from. Another's groups of settings would clash with it."""
     sections = [config.get("model") for config in configs]
     named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
-    words = [word for argument in arguments for word in argument.split("=", 1)]
-    named += [value for key, value in pairwise(words) if key in ("--model", "--model.class_path")]
+    named += _values_of(arguments, "--model", "--model.class_path")
     paths = [name for name in named if isinstance(name, str) and re.fullmatch(r"[\w.]+", name)]
     return paths[0] if paths else "lit_rl.PPO"
+
+
+def _values_of(arguments: Sequence[str], *flags: str) -> list[str]:
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    return [value for flag, value in pairwise(words) if flag in flags]
 
 
 def refuse_stale_run_dir(

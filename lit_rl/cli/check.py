@@ -49,9 +49,7 @@ def check(arguments: Sequence[str]) -> None:
         if data.has_envs:
             _check(model, data, trainer.seed)
         if data.eval_env_kwargs or data.agents.eval_against:
-            recipe = data.recipe.overlaid(data.eval_env_kwargs)
-            recipe = replace(recipe, against=data.agents.eval_against)
-            with closing(Backend("in_process").open(recipe, 1, 1)) as envs:
+            with closing(Backend("in_process").open(data.eval_recipe, 1, 1)) as envs:
                 envs.reset([1])  # with this seed, the opponent plays first
 
 

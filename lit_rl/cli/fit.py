@@ -19,7 +19,7 @@ from lit_rl.cli.arguments import (
     refuse_stale_run_dir,
 )
 from lit_rl.cli.class_keys import ClassKeys
-from lit_rl.cli.keys import as_meant
+from lit_rl.cli.keys import ALGORITHMS, as_meant
 from lit_rl.cli.parse_errors import explain
 from lit_rl.config_files import FALLING_BACK
 from lit_rl.config_values import as_data, import_class, is_data
@@ -89,14 +89,16 @@ def build_exactly(
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
     # The parser does not validate a default class.
-    kind = import_class(algorithm, Algorithm) if "." in algorithm else None
+    ours = {x.__name__: x for x in ALGORITHMS}
+    kind = (
+        import_class(algorithm, Algorithm) if "." in algorithm else ours.get(algorithm, Algorithm)
+    )
     # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
         cli = _FitCLI([*classes.as_arguments(), *arguments], overrides, algorithm)
     except ArgumentError as error:
-        reuses_data = kind.reuses_data if kind else algorithm in ("DQN", "SAC", "TD7")
-        raise InputError(explain(error, reuses_data)) from None
+        raise InputError(explain(error, kind.reuses_data)) from None
     trainer: Any = cli.trainer
     refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)
     trainer.place.name = configs[0].stem if configs else "run"

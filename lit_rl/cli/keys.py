@@ -17,11 +17,8 @@ from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.errors import InputError
 from lit_rl.training.trainer import Trainer
 
-_OWNERS = [
-    (Trainer, ""),
-    (EnvDataModule, "data."),
-    *((x, "model.") for x in (PPO, DQN, SAC, TD7, BC)),
-]
+ALGORITHMS = PPO, DQN, SAC, TD7, BC
+_OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in ALGORITHMS)]
 
 
 @cache

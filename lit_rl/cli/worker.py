@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import lit_rl.processes.launcher  # first, to record the parent process before it can exit
+import lit_rl.processes.launcher  # noqa: F401  (first, to record the parent before it can exit)
 from lit_rl.cli.fit import build_exactly, fit
+from lit_rl.cli.keys import ALGORITHMS
 from lit_rl.cli.main import main
 from lit_rl.cli.retuned import version_for
 from lit_rl.config_files import as_yaml, earlier_version
@@ -35,16 +36,15 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
         elif key not in _spaces_by_data:
             with closing(data.backend.open(data.recipe, 1, 1)) as envs:
                 _spaces_by_data[key] = envs.observation_space, envs.action_space
-            if data.eval_env_kwargs:
-                data.backend.open(data.recipe.overlaid(data.eval_env_kwargs), 1, 1).close()
+            if data.eval_env_kwargs or data.agents.eval_against:
+                data.backend.open(data.eval_recipe, 1, 1).close()
         data.check_suits(_spaces_by_data[key][0])
         with standard_defaults():
             policy = model.build_policy(*_spaces_by_data[key])
-    names = "PPO", "DQN", "SAC", "TD7", "OffPolicy"
-    bases = [cast(type, getattr(lit_rl, name)) for name in names]
     return {
         "config": trainer.config_for(model, data),
-        "algorithm": next((x.__name__ for x in bases if isinstance(model, x)), "Algorithm"),
+        "algorithm": next((x.__name__ for x in ALGORITHMS if isinstance(model, x)), None),
+        "is_off_policy": model.reuses_data,
         "has_box_actions": any(x.actions.continuous for x in policy.learners),
         "ranks": trainer.world_size,
     }

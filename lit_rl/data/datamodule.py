@@ -1,52 +1,24 @@
-"""The LightningDataModule that owns the envs and their collector."""
+"""The `data` section of a config: its arguments, their checks, and how they are saved."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
-from typing import Any, Literal, get_args
-
-import torch
-from gymnasium import Space
-from tensordict import TensorDictBase
+from collections.abc import Callable
+from typing import Any, get_args
 
 from lit_rl.config_values import as_data, as_group
-from lit_rl.data.agent_collector import AgentCollector
-from lit_rl.data.base import BatchSource
-from lit_rl.data.collector import FastCollector
-from lit_rl.data.dataset_collector import DatasetCollector, NoEnvs, no_env
-from lit_rl.data.env_changes import EnvChanges, Which, as_saved
-from lit_rl.data.episodes import Summary
-from lit_rl.data.resumable import Choose, ResumableCollector
-from lit_rl.data.stock import StockCollector
-from lit_rl.data.tensor_collector import TensorCollector
-from lit_rl.datasets.episodes import Dataset, name_of_source
+from lit_rl.data.dataset_collector import no_env
+from lit_rl.data.env_changes import EnvChanges
+from lit_rl.data.env_source import CollectorKind, EnvSource
+from lit_rl.datasets.episodes import name_of_source
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
-from lit_rl.envs.batched import BatchedEnvs
-from lit_rl.envs.commands import Command, NeedsPlainEnvs
-from lit_rl.envs.copies import check_alike
-from lit_rl.envs.in_process import InProcessEnvs
-from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.envs.with_memory import with_memory
-from lit_rl.errors import CannotRestore, InputError, check_choice, check_range
-from lit_rl.notices import log
-from lit_rl.policy.lineup import Lineup
-from lit_rl.policy.policies import Policies
-from lit_rl.processes import ranks
-from lit_rl.random_state import globals_kept
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.agents import Agents, describe_groups
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import CPU, moved
+from lit_rl.errors import InputError, check_choice, check_range
 
-CollectorKind = Literal["fast", "torchrl"]
 MAX_ENVS = 65_536
 _PASS_IT = "Pass it again, from Python."
 
 
-class EnvDataModule(BatchSource):
+class EnvDataModule(EnvSource):
     """The environment to train on.
 
     Args:
@@ -77,10 +49,6 @@ class EnvDataModule(BatchSource):
         held_out: The share of its episodes that `BC` is scored on, and does not learn from.
         demonstrations: A Minari id, or episodes, to mix into each minibatch from replay.
     """
-
-    has_fixed_batches = True
-    _copy_for_methods: Any = None
-    held_out_batch: TensorDictBase | None = None
 
     def __init__(
         self,
@@ -143,7 +111,6 @@ class EnvDataModule(BatchSource):
         self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes, self.eval_on_training_envs = restore_episodes, eval_on_training_envs
-        self.collector: ResumableCollector | StockCollector | DatasetCollector
         self._changes = EnvChanges(has_evaluation_envs=not eval_on_training_envs)
 
     def settings(self) -> dict[str, Any]:
@@ -174,278 +141,3 @@ class EnvDataModule(BatchSource):
     def arguments_in_format_1(self) -> dict[str, Any]:
         given = {"env_kwargs": self.recipe.kwargs, "wrappers": self.recipe.wrappers}
         return as_data(given | {"eval_env_kwargs": self.eval_env_kwargs})
-
-    def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
-        super().open(seed, rank, cores, device)
-        self.files = arguments.relative_files([self.recipe.kwargs, self.eval_env_kwargs])
-        self._own_recipe = replace(self.recipe, device=str(device)).from_index(rank * self.num_envs)
-        given = arguments.recorded(self.recipe.kwargs)
-        with self.env_globals:
-            seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
-            if self.is_offline:
-                self._dataset = self.open_dataset()
-                self.envs = NoEnvs(self._dataset, self.num_envs)
-            elif self.collector_kind == "fast":
-                self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
-            else:  # only for its spaces: the stock collector makes envs of its own
-                self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
-                self.envs.close()
-                if self.envs.name == "vector":
-                    raise InputError(
-                        "A batched env that is not TorchRL's needs data.collector fast"
-                    )
-        for name, value in arguments.recorded(self.recipe.kwargs).items():
-            if repr(value) != repr(given[name]):
-                log.warning(
-                    f"Making the envs changed data.env_kwargs.{name}, which all of them share. "
-                    "If that is not meant, copy it in the env."
-                )
-        if self.collector_kind == "fast" and (size := self.envs.num_envs) != self.num_envs:
-            raise InputError(f"The env is a batch of {size}: set data.num_envs to that")
-        if self.collector_kind == "fast" and isinstance(self.envs, BatchedEnvs):
-            self.device, self.has_reset_steps = self.envs.device, self.envs.has_reset_steps
-            self.is_batched = True
-        spaces = ranks.gather((self.envs.observation_space, self.envs.action_space))
-        check_alike(spaces, "rank")
-        self.observation_space, self.action_space = spaces[0]  # bounds decide how a Box is read
-        self.check_suits(self.observation_space)
-        if self.backend.num_workers and not self.backend.has_workers:
-            log.warning("data.num_workers has no effect unless data.backend is split or workers.")
-        for warning in self.envs.warnings:
-            log.warning(warning)
-        self.stacked_frames = self.envs.stacked_frames
-        self._reapply_settings()
-
-    def open_dataset(self) -> Dataset:
-        if not self.has_envs:
-            return Dataset("data.dataset", self.dataset, None, self.recipe.ignore_keys)
-        with closing(self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)) as envs:
-            spaces = envs.observation_space, envs.action_space
-            dataset = Dataset("data.dataset", self.dataset, spaces, self.recipe.ignore_keys)
-            if dataset.lacks_masks:
-                dataset.check_unmasked(envs.reset([0]))
-        return dataset
-
-    def open_demonstrations(self) -> Dataset | None:
-        if self.demonstrations is None:
-            return None
-        spaces = self.observation_space, self.action_space
-        shown = Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
-        if shown.lacks_masks and self.has_plain_batches:
-            # Ask the training envs, before their episodes start: an env may allow no more copies.
-            with self.env_globals, globals_kept(CPU):
-                shown.check_unmasked(self.envs.reset(list(range(self.num_envs))))
-        return shown
-
-    def env_method(self, name: str) -> Callable[..., Any] | None:
-        if not self.has_envs:
-            return None
-        if self._copy_for_methods is None:
-            with self.env_globals, globals_kept(self.learner_device):
-                env = self._own_recipe.unwatched().make_unwrapped()
-                self._copy_for_methods = self._own_recipe.wrapped(env)
-        owner = Command(name).owner_in(self._copy_for_methods)
-        return None if owner is None else getattr(owner, name)
-
-    def check_suits(self, observation_space: Space) -> None:
-        """Refuse keys that are for another kind of env."""
-        if not isinstance(observation_space, Agents):
-            if self.agents != AgentSettings():
-                raise InputError("data.agents is for a PettingZoo env, and this one has one agent")
-        elif self.collector_kind != "fast":
-            raise InputError("An env with many agents needs data.collector fast")
-        elif self.life_loss_terminals:
-            raise InputError("data.life_loss_terminals is for an env with one agent")
-
-    def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
-        recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
-        recipe = replace(recipe, device=str(self.learner_device), against=self.agents.eval_against)
-        # Their indices follow those of every rank's training envs.
-        first_index = (world_size + self.rank) * self.num_envs
-        backend = self.backend.for_scoring(self.collector_kind)
-        return backend, recipe.from_index(first_index)
-
-    # Changing the envs while they are open.
-
-    def call_envs(
-        self, method: str, /, *arguments: Any, on: Which = "training", **keywords: Any
-    ) -> list[Any]:
-        """Call a method of this rank's envs, and return the training envs' results.
-
-        The evaluation envs get the call just before the next evaluation.
-        """
-        command, targets = Command(method, arguments, keywords), self._changes.targets(on)
-        results = self._command(command) if "training" in targets else []
-        if "evaluation" in targets:
-            self._changes.queue_for_evaluation(command)
-        return results
-
-    def set_env_attr(self, name: str, value: Any, on: Which = "training") -> None:
-        """Set an attribute of this rank's envs, or call a setter. A resume keeps the value."""
-        value = as_saved(name, value)
-        for target in self._changes.targets(on):
-            if target == "training" and "envs" in vars(self):
-                self._command(Command.setting(name, value))
-            self._changes.settings[target][name] = value
-
-    def for_evaluation(self) -> dict[str, Any]:
-        is_ours = self.collector_kind == "fast" and "envs" in vars(self)
-        statistics = moved(self.envs.statistics(), CPU) if is_ours else {}
-        settings = dict(self._changes.settings["evaluation"])
-        return {"statistics": statistics, "settings": settings, "is_batched": self.is_batched}
-
-    def take_evaluation_calls(self) -> list[Command]:
-        return self._changes.take_evaluation_calls()
-
-    def _reapply_settings(self) -> None:
-        for command in self._changes.training_commands():
-            self._command(command)
-
-    def _command(self, command: Command) -> list[Any]:
-        if self.collector_kind != "fast":
-            raise InputError(f"Reaching the envs' {command.name} needs data.collector fast")
-        if "envs" not in vars(self):
-            raise InputError("The envs are open only during a fit. Use call_envs in a callback.")
-        if (collector := vars(self).get("collector")) is not None:
-            collector.note_change()
-        with self.env_globals:
-            try:
-                return self.envs.command(command)
-            except NeedsPlainEnvs:
-                if collector is not None:
-                    raise
-            self._leave_native_path(f"so that {command.name} can be reached")
-            return self.envs.command(command)
-
-    def _leave_native_path(self, reason: str) -> None:
-        self.envs.close()
-        self.envs = Backend("in_process").open(self._own_recipe, self.num_envs, self.cores)
-        self.envs.summary = f"stepped one by one, {reason}"
-
-    # Collecting.
-
-    def connect(
-        self, policy: Any, actor: Callable[[Arrays], Choose], steps: int, threads: int
-    ) -> None:
-        super().connect(policy, actor, steps, threads)
-        if isinstance(policy, Policies):
-            self.collector = AgentCollector(
-                self.envs, Lineup(policy), steps, self.env_globals, self.episode_state
-            )
-            log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
-            log.info(describe_groups(policy.observation_space))
-            return
-        if self.is_offline:
-            place = self.rank, ranks.world_size()
-            streams = DatasetCollector(self._dataset, self.num_envs, steps, self.held_out, place)
-            self.collector, self.held_out_batch = streams, streams.held_out_batch()
-            self.steps_in_a_pass = streams.steps_in_a_pass
-            log.info(f"Dataset: {self.envs.summary}.")
-            return
-        self.has_plain_batches = self.collector_kind == "fast" and not self.is_batched
-        if self.collector_kind == "fast":
-            envs, width, rest = self.envs, policy.memory_width, (actor, steps, self.env_globals)
-            if isinstance(envs, BatchedEnvs):
-                self.collector = TensorCollector(envs, *rest, width)
-            else:
-                self.collector = FastCollector(with_memory(envs, width), *rest)
-            log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
-            return
-        if policy.memory_width:
-            raise InputError("model.network.memory needs data.collector fast")
-        # Each of TorchRL's workers loads torch, so by default there are few.
-        workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
-        self.collector = StockCollector(
-            self._own_recipe,
-            getattr(self.envs, "translator", None),
-            policy,
-            (self.num_envs, steps),
-            workers if self.backend.name == "workers" else 0,
-            self.env_globals,
-        )
-        log.info(
-            f"Envs: {self.num_envs} stepped by TorchRL's {type(self.collector.inner).__name__}."
-        )
-
-    def start_episodes(self, env_steps: int) -> None:
-        super().start_episodes(env_steps)
-        self.collector.set_seed(spawn_seed(self.seed, Stream.ENVS, self.rank, env_steps))
-
-    def batches(self) -> Iterator[TensorDictBase]:
-        return iter(self.collector)
-
-    def keep_batch(self) -> None:
-        super().keep_batch()
-        if isinstance(self.collector, AgentCollector):
-            self.collector.keep_batch()
-
-    @contextmanager
-    def plain_batches(self) -> Iterator[Iterator[Any]]:
-        collector = self.collector
-        assert isinstance(collector, FastCollector)
-        collector.is_plain = True
-        try:
-            with self.env_globals.python_generator_kept():
-                yield self._scored_batches()
-        finally:
-            collector.is_plain = False
-
-    def _summarize(self, batch: TensorDictBase) -> Summary:
-        if isinstance(self.collector, TensorCollector):
-            return self.collector.summary
-        summary = super()._summarize(batch)
-        # A dataset's returns say nothing of the policy, and must not choose the best checkpoint.
-        return summary._replace(ended=0, episodes=[]) if self.is_offline else summary
-
-    def shape_for_learning(self, outcomes: TensorDictBase) -> None:
-        if self.clip_rewards:
-            space = self.observation_space
-            groups = [outcomes[x] for x in space.learning] if isinstance(space, Agents) else []
-            for each in (outcomes, *groups):
-                each["reward"] = each["reward"].clamp(-1, 1)
-        if self.life_loss_terminals:
-            if "life_lost" not in outcomes:
-                need = 'info["lives"]' if self.collector_kind == "fast" else "data.collector fast"
-                raise InputError(f"data.life_loss_terminals needs {need}")
-            outcomes["episode_ended"] = outcomes["done"]
-            for name in ("terminated", "done"):
-                outcomes[name] = outcomes[name] | outcomes["life_lost"]
-
-    def episodes_in_progress(self) -> dict[str, Any]:
-        if isinstance(self.collector, StockCollector):
-            return {}
-        collector = self.collector
-        state = collector.state_before_batch() if self.is_rewound else collector.state_dict()
-        settings = self._changes.settings
-        own = {"collector": state, "statistics": self.envs.statistics(), "settings": settings}
-        return super().episodes_in_progress() | moved(own, CPU)
-
-    def restore_envs(self, state: dict[str, Any]) -> None:
-        was_plain = (state.get("collector") or {}).get("backend") == InProcessEnvs.name
-        if was_plain and self.envs.name == MujocoEnvs.name:  # switch back, to keep the episodes
-            with self.env_globals:
-                self._leave_native_path("as earlier in this run")
-        self._changes.restore(state.get("settings", {}))
-        self._reapply_settings()
-        self.envs.load_statistics(state.get("statistics", {}))
-
-    def restore(self, state: dict[str, Any]) -> str | None:
-        if isinstance(self.collector, StockCollector):
-            return "TorchRL's collectors don't save their envs"
-        if not self.restore_episodes:
-            return "data.restore_episodes is false"
-        if state["collector"] is None:
-            return "the envs had failed"
-        try:
-            self.collector.load_state_dict(state["collector"])
-        except CannotRestore as reason:
-            return str(reason)
-        return super().restore(state)
-
-    def close(self) -> None:
-        if (collector := vars(self).pop("collector", None)) is not None:
-            collector.shutdown()
-        for name in ("envs", "_copy_for_methods"):
-            if (envs := vars(self).pop(name, None)) is not None:
-                with self.env_globals:
-                    envs.close()

@@ -23,6 +23,8 @@ from lit_rl.runs.files import write_atomically
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import lock_run
 
+Flags = list[str]
+
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
 _SETTINGS_TRIED = 8  # before a value counts as bad
@@ -57,10 +59,13 @@ def sweep(
         )
     settings = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
     at_once = min(jobs or own_cores(), len(settings) * len(seeds))
+    commands = _commands_by_value(settings, overrides)
+    started = [x for x in settings if any((root.dir / _folder_name(x)).glob("seed-*/config.yaml"))]
+    proven = _commands_by_value(started, overrides)
     # If the check itself dies, the runs will say why.
     with closing(Worker()) as worker, suppress(RunError):
-        path = _version_for_all(worker, path, settings, overrides, root.dir)
-        _try_each_value(worker, path, settings, overrides, root.dir)
+        path = _version_for_all(worker, path, commands, root.dir, overrides.get("init_from"))
+        _try_each_value(worker, path, [x for flag, x in commands.items() if flag not in proven])
     contents, snapshot = read_config(path), root.dir / "sweep.yaml"
     shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
     planned = []
@@ -82,46 +87,36 @@ def sweep(
     return [job.run for job in planned]
 
 
+def _commands_by_value(
+    settings: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]
+) -> dict[str, list[Flags]]:
+    """For each value in the grid, as a flag, the arguments of every setting that has it."""
+    commands = defaultdict(list)
+    for setting in settings:
+        for flag in as_flags(setting) or [""]:
+            commands[flag].append(as_flags({**overrides, **setting, "run_dir": None}))
+    return commands
+
+
 def _version_for_all(
-    worker: Worker,
-    config: Path,
-    settings: Sequence[Mapping[str, Any]],
-    overrides: Mapping[str, Any],
-    root: Path,
+    worker: Worker, config: Path, commands: Mapping[str, list[Flags]], root: Path, init_from: Any
 ) -> Path:
     """One version of a retuned config serves every run, or the grid would compare versions."""
     if (earlier := earlier_version(config)) == config:
         return config
-    examples = {flag: setting for setting in settings for flag in as_flags(setting) or [""]}
-    flags = [as_flags({**overrides, **x, "run_dir": None}) for x in examples.values()]
     runs = [str(x.parent) for x in itertools.islice(root.glob("*/seed-*/checkpoints"), 1)]
-    runs += [flag_value(overrides["init_from"])] if overrides.get("init_from") else []
-    request = {"config": str(config), "settings": flags, "runs": runs}
+    runs += [flag_value(init_from)] if init_from else []
+    request = {"config": str(config), "settings": [x[-1] for x in commands.values()], "runs": runs}
     if reason := worker.call("why_earlier_version", request):
         log.warning(f"{reason}. {FALLING_BACK}")
     return earlier if reason else config
 
 
-def _try_each_value(
-    worker: Worker,
-    config: Path,
-    settings: Sequence[Mapping[str, Any]],
-    overrides: Mapping[str, Any],
-    root: Path,
-) -> None:
+def _try_each_value(worker: Worker, config: Path, groups: Sequence[list[Flags]]) -> None:
     """Refuse a key or value that fails in every combination tried. One failure is not enough."""
-    groups, proven = defaultdict(list), set()
-    for setting in settings:
-        for flag in as_flags(setting) or [""]:
-            groups[flag].append(
-                [f"--config={config}", *as_flags({**overrides, **setting, "run_dir": None})]
-            )
-        if any((root / _folder_name(setting)).glob("seed-*/config.yaml")):
-            proven.update(as_flags(setting) or [""])
-    new = [commands for flag, commands in groups.items() if flag not in proven]
-    spread = [commands[:: math.ceil(len(commands) / _SETTINGS_TRIED)] for commands in new]
-    if spread:
-        worker.call("check", spread)
+    samples = [group[:: math.ceil(len(group) / _SETTINGS_TRIED)] for group in groups]
+    if samples:
+        worker.call("check", [[[f"--config={config}", *x] for x in group] for group in samples])
 
 
 def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:

@@ -124,19 +124,20 @@ class OutputHead(nn.Module):
 
     def _by_option(self, output: Tensor, observation: Tensors, count: int) -> Tensor:
         """[batch, options, count], where the options are the listed actions, or else all."""
-        listed = observation[CANDIDATES].shape[1] * count if self._has_candidates else None
-        if listed is not None and self._scores_listed:
-            _check_width(output, listed, "listed actions" + " x quantiles" * (count > 1))
-        elif output.shape[1:] != (self.actions.choices[0] * count,) and output.shape[1:] == (
-            listed,
-        ):
+        width = self.actions.choices[0] * count
+        if not self._has_candidates:
+            _check_width(output, width)
+            return output.float().unflatten(1, (-1, count))
+        listed = observation[CANDIDATES]
+        listed_width = listed.shape[1] * count
+        if self._scores_listed:
+            _check_width(output, listed_width, "listed actions" + " x quantiles" * (count > 1))
+            return output.float().unflatten(1, (-1, count))
+        if output.shape[1:] != (width,) and output.shape[1:] == (listed_width,):
             raise InputError("to score only the listed actions, set scores_listed_actions = True")
-        else:
-            _check_width(output, self.actions.choices[0] * count)
-        options = output.float().unflatten(1, (-1, count))
-        if self._scores_listed or not self._has_candidates:
-            return options
-        return options.gather(1, observation[CANDIDATES][:, :, None].expand(-1, -1, count))
+        _check_width(output, width)
+        by_id = output.float().unflatten(1, (-1, count))
+        return by_id.gather(1, listed[:, :, None].expand(-1, -1, count))
 
     def _refuse_masks(self, distribution: Any, observation: Tensors) -> None:
         if MASK in observation or self._has_candidates:

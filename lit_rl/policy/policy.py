@@ -11,7 +11,7 @@ from torch import nn
 
 from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, first_line
-from lit_rl.networks import custom
+from lit_rl.networks import adapters
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.normalizer import Normalizer, ObservationNormalizers, RewardScale, Scale
 from lit_rl.networks.q_network import QNetwork
@@ -32,10 +32,10 @@ from lit_rl.transfers import upload
 
 # For each settings class: the built-in network, and the adapter for a `class_path` network.
 _KINDS: dict[Any, tuple[Any, Any]] = {
-    ActorCriticSettings: (ActorCritic, custom.CustomActorCritic),
-    QSettings: (QNetwork, custom.CustomQNetwork),
-    SoftSettings: (SoftActorCritic, custom.CustomSoftActorCritic),
-    NetworkSettings: (custom.CustomActor, custom.CustomActor),
+    ActorCriticSettings: (ActorCritic, adapters.CustomActorCritic),
+    QSettings: (QNetwork, adapters.CustomQNetwork),
+    SoftSettings: (SoftActorCritic, adapters.CustomSoftActorCritic),
+    NetworkSettings: (adapters.CustomActor, adapters.CustomActor),
 }
 
 

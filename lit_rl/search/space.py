@@ -146,7 +146,7 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
             entries["model.rollout_steps"] = {"choices": [steps, 4 * steps]}
         if description["has_box_actions"] and is_built_in:
             entries["model.network.log_std_init"] = {"low": -2.0, "high": 0.5}
-    elif algorithm != "Algorithm":
+    elif description["is_off_policy"]:
         entries["model.gamma"]["high"] = 0.999
         entries["model.replay.n_step"] = {"low": 1, "high": 10, "log": True}
     if algorithm == "DQN":
