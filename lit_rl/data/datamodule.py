@@ -6,7 +6,7 @@ from typing import Any, get_args
 from lit_rl.config_values import as_data, as_group
 from lit_rl.data.dataset_collector import no_env
 from lit_rl.data.env_changes import EnvChanges
-from lit_rl.data.env_source import CollectorKind, EnvSource
+from lit_rl.data.env_source import CollectorKind, EnvBatchSource
 from lit_rl.datasets.episodes import name_of_source
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
@@ -18,7 +18,7 @@ MAX_ENVS = 65_536
 _PASS_IT = "Pass it again, from Python."
 
 
-class EnvDataModule(EnvSource):
+class EnvDataModule(EnvBatchSource):
     """The environment to train on.
 
     Args:

@@ -43,7 +43,7 @@ from lit_rl.transfers import CPU, moved
 CollectorKind = Literal["fast", "torchrl"]
 
 
-class EnvSource(BatchSource):
+class EnvBatchSource(BatchSource):
     """The work of `EnvDataModule`, whose constructor sets these attributes."""
 
     recipe: EnvRecipe
