@@ -7,6 +7,8 @@ Every module inside the package is internal, and may change in any release.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lit_rl.garbage_collection import paused_gc
+
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
     from lit_rl.algorithms.bc import BC
@@ -119,7 +121,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'lit_rl' has no attribute {name!r}")
-    return getattr(import_module(f"lit_rl.{_HOMES[name]}"), name)
+    with paused_gc():
+        globals()[name] = getattr(import_module(f"lit_rl.{_HOMES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,6 @@
 """The `lit-rl` command. It loads torch only once a command needs it, so that help is quick."""
 
 import argparse
-import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from lit_rl.cli import commands
 from lit_rl.errors import InputError, RunError
+from lit_rl.garbage_collection import paused_gc
 from lit_rl.notices import launch_rank
 from lit_rl.processes.launcher import end_with_launcher
 
@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
             _load_command(argv[0])(argv[1:])
+        elif argv[:1] == ["_worker"]:  # started by `tune` and `sweep`
+            _load_command("worker")(argv[1:])
         else:
             options, others = _parser().parse_known_args(argv)
             if options.command in (commands.sweep, commands.tune):
@@ -57,15 +59,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _load_command(name: str) -> Callable[[Sequence[str]], None]:
-    """Import with the garbage collector off, since imports create many long-lived objects."""
-    is_first = "torch" not in sys.modules
-    gc.disable()
-    try:
+    with paused_gc(freeze=True):
         return getattr(import_module(f"lit_rl.cli.{name}"), name)
-    finally:
-        if is_first:
-            gc.freeze()
-        gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

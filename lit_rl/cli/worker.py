@@ -10,15 +10,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import lit_rl.processes.launcher  # noqa: F401  (first, to record the parent before it can exit)
 from lit_rl.cli.fit import build_exactly, fit
 from lit_rl.cli.keys import ALGORITHMS
-from lit_rl.cli.main import main
 from lit_rl.cli.retuned import version_for
 from lit_rl.config_files import as_yaml, earlier_version
 from lit_rl.errors import InputError, RunError
 from lit_rl.process_state import EnvGlobals, standard_defaults
-from lit_rl.processes.launcher import end_with_launcher
 from lit_rl.runs.files import write_atomically
 from lit_rl.session.refusals import check_source
 
@@ -96,14 +93,13 @@ def train(arguments: Sequence[str]) -> None:
     fit(arguments)
 
 
-def serve(reply_file: Path) -> None:
+def worker(arguments: Sequence[str]) -> None:
+    """Take tasks from stdin, and write each reply to the file that the argument names."""
+    (reply_file,) = map(Path, arguments)
     functions = describe, check, check_configs, why_earlier_version, train
     tasks: dict[str, Any] = {x.__name__: x for x in functions}
     requests = os.fdopen(os.dup(0))
     _replace_stream(0, os.devnull, os.O_RDONLY)  # an env must not read our requests
-    sys.path.append(os.getcwd())
-    end_with_launcher()
-    gc.freeze()
     for request in map(json.loads, requests):
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -125,10 +121,3 @@ def serve(reply_file: Path) -> None:
 def _replace_stream(descriptor: int, path: str, flags: int) -> None:
     os.dup2(opened := os.open(path, flags), descriptor)
     os.close(opened)
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "fit":
-        main()
-    else:
-        serve(Path(sys.argv[1]))

@@ -101,7 +101,7 @@ class Worker:
         self._folder = Path(self._temporary.name)
         self._stop_file = self._folder / "stop"
         return subprocess.Popen(
-            [sys.executable, "-m", "lit_rl.cli.worker", str(self._folder / "reply")],
+            [sys.executable, "-m", "lit_rl", "_worker", str(self._folder / "reply")],
             env=watching_environment(self._stop_file, self.gpus),
             stdin=subprocess.PIPE,
             text=True,

@@ -13,6 +13,7 @@ import cloudpickle
 import psutil
 
 from lit_rl.errors import CannotRestore, InputError, RunError
+from lit_rl.garbage_collection import paused_gc
 from lit_rl.processes.inbox import Inbox
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
@@ -26,11 +27,13 @@ def serve(connection: Connection, spins: bool) -> None:
     held, inbox = None, Inbox(connection, spins)
     while inbox.wait(None) and (message := _receive(connection)) is not None:
         try:
-            method, arguments = pickle.loads(message)
             if held is None:
-                held = method(*arguments)
+                with paused_gc(freeze=True):  # unpickling imports the object's modules
+                    make, arguments = pickle.loads(message)
+                held = make(*arguments)
                 reply = cloudpickle.dumps((held.describe(), None))
             else:
+                method, arguments = pickle.loads(message)
                 reply = pickle.dumps((getattr(held, method)(*arguments), None))
         except (InputError, RunError, CannotRestore) as error:
             reply = pickle.dumps((None, error))

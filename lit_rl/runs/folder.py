@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -102,13 +103,18 @@ def record_setup(run: Run, config: dict[str, Any], superseded_at: int | None) ->
     if superseded_at is not None and run.config_file.exists() and not earlier.exists():
         write_atomically(earlier, run.config_file.read_bytes())
     write_atomically(run.config_file, as_yaml(config).encode())
+    write_atomically(run.dir / "versions.txt", _versions().encode())
+
+
+@cache
+def _versions() -> str:
     lines = [f"# Python {platform.python_version()} on {platform.platform()}"]
     for package in _PACKAGES.split():
         try:
             lines.append(f"{package}=={metadata.version(package)}")
         except metadata.PackageNotFoundError:
             lines.append(f"# {package} is not installed")
-    write_atomically(run.dir / "versions.txt", "\n".join([*lines, ""]).encode())
+    return "\n".join([*lines, ""])
 
 
 def find_checkpoint(run_or_checkpoint: str | os.PathLike[str]) -> Path:
