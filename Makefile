@@ -27,6 +27,7 @@ test: install browser docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q lit_rl tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 bench: install

@@ -1,6 +1,9 @@
 import gc
 import logging
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,10 +21,21 @@ logging.getLogger("torch.__trace").handlers.clear()
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-combinations",
+        "--all",
         action="store_true",
-        help="run each cell of the support table with every variant, and on two ranks",
+        help="also run the tests marked slow and the whole support table, and compile as users do",
     )
+
+
+def pytest_configure(config):
+    if not config.getoption("all") and sys.platform == "linux" and shutil.which("g++"):
+        os.environ.setdefault("CXX", str(Path(__file__).with_name("quick-cxx")))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 def pytest_collection_finish():
@@ -53,6 +67,13 @@ def without_inductor(monkeypatch):
     """Each graph is traced as ever, and then run as it is."""
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
     monkeypatch.setattr("lit_rl.compilation.kernels.suit", lambda device: False)
+
+
+@pytest.fixture
+def inductor_only_with_all(request):
+    """For large graphs. Smaller ones test Inductor in the quick suite."""
+    if not request.config.getoption("all"):
+        request.getfixturevalue("without_inductor")
 
 
 @pytest.fixture

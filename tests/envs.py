@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -142,3 +143,33 @@ class Dice(gym.Env):
     def step(self, action):
         observation, _ = self.reset()
         return observation, float(observation[:2] @ action), observation[2] > 1, False, {}
+
+
+class Differs(Dice):
+    def __init__(self, env_index, name, spaces):
+        setattr(self, name, spaces[env_index % 2])
+
+
+class Client(Clock):
+    """Holds a port of its own while it is open."""
+
+    def __init__(self, env_index):
+        super().__init__(terminal=3)
+        self.port = Path(f"port-{env_index}")
+        self.port.touch(exist_ok=False)
+        Path(f"used-{env_index}").touch()
+
+    def close(self):
+        self.port.unlink(missing_ok=True)
+
+
+class FailsOnce(Clock):
+    def __init__(self, env_index, failing):
+        super().__init__()
+        self.fails = env_index == failing
+
+    def step(self, action):
+        if self.fails:
+            self.fails = False
+            raise ZeroDivisionError
+        return super().step(action)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from lightning import Callback, LightningModule
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -23,6 +24,11 @@ SMALL = {
         "learning_starts": 64,
     },
 }
+
+
+def slow(*values, **keys):
+    """A case of a parametrised test that runs only with --all."""
+    return pytest.param(*values, marks=pytest.mark.slow, **keys)
 
 
 def fit(env="CartPole-v1", steps=256, *, model=None, data=None, algorithm=lit_rl.PPO, **trainer):

@@ -10,7 +10,7 @@ import pytest
 import lit_rl
 from benchmarks.guides import DOCS, EXAMPLES, largest_gaps, resumes_exactly, write_examples
 from lit_rl.cli.main import main
-from tests.helpers import curve, fit
+from tests.helpers import curve, fit, slow
 
 SHORT = {
     "residual_ppo": {"rollout_steps": 16, "epochs": 2},
@@ -25,7 +25,7 @@ def _examples(monkeypatch):
     monkeypatch.syspath_prepend(".")
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [slow(x) if x == "residual_sac" else x for x in EXAMPLES])
 def test_it_resumes_exactly_and_acts_alike_in_a_new_process_and_in_onnx(name):
     keys = {"model": SHORT[name], "eval_every": 0, "threads": 1}
     run = lit_rl.train(f"{name}.yaml", total_steps=512, run_dir="run", **keys)

@@ -1,6 +1,6 @@
 """Each cell of the support table either works, or is refused before training.
 
-The quick suite runs every refusal and a spread of the rest. `--all-combinations` runs them all.
+The quick suite runs every refusal and a spread of the rest. `--all` runs them all.
 """
 
 import subprocess
@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
     if "variant" not in metafunc.fixturenames:
         return
     cases = [(name, variant) for name in CELLS for variant in VARIANTS]
-    if not metafunc.config.getoption("all_combinations"):
+    if not metafunc.config.getoption("all"):
         # A step of 4 meets each of the 5 algorithms, and each of the 3 variants, in turn.
         cases = [
             (name, cell.variant)
@@ -31,7 +31,7 @@ def test_on_one_rank(name, variant):
 
 
 def test_on_two_ranks(pytestconfig):
-    names = list(CELLS) if pytestconfig.getoption("all_combinations") else list(CELLS)[1::7]
+    names = list(CELLS) if pytestconfig.getoption("all") else list(CELLS)[1::17]
     launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     result = subprocess.run(
         [sys.executable, *launcher.split(), "-m", "tests.combinations", *names],

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import lit_rl
-from tests.helpers import assert_same_run, assert_same_weights
+from tests.helpers import assert_same_run, assert_same_weights, slow
 from tests.jobs import (
     DumpRank,
     SendSignal,
@@ -29,8 +29,12 @@ TEAMS = {
 
 @pytest.mark.parametrize(
     "settings",
-    [GAME | {"total_steps": 768}, TEAMS | {"data": TEAMS["data"] | {"backend": "workers"}}],
-    ids=["self-play", "workers"],
+    [
+        GAME | {"total_steps": 768},
+        TEAMS,
+        slow(TEAMS | {"data": TEAMS["data"] | {"backend": "workers"}}),
+    ],
+    ids=["self-play", "teams", "workers"],
 )
 def test_resumed_twice(settings, notices):
     reference = lit_rl.train(write_config("unbroken", **settings))
@@ -44,6 +48,7 @@ def test_resumed_twice(settings, notices):
     assert "not exact" not in notices.text
 
 
+@pytest.mark.slow
 def test_two_ranks_with_two_groups_agree_and_survive_kill_9():
     groups = {"groups": {"first": "player_0"}, "eval_against": "random"}
     settings = {"env": "tests.agent_envs:Nim", "data": {"agents": groups}}

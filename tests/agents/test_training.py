@@ -156,6 +156,7 @@ def test_the_league_by_hand():
     assert (league.join(2), league.win_rates) == (0, [0.5, 0.4])
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_the_compiled_update_equals_the_eager_one():
     model = {"optimizer": {"eps": 1e-4}, "lr": 1e-3, "critic_lr": 2e-3, "minibatch_size": 32}
     eager, _ = fit(agent_envs.TurnChaos, 384, model=model)

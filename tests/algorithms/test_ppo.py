@@ -12,7 +12,7 @@ from torchrl.objectives import ClipPPOLoss
 
 import lit_rl
 from lit_rl.algorithms.ppo import Samples
-from tests.helpers import Batches, Watched, fit
+from tests.helpers import Batches, Watched, fit, slow
 
 RAW = {"normalize": {"observations": False, "value_targets": False}}
 
@@ -194,7 +194,7 @@ def test_the_learning_rate_warms_up_and_falls():
     assert [row["lr"] for row in run.metrics()] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("collector", ["fast", "torchrl"])
+@pytest.mark.parametrize("collector", ["fast", slow("torchrl")])
 @pytest.mark.parametrize(("env", "good"), [("Aim-v0", -0.1), ("Corridor-v0", 0.99)])
 def test_it_learns(env, good, collector):
     run, _ = fit(env, 3000, model={"lr": 2e-3, "epochs": 4}, data={"collector": collector})

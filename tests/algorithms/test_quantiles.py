@@ -109,6 +109,7 @@ def test_it_learns_with_every_other_switch_and_exports(way, network):
     assert_same_actions(shaken(run), [[env.reset(seed=seed)[0] for seed in range(8)]])
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_the_compiled_update_equals_the_eager_one():
     data, model = {"env_kwargs": {"way": "key"}}, {"optimizer": {"eps": 1e-4}}
     eager, _ = fit_dqn(LEGAL, 128, model=model, data=data)

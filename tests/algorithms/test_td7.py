@@ -165,6 +165,7 @@ def test_new_transitions_get_the_highest_priority_ever_or_still_there(every):
     assert td7.experience.buffer.sampler.highest == pytest.approx(2 if every else 9, rel=1e-5)
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_the_compiled_update_equals_the_eager_one():
     model = {"optimizer": {"eps": 1e-4}}
     eager, plain = fit_td7("Dice-v0", model=model)

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 import lit_rl
 from lit_rl.cli.main import main
-from tests.envs import Clock, Dice
+from tests.envs import Client, Clock, Dice, Differs
 from tests.helpers import fit
 from tests.jobs import run_job, write_config
 
@@ -26,11 +26,6 @@ def test_one_object_for_two_copies_is_refused(wrap, num_envs, eval_every):
         fit(lambda: wrap(env), data={"num_envs": num_envs}, eval_every=eval_every)
     run, _ = fit(lambda: wrap(env), 32, data={"num_envs": 1})
     assert lit_rl.evaluate(run, 1, env=lambda: env, max_steps=3)["lengths"] == [3]
-
-
-class Differs(Dice):
-    def __init__(self, env_index, name, spaces):
-        setattr(self, name, spaces[env_index % 2])
 
 
 @pytest.mark.parametrize("backend", ["in_process", "workers"])
@@ -56,19 +51,6 @@ def test_the_bounds_of_observations_may_differ_between_copies_and_in_evaluation(
     assert len(lit_rl.evaluate(run, 2, env=make)["returns"]) == 2
 
 
-class Client(Clock):
-    """Holds a port of its own while it is open."""
-
-    def __init__(self, env_index):
-        super().__init__(terminal=3)
-        self.port = Path(f"port-{env_index}")
-        self.port.touch(exist_ok=False)
-        Path(f"used-{env_index}").touch()
-
-    def close(self):
-        self.port.unlink(missing_ok=True)
-
-
 gym.register("Client-v0", Client)
 
 
@@ -90,7 +72,7 @@ def test_each_open_copy_has_its_own_index(env, data):
 
 
 def test_ranks_have_their_own_indices_too():
-    env = "tests.backends.test_copies:Client"
+    env = "tests.envs:Client"
     run_job(write_config(env=env, trainer={"devices": 2}, total_steps=128))
     assert used_indices() == [*range(8), 8, 9, 12]
 

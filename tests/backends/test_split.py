@@ -16,7 +16,7 @@ from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.errors import InputError
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.observations import MASK
-from tests.envs import Clock
+from tests.envs import FailsOnce
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import helper_processes
 
@@ -36,18 +36,6 @@ def test_split_envs_give_the_same_run_as_one_process():
     run, _ = fit(name, 192, data=data | SPLIT, run_dir="resumed", eval_every=192)
     assert curve(run) == curve(plain)
     assert_same_weights(weights(run), weights(plain))
-
-
-class FailsOnce(Clock):
-    def __init__(self, env_index, failing):
-        super().__init__()
-        self.fails = env_index == failing
-
-    def step(self, action):
-        if self.fails:
-            self.fails = False
-            raise ZeroDivisionError
-        return super().step(action)
 
 
 @pytest.mark.parametrize("failing", [0, 1])

@@ -1,5 +1,7 @@
 """Changing the envs while they train."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -47,6 +49,27 @@ def test_a_call_and_a_setting_reach_every_back_end(name):
     fit(env, data=data, callbacks=[call, spy := Batches()])
     assert pays(spy) == [1, 12]
     assert set(call.result) == {12}
+
+
+class BreaksOnce(Walk):
+    def step(self, action):
+        if self.pay == 12 and not Path("broke").exists():
+            Path("broke").touch()
+            raise OSError("the simulator has gone")
+        return super().step(action)
+
+
+def test_a_restarted_worker_gets_the_settings_and_calls_again_in_order():
+    def change(envs):
+        envs.call_envs("double")
+        envs.set_env_attr("pay", 3)
+        envs.call_envs("double")
+        envs.call_envs("double")
+
+    data = {"restart_failed_envs": True, "num_workers": 1}
+    fit(BreaksOnce, 384, data=data, callbacks=[After(change), spy := Batches()])
+    assert spy.seen[1]["next", "failed"].any()
+    assert spy.seen[2]["next", "reward"].abs().unique().tolist() == [0, 12, 24, 36]
 
 
 @pytest.mark.parametrize(

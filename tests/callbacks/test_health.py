@@ -16,7 +16,7 @@ from lit_rl.cli.keys import known_keys
 from lit_rl.cli.main import main
 from lit_rl.runs.changes import flat_settings
 from lit_rl.runs.health import CHECKS, findings
-from tests.helpers import Batches, fit
+from tests.helpers import Batches, fit, slow
 
 
 class Toy(gym.Env):
@@ -130,7 +130,7 @@ def test_a_resume_does_not_say_it_again_and_the_report_starts_with_it(notices):
     assert page.index("no reward has been seen") < page.index("<table>")
 
 
-@pytest.mark.parametrize("config", ["ppo_default", "dqn_default"])
+@pytest.mark.parametrize("config", ["ppo_default", slow("dqn_default")])
 def test_a_sound_run_hears_nothing(config, notices):
     lit_rl.train(config, total_steps=12_000, eval_every=0, model={"compile": False})
     assert "Warning" not in notices.text

@@ -7,9 +7,15 @@ from lit_rl.policy.evaluation import recorded_recipe
 from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
+# One for each kind of network. The rest are exported with --all.
+ALWAYS_EXPORTED = (
+    "dqn_atari", "ppo_connect_four", "ppo_coverworld", "ppo_coverworld_compass", "ppo_mujoco",
+    "sac_goals", "td7_mujoco",
+)  # fmt: skip
+
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
+def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestconfig):
     model, data = {"compile": False, "rollout_steps": 16}, {"num_envs": 2, "backend": "auto"}
     if config.stem in ("bc_default", "td7_offline"):
         lit_rl.record("random", "random-v0", 2, env="Pendulum-v1")
@@ -28,6 +34,8 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config):
     second = lit_rl.train(first.config_file, run_dir="again")
     assert curve(second) == curve(first)
     assert_same_weights(weights(second), weights(first))
+    if config.stem not in ALWAYS_EXPORTED and not pytestconfig.getoption("all"):
+        return
 
     policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
     if isinstance(policy, lit_rl.Policies):

@@ -6,7 +6,7 @@ from torchrl import data as specs
 from torchrl.envs import EnvBase, GymEnv, RewardScaling, SerialEnv, StepCounter, TransformedEnv
 
 import lit_rl
-from tests.helpers import Batches, fit
+from tests.helpers import Batches, fit, slow
 
 LEARN = {"lr": 3e-3, "epochs": 4, "gamma": 0.5, "hidden_sizes": [16], "rollout_steps": 16}
 
@@ -46,7 +46,7 @@ def batch_of_four():
     ("make", "data"),
     [
         (transformed, {"collector": "torchrl"}),
-        (transformed, {"collector": "torchrl", "backend": "workers"}),
+        slow(transformed, {"collector": "torchrl", "backend": "workers"}),
         (transformed, {}),
         (batch_of_four, {"collector": "torchrl"}),
     ],
@@ -79,7 +79,7 @@ def test_a_gym_env_of_torchrls_with_bounded_actions():
     [
         ("Legal", {"way": "info"}),
         ("Quiz", {"clue": "nested", "answer": "dict"}),
-        ("Quiz", {"clue": "grey"}),
+        slow("Quiz", {"clue": "grey"}),
     ],
 )
 def test_the_stock_collector_takes_masks_and_nested_spaces(env, kwargs):

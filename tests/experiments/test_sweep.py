@@ -40,6 +40,7 @@ def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
     assert_same_run(run, lit_rl.train(config, seed_everything=7, model={"lr": 1e-3, "gamma": 0.9}))
 
 
+@pytest.mark.slow
 def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
     """On Windows, a venv's python.exe starts the real one as its child."""
     (launcher := Path("python")).write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')

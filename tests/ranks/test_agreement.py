@@ -173,6 +173,7 @@ def test_a_request_is_cut_down_to_two_gpus(devices, ranks_fixed, expected):
     assert within_gpus("cuda", devices, 2, ranks_fixed) == expected
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_on_a_dict_of_a_graph_a_set_and_candidates():
     config = write_config(env="tests.space_envs:Everything", trainer=TWO, total_steps=512)
     run, arguments = lit_rl.Run("job"), ["--keep_every=256", with_callback(DumpRank)]
@@ -200,6 +201,7 @@ torch.save({"weights": ppo.policy.state_dict()}, f"rank-{trainer.global_rank}.pt
 """
 
 
+@pytest.mark.slow
 def test_ranks_may_record_different_numbers_of_steps():
     Path("games.py").write_text(UNEVEN_GAMES)
     run_job("unused", launcher=[sys.executable, "games.py"])

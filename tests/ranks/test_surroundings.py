@@ -78,6 +78,7 @@ class DieOnce(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_ranks_that_torchrun_restarts_find_each_other_and_their_run():
     config = write_config(total_steps=512, run_dir=None)
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"

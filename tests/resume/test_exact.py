@@ -9,13 +9,13 @@ from lightning.pytorch.plugins import MixedPrecision
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.session import compiling
-from tests.helpers import assert_same_run, assert_same_weights, curve, fit, weights
+from tests.helpers import assert_same_run, assert_same_weights, curve, fit, slow, weights
 from tests.jobs import SendSignal, interrupted, run_job, with_callback, write_config
 
 
 @pytest.mark.parametrize(
     ("env", "compiled", "ranks"),
-    [("Hopper-v5", True, 1), ("CartPole-v1", False, 1), ("Hopper-v5", True, 2)],
+    [("Hopper-v5", True, 1), ("CartPole-v1", False, 1), slow("Hopper-v5", True, 2)],
 )
 def test_sigterm_then_kill_9(env, compiled, ranks):
     settings = {"env": env, "model": {"compile": compiled}, "trainer": {"devices": ranks}}
@@ -38,7 +38,7 @@ def test_sigterm_then_kill_9(env, compiled, ranks):
     "settings",
     [
         {"env": "Ant-v5"},
-        {"env": "Ant-v5", "data": {"backend": "in_process"}},
+        slow({"env": "Ant-v5", "data": {"backend": "in_process"}}),
         {"env": "Pendulum-v1", "eval_every": 0},
         {"env": "Taxi-v4"},
         {"env": "Hopper-v5", "model": {"network": {"memory": "lstm", "sequence_length": 4}}},

@@ -8,7 +8,7 @@ import pytest
 import lit_rl
 from lit_rl.cli.fit import build
 from lit_rl.runs.checkpoint import read_checkpoint
-from tests.helpers import assert_same_run, assert_same_weights
+from tests.helpers import assert_same_run, assert_same_weights, slow
 from tests.jobs import (
     DumpRank,
     SendSignal,
@@ -45,7 +45,8 @@ def test_resumed_twice(settings, notices):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1"), ("TD7", "Pendulum-v1")]
+    ("algorithm", "env"),
+    [("DQN", "CartPole-v1"), slow("SAC", "Pendulum-v1"), ("TD7", "Pendulum-v1")],
 )
 def test_two_ranks_have_their_own_buffers_and_survive_kill_9(algorithm, env):
     settings, run = (

@@ -16,7 +16,7 @@ from lit_rl.search.plan import Plan
 from lit_rl.search.space import parse_space
 from lit_rl.search.study import Outcome, Study
 from lit_rl.search.summary import summarize
-from tests.helpers import ENVIRONMENT, TRAIN
+from tests.helpers import ENVIRONMENT, TRAIN, slow
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 X = "data.env_kwargs.x"
@@ -112,7 +112,7 @@ def test_a_killed_study_loses_nothing_and_a_signal_saves_its_run():
     )
 
 
-@pytest.mark.parametrize("storage", [None, "sqlite:///shared.db"])
+@pytest.mark.parametrize("storage", [None, slow("sqlite:///shared.db")])
 def test_two_workers_share_a_study(storage):
     config(total_steps=80, eval_every=80, pause=0.01)
     folders, flags = ("a/study", "b/study") if storage else ("study", "study"), ["--trials=8"]
@@ -246,6 +246,7 @@ def test_the_search_leaves_time_for_the_test():
     assert 0 <= result["seconds_left"] < 60
 
 
+@pytest.mark.slow
 def test_a_stop_while_two_ranks_start_leaves_neither():
     def family():
         return psutil.Process(search.pid).children(recursive=True)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from tests.helpers import fit
+from tests.helpers import fit, slow
 from tests.space_envs import AnySpaces, assert_member
 
 KEYS = ["a", "b", "a/b", "a.b", "", "next", "reward", "keys", "training", "é", "a:present", "0"]
@@ -59,7 +59,7 @@ def observation_leaf(rng):
     return fixed_space(rng, images=True)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(20), *map(slow, range(20, 40))])
 def test_a_random_pair_of_spaces(seed):
     rng = np.random.default_rng(seed)
     observation_space = nested(rng, lambda: observation_leaf(rng), depth=3)

@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector
 import lit_rl
 from lit_rl.compilation import kernels
 from lit_rl.transfers import CPU
-from tests.helpers import Batches, assert_same_weights, curve, fit, weights
+from tests.helpers import Batches, assert_same_weights, curve, fit, slow, weights
 
 EVERY_TERM = {
     "hidden_sizes": [16],
@@ -35,7 +35,7 @@ class Gradients(Callback):
 
 
 @pytest.mark.parametrize(
-    ("env", "hooked"), [("Aim-v0", False), ("CartPole-v1", False), ("CartPole-v1", True)]
+    ("env", "hooked"), [("Aim-v0", False), slow("CartPole-v1", False), ("CartPole-v1", True)]
 )
 def test_the_compiled_update_equals_the_eager_one(env, hooked):
     hook = Gradients()
