@@ -26,9 +26,9 @@ SMALL = {
 }
 
 
-def slow(*values, **keys):
+def slow(*values):
     """A case of a parametrised test that runs only with --all."""
-    return pytest.param(*values, marks=pytest.mark.slow, **keys)
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def fit(env="CartPole-v1", steps=256, *, model=None, data=None, algorithm=lit_rl.PPO, **trainer):

@@ -61,7 +61,7 @@ def sweep(
     at_once = min(jobs or own_cores(), len(settings) * len(seeds))
     commands = _commands_by_value(settings, overrides)
     started = [x for x in settings if any((root.dir / _folder_name(x)).glob("seed-*/config.yaml"))]
-    proven = _commands_by_value(started, overrides)
+    proven = {flag for setting in started for flag in as_flags(setting) or [""]}
     # If the check itself dies, the runs will say why.
     with closing(Worker()) as worker, suppress(RunError):
         path = _version_for_all(worker, path, commands, root.dir, overrides.get("init_from"))
@@ -93,8 +93,9 @@ def _commands_by_value(
     """For each value in the grid, as a flag, the arguments of every setting that has it."""
     commands = defaultdict(list)
     for setting in settings:
+        command = as_flags({**overrides, **setting, "run_dir": None})
         for flag in as_flags(setting) or [""]:
-            commands[flag].append(as_flags({**overrides, **setting, "run_dir": None}))
+            commands[flag].append(command)
     return commands
 
 

@@ -7,7 +7,7 @@ from lit_rl.policy.evaluation import recorded_recipe
 from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
-# One for each kind of network. The rest are exported with --all.
+# A sample of the networks. The rest are exported with --all.
 ALWAYS_EXPORTED = (
     "dqn_atari", "ppo_connect_four", "ppo_coverworld", "ppo_coverworld_compass", "ppo_mujoco",
     "sac_goals", "td7_mujoco",
