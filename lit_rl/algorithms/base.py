@@ -1,36 +1,30 @@
 """The base of every algorithm: a LightningModule with a policy and a way to optimise a loss."""
 
-import inspect
 import math
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-import lightning
 import numpy as np
 import torch
 from gymnasium import Space
-from lightning import LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl.algorithms.agent_groups import build_policies
+from lit_rl.algorithms.arguments import KeepsArguments
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statistics
+from lit_rl.algorithms.module import RLModule
 from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import Compile, Compiler
-from lit_rl.compilation.graph import is_being_traced
-from lit_rl.config_values import as_data, as_group, is_ours, public_path
+from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
 from lit_rl.policy.policy import Policy
-from lit_rl.sb3_names import refuse_sb3_names
-from lit_rl.session import weights
-from lit_rl.session.stock import attach
 from lit_rl.spaces.agents import Agents
 from lit_rl.trees import tree_leaves
 from lit_rl.update.layout import MAIN
@@ -38,29 +32,8 @@ from lit_rl.update.settings import Optimizer
 from lit_rl.update.terms import Terms
 from lit_rl.update.update import Update
 
-_FIT_ONLY_ATTRIBUTES = ("update", "compiler", "experience")
 
-
-class _KeepsArguments:
-    """Records the constructor's arguments. On `Algorithm`, `__new__` would hide its signature."""
-
-    _arguments: dict[str, Any]  # as passed to the constructor
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        made = super().__new__(cls)
-        parameters = inspect.signature(cls.__init__).parameters
-        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
-            is_sb3_call = is_ours(cls.__init__) and any(
-                isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
-            )
-            unknown = ["policy"] if is_sb3_call else [x for x in keywords if x not in parameters]
-            refuse_sb3_names(cls.__name__, unknown, getattr(cls, "reuses_data", False))
-        names = list(parameters)[1:]
-        vars(made)["_arguments"] = dict(zip(names, arguments, strict=False)) | keywords
-        return made
-
-
-class Algorithm(LightningModule, _KeepsArguments):
+class Algorithm(RLModule, KeepsArguments):
     """An on-policy algorithm. A subclass writes `training_step` and `loss`.
 
     `training_step` gets one collected batch, turns it into samples and passes them to `optimize`.
@@ -113,7 +86,6 @@ class Algorithm(LightningModule, _KeepsArguments):
         for size in hidden_sizes:
             check_range("model.hidden_sizes", size, at_least=1, at_most=16_384)
         check_choice("model.compile", compile, (True, False, "auto", "cuda_graphs"))
-        self.automatic_optimization = False
         self.lr, self.gamma, self.hidden_sizes = lr, gamma, hidden_sizes
         self.rollout_steps, self.compile_mode = rollout_steps, compile
         self.normalize: Any = as_group("normalize", NormalizeObservations, normalize)
@@ -123,10 +95,6 @@ class Algorithm(LightningModule, _KeepsArguments):
         self._uncounted: list[Terms] = []
         self._step_statistics: dict[str, float] = {}
         self.normalized_at = 0  # the env step of the normalisers' last update
-        # The names logged since the last row, each True if it waits for the end of the epoch.
-        self.logged_names: dict[str, bool] = {}
-        self.register_state_dict_post_hook(weights.add_blueprint)
-        self.register_load_state_dict_pre_hook(weights.drop_blueprint)
 
     @property
     def env_steps(self) -> int:
@@ -267,23 +235,19 @@ class Algorithm(LightningModule, _KeepsArguments):
             self.update.count_skipped(terms.arrays())
             self.row_tally.add(terms.arrays())
 
-    def settings(self) -> dict[str, Any]:
-        """The `model` section of the run's config."""
-        values = self._arguments | vars(self) | {"compile": self.compile_mode}
-        names: list[str] = []
-        for kind in (x for x in type(self).__mro__ if issubclass(x, Algorithm)):
-            parameters = inspect.signature(kind.__init__).parameters
-            names += parameters
-            if is_ours(kind) and "lr" in parameters:
-                break
-        arguments = {name: values[name] for name in names if name in values}
-        return {"class_path": public_path(type(self)), "init_args": as_data(arguments)}
-
-    def constructor_arguments(self) -> dict[str, Any]:
-        """The arguments that rebuild this module. A subclass may hard-code some of its base's."""
-        if is_ours(type(self).__init__):
-            return self.settings()["init_args"]
-        return as_data(self._arguments)
+    def configure_optimizers(self) -> Any:
+        groups = [group | {"params": list(group["params"])} for group in self.parameter_groups()]
+        apart = {weight for group in groups for weight in group["params"]}
+        apart |= {target for target, _ in self.target_pairs()}
+        others = [weight for weight in self.parameters() if weight not in apart]
+        groups.insert(0, {"params": others, "name": MAIN} if groups else {"params": others})
+        # Include frozen weights, which may be unfrozen later. BaseFinetuning adds those itself.
+        if any(isinstance(x, BaseFinetuning) for x in self.trainer.callbacks):  # type: ignore[attr-defined]
+            groups = [x | {"params": [y for y in x["params"] if y.requires_grad]} for x in groups]
+        self.used_optimizer_keys = True
+        # Fused Adam unscales fp16 gradients inside its step, so hooks would see them scaled.
+        may_fuse = self.trainer.precision != "16-mixed" or self.compile_mode == "cuda_graphs"
+        return self.optimizer_settings.build([x for x in groups if x["params"]], self.lr, may_fuse)
 
     def _active_groups(self) -> frozenset[str]:
         """The parameter groups that an update steps, unless it names some."""
@@ -301,73 +265,3 @@ class Algorithm(LightningModule, _KeepsArguments):
 
     def _taus(self, updates: int) -> list[float]:
         return [0.0] * updates
-
-    # Lightning's side.
-
-    @property
-    def trainer(self) -> lightning.Trainer:
-        return super().trainer
-
-    @trainer.setter
-    def trainer(self, trainer: lightning.Trainer | None) -> None:
-        # Not in `configure_callbacks` or `setup`, which a subclass may override without super().
-        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
-        if trainer is not None:
-            attach(trainer)
-
-    def configure_optimizers(self) -> Any:
-        groups = [group | {"params": list(group["params"])} for group in self.parameter_groups()]
-        apart = {weight for group in groups for weight in group["params"]}
-        apart |= {target for target, _ in self.target_pairs()}
-        others = [weight for weight in self.parameters() if weight not in apart]
-        groups.insert(0, {"params": others, "name": MAIN} if groups else {"params": others})
-        # Include frozen weights, which may be unfrozen later. BaseFinetuning adds those itself.
-        if any(isinstance(x, BaseFinetuning) for x in self.trainer.callbacks):  # type: ignore[attr-defined]
-            groups = [x | {"params": [y for y in x["params"] if y.requires_grad]} for x in groups]
-        self.used_optimizer_keys = True
-        # Fused Adam unscales fp16 gradients inside its step, so hooks would see them scaled.
-        may_fuse = self.trainer.precision != "16-mixed" or self.compile_mode == "cuda_graphs"
-        return self.optimizer_settings.build([x for x in groups if x["params"]], self.lr, may_fuse)
-
-    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
-        """The batch has the `returns` and `lengths` of this rank's evaluation episodes."""
-
-    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """Adds a column to the next row. Lightning itself would log it against its own step."""
-        if is_being_traced(value):
-            raise RuntimeError("a graph can't call self.log; return the term from the loss")
-        if self._trainer is None or self.trainer.state.fn != "fit":
-            return super().log(name, value, *args, **kwargs)
-        is_hidden, kwargs["logger"] = kwargs.get("logger") is False, False
-        super().log(name, value, *args, **kwargs)
-        if is_hidden:
-            return None
-        on_epoch, on_step = kwargs.get("on_epoch"), kwargs.get("on_step")
-        waits = bool(on_epoch) and on_step is False and not self.trainer.validating
-        self.logged_names |= {name: waits, f"{name}_step": False, f"{name}_epoch": True}
-        return None
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: str | os.PathLike[str],
-        map_location: Any = None,
-        strict: bool | None = None,
-        weights_only: bool | None = None,
-        **keys: Any,
-    ) -> Self:
-        """The module in a checkpoint or run folder, on the CPU. `keys` replace its arguments."""
-        module = weights.load_module(cls, checkpoint_path, keys, strict is not False)
-        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """If the policy is not built yet, build it first from the spaces in the checkpoint."""
-        if not hasattr(self, "policy") and state_dict.get(weights.BLUEPRINT):
-            weights.build_from(self, state_dict[weights.BLUEPRINT])
-        return super().load_state_dict(state_dict, strict, assign)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Copies, such as WeightAveraging's, leave out compiled graphs and the replay buffer."""
-        return {k: x for k, x in super().__getstate__().items() if k not in _FIT_ONLY_ATTRIBUTES}
