@@ -33,7 +33,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all"):
+    names_tests = config.getoption("markexpr") or any("::" in x for x in config.args)
+    if not (config.getoption("all") or names_tests):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
         items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
