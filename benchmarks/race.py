@@ -15,8 +15,13 @@ from benchmarks.processes import FIT, start
 from lit_rl.runs.metrics_file import read_metrics
 
 GOAL = 3000
-# Stable-Baselines3 has neither of the two that are turned off, and scales rewards instead.
+# Stable-Baselines3 lacks the settings that are turned off here, and scales rewards instead.
 _AS_THE_PEER = [
+    "--model.critic_lr=null",
+    "--model.objective.bounds_coef=null",
+    "--model.network.critic_activation=tanh",
+    "--model.network.layer_norm=false",
+    "--model.normalize.min_std=0",
     "--model.advantages.recompute=false",
     "--model.normalize.value_targets=false",
     "--model.normalize.rewards=true",
