@@ -221,11 +221,21 @@ class Algorithm(RLModule, KeepsArguments):
         """Set the exploration parameters for the current `env_steps`, and return those to log."""
         return {}
 
+    def unused_keys(self) -> dict[str, str]:
+        """The `GROUP.KEY` settings that the others leave without effect, each with the reason."""
+        unused = {}
+        if getattr(self.network_settings, "memory", True) is None:
+            keys = "network.memory_size", "network.sequence_length"
+            unused |= dict.fromkeys(keys, "without model.network.memory")
+        if not self._has_decay():
+            keys = "optimizer.decay", "optimizer.decay_steps"
+            unused |= dict.fromkeys(keys, "while model.optimizer.final_lr_factor is 1")
+        return unused
+
     def row_metrics(self) -> dict[str, float]:
         """The algorithm's columns for a row, over all ranks."""
         self.count_updates()
-        statistics, self._step_statistics = self._step_statistics, {}
-        return statistics | self.row_tally.take()
+        return self._take_step_statistics() | self.row_tally.take()
 
     def count_updates(self) -> None:
         """Count the latest updates and tally their loss terms. This synchronises with a GPU."""
@@ -252,6 +262,13 @@ class Algorithm(RLModule, KeepsArguments):
     def _active_groups(self) -> frozenset[str]:
         """The parameter groups that an update steps, unless it names some."""
         return self.update.group_names
+
+    def _has_decay(self) -> bool:
+        return self.optimizer_settings.final_lr_factor != 1
+
+    def _take_step_statistics(self) -> dict[str, float]:
+        statistics, self._step_statistics = self._step_statistics, {}
+        return statistics
 
     def _measure(self, batch: TensorDictBase) -> dict[str, float]:
         real, stride = real_steps(batch), math.ceil(batch.numel() / OBSERVATIONS_A_ROW)

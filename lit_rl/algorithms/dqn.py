@@ -18,6 +18,7 @@ from lit_rl.networks.distributions import ILLEGAL
 from lit_rl.networks.q_network import ActionQuantiles
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
+from lit_rl.notices import log
 from lit_rl.replay.settings import Replay
 
 
@@ -101,6 +102,11 @@ class DQN(OffPolicy):
 
     def build_modules(self) -> None:
         self.target_network = self.make_target(self.policy.network)
+        if self.is_pretrained and self.epsilon_start == 1:
+            log.warning(
+                "model.epsilon_start is 1, so the policy from init_from will play at random at "
+                "first. Lower it to fill the buffer with that policy's play."
+            )
 
     def loss(self, minibatch: Transitions) -> Tensors:
         q, delta = self.policy.network(minibatch.observation), self.objective.huber_delta

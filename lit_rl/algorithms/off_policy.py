@@ -154,6 +154,15 @@ class OffPolicy(Algorithm):
         network.noise.fill_(self.exploration.noise)
         return {}
 
+    def unused_keys(self) -> dict[str, str]:
+        unused = super().unused_keys()
+        if not self.replay.prioritized:
+            names = "alpha", "beta_start", "beta_end", "max_priority_every"
+            unused |= {f"replay.{name}": "without model.replay.prioritized" for name in names}
+        if self.is_offline:
+            unused |= {f"exploration.{x}": "with data.dataset" for x in vars(self.exploration)}
+        return unused
+
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         self.experience.store(batch, self.episode_state)
         self.update_normalizers(batch)

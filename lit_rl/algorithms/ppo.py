@@ -266,6 +266,10 @@ class PPO(Algorithm):
         others = [x for x in self.policy if self.policy[x] is not self.policy.current]
         return names - {f"{x}/{role}" for x in others for role in ("actor", "critic")}
 
+    def _has_decay(self) -> bool:
+        finals = self.objective.final_clip, self.objective.final_entropy_coef
+        return super()._has_decay() or finals != (None, None)
+
     def _without_outliers(self, reward: Tensor) -> Tensor:
         """Clip outliers, since one could set the scale of returns for the rest of the run."""
         scale = self.policy.reward_scale

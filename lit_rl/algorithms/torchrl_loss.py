@@ -5,6 +5,7 @@ import math
 from typing import Any, Self
 
 import torch
+from gymnasium import Space
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
@@ -168,9 +169,16 @@ class TorchRLOnPolicy(_WithLossModule, PPO):
     It takes the keys of `PPO`, apart from `objective`. A subclass writes `make_loss`.
     """
 
-    def build_modules(self) -> None:
+    def build_policy(self, observation_space: Space, action_space: Space) -> Any:
         if self.objective != type(self.objective)():
             raise InputError("model.objective does not apply here. Set the loss up in make_loss.")
+        return super().build_policy(observation_space, action_space)
+
+    def unused_keys(self) -> dict[str, str]:
+        own = {f"objective.{name}": "with a TorchRL loss" for name in vars(self.objective)}
+        return super().unused_keys() | own
+
+    def build_modules(self) -> None:
         super().build_modules()
         if isinstance(self.loss_module, KLPENPPOLoss):
             raise InputError(

@@ -27,6 +27,7 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
     trainer, model, data = build_exactly(arguments, {})
     with EnvGlobals():
         check_source(model, data)
+        model.is_offline = data.is_offline
         if (key := repr(data.settings())) not in _spaces_by_data and data.is_offline:
             dataset = data.open_dataset()
             _spaces_by_data[key] = dataset.observation_space, dataset.action_space
@@ -43,6 +44,7 @@ def describe(arguments: Sequence[str]) -> dict[str, Any]:
         "algorithm": next((x.__name__ for x in ALGORITHMS if isinstance(model, x)), None),
         "is_off_policy": model.reuses_data,
         "has_box_actions": any(x.actions.continuous for x in policy.learners),
+        "unused_keys": [f"model.{key}" for key in model.unused_keys()],
         "ranks": trainer.world_size,
     }
 

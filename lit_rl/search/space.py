@@ -168,7 +168,8 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
         entries["model.target.every_updates"] = {"low": 20, "high": 1000, "log": True}
         entries["model.exploration.noise"] = {"low": 0.05, "high": 0.5, "log": True}
     # A subclass may lack some of its base's keys.
-    return {key: _widened(x, settings[key]) for key, x in entries.items() if key in settings}
+    usable = settings.keys() - description["unused_keys"]
+    return {key: _widened(x, settings[key]) for key, x in entries.items() if key in usable}
 
 
 def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -87,6 +87,15 @@ def check_source(module: Any, data: Any) -> None:
         raise InputError("model.replay.demonstration_share needs data.demonstrations")
 
 
+def warn_of_unused_keys(module: Any) -> None:
+    """Name each key that is set but has no effect. Configs of earlier releases may have some."""
+    for key, reason in module.unused_keys().items():
+        group, name = key.split(".")
+        settings = getattr(module, group)
+        if getattr(settings, name) != getattr(type(settings), name):
+            log.warning(f"model.{key} has no effect {reason}.")
+
+
 def check_reset_steps(module: Any, data: BatchSource) -> None:
     if not data.has_reset_steps:
         return

@@ -149,6 +149,7 @@ class SessionStart(RunCallback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         refusals.check_optimizers(trainer)
         refusals.check_optimizer_keys(pl_module)
+        refusals.warn_of_unused_keys(pl_module)
         self._saver, self._rates = OptimizerSaver(pl_module), Rates(pl_module)
         if self.data.has_reset_steps:  # autoreset steps don't count, so the run outlasts its plan
             epochs, updates = self.planned_length()

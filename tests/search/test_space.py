@@ -89,6 +89,15 @@ def test_a_default_space_is_documented_holds_the_config_and_builds(name):
     assert flat_settings(describe(["--config=trial.yaml"])["config"]) == start | settings
 
 
+def test_the_default_space_leaves_out_the_objective_of_a_torchrl_loss():
+    arguments = ["--data.env=CartPole-v1", "--model=tests.networks_of_users.TorchRLPPO"]
+    entries = default_space(describe(arguments))
+    assert "model.epochs" in entries
+    assert not [key for key in entries if "objective" in key]
+    with pytest.raises(InputError, match="does not apply"):
+        describe([*arguments, "--model.objective.clip=0.3"])
+
+
 def test_the_interval_is_welchs_and_covers_the_truth():
     generator = np.random.default_rng(0)
     pairs = [(generator.normal(1, 3, 5), generator.normal(0, 1, 5)) for _ in range(1000)]
