@@ -161,7 +161,8 @@ class PPO(Algorithm):
             self.normalized_at = -1
             self.episode_state.pop("reward_sums", None)
             with self.policy.selected(name):
-                by_group[name] = self._learn_from(steps)
+                metrics = self._learn_from(steps)
+            by_group[name] = self._take_step_statistics() | metrics
         self.normalized_at = self.env_steps
         return {"metrics": merged_metrics(by_group, space)}
 
@@ -181,6 +182,7 @@ class PPO(Algorithm):
         value, advantage = self.estimate(rollout, output)
         real = [only(rollout.real, x) for x in (rollout.reward.flatten(), value, advantage)]
         metrics = batch_statistics(*real, action_std=rollout.action_std)
+        # These two agree up to rounding. Runs of earlier releases resume exactly with the second.
         old_value = (
             output.flatten() if self.policy.value_scale.is_unknown else value / self.value_unit
         )
@@ -204,7 +206,7 @@ class PPO(Algorithm):
 
     def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
         """From the critic's output, each sample's value and advantage in the rewards' units."""
-        # The return scale is unknown until the first reward, so ignore the new critic's noise.
+        # The critic's output has no unit until a nonzero return is seen, so values count as 0.
         is_unknown = self.normalize.value_targets and self.policy.value_scale.is_unknown
         unit = 0.0 if is_unknown else self.value_unit
         value, next_value = (x * unit for x in (output, rollout.next_values(output)))
@@ -301,8 +303,9 @@ class PPO(Algorithm):
         if desired and math.isfinite(kl):
             idle = self.update.group_names - self._active_groups()  # of other groups of agents
             for group in param_groups(self.trainer.optimizers):
-                if group.get("name") not in idle:
-                    group["lr"] = kl_adapted(group["lr"], kl, desired)
+                # Adapt the rate before its schedule, or the lower bound would undo a decay.
+                if group.get("name") not in idle and (factor := group.get("lr_factor", 1.0)):
+                    group["lr"] = factor * kl_adapted(group["lr"] / factor, kl, desired)
         return kl > (self.target_kl or math.inf)
 
     @property

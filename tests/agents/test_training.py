@@ -240,3 +240,10 @@ def test_clipping_reaches_each_agents_reward_and_not_the_score():
     run = train(agent_envs.Race, 128, data=data, callbacks=[spy := Batches()])
     assert spy.seen[0]["next", "agents", "reward"].unique().tolist() == [-1, 0, 1]
     assert run.metrics()[0]["return_mean"] == 1
+
+
+def test_each_group_reports_its_own_clipped_observations():
+    # The listener's observation is a Box. The speaker's is an id, which is never normalised.
+    rows = train(SIGNAL, 384, model={"normalize": {"clip": 0.01}}).metrics()
+    assert [row["observations_clipped/listener"] for row in rows] == [1, 1, 1]
+    assert not [row for row in rows if "observations_clipped/speaker" in row]

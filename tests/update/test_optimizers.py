@@ -139,6 +139,12 @@ def test_the_rate_adapts_to_the_kl_after_each_epoch(desired, factor):
     assert rates == pytest.approx([1e-3 * factor ** (update // 2) for update in range(8)])
 
 
+def test_the_floor_of_the_kl_rule_does_not_undo_a_decay():
+    optimizer = {"desired_kl": 1e-30, "final_lr_factor": 0}
+    rates = rates_of(model={"lr": 1e-5, "optimizer": optimizer})
+    assert rates == each_batch(1e-5, 0.75e-5, 0.5e-5, 0.25e-5)
+
+
 @pytest.mark.parametrize(
     ("keys", "callback"),
     [
