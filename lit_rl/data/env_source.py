@@ -129,9 +129,11 @@ class EnvBatchSource(BatchSource):
         if not self.has_envs:
             return None
         if self._copy_for_methods is None:
+            # Its index follows those of every rank's training and evaluation envs.
+            index = 2 * ranks.world_size() * self.num_envs + self.rank
+            recipe = replace(self._own_recipe, first_index=index)
             with self.env_globals, globals_kept(self.learner_device):
-                env = self._own_recipe.unwatched().make_unwrapped()
-                self._copy_for_methods = self._own_recipe.wrapped(env)
+                self._copy_for_methods = recipe.wrapped(recipe.unwatched().make_unwrapped())
         owner = Command(name).owner_in(self._copy_for_methods)
         return None if owner is None else getattr(owner, name)
 

@@ -143,7 +143,13 @@ class Experience:
     def checkpoint(self) -> dict[str, Any]:
         saved = self.buffer.checkpoint()
         self._checkpointed_files = saved["files"]
-        return saved
+        return saved | {"ends_at_goal": self._goals is not None and self._goals.ends_at_goal}
+
+    def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
+        """Load a `checkpoint`. If some records are lost, return the reason."""
+        if self._goals is not None:  # the episodes that showed it may have left the buffer
+            self._goals.ends_at_goal = saved.get("ends_at_goal", False)
+        return self.buffer.restore(saved, folder)
 
     def remove_unused_files(self, folder: Path) -> None:
         """Call this once the latest checkpoint is safe."""

@@ -44,7 +44,7 @@ class Goals:
             )
         self._start = 0 if parts[DESIRED].choices is None else parts[DESIRED].space.start
         self._rules = {"compute_reward": compute_reward, "compute_terminated": compute_terminated}
-        self._ends_at_goal = False
+        self.ends_at_goal = False
         self._limit = 1 if clip_rewards else np.inf
         # Use more rows than a goal has elements, to tell per-row results from per-element ones.
         example = np.zeros((parts[DESIRED].space.sample().size + 2, *parts[DESIRED].shape))
@@ -60,7 +60,7 @@ class Goals:
             else (achieved, desired)
         )
         reward, terminated = (self._apply(name, *pairs) for name in self._rules)
-        if self._ends_at_goal:
+        if self.ends_at_goal:
             terminated = reward == self._apply("compute_reward", pairs[1], pairs[1])
         return reward.clip(-self._limit, self._limit), terminated > 0
 
@@ -82,10 +82,10 @@ class Goals:
 
     def note_terminations(self, achieved: np.ndarray, desired: np.ndarray) -> None:
         """Infer `compute_terminated` from real terminations. SB3's goal envs have none."""
-        if self._rules["compute_terminated"] or self._ends_at_goal or not len(achieved):
+        if self._rules["compute_terminated"] or self.ends_at_goal or not len(achieved):
             return
         if (self.outcomes(achieved, desired)[0] == self.outcomes(desired, desired)[0]).any():
-            self._ends_at_goal = True
+            self.ends_at_goal = True
             log.info(
                 "An episode has terminated at its goal, so relabelled ones now do too. "
                 "Give the env compute_terminated to have that from the start."
@@ -111,7 +111,10 @@ class Hindsight:
 
     def __init__(self, storage: RecordStorage, goals: Goals, share: float) -> None:
         if storage.frames > 1 or storage.columns.device.type != "cpu":
-            raise InputError(f"{_NEEDS} a buffer on the CPU, with no frame stack")
+            raise InputError(
+                f"{_NEEDS} a buffer on the CPU, with no frame stack. "
+                "Set model.replay.on_device to false, or remove the frame stack."
+            )
         self._storage, self._goals, self._share = storage, goals, share
         self._episodes = np.empty(storage.max_size, object)  # per slot, its episode's slots
         self._positions = np.zeros(storage.max_size, int)  # per slot, its index among those

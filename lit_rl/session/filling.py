@@ -28,22 +28,25 @@ def new_experience(
     return Experience(*sizes, seed, device, goals)
 
 
-def load_demonstrations(module: Learner, data: BatchSource) -> None:
+def load_demonstrations(module: Learner, data: BatchSource, is_new_run: bool) -> None:
     """Use this fit's demonstrations, if it has any, in place of an earlier fit's."""
     module.experience.drop_demonstrations()
     if (dataset := data.open_demonstrations()) is not None:
         records = int(dataset.lengths.sum()) + len(dataset.lengths)
-        module.experience.keep_demonstrations(_episodes(dataset, module, data), records)
+        episodes = _episodes(dataset, module, data, is_new_run)
+        module.experience.keep_demonstrations(episodes, records)
         log.info(f"Demonstrations: {dataset.summary}.")
 
 
-def _episodes(dataset: Dataset, module: Learner, data: BatchSource) -> Iterator[TensorDictBase]:
+def _episodes(
+    dataset: Dataset, module: Learner, data: BatchSource, is_new_run: bool
+) -> Iterator[TensorDictBase]:
     policy = module.policy
     for index in range(len(dataset.lengths)):
         batch = end_to_end([dataset[index]])
         if data.clip_rewards:
             batch["next", "reward"] = batch["next", "reward"].clamp(-1, 1)
         policy.masked |= MASK in batch and not batch[MASK].all()
-        if module.run_clock.env_steps == 0:  # they may reach states that early rollouts do not
+        if is_new_run:  # they may reach states that early rollouts do not
             policy.normalizers.update({k: x[0] for k, x in batch.items() if is_observation_key(k)})
         yield batch

@@ -232,7 +232,7 @@ class SessionStart(RunCallback):
             module.experience = new_experience(module, data, seed, replay_device)
             clock.filling_since = clock.filling_since if self._resumed else clock.env_steps
         if module.reuses_data:
-            load_demonstrations(module, data)
+            load_demonstrations(module, data, self._resumed is None and clock.env_steps == 0)
         self._is_collecting = True
         if self._resumed is None:
             data.start_episodes(clock.env_steps)

@@ -91,7 +91,7 @@ def restore_replay(module: Learner, saved: dict[str, Any] | None, folder: Path |
     if folder is None:
         reason: str | None = "only lit_rl.Trainer saves it"
     else:
-        reason = "a rank is new" if saved is None else buffer.restore(saved, folder)
+        reason = "a rank is new" if saved is None else module.experience.restore(saved, folder)
     if len(buffer) == 0:
         module.episode_state.pop(LATEST, None)
     if (reason := ranks.first_of(reason)) is None:

@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from lightning import Callback
 
 import lit_rl
 from tests.helpers import assert_same_run, assert_same_weights, fit, weights
@@ -175,6 +176,19 @@ def test_a_run_on_a_dataset_resumes_exactly(algorithm, notices):
     interrupted(config, 1088)
     assert_same_run(lit_rl.train(config), reference)
     assert "not exact" not in notices.text
+
+
+def test_a_resume_from_step_0_counts_the_demonstrations_once():
+    class Crash(Callback):
+        def on_train_batch_start(self, *_):
+            raise MemoryError
+
+    shown = steps_of(gym.make("CartPole-v1"), lambda _: 0, range(3))
+    keys = {"steps": 128, "algorithm": lit_rl.DQN, "data": {"demonstrations": shown}}
+    with pytest.raises(MemoryError):
+        fit(**keys, run_dir="broken", callbacks=[Crash()])
+    assert lit_rl.Run("broken").last_checkpoint.exists()
+    assert_same_weights(weights(fit(**keys, run_dir="broken")[0]), weights(fit(**keys)[0]))
 
 
 def test_the_compiled_update_of_a_clone_equals_the_eager_one():

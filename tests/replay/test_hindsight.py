@@ -141,6 +141,24 @@ def test_relabelled_goals_are_not_clipped_and_end_episodes_as_real_ones_do(notic
     assert notices.text.count("relabelled ones now do too") == 1
 
 
+def test_a_resume_without_the_buffer_remembers_that_goals_end_episodes(notices):
+    model = {"replay": {"hindsight": True, "save": False}}
+    for steps in (512, 1024):
+        fit(Line, steps, algorithm=lit_rl.DQN, model=model, run_dir="run")
+    assert notices.text.count("terminated at its goal") == 1
+
+
+def test_the_copy_that_computes_rewards_has_an_index_of_its_own():
+    indices = []
+
+    def make(env_index):
+        indices.append(env_index)
+        return FewBits()
+
+    fit(make, 32, algorithm=lit_rl.DQN, model=HINDSIGHT, eval_every=32, eval_episodes=4)
+    assert sorted(indices) == list(range(9))
+
+
 def test_a_wrapper_ends_episodes_at_the_goal():
     class Endless(Line):
         def step(self, action):
