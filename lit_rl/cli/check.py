@@ -24,7 +24,7 @@ from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.lineup import Lineup, Player
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import EnvGlobals, standard_defaults
-from lit_rl.seeding import seed_globals
+from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.session.footprint import check_fits
 from lit_rl.session.learner import Learner
 from lit_rl.session.refusals import check_source
@@ -175,12 +175,12 @@ def _describe(policy: Policy) -> Iterator[str]:
 def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Iterator[str]:
     """Play at random, within the legal actions, and report."""
     observation = envs.reset([seed] * envs.num_envs)
-    keys = set(observation)
+    keys, rng = set(observation), np.random.default_rng(spawn_seed(seed, Stream.RECORDING))
     returns: list[float] = []
     totals, steps, stepping = np.zeros(envs.num_envs), 0, 0.0
     deadline = time.monotonic() + _SECONDS
     while len(returns) < _EPISODES and time.monotonic() < deadline:
-        samples, started = _random_samples(policy, observation), time.perf_counter()
+        samples, started = _random_samples(policy, observation, rng), time.perf_counter()
         step = envs.step(samples)
         stepping, steps = stepping + time.perf_counter() - started, steps + 1
         observation, totals = step.observation, totals + step.reward
@@ -194,19 +194,22 @@ def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Ite
         yield f"Legal actions: {source}"
     if returns:
         score = f"{np.mean(returns):.4g} ± {np.std(returns):.4g}"
-        yield f"Random policy: return {score} over {len(returns)} episodes"
+        kind = "Random" if isinstance(policy, Policy) else "Untrained"
+        yield f"{kind} policy: return {score} over {len(returns)} episodes"
     else:
         yield f"Warning: no episode ended in {steps:,} steps. Does the env need a time limit?"
-    slow = ". Try data.backend: workers" * (
+    slow = ". Try data.backend: split, or workers" * (
         stepping / steps > _SLOW_STEP_SECONDS and not is_batched
     )
     yield f"Speed: {steps / stepping:,.0f} steps a second for one env, checks included{slow}"
 
 
-def _random_samples(policy: Player, observation: Arrays) -> np.ndarray:
-    """A new policy's discrete actions are near uniform. Redraw continuous ones over -1..1."""
+def _random_samples(policy: Player, observation: Arrays, rng: np.random.Generator) -> np.ndarray:
+    """Run the network, to find its faults, and then replace a single agent's action at random."""
     check_finite(observation, "after a reset")
     samples = policy.choose(observation).copy()
-    numbers = policy.actions.continuous if isinstance(policy, Policy) else 0
-    samples[:, :numbers] = 2 * np.random.rand(len(samples), numbers) - 1
+    if isinstance(policy, Policy):
+        for index, sample in enumerate(samples):
+            own = {key: x[index] for key, x in observation.items()}
+            sample[: policy.actions.width] = policy.observations.random_sample(own, rng)
     return samples

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Space
 
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra, require_extra
-from lit_rl.notices import log
+from lit_rl.notices import log, warn_once
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.description import describe_space, without_bounds
@@ -234,6 +234,11 @@ def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
             codec.encode(step["next_observation"]) if "next_observation" in step else seen[-1]
         )
     terminated = done and bool(step.get("terminated", not step.get("truncated")))
+    if not terminated and "next_observation" not in step:
+        warn_once(
+            "A truncated episode has no next_observation on its last step, "
+            "so its return bootstraps from the observation before that step."
+        )
     return _finite(EncodedEpisode(stack(seen), np.array(actions), np.array(rewards), terminated))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lit_rl.envs.agent_settings import RANDOM
 from lit_rl.errors import InputError, first_line
-from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
+from lit_rl.spaces.observations import MASK, ObservationCodec
 
 # Maps (agent, observation, mask from its info or None, the episode's RNG) to an action.
 Script = Callable[[Any, Any, Any, np.random.Generator], Any]
@@ -60,13 +60,5 @@ def _imported(path: str) -> Callable[..., Any]:
 def _at_random(
     codec: ObservationCodec, agent: Any, observation: Any, mask: Any, rng: np.random.Generator
 ) -> Any:
-    """Uniform over the legal actions."""
-    arrays, actions = codec.encode(observation, mask), codec.actions
-    sample = rng.uniform(-1, 1, actions.continuous).tolist()
-    if codec.has_candidates:
-        sample.append(arrays[CANDIDATES][rng.integers(len(arrays[CANDIDATES]))])
-    elif actions.choices:
-        legal = arrays.get(MASK, np.ones(sum(actions.choices), bool))
-        for flags in np.split(legal, np.cumsum(actions.choices)[:-1]):
-            sample.append(rng.choice(np.flatnonzero(flags)))
-    return actions.decode(np.array([sample]))[0]
+    sample = codec.random_sample(codec.encode(observation, mask), rng)
+    return codec.actions.decode(sample[None])[0]

@@ -140,6 +140,18 @@ class ObservationCodec:
             return sample[0] in arrays[CANDIDATES]
         return MASK not in arrays or self.actions.allows(arrays[MASK], sample)
 
+    def random_sample(self, arrays: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """An encoded action, uniform over those that are legal in this observation."""
+        actions = self.actions
+        sample = rng.uniform(-1, 1, actions.continuous).tolist()
+        if self.has_candidates:
+            sample.append(arrays[CANDIDATES][rng.integers(len(arrays[CANDIDATES]))])
+        elif actions.choices:
+            legal = arrays.get(MASK, np.ones(sum(actions.choices), bool))
+            for flags in np.split(legal, np.cumsum(actions.choices)[:-1]):
+                sample.append(rng.choice(np.flatnonzero(flags)))
+        return np.array(sample)
+
     def check_playable(self, arrays: Arrays) -> None:
         """Raise if no action is legal. Call it only where the policy must act."""
         if self.has_candidates and len(arrays[CANDIDATES]) == 0:
