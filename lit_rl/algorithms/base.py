@@ -209,7 +209,7 @@ class Algorithm(RLModule, KeepsArguments):
         if not self.trains_groups:
             raise InputError(
                 f"The env has many agents, which {type(self).__name__} can't train. "
-                "Use PPO, or a subclass that keeps its training_step and improve."
+                "Use PPO, or a subclass of it that changes only the loss."
             )
         return build_policies(observation_space, network, build)
 

@@ -60,7 +60,8 @@ class Rollout:
         self._has_graphs = any(isinstance(x, GraphPart) for x in policy.observations.parts)
         self._span = policy.description["network"]["sequence_length"] if policy.memory_width else 1
         self.observation = policy.prepare(raw_observations(batch))
-        if policy.memory_width:  # `roll` wraps into each env's first step, whose flag is unused
+        if policy.memory_width:
+            # `roll` makes each env's first flag wrong, but a sequence's first flag is never read.
             ended = following.get("episode_ended", following["done"])  # a lost life is not an end
             self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
         self.action = upload(batch["action"].flatten(0, 1), device)

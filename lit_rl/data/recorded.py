@@ -58,9 +58,9 @@ class RecordedEpisodes(BatchSource):
     def batches(self) -> Iterator[TensorDictBase]:
         policy = self.policy
         while True:
-            policy.ways_asked.clear()
+            policy.act_modes_used.clear()
             episodes = [self._encoded(*item) for item in enumerate(self._played()) if item[1]]
-            if policy.ways_asked == {"greedy"}:
+            if policy.act_modes_used == {"greedy"}:
                 raise InputError("Learning needs sampled actions: play with act(..., greedy=False)")
             if not episodes:
                 raise InputError("play returned no steps")

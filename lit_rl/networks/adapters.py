@@ -129,7 +129,7 @@ class CustomActor(CustomNetwork):
 
     def _check_actions(self, actions: ActionCodec) -> None:
         if len(actions.choices) != 1 or actions.continuous:
-            check_bounded(actions, "Unless its action is one Discrete, an off-policy algorithm")
+            check_bounded(actions, "Unless the action space is Discrete, an off-policy algorithm")
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self.register_buffer("epsilon", torch.zeros(()))

@@ -85,7 +85,7 @@ class Policy(nn.Module):
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
         # How `act` was called; recorded episodes must not all be greedy.
-        self.ways_asked: set[str] = set()
+        self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
         self.train_mode = bool(network.class_path) and self.network.module.train_mode
         self.reset()
@@ -135,7 +135,7 @@ class Policy(nn.Module):
 
         `action_mask` is for an env that gives its mask in `info` or from `action_masks()`.
         """
-        self.ways_asked.add("greedy" if greedy else "sampled")
+        self.act_modes_used.add("greedy" if greedy else "sampled")
         arrays = self.observations.for_actor.encode(observation, action_mask)
         if self.masked and MASK not in arrays:
             raise InputError("This policy learnt with masks: call act(observation, action_mask)")

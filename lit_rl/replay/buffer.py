@@ -111,7 +111,7 @@ class TransitionBuffer(ReplayBuffer):
     def _append(self, records: Records) -> None:
         storage = self.storage
         slots = storage.slots(storage.written, storage.written + len(records["previous"]))
-        touched = np.concatenate([slots, storage.resting_on(slots)])
+        touched = np.concatenate([slots, storage.dependents_of(slots)])
         storage.set(slots, records)  # `extend` would take three times as long
         if self.hindsight is not None:
             self.hindsight.note(slots, records)

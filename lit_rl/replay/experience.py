@@ -105,7 +105,9 @@ class Experience:
         drawn, info = self.buffer.sample(minibatches * size, return_info=True)
         slots = np.asarray(info["index"])
         if self._settings.prioritized:
-            drawn["weight"] = importance_weights(info["odds"].reshape(-1, size), beta).ravel()
+            drawn["weight"] = importance_weights(
+                info["sampling_weights"].reshape(-1, size), beta
+            ).ravel()
         else:
             drawn["weight"] = np.ones(len(slots), np.float32)
         if self.buffer.hindsight is not None:
@@ -126,13 +128,13 @@ class Experience:
             self._goals.check(batch)
         self.buffer.store(batch, episode_state[LATEST].numpy())
 
-    def latest(self, steps: int, whole: int) -> tuple[np.ndarray, dict[str, Any]]:
-        """Return the rewards of the newest `steps` steps, and about `whole` full transitions."""
+    def latest(self, steps: int, count: int) -> tuple[np.ndarray, dict[str, Any]]:
+        """Return the rewards of the newest `steps` steps, and about `count` of their transitions."""
         storage = self.buffer.storage
         most_records = steps * (1 + storage.frames)  # if each step opened an episode
         slots = storage.slots(max(storage.oldest, storage.written - most_records), storage.written)
         slots = slots[storage.is_whole(slots)][-steps:]
-        spaced = slots[:: 1 + len(slots) // whole]
+        spaced = slots[:: 1 + len(slots) // count]
         return storage.columns.arrays["reward"][slots], storage.get(spaced)
 
     def save_to(self, folder: Path | None) -> None:

@@ -42,7 +42,7 @@ class UniformSampler(SlotSampler):
         # Most records are transitions, but not those that open an episode.
         while len(missing := (self.weights[slots] == 0).nonzero()[0]):
             slots[missing] = self._any_slots(storage, len(missing))
-        return slots, {"odds": np.ones(batch_size)}
+        return slots, {}
 
     def _any_slots(self, storage: Any, count: int) -> np.ndarray:
         return self.generator.integers(storage.oldest, storage.written, count) % storage.max_size
@@ -63,7 +63,7 @@ class PrioritizedSampler(SlotSampler):
 
     def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
         slots = self._tree.find(self.generator.random(batch_size))
-        return slots, {"odds": self.weights[slots]}
+        return slots, {"sampling_weights": self.weights[slots]}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         slots, priority = np.asarray(index), np.asarray(priority, np.float64) + _MIN_PRIORITY
@@ -72,9 +72,9 @@ class PrioritizedSampler(SlotSampler):
         self.set_weights(slots[finite], priority[finite] ** self.alpha)
 
 
-def importance_weights(odds: np.ndarray, beta: float) -> np.ndarray:
+def importance_weights(sampling_weights: np.ndarray, beta: float) -> np.ndarray:
     """Return (N P)^-beta, divided by its maximum in each minibatch.
 
-    `odds` [minibatches, size] is proportional to the sampling probability P.
+    `sampling_weights` [minibatches, size] is proportional to the sampling probability P.
     """
-    return ((odds.min(-1, keepdims=True) / odds) ** beta).astype(np.float32)
+    return ((sampling_weights.min(-1, keepdims=True) / sampling_weights) ** beta).astype(np.float32)

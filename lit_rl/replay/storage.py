@@ -100,7 +100,7 @@ class RecordStorage(Storage):
             slots = self._before(slots)
         return whole
 
-    def resting_on(self, slots: np.ndarray) -> np.ndarray:
+    def dependents_of(self, slots: np.ndarray) -> np.ndarray:
         """The slots of the steps that can't be read without these."""
         found = []
         for _ in range(self.frames):

@@ -34,7 +34,7 @@ def test_frequencies_and_weights_by_hand_in_a_part_filled_buffer():
     assert counts[[0, 1, 2, 50]] / 200_000 == pytest.approx(
         np.array([1, 8, 27, 27]) / 63, abs=0.003
     )
-    weights = importance_weights(info["odds"][None], beta=1 / 3)[0]
+    weights = importance_weights(info["sampling_weights"][None], beta=1 / 3)[0]
     assert [weights[slots == slot][0] for slot in (0, 1, 2)] == pytest.approx([1, 1 / 2, 1 / 3])
 
 
