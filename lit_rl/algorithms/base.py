@@ -223,7 +223,7 @@ class Algorithm(RLModule, KeepsArguments):
 
     def unused_keys(self) -> dict[str, str]:
         """The `GROUP.KEY` settings that the others leave without effect, each with the reason."""
-        unused = {}
+        unused: dict[str, str] = {}
         if getattr(self.network_settings, "memory", True) is None:
             keys = "network.memory_size", "network.sequence_length"
             unused |= dict.fromkeys(keys, "without model.network.memory")

@@ -129,7 +129,7 @@ class Experience:
         self.buffer.store(batch, episode_state[LATEST].numpy())
 
     def latest(self, steps: int, count: int) -> tuple[np.ndarray, dict[str, Any]]:
-        """Return the rewards of the newest `steps` steps, and about `count` of their transitions."""
+        """Return the rewards of the newest `steps` steps, and about `count` transitions."""
         storage = self.buffer.storage
         most_records = steps * (1 + storage.frames)  # if each step opened an episode
         slots = storage.slots(max(storage.oldest, storage.written - most_records), storage.written)

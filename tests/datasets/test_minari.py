@@ -13,6 +13,7 @@ import lit_rl
 from lit_rl.cli.main import main
 from lit_rl.datasets.episodes import Dataset
 from lit_rl.datasets.streams import Streams
+from lit_rl.notices import warn_once
 from tests.helpers import fit
 from tests.space_envs import AnySpaces
 
@@ -123,6 +124,13 @@ def test_the_streams_of_all_ranks_cover_every_step_in_the_first_pass(seed):
 def test_gymnasiums_flags_beside_done_are_read(flags, terminated):
     step = {"observation": 0, "action": 0, "reward": 0, "done": True, "next_observation": 1}
     assert Dataset("it", [[step | flags]], (spaces.Discrete(2),) * 2)[0].terminated == terminated
+
+
+def test_a_time_out_with_nothing_to_bootstrap_from_is_warned_of(notices):
+    warn_once.cache_clear()
+    step = {"observation": 0, "action": 0, "reward": 0, "done": True, "truncated": True}
+    Dataset("it", [[step]], (spaces.Discrete(2),) * 2)
+    assert "has no next_observation" in notices.text
 
 
 def test_actions_that_would_be_misread_are_refused():

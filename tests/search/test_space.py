@@ -90,11 +90,11 @@ def test_a_default_space_is_documented_holds_the_config_and_builds(name):
 
 
 def test_the_default_space_leaves_out_the_objective_of_a_torchrl_loss():
-    arguments = ["--data.env=CartPole-v1", "--model=tests.networks_of_users.TorchRLPPO"]
+    arguments = ["--data.env=Pendulum-v1", "--model=tests.networks_of_users.TorchRLPPO"]
     entries = default_space(describe(arguments))
     assert "model.epochs" in entries
     assert not [key for key in entries if "objective" in key]
-    with pytest.raises(InputError, match="does not apply"):
+    with pytest.raises(lit_rl.InputError, match="does not apply"):
         describe([*arguments, "--model.objective.clip=0.3"])
 
 
