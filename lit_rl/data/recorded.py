@@ -66,6 +66,7 @@ class RecordedEpisodes(BatchSource):
                 raise InputError("play returned no steps")
             if any(MASK in episode.observations for episode in episodes):
                 episodes = [with_mask(episode, policy.actions) for episode in episodes]
+                policy.sometimes_masked |= not all(x.observations[MASK].all() for x in episodes)
             yield end_to_end(episodes)
 
     def _played(self) -> list[list[Step]]:

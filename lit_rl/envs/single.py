@@ -3,7 +3,7 @@
 import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -23,12 +23,12 @@ from lit_rl.envs.trace import (
     replaying,
 )
 from lit_rl.errors import CannotRestore, InputError
-from lit_rl.notices import log
+from lit_rl.notices import log, warn_once
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agent_codec import AgentCodec
 from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.nesting import walk, without
-from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec
+from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec, check_ignorable
 from lit_rl.spaces.parts import Arrays
 
 OLD_API = "The package shimmy converts an env with the old Gym API."
@@ -45,8 +45,7 @@ _KEEP_OBSERVATIONS = (
 def codecs_for(
     observations: gym.Space, action_space: gym.Space, ignore_keys: Sequence[str]
 ) -> tuple[Any, Any]:
-    if dropped := sorted({MASK, CANDIDATES} & set(ignore_keys)):
-        raise InputError(f"data.ignore_keys: without {dropped[0]}, illegal actions would be played")
+    check_ignorable(ignore_keys)
     if isinstance(observations, Agents):
         return (AgentCodec(observations),) * 2
     actions = ActionCodec(action_space)
@@ -100,7 +99,7 @@ class SingleEnv:
             raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise self._fault(_RESET)
-        self._observe(*result, ended=False)
+        self._observe(*result)
         if self._unchecked:
             self._unchecked = False
             self._warn_of_unread_mask(result[1])
@@ -129,7 +128,7 @@ class SingleEnv:
         except (TypeError, ValueError, RuntimeError):
             raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
         self._trace.total_reward += reward
-        self._observe(observation, info, terminated or truncated)
+        self._observe(observation, info, terminated, truncated)
         if not info:
             return reward, terminated, truncated, {}
         numbers, sums = numbers_in(info), self.info_sums
@@ -176,12 +175,21 @@ class SingleEnv:
                 raise RuntimeError("it ended early")
             set_again(self._trace.steps)
 
-    def _observe(self, observation: Any, info: Mapping, ended: bool) -> None:
-        self.lives = info.get("lives")
+    def _observe(
+        self, observation: Any, info: Mapping, terminated: bool = False, truncated: bool = False
+    ) -> None:
+        self.lives, ended = info.get("lives"), terminated or truncated
         mask = info.get(MASK) if self._actions.choices else None
-        if mask is None and self._has_mask_method and not ended:
-            mask = self.env.get_wrapper_attr("action_masks")
-            mask = mask() if callable(mask) else mask
+        if mask is None and self._has_mask_method and not terminated:
+            # A time-out bootstraps over the legal actions. An env at its data's end may raise.
+            with suppress(Exception) if truncated else nullcontext():
+                method = self.env.get_wrapper_attr("action_masks")
+                mask = method() if callable(method) else method
+        if mask is not None and self._observations.has_candidates:
+            warn_once(
+                f"The env has both {CANDIDATES} and a mask. Pass the mask to `act` too, "
+                f"and give an exported policy only the {CANDIDATES} that the mask allows."
+            )
         if mask is None and self._expects_info_mask and not ended:
             self._expects_info_mask = False
             log.warning(

@@ -14,7 +14,7 @@ from lit_rl.errors import InputError
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.batches import BatchDecoder, BatchEncoder, Faults
 from lit_rl.spaces.nesting import assemble, pick, walk, without
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.spaces.observations import ObservationCodec, check_ignorable
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import CPU
 
@@ -25,6 +25,7 @@ class Translator:
     """A lone `observation` or `action` key is the space itself; anything more is a Dict."""
 
     def __init__(self, env: EnvBase, ignore_keys: Sequence[str]) -> None:
+        check_ignorable(ignore_keys)
         self._action_spec = env.full_action_spec_unbatched
         seen = env.full_observation_spec_unbatched
         ignored = [*ignore_keys, *(key for key in _BOOKKEEPING if key in seen)]

@@ -149,6 +149,8 @@ class VectorEnvs(BatchedEnvs):
 
     def _mask(self, info: Mapping[str, Any], may_ask: bool = True) -> Any:
         mask = info.get(MASK) if self._has_choices else None
+        if isinstance(mask, Mapping):
+            raise InputError(f"A batched env's {MASK} must be one flat array, and not a dict")
         if mask is None and self._has_mask_method and may_ask:
             masks = self.command(_MASK_METHOD)
             return masks[0] if _MASK_METHOD.owner_in(self._env) is not None else masks
@@ -211,9 +213,14 @@ class VectorEnvs(BatchedEnvs):
 def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode | None:
     """None for a simulator that declares no mode. Isaac Lab and mjlab use same-step autoreset."""
     if isinstance(inner, _SYNC_OR_ASYNC):
+        is_next_step = inner.autoreset_mode == AutoresetMode.NEXT_STEP
+        if is_next_step and not getattr(inner, "shared_memory", True):
+            raise InputError(
+                "Without shared_memory, AsyncVectorEnv may reset a copy twice and drop an action. "
+                "Make it with autoreset_mode SAME_STEP, or with shared_memory."
+            )
         # Resetting them ourselves avoids reset-only steps, but a wrapper may not support it.
-        is_bare = env is inner and inner.autoreset_mode == AutoresetMode.NEXT_STEP
-        return AutoresetMode.DISABLED if is_bare else inner.autoreset_mode
+        return AutoresetMode.DISABLED if env is inner and is_next_step else inner.autoreset_mode
     declared = getattr(env, "metadata", {}).get("autoreset_mode")
     if declared is None and not isinstance(env, VectorEnv):
         return None

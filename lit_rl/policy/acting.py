@@ -33,7 +33,7 @@ def inputs_of(policy: Policy) -> dict[str, Input]:
     if codec.has_candidates:
         inputs[CANDIDATES] = Input(np.dtype(np.int64), (), vars(policy.action_space)["start"])
     inputs |= dict.fromkeys(codec.padded.values(), flag)
-    if codec.has_mask or policy.masked:
+    if codec.has_mask or policy.masked or policy.sometimes_masked:
         inputs[MASK] = flag._replace(shape=(sum(policy.actions.choices),))
     if policy.memory_width:
         inputs[MEMORY] = Input(np.dtype(np.float32), (policy.memory_width,))

@@ -90,9 +90,8 @@ class Policies(nn.Module):
                     self._with_own_memory[agent].reset()
                 policy = self._with_own_memory[agent]
             mask = (action_masks or {}).get(agent)
-            if isinstance(mask, Mapping) and (
-                MASK in mask or not isinstance(policy.action_space, spaces.Dict)
-            ):
+            heads = policy.action_space if isinstance(policy.action_space, spaces.Dict) else {}
+            if isinstance(mask, Mapping) and (MASK in mask or not mask.keys() & heads.keys()):
                 mask = mask.get(MASK)
             actions[agent] = policy.act(observation, mask, greedy=greedy)
         return actions

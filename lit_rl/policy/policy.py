@@ -84,6 +84,8 @@ class Policy(nn.Module):
         self.reward_scale = RewardScale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
         self.masked = False  # whether training has met a mask that forbade something
+        # The same for a user's game loop, which may mask only some steps, so `act` needs none.
+        self.sometimes_masked = False
         # How `act` was called; recorded episodes must not all be greedy.
         self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
@@ -92,7 +94,7 @@ class Policy(nn.Module):
         self.eval()
 
     def reset(self, rows: Any = None) -> None:
-        """Call this at the start of each episode. A policy with memory then forgets the last.
+        """Call this at the start of each episode. It zeroes a recurrent policy's state.
 
         After `act_batch`, `rows` has a flag for each row whose episode has ended.
         """
@@ -149,6 +151,7 @@ class Policy(nn.Module):
 
         Arrays give arrays, and tensors give tensors on their own device.
         """
+        self.act_modes_used.add("greedy" if greedy else "sampled")
         if self._batch_actor is None or self._batch_actor.device != self.device:
             self._batch_actor = BatchActor(self)
         return self._batch_actor.act(self, observations, action_mask, greedy)
@@ -212,6 +215,7 @@ class Policy(nn.Module):
             for name, item in self.state_dict().items()
         }
         saved = {"description": self.description, "weights": weights, "masked": self.masked}
+        saved["sometimes_masked"] = self.sometimes_masked
         return saved | {"fingerprint": fingerprint(self.network, self.observations)}
 
     @standard_defaults()
@@ -232,6 +236,7 @@ class Policy(nn.Module):
         self.set_legacy(description_of(saved)["legacy"])
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
+        self.sometimes_masked = same_spaces and saved.get("sometimes_masked", False)
         if same_spaces and not self.acts_as(saved):
             log.warning("The network's code has changed, so the saved weights now act differently.")
 
@@ -256,6 +261,7 @@ class Policy(nn.Module):
             policy.set_legacy(description["legacy"])
             policy.load_state_dict(saved["weights"])
             policy.masked = saved["masked"]
+            policy.sometimes_masked = saved.get("sometimes_masked", False)
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
         if not policy.acts_as(saved):

@@ -164,6 +164,11 @@ def is_observation_key(key: str) -> bool:
     return key.startswith(("observation", CANDIDATES, MASK, MEMORY))
 
 
+def check_ignorable(keys: Sequence[str]) -> None:
+    if dropped := sorted({MASK, CANDIDATES} & set(keys)):
+        raise InputError(f"data.ignore_keys: without {dropped[0]}, illegal actions would be played")
+
+
 def refuse_non_finite(arrays: Arrays) -> None:
     for key, array in arrays.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():

@@ -238,3 +238,14 @@ def test_an_env_of_the_old_gym_package_is_told_of_shimmy():
     old = type("Env", (), {"__module__": "gym.core"})
     with pytest.raises(lit_rl.InputError, match=r"old gym package.*shimmy"):
         fit(type("Mine", (old,), {}))
+
+
+def test_a_time_out_keeps_the_mask_that_a_method_gives():
+    def make():
+        return gym.wrappers.TimeLimit(Legal("method"), 2)
+
+    fit(make, 128, callbacks=[spy := Batches()])
+    following = spy.seen[0]["next"]
+    at_time_outs = following["action_mask"][following["truncated"][..., 0]]
+    assert len(at_time_outs) == 64
+    assert at_time_outs.sum(1).max() <= 4

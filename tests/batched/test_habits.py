@@ -128,3 +128,12 @@ def test_a_mistake_is_refused_with_its_remedy(env, message):
 def test_check_lists_the_part_that_only_the_critic_sees(capsys):
     check(["--config=ppo_batched", "--data.num_envs=4"])
     assert "critic: flatten, giving 9 features" in capsys.readouterr().out
+
+
+def test_an_async_env_that_would_reset_twice_is_refused():
+    def make(num_envs):
+        makers = [partial(gym.make, "CartPole-v1")] * num_envs
+        return gym.vector.AsyncVectorEnv(makers, shared_memory=False)
+
+    with pytest.raises(lit_rl.InputError, match="autoreset_mode SAME_STEP"):
+        fit(make, data={"num_envs": 1})

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 
 import lit_rl
+from lit_rl.policy.acting import inputs_of
 from tests.helpers import Watched
 from tests.space_envs import Legal
 
@@ -120,3 +121,24 @@ def test_dqn_learns_from_recorded_episodes_too():
     source = lit_rl.RecordedEpisodes(play_games, ENV.observation_space, ENV.action_space)
     run = lit_rl.Trainer(1500, accelerator="cpu", threads=1).fit(dqn, source)
     assert run.metrics()[-1]["return_mean"] > 0.95
+
+
+def test_a_loop_that_masks_some_steps_exports_a_mask_input_and_acts_without_one():
+    def play(policy):
+        free = {"observation": 0, "action": policy.act(0, greedy=False), "reward": 0, "done": False}
+        return [[free, free | {"action": 1, "action_mask": [0, 1], "done": True}]]
+
+    source = lit_rl.RecordedEpisodes(play, spaces.Discrete(2), spaces.Discrete(2))
+    run = lit_rl.Trainer(4, accelerator="cpu", threads=1).fit(lit_rl.PPO(), source)
+    assert "action_mask" in inputs_of(policy := lit_rl.load(run))
+    assert policy.act(0) in (0, 1)
+
+
+def test_a_loop_that_acts_greedily_on_a_batch_is_refused():
+    def play(policy):
+        (action,) = policy.act_batch(np.zeros(1, np.int64))
+        return [[{"observation": 0, "action": action, "reward": 0, "done": True}]]
+
+    source = lit_rl.RecordedEpisodes(play, spaces.Discrete(2), spaces.Discrete(2))
+    with pytest.raises(lit_rl.InputError, match="needs sampled actions"):
+        lit_rl.Trainer(4, accelerator="cpu", threads=1).fit(lit_rl.PPO(), source)
