@@ -134,6 +134,8 @@ class EnvBatchSource(BatchSource):
             recipe = replace(self._own_recipe, first_index=index)
             with self.env_globals, globals_kept(self.learner_device):
                 self._copy_for_methods = recipe.wrapped(recipe.unwatched().make_unwrapped())
+                for command in self._changes.training_commands():
+                    command.apply(self._copy_for_methods)
         owner = Command(name).owner_in(self._copy_for_methods)
         return None if owner is None else getattr(owner, name)
 
@@ -202,6 +204,9 @@ class EnvBatchSource(BatchSource):
             raise InputError("The envs are open only during a fit. Use call_envs in a callback.")
         if (collector := vars(self).get("collector")) is not None:
             collector.note_change()
+        if command.is_setting and self._copy_for_methods is not None:
+            with self.env_globals, globals_kept(self.learner_device):
+                command.apply(self._copy_for_methods)  # or relabelled rewards would not follow
         with self.env_globals:
             try:
                 return self.envs.command(command)

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from lightning import Callback
 
 import lit_rl
 from lit_rl.tasks.bit_flip import BitFlip
@@ -157,6 +158,22 @@ def test_the_copy_that_computes_rewards_has_an_index_of_its_own():
 
     fit(make, 32, algorithm=lit_rl.DQN, model=HINDSIGHT, eval_every=32, eval_episodes=4)
     assert sorted(indices) == list(range(9))
+
+
+def test_relabelled_rewards_follow_a_setting_of_the_env():
+    class Priced(Walk):
+        price = 1
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return self.price * super().compute_reward(achieved_goal, desired_goal, info)
+
+    class RaisePrice(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.datamodule.set_env_attr("price", 2)
+            self.reward = trainer.datamodule.env_method("compute_reward")(5, 1, {})
+
+    fit(Priced, 48, algorithm=lit_rl.DQN, model=HINDSIGHT, callbacks=[spy := RaisePrice()])
+    assert spy.reward == 2 * (5 - 2 * 1)
 
 
 def test_a_wrapper_ends_episodes_at_the_goal():
