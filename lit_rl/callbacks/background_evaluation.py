@@ -120,6 +120,8 @@ class BackgroundEvaluation(Evaluation):
                 if self.clock.finished:
                     log.warning("The last evaluation was cut short. Score last.ckpt with evaluate.")
                     self._snapshots = []
+                else:
+                    log.warning("A resume won't be exact: a monitor has missed this evaluation.")
                 return
             else:
                 time.sleep(0.05)

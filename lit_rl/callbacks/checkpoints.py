@@ -101,7 +101,8 @@ class Checkpoints(RunCallback, Checkpoint):
             self._best_at = self._last_at + self.seconds
 
     def _write_last(self, run: Run) -> None:
-        if self._store.hook_failed and (earlier := self._store.read(run.last_checkpoint)):
+        is_doubtful = self._store.hook_failed or self.clock.diverging
+        if is_doubtful and (earlier := self._store.read(run.last_checkpoint)):
             self._store.write(run.numbered_checkpoint(earlier["env_steps"]), earlier)
         self.trainer.save_checkpoint(run.last_checkpoint)
         self._last_at, self.last_model_path = time.monotonic(), str(run.last_checkpoint)
@@ -113,7 +114,8 @@ class Checkpoints(RunCallback, Checkpoint):
             whole_row = row if env_steps == row.get("env_steps") else columns
             if self._is_record(whole_row):
                 self._keep_as_best(snapshot)
-        if self._is_record(row):
+        is_scored = any(env_steps == row.get("env_steps") for env_steps, *_ in self._scores)
+        if not is_scored and self._is_record(row):  # or a tie would replace the scored weights
             self._keep_as_best(self._store.snapshot())
 
     def _is_record(self, row: Row) -> bool:

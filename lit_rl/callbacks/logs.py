@@ -50,7 +50,7 @@ class Logs(RunCallback):
             self._replaced.add(name)
             log.warning(f"self.log replaces the column {name}. Another name would keep both.")
         added, self._early = self._early | row | logged, {}
-        row.update({name: x if isinstance(x, int) else float(x) for name, x in added.items()})
+        row.update({name: int(x) if isinstance(x, int) else float(x) for name, x in added.items()})
         if self._run_logger is not None:
             self._run_logger.write(row)
         updates = self.trainer.global_step - self._logged_at

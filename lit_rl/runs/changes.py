@@ -41,7 +41,7 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Changes:
-    """The old and new value of each changed key, except keys that don't affect learning."""
+    """The old and new value of each changed key, apart from those in `_IGNORED_KEYS`."""
     old, new = flat_settings(saved), flat_settings(given)
     return {
         key: (old[key], new[key])
@@ -68,6 +68,12 @@ def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
                 f"{run.dir} is finished, so the new {key} would do nothing. "
                 "Raise total_steps, or give a new run_dir."
             )
+
+
+def first_unshared(changes: Changes) -> str | None:
+    """Of the keys in which two ranks differ, the first that they should share."""
+    shared = "model", "total_steps", "eval_every", "data.num_envs", "trainer.precision"
+    return next((x for x in changes if within(x, *shared) and x != "model.replay.folder"), None)
 
 
 def check_same_units(changes: Changes) -> None:

@@ -1,7 +1,9 @@
 """The checkpoint file: tensors and primitives, with a format version."""
 
+import errno
 import io
 import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 
 from lit_rl.errors import InputError, RunError
+from lit_rl.notices import warn_once
 from lit_rl.runs.files import write_atomically
 from lit_rl.runs.migration import from_format_1
 
@@ -50,9 +53,9 @@ def read_packed(path: Path) -> Any:
                 raise zipfile.BadZipFile
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise InputError(f"Can't read {path}: {error.strerror}") from None
-    except Exception:  # damage surfaces as almost any kind of error
+    except Exception as error:  # damage surfaces as almost any error, such as a negative seek
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise InputError(f"Can't read {path}: {error.strerror}") from None
         raise CorruptCheckpoint(f"{path} is corrupt, or is not a lit_rl checkpoint") from None
 
 
@@ -80,6 +83,12 @@ def pack(value: Any, where: str) -> Any:
         return {_ARRAY: torch.from_numpy(value.copy())}
     if isinstance(value, np.generic):
         return value.item()
+    loses_its_type = isinstance(value, Counter | defaultdict) or hasattr(value, "_fields")
+    if loses_its_type and where.startswith("/callbacks"):
+        warn_once(
+            f"The {type(value).__name__} at {where} is saved as a plain dict or tuple. "
+            "Convert it back in load_state_dict."
+        )
     if isinstance(value, Mapping):
         return {pack(key, where): pack(item, f"{where}/{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):

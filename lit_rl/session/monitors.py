@@ -22,8 +22,8 @@ class Monitors:
     def __init__(self, trainer: Any, clock: Clock) -> None:
         self._trainer, self._clock = trainer, clock
         self._announced: set[str] = set()
-        keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
-        self._periodic = [x for x in keepers if internals.triggers_of(x) != (0, math.inf)]
+        model_checkpoints = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
+        self._periodic = [x for x in model_checkpoints if internals.triggers_of(x) != (0, math.inf)]
         self._saved_at = dict.fromkeys(self._periodic, time.monotonic())
         self._polls = trainer.datamodule.polls
         self._polls.questions |= {x: partial(self._is_overdue, x) for x in self._periodic}

@@ -159,6 +159,11 @@ class Session(SessionStart):
         assert not self.clock.row_due
         self._counters.note(self.data.summary)
 
+    def postpone_stop(self) -> None:
+        """Hold a stop from an epoch's start until its first batch, where ranks agree and save."""
+        self._wants_to_stop |= self.trainer.should_stop
+        self.trainer.should_stop = False
+
     def agree_on_stopping(self) -> None:
         self._wants_to_stop |= self.trainer.should_stop
         wishes = self.data.polls.answers("stop", now=self.clock.row_due)

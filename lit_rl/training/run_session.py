@@ -18,7 +18,14 @@ from lit_rl.notices import log
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import own_cores
-from lit_rl.runs.changes import Changes, changed_settings, check_resumable, check_same_units, within
+from lit_rl.runs.changes import (
+    Changes,
+    changed_settings,
+    check_resumable,
+    check_same_units,
+    first_unshared,
+    within,
+)
 from lit_rl.runs.checkpoint import CorruptCheckpoint, opened, packed, read_checkpoint
 from lit_rl.runs.claim import Claim
 from lit_rl.runs.folder import Run, find_checkpoint, record_setup
@@ -72,11 +79,11 @@ class RunSession(Session):
         super().setup(trainer, pl_module, stage)
         # Only now, because a rank that waits for the others must stay killable.
         self.signals.defer(lambda: self.data.env_globals.is_active)
-        keepers = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
-        self._in_run_folder += [x for x in keepers if x.dirpath is None]
+        model_checkpoints = [x for x in trainer.callbacks if isinstance(x, ModelCheckpoint)]
+        self._in_run_folder += [x for x in model_checkpoints if x.dirpath is None]
         if folder := self._chosen_run():
             ours = folder.last_checkpoint.parent.resolve()
-            if any(x.dirpath and Path(x.dirpath) == ours for x in keepers):
+            if any(x.dirpath and Path(x.dirpath) == ours for x in model_checkpoints):
                 raise InputError(f"ModelCheckpoint can't share {ours}. Give it another dirpath.")
         if not self.data.has_envs:
             self.epoch_steps = 0
@@ -86,8 +93,15 @@ class RunSession(Session):
     def plan(self) -> None:
         config, clock = self.config, self.clock
         self.seed = config["seed_everything"]
+        for rank, theirs in enumerate(configs := ranks.gather(config)):
+            if key := first_unshared(changed_settings(configs[0], theirs)):
+                log.warning(
+                    f"Rank {rank} has another {key} than rank 0. Ranks may diverge or hang."
+                )
+                break
+        available = own_cores()  # on every rank, since this is a collective
         # OpenMP's threads do not survive a fork, and waiting for them would hang.
-        self.cores = 1 if self.is_forked else config["threads"] or own_cores()
+        self.cores = 1 if self.is_forked else config["threads"] or available
         clock.total_steps = config["total_steps"]
         self.module.is_pretrained = bool(config["init_from"])
         clock.eval_every = self.epoch_steps = config["eval_every"]
@@ -99,17 +113,18 @@ class RunSession(Session):
         if saved is None:
             self._begin()
             return None
-        self.run, self._resumed_at = self._chosen_run(), saved["env_steps"]
-        assert self.run is not None
+        run = self._chosen_run()
+        assert run is not None
         self._changes = self.changes_since(saved)
         self.stopped_early = saved["training"]["stopped_early"] and self._stays_stopped(saved)
         finished = self.stopped_early or saved["env_steps"] >= self.clock.total_steps
-        check_resumable(self.run, self._changes, finished)
+        check_resumable(run, self._changes, finished)
+        self.run, self._resumed_at = run, saved["env_steps"]
         self._adapt_callback_states(saved["callbacks"])
         if finished:
             how = "was stopped early" if self.stopped_early else "is done"
             steps = saved["env_steps"]
-            log.info(f"{self.run.dir} {how}, at {steps:,} steps. Raise total_steps to train it on.")
+            log.info(f"{run.dir} {how}, at {steps:,} steps. Raise total_steps to continue it.")
             return saved
         log.info(f"Resuming {self.run.dir} at {saved['env_steps']:,} steps.")
         if saved["training"]["hook_failed"]:
@@ -203,7 +218,9 @@ class RunSession(Session):
         steps, source = self.clock.env_steps, self.config["init_from"]
         if self.is_finished():
             raise InputError(f"This model has already taken {steps:,} steps. Raise total_steps.")
-        if source and steps == 0:
+        if source and steps:
+            log.warning(f"init_from is not used, because this model has taken {steps:,} steps.")
+        elif source:
             saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))
             weights.start_from(self.module, saved)
             check_same_units(changed_settings(saved["config"], self.config))

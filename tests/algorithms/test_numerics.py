@@ -108,6 +108,15 @@ def test_lasting_divergence_stops_the_run_with_its_cause():
     assert read_checkpoint(lit_rl.Run("run").last_checkpoint)["env_steps"] == 128
 
 
+def test_a_stop_during_divergence_keeps_the_last_good_checkpoint():
+    class Stop(Callback):
+        def on_train_batch_end(self, trainer, pl_module, *_):
+            trainer.should_stop = pl_module.env_steps == 512
+
+    run, _ = fit(steps=5000, callbacks=[Poison(range(256, 5000)), Stop()], checkpoint_every=1)
+    assert read_checkpoint(run.numbered_checkpoint(128))["env_steps"] == 128
+
+
 def test_non_finite_weights_are_never_saved():
     class Spoil(Callback):
         def on_train_batch_end(self, trainer, pl_module, *_):

@@ -79,3 +79,11 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
         shown += os.read(screen, 10_000)
     os.close(screen)
     assert re.search(r"\r100%\|.*256/256 steps.*/s.*return.*left", shown.decode(errors="ignore"))
+
+
+def test_a_flag_in_a_row_is_written_as_a_number():
+    class Flag(Callback):
+        def on_train_batch_end(self, trainer, pl_module, outputs, *_):
+            outputs["metrics"]["solved"] = pl_module.env_steps > 128
+
+    assert [row["solved"] for row in fit(callbacks=[Flag()])[0].metrics()] == [0, 1]

@@ -6,6 +6,7 @@ from lightning import Callback
 
 import lit_rl
 from lit_rl.cli.main import main
+from lit_rl.runs.changes import first_unshared
 from tests.helpers import assert_same_weights, fit, snapshot, weights
 
 
@@ -137,3 +138,9 @@ def test_adams_state_follows_its_weights_into_other_groups():
     fit(steps=128, run_dir="run", model=unclipped)
     run, _ = fit(run_dir="run", model=unclipped | {"critic_lr": 3e-4})
     assert_same_weights(weights(run), weights(fit(model=unclipped)[0]))
+
+
+def test_ranks_may_differ_in_their_folders_and_envs_but_not_in_the_model():
+    own = {"data.env_kwargs": ({}, {"port": 1}), "model.replay.folder": ("a", "b")}
+    assert first_unshared(own) is None
+    assert first_unshared(own | {"model.lr": (1, 2)}) == "model.lr"

@@ -1,5 +1,7 @@
 """Nothing that happens to a job may cost the run."""
 
+import collections
+import errno
 import os
 import resource
 import shutil
@@ -12,6 +14,7 @@ from lightning import Callback
 
 import lit_rl
 from lit_rl.errors import RunError
+from lit_rl.notices import warn_once
 from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
 from tests.helpers import fit, snapshot
 from tests.jobs import job, run_job, with_callback, write_config
@@ -137,3 +140,46 @@ def test_a_used_trainer_does_not_pass_its_run_off_as_another_models():
     trainer.fit(lit_rl.PPO(rollout_steps=8), lit_rl.EnvDataModule("CartPole-v1"))
     with pytest.raises(lit_rl.InputError, match="Make a new one"):
         trainer.fit(lit_rl.PPO(rollout_steps=8), lit_rl.EnvDataModule("CartPole-v1"))
+
+
+def test_a_stop_at_the_start_of_an_epoch_saves():
+    class Stop(Callback):
+        def on_train_epoch_start(self, trainer, pl_module):
+            trainer.should_stop = trainer.current_epoch == 2
+
+    run, model = fit(steps=5000, callbacks=[Stop()])
+    assert torch.load(run.last_checkpoint)["env_steps"] == model.env_steps == 384
+
+
+def test_a_read_error_is_not_called_corruption(monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    run, _ = fit(steps=128)
+    monkeypatch.setattr("zipfile.ZipFile.testzip", stale)
+    with pytest.raises(lit_rl.InputError, match=r"Can't read .*Stale file handle"):
+        lit_rl.load(run)
+
+
+def test_a_refused_resume_does_not_tie_the_model_to_that_run():
+    first, _ = fit(steps=128, run_dir="run")
+    other = lit_rl.PPO(hidden_sizes=[8], rollout_steps=32, compile=False)
+    with pytest.raises(lit_rl.InputError, match="Give a new run_dir"):
+        fit(model=other, run_dir="run")
+    assert fit(model=other)[0].dir != first.dir
+
+
+def test_a_callbacks_container_that_a_resume_would_change_is_named(notices):
+    class Counts(Callback):
+        def state_dict(self):
+            return {"seen": collections.Counter("ab")}
+
+    warn_once.cache_clear()
+    fit(callbacks=[Counts()])
+    assert notices.text.count("The Counter at") == 1
+
+
+def test_init_from_beside_a_trained_model_is_warned_of(notices):
+    first, model = fit(steps=128)
+    fit(model=model, init_from=first)
+    assert "init_from is not used" in notices.text
