@@ -46,6 +46,8 @@ class SelfPlay(RunCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        if self.clock.env_steps == 0:  # the callback may be reused from another run
+            self.pool, self._league = [], League()
         self._has_agents = isinstance(pl_module.policy, Policies)
         if self._has_agents:
             if len(pl_module.policy.observation_space.sides) < 2:

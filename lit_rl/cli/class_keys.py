@@ -69,9 +69,16 @@ class ClassKeys:
         if not isinstance(arguments := keys.get("init_args") or {}, Mapping):
             raise InputError(f"model.{group}.init_args must be a dict, not {arguments!r:.60}")
         entry["class_path"] = as_data(named)
-        entry["init_args"] |= as_data(arguments)
+        entry["init_args"] = _merged(entry["init_args"], as_data(arguments))
         for value in tree_leaves(entry):
             if isinstance(value, str) and value.startswith("<"):
                 raise InputError(
                     f"model.{group} takes a class and plain data, not an object {value}"
                 )
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """Merge dicts at every depth, so that a flag for one nested key keeps those beside it."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}

@@ -86,7 +86,7 @@ def sweep(options: argparse.Namespace) -> None:
         overrides=_overrides(options.others, "use --grid KEY A B"),
         jobs=options.jobs,
     )
-    print(f"All runs are done. Compare them with `lit-rl report {shlex.quote(options.run_dir)}`.")
+    print(f"All runs have ended. Compare them with `lit-rl report {shlex.quote(options.run_dir)}`.")
 
 
 def tune(options: argparse.Namespace) -> None:

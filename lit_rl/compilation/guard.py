@@ -152,7 +152,9 @@ class _Snapshot:
         return [*self._read(), *chain.from_iterable(self._contents)]
 
     def _present_numbers(self) -> list[Any]:
-        return [*(x._version for x in self._constants), *map(contents_of_array, self._arrays)]
+        versions = (x._version for x in self._constants)
+        # The lengths show an item that has moved from one container to the next.
+        return [*versions, *map(len, self._contents), *map(contents_of_array, self._arrays)]
 
 
 def _global_hooks() -> list[dict[int, Any]]:

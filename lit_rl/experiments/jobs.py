@@ -88,7 +88,9 @@ class Job:
 
     def outcome(self) -> str:
         if self.status == 0:
-            return f"{self.name} is done."
+            return (
+                f"{self.name} is {'done' if self.is_done() else 'paused. Run it again to go on'}."
+            )
         cause = last_line(self.log)
         return f"{self.name} ended with status {self.status}: {cause} (see {self.log})"
 
@@ -115,7 +117,7 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                 time.sleep(0.5)
                 for job in [job for job in running if job.status is not None]:
                     running.remove(job)
-                    if job.status == 0:
+                    if job.status == 0 and is_finished(job.run):  # `max_time` only pauses a run
                         job.mark_done()
                     progress.write(job.outcome(), file=sys.stderr)
                 _show(progress, waiting, running)
@@ -143,6 +145,17 @@ def steps_so_far(run: Run) -> float:
     with suppress(ValueError, OSError, LookupError):  # it has no rows yet
         return latest_env_steps(run.metrics_file)
     return 0.0
+
+
+def is_finished(run: Run) -> bool:
+    """Whether the run has spent its budget, or EarlyStopping has ended it."""
+    with suppress(InputError, OSError, LookupError):
+        if steps_so_far(run) >= run.config()["total_steps"]:
+            return True
+        from lit_rl.runs.checkpoint import read_checkpoint  # imports torch, which takes seconds
+
+        return read_checkpoint(run.last_checkpoint)["training"]["stopped_early"]
+    return False
 
 
 def as_flags(keys: Mapping[str, Any]) -> list[str]:

@@ -247,3 +247,9 @@ def test_each_group_reports_its_own_clipped_observations():
     rows = train(SIGNAL, 384, model={"normalize": {"clip": 0.01}}).metrics()
     assert [row["observations_clipped/listener"] for row in rows] == [1, 1, 1]
     assert not [row for row in rows if "observations_clipped/speaker" in row]
+
+
+def test_a_reused_self_play_callback_starts_with_a_new_pool():
+    self_play = lit_rl.SelfPlay(every=128)
+    first, second = (weights(train(NIM, 384, callbacks=[self_play])) for _ in range(2))
+    assert_same_weights(first, second)

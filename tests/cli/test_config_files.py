@@ -97,3 +97,12 @@ def test_an_ambiguous_or_oversized_config_is_refused_at_once(content, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
         settings(content)
     assert time.process_time() - started < 3
+
+
+def test_a_flag_for_a_nested_argument_of_a_class_keeps_those_beside_it():
+    network = "{class_path: tests.networks_of_users.Pair, init_args: {trunk: {depth: 4, width: 9}}}"
+    content = f"data: {{env: Pendulum-v1}}\nmodel: {{class_path: lit_rl.PPO, init_args: {{network: {network}}}}}"
+    found = settings(content.encode(), "--model.network.init_args.trunk.depth=8")
+    assert found["model"]["init_args"]["network"]["init_args"] == {
+        "trunk": {"depth": 8, "width": 9}
+    }

@@ -22,6 +22,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import lit_rl
 from lit_rl.compilation.graph import Traced
+from lit_rl.compilation.guard import _Snapshot
 from lit_rl.compilation.side_effects import Untraceable
 from lit_rl.networks.custom import CustomNetwork
 from tests import envs
@@ -227,6 +228,14 @@ def test_what_another_thread_reads_meanwhile_is_not_watched():
     guard, model = guard_of(reports, forced=True)
     model.progress = 1
     assert guard.holds()
+
+
+def test_an_item_that_moves_between_two_lists_is_noticed():
+    on, off = ["a"], ["b", "c"]
+    snapshot = _Snapshot(list, [on, off])
+    assert snapshot.holds()
+    on.append(off.pop(0))
+    assert not snapshot.holds()
 
 
 def test_a_change_to_a_closure_is_noticed():
