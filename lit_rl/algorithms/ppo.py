@@ -275,8 +275,8 @@ class PPO(Algorithm):
     def _without_outliers(self, reward: Tensor) -> Tensor:
         """Clip outliers, since one could set the scale of returns for the rest of the run."""
         scale = self.policy.reward_scale
-        (largest, was_misled), limit = scale.note(reward), scale.limit
-        if was_misled:
+        (largest, had_outlier), limit = scale.update_limit(reward), scale.limit
+        if had_outlier:
             scale.forget()
             self.policy.value_scale.forget()
             self.episode_state.pop("reward_sums", None)

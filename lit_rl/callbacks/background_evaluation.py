@@ -36,7 +36,7 @@ class BackgroundEvaluation(Evaluation):
         super().connect(snapshot, signals)
         self._waits = False
 
-    def keep_in_step(self, column: str) -> None:
+    def wait_for_results(self, column: str) -> None:
         self._waits = True
         log.info(f"Training waits for each evaluation, because {column} is monitored.")
 

@@ -70,7 +70,7 @@ class Evaluation(RunCallback):
     def connect(self, snapshot: Callable[[], dict[str, Any]], signals: StopSignals) -> None:
         self._snapshot, self._signals = snapshot, signals
 
-    def keep_in_step(self, column: str) -> None:
+    def wait_for_results(self, column: str) -> None:
         """A callback monitors this column, so training must wait for each evaluation."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

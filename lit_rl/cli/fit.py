@@ -68,7 +68,7 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    """A command that suited a shipped config before it was retuned gets that earlier version."""
+    """Build a run. If the arguments don't suit a retuned config, try its earlier version."""
     try:
         return build_exactly(arguments, overrides)
     except InputError as error:

@@ -69,7 +69,7 @@ def check_configs(groups: Sequence[Sequence[str]]) -> None:
 
 
 def why_earlier_version(request: Mapping[str, Any]) -> str | None:
-    """Why a sweep's `runs` and `settings` need its retuned `config` as released, if they do."""
+    """Return why a sweep must use its config's earlier version, or None."""
     config = Path(request["config"])
     if version_for(config, request["runs"]) != config:
         return "The sweep stems from a run of an earlier release"

@@ -20,7 +20,7 @@ from lit_rl.processes.signals import Stopped, StopSignals
 
 T = TypeVar("T")
 Compile = bool | Literal["auto", "cuda_graphs"]
-CHANGED = "a setting changed, and the graph holds its old value"
+CHANGED = "a Python value that the compiled update reads has changed"
 
 
 class Compiler:

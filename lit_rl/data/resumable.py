@@ -21,7 +21,7 @@ from lit_rl.trees import tree_map_only
 
 Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
 MOST_INFO_ARRAYS = 4 * MAX_KEYS  # more than are logged, so that an excess is noticed
-_STEPS_BETWEEN_ANCHORS = 256
+_STEPS_BETWEEN_SNAPSHOTS = 256
 
 
 class ResumableCollector(BaseCollector):
@@ -43,7 +43,7 @@ class ResumableCollector(BaseCollector):
         self._observation: dict[str, Any] = {}
         # A failed env can't report its state, and saving it before each batch would be slow.
         # So keep a recent state and the actions taken since.
-        self._anchor: OrderedDict[str, Any] | None = None  # a recent `state_dict`
+        self._snapshot: OrderedDict[str, Any] | None = None  # a recent `state_dict`
         self._actions_since: list[Any] = []
         self._before_batch = 0, self._observation  # the steps taken, and the observation
 
@@ -68,7 +68,7 @@ class ResumableCollector(BaseCollector):
 
     def note_change(self) -> None:
         """Call this when the envs change in a way that replaying actions would not reproduce."""
-        self._anchor = None
+        self._snapshot = None
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
@@ -90,11 +90,15 @@ class ResumableCollector(BaseCollector):
 
     def state_before_batch(self) -> dict[str, Any] | None:
         """The state before the latest batch, as an earlier state and the actions since."""
-        if self._anchor is None:
+        if self._snapshot is None:
             return None
         steps, observation = self._before_batch
-        actions = np.array(_as_arrays(self._actions_since[: steps - self._anchor["steps_taken"]]))
-        return self._anchor | {"steps_taken": steps, "observation": observation, "actions": actions}
+        actions = np.array(_as_arrays(self._actions_since[: steps - self._snapshot["steps_taken"]]))
+        return self._snapshot | {
+            "steps_taken": steps,
+            "observation": observation,
+            "actions": actions,
+        }
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
         if state_dict["backend"] != self.envs.name:
@@ -117,9 +121,9 @@ class ResumableCollector(BaseCollector):
             raise CannotRestore(ANOTHER_WAY)
 
     def _collect(self) -> TensorDict:
-        if self._anchor is None or len(self._actions_since) >= _STEPS_BETWEEN_ANCHORS:
+        if self._snapshot is None or len(self._actions_since) >= _STEPS_BETWEEN_SNAPSHOTS:
             self.note_change()  # in case the envs fail to answer
-            self._anchor, self._actions_since = self.state_dict(), []
+            self._snapshot, self._actions_since = self.state_dict(), []
         self._before_batch = self._steps_taken, self._observation
         choose = self._env_globals.torch_stream.swapped_for(self.actor(self._observation))
         batch, actions = self._roll_out(choose)

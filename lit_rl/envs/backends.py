@@ -121,4 +121,4 @@ def native_obstacle(recipe: EnvRecipe) -> str | None:
         return "the native path can't apply wrappers"
     if recipe.ignore_keys:
         return "the native path can't ignore keys"
-    return f"the native path can't honour {', '.join(sorted(refused))}" if refused else None
+    return f"the native back end does not support {', '.join(sorted(refused))}" if refused else None

@@ -39,7 +39,7 @@ class BalancedEnvs(EnvBatch):
         self._away: SpareEnvs | None = None  # `_spare`, while it runs the episodes
         self._can_move = is_self_contained(recipe, home.first)
         self.num_envs = home.num_envs
-        self.summary = home.summary + " (on more cores while that pays)" * self._can_move
+        self.summary = home.summary + " (in more processes when that is faster)" * self._can_move
         self.observation_space, self.action_space, self.stacked_frames, self.warnings = (
             home.describe()
         )

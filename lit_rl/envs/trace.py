@@ -12,7 +12,7 @@ from lit_rl.errors import CannotRestore, first_line
 
 MAX_STEPS = 100_000
 BEFORE_RESET = -1
-ANOTHER_WAY = "the env went another way when its actions were replayed"
+ANOTHER_WAY = "replaying the saved actions led to a different state"
 
 
 @dataclass

@@ -64,7 +64,7 @@ class CustomNetwork(nn.Module):
             raise InputError(
                 f"{self.class_path} fails: {first_line(error)}. It is made as (spec, **init_args) "
                 f"and called with a dict of the tensors {', '.join(example)}."
-                + f" The actor gets no {', '.join(self._critic_keys)}."
+                + f" Only the critic gets {', '.join(self._critic_keys)}."
                 * bool(self._critic_keys)
             ) from error
         self._unread_keys = [

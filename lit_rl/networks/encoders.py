@@ -35,7 +35,8 @@ class MlpEncoder(FlattenEncoder):
 class ImageEncoder(nn.Module):
     """The convolutions of Mnih et al. (2015) where they fit, and 3 x 3 ones on smaller images.
 
-    `convolutions` replaces them, with channels, kernel, stride and padding for each layer.
+    `convolutions` replaces them, with channels, kernel, stride and padding for each layer. Either
+    way, strided layers follow until the map has at most 256 cells.
     """
 
     def __init__(

@@ -19,6 +19,7 @@ class Network(nn.Module):
     Q-values, and may give PPO the pair (actor's output, value) from one shared trunk.
 
     Each is called with a dict of normalised observations, and SAC's critic with the action too.
+    A large image is the exception: it comes as the env gave it, usually as bytes.
     """
 
     train_mode = False  # set it to run the loss in training mode, for batch norm or dropout

@@ -227,7 +227,7 @@ class RewardScale(Scale):
         """The magnitude above which a reward is an outlier."""
         return OUTLIER_FACTOR * self._largest[-1] if self._largest else math.inf
 
-    def note(self, rewards: Tensor) -> tuple[float, bool]:
+    def update_limit(self, rewards: Tensor) -> tuple[float, bool]:
         """Update `limit` with a batch of rewards.
 
         Returns the largest magnitude on any rank, and whether an earlier, unclipped reward now
@@ -237,9 +237,9 @@ class RewardScale(Scale):
         if self.legacy or largest == 0:
             return largest, False
         self._largest = sorted([*(self._largest or [usual]), largest], reverse=True)[:RECURRENCES]
-        was_misled = self._admitted > self.limit
-        self._admitted = max(0 if was_misled else self._admitted, min(largest, self.limit))
-        return largest, was_misled
+        had_outlier = self._admitted > self.limit
+        self._admitted = max(0 if had_outlier else self._admitted, min(largest, self.limit))
+        return largest, had_outlier
 
     def get_extra_state(self) -> dict[str, Any]:
         sizes = torch.tensor([self._admitted, *self._largest], dtype=torch.float64)

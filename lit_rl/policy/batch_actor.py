@@ -57,5 +57,7 @@ class BatchActor:
         if self._memory is None:
             return torch.zeros(size, width, device=self.device)
         if len(self._memory) != size:
-            raise InputError(f"The policy remembers {len(self._memory)} rows. Call reset() first.")
+            raise InputError(
+                f"The recurrent state is for a batch of {len(self._memory)}. Call reset() first."
+            )
         return self._memory

@@ -47,5 +47,5 @@ def matches(found: dict[str, Any], saved: dict[str, Any]) -> bool:
     return ours.shape == theirs.shape and ours.allclose(theirs, 0, tolerance, equal_nan=True)
 
 
-def layers_of(module: nn.Module) -> dict[str, str]:
+def module_types(module: nn.Module) -> dict[str, str]:
     return {name: type(layer).__name__ for name, layer in module.named_modules()}

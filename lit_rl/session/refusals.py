@@ -102,7 +102,9 @@ def check_reset_steps(module: Any, data: BatchSource) -> None:
     cause = "These envs spend a step on each reset"
     remedy = "Make them with autoreset_mode SAME_STEP, or give the single env."
     if getattr(module.network_settings, "memory", None):
-        raise InputError(f"{cause}, which would break a memory's sequences. {remedy}")
+        raise InputError(
+            f"{cause}, which would fall inside a recurrent policy's sequences. {remedy}"
+        )
     if not module.skips_reset_steps:
         raise InputError(
             f"{cause}, which {type(module).__name__} would train on. {remedy} "

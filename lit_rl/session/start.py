@@ -18,7 +18,7 @@ from lit_rl.loop import internals
 from lit_rl.networks.cost import multiply_adds
 from lit_rl.networks.custom import CustomNetwork
 from lit_rl.notices import log
-from lit_rl.policy.fingerprint import layers_of
+from lit_rl.policy.fingerprint import module_types
 from lit_rl.process_state import standard_defaults
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads, useful_threads
@@ -160,7 +160,7 @@ class SessionStart(RunCallback):
         if columns := self.monitors.evaluation_columns():
             if not (self.clock.eval_every and self.data.has_envs and self.evaluation):
                 raise InputError(f"{columns[0]} is monitored, but nothing is evaluated")
-            self.evaluation.keep_in_step(columns[0])
+            self.evaluation.wait_for_results(columns[0])
         self._start_update(pl_module)
         self._start_collecting()
 
@@ -178,7 +178,7 @@ class SessionStart(RunCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         weights.check_loadable(self.module.policy)
-        self._layers: dict[str, str] | None = layers_of(self.module.policy)
+        self._layers: dict[str, str] | None = module_types(self.module.policy)
         self.module.set_exploration()
         internals.set_logged_step(trainer, self.clock.env_steps)
         if self.module.reuses_data and self.module.learning_starts >= self.clock.total_steps:

@@ -12,7 +12,7 @@ from lit_rl.config_values import import_class, is_ours
 from lit_rl.errors import InputError, first_line
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces, check_weights_fit
-from lit_rl.policy.fingerprint import layers_of
+from lit_rl.policy.fingerprint import module_types
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import standard_defaults
@@ -162,11 +162,11 @@ def check_loadable(policy: Policy) -> None:
             f"The network could not be loaded from its checkpoint: {first_line(error)} {_REMEDY} "
             "Its classes must be importable, and their arguments plain data."
         ) from None
-    check_same_layers(policy, layers_of(rebuilt))
+    check_same_layers(policy, module_types(rebuilt))
 
 
 def check_same_layers(policy: Policy, expected: Mapping[str, str]) -> None:
-    found = layers_of(policy)
+    found = module_types(policy)
     for name in (*found, *expected):
         if found.get(name) != expected.get(name):
             raise InputError(

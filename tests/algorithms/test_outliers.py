@@ -97,7 +97,9 @@ def test_a_rare_feature_that_is_otherwise_constant_counts_in_full():
 
 def test_a_reward_that_keeps_coming_is_no_outlier():
     scale, rewards = RewardScale(), torch.tensor([[-0.5] * 9 + [1000.0]]).double()
-    assert [scale.note(rewards) and scale.limit for _ in range(6)] == [50] * 4 + [100_000] * 2
+    assert [scale.update_limit(rewards) and scale.limit for _ in range(6)] == [50] * 4 + [
+        100_000
+    ] * 2
 
 
 def test_a_policy_of_format_1_keeps_its_maths_through_later_saves():
@@ -107,5 +109,5 @@ def test_a_policy_of_format_1_keeps_its_maths_through_later_saves():
         (normalizer,) = policy.normalizers
         normalizer.update(torch.full((1, 11), 1e9))
         assert normalizer.std.min() > 1e6
-        policy.reward_scale.note(torch.tensor([[1, 1e9]]))
+        policy.reward_scale.update_limit(torch.tensor([[1, 1e9]]))
         assert policy.reward_scale.limit == np.inf

@@ -94,7 +94,7 @@ def test_an_older_mujoco_takes_the_plain_path(monkeypatch):
     ("recipe", "reason"),
     [
         (EnvRecipe("Reacher-v5"), "Reacher-v5 has no native version"),
-        (EnvRecipe("Hopper-v5", {"render_mode": "rgb_array"}), "can't honour render_mode"),
+        (EnvRecipe("Hopper-v5", {"render_mode": "rgb_array"}), "does not support render_mode"),
         (EnvRecipe("Hopper-v5", wrappers=["gymnasium.wrappers.ClipAction"]), "wrappers"),
     ],
 )

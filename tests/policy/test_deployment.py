@@ -50,7 +50,7 @@ def test_each_row_has_its_own_memory():
     policy.act_batch(batch)
     policy.reset([True, False])
     np.testing.assert_allclose(policy.act_batch(batch[[1, 1]]), [first, second], atol=1e-5)
-    with pytest.raises(lit_rl.InputError, match="remembers 2 rows"):
+    with pytest.raises(lit_rl.InputError, match="for a batch of 2"):
         policy.act_batch(batch[:1])
 
 

@@ -51,7 +51,7 @@ def test_a_change_that_cannot_apply_is_refused_by_name(change, named):
 @pytest.mark.parametrize(
     ("env", "first", "second", "reason"),
     [
-        ("Unrepeatable-v0", {}, {}, "went another way"),
+        ("Unrepeatable-v0", {}, {}, "led to a different state"),
         ("CartPole-v1", {}, {"num_envs": 2}, "data.num_envs changed"),
         ("CartPole-v1", {}, {"restore_episodes": False}, "data.restore_episodes is false"),
         ("CartPole-v1", {"collector": "torchrl"}, {"collector": "torchrl"}, "don't save"),
