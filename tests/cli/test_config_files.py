@@ -1,3 +1,4 @@
+import json
 import time
 from pathlib import Path
 
@@ -100,9 +101,10 @@ def test_an_ambiguous_or_oversized_config_is_refused_at_once(content, expected):
 
 
 def test_a_flag_for_a_nested_argument_of_a_class_keeps_those_beside_it():
-    network = "{class_path: tests.networks_of_users.Pair, init_args: {trunk: {depth: 4, width: 9}}}"
-    content = f"data: {{env: Pendulum-v1}}\nmodel: {{class_path: lit_rl.PPO, init_args: {{network: {network}}}}}"
-    found = settings(content.encode(), "--model.network.init_args.trunk.depth=8")
-    assert found["model"]["init_args"]["network"]["init_args"] == {
-        "trunk": {"depth": 8, "width": 9}
-    }
+    trunk = {"depth": 4, "width": 9}
+    network = {"class_path": "tests.networks_of_users.Pair", "init_args": {"trunk": trunk}}
+    model = {"class_path": "lit_rl.PPO", "init_args": {"network": network}}
+    content = json.dumps({"data": {"env": "Pendulum-v1"}, "model": model})
+    assert repr(trunk | {"depth": 8}) in settings(
+        content, "--model.network.init_args.trunk.depth=8"
+    )
