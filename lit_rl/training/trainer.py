@@ -194,6 +194,8 @@ class Trainer(lightning.Trainer):
             _UNFINISHED.pop(model, None)
             if session.run is not None and not model.run_clock.finished:
                 _UNFINISHED[model] = session.run
+        if session.run is None:
+            raise RunError("A callback or trainer.max_time stopped the run before it had started")
         return self.run
 
     def config_for(self, model: Algorithm, datamodule: BatchSource) -> dict[str, Any]:

@@ -96,7 +96,9 @@ def test_one_version_of_a_retuned_config_serves_all_runs(
 
 
 def test_a_run_that_max_time_paused_goes_on_in_the_next_sweep(warm_workers, capsys):
-    config = write_config(total_steps=10**9, eval_every=0, trainer={"max_time": {"seconds": 0}})
+    config = write_config(
+        total_steps=10**9, eval_every=0, trainer={"max_time": {"milliseconds": 1}}
+    )
     steps = [lit_rl.sweep(config, "sweep", [1])[0].metrics()[-1]["env_steps"] for _ in range(2)]
     assert 0 < steps[0] < steps[1]
     assert capsys.readouterr().err.count("is paused") == 2
