@@ -5,7 +5,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from lit_rl.errors import InputError, first_line
+from lit_rl.experiments.jobs import is_finished
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
 from lit_rl.experiments.studies import TEST_RUNS, is_study
 from lit_rl.extras import import_extra
@@ -52,11 +52,7 @@ class Member(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        if self.steps >= self.total_steps:
-            return True
-        with suppress(InputError, KeyError):
-            return read_checkpoint(self.run.last_checkpoint)["training"]["stopped_early"]
-        return False
+        return is_finished(self.run, self.steps, self.total_steps)
 
     def findings(self) -> list[Finding]:
         return findings(

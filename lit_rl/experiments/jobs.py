@@ -44,6 +44,14 @@ class Job:
         """Check the `.done` file, since starting `fit` to find out would take seconds."""
         return self._receipt.is_file() and self._receipt.read_bytes() == self._request()
 
+    def is_paused(self) -> bool:
+        """Whether `max_time` or a callback stopped the run short of its end."""
+        with suppress(InputError, OSError, LookupError):
+            return not is_finished(
+                self.run, steps_so_far(self.run), self.run.config()["total_steps"]
+            )
+        return True
+
     def mark_done(self) -> None:
         write_atomically(self._receipt, self._request())
 
@@ -117,7 +125,7 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                 time.sleep(0.5)
                 for job in [job for job in running if job.status is not None]:
                     running.remove(job)
-                    if job.status == 0 and is_finished(job.run):  # `max_time` only pauses a run
+                    if job.status == 0 and not job.is_paused():
                         job.mark_done()
                     progress.write(job.outcome(), file=sys.stderr)
                 _show(progress, waiting, running)
@@ -147,13 +155,13 @@ def steps_so_far(run: Run) -> float:
     return 0.0
 
 
-def is_finished(run: Run) -> bool:
-    """Whether the run has spent its budget, or EarlyStopping has ended it."""
-    with suppress(InputError, OSError, LookupError):
-        if steps_so_far(run) >= run.config()["total_steps"]:
-            return True
-        from lit_rl.runs.checkpoint import read_checkpoint  # imports torch, which takes seconds
+def is_finished(run: Run, steps: float, total_steps: int) -> bool:
+    """Whether a run with these steps has spent its budget, or EarlyStopping has ended it."""
+    if steps >= total_steps:
+        return True
+    from lit_rl.runs.checkpoint import read_checkpoint  # imports torch, which takes seconds
 
+    with suppress(InputError, KeyError):
         return read_checkpoint(run.last_checkpoint)["training"]["stopped_early"]
     return False
 
