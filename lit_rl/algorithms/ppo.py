@@ -182,7 +182,6 @@ class PPO(Algorithm):
         value, advantage = self.estimate(rollout, output)
         real = [only(rollout.real, x) for x in (rollout.reward.flatten(), value, advantage)]
         metrics = batch_statistics(*real, action_std=rollout.action_std)
-        # These two agree up to rounding. Runs of earlier releases resume exactly with the second.
         old_value = (
             output.flatten() if self.policy.value_scale.is_unknown else value / self.value_unit
         )
