@@ -36,7 +36,8 @@ class Counters(RunCallback):
     def state_dict(self) -> dict[str, Any]:
         self._share()
         counts = {"episodes": self._episodes, "elapsed": self._elapsed, "failures": self._failures}
-        return counts | {"recent": list(self._recent), "info_keys": list(self._info_keys.known)}
+        recent = [tuple(episode) for episode in self._recent]
+        return counts | {"recent": recent, "info_keys": list(self._info_keys.known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._episodes, self._elapsed = state_dict["episodes"], state_dict["elapsed"]

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,16 @@ def test_state_that_could_not_be_loaded_is_refused_when_saved():
 
     with pytest.raises(RunError, match=r"Can't save the PosixPath at .*Hoarder/where"):
         fit(callbacks=[Hoarder()])
+
+
+def test_only_a_users_state_that_loses_its_type_is_warned_of(notices):
+    class Tally(Callback):
+        def state_dict(self):
+            return {"seen": Counter("aab")}
+
+    fit(eval_every=128, callbacks=[Tally()])
+    (warning,) = [record.message for record in notices.records if record.levelname == "WARNING"]
+    assert "The Counter at /callbacks/" in warning
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGUSR1", 143)])

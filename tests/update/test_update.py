@@ -201,7 +201,7 @@ def test_a_frozen_layer_and_weight_decay_get_a_graph_of_their_own():
 )
 def test_a_value_that_the_graph_holds_ends_it(change, notices):
     assert_both_paths_obey(change)
-    assert "eager, because a setting changed" in notices.text
+    assert "eager, because a Python value that the compiled update reads" in notices.text
 
 
 def test_a_hook_on_a_gradient_is_obeyed():
