@@ -230,6 +230,13 @@ class Algorithm(RLModule, KeepsArguments):
         if not self._has_decay():
             keys = "optimizer.decay", "optimizer.decay_steps"
             unused |= dict.fromkeys(keys, "while model.optimizer.final_lr_factor is 1")
+        if hasattr(self, "policy"):  # the spaces are known
+            learners, settings = self.policy.learners, vars(self.network_settings)
+            has_candidates = any(x.observations.has_candidates for x in learners)
+            if "log_std_init" in settings and not any(x.actions.continuous for x in learners):
+                unused["network.log_std_init"] = "without Box actions"
+            if "candidate_width" in settings and not has_candidates:
+                unused["network.candidate_width"] = "unless the observation has legal_actions"
         return unused
 
     def row_metrics(self) -> dict[str, float]:

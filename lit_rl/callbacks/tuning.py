@@ -7,7 +7,7 @@ import torch
 
 from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.processes.crowding import Crowding
-from lit_rl.processes.tuning import reuse_freed_memory, settle_on_own_cores
+from lit_rl.processes.performance import reuse_freed_memory, settle_on_own_cores
 
 
 class Tuning(RunCallback):

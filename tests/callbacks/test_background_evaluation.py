@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 from lightning import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
@@ -75,6 +76,15 @@ def test_a_signal_ends_the_wait_for_the_last_evaluation(notices):
     run, _ = fit(Gated, 128, data=GATED, eval_every=128, eval_process=True, callbacks=[stop])
     assert read_checkpoint(run.last_checkpoint)["env_steps"] == 128
     assert "cut short" in notices.text
+
+
+@pytest.mark.slow
+def test_a_stop_that_costs_a_monitor_its_score_says_so(notices):
+    stop = At({0: lambda: os.kill(os.getpid(), signal.SIGINT)})
+    callbacks = [stop, EarlyStopping("eval_return_mean", mode="max")]
+    with pytest.raises(KeyboardInterrupt):
+        fit(Gated, 512, data=GATED, eval_every=128, eval_process=True, callbacks=callbacks)
+    assert "a monitor has missed this evaluation" in notices.text
 
 
 def test_kill_9_leaves_no_orphan():

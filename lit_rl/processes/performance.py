@@ -1,4 +1,4 @@
-"""Tuning Linux and glibc defaults that slow training. On other systems this does nothing."""
+"""Changing Linux and glibc defaults that slow training. On other systems this does nothing."""
 
 import ctypes
 import os
