@@ -112,7 +112,9 @@ gym.register("IsaacLike-v0", IsaacLike)
 def vector_of(make, num_envs, mode="NextStep", kind="Sync", wrapped=False):
     """`make` takes a copy's index. Under a wrapper, a step that only resets can't be avoided."""
     makers = [lambda index=index: make(index) for index in range(num_envs)]
-    env = getattr(gym.vector, f"{kind}VectorEnv")(makers, autoreset_mode=AutoresetMode(mode))
+    options = {"context": "fork"} if kind == "Async" else {}  # spawned copies would import torch
+    options["autoreset_mode"] = AutoresetMode(mode)
+    env = getattr(gym.vector, f"{kind}VectorEnv")(makers, **options)
     return gym.vector.VectorWrapper(env) if wrapped else env
 
 

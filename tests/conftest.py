@@ -12,6 +12,7 @@ from lit_rl.notices import log
 
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
+from tests.jobs import COLD_LAUNCHERS  # noqa: E402
 from tests.warm import WarmWorker, with_popen  # noqa: E402
 
 # Or pytest would give it a handler, for which torch would print every graph that it compiles.
@@ -28,7 +29,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.getoption("all") and sys.platform == "linux" and shutil.which("g++"):
+    if config.getoption("all"):
+        os.environ[COLD_LAUNCHERS] = "1"
+    elif sys.platform == "linux" and shutil.which("g++"):
         os.environ.setdefault("CXX", str(Path(__file__).with_name("quick-cxx")))
 
 

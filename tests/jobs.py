@@ -16,9 +16,11 @@ import yaml
 from lightning import Callback
 
 import lit_rl
+from lit_rl.compilation import kernels
 from tests.helpers import ENVIRONMENT, TRAIN
 from tests.warm import WarmProcess
 
+COLD_LAUNCHERS = "TESTS_START_LAUNCHERS_COLD"
 EVERY_STATE = {
     "PPO": {"minibatch_size": 32, "epochs": 2, "normalize": {"rewards": True}},
     "DQN": {
@@ -140,14 +142,22 @@ class Job:
         return self.process.returncode
 
 
+def job(config, *arguments, launcher=TRAIN, **options):
+    command = [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments]
+    return launch(command, **options)
+
+
 @contextmanager
-def job(config, *arguments, launcher=TRAIN, cwd=".", variables=None, ranks=1, **popen):
+def launch(command, cwd=".", variables=None, ranks=1, **popen):
+    """Start a real process, warm where possible. With --all, those that start others are cold."""
+    starts_others = command[:2] == TRAIN or "torch.distributed.run" in command
+    is_fit = command[:3] == [*TRAIN, "fit"] or ranks > 1
+    is_warm = is_fit or (starts_others and not os.getenv(COLD_LAUNCHERS))
     log = Path(f"{time.monotonic_ns()}.log")
     environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     environment |= {name: str(value) for name, value in (variables or {}).items()}
-    command = [*launcher, "fit", "--config", str(Path(config).absolute()), *arguments]
     with log.open("a") as file:
-        if launcher is TRAIN and not popen:
+        if is_warm and not popen:
             process = WarmProcess(command, environment, cwd, log, ranks=ranks)
         else:
             popen |= {"stdout": file, "stderr": file, "process_group": 0}
@@ -191,6 +201,14 @@ class SendSignal(Callback):
     def on_train_batch_end(self, trainer, pl_module, *_):
         if pl_module.env_steps == self.at and trainer.global_rank == self.rank:
             os.kill(os.getpid(), getattr(signal, self.name))
+
+
+class WithoutInductor(Callback):
+    """Each graph is traced as ever, and then run as it is."""
+
+    def setup(self, trainer, pl_module, stage):
+        torch._inductor.compile = lambda graph, *_: graph
+        kernels.suit = lambda device: False
 
 
 class NoteGpus(Callback):

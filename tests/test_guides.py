@@ -25,7 +25,7 @@ def _examples(monkeypatch):
     monkeypatch.syspath_prepend(".")
 
 
-@pytest.mark.parametrize("name", [slow(x) if x == "residual_sac" else x for x in EXAMPLES])
+@pytest.mark.parametrize("name", [x if x == "td3" else slow(x) for x in EXAMPLES])
 def test_it_resumes_exactly_and_acts_alike_in_a_new_process_and_in_onnx(name):
     keys = {"model": SHORT[name], "eval_every": 0, "threads": 1}
     run = lit_rl.train(f"{name}.yaml", total_steps=512, run_dir="run", **keys)

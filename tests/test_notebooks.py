@@ -1,4 +1,4 @@
-"""The notebooks, in one real kernel, since each would spend most of its time importing."""
+"""The notebooks, several to a real kernel, since each would spend most of its time importing."""
 
 from pathlib import Path
 
@@ -41,26 +41,45 @@ with pytest.raises(lit_rl.InputError, match="Unknown env"):
 """
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_notebooks_run_and_stopped_ranks_go_on(monkeypatch):
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUICK = ("quick_start", "your_own_env")
+
+
+@pytest.fixture(autouse=True)
+def _kernel_environment(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+def kinds_shown(names, last_cell=""):
+    """Run the notebooks on a small budget. Returns the MIME types of each one's outputs."""
     cells = {}
-    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
-        budget, *others = (x for x in nbformat.read(path, 4).cells if x.cell_type == "code")
+    for name in names:
+        notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+        budget, *others = (x for x in notebook.cells if x.cell_type == "code")
         assert budget.source.startswith("STEPS")
-        cells[path.stem] = [new_code_cell(x) for x in (SMALL, *(cell.source for cell in others))]
+        cells[name] = [new_code_cell(x) for x in (SMALL, *(cell.source for cell in others))]
     joined = new_notebook()
-    joined.cells = [*(cell for own in cells.values() for cell in own), new_code_cell(STOPPED_RANKS)]
+    joined.cells = [*(cell for own in cells.values() for cell in own), new_code_cell(last_cell)]
     NotebookClient(joined, timeout=200).execute()
+    return {
+        name: [kind for cell in own for x in cell.outputs for kind in x.get("data", {})]
+        for name, own in cells.items()
+    }
 
-    def shown(name):
-        return [kind for cell in cells[name] for x in cell.outputs for kind in x.get("data", {})]
 
-    assert shown("quick_start").count("image/png") == shown("quick_start").count("image/gif") == 1
-    assert all("text/html" in shown(name) for name in ("your_own_env", "compare_runs"))
-    assert "image/png" in shown("change_ppo")
-    assert shown("your_own_algorithm").count("image/png") == 3
+def test_the_first_notebooks_run_and_stopped_ranks_go_on():
+    shown = kinds_shown(QUICK, STOPPED_RANKS)
+    assert shown["quick_start"].count("image/png") == shown["quick_start"].count("image/gif") == 1
+    assert "text/html" in shown["your_own_env"]
+
+
+@pytest.mark.slow
+def test_the_other_notebooks_run():
+    shown = kinds_shown(sorted({x.stem for x in ROOT.glob("notebooks/*.ipynb")} - set(QUICK)))
+    assert "text/html" in shown["compare_runs"]
+    assert "image/png" in shown["change_ppo"]
+    assert shown["your_own_algorithm"].count("image/png") == 3
     written = {name: Path(name).read_text() for name in ("residual.py", "td3.py")}
     write_examples(Path())
     assert written == {name: Path(name).read_text().split("\n", 1)[1] for name in written}

@@ -3,13 +3,13 @@
 The quick suite runs every refusal and a spread of the rest. `--all` runs them all.
 """
 
-import subprocess
 import sys
 
 from tests.combinations import VARIANTS, cells
-from tests.helpers import ENVIRONMENT
+from tests.jobs import launch
 
 CELLS = cells()
+ON_TWO_RANKS = ["DQN-flat", "memory-multi-discrete", "TD7-stock"]
 
 
 def pytest_generate_tests(metafunc):
@@ -17,11 +17,11 @@ def pytest_generate_tests(metafunc):
         return
     cases = [(name, variant) for name in CELLS for variant in VARIANTS]
     if not metafunc.config.getoption("all"):
-        # A step of 4 meets each of the 5 algorithms, and each of the 3 variants, in turn.
+        # A step of 7 meets each of the 5 algorithms, and each of the 3 variants, in turn.
         cases = [
             (name, cell.variant)
             for index, (name, cell) in enumerate(CELLS.items())
-            if index % 4 == 0 or not cell.is_supported
+            if index % 7 == 0 or not cell.is_supported
         ]
     metafunc.parametrize(("name", "variant"), cases)
 
@@ -31,14 +31,8 @@ def test_on_one_rank(name, variant):
 
 
 def test_on_two_ranks(pytestconfig):
-    names = list(CELLS) if pytestconfig.getoption("all") else list(CELLS)[1::17]
+    names = list(CELLS) if pytestconfig.getoption("all") else ON_TWO_RANKS
     launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    result = subprocess.run(
-        [sys.executable, *launcher.split(), "-m", "tests.combinations", *names],
-        env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert result.returncode == 0, result.stdout[-500:] + result.stderr[-5000:]
-    assert result.stdout.count("Checking") == 2 * len(names)
+    with launch([sys.executable, *launcher.split(), "-m", "tests.combinations", *names]) as ranks:
+        assert ranks.finish(1800) == 0, ranks.output[-5000:]
+    assert ranks.output.count("Checking") == 2 * len(names)

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import inspect
 import multiprocessing
 import os
 import runpy
@@ -14,9 +15,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lit_rl.cli.fit", "tests.jobs"])
+CONTEXT.set_forkserver_preload(
+    ["lit_rl.cli.fit", "lit_rl.experiments.worker", "torch.distributed.run", "tests.jobs"]
+)
 
 
 class WarmProcess:
@@ -62,7 +66,7 @@ class _SpareRank(subprocess.Popen):
         reader, self._commands = CONTEXT.Pipe(duplex=False)
         if (pid := os.fork()) == 0:
             self._commands.close()
-            _run_as_rank(reader)
+            _run_and_exit(reader.recv)
         self._forked = pid
 
     def launch(self, command, env, cwd):
@@ -74,12 +78,36 @@ class _SpareRank(subprocess.Popen):
         self.pid, self._child_created = self._forked, True
 
 
-def _run_as_rank(commands):
+class _Forked(subprocess.Popen):
+    """A real child of torchrun, a search or a sweep, forked so that it skips its imports."""
+
+    def _execute_child(self, *arguments):
+        given = inspect.signature(super()._execute_child).bind(*arguments).arguments
+        pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+        sys.stdout.flush()
+        if pid := os.fork():
+            self.pid, self._child_created = pid, True
+            self._close_pipe_fds(*(given[name] for name in pipes))
+            return
+        if given["start_new_session"]:
+            os.setsid()
+        for stream, name in enumerate(("p2cread", "c2pwrite", "errwrite")):
+            if given[name] != -1:
+                os.dup2(given[name], stream)
+        os.closerange(3, 4096)
+        atexit._clear()
+        for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _run_and_exit(lambda: ([x for x in given["args"] if x != "-u"], dict(given["env"])))
+
+
+def _run_and_exit(receive):
     status = 0
     np.random.seed()  # as a new process would
     torch.seed()
     try:
-        _run(*commands.recv())
+        _run(*receive())
     except SystemExit as stop:
         status = stop.code or 0
     except EOFError:  # the job was refused before it started its ranks
@@ -103,16 +131,21 @@ def _start(command, environment, folder, log, stdin, ranks):
     if spares := [_SpareRank() for _ in range(ranks - 1)]:
         launching = sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]
         launching.subprocess = with_popen(lambda *x, **y: spares.pop().launch(*x, **y))
+    subprocess_handler.Popen = _Forked
+    sys.modules["lit_rl.experiments.worker"].subprocess = with_popen(_Forked)
     _run(command, environment)
 
 
 def _run(command, environment):
     os.environ.clear()
     os.environ.update(environment)
-    importlib.reload(sys.modules["lit_rl.processes.launcher"])  # it reads them on import
+    launcher = importlib.reload(sys.modules["lit_rl.processes.launcher"])  # it reads them on import
+    for name in ("lit_rl.training.devices", "lit_rl.training.slurm"):
+        sys.modules[name].UNDER_TORCHRUN = launcher.UNDER_TORCHRUN
     try:
         if command[1] == "-m":
             sys.argv = command[2:]
+            sys.modules.pop(command[2], None)  # or runpy warns that it is imported already
             runpy.run_module(command[2], run_name="__main__", alter_sys=True)
         else:
             sys.argv = command[1:]

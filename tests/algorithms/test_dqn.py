@@ -14,7 +14,7 @@ from torchrl.objectives import DQNLoss
 import lit_rl
 from lit_rl.algorithms.off_policy import Transitions
 from lit_rl.spaces.observations import stack
-from tests.helpers import ROOT, assert_same_weights, curve, fit, weights
+from tests.helpers import ROOT, assert_same_weights, curve, fit, slow, weights
 
 
 def fit_dqn(env="CartPole-v1", steps=256, **options):
@@ -205,6 +205,7 @@ def test_the_target_follows_at_its_cadence(every, tau):
     torch.testing.assert_close(dqn.target_network.value_head.weight, expected)
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_the_compiled_update_equals_the_eager_one():
     model = {"replay": {"prioritized": True, "n_step": 2}, "target": {"every_updates": 5}}
     data = {"env_kwargs": {"way": "key"}}
@@ -246,8 +247,8 @@ def test_a_time_out_bootstraps_and_a_terminal_does_not(terminal, discounts):
         ("Corridor-v0", {}, {"precision": "bf16-mixed"}),
         ("tests.space_envs:Legal", {"way": "info"}, {}),
         ("tests.space_envs:Legal", {"way": "list"}, {}),
-        ("tests.space_envs:Quiz", {"clue": "set"}, {}),
-        ("tests.space_envs:Quiz", {"clue": "grey"}, {}),
+        slow("tests.space_envs:Quiz", {"clue": "set"}, {}),
+        slow("tests.space_envs:Quiz", {"clue": "grey"}, {}),
     ],
     ids=str,
 )

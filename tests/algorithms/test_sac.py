@@ -119,6 +119,7 @@ def test_the_first_steps_are_uniform_and_then_come_several_updates_a_step():
     assert not tuned.policy.network.is_uniform
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_the_compiled_update_equals_the_eager_one():
     model = {"replay": {"prioritized": True, "n_step": 2}, "optimizer": {"max_grad_norm": 0.5}}
     eager, _ = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model)

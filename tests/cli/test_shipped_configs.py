@@ -7,8 +7,8 @@ from lit_rl.policy.evaluation import recorded_recipe
 from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
-# A sample of the networks. The rest are exported with --all.
-ALWAYS_EXPORTED = (
+# A sample of the networks. The rest are repeated and exported with --all.
+ALWAYS_IN_FULL = (
     "dqn_atari", "ppo_connect_four", "ppo_coverworld", "ppo_coverworld_compass", "ppo_mujoco",
     "sac_goals", "td7_mujoco",
 )  # fmt: skip
@@ -31,11 +31,12 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
         data=data,
         trainer={"devices": 1},
     )
+    assert first.metrics()[-1]["updates"] > 0
+    if config.stem not in ALWAYS_IN_FULL and not pytestconfig.getoption("all"):
+        return
     second = lit_rl.train(first.config_file, run_dir="again")
     assert curve(second) == curve(first)
     assert_same_weights(weights(second), weights(first))
-    if config.stem not in ALWAYS_EXPORTED and not pytestconfig.getoption("all"):
-        return
 
     policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
     if isinstance(policy, lit_rl.Policies):

@@ -191,6 +191,7 @@ def test_a_resume_from_step_0_counts_the_demonstrations_once():
     assert_same_weights(weights(fit(**keys, run_dir="broken")[0]), weights(fit(**keys)[0]))
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_the_compiled_update_of_a_clone_equals_the_eager_one():
     lit_rl.record("random", "swing-v0", 2, env="Pendulum-v1", max_steps=37)
     model = {"optimizer": {"eps": 1e-4}, "lr": 1e-3}

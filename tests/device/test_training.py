@@ -12,7 +12,7 @@ from lit_rl.networks.distributions import Categorical
 from tests.batched_envs import Walks
 from tests.device import target
 from tests.device.target import on_the_device
-from tests.helpers import Batches, assert_same_run, assert_same_weights, fit
+from tests.helpers import Batches, assert_same_run, assert_same_weights, fit, slow
 from tests.jobs import SendSignal
 
 HOVER = "lit_rl.tasks:Hover-v0"
@@ -65,7 +65,7 @@ def counted(env, algorithm, model):
     ("env", "algorithm", "few", "many"),
     [
         (HOVER, "PPO", PPO | {"epochs": 1}, {"epochs": 3, "minibatch_size": 8}),
-        (walks, "PPO", PPO | {"epochs": 1, "advantages": {"recompute": True}}, {"epochs": 3}),
+        slow(walks, "PPO", PPO | {"epochs": 1, "advantages": {"recompute": True}}, {"epochs": 3}),
         (HOVER, "SAC", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 10 / 16}),
         (walks, "DQN", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 10 / 16}),
     ],
@@ -84,8 +84,10 @@ def test_nothing_waits_within_a_rollout_or_a_round_of_updates(env, algorithm, fe
     ("env", "algorithm", "model"),
     [
         (HOVER, "PPO", PPO | {"epochs": 1, "normalize": {"rewards": True}}),
-        (Savable, "PPO", PPO | {"epochs": 1, "network": {"memory": "gru", "sequence_length": 4}}),
-        (HOVER, "SAC", REPLAY | {"updates_per_step": 0.1, "replay": {"n_step": 2}}),
+        slow(
+            Savable, "PPO", PPO | {"epochs": 1, "network": {"memory": "gru", "sequence_length": 4}}
+        ),
+        slow(HOVER, "SAC", REPLAY | {"updates_per_step": 0.1, "replay": {"n_step": 2}}),
         (Savable, "DQN", REPLAY | {"updates_per_step": 0.1, "replay": {"prioritized": True}}),
         ("CartPole-v1", "DQN", REPLAY | {"updates_per_step": 0.1, "replay": {"on_device": True}}),
     ],

@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,26 +12,22 @@ import yaml
 
 import lit_rl
 from lit_rl.errors import RunError
-from tests.helpers import ENVIRONMENT, ROOT, TRAIN, assert_same_run
-from tests.jobs import Job, write_config
+from tests.helpers import ROOT, TRAIN, assert_same_run
+from tests.jobs import launch, write_config
 
 
-def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other():
+def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other(warm_workers):
     config = write_config(total_steps=6400, eval_every=3200)
     grid, run = ["--grid", "model.lr", "1e30", "1e-3"], lit_rl.Run("sweep/model.lr=0.001/seed-7")
-    with Path("log").open("w") as log:
-        command = [*TRAIN, "sweep", "--config", config, "--run_dir=sweep", "--seeds", "7", *grid]
-        command += ["--model.gamma", "0.9", "--jobs=2"]
-        first = Job(subprocess.Popen(command, env=ENVIRONMENT, stderr=log), Path("log"))
-    try:
+    command = [*TRAIN, "sweep", "--config", config, "--run_dir=sweep", "--seeds", "7", *grid]
+    with launch([*command, "--model.gamma", "0.9", "--jobs=2"]) as first:
         first.wait_for_rows(run, 1)
-    finally:
         first.process.kill()
-    with pytest.raises(RunError, match=r"1 of 2 runs failed.*diverged"):
-        lit_rl.sweep(
-            config, "sweep", [7], {"model.lr": [1e30, 0.001]}, overrides={"model.gamma": 0.9}
-        )
-    assert first.finish(30) == -signal.SIGKILL
+        with pytest.raises(RunError, match=r"1 of 2 runs failed.*diverged"):
+            lit_rl.sweep(
+                config, "sweep", [7], {"model.lr": [1e30, 0.001]}, overrides={"model.gamma": 0.9}
+            )
+        assert first.finish(30) == -signal.SIGKILL
     assert "Resuming" in (output := Path(f"{run.dir}.log").read_text())
     again = lit_rl.sweep(config, "sweep", [7], {"model.lr": [1e-3]}, overrides={"model.gamma": 0.9})
     assert [x.dir for x in again] == [run.dir.absolute()]

@@ -15,7 +15,7 @@ import lit_rl
 from lit_rl.networks import distributions as ours
 from lit_rl.networks.foreign import TorchDistribution
 from tests import networks_of_users as theirs
-from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.helpers import assert_same_weights, curve, fit, slow, weights
 from tests.onnx_checks import assert_same_actions
 
 FAST = {
@@ -32,13 +32,13 @@ LEGAL = "tests.space_envs:Legal"
         (lit_rl.PPO, theirs.OnlyCritic, "Aim-v0", None, -0.2),
         (lit_rl.PPO, theirs.SharedTrunk, "Aim-v0", None, -0.2),
         (lit_rl.PPO, theirs.Beta, "Aim-v0", None, -0.2),
-        (lit_rl.PPO, theirs.Pair, "Aim-v0", None, -0.2),
+        slow(lit_rl.PPO, theirs.Pair, "Aim-v0", None, -0.2),
         (lit_rl.PPO, theirs.Categorical, LEGAL, "key", 0.95),
-        (lit_rl.PPO, theirs.OnlyActor, LEGAL, "list", 0.95),
+        slow(lit_rl.PPO, theirs.OnlyActor, LEGAL, "list", 0.95),
         (lit_rl.PPO, theirs.Listed, LEGAL, "list", 0.95),
         (lit_rl.DQN, theirs.OnlyActor, LEGAL, "key", 0.95),
         (lit_rl.SAC, theirs.Ensemble, "Aim-v0", None, -0.2),
-        (lit_rl.SAC, theirs.Probabilistic, "Aim-v0", None, -0.2),
+        slow(lit_rl.SAC, theirs.Probabilistic, "Aim-v0", None, -0.2),
     ],
 )
 def test_it_learns_loads_and_exports(algorithm, network, env, way, good):

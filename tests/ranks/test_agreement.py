@@ -16,6 +16,7 @@ from lit_rl.training.devices import within_gpus
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import (
     DumpRank,
+    WithoutInductor,
     dumps,
     free_port,
     job,
@@ -39,11 +40,12 @@ class Replay(Callback):
         trainer.datamodule.batches = lambda: joined
 
 
-def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch():
+def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch(pytestconfig):
     model = {"minibatch_size": 128, "epochs": 4, "lr": 3e-3, "advantages": {"recompute": True}}
     keys = {"env": "tests.envs:Dice-v0", "total_steps": 512, "eval_every": 0}
     config = write_config(model=model | {"compile": True}, trainer=TWO, threads=None, **keys)
-    run_job(config, with_callback(DumpRank))
+    quicker = [] if pytestconfig.getoption("all") else [with_callback(WithoutInductor)]
+    run_job(config, with_callback(DumpRank), *quicker)
     first, second = by_rank = dumps()
     assert first["path"][1] is None  # compiled
     assert first["cores"] == max(1, own_cores() // 2)
@@ -117,6 +119,7 @@ def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
     assert [row["world_size"] for row in run.metrics()] == [2, 2, 2, 2, 1]
 
 
+@pytest.mark.slow
 def test_compiled_ranks_stay_together_through_a_nan_and_a_hook_on_one():
     model = {"minibatch_size": 128, "epochs": 4, "compile": True}
     config = write_config(env="tests.envs:Dice-v0", model=model, trainer=TWO, total_steps=512)

@@ -39,7 +39,8 @@ def to_torchrun(running):
 def test_a_signal_saves_and_stops_every_rank(send, status):
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     launcher, run = torchrun(*options) if send is to_torchrun else TRAIN, lit_rl.Run("job")
-    with job(write_config(**ENDLESS), launcher=launcher) as running:
+    ranks = 2 if send is to_each_in_turn else 1  # so the second rank starts warm
+    with job(write_config(**ENDLESS), launcher=launcher, ranks=ranks) as running:
         running.wait_for_rows(run)
         send(running)
         found = running.finish(30)

@@ -18,7 +18,7 @@ import lit_rl
 from lit_rl.cli.main import main
 from lit_rl.errors import InputError, RunError
 from tests.envs import Clock
-from tests.helpers import assert_same_run, assert_same_weights, fit, weights
+from tests.helpers import assert_same_run, assert_same_weights, fit, slow, weights
 from tests.jobs import job, run_job, write_config
 
 FAULTS = {
@@ -152,7 +152,7 @@ def hanging_env(how, env_index):
     return failing_env(lambda: hang(how), 0, 40)(env_index)
 
 
-@pytest.mark.parametrize(("how", "saved"), [("in Python", 128), ("in C", 0)])
+@pytest.mark.parametrize(("how", "saved"), [("in Python", 128), slow("in C", 0)])
 def test_a_hung_env_is_named_and_a_second_signal_ends_it(how, saved):
     Path("armed").touch()
     env = "tests.resume.test_accidents:hanging_env"

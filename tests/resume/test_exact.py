@@ -42,7 +42,7 @@ def test_sigterm_then_kill_9(env, compiled, ranks):
         {"env": "Pendulum-v1", "eval_every": 0},
         {"env": "Taxi-v4"},
         {"env": "Hopper-v5", "model": {"network": {"memory": "lstm", "sequence_length": 4}}},
-        {"env": "tests.space_envs:Everything"},
+        slow({"env": "tests.space_envs:Everything"}),
         {"env": "Pendulum-v1", "trainer": {"precision": "bf16-mixed"}},
     ],
     ids=str,

@@ -46,7 +46,7 @@ def test_resumed_twice(settings, notices):
 
 @pytest.mark.parametrize(
     ("algorithm", "env"),
-    [("DQN", "CartPole-v1"), slow("SAC", "Pendulum-v1"), ("TD7", "Pendulum-v1")],
+    [("DQN", "CartPole-v1"), slow("SAC", "Pendulum-v1"), slow("TD7", "Pendulum-v1")],
 )
 def test_two_ranks_have_their_own_buffers_and_survive_kill_9(algorithm, env):
     settings, run = (

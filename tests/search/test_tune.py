@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -16,7 +15,8 @@ from lit_rl.search.plan import Plan
 from lit_rl.search.space import parse_space
 from lit_rl.search.study import Outcome, Study
 from lit_rl.search.summary import summarize
-from tests.helpers import ENVIRONMENT, TRAIN, slow
+from tests.helpers import TRAIN, slow
+from tests.jobs import launch
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 X = "data.env_kwargs.x"
@@ -47,15 +47,12 @@ def finished(folder="study"):
 def start(*flags, folder="study"):
     command = [*TRAIN, "tune", "--config=config.yaml", "--space=space.yaml", f"--run_dir={folder}"]
     command += ["--finalists=1", "--test_seeds=2", "--jobs=1", *flags]
-    return subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
+    return launch(command)
 
 
-def wait_until(condition, process):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert process.poll() is None
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def wait_until(condition, search):
+    search.wait_for(lambda: condition() or search.process.poll() is not None)
+    assert search.process.poll() is None, search.output
 
 
 def test_it_finds_the_best_tests_it_on_new_seeds_and_reports():
@@ -93,13 +90,14 @@ def test_a_killed_study_loses_nothing_and_a_signal_saves_its_run():
     config(total_steps=160, eval_every=160, pause=0.003)
     with start("--trials=4") as first:
         wait_until(Path("study/trials/2/metrics.csv").exists, first)
-        first.kill()
+        first.process.kill()
+        assert first.finish(60) == -signal.SIGKILL
     before = finished()
     assert [x["number"] for x in before] == [0, 1]
     with start("--trials=4") as second:
         wait_until(Path("study/trials/3/metrics.csv").exists, second)
-        second.send_signal(signal.SIGINT)
-        assert second.wait(60) == 130
+        second.process.send_signal(signal.SIGINT)
+        assert second.finish(60) == 130
     result = lit_rl.tune("config.yaml", "study", 4, space="space.yaml", finalists=1, test_seeds=2)
     assert result["trials"][:2] == before
     assert [x["state"] for x in result["trials"]] == ["complete"] * 4
@@ -118,9 +116,8 @@ def test_two_workers_share_a_study(storage):
     folders, flags = ("a/study", "b/study") if storage else ("study", "study"), ["--trials=8"]
     flags += [f"--storage={storage}"] if storage else []
     with start(*flags, folder=folders[0]) as one, start(*flags, folder=folders[1]) as two:
-        outputs = [process.communicate(timeout=240)[0] for process in (one, two)]
-    assert (one.returncode, two.returncode) == (0, 0)
-    assert outputs[0].splitlines()[0] == outputs[1].splitlines()[0]
+        assert (one.finish(), two.finish()) == (0, 0), one.output + two.output
+    assert all(summary(folders[0])["verdict"] in search.output for search in (one, two))
     trials = finished(folders[0])
     assert 8 <= len(trials) == len({x["settings"][X] for x in trials}) <= 9
     assert len(list(Path().glob("**/trials/*/"))) == len(trials)
@@ -161,7 +158,7 @@ def test_pruning_on_another_objective_which_may_be_corrected():
 
 def test_the_time_limit_stops_it_and_it_says_what_is_untested(capfd):
     started = time.monotonic()
-    result = lit_rl.tune(config(total_steps=10**9), "study", minutes=0.2, space=SPACE, jobs=1)
+    result = lit_rl.tune(config(total_steps=10**9), "study", minutes=0.1, space=SPACE, jobs=1)
     assert time.monotonic() - started < 60
     assert "waiting for another worker" not in capfd.readouterr().err
     assert (result["test"], result["verdict"]) == (None, "No trial has a score yet.")
@@ -249,13 +246,13 @@ def test_the_search_leaves_time_for_the_test():
 @pytest.mark.slow
 def test_a_stop_while_two_ranks_start_leaves_neither():
     def family():
-        return psutil.Process(search.pid).children(recursive=True)
+        return psutil.Process(search.process.pid).children(recursive=True)
 
     config()
     with start("--trainer.devices=2") as search:
         wait_until(lambda: Path("study/trials/0.log").exists() and len(family()) > 1, search)
         ranks = family()
-        search.terminate()
-        assert search.wait(120) == 143
+        search.process.send_signal(signal.SIGTERM)
+        assert search.finish(120) == 143
     _, alive = psutil.wait_procs(ranks, timeout=5)
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)

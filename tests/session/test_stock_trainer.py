@@ -14,7 +14,7 @@ from torch import nn
 
 import lit_rl
 from tests.helpers import ROOT, SMALL, assert_same_weights, fit, weights
-from tests.jobs import dumps, run_job
+from tests.jobs import dumps, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -158,7 +158,8 @@ assert trainer.global_step == 20 and "eval_return_mean" in trainer.callback_metr
 
 def test_ddp_keeps_a_users_weights_and_batch_norm_statistics_alike():
     Path("two.py").write_text(TWO_RANKS)
-    run_job("unused", launcher=[sys.executable, "two.py"])
+    with launch([sys.executable, "two.py"], ranks=2) as running:
+        assert running.finish() == 0, running.output
     first, second = dumps()
     assert not torch.equal(*(rank["batches"][0]["observation"] for rank in (first, second)))
     assert_same_weights(first["weights"], second["weights"])
