@@ -1,6 +1,6 @@
 # Quantile DQN on Atari, sized for a few hours on one CPU core. See docs/off-policy.md.
 seed_everything: 1
-total_steps: 4000000
+total_steps: 3000000
 eval_every: 500000
 eval_episodes: 10
 
