@@ -28,7 +28,7 @@ test: install browser docs
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q lit_rl tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 20 $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
