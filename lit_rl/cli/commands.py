@@ -43,17 +43,10 @@ def evaluate(options: argparse.Namespace) -> None:
 def export(options: argparse.Namespace) -> None:
     path = lit_rl.export(options.run, options.output, float32=options.float32, group=options.group)
     print(f"Wrote {path}")
-    if path.suffix.lower() != ".onnx":
-        return
-    import onnx
+    from lit_rl.policy.signature import signature
 
-    graph = onnx.load(path).graph
-    for side, values in (("in ", graph.input), ("out", graph.output)):
-        for value in values:
-            tensor = value.type.tensor_type
-            shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-            print(f"  {side} {value.name}: {dtype} [{shape}]")
+    for side, name, dtype, shape in signature(path):
+        print(f"  {side:3} {name}: {dtype} [{', '.join(shape)}]")
 
 
 def record(options: argparse.Namespace) -> None:

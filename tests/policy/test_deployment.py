@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch.utils._pytree import tree_map
 
 import lit_rl
+from lit_rl.cli.main import main
 from tests.helpers import fit
 from tests.onnx_checks import shaken
 from tests.space_envs import AnySpaces
@@ -86,6 +87,18 @@ def test_the_torch_file_needs_only_torch_and_takes_any_batch():
     subprocess.run([sys.executable, "-c", RUN_ALONE], check=True)
     expected = named(lit_rl.load(checkpoint).act_batch(batch), "action")
     torch.testing.assert_close(torch.load("outputs.pt"), tree_map(torch.from_numpy, expected))
+
+
+def test_both_kinds_of_file_list_the_same_inputs_and_outputs(capsys):
+    points = spaces.Sequence(spaces.Box(0, 1, (3,)), stack=True)
+    checkpoint = policy_for(spaces.Dict(points=points), spaces.Box(-1, 1, (2,), np.float64))
+    for output in ("policy.onnx", "policy.pt2"):
+        main(["export", str(checkpoint), f"--output={output}"])
+        assert capsys.readouterr().out.replace("rows_0", "rows").splitlines()[-3:] == [
+            "  in  observation/points: float32 [batch, rows, 3]",
+            "  in  observation/points:present: bool [batch, rows]",
+            "  out action: float64 [batch, 2]",
+        ]
 
 
 def test_a_float32_file_has_no_float64():
