@@ -155,7 +155,7 @@ class EnvBatchSource(BatchSource):
         return replace(recipe, against=self.agents.eval_against)
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
-        recipe = replace(self.eval_recipe, device=str(self.learner_device))
+        recipe = replace(self.eval_recipe, device=str(self.learner_device), for_evaluation=True)
         # Their indices follow those of every rank's training envs.
         first_index = (world_size + self.rank) * self.num_envs
         backend = self.backend.for_scoring(self.collector_kind)

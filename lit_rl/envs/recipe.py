@@ -49,6 +49,7 @@ class EnvRecipe:
     overrides_size: bool = False  # whether `size` overrides the env's default `num_envs`
     agents: AgentSettings = field(default_factory=AgentSettings)
     against: Any = None  # with many agents, what plays the sides that the policy does not
+    for_evaluation: bool = False  # so that messages tell these envs from the training ones
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):

@@ -89,7 +89,8 @@ class WorkerEnvs(EnvBatch):
     def _new_worker(self, rows: slice, spins: bool = False) -> Helper:
         last = rows.stop - 1
         envs = f"env {last}" if rows.start == last else f"envs {rows.start} to {last}"
-        helper = Helper(f"The worker of {envs}", spins)
+        kind = "evaluation " if self._recipe.for_evaluation else ""
+        helper = Helper(f"The worker of {kind}{envs}", spins)
         ENV_WORKERS[helper] = psutil.Process(helper.process.pid)
         return helper
 

@@ -110,7 +110,8 @@ class Policies(nn.Module):
             if agent in agents:
                 return name
         raise InputError(
-            f"The run has no policy for the agent {agent}.{suggestion(agent, self._ids)}"
+            f"The run has no policy for the agent {agent}.{suggestion(agent, self._ids)} "
+            "Leave out any agent that a function or random played in training."
         )
 
     # Training.

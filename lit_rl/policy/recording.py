@@ -70,8 +70,10 @@ def record(
         checkpoint = read_checkpoint(find_checkpoint(player))  # type: ignore[arg-type]
         policy = policy_from(checkpoint["policy"])
         recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
-    elif env is None or sample:
-        raise InputError("A function needs an env to play, and does not take sample")
+    elif env is None:
+        raise InputError("A player that is not a run needs an env. Give it as --env, or env=.")
+    elif sample:
+        raise InputError("sample is for a run. Leave it out for a function or for random.")
     else:
         recipe = EnvRecipe(env, env_kwargs or {}, wrappers or ())
     with EnvGlobals(), torch_threads(1), closing(_KeepObservation(_made(recipe))) as kept:

@@ -46,11 +46,13 @@ def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Chan
     return {
         key: (old[key], new[key])
         for key in new
-        if key in old and _differ(old[key], new[key]) and not within(key, *_IGNORED_KEYS)
+        if key in old and _differ(key, old[key], new[key]) and not within(key, *_IGNORED_KEYS)
     }
 
 
-def _differ(old: Any, new: Any) -> bool:
+def _differ(key: str, old: Any, new: Any) -> bool:
+    if within(key, "trainer"):  # Lightning takes 2 and "2" alike, and a flag gives the latter
+        return str(old) != str(new)
     return old != new and repr(old) != repr(new)  # a NaN does not equal itself
 
 

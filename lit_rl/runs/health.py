@@ -20,6 +20,7 @@ _WATCHED = (
     "explained_variance", "observations_clipped", "return_mean", "return_std",
 )  # fmt: skip
 _SUCCESS_KEYS = ("is_success", "success")
+_OTHER_SOURCES_OF_REWARD = ("model.replay.hindsight", "data.demonstrations")
 
 
 class Finding(NamedTuple):
@@ -141,7 +142,9 @@ class Health:
     def no_reward(self) -> str | None:
         past, reward = self.history, self._latest("reward_max")
         has_played = past.episodes >= 20 or self._steps_per_env(0) >= 2000
-        if past.reward_has_varied or math.isnan(reward):
+        # Relabelled goals and demonstrations have rewards that the run's own steps lack.
+        has_others = any(self._settings.get(key) for key in _OTHER_SOURCES_OF_REWARD)
+        if past.reward_has_varied or math.isnan(reward) or has_others:
             return None
         if not (past.is_complete and has_played and self._has_waited):
             return None

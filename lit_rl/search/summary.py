@@ -82,7 +82,8 @@ def _verdict(test: dict[str, Any] | None, best: int, has_scores: bool) -> str:
     note = f" Failed runs count as the worst score: {' and '.join(counts)}." if counts else ""
     if winner == 0:
         return (
-            f"No gain: no trial beat the starting config, which scores {theirs} on {seeds}.{note}"
+            "No gain: no trial beat the starting config once the best ones had further seeds. "
+            f"It scores {theirs} on {seeds}.{note}"
         )
     figures = (
         f"on {seeds}, trial {winner} scores {ours} and the starting config {theirs}. "

@@ -113,3 +113,9 @@ def test_an_evaluation_seed_that_always_fails_gives_way_to_another():
     policy = lit_rl.PPO().build_policy(Clock.observation_space, Clock.action_space)
     with closing(Backend(restarts=True).open(EnvRecipe(Diverging), 1, 1)) as envs:
         assert [episode.length for episode in play(policy, envs, [7], 9)] == [3]
+
+
+def test_a_failure_in_evaluation_is_told_from_one_in_training(notices):
+    env = failing(FAULTS["ZeroDivisionError"], {1})
+    fit(env, 64, data=RESTART | {"num_envs": 1}, eval_every=64, eval_episodes=1)
+    assert "The worker of evaluation env 0 restarts" in notices.text

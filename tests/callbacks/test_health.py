@@ -121,6 +121,16 @@ def test_they_apply_to_other_actions_and_algorithms(algorithm, env, check, model
     assert check in found_in(fit(env, 4096, algorithm=algorithm, model=model)[0])
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_reported"),
+    [({}, True), ({"model.replay.hindsight": True}, False), ({"data.demonstrations": "a"}, False)],
+)
+def test_a_constant_reward_is_no_fault_where_replay_has_others(settings, is_reported):
+    row = {"env_steps": 1000, "episodes": 50, "reward_min": -1, "reward_max": -1}
+    found = findings({"total_steps": 1000} | settings, [row])
+    assert [x.check for x in found] == ["no_reward"] * is_reported
+
+
 def test_a_resume_does_not_say_it_again_and_the_report_starts_with_it(notices):
     for steps in (512, 1024):
         fit(lambda: Toy(lambda env: 0.0), steps, run_dir="run")

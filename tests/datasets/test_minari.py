@@ -199,6 +199,7 @@ def test_what_does_not_fit_is_refused(env, algorithm, data, message):
         ({"dataset": "no version"}, "is like robot/expert-v0"),
         ({"dataset": "plain"}, "is like robot/expert-v0"),
         ({"env": None}, "needs an env"),
+        ({"sample": True}, "sample is for a run"),
         ({"env": LEGAL, "env_kwargs": {"way": "list"}}, "can't store a Sequence"),
         ({"env": "tests.agent_envs:Nim"}, "can't store many agents"),
         ({"env": lambda: gym.make_vec("CartPole-v1")}, "single Gymnasium env"),

@@ -144,3 +144,10 @@ def test_ranks_may_differ_in_their_folders_and_envs_but_not_in_the_model():
     own = {"data.env_kwargs": ({}, {"port": 1}), "model.replay.folder": ("a", "b")}
     assert first_unshared(own) is None
     assert first_unshared(own | {"model.lr": (1, 2)}) == "model.lr"
+
+
+def test_the_same_devices_as_text_are_no_change(notices):
+    fit(run_dir="run", devices=1)
+    fit(steps=384, run_dir="run", devices="1")
+    assert "Resuming" in notices.text
+    assert "trainer.devices changes" not in notices.text
