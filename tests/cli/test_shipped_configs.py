@@ -22,6 +22,8 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
         data |= {"dataset": "random-v0", "env": "Pendulum-v1"}
     if not config.stem.startswith(("ppo", "bc")):
         model |= {"learning_starts": 56, "buffer_size": 1000}
+    if config.stem == "dqn_atari_cpu":  # it updates once in 32 steps
+        model["learning_starts"] = 24
     first = lit_rl.train(
         config.stem,
         total_steps=64,
