@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lit_rl.config_values import whole
 from lit_rl.errors import InputError
 from lit_rl.runs.folder import Run
 
@@ -52,7 +53,7 @@ def changed_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Chan
 
 def _differ(key: str, old: Any, new: Any) -> bool:
     if within(key, "trainer"):  # Lightning takes 2 and "2" alike, and a flag gives the latter
-        return str(old) != str(new)
+        old, new = whole(old), whole(new)
     return old != new and repr(old) != repr(new)  # a NaN does not equal itself
 
 
