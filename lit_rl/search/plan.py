@@ -68,10 +68,12 @@ class Plan:
 
     @property
     def is_searching(self) -> bool:
-        study = self.study
-        return len(study.trials()) < self.options.trials and not study.is_search_closed(
-            self._limits
-        )
+        return len(self.study.trials()) < self.options.trials and not self.is_closed
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the search ended early, to leave time for the later stages."""
+        return self.study.is_search_closed(self._limits)
 
     def finalists(self) -> list[int] | None:
         """None until every trial has ended."""

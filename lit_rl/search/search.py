@@ -77,7 +77,14 @@ class Search:
             self._progress.show(self._share_done(), self._status())
 
     def _start_on(self, worker: Worker) -> bool:
-        if (taken := self._plan.take(self._deadline - time.monotonic())) is None:
+        was_closed = self._plan.is_closed
+        taken = self._plan.take(self._deadline - time.monotonic())
+        if self._plan.is_closed and not was_closed:
+            self._say(
+                "No more trials start, because the remaining time is kept for the finalists and "
+                "the test. Give more minutes to search further."
+            )
+        if taken is None:
             return False
         task, claim = taken
         cores = max(1, own_cores() // (self._plan.options.jobs * self._ranks))

@@ -166,6 +166,14 @@ def test_the_time_limit_stops_it_and_it_says_what_is_untested(capfd):
     assert lit_rl.report("study", "report.html").empty
 
 
+def test_it_says_when_the_time_limit_ends_the_trials(monkeypatch, capfd):
+    # The real reserve depends on the machine's speed.
+    monkeypatch.setattr(Plan, "_seconds_to_reserve", lambda plan: 1e9 * len(plan.study.ranked()))
+    result = lit_rl.tune(config(), "study", minutes=10, space=SPACE, jobs=1, **SMALL)
+    assert len(result["trials"]) == 1
+    assert capfd.readouterr().err.count("Give more minutes to search further") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
