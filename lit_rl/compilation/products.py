@@ -1,7 +1,7 @@
 """Matmuls in a compiled graph, through the kernel in `kernels.cpp`.
 
 At the sizes of an RL network, MKL and oneDNN have a high overhead per call and for threading.
-docs/benchmarks.md has the timings.
+benchmarks/products.py times all three.
 """
 
 from collections.abc import Callable
