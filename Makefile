@@ -26,7 +26,7 @@ docs: install
 test: install browser docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/python -m compileall -q lit_rl tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 20 $(ARGS)
 

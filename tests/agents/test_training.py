@@ -10,7 +10,7 @@ import lit_rl
 from lit_rl.callbacks.league import League
 from lit_rl.cli.main import main
 from tests import agent_envs
-from tests.helpers import Batches, assert_same_weights, fit, weights
+from tests.helpers import Batches, assert_same_weights, fit, slow, weights
 
 SIGNAL, NIM = "tests.agent_envs:Signal", "tests.agent_envs:Nim"
 QUICK = {"lr": 1e-2, "hidden_sizes": [16], "minibatch_size": 128, "epochs": 4}
@@ -22,7 +22,7 @@ def train(env, steps, agents=None, model=None, data=None, **keys):
     return fit(env, steps, model=QUICK | (model or {}), data=data, **keys)[0]
 
 
-@pytest.mark.parametrize("critic", ["own", "state", "observations"])
+@pytest.mark.parametrize("critic", [slow("own"), "state", "observations"])
 def test_two_groups_with_different_spaces_learn_to_talk(critic):
     run = train(SIGNAL, 3000, {"critic": critic}, {"objective": {"entropy_coef": 0.05}})
     result = lit_rl.evaluate(run.last_checkpoint, 30)

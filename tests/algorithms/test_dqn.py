@@ -294,6 +294,7 @@ def test_what_cannot_work_is_refused_at_the_start(env, model, expected):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_compiled_convolutions_equal_eager_ones():
     cnn = {"class_path": "cnn", "init_args": {"convolutions": [[4, 8, 8, 0]], "width": 16}}
     model = {"network": {"encoders": {"observation": cnn}}, "optimizer": {"eps": 1e-4}}

@@ -10,7 +10,7 @@ import lit_rl
 from lit_rl.algorithms.rollout import Rollout
 from lit_rl.networks.memory import Memory
 from lit_rl.seeding import Stream, spawn_seed
-from tests.helpers import Batches, Watched, fit
+from tests.helpers import Batches, Watched, fit, slow
 from tests.onnx_checks import shaken
 
 RECALL = "lit_rl.tasks:Recall-v0"
@@ -94,7 +94,7 @@ def test_learning_sees_what_acting_saw_and_bootstraps_from_the_whole_episode(kin
 
 
 @pytest.mark.parametrize(
-    ("kind", "scores"), [("gru", (0.95, 1)), ("lstm", (0.95, 1)), (None, (0, 0.4))]
+    ("kind", "scores"), [("gru", (0.95, 1)), slow("lstm", (0.95, 1)), (None, (0, 0.4))]
 )
 def test_recall_needs_memory(kind, scores):
     model = remembering(kind, lr=1e-2, epochs=4, minibatch_size=256)
@@ -104,7 +104,7 @@ def test_recall_needs_memory(kind, scores):
     )
 
 
-@pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.parametrize("kind", [slow("gru"), "lstm"])
 def test_act_evaluate_and_onnx_carry_the_state_alike(kind):
     checkpoint = shaken(fit("Dice-v0", model=remembering(kind))[0])
     policy, env = lit_rl.load(checkpoint), gym.make("Dice-v0")

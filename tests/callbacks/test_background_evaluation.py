@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
 from tests.envs import Gated
-from tests.helpers import assert_same_weights, curve, fit
+from tests.helpers import assert_same_weights, curve, fit, slow
 from tests.jobs import SendSignal, helper_processes, job, write_config
 
 GATED = {"eval_env_kwargs": {"gate": "open"}}
@@ -29,7 +29,7 @@ def scores(run):
     return {row["env_steps"]: row for row in curve(run) if "eval_return_mean" in row}
 
 
-@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+@pytest.mark.parametrize("algorithm", [slow(lit_rl.PPO), lit_rl.DQN])
 def test_training_goes_on_and_each_score_belongs_to_its_snapshot_across_a_stop(algorithm):
     """The gate holds evaluation up until the last batch, so waiting for it would hang."""
     settings = {"algorithm": algorithm, "eval_every": 128, "eval_episodes": 3, "keep_every": 128}

@@ -8,10 +8,7 @@ from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
 # A sample of the networks. The rest are repeated and exported with --all.
-ALWAYS_IN_FULL = (
-    "dqn_atari", "ppo_connect_four", "ppo_coverworld", "ppo_coverworld_compass", "ppo_mujoco",
-    "sac_goals", "td7_mujoco",
-)  # fmt: skip
+ALWAYS_IN_FULL = ("dqn_atari", "ppo_connect_four", "ppo_coverworld", "ppo_mujoco", "sac_goals")
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)

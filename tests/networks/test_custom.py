@@ -30,7 +30,7 @@ LEGAL = "tests.space_envs:Legal"
     ("algorithm", "network", "env", "way", "good"),
     [
         (lit_rl.PPO, theirs.OnlyCritic, "Aim-v0", None, -0.2),
-        (lit_rl.PPO, theirs.SharedTrunk, "Aim-v0", None, -0.2),
+        slow(lit_rl.PPO, theirs.SharedTrunk, "Aim-v0", None, -0.2),
         (lit_rl.PPO, theirs.Beta, "Aim-v0", None, -0.2),
         slow(lit_rl.PPO, theirs.Pair, "Aim-v0", None, -0.2),
         (lit_rl.PPO, theirs.Categorical, LEGAL, "key", 0.95),

@@ -37,7 +37,7 @@ def test_sigterm_then_kill_9(env, compiled, ranks):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"env": "Ant-v5"},
+        slow({"env": "Ant-v5"}),
         slow({"env": "Ant-v5", "data": {"backend": "in_process"}}),
         {"env": "Pendulum-v1", "eval_every": 0},
         {"env": "Taxi-v4"},

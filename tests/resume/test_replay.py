@@ -31,7 +31,7 @@ def off_policy_config(name="job", **settings):
         {"algorithm": "SAC", "env": "Hopper-v5"},
         {"algorithm": "TD7", "env": "Pendulum-v1"},
         {"model": {"replay": {"folder": "mapped"}}},
-        {"env": "tests.space_envs:Everything", "eval_episodes": 1},
+        slow({"env": "tests.space_envs:Everything", "eval_episodes": 1}),
     ],
     ids=str,
 )

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lit_rl
 from lit_rl.runs.checkpoint import read_checkpoint
-from tests.helpers import assert_same_weights, curve, fit, snapshot, weights
+from tests.helpers import assert_same_weights, curve, fit, slow, snapshot, weights
 from tests.jobs import SendSignal
 
 EVALUATED = {"eval_every": 256, "eval_episodes": 2, "model": {"lr": 0.03}}
@@ -76,7 +76,7 @@ def test_model_checkpoint_remembers_its_best_when_the_run_is_moved():
     assert train("moved", 640).name == first.name
 
 
-@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+@pytest.mark.parametrize("algorithm", [lit_rl.PPO, slow(lit_rl.DQN)])
 def test_early_stopping_ends_a_run_for_good_and_its_patience_survives_a_stop(algorithm, notices):
     def train(steps=9000, *others):
         stopper = callbacks.EarlyStopping("eval_return_mean", mode="max", patience=2)

@@ -14,7 +14,7 @@ from lit_rl.tasks.afterstates import Backgammon, DouDizhu
 from lit_rl.tasks.compass import Compass
 from lit_rl.tasks.cover_world import CoverWorld, DiscreteHeadings
 from lit_rl.tasks.open_spiel import OpenSpielGame
-from tests.helpers import fit
+from tests.helpers import fit, slow
 from tests.onnx_checks import assert_same_actions
 
 
@@ -144,7 +144,9 @@ def test_one_is_refused_where_it_would_misread_the_task(config, keys, expected):
         lit_rl.train(config, total_steps=64, **keys)
 
 
-@pytest.mark.parametrize(("network", "game"), [(Backgammon, "backgammon"), (DouDizhu, "dou_dizhu")])
+@pytest.mark.parametrize(
+    ("network", "game"), [slow(Backgammon, "backgammon"), (DouDizhu, "dou_dizhu")]
+)
 def test_afterstates_ignore_padding_and_export(network, game):
     model = {"network": network, "hidden_sizes": [16], "normalize": {"observations": False}}
     run, ppo = fit(

@@ -64,6 +64,7 @@ def test_it_does_on_a_graph_a_set_and_candidates_of_any_length():
     assert_same_weights(weights(compiled), weights(eager), tolerance=5e-5)
 
 
+@pytest.mark.usefixtures("inductor_only_with_all")
 def test_it_does_in_bf16_to_that_precision():
     model = {"hidden_sizes": [16], "optimizer": {"eps": 1e-2}, "lr": 1e-2}
     start, eager, (_, ppo) = (
