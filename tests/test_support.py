@@ -17,11 +17,11 @@ def pytest_generate_tests(metafunc):
         return
     cases = [(name, variant) for name in CELLS for variant in VARIANTS]
     if not metafunc.config.getoption("all"):
-        # A step of 13 meets each of the 5 algorithms, and each of the 3 variants, in turn.
+        # A step of 7 meets each of the 5 algorithms, and each of the 3 variants, in turn.
         cases = [
             (name, cell.variant)
             for index, (name, cell) in enumerate(CELLS.items())
-            if index % 13 == 0 or not cell.is_supported
+            if index % 7 == 0 or not cell.is_supported
         ]
     metafunc.parametrize(("name", "variant"), cases)
 
