@@ -17,8 +17,14 @@ from lit_rl.runs.files import write_atomically
 from lit_rl.runs.migration import from_format_1
 
 FORMAT_VERSION = 2
-_ARRAY = "__ndarray__"
+_ARRAY, _SCALAR = "__ndarray__", "__numpy_scalar__"
 _PLAIN = (bool, int, float, str, torch.device, torch.dtype)
+_ITEMS = (bool, int, float, complex, str, bytes)
+# The entries that we or Lightning fill. The others hold the state of a user's callback or module.
+_OWN_ENTRIES = {
+    "config", "env_steps", "envs", "epoch", "files", "global_step", "hyper_parameters", "loops",
+    "lr_schedulers", "optimizer_states", "policy", "score", "training",
+}  # fmt: skip
 
 
 class CorruptCheckpoint(InputError):
@@ -81,16 +87,18 @@ def pack(value: Any, where: str) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {_ARRAY: torch.from_numpy(value.copy())}
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.generic) and type(item := value.item()) in _ITEMS:
+        # A float32 that came back as a Python float would round differently after a resume.
+        keeps_dtype = value.dtype.kind in "biuf" and _is_user_state(where)
+        return {_SCALAR: item, "dtype": value.dtype.name} if keeps_dtype else item
     loses_its_type = isinstance(value, Counter | defaultdict) or hasattr(value, "_fields")
-    if loses_its_type and where.startswith("/callbacks"):
+    if loses_its_type and _is_user_state(where):
         warn_once(
             f"The {type(value).__name__} at {where} is saved as a plain dict or tuple. "
-            "Convert it back in load_state_dict."
+            "Convert it back when you load it."
         )
     if isinstance(value, Mapping):
-        return {pack(key, where): pack(item, f"{where}/{key}") for key, item in value.items()}
+        return {_key(key, where): pack(item, f"{where}/{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [pack(item, where) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -100,9 +108,20 @@ def pack(value: Any, where: str) -> Any:
     )
 
 
+def _key(key: Any, where: str) -> Any:
+    """A key must stay hashable, so a NumPy scalar in it becomes the equal Python number."""
+    return pack(key, f"a key of {where}")
+
+
+def _is_user_state(where: str) -> bool:
+    return where.startswith("/") and where.split("/")[1] not in _OWN_ENTRIES
+
+
 def unpack(value: Any) -> Any:
     if isinstance(value, dict):
         if _ARRAY in value:
             return value[_ARRAY].numpy()
+        if _SCALAR in value:
+            return np.dtype(value["dtype"]).type(value[_SCALAR])
         return {key: unpack(item) for key, item in value.items()}
     return type(value)(map(unpack, value)) if isinstance(value, list | tuple) else value

@@ -47,7 +47,7 @@ def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
     if hasattr(module, "policy"):
         spaces = {name: module.policy.description[name] for name in (*_SPACES, "legacy")}
         rest = {"masked": module.policy.masked, "clock": module.run_clock.state_dict()}
-        state[prefix + BLUEPRINT] = pack(spaces | rest, "")
+        state[prefix + BLUEPRINT] = pack(spaces | rest, "/policy")
 
 
 def drop_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -156,7 +156,7 @@ def sync_targets(module: Learner) -> None:
 def check_loadable(policy: Policy) -> None:
     """Refuse a policy that `load` would fail to rebuild, or would rebuild with other layers."""
     try:
-        rebuilt = policy_from(unpack(pack(policy.to_checkpoint(), "")))
+        rebuilt = policy_from(unpack(pack(policy.to_checkpoint(), "/policy")))
     except InputError as error:
         raise InputError(
             f"The network could not be loaded from its checkpoint: {first_line(error)} {_REMEDY} "

@@ -1,6 +1,5 @@
 """Nothing that happens to a job may cost the run."""
 
-import collections
 import errno
 import os
 import resource
@@ -9,6 +8,7 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
@@ -180,14 +180,48 @@ def test_a_refused_resume_does_not_tie_the_model_to_that_run():
     assert fit(model=other)[0].dir != first.dir
 
 
-def test_a_callbacks_container_that_a_resume_would_change_is_named(notices):
-    class Counts(Callback):
-        def state_dict(self):
-            return {"seen": collections.Counter("ab")}
+def test_a_modules_container_that_a_resume_would_change_is_named(notices):
+    class Counts(lit_rl.PPO):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["seen"] = Counter("ab")
 
     warn_once.cache_clear()
-    fit(callbacks=[Counts()])
-    assert notices.text.count("The Counter at") == 1
+    fit(algorithm=Counts)
+    assert notices.text.count("The Counter at /seen") == 1
+
+
+def test_numpy_scalars_of_a_callback_or_a_module_come_back_with_their_dtype():
+    scalars = [np.float32(0.1), np.float64(0.1), np.uint64(2**63 + 1), np.int8(-3), np.bool_(True)]
+    state, loaded = {(np.int64(1), np.int64(2)): scalars}, []
+
+    class Keeper(Callback):
+        def state_dict(self):
+            return state
+
+        def load_state_dict(self, state_dict):
+            loaded.append(state_dict)
+
+    class Keeping(lit_rl.PPO):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["mine"] = state
+
+        def on_load_checkpoint(self, checkpoint):
+            loaded.append(checkpoint["mine"])
+
+    for steps in (128, 256):
+        fit(steps=steps, algorithm=Keeping, callbacks=[Keeper()], run_dir="run")
+    assert loaded == [state, state]
+    for each in loaded:
+        assert [type(x) for x in each[1, 2]] == [type(x) for x in scalars]
+
+
+def test_a_numpy_scalar_that_could_not_be_loaded_is_refused_when_it_is_saved():
+    class Dated(Callback):
+        def state_dict(self):
+            return {"day": np.datetime64("2020-01-01")}
+
+    with pytest.raises(RunError, match=r"Can't save the datetime64 at .*Dated/day"):
+        fit(callbacks=[Dated()])
 
 
 def test_init_from_beside_a_trained_model_is_warned_of(notices):
