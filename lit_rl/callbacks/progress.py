@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,22 @@ from lit_rl.notices import can_draw_bars, short_number
 from lit_rl.runs.health import success_column
 
 _SECONDS_BETWEEN_LINES = 10
+_SPEED_WINDOW_SECONDS = 60
+
+
+class RecentSpeed:
+    """Steps a second over the last minute. A mean over the run would lag after a fast warm-up."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def update(self, now: float, steps: int) -> float | None:
+        """The first call gives None, so the first batch's compilation is left out."""
+        self._marks.append((now, steps))
+        while len(self._marks) > 2 and now - self._marks[1][0] >= _SPEED_WINDOW_SECONDS:
+            self._marks.popleft()
+        then, earlier_steps = self._marks[0]
+        return (steps - earlier_steps) / (now - then) if now > then else None
 
 
 class Progress(RunCallback):
@@ -24,7 +41,7 @@ class Progress(RunCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluation = ""
         self._line_time = -math.inf
-        self._start: tuple[float, int] | None = None
+        self._speed = RecentSpeed()
 
     def after_hooks(self, row: Row) -> None:
         for score in self._scores:
@@ -33,14 +50,11 @@ class Progress(RunCallback):
             return
         total, now = int(self.clock.total_steps), time.monotonic()
         steps = int(row["env_steps"])
-        # Speed counts from the end of the first batch, which includes the compilation.
-        start_time, start_steps = self._start = self._start or (now, steps)
         fields = [
             f"{steps:,}/{total:,} steps",
             f"return {_outcome(row)}{self._evaluation}",
         ]
-        if steps > start_steps:
-            speed = (steps - start_steps) / (now - start_time)
+        if speed := self._speed.update(now, steps):
             fields.insert(1, f"{speed:,.0f}/s")
             fields.append(f"{timedelta(seconds=round(max(0, total - steps) / speed))} left")
         text = " | ".join(fields)

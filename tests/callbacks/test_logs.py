@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
+from lit_rl.callbacks.progress import RecentSpeed
 from tests.helpers import ROOT, fit
 
 
@@ -66,6 +67,12 @@ def test_progress_is_plain_lines_in_a_log(capsys):
     text = capsys.readouterr().err
     assert re.search(r"^256/256 steps \| [\d,]+/s \| return [\d.]+ \| 0:00:00 left$", text, re.M)
     assert "\r" not in text
+
+
+def test_the_speed_shown_forgets_a_fast_warm_up():
+    speed = RecentSpeed()
+    marks = [(0, 1000), (10, 21_000), (40, 21_600), (70, 22_200), (570, 23_200)]
+    assert [speed.update(*mark) for mark in marks] == [None, 2000, 515, 20, 2]
 
 
 def test_progress_is_a_bar_on_a_terminal(monkeypatch):
