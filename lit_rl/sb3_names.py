@@ -1,5 +1,6 @@
 """What to use in place of each argument of Stable-Baselines3 that has another name here."""
 
+import inspect
 from collections.abc import Iterable
 
 _KEYS = {
@@ -88,8 +89,15 @@ def sb3_hint(key: str, reuses_data: bool) -> str:
     return ""
 
 
-def refuse_sb3_names(owner: str, unknown: Iterable[str], reuses_data: bool = False) -> None:
-    """Raise the TypeError that Python would, but with the remedy."""
-    for name in unknown:
-        if hint := sb3_hint(name, reuses_data):
-            raise TypeError(f"{owner} has no argument {name}.{hint.replace(' model.', ' ')}")
+def refuse_sb3_names(kind: type, section: str, keywords: Iterable[str]) -> None:
+    """Raise the TypeError that the constructor would, but with the remedy.
+
+    `section` is the class's part of a config. Its keys are the class's own arguments.
+    """
+    parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+    if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        return
+    for name in keywords:
+        if name not in parameters and (hint := sb3_hint(name, getattr(kind, "reuses_data", False))):
+            remedy = hint.replace(f" {section}.", " ")
+            raise TypeError(f"{kind.__name__} has no argument {name}.{remedy}")

@@ -16,14 +16,11 @@ class KeepsArguments:
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         made = super().__new__(cls)
-        parameters = inspect.signature(cls.__init__).parameters
-        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
-            is_sb3_call = is_ours(cls.__init__) and any(
-                isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
-            )
-            unknown = ["policy"] if is_sb3_call else [x for x in keywords if x not in parameters]
-            refuse_sb3_names(cls.__name__, unknown, getattr(cls, "reuses_data", False))
-        names = list(parameters)[1:]
+        is_sb3_call = is_ours(cls.__init__) and any(
+            isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
+        )
+        refuse_sb3_names(cls, "model", ["policy"] if is_sb3_call else keywords)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
         vars(made)["_arguments"] = dict(zip(names, arguments, strict=False)) | keywords
         return made
 

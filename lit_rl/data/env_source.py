@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from gymnasium import Space
@@ -35,6 +35,7 @@ from lit_rl.policy.lineup import Lineup
 from lit_rl.policy.policies import Policies
 from lit_rl.processes import ranks
 from lit_rl.random_state import globals_kept
+from lit_rl.sb3_names import refuse_sb3_names
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.agents import Agents, describe_groups
 from lit_rl.spaces.parts import Arrays
@@ -62,6 +63,11 @@ class EnvBatchSource(BatchSource):
     collector: ResumableCollector | StockCollector | DatasetCollector  # known after `connect`
     held_out_batch: TensorDictBase | None = None
     _copy_for_methods: Any = None
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        # On `EnvDataModule` itself, `__new__` would hide the signature that the CLI reads.
+        refuse_sb3_names(cls, "data", keywords)
+        return super().__new__(cls)
 
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
         super().open(seed, rank, cores, device)

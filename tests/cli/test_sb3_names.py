@@ -54,6 +54,8 @@ def test_a_flag_gets_its_hint(config, flag, expected):
     [
         (lambda: lit_rl.DQN(learning_rate=1), "Use lr"),
         (lambda: lit_rl.PPO("MlpPolicy", "CartPole-v1"), "chosen from the env's spaces"),
+        (lambda: lit_rl.EnvDataModule("CartPole-v1", n_envs=2), "Use num_envs"),
+        (lambda: lit_rl.EnvDataModule(env_id="CartPole-v1"), "Use env"),
         (lambda: lit_rl.Trainer(total_timesteps=1), "Use total_steps"),
         (lambda: lit_rl.train("ppo_default", model={"n_epochs": 1}), "Use model.epochs"),
         (lambda: lit_rl.train("ppo_default", seed=1), "Use seed_everything"),
