@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from PIL import Image
 
 import lit_rl
@@ -206,6 +207,12 @@ def test_of_equal_scores_the_latest_is_the_best(notices):
     run = train(NIM, 384, eval_every=128, eval_episodes=2)
     assert torch.load(run.best_checkpoint)["env_steps"] == 384
     assert notices.text.count("set data.agents.eval_against") == 1
+
+
+def test_a_tied_best_has_the_averaged_weights_that_were_scored():
+    averaging = EMAWeightAveraging(decay=0.9)
+    run = train(NIM, 384, eval_every=128, eval_episodes=2, callbacks=[averaging])
+    assert_same_weights(lit_rl.load(run.best_checkpoint).state_dict(), weights(run))
 
 
 def test_a_game_that_ends_before_our_turn_counts():
