@@ -180,6 +180,16 @@ def test_a_refused_resume_does_not_tie_the_model_to_that_run():
     assert fit(model=other)[0].dir != first.dir
 
 
+def test_a_callbacks_container_that_a_resume_would_change_is_named(notices):
+    class Counts(Callback):
+        def state_dict(self):
+            return {"seen": Counter("ab")}
+
+    warn_once.cache_clear()
+    fit(callbacks=[Counts()])
+    assert notices.text.count("The Counter at") == 1
+
+
 def test_a_modules_container_that_a_resume_would_change_is_named(notices):
     class Counts(lit_rl.PPO):
         def on_save_checkpoint(self, checkpoint):
