@@ -5,15 +5,14 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lit_rl.cli.fit import build_exactly, fit
+from lit_rl.cli.fit import build, fit
 from lit_rl.cli.keys import ALGORITHMS
-from lit_rl.cli.retuned import version_for
-from lit_rl.config_files import as_yaml, earlier_version
+from lit_rl.config_files import as_yaml
 from lit_rl.errors import InputError, RunError
 from lit_rl.process_state import EnvGlobals, standard_defaults
 from lit_rl.runs.files import write_atomically
@@ -24,7 +23,7 @@ _spaces_by_data: dict[str, Any] = {}
 
 def describe(arguments: Sequence[str]) -> dict[str, Any]:
     """The whole config, and what a default search needs to know. Bad settings are refused."""
-    trainer, model, data = build_exactly(arguments, {})
+    trainer, model, data = build(arguments, {})
     with EnvGlobals():
         check_source(model, data)
         model.is_offline = data.is_offline
@@ -68,18 +67,6 @@ def check_configs(groups: Sequence[Sequence[str]]) -> None:
         check(map(as_arguments, texts) for texts in groups)
 
 
-def why_earlier_version(request: Mapping[str, Any]) -> str | None:
-    """Return why a sweep must use its config's earlier version, or None."""
-    config = Path(request["config"])
-    if version_for(config, request["runs"]) != config:
-        return "The sweep stems from a run of an earlier release"
-    for flags in request["settings"]:
-        clash = _refusal([f"--config={config}", *flags])
-        if clash and not _refusal([f"--config={earlier_version(config)}", *flags]):
-            return str(clash)
-    return None
-
-
 def _refusal(arguments: Sequence[str]) -> InputError | None:
     try:
         describe(arguments)
@@ -98,7 +85,7 @@ def train(arguments: Sequence[str]) -> None:
 def worker(arguments: Sequence[str]) -> None:
     """Take tasks from stdin, and write each reply to the file that the argument names."""
     (reply_file,) = map(Path, arguments)
-    functions = describe, check, check_configs, why_earlier_version, train
+    functions = describe, check, check_configs, train
     tasks: dict[str, Any] = {x.__name__: x for x in functions}
     requests = os.fdopen(os.dup(0))
     _replace_stream(0, os.devnull, os.O_RDONLY)  # an env must not read our requests

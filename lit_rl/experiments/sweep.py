@@ -12,7 +12,7 @@ from statistics import mode
 from typing import Any
 from urllib.parse import quote
 
-from lit_rl.config_files import FALLING_BACK, as_yaml, earlier_version, find_config, read_config
+from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.experiments.jobs import Job, as_flags, flag_value, gpus_for_a_run, run_all
 from lit_rl.experiments.studies import is_study
@@ -64,7 +64,6 @@ def sweep(
     proven = {flag for setting in started for flag in as_flags(setting) or [""]}
     # If the check itself dies, the runs will say why.
     with closing(Worker()) as worker, suppress(RunError):
-        path = _version_for_all(worker, path, commands, root.dir, overrides.get("init_from"))
         _try_each_value(worker, path, [x for flag, x in commands.items() if flag not in proven])
     contents, snapshot = read_config(path), root.dir / "sweep.yaml"
     shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
@@ -97,20 +96,6 @@ def _commands_by_value(
         for flag in as_flags(setting) or [""]:
             commands[flag].append(command)
     return commands
-
-
-def _version_for_all(
-    worker: Worker, config: Path, commands: Mapping[str, list[Flags]], root: Path, init_from: Any
-) -> Path:
-    """One version of a retuned config serves every run, or the grid would compare versions."""
-    if (earlier := earlier_version(config)) == config:
-        return config
-    runs = [str(x.parent) for x in itertools.islice(root.glob("*/seed-*/checkpoints"), 1)]
-    runs += [flag_value(init_from)] if init_from else []
-    request = {"config": str(config), "settings": [x[-1] for x in commands.values()], "runs": runs}
-    if reason := worker.call("why_earlier_version", request):
-        log.warning(f"{reason}. {FALLING_BACK}")
-    return earlier if reason else config
 
 
 def _try_each_value(worker: Worker, config: Path, groups: Sequence[list[Flags]]) -> None:

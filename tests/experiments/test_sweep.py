@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -8,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import lit_rl
 from lit_rl.errors import RunError
-from tests.helpers import ROOT, TRAIN, assert_same_run
+from tests.helpers import TRAIN, assert_same_run
 from tests.jobs import launch, write_config
 
 
@@ -72,22 +70,6 @@ def test_a_bad_sweep_is_refused_and_leaves_nothing(arguments, expected, warm_wor
     with pytest.raises(lit_rl.InputError, match=expected):
         lit_rl.sweep("ppo_default", "sweep", **arguments)
     assert not list(Path().iterdir())
-
-
-@pytest.mark.parametrize(
-    ("grid", "is_old", "gamma"),
-    [({}, False, 0.993), ({}, True, 0.99), ({"model.network.shared": [True, False]}, False, 0.99)],
-)
-def test_one_version_of_a_retuned_config_serves_all_runs(
-    grid, is_old, gamma, monkeypatch, warm_workers
-):
-    monkeypatch.setattr(sys.modules[lit_rl.sweep.__module__], "run_all", lambda *_: None)
-    if is_old:
-        shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "sweep/default/seed-1")
-    lit_rl.sweep("ppo_mujoco", "sweep", [1], grid)
-    assert (
-        yaml.safe_load(Path("sweep/sweep.yaml").read_text())["model"]["init_args"]["gamma"] == gamma
-    )
 
 
 def test_a_run_that_max_time_paused_goes_on_in_the_next_sweep(warm_workers, capsys):
