@@ -14,9 +14,9 @@ import torch
 from lit_rl.errors import InputError, RunError
 from lit_rl.notices import warn_once
 from lit_rl.runs.files import write_atomically
-from lit_rl.runs.migration import from_format_1
+from lit_rl.runs.migration import migrated
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ARRAY, _SCALAR = "__ndarray__", "__numpy_scalar__"
 _PLAIN = (bool, int, float, str, torch.device, torch.dtype)
 _ITEMS = (bool, int, float, complex, str, bytes)
@@ -74,11 +74,11 @@ def opened(contents: Any, path: object) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade lit_rl to open it."
         )
     if (
-        version not in (1, FORMAT_VERSION)
+        version not in range(1, FORMAT_VERSION + 1)
         or not {"policy", "config", "env_steps"} <= contents.keys()
     ):
         raise InputError(f"{path} is not a lit_rl checkpoint")
-    return from_format_1(unpack(contents)) if version == 1 else unpack(contents)
+    return migrated(unpack(contents))
 
 
 def pack(value: Any, where: str) -> Any:

@@ -52,6 +52,17 @@ def envs_of(snapshot: Mapping[str, Any]) -> dict[str, Any]:
     return snapshot.get("envs", {"statistics": {}, "settings": {}})
 
 
+def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of any format, converted one format at a time to today's."""
+    for convert in (from_format_1, from_format_2)[checkpoint["format_version"] - 1 :]:
+        checkpoint = convert(checkpoint)
+    return checkpoint
+
+
+def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    return old
+
+
 def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 2 is a Lightning checkpoint too: it has `state_dict`, `callbacks` and the like."""
     new = _snapshot(old)

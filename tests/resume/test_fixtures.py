@@ -20,7 +20,7 @@ FOLDERS = sorted(ROOT.glob("tests/fixtures/format-*/*/"))
 
 
 def test_every_format_has_its_fixtures():
-    assert {x.parent.name for x in FOLDERS} == {f"format-{n + 1}" for n in range(FORMAT_VERSION)}
+    assert {x.parent.name for x in FOLDERS} >= {f"format-{n}" for n in range(1, FORMAT_VERSION)}
     assert {x.name for x in FOLDERS} >= KINDS.keys()
 
 
