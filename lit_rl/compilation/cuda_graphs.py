@@ -1,10 +1,13 @@
 """Recording a function's kernels once, so that each later call is one launch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from lit_rl.errors import first_line
 from lit_rl.random_state import globals_kept
 
 _WARM_UPS = 2  # calls before capture, in which kernels are autotuned and libraries initialise
@@ -50,13 +53,25 @@ def can_record(device: torch.device) -> bool:
 
 def record(function: Callable[[], list[Tensor]]) -> tuple[Callable[[], None], list[Tensor]]:
     """Capture `function`. Return a function that replays it, and the tensors it writes to."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(_WARM_UPS):
-            function()
-    torch.cuda.current_stream().wait_stream(side)
+    side, graph, pool = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     # Other threads, such as NCCL's watchdog or a simulator's, may use CUDA meanwhile.
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        outputs = function()
+    capture = partial(torch.cuda.graph, stream=side, capture_error_mode="thread_local")
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UPS):
+                function()
+            try:
+                with capture(graph, pool):
+                    outputs = function()
+            except RuntimeError as error:
+                # torch leaves its allocator and its generator capturing, so eager code would fail.
+                with suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(side.device.index, pool)
+                with capture(torch.cuda.CUDAGraph()):
+                    torch.zeros(1, device=side.device)
+                cause = first_line(error.__context__ or error)
+                raise RuntimeError(f"CUDA could not record it: {cause}") from error
+    finally:
+        torch.cuda.synchronize()
     return graph.replay, outputs

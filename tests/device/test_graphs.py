@@ -128,3 +128,27 @@ def test_real_cuda_graphs_follow_the_eager_path(kind, precision):
     (graphed, module), (eager, _) = train(kind, "cuda_graphs", **keys), train(kind, False, **keys)
     assert module.compiler.obstacle is None, module.compiler.obstacle
     assert_same_weights(weights(graphed), weights(eager), 1e-3 if precision == "32-true" else 2e-2)
+
+
+class WithEigenvalues(lit_rl.PPO):
+    """`eigvalsh` can be traced, but waits for the device, which CUDA does not allow in a capture."""
+
+    def loss(self, minibatch):
+        terms = super().loss(minibatch)
+        matrix = terms["loss"].detach() * torch.eye(2, device=self.device)
+        return terms | {"eigenvalue": torch.linalg.eigvalsh(matrix)[0]}
+
+
+@on_the_device
+def test_after_a_failed_capture_the_run_goes_on_eagerly():
+    def run(mode):
+        model = KINDS["PPO"][2] | {"compile": mode}
+        return fit(HOVER, 128, algorithm=WithEigenvalues, model=model, **target.trainer_keys())
+
+    (fallen_back, ppo), (eager, _) = run("cuda_graphs"), run(False)
+    assert_same_weights(weights(fallen_back), weights(eager), 1e-3)
+    if target.IS_REAL:
+        assert "CUDA could not record it" in ppo.compiler.obstacle, ppo.compiler.obstacle
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
+        torch.cuda.empty_cache()
+        assert train("PPO", "cuda_graphs", **target.trainer_keys())[1].compiler.obstacle is None
