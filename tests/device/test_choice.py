@@ -1,8 +1,10 @@
 """Which devices a run takes, on machines that these tests only pretend to be."""
 
+import os
+import shutil
 import subprocess
 import sys
-import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,14 +13,14 @@ import yaml
 import lit_rl
 from lit_rl.processes.ranks import is_lost_peer
 from lit_rl.training.devices import choose_devices
-from tests.helpers import ENVIRONMENT, ROOT
+from tests.helpers import ENVIRONMENT, ROOT, slow
 from tests.jobs import write_config
 
 
 @pytest.fixture
 def four_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
 
 
 def test_shipped_configs_take_one_gpu():
@@ -27,21 +29,49 @@ def test_shipped_configs_take_one_gpu():
 
 
 @pytest.mark.usefixtures("four_gpus")
-@pytest.mark.parametrize("devices", ["auto", 1, 4])
-def test_taking_every_gpu_unasked_is_announced(devices, notices):
-    assert choose_devices({"devices": devices}) == {}
-    assert ("Using all 4 GPUs" in notices.text) == (devices == "auto")
+def test_several_gpus_are_taken_only_when_asked_for():
+    assert choose_devices({}) == choose_devices({"devices": "auto"}) == {"devices": 1}
+    for asking in ({"devices": 4}, {"devices": -1}, {"strategy": "ddp"}):
+        assert choose_devices(asking) == {}
 
 
 @pytest.mark.usefixtures("four_gpus")
-def test_an_old_driver_means_the_cpu(monkeypatch, notices):
-    def is_available():
-        warnings.warn("The NVIDIA driver on your system is too old. Please update", stacklevel=1)
-        return False
+def test_a_node_that_is_short_of_gpus_does_not_join_the_others():
+    with pytest.raises(lit_rl.InputError, match="Asked for 8 GPUs, but this machine has 4"):
+        choose_devices({"devices": 8, "num_nodes": 2})
 
-    monkeypatch.setattr(torch.cuda, "is_available", is_available)
-    assert choose_devices({}) == {"accelerator": "cpu", "devices": 1}
-    assert "is too old. Using the CPU" in notices.text
+
+OLD_DRIVER = """
+import os, sys, pytest, torch, lit_rl
+from tests.helpers import fit
+
+if not torch.cuda.device_count():  # NVML lists a GPU whatever its driver
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.is_available = lambda: os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
+assert torch.cuda.is_available()
+if sys.argv[1] == "notebook":
+    sys.ps1 = ""
+run, ppo = fit("lit_rl.tasks:Hover-v0", 128, accelerator=sys.argv[2])
+assert ppo.updates and ppo.trainer.strategy.root_device.type == "cpu"
+with pytest.raises(lit_rl.InputError, match="driver.*cpu on every node"):
+    lit_rl.Trainer(num_nodes=2, devices=1)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(
+    ("place", "accelerator"), [("script", "auto"), slow("script", "cpu"), slow("notebook", "gpu")]
+)
+def test_an_old_driver_means_the_cpu(place, accelerator):
+    """Where there is a GPU, CUDA really fails: the library here stands in for its driver."""
+    Path("old.c").write_text("int cuDriverGetVersion(int* version) { *version = 10000; return 0; }")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "old.c"], check=True)
+    libraries = os.pathsep.join([os.getcwd(), os.environ.get("LD_LIBRARY_PATH", "")])
+    variables = ENVIRONMENT | {"LD_LIBRARY_PATH": libraries}
+    command = [sys.executable, "-c", OLD_DRIVER, place, accelerator]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert ("can't use the GPU's driver" in done.stderr) == (accelerator != "cpu")
 
 
 def test_a_sweep_shares_the_gpus_out(monkeypatch, warm_workers):
