@@ -16,7 +16,6 @@ MAX_VALUES = 100_000  # with aliases written out
 
 _PACKAGE = Path(__file__).parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-FALLING_BACK = "So all settings come from the config's earlier version, in configs/format-1."
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 _OTHER_BASE = re.compile(r"[-+]?(0\d+|\d+(:\d+)+)")  # YAML 1.1 reads 010 as 8, and 1:30 as 90
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]+(,\d+)+(\.\d*)?([eE][-+]?\d+)?")
@@ -133,9 +132,3 @@ def _check_unambiguous(node: Any) -> None:
 
 def _fault(place: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
-
-
-def earlier_version(config: Path) -> Path:
-    """The config as it was released, which for most is the config itself."""
-    earlier = SHIPPED / "format-1" / config.name
-    return earlier if config.resolve().parent == SHIPPED.resolve() and earlier.exists() else config

@@ -1,4 +1,4 @@
-"""docs/public.md is a promise. Add to it freely; a change that takes from it breaks users."""
+"""docs/public.md is a promise. A change that takes from it needs an upgrade step."""
 
 import inspect
 import re

@@ -13,6 +13,7 @@ from lit_rl.errors import InputError
 from lit_rl.notices import log
 from lit_rl.policy.policies import Policies
 from lit_rl.processes import ranks
+from lit_rl.runs.best import best_mode
 from lit_rl.runs.checkpoint import CorruptCheckpoint
 from lit_rl.runs.files import FileInUse, write_atomically
 from lit_rl.runs.folder import Run
@@ -41,11 +42,11 @@ class Checkpoints(RunCallback, Checkpoint):
         scores: Sequence[LateScore],
         cadences: tuple[int, float, int],
         monitor: str | None,
-        mode: str,
+        mode: str | None,
     ) -> None:
         self._store, self._scores = store, scores
         self.every, self.seconds, self.keep_every = cadences
-        self._chosen, self.monitor, self.mode = monitor, monitor, mode
+        self._chosen, self.monitor, self.mode = monitor, monitor, best_mode(monitor, mode)
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
         self.current_score: float | None = None

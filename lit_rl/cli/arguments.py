@@ -8,14 +8,13 @@ from typing import Any
 
 from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import as_meant
-from lit_rl.cli.retuned import version_for
-from lit_rl.config_files import as_yaml, earlier_version, find_config, read_config
+from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.errors import InputError
 from lit_rl.runs.folder import Run
 
 
 def normalized(
-    arguments: Sequence[str], overrides: Mapping[str, Any], classes: ClassKeys, as_released: bool
+    arguments: Sequence[str], classes: ClassKeys
 ) -> tuple[list[str], dict[Path, dict[str, Any]]]:
     """Inline each config as YAML and write counts as integers. Also return the configs."""
     pairs: list[list[str]] = []
@@ -24,11 +23,10 @@ def normalized(
             pairs[-1].append(argument)
         else:
             pairs.append(argument.split("=", 1))
-    configs, given = {}, {pair[0].lstrip("-"): pair[-1] for pair in pairs} | dict(overrides)
+    configs = {}
     for pair in pairs:
         if len(pair) == 2 and pair[0] in ("--config", "-c"):
-            path, runs = find_config(pair[1]), map(given.get, ("run_dir", "init_from"))
-            path = earlier_version(path) if as_released else version_for(path, runs)
+            path = find_config(pair[1])
             configs[path] = as_meant("", read_config(path))
             classes.take_from(configs[path])
             pair[:] = "--config", as_yaml(configs[path])
@@ -44,11 +42,6 @@ def normalized(
         elif len(pair) == 2:
             pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
     return ["=".join(pair) for pair in pairs if pair], configs
-
-
-def names_retuned_config(arguments: Sequence[str]) -> bool:
-    configs = map(find_config, _values_of(arguments, "--config", "-c"))
-    return any(earlier_version(path) != path for path in configs)
 
 
 def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:

@@ -48,7 +48,7 @@ def check(arguments: Sequence[str]) -> None:
             print(f"Dataset: {data.open_dataset().summary}")
         if data.has_envs:
             _check(model, data, trainer.seed)
-        if data.eval_env_kwargs or data.agents.eval_against:
+        if data.eval_env_kwargs or data.eval_wrappers or data.agents.eval_against:
             with closing(Backend("in_process").open(data.eval_recipe, 1, 1)) as envs:
                 envs.reset([1])  # with this seed, the opponent plays first
 
@@ -57,6 +57,7 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
     outside: set[str] = set()
     with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
         data.check_suits(envs.observation_space)
+        envs.check_statistics()
         memory = check_fits(cast(Learner, model), envs, data.num_envs)
         if isinstance(envs.observation_space, Agents):
             _check_agents(model, envs, seed, memory)
@@ -72,11 +73,9 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
             print(f"Demonstrations: {demonstrations.summary}")
         is_batched = isinstance(envs, BatchedEnvs)
         print(*_try_out(with_memory(envs, policy.memory_width), policy, seed, is_batched), sep="\n")
-        warnings = list(envs.warnings)
     if data.num_envs > 1 and not is_batched:
-        warnings += _try_two_copies(data.recipe, policy, seed)
-    for warning in warnings:
-        print(f"Warning: {warning}")
+        for warning in _try_two_copies(data.recipe, policy, seed):
+            print(f"Warning: {warning}")
     for name in sorted(outside):
         print(f"Warning: {name} was not always a member of its space. Check its dtype and bounds.")
 

@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
 import lightning
@@ -12,21 +11,14 @@ from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.cli.arguments import (
-    first_algorithm,
-    names_retuned_config,
-    normalized,
-    refuse_stale_run_dir,
-)
+from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
 from lit_rl.cli.class_keys import ClassKeys
 from lit_rl.cli.keys import ALGORITHMS, as_meant
 from lit_rl.cli.parse_errors import explain
-from lit_rl.config_files import FALLING_BACK
 from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.datasets.episodes import name_of_source
 from lit_rl.errors import InputError, check_range
-from lit_rl.notices import log
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.training.lightning_setup import SUPPORTED
@@ -68,23 +60,8 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    """Build a run. If the arguments don't suit a retuned config, try its earlier version."""
-    try:
-        return build_exactly(arguments, overrides)
-    except InputError as error:
-        if names_retuned_config(arguments):
-            with suppress(InputError):
-                built = build_exactly(arguments, overrides, as_released=True)
-                log.warning(f"{error}. {FALLING_BACK}")
-                return built
-        raise
-
-
-def build_exactly(
-    arguments: Sequence[str], overrides: Mapping[str, Any], as_released: bool = False
-) -> tuple[Trainer, Algorithm, EnvDataModule]:
     overrides, objects = _without_env_objects(overrides)
-    arguments, contents = normalized(arguments, overrides, classes := ClassKeys(), as_released)
+    arguments, contents = normalized(arguments, classes := ClassKeys())
     configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])

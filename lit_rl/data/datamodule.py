@@ -12,10 +12,11 @@ from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.wrappers import for_evaluation
 from lit_rl.errors import InputError, check_choice, check_range
 
 MAX_ENVS = 65_536
-_PASS_IT = "Pass it again, from Python."
+_PASS_IT = "Pass it again: a secret as a flag, and an object from Python."
 
 
 class EnvDataModule(EnvBatchSource):
@@ -31,6 +32,8 @@ class EnvDataModule(EnvBatchSource):
         eval_on_training_envs: Evaluate on the training envs, where no more can be made. The
             episodes in progress then start anew.
         wrappers: Gymnasium wrappers, innermost first: class paths, or `class_path` and `init_args`.
+        eval_wrappers: The wrappers for evaluation; by default the same, less those that only help
+            training, such as `ClipReward`.
         ignore_keys: Parts of the observation that the policy does not see, such as `sensors/gps`.
         clip_rewards: Learn from rewards limited to -1..1. Scores stay raw.
         life_loss_terminals: Learn as if the episode ended whenever `info["lives"]` falls. The game
@@ -59,6 +62,7 @@ class EnvDataModule(EnvBatchSource):
         eval_env_kwargs: dict[str, Any] | None = None,
         eval_on_training_envs: bool = False,
         wrappers: list[Any] | None = None,
+        eval_wrappers: list[Any] | None = None,
         ignore_keys: list[str | int] | None = None,
         clip_rewards: bool = False,
         life_loss_terminals: bool = False,
@@ -87,7 +91,7 @@ class EnvDataModule(EnvBatchSource):
         check_range("data.held_out", held_out, at_least=0, at_most=0.5)
         if env is None and dataset is None:
             raise InputError("Set data.env, or data.dataset")
-        if env is None and (env_kwargs or eval_env_kwargs or wrappers):
+        if env is None and (env_kwargs or eval_env_kwargs or wrappers or eval_wrappers):
             raise InputError("data.env_kwargs, eval_env_kwargs and wrappers need data.env")
         of_training_envs = eval_on_training_envs or life_loss_terminals or collector != "fast"
         if dataset is not None and of_training_envs:
@@ -100,6 +104,13 @@ class EnvDataModule(EnvBatchSource):
         ignored = [str(key) for key in ignore_keys or []]
         env_kwargs = arguments.restored(env_kwargs or {}, "data.env_kwargs", _PASS_IT)
         wrappers = arguments.restored_wrappers(wrappers or [], _PASS_IT)
+        self.eval_wrappers = eval_wrappers and arguments.restored_wrappers(eval_wrappers, _PASS_IT)
+        if eval_on_training_envs and for_evaluation(wrappers, self.eval_wrappers) != wrappers:
+            raise InputError(
+                "With data.eval_on_training_envs, scores would be under all of data.wrappers. "
+                "If that is the task, set data.eval_wrappers to the same. To clip rewards only "
+                "for learning, use data.clip_rewards."
+            )
         self.agents = as_group("agents", AgentSettings, agents, section="data")
         if eval_on_training_envs and self.agents.eval_against is not None:
             raise InputError("data.agents.eval_against needs data.eval_on_training_envs false")
@@ -122,6 +133,8 @@ class EnvDataModule(EnvBatchSource):
                 "eval_env_kwargs": arguments.recorded(self.eval_env_kwargs),
                 "eval_on_training_envs": self.eval_on_training_envs,
                 "wrappers": arguments.recorded_wrappers(self.recipe.wrappers),
+                "eval_wrappers": self.eval_wrappers
+                and arguments.recorded_wrappers(self.eval_wrappers),
                 "ignore_keys": self.recipe.ignore_keys,
                 "clip_rewards": self.clip_rewards,
                 "life_loss_terminals": self.life_loss_terminals,

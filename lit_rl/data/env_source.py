@@ -29,6 +29,7 @@ from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.with_memory import with_memory
+from lit_rl.envs.wrappers import for_evaluation
 from lit_rl.errors import CannotRestore, InputError
 from lit_rl.notices import log
 from lit_rl.policy.lineup import Lineup
@@ -49,6 +50,7 @@ class EnvBatchSource(BatchSource):
 
     recipe: EnvRecipe
     eval_env_kwargs: dict[str, Any]
+    eval_wrappers: list[Any] | None
     backend: Backend
     collector_kind: CollectorKind
     agents: AgentSettings
@@ -105,8 +107,6 @@ class EnvBatchSource(BatchSource):
         self.check_suits(self.observation_space)
         if self.backend.num_workers and not self.backend.has_workers:
             log.warning("data.num_workers has no effect unless data.backend is split or workers.")
-        for warning in self.envs.warnings:
-            log.warning(warning)
         self.stacked_frames = self.envs.stacked_frames
         self._reapply_settings()
 
@@ -114,6 +114,7 @@ class EnvBatchSource(BatchSource):
         if not self.has_envs:
             return Dataset("data.dataset", self.dataset, None, self.recipe.ignore_keys)
         with closing(self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)) as envs:
+            envs.check_statistics()
             spaces = envs.observation_space, envs.action_space
             dataset = Dataset("data.dataset", self.dataset, spaces, self.recipe.ignore_keys)
             if dataset.lacks_masks:
@@ -158,7 +159,8 @@ class EnvBatchSource(BatchSource):
     @property
     def eval_recipe(self) -> EnvRecipe:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
-        return replace(recipe, against=self.agents.eval_against)
+        wrappers = for_evaluation(recipe.wrappers, self.eval_wrappers)
+        return replace(recipe, wrappers=wrappers, against=self.agents.eval_against)
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         recipe = replace(self.eval_recipe, device=str(self.learner_device), for_evaluation=True)
@@ -351,6 +353,6 @@ class EnvBatchSource(BatchSource):
         if (collector := vars(self).pop("collector", None)) is not None:
             collector.shutdown()
         for name in ("envs", "_copy_for_methods"):
-            if (envs := vars(self).pop(name, None)) is not None:
+            if hasattr(envs := vars(self).pop(name, None), "close"):  # a simulator may have none
                 with self.env_globals:
                     envs.close()

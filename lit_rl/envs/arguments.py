@@ -1,4 +1,4 @@
-"""Saving an env's arguments in a config: as plain data if possible, or else as hashes."""
+"""Saving an env's arguments in a config: as plain data, but objects and secrets as hashes."""
 
 import os
 import re
@@ -12,11 +12,12 @@ from joblib.hashing import NumpyHasher
 
 from lit_rl.config_values import path_of
 from lit_rl.errors import InputError
+from lit_rl.secrets import public_part
 from lit_rl.trees import tree_leaves
 
 MOST_NUMBERS = 1000  # in the arrays of one argument, so that config.yaml stays small
-_OBJECT = "<object>"
-_OBJECT_IN_FORMAT_1 = re.compile(r"<\w+(\.[\w<>]+)+>")
+_OBJECT, SECRET = "<object>", "secret"
+_NAMED_OBJECT = re.compile(r"<\w+(\.[\w<>]+)+>")  # as `as_data` writes one
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -26,7 +27,7 @@ class _NotData(Exception):
 
 def recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Convert to dicts, lists and primitives. `restored` rebuilds the values, or raises."""
-    return {name: _recorded(value) for name, value in arguments.items()}
+    return {name: _recorded(name, value) for name, value in arguments.items()}
 
 
 def restored(arguments: Mapping[str, Any], where: str, remedy: str) -> dict[str, Any]:
@@ -65,14 +66,18 @@ def _has_args(entry: Any) -> bool:
     return isinstance(entry, dict) and isinstance(entry.get("init_args"), Mapping)
 
 
-def _recorded(value: Any) -> Any:
+def _recorded(name: str, value: Any) -> Any:
     try:
-        return _encoded(value, sizes=[])
+        return _encoded(name, value, sizes=[])
     except _NotData:
-        return {_OBJECT: path_of(value), "fingerprint": _fingerprint(value)}
+        return {_OBJECT: path_of(value), "fingerprint": fingerprint(value)}
 
 
-def _encoded(value: Any, sizes: list[int]) -> Any:
+def _encoded(name: Any, value: Any, sizes: list[int]) -> Any:
+    if isinstance(value, dict) and _OBJECT in value:  # it is recorded already
+        return value
+    if (public := public_part(name, value)) is not None:
+        return {_OBJECT: SECRET, "fingerprint": fingerprint(value), "public": public}
     if type(value) in _PLAIN:
         return value
     if isinstance(value, np.generic) and _is_plain(value.dtype):
@@ -80,11 +85,11 @@ def _encoded(value: Any, sizes: list[int]) -> Any:
     if isinstance(value, Path):
         return {"<path>": str(value)}
     if type(value) in (list, tuple):
-        items = [_encoded(item, sizes) for item in value]
+        items = [_encoded(None, item, sizes) for item in value]
         return items if isinstance(value, list) else {"<tuple>": items}
     is_dict = isinstance(value, Mapping) and not hasattr(value, "__missing__")
     if is_dict and all(type(key) in _PLAIN for key in value):
-        return {key: _encoded(item, sizes) for key, item in value.items()}
+        return {key: _encoded(key, item, sizes) for key, item in value.items()}
     is_tensor = type(value) is torch.Tensor and value.is_cpu and value.dtype != torch.bfloat16
     if type(array := value.detach().numpy() if is_tensor else value) is np.ndarray:
         sizes.append(array.size)
@@ -102,7 +107,7 @@ def _decoded(value: Any) -> Any:
     match value:
         case {"<object>": kind}:
             raise _NotData(kind)
-        case str() if _OBJECT_IN_FORMAT_1.fullmatch(value):
+        case str() if _NAMED_OBJECT.fullmatch(value):
             raise _NotData(value[1:-1])
         case {"<path>": path}:
             return Path(path)
@@ -127,7 +132,7 @@ class _Hasher(NumpyHasher):
         super().save(value.numpy(force=True) if torch.is_tensor(value) else value)
 
 
-def _fingerprint(value: Any) -> str | None:
+def fingerprint(value: Any) -> str | None:
     """A hash of the value, or None if it can't be pickled, like a lambda or a connection."""
     try:
         return _Hasher().hash(value)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe
@@ -40,9 +40,7 @@ class BalancedEnvs(EnvBatch):
         self._can_move = is_self_contained(recipe, home.first)
         self.num_envs = home.num_envs
         self.summary = home.summary + " (in more processes when that is faster)" * self._can_move
-        self.observation_space, self.action_space, self.stacked_frames, self.warnings = (
-            home.describe()
-        )
+        vars(self).update(zip(DESCRIBED, home.describe(), strict=True))
         self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0  # since the last check
         self._idle_checks, self._pause = 0, _SECONDS_BEFORE_RETRY
         self._next_check = _SECONDS_PER_CHECK if self._can_move else _SECONDS_BEFORE_HINT

@@ -26,6 +26,11 @@ class Step(NamedTuple):
     failed: np.ndarray | None = None  # if envs that fail are restarted; they count as truncated
 
 
+DESCRIBED = (
+    "observation_space", "action_space", "stacked_frames", "unsaved_statistics", "time_limit"
+)  # fmt: skip
+
+
 class EnvBatch(ABC):
     """Copies of one env, stepped together, with same-step autoreset."""
 
@@ -34,7 +39,8 @@ class EnvBatch(ABC):
     observation_space: Space
     action_space: Space
     summary: str  # how they are stepped, and why not in a faster way
-    warnings: Sequence[str] = ()  # shown to the user who trains on the env
+    unsaved_statistics: Sequence[str] = ()  # a refusal for each wrapper that has some
+    time_limit = 0  # the most steps of an episode, if the env declares that
     stacked_frames = 1  # if above 1, the first axis of an observation is a frame stack
 
     @abstractmethod
@@ -50,6 +56,11 @@ class EnvBatch(ABC):
             f"These envs are stepped natively, which can't change {command.name} once training has "
             "begun. Set data.backend to in_process."
         )
+
+    def check_statistics(self) -> None:
+        """Refuse envs with running statistics that would not go with the policy."""
+        if self.unsaved_statistics:
+            raise InputError(self.unsaved_statistics[0])
 
     def statistics(self) -> dict[str, Any]:
         """The running statistics of the env's own transforms, which the policy depends on."""

@@ -5,27 +5,11 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
-from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv
 
-from lit_rl.envs.commands import layers_of
 from lit_rl.errors import InputError
 from lit_rl.spaces.description import describe_space, without_bounds
 
 _OPEN: WeakValueDictionary[int, gym.Env] = WeakValueDictionary()  # for training and evaluation
-_WITH_STATISTICS: dict[type, str] = {
-    wrappers.NormalizeObservation: (
-        "Its statistics reach no evaluation, checkpoint or export. "
-        "Remove it: model.normalize.observations does the same."
-    ),
-    wrappers.NormalizeReward: (
-        "Returns are then not the env's own. Remove it: PPO has model.normalize.rewards."
-    ),
-}
-_WITH_STATISTICS[wrappers.vector.NormalizeObservation] = _WITH_STATISTICS[
-    wrappers.NormalizeObservation
-]
-_WITH_STATISTICS[wrappers.vector.NormalizeReward] = _WITH_STATISTICS[wrappers.NormalizeReward]
 
 
 def claim(env: Any) -> None:
@@ -63,15 +47,3 @@ def check_alike(spaces: Sequence[tuple[Any, Any]], what: str) -> None:
                     f"The {name} space of {what} {index} is {theirs}, but that of {what} 0 is "
                     f"{ours}. One policy serves them all, so make them equal with a wrapper."
                 )
-
-
-def running_statistics(env: Any) -> list[str]:
-    """A warning for each wrapper whose state would silently change what the policy is given."""
-    layers = list(layers_of(env))
-    inside = running_statistics(layers[-1].envs[0]) if isinstance(layers[-1], SyncVectorEnv) else []
-    return inside + [
-        f"The env is wrapped in {kind.__name__}. {effect}"
-        for layer in layers
-        for kind, effect in _WITH_STATISTICS.items()
-        if isinstance(layer, kind) and layer.update_running_mean  # type: ignore[attr-defined]
-    ]

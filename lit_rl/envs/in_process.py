@@ -9,12 +9,13 @@ import numpy as np
 import psutil
 
 from lit_rl.envs import copies
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.info import with_sums
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
+from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.errors import first_line
 from lit_rl.limits import check_memory
 from lit_rl.notices import log
@@ -48,7 +49,8 @@ class InProcessEnvs(EnvBatch):
             raise
         self.observation_space, self.action_space = observations.space, self._actions.space
         self.stacked_frames = stacked_frames(self._made[0])
-        self.warnings = copies.running_statistics(self._made[0])
+        self.unsaved_statistics = unsaved_statistics(self._made[0])
+        self.time_limit = time_limit(self._made[0])
         numbered = enumerate(self._made, first_index)
         self._envs = [SingleEnv(env, index, observations, self._actions) for index, env in numbered]
 
@@ -57,7 +59,8 @@ class InProcessEnvs(EnvBatch):
         return self._made[0]
 
     def describe(self) -> tuple[Any, ...]:
-        return self.observation_space, self.action_space, self.stacked_frames, self.warnings
+        """The values of `DESCRIBED`, for a back end that steps these envs elsewhere."""
+        return tuple(getattr(self, name) for name in DESCRIBED)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         for env, seed in zip(self._envs, seeds, strict=True):

@@ -46,7 +46,7 @@ class MujocoEnvs(EnvBatch):
         self._task = TASKS[made.spec.entry_point](self._env, num_envs, threads)
         self._most_threads, self._free_cores = threads, FreeCores()
         self._actions = BoxAction(made.action_space)
-        self._time_limit = made.spec.max_episode_steps or math.inf
+        self.time_limit = made.spec.max_episode_steps or 0
         self._elapsed = np.zeros(num_envs, dtype=np.int64)
         self._info_sums = np.zeros((_MOST_INFO_KEYS, num_envs))
         self._generators: list[np.random.Generator] = []
@@ -65,7 +65,7 @@ class MujocoEnvs(EnvBatch):
         self._elapsed += 1
         if info:
             self._info_sums[: len(info)] += list(info.values())
-        truncated = self._elapsed >= self._time_limit
+        truncated = self._elapsed >= (self.time_limit or math.inf)
         latest, final_info = reached.copy(), {}
         for index in (terminated | truncated).nonzero()[0].tolist():
             last = numbers_in({key: values[index] for key, values in info.items()})

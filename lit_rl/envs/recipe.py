@@ -1,7 +1,6 @@
 """How to make one environment: its id or factory, its arguments and its wrappers."""
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,14 +12,14 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import VectorWrapper
 
-from lit_rl.config_values import class_entry, import_class
+from lit_rl.config_values import class_entry, path_of
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.turns import has_agents
+from lit_rl.envs.wrappers import as_function
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
@@ -87,8 +86,8 @@ class EnvRecipe:
 
     def portable(self) -> "EnvRecipe":
         """Resolve names for a worker, which lacks this process's registry and notebook classes."""
-        wrappers = [_wrapper(entry) for entry in self.wrappers]
-        return replace(self, env=_Maker(self.maker(), str(self.env)), wrappers=wrappers)
+        wrappers = [as_function(entry) for entry in self.wrappers]
+        return replace(self, env=_Maker(self.maker(), name_of(self.env)), wrappers=wrappers)
 
     def maker(self) -> EnvSpec | Callable[..., Any]:
         return self.env if callable(self.env) else _find(self.env)
@@ -108,9 +107,10 @@ class EnvRecipe:
     def wrapped(self, env: Any) -> Any:
         for entry in self.wrappers:
             try:
-                env = _wrapper(entry)(env)
+                env = as_function(entry)(env)
             except (TypeError, ValueError, AssertionError) as error:
-                raise InputError(f"Can't apply the wrapper {entry}: {first_line(error)}") from error
+                name = name_of(class_entry("data.wrappers", entry)[0])
+                raise InputError(f"Can't apply the wrapper {name}: {first_line(error)}") from error
         return env
 
     def make_unwrapped(self) -> Any:
@@ -122,7 +122,7 @@ class EnvRecipe:
         except (gym.error.Error, ImportError, TypeError, ValueError, OSError) as error:
             limit = ". Use a TimeLimit wrapper" * ("argument 'max_episode_steps'" in str(error))
             cause = first_line(error).split(" was raised from the environment creator")[0]
-            raise InputError(f"Can't make the env {self.env}: {cause}{limit}") from error
+            raise InputError(f"Can't make the env {name_of(self.env)}: {cause}{limit}") from error
 
     def _supplied(self, maker: Any) -> dict[str, Any]:
         """Arguments that we supply.
@@ -158,6 +158,13 @@ class _Maker:
 
     def __str__(self) -> str:
         return self.name
+
+
+def name_of(maker: Any) -> str:
+    """For messages. The `repr` of a partial would show its arguments, which may be secret."""
+    if isinstance(maker, partial):
+        return name_of(maker.func)
+    return str(maker) if isinstance(maker, str | _Maker) else path_of(maker)
 
 
 def _free_parameter(source: Any, name: str) -> inspect.Parameter | None:
@@ -202,6 +209,8 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
         hint = f" Did you mean {':'.join(env_id.rsplit('.', 1))}?"
     if env_id.startswith(("pettingzoo.", "mpe2.")) and not env_id.endswith("env"):
         hint = f" Did you mean {env_id}:parallel_env, or {env_id}:env?"
+    if not path:
+        hint += f" If a package or module registers it, name that too: MODULE:{env_id}"
     raise InputError(f"Unknown env {name}.{hint}")
 
 
@@ -214,14 +223,6 @@ def _register_family(env_id: str) -> None:
             import_extra("minatar.gym", "minatar").register_envs()
     elif env_id.startswith("ALE/") or "NoFrameskip" in env_id or find_spec("ale_py"):
         import_extra("ale_py", "atari")
-
-
-def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:
-    kind, arguments = class_entry("data.wrappers", entry)
-    bases: list[type] = [VectorWrapper]
-    if pettingzoo := sys.modules.get("pettingzoo"):
-        bases += [pettingzoo.AECEnv, pettingzoo.ParallelEnv]
-    return partial(kind if callable(kind) else import_class(kind, gym.Wrapper, *bases), **arguments)
 
 
 def _is_pettingzoo_factory(maker: Any) -> bool:

@@ -42,7 +42,8 @@ class TorchRLEnvs(BatchedEnvs):
         self._layers = list(layers_of(self._env))
         self._frozen: list[Any] = []  # the transforms that we froze, and not the user
         self._is_set_up = False
-        self.warnings = sorted({x for each in self._modules() for x in _running_statistics(each)})
+        found = {x for each in self._modules() for x in _running_statistics(each)}
+        self.unsaved_statistics = sorted(found)
         how = "one by one" if isinstance(self._layers[-1], SerialEnv) else "as one batch"
         self.summary = f"stepped {how} through TorchRL, on {self.device}"
 

@@ -18,6 +18,7 @@ from lit_rl.envs.batched_spaces import single_space
 from lit_rl.envs.commands import Command, layers_of
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import codecs_for
+from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.errors import CannotRestore, InputError
 from lit_rl.spaces.batches import Tensors, chosen_rows, first_part
 from lit_rl.spaces.observations import MASK
@@ -73,7 +74,7 @@ class VectorEnvs(BatchedEnvs):
         cfg, key = getattr(inner, "cfg", None), "is_finite_horizon"
         self._ends_at_limit = cfg.get(key) if isinstance(cfg, Mapping) else getattr(cfg, key, False)
         self.summary = f"stepped as one batch by {type(inner).__name__}, on {device}"
-        self.warnings = copies.running_statistics(env)
+        self.unsaved_statistics, self.time_limit = unsaved_statistics(env), time_limit(env)
         copies.claim(inner)
 
     def command(self, command: Command) -> list[Any]:

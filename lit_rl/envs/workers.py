@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
 from lit_rl.envs.packing import pack, unpack_step
@@ -76,7 +76,7 @@ class WorkerEnvs(EnvBatch):
             replies = self._replies(SECONDS_TO_START + self._timeout, "while it made its envs")
             spaces = _results(replies)
             check_alike([found[:2] for found in spaces], "worker")
-        self.observation_space, self.action_space, self.stacked_frames, self.warnings = spaces[0]
+        vars(self).update(zip(DESCRIBED, spaces[0], strict=True))
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from lit_rl.envs.agent_settings import RANDOM, AgentSettings, check_player, is_r
 from lit_rl.envs.arguments import restored, restored_wrappers
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe, EnvSource
+from lit_rl.envs.wrappers import for_evaluation
 from lit_rl.errors import InputError, check_range, suggestion
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
@@ -166,7 +167,8 @@ def recorded_recipe(
     overlay = {**data["eval_env_kwargs"], **(env_kwargs or {})}
     kwargs = restored(data["env_kwargs"] | overlay, "data.env_kwargs", remedy.format("env_kwargs"))
     if wrappers is None:
-        wrappers = restored_wrappers(data["wrappers"], remedy.format("wrappers"))
+        recorded = for_evaluation(data["wrappers"], data.get("eval_wrappers"))
+        wrappers = restored_wrappers(recorded, remedy.format("wrappers"))
     recipe = EnvRecipe(env or data["env"], kwargs, wrappers, data["ignore_keys"])
     if env is None:
         recipe.check_trusted()

@@ -120,6 +120,11 @@ class SessionStart(RunCallback):
             config = config | {"data": config["data"] | self.data.arguments_in_format_1()}
         return changed_settings(checkpoint["config"], config)
 
+    def continues_the_task(self) -> bool:
+        return self._resumed is not None and "data.wrappers" not in self.changes_since(
+            self._resumed
+        )
+
     def restore_module(self, checkpoint: dict[str, Any]) -> None:
         weights.restore(self.module, checkpoint)
         if self.trainer.state.fn != "fit":
@@ -157,6 +162,8 @@ class SessionStart(RunCallback):
         if self.is_finished():
             self.clock.finished = trainer.should_stop = True
             return
+        if self.data.has_envs and not self.continues_the_task():
+            self.data.envs.check_statistics()
         if columns := self.monitors.evaluation_columns():
             if not (self.clock.eval_every and self.data.has_envs and self.evaluation):
                 raise InputError(f"{columns[0]} is monitored, but nothing is evaluated")

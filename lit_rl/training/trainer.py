@@ -25,7 +25,6 @@ from lit_rl.config_values import as_data, whole
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
 from lit_rl.loop import internals
-from lit_rl.notices import log
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
@@ -33,6 +32,7 @@ from lit_rl.processes.launcher import end_with_launcher, reap_ranks
 from lit_rl.processes.output import optional_output
 from lit_rl.processes.signals import Stopped
 from lit_rl.runs.folder import Run
+from lit_rl.secrets import without_secrets
 from lit_rl.session.checkpoint_io import SafeCheckpointIO
 from lit_rl.session.refusals import PRECISIONS
 from lit_rl.training.elastic import Attempt
@@ -65,7 +65,8 @@ class Trainer(lightning.Trainer):
         keep_every: Keep a numbered checkpoint at this interval in env steps; 0 for none.
         threads: The most threads that each rank uses; by default its share of the cores.
         best_monitor: The column by which `best.ckpt` is chosen; by default the evaluation return.
-        best_mode: Whether its highest or its lowest value is the best.
+        best_mode: Whether its highest or its lowest value is the best; by default the lowest
+            of a loss, an error or a cost, and otherwise the highest.
     """
 
     callbacks: list[lightning.Callback]
@@ -87,7 +88,7 @@ class Trainer(lightning.Trainer):
         keep_every: int = 0,
         threads: int | None = None,
         best_monitor: str | None = None,
-        best_mode: Literal["max", "min"] = "max",
+        best_mode: Literal["max", "min"] | None = None,
         **lightning_args: Any,
     ) -> None:
         check_range("total_steps", total_steps, at_least=1)
@@ -99,9 +100,7 @@ class Trainer(lightning.Trainer):
         check_range("checkpoint_seconds", checkpoint_seconds, at_least=0)
         check_range("keep_every", keep_every, at_least=0)
         check_range("threads", threads, at_least=1, at_most=1024)
-        check_choice("best_mode", best_mode, ("max", "min"))
-        if best_mode == "max" and str(best_monitor).endswith("loss"):
-            log.warning(f"best.ckpt will have the highest {best_monitor}. Set best_mode to min.")
+        check_choice("best_mode", best_mode, ("max", "min", None))
         counts = total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every
         total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
         self.total_steps, self.seed = total_steps, seed_everything
@@ -201,7 +200,8 @@ class Trainer(lightning.Trainer):
     def config_for(self, model: Algorithm, datamodule: BatchSource) -> dict[str, Any]:
         """Every key with its value, as plain data."""
         sections = {"model": model.settings(), "data": datamodule.settings()}
-        return as_data(self._settings | sections | self.parsed)
+        config = as_data(self._settings | sections | self.parsed)
+        return config | {"trainer": without_secrets(config["trainer"])}  # a logger's API key, say
 
     def save_checkpoint(
         self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None

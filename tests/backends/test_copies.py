@@ -114,11 +114,3 @@ def test_check_notices_a_shared_simulator(env, warns, capsys):
     limit = "{class_path: gymnasium.wrappers.TimeLimit, init_args: {max_episode_steps: 4}}"
     main(["check", "--config=ppo_default", f"--data.env={env}", f"--data.wrappers=[{limit}]"])
     assert ("share a simulator" in capsys.readouterr().out) == warns
-
-
-@pytest.mark.parametrize("backend", ["in_process", "workers"])
-def test_wrappers_with_running_statistics_are_flagged_once(backend, notices):
-    names = ["NormalizeObservation", "NormalizeReward"]
-    data = {"wrappers": [f"gymnasium.wrappers.{x}" for x in names], "backend": backend}
-    fit(steps=1, data=data | {"num_envs": 1}, eval_every=1, eval_episodes=1)
-    assert [notices.text.count(f"wrapped in {name}") for name in names] == [1, 1]

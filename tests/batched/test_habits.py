@@ -63,7 +63,7 @@ def test_a_smaller_batch_is_normalised_as_the_training_envs_are(kind):
     for envs in (smaller, training):
         envs.load_statistics(training.statistics(), frozen=True)
     assert third_step(smaller) == pytest.approx(third_step(training), rel=1e-2)
-    assert any("not the env's own" in warning for warning in training.warnings)
+    assert any("not the env's own" in warning for warning in training.unsaved_statistics)
 
 
 class AsInRslRl(Walks):

@@ -55,12 +55,6 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
     assert_same_actions(shaken(first), [seen, seen[:1], pushed])
 
 
-def test_keys_that_suit_only_a_retuned_configs_earlier_version_get_that_one(notices):
-    keys = {"total_steps": 64, "eval_every": 0, "threads": 1, "data": {"num_envs": 2}}
-    model = {"compile": False, "network": {"shared": True}}
-    settings = lit_rl.train("ppo_mujoco", model=model, **keys).config()["model"]["init_args"]
-    assert settings["network"]["shared"]
-    assert (settings["critic_lr"], settings["gamma"]) == (None, 0.99)
-    assert "earlier version" in notices.text
-    with pytest.raises(lit_rl.InputError, match="separate critic"):
-        lit_rl.train("ppo_mujoco", model=model | {"critic_lr": 1e-3}, **keys)
+def test_a_key_that_clashes_with_a_shipped_config_is_refused_and_changes_no_other():
+    with pytest.raises(lit_rl.InputError, match=r"critic_hidden_sizes .* separate critic"):
+        lit_rl.train("ppo_mujoco", model={"network": {"shared": True}})

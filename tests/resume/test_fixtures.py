@@ -9,7 +9,6 @@ import pytest
 from gymnasium.spaces import Box, Graph, Sequence
 
 import lit_rl
-from lit_rl.cli.retuned import version_for
 from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
 from tests.fixtures.write import KINDS, first_outputs, record_dataset
@@ -69,13 +68,3 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
 )
 def test_default_encoders_keep_their_layers_since_a_checkpoint_only_names_them(name, space, shapes):
     assert [x.shape for x in BUILT_IN[name][0](space).parameters() if x.ndim > 1] == shapes
-
-
-def test_a_released_run_goes_on_with_the_shipped_config_of_its_release():
-    shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "old")
-    model = {"hidden_sizes": [16], "normalize": {"clip": 10.0, "rewards": True}, "rollout_steps": 8}
-    keys = {"total_steps": 1, "eval_every": 0, "data": {"env": "Hopper-v5"}, "model": model}
-    for start, critic_lr in [({"init_from": "old", "run_dir": "a"}, None), ({}, 1e-3)]:
-        run = lit_rl.train("ppo_mujoco", **keys, **start)
-        assert run.config()["model"]["init_args"]["critic_lr"] == critic_lr
-    assert version_for(ROOT / "configs/ppo_mujoco.yaml", ["a"]).parent.name == "format-1"

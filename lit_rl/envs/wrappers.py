@@ -1,0 +1,93 @@
+"""An env's wrappers: finding them, and telling those that belong to the task from the others."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+
+from lit_rl.config_values import class_entry, import_class
+from lit_rl.envs.commands import layers_of
+
+# Those of Gymnasium, Stable-Baselines3 and MiniGrid that change the score to help learning.
+_TRAINING_ONLY = {
+    "ClipReward", "NormalizeReward", "ClipRewardEnv", "EpisodicLifeEnv", "ActionBonus",
+    "PositionBonus",
+}  # fmt: skip
+# As Gymnasium, Isaac Lab, MiniGrid, PettingZoo and robosuite call it.
+_TIME_LIMITS = (
+    "_max_episode_steps", "max_episode_steps", "max_episode_length", "max_steps", "max_cycles",
+    "horizon",
+)  # fmt: skip
+
+
+def as_function(entry: Any) -> Callable[[Any], Any]:
+    """The function that applies an entry of `data.wrappers`."""
+    kind, arguments = class_entry("data.wrappers", entry)
+    bases: list[type] = [VectorWrapper]
+    if pettingzoo := sys.modules.get("pettingzoo"):
+        bases += [pettingzoo.AECEnv, pettingzoo.ParallelEnv]
+    return partial(kind if callable(kind) else import_class(kind, gym.Wrapper, *bases), **arguments)
+
+
+def for_evaluation(wrappers: Sequence[Any], given: Sequence[Any] | None) -> list[Any]:
+    """The wrappers under which a policy is scored: `given`, or else those of the task itself."""
+    return [x for x in wrappers if not _is_training_only(x)] if given is None else list(given)
+
+
+def unsaved_statistics(env: Any) -> list[str]:
+    """A refusal for each wrapper with running statistics, which a saved policy would lack."""
+    return [_refusal(layer) for layer in _all_layers(env)[:-1] if _has_running_statistics(layer)]
+
+
+def time_limit(env: Any) -> int:
+    """At least the most steps that the env says an episode has, or 0 if it does not say."""
+    layers = _all_layers(env)
+    found = [getattr(layers[-1], name, 0) for name in _TIME_LIMITS]
+    found += [vars(layer).get(name) for layer in layers[:-1] for name in _TIME_LIMITS]
+    turns = len(getattr(layers[-1], "possible_agents", [None]))  # each may take a step of its own
+    return turns * max((int(x) for x in found if isinstance(x, Integral)), default=0)
+
+
+def _is_training_only(entry: Any) -> bool:
+    kind = class_entry("data.wrappers", entry)[0]
+    kind = import_class(kind, object) if isinstance(kind, str) else kind
+    kind = kind.func if isinstance(kind, partial) else kind
+    names = {base.__name__ for base in getattr(kind, "__mro__", [])}
+    return getattr(kind, "training_only", bool(names & _TRAINING_ONLY))
+
+
+def _all_layers(env: Any) -> list[Any]:
+    layers = list(layers_of(env))
+    return layers + (
+        _all_layers(layers[-1].envs[0]) if isinstance(layers[-1], SyncVectorEnv) else []
+    )
+
+
+def _has_running_statistics(layer: Any) -> bool:
+    """Whether it, or an object of its own, keeps a mean with a count or a way to update it."""
+
+    def is_running(owner: Any) -> bool:
+        words = {word for name in getattr(owner, "__dict__", ()) for word in name.split("_")}
+        is_counted = bool(words & {"count", "n"}) or hasattr(type(owner), "update")
+        return bool(words & {"mean", "mu"}) and is_counted
+
+    # The env's own statistics may be a part of its task, as a moving average of prices is.
+    own = [x for x in vars(layer).values() if not hasattr(x, "step")]
+    is_frozen = not vars(layer).get("_update_running_mean", True)
+    return not is_frozen and any(map(is_running, [layer, *own]))
+
+
+def _refusal(layer: Any) -> str:
+    name = type(layer).__name__
+    if "reward" in name.lower() or isinstance(layer, gym.RewardWrapper):
+        effect, key = "so returns would not be the env's own", "rewards"
+    else:
+        effect, key = "which no evaluation, checkpoint or export would have", "observations"
+    return (
+        f"The wrapper {name} keeps running statistics, {effect}. "
+        f"Remove it, and use model.normalize.{key}."
+    )

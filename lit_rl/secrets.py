@@ -1,0 +1,68 @@
+"""Telling passwords, keys and tokens from other settings, so that no file or logger gets them."""
+
+import re
+from typing import Any
+
+_HIDDEN = "***"
+# These match the end of a name, in snake case.
+_SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|token|apikey|credential|authorization|cookie"
+    r"|(^|_)(auth|bearer|jwt|pwd)"
+    r"|(api|access|secret|private|licen[cs]e|auth|account|app|client|signing|subscription)_?key)"
+    r"s?(_?(id|text|value|\d+))?$"
+)
+_VOCABULARY = re.compile(r"<.*>|\[.*\]")  # a token such as <pad>
+_RANDOM_TEXT = re.compile(r"(?=.*\d)\S{16,}")
+_USER_IN_URL = re.compile(r"(?<=://)([^/\s:]*:(?!\d+/)\S+|[^/\s]+)(?=@)")
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^&;\s]+)")  # in a query or a connection string
+
+
+def public_part(name: Any, value: Any) -> str | None:
+    """If the value is a secret or has one in it, what may be shown of it; or else None."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str):
+        is_pin = type(value) is int and "passw" in str(name).lower()
+        return _HIDDEN if _names_a_secret(name) and (is_pin or _holds_text(value)) else None
+    if _VOCABULARY.fullmatch(value) and "token" in str(name):
+        return None
+    if value and (_names_a_secret(name) or _is_a_key(name, value)):
+        return _HIDDEN
+    shown = _ASSIGNMENT.sub(_hide_assignment, _USER_IN_URL.sub(_HIDDEN, value))
+    return None if shown == value else shown
+
+
+def without_secrets(settings: Any) -> Any:
+    """A copy of plain data that lacks the entries which are secret."""
+    if isinstance(settings, dict):
+        kept = {key: x for key, x in settings.items() if public_part(key, x) is None}
+        return {key: without_secrets(x) for key, x in kept.items()}
+    if isinstance(settings, list):
+        return [without_secrets(x) for x in settings if public_part(None, x) is None]
+    return settings
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | bytes)
+
+
+def _snake_case(name: Any) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", str(name)).lower()
+
+
+def _names_a_secret(name: Any) -> bool:
+    name = _snake_case(name)
+    return name != "tokens" and bool(_SECRET_NAME.search(name) or name.endswith("_pass"))
+
+
+def _is_a_key(name: Any, text: str) -> bool:
+    """`key` also names a part of a dict, as in `obs_key`, so there the value decides."""
+    return _snake_case(name).endswith("key") and bool(_RANDOM_TEXT.fullmatch(text))
+
+
+def _hide_assignment(match: re.Match[str]) -> str:
+    name, is_in_query = match[1], match.string.endswith(("?", "&"), 0, match.start())
+    is_signature = is_in_query and name.lower().endswith(("key", "sig", "signature"))
+    return f"{name}={_HIDDEN}" if _names_a_secret(name) or is_signature else match[0]
