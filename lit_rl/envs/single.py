@@ -63,6 +63,7 @@ class SingleEnv:
     """Checks what the env gives, finds its action mask, and keeps a trace of its episode."""
 
     observation: Arrays
+    info: Mapping  # the latest
 
     def __init__(
         self, env: gym.Env, index: int, observations: ObservationCodec, actions: ActionCodec
@@ -178,6 +179,7 @@ class SingleEnv:
     def _observe(
         self, observation: Any, info: Mapping, terminated: bool = False, truncated: bool = False
     ) -> None:
+        self.info = info
         self.lives, ended = info.get("lives"), terminated or truncated
         mask = info.get(MASK) if self._actions.choices else None
         if mask is None and self._has_mask_method and not terminated:

@@ -24,8 +24,6 @@ from lit_rl.transfers import CPU
 # A key of the episode state, so that restarted episodes don't link to older records.
 LATEST = "latest_records"
 _MINIBATCHES_PER_DRAW = 8
-# The rewards of this many records are checked against a goal env's `compute_reward`.
-_RECORDS_TO_CHECK = 5000
 # This counts stored bytes. A sample takes more, with both observations as floats.
 _DEVICE_BYTES_PER_DRAW = 64_000_000
 
@@ -124,7 +122,7 @@ class Experience:
     def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:
         if LATEST not in episode_state:
             episode_state[LATEST] = torch.full((len(batch["action"]),), NO_RECORD)
-        if self._goals is not None and self.buffer.storage.written < _RECORDS_TO_CHECK:
+        if self._goals is not None:
             self._goals.check(batch)
         self.buffer.store(batch, episode_state[LATEST].numpy())
 
