@@ -18,6 +18,7 @@ model:
     epsilon_start: 1.0
     epsilon_end: 0.01
     epsilon_steps: 2000000
+    # The reference's Huber loss, clipping and beta make rare outcomes count for less than their mean.
     objective: {double: true, huber_delta: 1.0}
     replay: {n_step: 1, prioritized: true, alpha: 0.6, beta_start: 0.4, beta_end: 1.0}
     target: {every_updates: 1000, tau: 1.0}

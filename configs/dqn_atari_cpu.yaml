@@ -17,6 +17,7 @@ model:
     epsilon_start: 1.0
     epsilon_end: 0.01
     epsilon_steps: 250000
+    # The reference's Huber loss and clipping make rare outcomes count for less than their mean.
     objective: {double: false, huber_delta: 1.0} # double Q-learning costs another forward pass
     replay: {n_step: 5, prioritized: false}
     target: {every_updates: 500, tau: 1.0}

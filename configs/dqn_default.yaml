@@ -16,7 +16,6 @@ model:
     rollout_steps: 4
     updates_per_step: 0.25
     epsilon_end: 0.02
-    objective: {huber_delta: null} # Huber treats the rare falls as outliers, and forgets them
     replay: {n_step: 5}
     target: {every_updates: 100}
     optimizer: {final_lr_factor: 0.0}

@@ -17,10 +17,11 @@ model:
     updates_per_step: 0.125
     epsilon_end: 0.02
     epsilon_steps: 100000
+    objective: {huber_delta: 1.0} # as in the paper; rare outcomes count for less than their mean
     replay: {n_step: 3}
     target: {every_updates: 250}
     normalize: {observations: false}
-    optimizer: {final_lr_factor: 0.1}
+    optimizer: {max_grad_norm: 10.0, final_lr_factor: 0.1}
     network:
       encoders:
         observation: {class_path: cnn, init_args: {convolutions: [[16, 3, 1, 0]], width: 128}}

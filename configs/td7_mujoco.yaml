@@ -19,7 +19,9 @@ model:
     objective: {target_noise: 0.2, noise_clip: 0.5, actor_every: 2}
     exploration: {noise: 0.1}
     target: {every_updates: 250, tau: 1.0}
-    normalize: {observations: false} # turn it on if your features differ widely in scale
+    # The paper's Huber loss in place of importance weights: rare outcomes count for less than their mean.
+    replay: {beta_start: 0.0, beta_end: 0.0}
+    normalize: {min_std: 0.1} # the paper scales neither observations nor rewards
 
 data:
   env: HalfCheetah-v5

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
-from lit_rl.algorithms.replay_settings import QObjective, QOptimizer, Target
+from lit_rl.algorithms.replay_settings import QObjective, SoftOptimizer, Target
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_range
-from lit_rl.functional.losses import huber, quantile_loss
+from lit_rl.functional.losses import huber, quantile_loss, quantile_loss_about_mean
 from lit_rl.functional.schedules import ramp
 from lit_rl.networks.distributions import ILLEGAL
 from lit_rl.networks.q_network import ActionQuantiles
@@ -66,7 +66,7 @@ class DQN(OffPolicy):
         replay: Replay = Replay(),
         target: Target = Target(),
         normalize: NormalizeObservations = NormalizeObservations(),
-        optimizer: QOptimizer = QOptimizer(),
+        optimizer: SoftOptimizer = SoftOptimizer(),
         network: QSettings = QSettings(),
         compile: Compile = "auto",
     ) -> None:
@@ -82,7 +82,7 @@ class DQN(OffPolicy):
             replay=replay,
             target=as_group("target", Target, target),  # type: ignore[arg-type]
             normalize=normalize,
-            optimizer=as_group("optimizer", QOptimizer, optimizer),  # type: ignore[arg-type]
+            optimizer=optimizer,
             network=as_group("network", QSettings, network),
             compile=compile,
         )
@@ -110,19 +110,20 @@ class DQN(OffPolicy):
 
     def loss(self, minibatch: Transitions) -> Tensors:
         q, delta = self.policy.network(minibatch.observation), self.objective.huber_delta
-        value = q.of(minibatch.action)
+        value, unit = q.of(minibatch.action), self.reward_unit
         if not isinstance(q, ActionQuantiles):
             error = value - self.target_value(minibatch)
-            losses = huber(error, delta)
+            losses = huber(error / unit, delta)
         else:
             target = self.target_quantiles(minibatch)
             error = value - target.mean(1)
-            losses = quantile_loss(q.quantiles_of(minibatch.action), target, delta)
+            pair = q.quantiles_of(minibatch.action) / unit, target / unit
+            losses = quantile_loss(*pair, delta) if delta else quantile_loss_about_mean(*pair)
         return {
             "loss": (minibatch.weight * losses).mean(),
             "q_mean": value.mean(),
             "td_error": error.abs().mean(),
-            "priority": error.abs(),
+            "priority": error.abs() / unit,
         }
 
     @torch.no_grad()

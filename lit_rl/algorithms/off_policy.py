@@ -25,17 +25,22 @@ from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group, whole
 from lit_rl.errors import InputError, check_range
+from lit_rl.functional.outliers import RECURRENCES
 from lit_rl.functional.schedules import ramp
 from lit_rl.networks.layers import frozen
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.processes import ranks
-from lit_rl.replay.experience import Experience
+from lit_rl.replay.experience import LATEST, Experience
 from lit_rl.replay.settings import Replay
 from lit_rl.transfers import upload, upload_together
 from lit_rl.update.settings import Optimizer
 
 M = TypeVar("M", bound=nn.Module)
+
+# Measuring the rewards reads them all, so a larger buffer is measured less often.
+_LEAST_UPDATES_PER_MEASUREMENT = 50
+_RECORDS_READ_PER_UPDATE = 2000
 
 
 class Transitions(NamedTuple):
@@ -143,6 +148,14 @@ class OffPolicy(Algorithm):
         return None
 
     @property
+    def reward_unit(self) -> Tensor:
+        """The root mean square of the nonzero rewards in replay, or 1 while there are none.
+
+        A critic learns its values as multiples of this, so the env's own unit does not matter.
+        """
+        return self.policy.network.reward_unit
+
+    @property
     def plays_at_random(self) -> bool:
         """True before `learning_starts`, unless the policy comes from `init_from`."""
         return self.env_steps < self.learning_starts and not self.is_pretrained
@@ -157,7 +170,7 @@ class OffPolicy(Algorithm):
     def unused_keys(self) -> dict[str, str]:
         unused = super().unused_keys()
         if not self.replay.prioritized:
-            names = "alpha", "beta_start", "beta_end", "max_priority_every"
+            names = "alpha", "max_priority_every"
             unused |= {f"replay.{name}": "without model.replay.prioritized" for name in names}
         if self.is_offline:
             unused |= {f"exploration.{x}": "with data.dataset" for x in vars(self.exploration)}
@@ -180,6 +193,8 @@ class OffPolicy(Algorithm):
         """Draw minibatches in one go, and take an update on each of the first `updates`."""
         shape = draw_size, self.batch_size
         drawn, slots = self.experience.draw(*shape, self._beta())
+        self._follow_rewards(drawn["reward"], updates)
+        drawn["reward"] = self.experience.reward_sizes.tamed(drawn["reward"])
         samples = self._prepared(drawn)
         minibatches = torch.arange(math.prod(shape), device=samples.reward.device).view(shape)
         first, rounds = self.run_clock.attempted_updates + 1, []
@@ -215,6 +230,24 @@ class OffPolicy(Algorithm):
     def planned_updates(self, batches: int, batch_size: int, ranks: int) -> int:
         return self._updates_due(batches * batch_size * ranks, ranks)
 
+    def _follow_rewards(self, drawn: np.ndarray, updates: int) -> None:
+        """Measure `reward_unit` at intervals, and at once if a drawn reward is much larger."""
+        experience, sizes = self.experience, self.experience.reward_sizes
+        records = len(experience.buffer)
+        every = max(_LEAST_UPDATES_PER_MEASUREMENT, records // _RECORDS_READ_PER_UPDATE)
+        is_due = self.run_clock.attempted_updates % every + updates >= every
+        if not any(ranks.gather_numbers(is_due or np.abs(drawn).max() > 2 * sizes.largest)[0]):
+            return
+        often = RECURRENCES * len(self.episode_state[LATEST])  # a fault may hit every env at once
+        count, squares = map(
+            sum, ranks.gather_numbers(*sizes.measure(experience.rewards(), drawn, often))
+        )
+        if count and not self.policy.reward_scale.is_unit_fixed:
+            self.reward_unit.fill_(math.sqrt(squares / count))
+            for target, source in reversed(self._target_modules):
+                if isinstance(source, type(self.policy.network)):
+                    target.get_buffer("reward_unit").copy_(self.reward_unit)
+
     def _measure_latest(self) -> dict[str, float]:
         """Statistics of recent steps in the buffer, since the latest batch may be one step."""
         steps = self.steps_per_row + self.env_steps - self.run_clock.steps_before_batch
@@ -225,7 +258,7 @@ class OffPolicy(Algorithm):
 
     def _shares_statistics(self) -> bool:
         """Merge once per row, but on every batch early on, while the statistics change quickly."""
-        if self.trainer.world_size == 1 or self.policy.legacy or self.policy.normalizers.is_new:
+        if self.trainer.world_size == 1 or self.policy.normalizers.is_new:
             return True
         return self.env_steps < self.steps_per_row or self.run_clock.crossed(self.steps_per_row)
 

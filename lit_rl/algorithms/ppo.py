@@ -19,14 +19,13 @@ from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
-from lit_rl.functional.outliers import RECURRENCES
+from lit_rl.functional.moments import Moments
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.functional.schedules import kl_adapted
 from lit_rl.networks.layers import frozen_weights
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
-from lit_rl.notices import log
 from lit_rl.policy.policies import Policies
 from lit_rl.spaces.agents import Agents
 from lit_rl.transfers import upload, widest_float
@@ -171,7 +170,11 @@ class PPO(Algorithm):
         # The first batch needs statistics sooner, but a new policy barely depends on its input.
         if self.policy.normalizers.is_new:
             self.update_normalizers(batch)
-        with self._scheduled_objective() as scheduled, self._actor_frozen_in_warmup():
+        with (
+            self._scheduled_objective() as scheduled,
+            self._actor_frozen_in_warmup(),
+            self._outliers_forgotten(batch["next", "reward"]),
+        ):
             metrics = self.improve(Rollout(batch, self.policy, self.scaled_rewards(batch)))
         self.update_normalizers(batch)
         return metrics | scheduled
@@ -228,8 +231,6 @@ class PPO(Algorithm):
     def scaled_rewards(self, batch: TensorDictBase) -> Tensor:
         reward, done = batch["next", "reward"][..., 0], batch["next", "done"][..., 0]
         reward = reward.to(widest_float(reward.device))
-        if self.normalize.rewards or self.normalize.value_targets:
-            reward = self._without_outliers(reward)
         if not self.normalize.rewards:
             return reward
         carried = self.episode_state.get("reward_sums", reward.new_zeros(len(reward)))
@@ -271,25 +272,31 @@ class PPO(Algorithm):
         finals = self.objective.final_clip, self.objective.final_entropy_coef
         return super()._has_decay() or finals != (None, None)
 
-    def _without_outliers(self, reward: Tensor) -> Tensor:
-        """Clip outliers, since one could set the scale of returns for the rest of the run."""
-        scale = self.policy.reward_scale
-        (largest, had_outlier), limit = scale.update_limit(reward), scale.limit
-        if had_outlier:
-            scale.forget()
-            self.policy.value_scale.forget()
+    @contextmanager
+    def _outliers_forgotten(self, reward: Tensor) -> Iterator[None]:
+        """Learn from an outlier as it is, but keep it from setting the scale of later batches."""
+        if not (self.normalize.rewards or self.normalize.value_targets):
+            yield
+            return
+        scales = self.policy.reward_scale, self.policy.value_scale
+        has_outlier, had_outlier = self.policy.reward_scale.update_limit(reward)
+
+        def forget(moments: Sequence[Moments | None]) -> None:
             self.episode_state.pop("reward_sums", None)
-        if largest > limit:
-            log.warning(
-                f"A reward of size {largest:.3g} is an outlier, and is learnt from as {limit:.3g}. "
-                f"Such rewards count in full once {RECURRENCES} batches have had one."
-            )
-        return reward.clamp(-limit, limit)
+            for scale, back_to in zip(scales, moments, strict=True):
+                scale.forget(back_to)
+
+        if had_outlier:
+            forget([None, None])
+        before = [scale.moments for scale in scales]
+        yield
+        if has_outlier:
+            forget(before)
 
     def _standardized(self, advantage: Tensor, real: Tensor | None) -> Tensor:
         if not self.advantages.normalize:
             return advantage
-        return standardize(advantage, 1.0 if self.policy.legacy else self.value_unit, real)
+        return standardize(advantage, self.value_unit, real)
 
     def _react_to_kl(self, terms: Mapping[str, Any]) -> bool:
         """Adapt the learning rate to an epoch's KL, and return whether to skip the other epochs."""

@@ -81,6 +81,7 @@ class SoftObjective:
 class SoftOptimizer(Optimizer):
     """The optimiser, and the schedule of its learning rate."""
 
+    # Clipping would make the rare, large errors of a critic count for less.
     max_grad_norm: float | None = None
 
 
@@ -110,12 +111,14 @@ class TD7Objective:
 
 @dataclass(frozen=True)
 class LossAdjustedReplay(Replay):
-    """How transitions are kept and drawn. By default, as in Fujimoto et al. (2020)."""
+    """How transitions are kept and drawn.
+
+    With both betas 0, TD7 takes the Huber loss in place of importance weights (Fujimoto et al.,
+    2020), so rare outcomes count for less.
+    """
 
     prioritized: bool = True
     alpha: float = 0.4
-    beta_start: float = 0.0
-    beta_end: float = 0.0
     max_priority_every: int | None = 250
 
 
@@ -125,19 +128,12 @@ class QObjective:
 
     Args:
         double: The online network picks the next action, and the target network evaluates it.
-        huber_delta: The loss grows linearly for errors beyond this; null for squared errors.
-            With quantiles, null stands for the plain quantile loss.
+        huber_delta: The loss grows linearly for errors beyond this many typical rewards, so rare
+            outcomes count for less. With null, Q-values estimate the mean.
     """
 
     double: bool = True
-    huber_delta: float | None = 1.0
+    huber_delta: float | None = None
 
     def __post_init__(self) -> None:
         check_range("model.objective.huber_delta", self.huber_delta, above=0)
-
-
-@dataclass(frozen=True)
-class QOptimizer(Optimizer):
-    """The optimiser, and the schedule of its learning rate."""
-
-    max_grad_norm: float | None = 10.0

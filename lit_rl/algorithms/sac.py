@@ -85,14 +85,14 @@ class SAC(OffPolicy):
         """The sum of three losses. Each affects only its own weights, so they share a backward."""
         network, critics = self.policy.network, self.policy.network.critics
         features = critics.encoder(minibatch.observation)
-        value = critics(features, minibatch.action)
-        error = value - self.target_value(minibatch)
+        value, unit = critics(features, minibatch.action), self.reward_unit
+        error = value - self.target_value(minibatch) / unit
         critic_loss = (minibatch.weight * error.square().sum(0)).mean()
 
         distribution = network.distribution(minibatch.observation)
         action, log_prob = distribution.sample_with_log_prob()
         action_value = reduce(torch.minimum, critics(features, action, frozen=True))
-        policy_loss = (self.temperature * log_prob - action_value).mean()
+        policy_loss = (self.temperature / unit * log_prob - action_value).mean()
 
         entropy = -log_prob.detach().mean()
         temperature_loss = network.log_temperature * (entropy - self.target_entropy)
@@ -103,8 +103,8 @@ class SAC(OffPolicy):
             "temperature_loss": temperature_loss,
             "temperature": self.temperature,
             "entropy": entropy,
-            "q_mean": value.mean(),
-            "td_error": error.abs().mean(),
+            "q_mean": unit * value.mean(),
+            "td_error": unit * error.abs().mean(),
             "priority": error.abs().mean(0),
             **({} if (std := action_std(distribution)) is None else {"action_std": std}),
         }
@@ -114,12 +114,13 @@ class SAC(OffPolicy):
         """The soft TD target, from the lowest target critic and the policy's next action."""
         following, critics = minibatch.next_observation, self.target_network
         action, log_prob = self.policy.network.distribution(following).sample_with_log_prob()
-        value = critics(critics.encoder(following), action).amin(0)
+        value = self.reward_unit * critics(critics.encoder(following), action).amin(0)
         return minibatch.reward + minibatch.discount * (value - self.temperature * log_prob)
 
     @property
     def temperature(self) -> Tensor:
-        return self.policy.network.log_temperature.detach().exp()
+        """The weight of the entropy, in the env's unit."""
+        return self.reward_unit * self.policy.network.log_temperature.detach().exp()
 
     @property
     def target_entropy(self) -> float:

@@ -68,6 +68,7 @@ class NormalizeObservations:
         observations: Shift and scale each feature.
         clip: Then limit it to this many standard deviations.
         min_std: Divide by no less than this, so that a feature which is mostly zero does not spike.
+            For a feature whose range is below 1, it is this fraction of the range.
     """
 
     observations: bool = True

@@ -122,11 +122,13 @@ class TD7(OffPolicy):
         embedding_loss = (embeddings.predict(embeddings(observation), action) - next_z).square()
 
         z, features = fixed(observation), critics.encoder(observation)
-        value = critics(features, action, z, fixed.predict(z, action))
-        error = value - self.value_range.note(self.target_value(minibatch))
+        value, unit = critics(features, action, z, fixed.predict(z, action)), self.reward_unit
+        error = value - self.value_range.note(self.target_value(minibatch) / unit)
+        # Without importance weights, the Huber loss offsets the priorities.
+        delta = 1.0 if self.replay.prioritized and not self.replay.beta_end else None
         losses = {
             "embedding_loss": embedding_loss.mean(),
-            "value_loss": (minibatch.weight * huber(error, 1.0).sum(0)).mean(),
+            "value_loss": (minibatch.weight * huber(error, delta).sum(0)).mean(),
         }
         if "main" in self.updating:
             chosen = network.actor_layers(observation, z)
@@ -139,8 +141,8 @@ class TD7(OffPolicy):
         return {
             "loss": torch.stack(list(losses.values())).sum(),
             **losses,
-            "q_mean": value.mean(),
-            "td_error": error.abs().mean(),
+            "q_mean": unit * value.mean(),
+            "td_error": unit * error.abs().mean(),
             # Below an error of 1 the Huber loss is quadratic, and needs uniform sampling.
             "priority": error.abs().amax(0).clamp(min=1),
         }
@@ -155,7 +157,8 @@ class TD7(OffPolicy):
         noise = noise.clamp(-objective.noise_clip, objective.noise_clip)
         action = (self.target_actor(following, z) + noise).clamp(-1, 1)
         value = critics(critics.encoder(following), action, z, embeddings.predict(z, action))
-        return minibatch.reward + minibatch.discount * self.target_range.clamp(value.amin(0))
+        value = self.reward_unit * self.target_range.clamp(value.amin(0))
+        return minibatch.reward + minibatch.discount * value
 
     @property
     def bc_coef(self) -> float:
@@ -181,7 +184,7 @@ class TD7(OffPolicy):
 
 
 class ValueRange(nn.Module):
-    """The range of the TD targets so far. Target values outside it are extrapolation."""
+    """The range of the TD targets so far, in `reward_unit`. Values outside it are extrapolation."""
 
     extents: Tensor  # [-minimum, maximum]
 

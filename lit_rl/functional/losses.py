@@ -58,6 +58,16 @@ def quantile_loss(quantiles: Tensor, target: Tensor, huber_delta: float | None) 
     return (torch.where(error < 0, 1 - taus, taus) * size).mean((1, 2))
 
 
+def quantile_loss_about_mean(quantiles: Tensor, target: Tensor) -> Tensor:
+    """Per sample, a squared error that sets the mean, plus a quantile loss that only spreads them.
+
+    The mean of n true quantiles misses any outcome that is rarer than 1 in 2n, however large.
+    """
+    mean = quantiles.mean(1, keepdim=True)
+    spread = quantile_loss(quantiles - mean + mean.detach(), target, None)
+    return spread + huber(mean[:, 0] - target.mean(1), None)
+
+
 def ratio_diagnostics(log_ratio: Tensor, clip: float) -> dict[str, Tensor]:
     """How far the policy has moved. mean(r - 1 - log r) estimates KL(old, new) without bias."""
     ratio = log_ratio.exp()

@@ -72,8 +72,9 @@ class CustomQNetwork(CustomNetwork):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
         if self._quantiles:
             quantiles = self.output_head.quantiles(values, observation, self._quantiles)
-            return quantile_values(quantiles, observation, self.epsilon)
-        return action_values(self.output_head(values, observation), self.epsilon)
+            return quantile_values(quantiles * self.reward_unit, observation, self.epsilon)
+        q = action_values(self.output_head(values, observation), self.epsilon)
+        return q.times(self.reward_unit)
 
     def distribution(self, observation: Tensors) -> QValues:
         return self(observation)
@@ -83,6 +84,7 @@ class CustomQNetwork(CustomNetwork):
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self.register_buffer("epsilon", torch.ones(()))
+        self.register_buffer("reward_unit", torch.ones(()))
 
 
 class CustomSoftActorCritic(CustomNetwork):
@@ -98,6 +100,7 @@ class CustomSoftActorCritic(CustomNetwork):
         self._add_built_in_actor(spec)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
         self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
+        self.register_buffer("reward_unit", torch.ones(()))
         if not hasattr(self.module, "critic"):
             self.built_in_roles.append("critic")
             encoder = spec.encoder(for_critic=True)
@@ -134,6 +137,7 @@ class CustomActor(CustomNetwork):
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self.register_buffer("epsilon", torch.zeros(()))
         self.register_buffer("noise", torch.zeros(()))
+        self.register_buffer("reward_unit", torch.ones(()))
 
     def _trace_roles(self, example: Tensors, action: Tensor) -> None:
         super()._trace_roles(example, action)

@@ -17,7 +17,6 @@ from lit_rl.spaces.layouts import BY_ROW
 from lit_rl.spaces.parts import Leaf
 from lit_rl.transfers import CPU, upload, widest_float
 
-_SMALLEST_STD = 1e-8
 _ROUNDING = {torch.float64: 1e-13, torch.float32: 1e-6}  # relative to the mean
 
 
@@ -51,7 +50,6 @@ class Normalizer(nn.Module):
     larger than its standard deviation.
     """
 
-    legacy = False  # format 1 runs do not winsorise
     device = CPU
 
     def __init__(
@@ -59,18 +57,28 @@ class Normalizer(nn.Module):
     ) -> None:
         super().__init__()
         self.clip, self.min_std = clip, min_std
+        # Each feature's [-minimum, maximum], which only `min_std` needs.
+        self._extents = torch.full((2, *shape), -math.inf, dtype=torch.float64)
         self._adopt(no_moments(shape))
 
     def keep_on(self, device: torch.device) -> None:
         self.device = device
+        self._extents = upload(self._extents, device, widest_float(device))
         self._adopt(self.moments)
 
     def update(self, samples: Tensor) -> None:
         self.absorb(self.measure(samples))
 
     def measure(self, samples: Tensor) -> Moments:
-        samples = upload(samples, self.device).to(self.mean.dtype)
-        return moments_of(samples if self.legacy else winsorized(samples, self.moments))
+        """With `min_std`, this is a collective call."""
+        samples = winsorized(upload(samples, self.device).to(self.mean.dtype), self.moments)
+        if self.min_std:
+            mine = self._extents
+            if len(samples):
+                mine = mine.fmax(torch.stack([-samples.amin(0), samples.amax(0)]))
+            self._extents = reduce(torch.maximum, ranks.gather_tensor(mine))
+            self._adopt(self.moments)
+        return moments_of(samples)
 
     def absorb(self, mine: Moments) -> None:
         """A collective call: every rank passes the moments that it measured."""
@@ -84,10 +92,13 @@ class Normalizer(nn.Module):
         return samples.sub_(self.mean).div_(self.std).float()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return moments_on(self.moments, CPU)._asdict()
+        extents = {"extents": self._extents.cpu().double()} if self.min_std else {}
+        return moments_on(self.moments, CPU)._asdict() | extents
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._adopt(Moments(**state))
+        if self.min_std:
+            self._extents = upload(state["extents"], self.device, self.mean.dtype)
+        self._adopt(Moments(state["samples"], state["mean"], state["variance"]))
 
     def _merge(self, moments: Moments) -> None:
         merged = merge_moments(self.moments, moments)
@@ -103,8 +114,10 @@ class Normalizer(nn.Module):
         self.moments = moments = moments_on(moments, self.device)
         self.mean = moments.mean
         # A feature that has never varied is left unscaled, so that rounding is not magnified.
-        floor = (_ROUNDING[self.mean.dtype] * moments.mean.abs()).clamp(min=_SMALLEST_STD)
-        self.std = torch.where(moments.std > floor, moments.std, 1.0).clamp(min=self.min_std)
+        floor = _ROUNDING[self.mean.dtype] * moments.mean.abs()
+        self.std = torch.where(moments.std > floor, moments.std, 1.0)
+        if self.min_std:  # in proportion for a narrow range, or a tiny feature would vanish
+            self.std = self.std.maximum(self.min_std * self._extents.sum(0).clamp(max=1))
 
 
 class _GridNormalizer(Normalizer):
@@ -196,10 +209,10 @@ class Scale(Normalizer):
     @property
     def is_unknown(self) -> bool:
         """Whether every return so far was 0, in which case their scale is not yet known."""
-        return self.moments.samples == 0 and not self.legacy
+        return self.moments.samples == 0
 
-    def forget(self) -> None:
-        self._adopt(no_moments())
+    def forget(self, back_to: Moments | None = None) -> None:
+        self._adopt(back_to or no_moments())
 
     def update(self, samples: Tensor) -> None:
         moments = moments_on(global_moments(samples), CPU)
@@ -209,9 +222,7 @@ class Scale(Normalizer):
     def _adopt(self, moments: Moments) -> None:
         super()._adopt(moments)
         # Returns that barely vary would otherwise be magnified without limit.
-        self.std = torch.maximum(
-            self.std if self.legacy else self.moments.std, 0.01 * self.mean.abs()
-        )
+        self.std = torch.maximum(self.moments.std, 0.01 * self.mean.abs())
 
 
 class RewardScale(Scale):
@@ -221,32 +232,33 @@ class RewardScale(Scale):
         super().__init__()
         self._largest: list[float] = []  # the top per-batch maxima, in descending order
         self._admitted = 0.0  # the largest magnitude that has entered the statistics
+        # Set for an off-policy critic that has learnt its values in the env's own unit.
+        self.is_unit_fixed = False
 
     @property
     def limit(self) -> float:
         """The magnitude above which a reward is an outlier."""
         return OUTLIER_FACTOR * self._largest[-1] if self._largest else math.inf
 
-    def update_limit(self, rewards: Tensor) -> tuple[float, bool]:
+    def update_limit(self, rewards: Tensor) -> tuple[bool, bool]:
         """Update `limit` with a batch of rewards.
 
-        Returns the largest magnitude on any rank, and whether an earlier, unclipped reward now
-        turns out to be an outlier, as the first reward of a sparse task can.
+        Returns whether it has an outlier on any rank, and whether a reward in the statistics now
+        turns out to be one, as the first reward of a sparse task can.
         """
         largest, usual = map(max, ranks.gather_numbers(*largest_and_usual(rewards)))
-        if self.legacy or largest == 0:
-            return largest, False
+        if largest == 0:
+            return False, False
         self._largest = sorted([*(self._largest or [usual]), largest], reverse=True)[:RECURRENCES]
-        had_outlier = self._admitted > self.limit
-        self._admitted = max(0 if had_outlier else self._admitted, min(largest, self.limit))
-        return largest, had_outlier
+        has_outlier, had_outlier = largest > self.limit, self._admitted > self.limit
+        self._admitted = max(0 if had_outlier else self._admitted, 0 if has_outlier else largest)
+        return has_outlier, had_outlier
 
     def get_extra_state(self) -> dict[str, Any]:
         sizes = torch.tensor([self._admitted, *self._largest], dtype=torch.float64)
-        return super().get_extra_state() | {"sizes": sizes}
+        return super().get_extra_state() | {"sizes": sizes, "is_unit_fixed": self.is_unit_fixed}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        moments = dict(state)
-        if "sizes" in moments:  # format 1 has none
-            self._admitted, *self._largest = moments.pop("sizes").tolist()
-        super().set_extra_state(moments)
+        self._admitted, *self._largest = state["sizes"].tolist()
+        self.is_unit_fixed = state["is_unit_fixed"]
+        super().set_extra_state(state)

@@ -30,6 +30,11 @@ class ActionValues(NamedTuple):
         """The value [batch] of each action."""
         return torch.where(self.ids == action.long(), self.values, ILLEGAL).amax(1)
 
+    def times(self, unit: Tensor) -> "ActionValues":
+        return self._replace(
+            values=torch.where(self.values == ILLEGAL, ILLEGAL, self.values * unit)
+        )
+
     def mode(self) -> Tensor:
         return self.ids.gather(1, self.values.argmax(1, keepdim=True)).float()
 
@@ -128,8 +133,8 @@ class QNetwork(nn.Module):
     not: V does not see the mask, so it could not make up for a mean that moves with it.
     """
 
-    legacy = False  # a run of format 1 takes the mean over the legal actions
     epsilon: Tensor
+    reward_unit: Tensor  # the value that an output of 1 stands for
 
     def __init__(
         self,
@@ -152,6 +157,7 @@ class QNetwork(nn.Module):
             self.action_head = head_for(sizes[-1], observations, actions, settings.candidate_width)
             self.value_head = linear(sizes[-1], 1, gain=0.01) if settings.dueling else None
         self.register_buffer("epsilon", torch.ones(()))
+        self.register_buffer("reward_unit", torch.ones(()))
 
     def forward(self, observation: Tensors) -> QValues:
         features = self.hidden(self.encoder(observation)).float()
@@ -165,16 +171,14 @@ class QNetwork(nn.Module):
     def _values(self, features: Tensor, observation: Tensors) -> QValues:
         scores = self.action_head(features, observation)
         if isinstance(self.action_head, QuantileHead):
-            return quantile_values(scores, observation, self.epsilon)
+            return quantile_values(scores * self.reward_unit, observation, self.epsilon)
         q = action_values(scores, self.epsilon)
         if self.value_head is None:
-            return q
+            return q.times(self.reward_unit)
         legal, head = q.values != ILLEGAL, self.action_head
-        if self.legacy:
-            mean = torch.where(legal, q.values, 0).sum(1) / legal.sum(1).clamp(min=1)
-        elif isinstance(head, CandidateHead):
+        if isinstance(head, CandidateHead):
             mean = head.mean_score(features)
         else:
             mean = (head.logits(features) if MASK in observation else q.values).mean(1)
         shift = self.value_head(features) - mean[:, None]
-        return q._replace(values=torch.where(legal, q.values + shift, ILLEGAL))
+        return q._replace(values=torch.where(legal, (q.values + shift) * self.reward_unit, ILLEGAL))

@@ -156,7 +156,7 @@ class SoftSettings(NetworkSettings):
 
     Args:
         layer_norm: Normalise the critics' hidden layers, which steadies many updates a step.
-        temperature_init: The starting weight of the policy's entropy.
+        temperature_init: The starting weight of the policy's entropy, in typical rewards.
     """
 
     kind = "soft actor-critic"

@@ -111,6 +111,7 @@ class SoftActorCritic(nn.Module):
             encoder, [encoder.width + actions.width, *hidden_sizes], settings
         )
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
+        self.register_buffer("reward_unit", torch.ones(()))
         # A float, because weight averaging can't subtract booleans.
         self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
 

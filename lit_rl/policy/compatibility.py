@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_rl.errors import InputError
-from lit_rl.runs.migration import description_of
 from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
 from lit_rl.spaces.nesting import name_of, walk
@@ -62,7 +61,7 @@ def check_checkpoint_fits(
         if theirs != ours:
             theirs, ours = (rebuild_space(x[name]) for x in (saved["description"], description))
             raise InputError(f"The checkpoint's {name} is {theirs}, but the env's is {ours}")
-    for key, theirs in description_of(saved)["layouts"].items():
+    for key, theirs in saved["description"]["layouts"].items():
         if theirs != (ours := description["layouts"][key]):
             raise InputError(
                 f"The checkpoint reads {key} as {theirs}, but the model as {ours}. "
@@ -70,7 +69,7 @@ def check_checkpoint_fits(
             )
     for name in _NOT_IN_WEIGHTS:
         theirs, ours = ((d | d["network"]).get(name) for d in (saved["description"], description))
-        if (theirs or None) != (ours or None):  # an earlier release may lack the key
+        if theirs != ours:
             remedy = f". Set model.{key} to match." if (key := _NOT_IN_WEIGHTS[name]) else ""
             raise InputError(
                 f"The checkpoint's {name} is {theirs}, but the model's is {ours}{remedy}"

@@ -31,8 +31,6 @@ class Policies(nn.Module):
         ids: Each agent's id, as its policy observes it.
     """
 
-    legacy = False
-
     # These forward to the group being trained, so a loss can treat this as a single policy.
     network = _of_current("network")
     observations = _of_current("observations")
@@ -155,16 +153,13 @@ class Policies(nn.Module):
         for name, flag in zip(self, flags, strict=True):
             self[name].masked = flag
 
-    def set_legacy(self, legacy: bool, owner: Any = None) -> None:
-        """Do nothing: each member records whether it comes from a format 1 checkpoint."""
-
     # Checkpoints.
 
     @property
     def description(self) -> dict[str, Any]:
         space = describe_space(self.observation_space)
         both = {"observation_space": space, "action_space": space}
-        return both | {"kind": KIND, "ids": self._ids, "legacy": False, "network": {}}
+        return both | {"kind": KIND, "ids": self._ids, "network": {}}
 
     def to_checkpoint(self) -> dict[str, Any]:
         members = {name: self[name].to_checkpoint() for name in self}

@@ -13,7 +13,7 @@ from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, first_line
 from lit_rl.networks import adapters
 from lit_rl.networks.actor_critic import ActorCritic
-from lit_rl.networks.normalizer import Normalizer, ObservationNormalizers, RewardScale, Scale
+from lit_rl.networks.normalizer import ObservationNormalizers, RewardScale, Scale
 from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
@@ -23,7 +23,6 @@ from lit_rl.policy.batch_actor import BatchActor
 from lit_rl.policy.compatibility import check_checkpoint_fits, check_weights_fit
 from lit_rl.policy.fingerprint import fingerprint, matches
 from lit_rl.process_state import standard_defaults
-from lit_rl.runs.migration import description_of
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import describe_space, rebuild_space
 from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
@@ -73,7 +72,6 @@ class Policy(nn.Module):
             "observation_clip": observation_clip,
             "observation_min_std": observation_min_std,
             "layouts": {box.key: box.layout for box in self.observations.boxes},
-            "legacy": False,
         }
         built_in, adapter = _KINDS[type(network)]
         self.network = (adapter if network.class_path else built_in)(
@@ -119,18 +117,6 @@ class Policy(nn.Module):
     @property
     def current(self) -> "Policy":
         return self
-
-    @property
-    def legacy(self) -> bool:
-        """Whether the weights come from a format 1 checkpoint, and so need that format's maths."""
-        return self.description["legacy"]
-
-    def set_legacy(self, legacy: bool, owner: Any = None) -> None:
-        """Set `legacy` on the layers. `owner` holds this policy and any target networks."""
-        self.description["legacy"] = legacy
-        for layer in (self if owner is None else owner).modules():
-            if isinstance(layer, Normalizer | QNetwork):
-                layer.legacy = legacy
 
     def act(self, observation: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
         """The action for one raw observation: the best, or with `greedy=False` as in training.
@@ -221,7 +207,7 @@ class Policy(nn.Module):
     @standard_defaults()
     def acts_as(self, saved: Mapping[str, Any]) -> bool:
         """Whether this network, with a checkpoint's weights, gives the outputs that it records."""
-        if "fingerprint" not in saved:  # format 1
+        if saved["fingerprint"] is None:
             return True
         return matches(fingerprint(self.network, self.observations), saved["fingerprint"])
 
@@ -233,10 +219,9 @@ class Policy(nn.Module):
         if "members" in saved:
             raise InputError("The checkpoint is of a run with many agents, and this env has one")
         check_checkpoint_fits(self.description, self.state_dict(), saved, same_spaces)
-        self.set_legacy(description_of(saved)["legacy"])
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
-        self.sometimes_masked = same_spaces and saved.get("sometimes_masked", False)
+        self.sometimes_masked = same_spaces and saved["sometimes_masked"]
         if same_spaces and not self.acts_as(saved):
             log.warning("The network's code has changed, so the saved weights now act differently.")
 
@@ -244,7 +229,7 @@ class Policy(nn.Module):
     @standard_defaults()
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Policy":
         try:
-            description = description_of(saved)
+            description = saved["description"]
             settings = {kind.kind: kind for kind in _KINDS}[description["kind"]]
             with torch.random.fork_rng(devices=[]):  # loading must not advance the caller's RNG
                 policy = cls(
@@ -258,10 +243,9 @@ class Policy(nn.Module):
                     description["layouts"],
                 )
             check_weights_fit(policy.state_dict(), saved["weights"])
-            policy.set_legacy(description["legacy"])
             policy.load_state_dict(saved["weights"])
             policy.masked = saved["masked"]
-            policy.sometimes_masked = saved.get("sometimes_masked", False)
+            policy.sometimes_masked = saved["sometimes_masked"]
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
         if not policy.acts_as(saved):

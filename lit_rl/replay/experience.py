@@ -1,7 +1,7 @@
 """One rank's replay buffer through the life of a run: sizing, filling, saving, resuming."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lit_rl.replay.buffer import TransitionBuffer, frames_kept_once, record_byte
 from lit_rl.replay.files import remove_all_but
 from lit_rl.replay.hindsight import Goals, Hindsight
 from lit_rl.replay.records import NO_RECORD
+from lit_rl.replay.reward_sizes import RewardSizes
 from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler, importance_weights
 from lit_rl.replay.settings import Replay
 from lit_rl.replay.storage import RecordStorage
@@ -53,6 +54,7 @@ class Experience:
             else UniformSampler(size, seed),
         )
         self.record_bytes = record_bytes(observations, observations.actions, frames)
+        self.reward_sizes = RewardSizes()
         self._checkpointed_files: list[str] = []
         self._settings, self._observations, self._goals = replay, observations, goals
         self._demonstrations: Experience | None = None
@@ -135,6 +137,12 @@ class Experience:
         spaced = slots[:: 1 + len(slots) // count]
         return storage.columns.arrays["reward"][slots], storage.get(spaced)
 
+    def rewards(self) -> np.ndarray:
+        """Every reward that can be drawn, among zeros for the other slots."""
+        storage = self.buffer.storage
+        own = storage.columns.arrays["reward"][: storage.written]
+        return own if self._demonstrations is None else np.r_[own, self._demonstrations.rewards()]
+
     def save_to(self, folder: Path | None) -> None:
         """Keep a copy of the buffer there from now on; with None, nowhere."""
         if (folder is None) != (self.buffer.files is None):
@@ -143,12 +151,14 @@ class Experience:
     def checkpoint(self) -> dict[str, Any]:
         saved = self.buffer.checkpoint()
         self._checkpointed_files = saved["files"]
+        saved["reward_sizes"] = asdict(self.reward_sizes)
         return saved | {"ends_at_goal": self._goals is not None and self._goals.ends_at_goal}
 
     def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
         """Load a `checkpoint`. If some records are lost, return the reason."""
         if self._goals is not None:  # the episodes that showed it may have left the buffer
-            self._goals.ends_at_goal = saved.get("ends_at_goal", False)
+            self._goals.ends_at_goal = saved["ends_at_goal"]
+        self.reward_sizes = RewardSizes(**saved["reward_sizes"])
         return self.buffer.restore(saved, folder)
 
     def remove_unused_files(self, folder: Path) -> None:

@@ -13,7 +13,8 @@ class Replay:
         n_step: Steps of real reward in a target, before it bootstraps.
         prioritized: Sample transitions in proportion to a power of their last TD error.
         alpha: The exponent of the priorities; 0 is uniform.
-        beta_start: The exponent of the importance weights at the first step.
+        beta_start: The exponent of the importance weights at the first step. Below 1, values
+            lean toward the transitions with large errors.
         beta_end: That exponent at `total_steps`.
         folder: Hold the buffer in memory-mapped files in this folder; null for in memory.
         save: Keep a copy in the run folder, for a resume.
@@ -29,7 +30,7 @@ class Replay:
     n_step: int = 1
     prioritized: bool = False
     alpha: float = 0.6
-    beta_start: float = 0.4
+    beta_start: float = 1.0
     beta_end: float = 1.0
     folder: str | None = None
     save: bool = True

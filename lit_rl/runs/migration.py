@@ -1,8 +1,11 @@
 """Migrating what an earlier release wrote to the current format."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 # Keys added since format 1, with the values that match how a format 1 run behaved.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
@@ -42,11 +45,6 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
     return _RUN_KEYS | config
 
 
-def description_of(policy: Mapping[str, Any]) -> dict[str, Any]:
-    """The description of a saved policy of any format, such as one in a callback's state."""
-    return {"legacy": True, "layouts": {}, "observation_min_std": 0.0} | policy["description"]
-
-
 def envs_of(snapshot: Mapping[str, Any]) -> dict[str, Any]:
     """The evaluation envs' statistics and settings, from a checkpoint of any format."""
     return snapshot.get("envs", {"statistics": {}, "settings": {}})
@@ -60,7 +58,68 @@ def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
-    return old
+    new = _with_new_policies(old)
+    for rank in new.get("training", {}).get("ranks", []):
+        if rank["replay"] is not None:
+            added = {"ends_at_goal": False, "reward_sizes": {"largest": 0.0, "usual": math.inf}}
+            rank["replay"] = added | rank["replay"]
+    return new
+
+
+def _with_new_policies(old: Any) -> Any:
+    """Convert each policy and its module's weights, including those in a callback's state."""
+    if isinstance(old, list):
+        return list(map(_with_new_policies, old))
+    if not isinstance(old, dict):
+        return old
+    new = {key: _with_new_policies(item) for key, item in old.items()}
+    if _is_policy(old):
+        return _policy(new)
+    if _is_policy(old.get("policy")):
+        for key in {"state_dict", "current_model_state"} & old.keys():
+            new[key] = _weights(old[key], old["policy"], "policy.")
+    return new
+
+
+def _is_policy(value: Any) -> bool:
+    return isinstance(value, dict) and {"description", "weights", "masked"} <= value.keys()
+
+
+def _policy(old: dict[str, Any]) -> dict[str, Any]:
+    description = {"layouts": {}, "observation_min_std": 0.0} | old["description"]
+    if "log_std_init" in description["network"]:
+        description["network"] = {"layer_norm": False} | description["network"]
+    new = {"fingerprint": None, "sometimes_masked": False} | old
+    # Format 1 centred dueling advantages on the legal actions: other values, but the same order.
+    if description.pop("legacy", True) and description["kind"] == "Q":
+        new["fingerprint"] = None
+    return new | {"description": description, "weights": _weights(old["weights"], old, "")}
+
+
+def _weights(old: dict[str, Any], policy: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """A state dict that has the weights of this old policy under `prefix`."""
+    if "members" in policy:
+        for index, member in enumerate(policy["members"].values()):
+            old = _weights(old, member, f"{prefix}members.{index}.")
+        return old
+    new, description = dict(old), policy["description"]
+    for name, state in old.items():
+        if name.startswith(f"{prefix}normalizers."):
+            # A feature with less spread was left unscaled, and `min_std` ignored a feature's range.
+            variance = state["variance"] * (state["variance"].sqrt() > 1e-8)
+            new[name] = state | {"variance": variance}
+            if description.get("observation_min_std"):
+                new[name]["extents"] = torch.ones(2, *variance.shape, dtype=torch.float64)
+    is_off_policy = description["kind"] != "actor-critic"
+    added = {"sizes": torch.zeros(1, dtype=torch.float64), "is_unit_fixed": is_off_policy}
+    name = f"{prefix}reward_scale._extra_state"
+    new[name] = added | old[name]
+    if is_off_policy:  # its values are in the env's own unit, and so are those of its targets
+        own = [x.removeprefix("network") for x in policy["weights"] if x.startswith("network.")]
+        for network in (x.removesuffix(own[0]) for x in old if x.endswith(own[0])):
+            if all(network + x in old for x in own):
+                new[f"{network}.reward_unit"] = torch.ones(())
+    return new
 
 
 def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -86,9 +145,14 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             "clock": {"filling_since": 0, "epochs": every and old["env_steps"] // every} | counts,
             "optimizers": {
                 "names": [[list(x)] for x in by_name],
+                "classes": None,  # unknown
                 "scheduler_classes": [],
                 "frozen": [],
-                "configured": {"optimizers": [[] for _ in by_name], "schedulers": [], "frozen": []},
+                "configured": {
+                    "optimizers": [[{"params": list(x), "lr": 0.0}] for x in by_name],
+                    "schedulers": [],
+                    "frozen": [],
+                },
             },
             "schedulers_left_at": [],
             "precision": training["precision"],

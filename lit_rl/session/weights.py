@@ -19,7 +19,6 @@ from lit_rl.process_state import standard_defaults
 from lit_rl.processes.cores import torch_threads
 from lit_rl.runs.checkpoint import pack, read_checkpoint, unpack
 from lit_rl.runs.folder import find_checkpoint
-from lit_rl.runs.migration import description_of
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.description import rebuild_space
@@ -45,21 +44,19 @@ def build(module: Learner, envs: Any, seed: int) -> None:
 def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Add the spaces and counters that an unbuilt module needs to load this state dict."""
     if hasattr(module, "policy"):
-        spaces = {name: module.policy.description[name] for name in (*_SPACES, "legacy")}
+        spaces = {name: module.policy.description[name] for name in _SPACES}
         rest = {"masked": module.policy.masked, "clock": module.run_clock.state_dict()}
         state[prefix + BLUEPRINT] = pack(spaces | rest, "/policy")
 
 
 def drop_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    if blueprint := state.pop(prefix + BLUEPRINT, None):
-        module.policy.set_legacy(blueprint["legacy"], module)
+    state.pop(prefix + BLUEPRINT, None)
 
 
 def build_from(module: Any, saved: Mapping[str, Any]) -> None:
     saved = unpack(saved)
     build(module, SimpleNamespace(**{name: rebuild_space(saved[name]) for name in _SPACES}), 0)
     module.policy.masked = saved["masked"]
-    module.policy.set_legacy(saved["legacy"], module)
     module.run_clock.load_state_dict(module.run_clock.state_dict() | saved["clock"])
 
 
@@ -88,12 +85,12 @@ def load_module(
     module, saved = kind(**{**arguments, **keys, **groups}), checkpoint["policy"]
     counts = checkpoint["state_dict"].get(BLUEPRINT) or checkpoint.get("training", {})
     clock = counts.get("clock", {"env_steps": checkpoint["env_steps"]})
-    build_from(module, description_of(saved) | {"masked": saved["masked"], "clock": clock})
+    build_from(module, saved["description"] | {"masked": saved["masked"], "clock": clock})
     module.on_load_checkpoint(checkpoint)
     module.policy.load_weights(saved, same_spaces=True)
     sync_targets(module)
     others = _beside_the_policy(checkpoint["state_dict"])
-    if strict and others:  # a best.ckpt of format 1 holds only the policy
+    if strict and others:  # a checkpoint may hold only the policy
         check_weights_fit(_beside_the_policy(module.state_dict()), others)
     module.load_state_dict(others, strict=False)
     return module
@@ -103,7 +100,6 @@ def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     """For a resume, load the trained weights, even if the checkpoint also has averaged ones."""
     state = checkpoint.get("current_model_state", checkpoint["state_dict"])
     module.policy.load_weights(checkpoint["policy"], same_spaces=True)
-    module.policy.set_legacy(module.policy.legacy, module)
     _, missing = _fitting(module, state)
     if misfits := [name for name in missing if name in state]:
         raise InputError(f"The layer {misfits[0]} has another shape in the checkpoint")
@@ -117,7 +113,6 @@ def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
         module.run_clock.has_new_critic = True
         saved = _with_critic_of(module.policy.learners[0], saved)
     module.policy.load_weights(saved, same_spaces=False)
-    module.policy.set_legacy(module.policy.legacy, module)
     fitting, missing = _fitting(module, checkpoint["state_dict"])
     module.load_state_dict(fitting, strict=False)
     sync_targets(module)

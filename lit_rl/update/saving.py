@@ -43,9 +43,9 @@ class OptimizerSaver:
         """Restore the saved state. Return whether the schedulers are of the saved classes."""
         saved, optimizers = checkpoint["training"]["optimizers"], self._trainer.optimizers
         classes = [type(optimizer).__name__ for optimizer in optimizers]
-        if len(saved["names"]) != len(classes) or saved.get("classes", classes) != classes:
+        if len(saved["names"]) != len(classes) or saved["classes"] not in (None, classes):
             raise InputError(
-                f"The run's optimisers were {saved.get('classes', len(saved['names']))}, which "
+                f"The run's optimisers were {saved['classes'] or len(saved['names'])}, which "
                 f"can't change to {classes}. Start a new run with init_from."
             )
         is_same = saved["scheduler_classes"] == [type(x).__name__ for x in self._schedulers]
@@ -87,9 +87,7 @@ class OptimizerSaver:
         weights = dict(self._module.named_parameters())
         held = {name for group in self._groups(optimizer) for name in group["params"]}
         for members, group in last.items():  # in their saved order, which all ranks share
-            # Groups in checkpoint format 1 have no settings, and were never added during a run.
-            has_settings = len(group) > 1
-            if members not in then and members <= weights.keys() - held and has_settings:
+            if members not in then and members <= weights.keys() - held:
                 optimizer.add_param_group({"params": [weights[x] for x in group["params"]]})
 
         fresh = optimizer.state_dict()

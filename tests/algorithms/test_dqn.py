@@ -14,7 +14,7 @@ from torchrl.objectives import DQNLoss
 import lit_rl
 from lit_rl.algorithms.off_policy import Transitions
 from lit_rl.spaces.observations import stack
-from tests.helpers import ROOT, assert_same_weights, curve, fit, slow, weights
+from tests.helpers import assert_same_weights, curve, fit, slow, weights
 
 
 def fit_dqn(env="CartPole-v1", steps=256, **options):
@@ -107,21 +107,6 @@ def test_dueling_values_average_to_the_states_whichever_actions_are_legal(listed
     value = policy.network.value_head(policy.network.hidden(torch.tensor(x)))[0]
     torch.testing.assert_close(values(0, 1, 2, 3).mean(), value)
     torch.testing.assert_close(values(0, 2), values(0, 1, 2, 3)[::2])
-    policy.set_legacy(True)
-    torch.testing.assert_close(values(0, 2).mean(), value)
-
-
-def test_the_target_network_of_a_run_of_format_1_keeps_its_mean():
-    dqn = lit_rl.DQN.load_from_checkpoint(
-        ROOT / "tests/fixtures/format-1/dqn/checkpoints/last.ckpt"
-    )
-    assert dqn.policy.network.legacy
-    assert dqn.target_network.legacy
-    dqn.policy.set_legacy(False, dqn)
-    dqn.load_state_dict(
-        type(dqn).load_from_checkpoint(ROOT / "tests/fixtures/format-1/dqn").state_dict()
-    )
-    assert dqn.target_network.legacy
 
 
 def test_half_precision_keeps_the_gaps_between_large_values():

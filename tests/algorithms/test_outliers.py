@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 import lit_rl
 from lit_rl.networks.normalizer import Normalizer, RewardScale
-from tests.helpers import ROOT, assert_same_weights, fit
+from tests.helpers import Watched, assert_same_weights, fit
 
 
 class Sign(gym.Env):
@@ -48,13 +48,12 @@ class Sign(gym.Env):
         ("reward", 5, 40),
     ],
 )
-def test_ppo_learns_after_an_outlier_in_every_env(wild, at, unpaid_steps, notices):
+def test_ppo_learns_after_an_outlier_in_every_env(wild, at, unpaid_steps):
     model = {"lr": 3e-3, "rollout_steps": 32, "epochs": 4, "minibatch_size": 128, "gamma": 0.5}
     data = {"num_envs": 8, "env_kwargs": {"wild": wild, "at": at, "unpaid_steps": unpaid_steps}}
     run, _ = fit(Sign, 4096, model=model, data=data)
     sound = {"at": 0, "unpaid_steps": 0}
     assert lit_rl.evaluate(run.last_checkpoint, env=Sign, env_kwargs=sound)["return_mean"] > 9
-    assert ("is an outlier" in notices.text) == (wild == "reward" and not unpaid_steps)
 
 
 @pytest.mark.parametrize("normalize", [{}, {"rewards": True, "value_targets": False}], ids=str)
@@ -102,12 +101,23 @@ def test_a_reward_that_keeps_coming_is_no_outlier():
     ] * 2
 
 
-def test_a_policy_of_format_1_keeps_its_maths_through_later_saves():
-    old = ROOT / "tests/fixtures/format-1/ppo"
-    run = lit_rl.train(old / "config.yaml", run_dir="new", init_from=old, total_steps=64)
-    for policy in map(lit_rl.load, (old, run)):
-        (normalizer,) = policy.normalizers
-        normalizer.update(torch.full((1, 11), 1e9))
-        assert normalizer.std.min() > 1e6
-        policy.reward_scale.update_limit(torch.tensor([[1, 1e9]]))
-        assert policy.reward_scale.limit == np.inf
+class Prize(Sign):
+    """Each step costs a little, and one step pays 100."""
+
+    def step(self, action):
+        seen, _, *rest = super().step(action)
+        return seen, 100.0 if self.steps == 50 else -0.01, *rest
+
+
+def test_a_rare_prize_is_learnt_as_it_is_and_leaves_the_scale_as_it_was():
+    class Scales(Watched):
+        def on_train_batch_end(self, *_):
+            units.append(self.value_unit)
+
+    units = []
+    run, ppo = fit(Prize, 384, algorithm=Scales, model={"epochs": 1})
+    assert [row["reward_max"] for row in run.metrics()] == pytest.approx([-0.01, 100, -0.01])
+    assert run.metrics()[1]["advantage_max"] == pytest.approx(100, abs=0.5)
+    samples, _ = ppo.seen[1]
+    assert 1 < samples.value_target.max() < 10
+    assert units[0] == units[1] == pytest.approx(units[2], rel=0.5)

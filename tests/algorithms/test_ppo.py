@@ -246,6 +246,8 @@ def test_no_feature_is_divided_by_less_than_the_least_standard_deviation():
     std = seen.std(0, correction=0)
     assert std.min() < 0.3 < std.max()
     found = lit_rl.load(run.last_checkpoint).prepare({"observation": seen})["observation"]
-    torch.testing.assert_close(found, (seen - seen.mean(0)) / std.clamp(min=0.3))
+    least = 0.3 * (seen.amax(0) - seen.amin(0)).clamp(max=1)
+    assert (least > std).any()
+    torch.testing.assert_close(found, (seen - seen.mean(0)) / std.maximum(least))
     with pytest.raises(lit_rl.InputError, match="min_std"):
         fit(init_from=run)

@@ -17,8 +17,8 @@ def fit_td7(env="Pendulum-v1", steps=96, model=None, **keys):
     return fit(env, steps, algorithm=lit_rl.TD7, model=OFTEN | (model or {}), **keys)
 
 
-def random_td7():
-    td7 = lit_rl.TD7(hidden_sizes=[6, 5])
+def random_td7(**keys):
+    td7 = lit_rl.TD7(hidden_sizes=[6, 5], **keys)
     td7.policy = td7.build_policy(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
     td7.build_modules()
     for weight in td7.parameters():  # so that no two copies agree
@@ -63,8 +63,9 @@ def values(critics, embeddings, state, action):
     return np.array([through(rest, np.r_[first, next_z, z])[0] for rest, first in pairs])
 
 
-def test_the_losses_agree_with_a_calculation_by_hand():
-    td7, batch = random_td7(), random_transitions()
+@pytest.mark.parametrize("beta", [0, 1])
+def test_the_losses_agree_with_a_calculation_by_hand(beta):
+    td7, batch = random_td7(replay={"beta_start": beta, "beta_end": beta}), random_transitions()
     network = td7.policy.network
     td7.target_range.extents.fill_(torch.inf)
     futures = td7.target_value(batch._replace(reward=0, discount=1))
@@ -86,7 +87,9 @@ def test_the_losses_agree_with_a_calculation_by_hand():
         rows.append(
             {
                 "embedding_loss": np.mean((prediction - next_z) ** 2),
-                "value_loss": np.where(errors < 1, errors**2 / 2, errors - 0.5).sum(),
+                "value_loss": np.where(
+                    (errors < 1) | bool(beta), errors**2 / 2, errors - 0.5
+                ).sum(),
                 "policy_loss": -values(network.critics, fixed, state, chosen).mean(),
                 "priority": max(1, *errors),
                 "target": target,
