@@ -21,7 +21,6 @@ model:
 data:
   env: gymnasium_robotics:PointMaze_Medium-v3
   num_envs: 8
-  wrappers: [lit_rl.tasks.goals.TerminateAtGoal] # leave it out if the task is to stay there
 
 trainer:
   devices: 1

@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
 from lit_rl.envs.batch import Step, check_finite
+from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.spaces.observations import MEMORY, stack, stacked
 from lit_rl.spaces.parts import Arrays
 
@@ -58,6 +59,9 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
     for name in ("life_lost", "failed"):
         if all(getattr(step, name) is not None for step in steps):
             following[name] = stacked([getattr(step, name) for step in steps], 1)[..., None]
+    if any(any(step.goal_info) for step in steps):
+        texts = np.array([step.goal_info or [b""] * shape[0] for step in steps]).T.copy()
+        following[STEP_INFO] = texts.view(np.uint8).reshape(*shape, -1)
     info: Arrays = {}
     for time, step in enumerate(steps):
         for index, numbers in step.final_info.items():

@@ -11,6 +11,7 @@ import psutil
 from lit_rl.envs import copies
 from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
 from lit_rl.envs.commands import Command
+from lit_rl.envs.goal_info import encode_info, has_goals
 from lit_rl.envs.info import with_sums
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.recipe import EnvRecipe
@@ -48,6 +49,7 @@ class InProcessEnvs(EnvBatch):
             self.close()
             raise
         self.observation_space, self.action_space = observations.space, self._actions.space
+        self._has_goals = has_goals(self.observation_space)
         self.stacked_frames = stacked_frames(self._made[0])
         self.unsaved_statistics = unsaved_statistics(self._made[0])
         self.time_limit = time_limit(self._made[0])
@@ -68,7 +70,7 @@ class InProcessEnvs(EnvBatch):
         return stack([env.observation for env in self._envs])
 
     def step(self, samples: np.ndarray) -> Step:
-        reached, outcomes, final_info = [], [], {}
+        reached, outcomes, final_info, goal_info = [], [], {}, []
         counts_lives = self._envs[0].lives is not None and isinstance(self._envs[0].lives, Real)
         life_lost = np.zeros(self.num_envs, dtype=bool) if counts_lives else None
         turns = zip(self._envs, self._actions.decode(samples), samples, strict=True)
@@ -77,6 +79,8 @@ class InProcessEnvs(EnvBatch):
             _, terminated, truncated, numbers = outcome = env.step(action, sample)
             reached.append(env.observation)
             outcomes.append(outcome)
+            if self._has_goals:
+                goal_info.append(encode_info(env.info))
             if terminated or truncated:
                 final_info[index] = with_sums(numbers, env.info_sums)
                 env.reset()
@@ -86,9 +90,8 @@ class InProcessEnvs(EnvBatch):
         latest = stack([env.observation for env in self._envs]) if final_info else following
         rewards, *flags, _ = zip(*outcomes, strict=True)
         terminal, cut_short = np.array(flags)
-        return Step(
-            latest, following, np.array(rewards), terminal, cut_short, final_info, life_lost
-        )
+        flat = np.array(rewards), terminal, cut_short
+        return Step(latest, following, *flat, final_info, life_lost, goal_info=goal_info)
 
     def command(self, command: Command) -> list[Any]:
         return [env.command(command) for env in self._envs]

@@ -1,7 +1,7 @@
 """The numbers in an env's `info`: their last values in an episode, and their sums over it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -70,3 +70,26 @@ class KnownKeys:
                 self._has_warned = True
                 log.warning(f"Only the first {MAX_KEYS} keys of info are logged, and not {key!r}.")
         return kept
+
+
+class WatchedDict(dict):
+    """Sets `was_read` when it is read, copied or pickled."""
+
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("was_read", "__dict__", "__class__"):
+            self.was_read = True
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read = True
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.was_read = True
+        return super().__contains__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        self.was_read = True
+        return super().__iter__()

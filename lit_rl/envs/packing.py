@@ -24,16 +24,17 @@ def pack_step(step: Step) -> tuple[Any, ...]:
     latest = _pack_all(step.observation) if step.final_info else None
     flat = pack(step.reward), pack(step.terminated), pack(step.truncated)
     life_lost = None if step.life_lost is None else pack(step.life_lost)
-    return latest, following, flat, step.final_info, life_lost
+    return latest, following, flat, step.final_info, life_lost, step.goal_info
 
 
 def unpack_step(packed: tuple[Any, ...]) -> Step:
-    latest, following, flat, final_info, life_lost = packed
+    latest, following, flat, final_info, life_lost, goal_info = packed
     following = _unpack_all(following)
     latest = following if latest is None else _unpack_all(latest)
     reward, terminated, truncated = map(unpack, flat)
+    outcome = reward, terminated, truncated, final_info
     life_lost = life_lost and unpack(life_lost)
-    return Step(latest, following, reward, terminated, truncated, final_info, life_lost)
+    return Step(latest, following, *outcome, life_lost, goal_info=goal_info)
 
 
 def _pack_all(arrays: Arrays) -> dict[str, PackedArray]:

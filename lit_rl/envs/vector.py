@@ -1,7 +1,7 @@
 """The back end for a Gymnasium `VectorEnv`, and for a simulator that is used like one."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from lit_rl.envs.batched import BatchedEnvs, Transition, check_fixed_size, copie
 from lit_rl.envs.batched_info import FINAL_OBSERVATION, step_numbers
 from lit_rl.envs.batched_spaces import single_space
 from lit_rl.envs.commands import Command, layers_of
+from lit_rl.envs.info import WatchedDict
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import codecs_for
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
@@ -29,23 +30,6 @@ _SYNC_OR_ASYNC = SyncVectorEnv | AsyncVectorEnv
 _STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker
 _MASK_METHOD = Command("action_masks")
 _LARGEST_SEED = 2**30  # an env may add each copy's index to it, in an int32
-
-
-class _WatchedOptions(dict):
-    """Reset options that set `was_read` when they are read, copied or pickled."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name not in ("__dict__", "__class__"):
-            self.was_read = True
-        return super().__getattribute__(name)
-
-    def __getitem__(self, key: str) -> Any:
-        self.was_read = True
-        return super().__getitem__(key)
-
-    def __iter__(self) -> Iterator[str]:
-        self.was_read = True
-        return super().__iter__()
 
 
 class VectorEnvs(BatchedEnvs):
@@ -131,9 +115,9 @@ class VectorEnvs(BatchedEnvs):
         return Transition(latest, reached, *outcome)
 
     def _reset_some(self, rows: Tensor) -> Tensors:
-        options = _WatchedOptions(reset_mask=self._for_env(rows.clone()))
+        options = WatchedDict(reset_mask=self._for_env(rows.clone()))
         result = self._env.reset(options=options)
-        if not vars(options):
+        if not options.was_read:
             raise InputError(
                 "The env's autoreset_mode is DISABLED, so its reset must restart only the copies "
                 "in options['reset_mask']. It did not read that."

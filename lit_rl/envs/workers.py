@@ -110,7 +110,7 @@ class WorkerEnvs(EnvBatch):
         return [(packed and unpack_step(packed), error) for packed, error in replies]
 
     def _joined(self, steps: list[Step]) -> Step:
-        latest, reached, reward, terminated, truncated, infos, lost, _ = zip(*steps, strict=True)
+        latest, reached, reward, terminated, truncated, infos, lost, *_ = zip(*steps, strict=True)
         final_info = {
             rows.start + index: info
             for rows, by_index in zip(self._rows, infos, strict=True)
@@ -120,7 +120,10 @@ class WorkerEnvs(EnvBatch):
         life_lost = None if any(x is None for x in lost) else np.concatenate(lost)
         following = concatenate(reached)
         observation = concatenate(latest) if final_info else following
-        return Step(observation, following, *flat, final_info, life_lost)
+        goal_info = []
+        if any(step.goal_info for step in steps):  # a worker that failed gives none
+            goal_info = [x for step in steps for x in step.goal_info or [b""] * len(step.reward)]
+        return Step(observation, following, *flat, final_info, life_lost, goal_info=goal_info)
 
     def _call(self, method: str, arguments: list[Any], seconds: float | None = None) -> list[Any]:
         return _results(self._ask(method, arguments, seconds))

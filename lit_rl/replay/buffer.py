@@ -9,10 +9,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, RoundRobinWriter
 
+from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
 from lit_rl.replay.hindsight import Hindsight
-from lit_rl.replay.ragged import Records
+from lit_rl.replay.ragged import Ragged, Records
 from lit_rl.replay.records import as_device_records, as_records
 from lit_rl.replay.sampler import SlotSampler
 from lit_rl.replay.storage import RecordStorage
@@ -42,11 +43,15 @@ class TransitionBuffer(ReplayBuffer):
     def store(self, batch: TensorDictBase, latest: np.ndarray) -> None:
         """Add a batch. `latest` [envs] holds each env's last record id, at first `NO_RECORD`."""
         storage = self.storage
+        records: Records
         if batch["action"].is_cpu or storage.columns.device.type == "cpu":
             on_host: Any = batch if batch["action"].is_cpu else batch.apply(Tensor.cpu)
             records = as_records(on_host, latest, storage.written, storage.frames)
         else:
             records = as_device_records(batch, latest, storage.written)
+        info = records.pop(STEP_INFO, None)
+        if info is not None and self.hindsight is not None and self.hindsight.needs_info:
+            records[STEP_INFO] = Ragged(info[info > 0], np.count_nonzero(info, axis=1))
         if (count := len(records["previous"])) > storage.max_size:
             raise InputError(f"A batch takes {count:,} records, which exceeds model.buffer_size")
         if self.files is not None:

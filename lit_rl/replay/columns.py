@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.errors import InputError
 from lit_rl.limits import check_disk, check_memory
 from lit_rl.replay.ragged import Ragged, RaggedColumn, Records
@@ -51,6 +52,8 @@ class Columns:
     def write(self, slots: np.ndarray, records: Records) -> None:
         if MASK in self.arrays and MASK not in records:
             self.arrays[MASK][slots] = True
+        if STEP_INFO in self.arrays and STEP_INFO not in records:
+            self.arrays[STEP_INFO][slots] = Ragged(np.zeros(0, np.uint8), np.zeros_like(slots))
         for key, values in records.items():
             if key not in self.arrays:
                 self.arrays[key] = self._column_for(key, values)

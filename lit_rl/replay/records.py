@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.spaces.batches import IS_REAL, stack_tensors
 from lit_rl.spaces.observations import MASK, concatenate, is_observation_key
 from lit_rl.spaces.parts import Arrays
@@ -44,6 +45,8 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
         "is_step": np.ones(len(done), bool) if is_real is None else _by_time(is_real),
         "previous": previous,
     }
+    if STEP_INFO in following:
+        outcomes[STEP_INFO] = _by_time(following[STEP_INFO])
     records = steps | outcomes
     if len(opens) == 0:
         return records

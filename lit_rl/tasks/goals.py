@@ -9,8 +9,11 @@ class TerminateAtGoal(gym.Wrapper):
     """Terminates an episode when a step earns the reward of being at the goal.
 
     A good policy would otherwise spend most of its training steps waiting there, and values would
-    be sums of many rewards, which are slower to learn.
+    be sums of many rewards, which are slower to learn. It suits a task of reaching the goal, and
+    not one of staying there.
     """
+
+    training_only = True  # a score is of the env as it comes
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
