@@ -11,7 +11,8 @@ class Chaos:
     """Agents join, wait, die, time out and come back at random, and all are paid at any step.
 
     An observation is a random value, and a number that no other observation has. The log has what
-    happened to each agent, with the count of steps at that moment.
+    happened to each agent, with the count of steps at that moment. One that has ended is not paid
+    until it next acts.
     """
 
     metadata = {}  # noqa: RUF012
@@ -29,19 +30,20 @@ class Chaos:
 
     def show(self, agent, event):
         self.shown += 1
+        self.out = self.out - {agent} if event == "acts" else self.out | {agent}
         numbers = [self.rng.normal(), 10_000 * self.index + self.shown, 0]
         observation = np.float32(numbers[: self.observation_space(agent).shape[0]])
         self.log[agent].append((event, self.steps, observation))
         return observation
 
     def begin(self, seed):
-        self.rng = np.random.default_rng(seed)
+        self.rng, self.out = np.random.default_rng(seed), set()
         self.alive = [x for x in self.possible_agents if self.rng.random() < 0.6] or ["red_0"]
 
     def play(self):
         """The rewards, and for each agent that ends, whether it is terminated."""
         self.steps += 1
-        rewards = {agent: self.rng.normal() for agent in self.alive}
+        rewards = {agent: self.rng.normal() * (agent not in self.out) for agent in self.alive}
         for agent, reward in rewards.items():
             self.log[agent].append(("reward", self.steps, reward))
         chance = 1 if self.rng.random() < 0.08 else 0.1
@@ -76,13 +78,14 @@ class ParallelChaos(Chaos, ParallelEnv):
 class TurnChaos(Chaos, AECEnv):
     def reset(self, seed=None, options=None):
         self.begin(seed)
-        self.finals = {}
+        self.finals, self._cumulative_rewards = {}, {}
         self.set_up({}, {})
 
     def set_up(self, rewards, ends):
         self.agents = [*ends, *self.alive]
         self.rewards = {x: rewards.get(x, 0.0) for x in self.agents}
-        self._cumulative_rewards, self.infos = dict(self.rewards), {x: {} for x in self.agents}
+        owed, self.infos = self._cumulative_rewards, {x: {} for x in self.agents}
+        self._cumulative_rewards = {x: owed.get(x, 0.0) + self.rewards[x] for x in self.agents}
         self.terminations = {x: ends.get(x) is True for x in self.agents}
         self.truncations = {x: ends.get(x) is False for x in self.agents}
         if self.alive:
@@ -98,6 +101,7 @@ class TurnChaos(Chaos, AECEnv):
         if self.terminations[agent] or self.truncations[agent]:
             return self._was_dead_step(action)
         assert action in self.action_space(agent)
+        self._cumulative_rewards[agent] = 0.0
         return self.set_up(*self.play())
 
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from lit_rl.data.layout import tensordict
 from lit_rl.policy.lineup import Lineup, Role
-from lit_rl.spaces.agents import RESULT, SIDE, STATUS, Status
+from lit_rl.spaces.agents import RESULT, SIDE, STATUS, Settled, Status
 from lit_rl.spaces.observations import MEMORY, concatenate
 from lit_rl.spaces.parts import Arrays
 from lit_rl.trees import tree_map
@@ -17,16 +17,26 @@ _ENV_LEVEL_KEYS = ("reward", "terminated", "truncated", "done", "failed", "info"
 Waiting = dict[str, Arrays]  # each group's pending actions: `env`, `agent` and the policy's inputs
 
 
+def has_late_rewards(collected: dict[str, Any]) -> bool:
+    """Whether an agent was paid after it had ended."""
+    return bool((collected["next"][STATUS][..., Status.SETTLED] == Settled.PAID_LATE).any())
+
+
 def agent_batch(
-    collected: dict[str, Any], lineup: Lineup, waiting: Waiting
+    collected: dict[str, Any], lineup: Lineup, waiting: Waiting, pays_late: bool
 ) -> tuple[TensorDict, Waiting]:
     """A batch [envs, steps] with an entry [envs, steps, agents] for each group that learns.
 
     A transition is stored at the step that completes it, where the group's `mask` is true: when
     its agent next has to act, or is done. Its reward is the sum over the steps in between. Actions
     whose transitions are not complete yet are returned too, for a later batch.
+
+    If the env `pays_late`, the last action of an agent that has ended waits for the episode's end.
     """
     arrays = tree_map(torch.Tensor.numpy, collected)
+    if pays_late:
+        status = arrays["next"][STATUS]
+        status[status[..., Status.SETTLED] == Settled.FOR_NOW, Status.SETTLED] = Settled.NO
     shape, still_waiting = collected["action"].shape[:2], {}
     outcomes = {key: x for key, x in collected["next"].items() if key in _ENV_LEVEL_KEYS}
     batch = TensorDict({"next": outcomes}, shape)

@@ -5,14 +5,14 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from lit_rl.data.agent_batches import agent_batch, games_against_opponents
+from lit_rl.data.agent_batches import agent_batch, games_against_opponents, has_late_rewards
 from lit_rl.data.collector import FastCollector
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.policy.lineup import Lineup
 from lit_rl.process_state import EnvGlobals
 
-_WAITING = "unsettled actions"  # a key of `episode_state`
+_WAITING, _PAYS_LATE = "unsettled actions", "pays late"  # keys of `episode_state`
 
 
 class AgentCollector(FastCollector):
@@ -42,9 +42,12 @@ class AgentCollector(FastCollector):
         for collected in super().iterator():
             self.games = games_against_opponents(collected)
             waiting = self._episode_state.get(_WAITING, {})
-            batch, self._waiting = agent_batch(collected, self.lineup, waiting)
+            # Waiting makes an action stale, so do it only in an env that has shown the need.
+            pays_late = self._episode_state.get(_PAYS_LATE) or has_late_rewards(collected)
+            batch, waiting = agent_batch(collected, self.lineup, waiting, pays_late)
+            self._after_batch = {_WAITING: waiting, _PAYS_LATE: pays_late}
             yield batch
 
     def keep_batch(self) -> None:
         """Store the pending actions only now, since a rewound batch needs the previous ones."""
-        self._episode_state[_WAITING] = self._waiting
+        self._episode_state.update(self._after_batch)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -13,26 +13,28 @@ from gymnasium import spaces
 from lit_rl.envs.agent_settings import AgentSettings, grouped, is_run
 from lit_rl.envs.info import numbers_in
 from lit_rl.envs.players import Script, script_for
-from lit_rl.envs.turns import Turn, turns_of
+from lit_rl.envs.turns import Turn, as_reward, turns_of
 from lit_rl.errors import InputError
 from lit_rl.notices import warn_once
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agent_codec import AgentCodec
-from lit_rl.spaces.agents import BY_FUNCTION, RESULT, SHARED, SIDE, STATUS, Agents, Status
+from lit_rl.spaces.agents import BY_FUNCTION, RESULT, SHARED, SIDE, STATUS, Agents, Settled, Status
 from lit_rl.spaces.nesting import part_names, pick, walk, without
 from lit_rl.spaces.observations import CANDIDATES, MASK
 from lit_rl.spaces.parts import Arrays
 
 _MOST_EMPTY_EPISODES = 1000  # consecutive episodes in which only scripted agents acted
 
-_PAID_AFTER_ITS_END = (
-    "The env rewards an agent that has ended. That counts in its return, but is not learnt from. "
-    "Let the agent wait instead: give it no turns, and terminate it when the episode ends."
-)
 _NO_FINAL_OBSERVATION = (
     "The env truncates an agent without a final observation, so its value is bootstrapped from "
     "the one before. Return an observation for each truncated agent."
 )
+
+
+class _End(NamedTuple):
+    kind: Status
+    reward: float  # of the agent's last action, until its end
+    observation: Arrays | None
 
 
 class ManyAgents(gym.Env):
@@ -92,7 +94,8 @@ class ManyAgents(gym.Env):
         for _ in range(_MOST_EMPTY_EPISODES):
             self._returns: dict[int, float] = {}  # of the agents that have taken part
             self._unsettled: dict[int, float] = {}  # each agent's reward since its last action
-            self._reported, self._infos, self._ended = 0.0, dict[Any, Any](), set[int]()
+            self._ended: dict[int, _End] = {}
+            self._reported, self._infos = 0.0, dict[Any, Any]()
             self._status = np.zeros((count, len(Status)))
             observation = self._until_our_turn(self._turns.reset(self._draw_seed()))
             if self._acting or self._is_match:  # a match counts even if we never had a turn
@@ -114,8 +117,8 @@ class ManyAgents(gym.Env):
         before, self._reported = self._reported, self._mean_return(self._scored)
         if self._acting:
             return observation, self._reported - before, False, False, {}
-        truncated = bool(self._status[:, Status.TRUNCATED].any())
-        return observation, self._reported - before, not truncated, truncated, self._final_info()
+        ends = not self._is_cut_short, self._is_cut_short
+        return observation, self._reported - before, *ends, self._final_info()
 
     def render(self) -> Any:
         return self.env.render()
@@ -139,7 +142,9 @@ class ManyAgents(gym.Env):
                 break
             turn = self._turns.step(self._scripted)
         if not self._acting:  # an agent that was waiting ends as the episode does
-            is_cut_short = any(not ending.terminated for ending in turn.ended)
+            self._is_cut_short = is_cut_short = any(not x.terminated for x in turn.ended)
+            for place in list(self._ended):
+                self._settle_again(place, shown)
             for place in list(self._unsettled):
                 self._settle(place, Status.TRUNCATED if is_cut_short else Status.TERMINATED)
         arrays = self._codec.rows(shown) | {STATUS: self._status, SIDE: np.array(self._side)}
@@ -149,22 +154,20 @@ class ManyAgents(gym.Env):
     def _record_turn(self, turn: Turn, shown: list[tuple[int, Arrays]]) -> None:
         self._infos.update(turn.infos)
         for agent, reward in turn.rewards.items():
-            if reward := reward if type(reward) is float else _as_number(agent, reward):
+            if reward := reward if type(reward) is float else as_reward(agent, reward):
                 place = self._place_of(agent)
                 self._returns[place] = self._returns.get(place, 0.0) + reward
-                if place in self._unsettled:
+                if place in self._unsettled and not (place in self._ended and agent in turn.acting):
                     self._unsettled[place] += reward
-                elif place in self._ended and agent not in turn.acting:
-                    warn_once(_PAID_AFTER_ITS_END)
         for agent, terminated, observation in turn.ended:
-            if (place := self._place_of(agent)) in self._unsettled:
-                self._settle(place, Status.TERMINATED if terminated else Status.TRUNCATED)
-                self._ended.add(place)
-                if observation is None and not terminated:
-                    warn_once(_NO_FINAL_OBSERVATION)
+            if (place := self._place_of(agent)) in self._unsettled and place not in self._ended:
                 if observation is not None:
-                    arrays = self._codec.encode_one(place, observation, None, must_act=False)
-                    self._status[place, Status.REACHED_ROW] = self._codec.add(shown, place, arrays)
+                    observation = self._codec.encode_one(place, observation, None, must_act=False)
+                elif not terminated:
+                    warn_once(_NO_FINAL_OBSERVATION)
+                kind = Status.TERMINATED if terminated else Status.TRUNCATED
+                self._ended[place] = end = _End(kind, self._unsettled[place], observation)
+                self._report_end(place, end, Settled.FOR_NOW, shown)
 
     def _offer_turn(
         self, agent: Any, observation: Any, info: Any, shown: list[tuple[int, Arrays]]
@@ -173,7 +176,8 @@ class ManyAgents(gym.Env):
         if observation is None:
             raise InputError(f"The env gave no observation for {agent}, which has to act")
         self._returns.setdefault(place, 0.0)
-        self._ended.discard(place)
+        if place in self._ended:
+            self._settle_again(place, shown)
         mask = info.get(MASK) if isinstance(info, Mapping) else None
         if script := self._scripts.get(place):
             self._scripted[agent] = script(agent, observation, mask, self.np_random)
@@ -189,9 +193,22 @@ class ManyAgents(gym.Env):
 
     def _settle(self, place: int, ending: Status | None = None) -> None:
         status = self._status[place]
-        status[Status.SETTLED], status[Status.REWARD] = 1, self._unsettled.pop(place)
+        status[Status.SETTLED], status[Status.REWARD] = Settled.YES, self._unsettled.pop(place)
         if ending is not None:
             status[ending] = 1
+
+    def _settle_again(self, place: int, shown: list[tuple[int, Arrays]]) -> None:
+        end, reward = self._ended.pop(place), self._unsettled.pop(place)
+        settled = Settled.YES if reward == end.reward else Settled.PAID_LATE
+        self._report_end(place, end._replace(reward=reward), settled, shown)
+
+    def _report_end(
+        self, place: int, end: _End, settled: Settled, shown: list[tuple[int, Arrays]]
+    ) -> None:
+        status = self._status[place]
+        status[[Status.SETTLED, Status.REWARD, end.kind]] = settled, end.reward, 1
+        if end.observation is not None and not status[Status.REACHED_ROW]:
+            status[Status.REACHED_ROW] = self._codec.add(shown, place, end.observation)
 
     def _place_of(self, agent: Any) -> int:
         if agent not in self._places:
@@ -256,13 +273,6 @@ def _spaces_of(env: Any, by_name: Mapping[str, Any], ignore_keys: Sequence[str])
     }
 
 
-def _as_number(agent: Any, reward: Any) -> float:
-    try:
-        return float(reward if isinstance(reward, int | float) else np.asarray(reward).item())
-    except (TypeError, ValueError):
-        raise InputError(f"The reward of {agent} must be one number, not {reward!r:.60}") from None
-
-
 def _state_of(env: Any) -> np.ndarray:
     try:
         return np.array(env.state(), np.float32)
@@ -275,6 +285,7 @@ def _state_of(env: Any) -> np.ndarray:
 def _flat(codec: Any, agent: Any, observation: Any) -> np.ndarray:
     """An agent's features as one vector, which is zero if it has no observation."""
     vectors: list[Any] = []
+    observation, _ = codec.without_undeclared_mask(observation)
     for path, space in walk(codec.space):
         if path[:1] in ((MASK,), (CANDIDATES,)):
             continue

@@ -35,13 +35,26 @@ class Status(IntEnum):
     has ended.
     """
 
-    SETTLED = 0
+    SETTLED = 0  # a `Settled`
     REWARD = 1  # the sum of the agent's rewards since that action
     TERMINATED = 2
     TRUNCATED = 3
     REACHED_ROW = 4  # the row of that action's next observation; 0 if there is none
     ACTING_ROW = 5  # the row of the observation to act on; 0 if the agent waits
     IS_FIRST = 6  # whether this is the agent's first turn since it joined
+
+
+class Settled(IntEnum):
+    """An agent that ends before its episode does may still be paid, as with a team's bonus.
+
+    So its last action is settled twice: `FOR_NOW` as it ends, and again when the episode ends or
+    the agent comes back.
+    """
+
+    NO = 0
+    YES = 1
+    FOR_NOW = 2
+    PAID_LATE = 3  # the second time, if the reward has changed since the first
 
 
 class Group(NamedTuple):

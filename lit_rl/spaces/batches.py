@@ -66,9 +66,10 @@ class BatchEncoder:
 
     def encode(self, observations: Any, size: int, mask: Any = None) -> Tensors:
         """The tensors are copies, since an env may write into the same buffers again."""
+        observations, own = self._codec.without_undeclared_mask(observations)
         tensors = {x.key: self._leaf(x, observations, size) for x in self._codec.leaves}
-        masks = [_picked(observations, (MASK,), MASK)] if self._codec.has_mask else []
-        for each in masks if mask is None else [*masks, mask]:
+        own = _picked(observations, (MASK,), MASK) if self._codec.has_mask else own
+        for each in (x for x in (own, mask) if x is not None):
             flags = self._mask(each, size)
             tensors[MASK] = flags & tensors[MASK] if MASK in tensors else flags
         return tensors
@@ -156,6 +157,7 @@ def first_part(codec: ObservationCodec, observations: Any) -> Any:
 
     The others are assumed to share its type and device.
     """
+    observations, _ = codec.without_undeclared_mask(observations)
     return _picked(observations, codec.leaves[0].path, codec.leaves[0].key)
 
 

@@ -108,6 +108,7 @@ class ObservationCodec:
             return {box.key: box.array(observation, box.shape)}
         arrays: Arrays = {}
         key = "observation"
+        observation, undeclared = self.without_undeclared_mask(observation)
         try:
             for part in self.parts:
                 key = part.key
@@ -118,13 +119,25 @@ class ObservationCodec:
             key = MASK
             if self.has_mask:
                 self._restrict(arrays, observation[MASK])
-            if mask is not None:
-                self._restrict(arrays, mask)
+            for each in undeclared, mask:
+                if each is not None:
+                    self._restrict(arrays, each)
         except InputError:
             raise
         except (LookupError, TypeError, ValueError):
             raise InputError(f"{key} is missing, or does not have its space's form") from None
         return arrays
+
+    def without_undeclared_mask(self, observation: Any) -> tuple[Any, Any]:
+        """The observation, and a mask that it has but its space lacks, as in PettingZoo's tutorial.
+
+        The space may be that of the `observation` beside the mask.
+        """
+        if self.has_mask or not isinstance(observation, Mapping) or MASK not in observation:
+            return observation, None
+        mask = observation[MASK] if self.actions.choices else None
+        is_declared = isinstance(self.space, spaces.Dict) and "observation" in self.space.spaces
+        return observation if is_declared else observation.get("observation", observation), mask
 
     def _restrict(self, arrays: Arrays, mask: Any) -> None:
         """Apply a mask. An action is legal only if every mask and candidate list allows it."""

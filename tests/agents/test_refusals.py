@@ -72,26 +72,16 @@ class Uncopied(Race):
         return {"a": 0, "b": 0}, {}
 
 
-class LateBonus(Race):
-    def step(self, actions):
-        observations, _, *rest = super().step(actions)
-        return observations, {"a": 1, "b": 1}, *rest
-
-
 def cut_unseen(env, result):
     return [result[0] if env.agents else {}, result[1], {}, result[2], {}]
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [(LateBonus, "an agent that has ended"), (lambda: Signal(fault=cut_unseen), "without a final")],
-)
-def test_what_it_cannot_learn_from_is_warned_of_once(env, message, notices):
+def test_a_missing_final_observation_is_warned_of_once(notices):
     warn_once.cache_clear()
     fit(Race, 128)
-    assert message not in notices.text
-    fit(env, 128)
-    assert notices.text.count(message) == 1
+    assert "without a final" not in notices.text
+    fit(lambda: Signal(fault=cut_unseen), 128)
+    assert notices.text.count("without a final") == 1
 
 
 class OwnStep(lit_rl.PPO):
