@@ -27,6 +27,7 @@ _INSTEAD = {
     "episodic_life": "data.life_loss_terminals",
     "life_loss_info": "data.life_loss_terminals",
 }
+_GAME_FRAMES = 108_000  # ale-py's default limit: half an hour
 _FULL_SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
 
 
@@ -73,6 +74,8 @@ class AtariEnvs(EnvBatch):
         self.observation_space = self._games.single_observation_space
         self.action_space = self._games.single_action_space
         self.stacked_frames = self._games.single_observation_space.shape[0]
+        frames = settings.get("max_num_frames_per_episode", _GAME_FRAMES)
+        self.time_limit = frames // settings.get("frameskip", 4) + 1
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         frames, info = self._games.reset(seed=np.array(seeds) % 2**31)
@@ -120,6 +123,7 @@ class AtariGame(gym.Env):
         self.observation_space = self._games[0].observation_space
         self.action_space = self._games[0].action_space
         self.stack_size = self._games[0].stacked_frames
+        self.max_episode_steps = self._games[0].time_limit
         self._latest: list[Arrays] = []
         self._has_restarted = False  # the emulator autoresets when a game ends
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batched_ends import EndWatch
 from lit_rl.envs.info import MAX_KEYS, with_sums
 from lit_rl.errors import CannotRestore, InputError
 from lit_rl.spaces.batches import BatchDecoder, BatchEncoder, Faults, Tensors, as_tensor
@@ -48,6 +49,8 @@ class BatchedEnvs(EnvBatch):
         self.num_envs, self.device, self.faults = num_envs, device, Faults("Env")
         self._encoder = BatchEncoder(codec, device, self.faults)
         self._decoder = BatchDecoder(codec.actions, device)
+        self._zeros = torch.zeros(num_envs, dtype=widest_float(device), device=device)
+        self._ends = EndWatch(self._zeros, self.faults)
 
     # For a subclass.
 
@@ -77,10 +80,10 @@ class BatchedEnvs(EnvBatch):
     # With tensors.
 
     def reset_tensors(self, seeds: Sequence[int]) -> Tensors:
-        zeros = torch.zeros(self.num_envs, dtype=widest_float(self.device), device=self.device)
-        self._totals = {"reward": zeros, "length": zeros}
+        self._totals = {"reward": self._zeros, "length": self._zeros}
         self._info_sums: Tensors = {}
-        self._lives = zeros + torch.nan
+        self._lives = self._zeros + torch.nan
+        self._ends.note_reset()
         self._seeds, self._observation = list(seeds), self._reset(seeds)
         self.faults.check_finite(self._observation)
         self._encoder.check_playable(self._observation)
@@ -100,6 +103,7 @@ class BatchedEnvs(EnvBatch):
     def _advance_episodes(self, step: Transition, done: Tensor) -> Progress:
         is_real = True if step.is_real is None else step.is_real
         total, length = self._totals["reward"] + step.reward, self._totals["length"] + is_real
+        self._ends.note_step(done, length)
         sums = dict(self._info_sums)
         for key, number in step.info.items():
             if number.ndim and (key in sums or len(sums) <= MAX_KEYS):
@@ -144,7 +148,8 @@ class BatchedEnvs(EnvBatch):
         if isinstance(simulator := self._state(), str):
             return {"obstacle": simulator}
         episodes = self._observation, self._totals, self._info_sums, self._lives
-        return {"simulator": simulator, "episodes": episodes, "seeds": self._seeds}
+        own = {"episodes": episodes, "seeds": self._seeds, "ends": self._ends.state}
+        return own | {"simulator": simulator}
 
     def restore(self, state: dict[str, Any]) -> None:
         if "simulator" not in state:
@@ -154,6 +159,7 @@ class BatchedEnvs(EnvBatch):
         self._restore(state["simulator"])
         episodes = moved(state["episodes"], self.device)
         self._observation, self._totals, self._info_sums, self._lives = episodes
+        self._ends.restore(moved(state.get("ends", {}), self.device))
 
 
 def check_fixed_size(codec: ObservationCodec) -> None:

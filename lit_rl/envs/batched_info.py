@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl.envs.info import key_name
 from lit_rl.limits import MAX_DEPTH
 from lit_rl.spaces.batches import Tensors, chosen_rows
 from lit_rl.spaces.observations import MASK
@@ -32,7 +33,7 @@ def _numbers(info: Mapping[Any, Any], like: Tensor, prefix: str = "") -> Tensors
     numbers: Tensors = {}
     for key, value in info.items():
         # Gymnasium's `_key` is a mask of the envs that returned `key`.
-        if key in _NOT_NUMBERS or (str(key).startswith("_") and key[1:] in info):
+        if key in _NOT_NUMBERS or (str(key).startswith("_") and str(key)[1:] in info):
             continue
         if isinstance(value, Mapping):
             if prefix.count("/") < MAX_DEPTH:
@@ -40,7 +41,7 @@ def _numbers(info: Mapping[Any, Any], like: Tensor, prefix: str = "") -> Tensors
         elif (number := _number(value, like)) is not None:
             if (is_given := _number(info.get(f"_{key}"), like)) is not None:
                 number = torch.where(is_given > 0, number, torch.nan)
-            numbers[f"{prefix}{key}"] = number
+            numbers[key_name(prefix, key)] = number
     return numbers
 
 

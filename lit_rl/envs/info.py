@@ -1,6 +1,7 @@
 """The numbers in an env's `info`: their last values in an episode, and their sums over it."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from lit_rl.notices import log
 
 T = TypeVar("T")
 MAX_KEYS = 200
+_LONGEST_KEY = 200
 _SUM = "<sum>"  # the key prefix of an episode's sum
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 
@@ -27,8 +29,17 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
             if not isinstance(value := value.item(), _SCALARS):
                 continue
         if math.isfinite(value):
-            numbers[f"{prefix}{key}"] = float(value)
+            numbers[key_name(prefix, key)] = float(value)
     return numbers
+
+
+def key_name(prefix: str, key: Any) -> str:
+    """A key as text that files can hold. A long one is cut, and ends with a checksum."""
+    name = f"{prefix}{key}"
+    if name.isascii() and len(name) <= _LONGEST_KEY:
+        return name
+    name = (encoded := name.encode(errors="backslashreplace")).decode()
+    return name if len(name) <= _LONGEST_KEY else f"{name[:100]}~{zlib.crc32(encoded):08x}"
 
 
 def with_sums(last: Mapping[str, T], sums: Mapping[str, T]) -> dict[str, T]:

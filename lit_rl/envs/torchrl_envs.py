@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import nn
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, VecNorm, VecNormV2
+from torchrl.envs import (
+    EnvBase,
+    ObservationNorm,
+    ParallelEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
 
 from lit_rl.envs.batched import BatchedEnvs, Transition, copied, home_device
 from lit_rl.envs.commands import Command, layers_of
@@ -42,8 +50,9 @@ class TorchRLEnvs(BatchedEnvs):
         self._layers = list(layers_of(self._env))
         self._frozen: list[Any] = []  # the transforms that we froze, and not the user
         self._is_set_up = False
-        found = {x for each in self._modules() for x in _running_statistics(each)}
-        self.unsaved_statistics = sorted(found)
+        self.unsaved_statistics = [x for x in map(_refusal_of, self._modules()) if x]
+        limits = (x.max_steps or 0 for x in self._modules() if isinstance(x, StepCounter))
+        self.time_limit = max(limits, default=0)
         how = "one by one" if isinstance(self._layers[-1], SerialEnv) else "as one batch"
         self.summary = f"stepped {how} through TorchRL, on {self.device}"
 
@@ -150,17 +159,27 @@ def _check_usable(recipe: EnvRecipe, env: Any) -> None:
         raise InputError(f"A TorchRL env must have one `reward`, not {env.reward_keys}")
 
 
-def _running_statistics(transform: nn.Module) -> list[str]:
-    if not isinstance(transform, VecNorm | VecNormV2):
-        return []
-    effects = [
-        "Returns are then not the env's own: PPO has model.normalize.rewards."
-        if key == "reward"
-        else "policy.act and an export then need its output: model.normalize does the same."
-        for key, written in zip(transform.in_keys, transform.out_keys, strict=True)
-        if key != "reward" or written == key
-    ]
-    return [f"The env has the transform {type(transform).__name__}. {x}" for x in effects]
+def _refusal_of(module: Any) -> str | None:
+    """For a transform with statistics of the run's data, which `load` and `export` would lack."""
+    name = type(module).__name__
+    if isinstance(module, VecNorm | VecNormV2):
+        pairs = zip(module.in_keys, module.out_keys, strict=True)
+        keys = [x for x, written in pairs if x != "reward" or written == x]
+        keys = [] if module.frozen else keys
+    elif isinstance(module, ObservationNorm):
+        # `init_stats` fills an `UninitializedBuffer`, which leaves this mark. Constants are fine.
+        keys = module.in_keys if hasattr(module.loc, "_is_buffer") else []
+    elif isinstance(module, ParallelEnv) and "VecNorm" in repr(module):  # it is in the workers
+        name, keys = "VecNorm", ["observation"]
+    else:
+        keys = []
+    if not keys:
+        return None
+    settings = sorted({"rewards" if key == "reward" else "observations" for key in keys})
+    return (
+        f"The transform {name} scales by statistics that a saved policy would not have. "
+        f"Remove it, and use {' and '.join(f'model.normalize.{x}' for x in settings)}."
+    )
 
 
 def _steps_any_batch(env: EnvBase, size: int) -> bool:

@@ -29,6 +29,7 @@ from lit_rl.trees import tree_map
 _SYNC_OR_ASYNC = SyncVectorEnv | AsyncVectorEnv
 _STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker
 _MASK_METHOD = Command("action_masks")
+_STEP_COUNTER = "common_step_counter"  # the curricula of Isaac Lab and mjlab follow it
 _LARGEST_SEED = 2**30  # an env may add each copy's index to it, in an int32
 
 
@@ -73,6 +74,14 @@ class VectorEnvs(BatchedEnvs):
             env.set_attr(command.name, [command.arguments[0]] * self.num_envs)
             return [None] * self.num_envs
         return list(env.call(command.name, *command.arguments, **command.keywords))
+
+    def statistics(self) -> dict[str, Any]:
+        count = getattr(self._inner, _STEP_COUNTER, None)
+        return {_STEP_COUNTER: count} if isinstance(count, int) else {}
+
+    def load_statistics(self, saved: Mapping[str, Any], frozen: bool = False) -> None:
+        if _STEP_COUNTER in saved and self.statistics():
+            setattr(self._inner, _STEP_COUNTER, int(saved[_STEP_COUNTER]))
 
     def close(self) -> None:
         copies.release(self._inner)

@@ -7,6 +7,7 @@ import torch
 
 import lit_rl
 from lit_rl.envs.info import MAX_KEYS
+from tests.batched_envs import Walks
 from tests.envs import Clock
 from tests.helpers import curve, fit
 
@@ -57,6 +58,24 @@ def test_new_keys_stop_at_the_limit_across_a_resume(notices):
     assert sum(name.startswith("info_sum/") for name in run.dataframe()) == MAX_KEYS
     assert f"Only the first {MAX_KEYS} keys of info" in notices.text
     assert curve(run) == curve(fit(env, 768)[0])
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_keys_that_a_file_cannot_hold_are_renamed(is_batched):
+    info = {"lone \ud800": 1.0, "x" * 200_000 + "a": 2.0, "x" * 200_000 + "b": 3.0, "é": 4.0}
+
+    class Simulator(Walks):
+        def step(self, action):
+            return *super().step(action)[:4], info
+
+    env = Simulator if is_batched else changed(lambda _, *x: (*x[:4], info))
+    for steps in (128, 256):
+        run, _ = fit(env, steps, run_dir="run", eval_every=128)
+    first, last = run.metrics()
+    columns = {name: x for name, x in last.items() if name.startswith("info/")}
+    assert sorted(columns.values()) == [1, 2, 3, 4]
+    assert (first["info/lone \\ud800"], first["eval_info/é"]) == (1, 4)
+    assert max(map(len, columns)) < 200
 
 
 @pytest.mark.parametrize(

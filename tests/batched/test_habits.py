@@ -1,20 +1,32 @@
 """Batched envs as people bring them from other libraries."""
 
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import EnvBase, TransformedEnv, VecNorm, VecNormV2
+from torchrl.envs import (
+    EnvBase,
+    ObservationNorm,
+    ParallelEnv,
+    PendulumEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
 
 import lit_rl
 from lit_rl.cli.check import check
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.runs.checkpoint import read_checkpoint
 from tests.batched_envs import Walks
-from tests.helpers import Batches, fit
+from tests.helpers import Batches, fit, slow
 
 
 class Counter(EnvBase):
@@ -63,7 +75,76 @@ def test_a_smaller_batch_is_normalised_as_the_training_envs_are(kind):
     for envs in (smaller, training):
         envs.load_statistics(training.statistics(), frozen=True)
     assert third_step(smaller) == pytest.approx(third_step(training), rel=1e-2)
-    assert any("not the env's own" in warning for warning in training.unsaved_statistics)
+
+
+def measured(num_envs):
+    env = TransformedEnv(Counter(num_envs), ObservationNorm(in_keys=["observation"]))
+    env.transform.init_stats(20, reduce_dim=(0, 1), cat_dim=1)
+    return env
+
+
+def scaled_by(kind, **arguments):
+    return lambda num_envs: TransformedEnv(Counter(num_envs), kind(**arguments))
+
+
+def normalized_pendulum():
+    return TransformedEnv(PendulumEnv(), VecNormV2(in_keys=["thdot"]))
+
+
+def vector_under(kind):
+    return lambda num_envs: kind(gym.make_vec("CartPole-v1", num_envs))
+
+
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.parametrize(
+    ("env", "key"),
+    [
+        (scaled_by(VecNorm, in_keys=["observation"]), "observations"),
+        (scaled_by(VecNormV2, in_keys=["reward"]), "rewards"),
+        (measured, "observations"),
+        (lambda: SerialEnv(4, normalized_pendulum), "observations"),
+        slow(lambda: ParallelEnv(4, normalized_pendulum), "observations"),
+        (vector_under(gym.wrappers.vector.NormalizeObservation), "observations"),
+        (vector_under(gym.wrappers.vector.NormalizeReward), "rewards"),
+    ],
+)
+def test_statistics_that_would_not_go_with_the_policy_are_refused(env, key):
+    with pytest.raises(lit_rl.InputError, match=rf"Remove it, and use model.normalize.{key}\."):
+        fit(env)
+    assert not list(Path().iterdir())
+
+
+def test_a_transform_with_constants_is_part_of_the_env():
+    env = scaled_by(ObservationNorm, loc=-100.0, scale=1.0, in_keys=["observation"])
+    fit(env, callbacks=[spy := Batches()])
+    assert spy.seen[0]["observation"].max() == 6
+
+
+def test_evaluation_plays_a_torchrl_env_to_its_time_limit():
+    envs = Backend().open(EnvRecipe(scaled_by(StepCounter, max_steps=40_000)), 2, 1)
+    assert envs.time_limit == 40_000
+
+
+class Counting(Walks):
+    """Its curriculum follows its own count of steps, as in Isaac Lab."""
+
+    common_step_counter = 0
+
+    def step(self, action):
+        self.common_step_counter += 1
+        *outcome, _ = super().step(action)
+        return *outcome, {"level": self.common_step_counter // 32}
+
+
+@pytest.mark.parametrize("borrows", [False, True])
+def test_a_simulators_own_curriculum_goes_on_after_a_resume_and_in_evaluation(borrows):
+    keys = {"run_dir": "run", "eval_every": 128, "data": {"eval_on_training_envs": borrows}}
+    for steps in (256, 512):
+        run, _ = fit(Counting, steps, **keys)
+    assert read_checkpoint(run.last_checkpoint)["envs"]["statistics"] == {
+        "common_step_counter": 128
+    }
+    assert lit_rl.evaluate(run.last_checkpoint, 4, env=Counting)["info"]["level"] == 4
 
 
 class AsInRslRl(Walks):

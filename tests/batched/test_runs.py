@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_flatten_with_path
 from torchrl.envs import PendulumEnv, StepCounter, TransformedEnv, VecNormV2
 
 import lit_rl
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.runs.checkpoint import read_checkpoint
 from tests.batched_envs import OnlyOne, Walks, walks
 from tests.helpers import Batches, assert_same_run, assert_same_weights, fit
@@ -31,6 +32,14 @@ def pendulum():
 
 def normalized_pendulum():
     return pendulum().append_transform(VecNormV2(in_keys=["thdot"], reduce_batch_dims=True))
+
+
+@pytest.fixture
+def as_released():
+    """The release began runs under transforms with running statistics. Those still go on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EnvBatch, "check_statistics", lambda self: None)
+        yield patch
 
 
 @pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
@@ -64,9 +73,10 @@ def test_a_stateless_torchrl_env_is_one_batch_and_follows_its_own_physics(notice
     ],
     ids=["PPO", "SAC", "TorchRL"],
 )
-def test_a_resume_is_exact(settings, notices):
+def test_a_resume_is_exact(settings, notices, as_released):
     reference = lit_rl.train(write_config("unbroken", total_steps=768, **settings))
     interrupted(config := write_config(total_steps=768, **settings), 448)
+    as_released.undo()
     assert_same_run(lit_rl.train(config), reference)
     assert "not exact" not in notices.text
 
@@ -78,8 +88,9 @@ def test_an_env_without_a_state_starts_new_episodes_and_says_so(env, notices):
     assert f"{env.partition(':')[2]} has no state_dict and load_state_dict" in notices.text
 
 
-def test_evaluation_uses_the_statistics_of_the_transforms():
+def test_evaluation_uses_the_statistics_of_the_transforms(as_released):
     run, _ = fit(normalized_pendulum)
+    as_released.undo()
     statistics = read_checkpoint(run.last_checkpoint)["envs"]["statistics"]
     assert any("transform" in key for key in statistics)
     made = []
@@ -88,7 +99,7 @@ def test_evaluation_uses_the_statistics_of_the_transforms():
     assert made[-1].transform[-1]._count["thdot"] > 60
 
 
-def test_evaluation_on_the_training_envs_leaves_the_statistics_alone():
+def test_evaluation_on_the_training_envs_leaves_the_statistics_alone(as_released):
     def count(**keys):
         run, _ = fit(normalized_pendulum, data={"eval_on_training_envs": True}, **keys)
         statistics = read_checkpoint(run.last_checkpoint)["envs"]["statistics"]
