@@ -22,6 +22,7 @@ from torch.distributions import Distribution
 from lit_rl.compilation import kernels, products, scatters
 from lit_rl.compilation.direct_call import DirectCall
 from lit_rl.compilation.guard import Guard, has_hooks
+from lit_rl.compilation.private_cache import use_private_cache
 from lit_rl.compilation.varying_sizes import refuse_assumptions, stand_ins
 from lit_rl.compilation.whole_builds import only_whole_builds
 from lit_rl.random_state import globals_kept
@@ -82,6 +83,7 @@ def compile_graph(
     from torch._inductor import compile as inductor_compile
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    use_private_cache()
     leaves, layout = tree_flatten(inputs)
     device, threads = leaves[0].device, torch.get_num_threads()
     options = {
