@@ -29,17 +29,13 @@ def obstacle_to_compiling(
     if module.compile_mode is False:
         return "model.compile is false"
     is_tried = trainer.precision == "32-true" or (trainer.precision, device) == ("bf16-mixed", CPU)
-    # An earlier release ran these two cases eagerly. Its runs resume eagerly, to round the same.
-    precision, shapes = f"the precision is {trainer.precision}", "its batches vary in shape"
-    kept = clock.eager_because if clock.env_steps > 0 else None
-    if (kept == precision or not is_tried) and module.compile_mode != "cuda_graphs":
-        return precision
+    if not is_tried and module.compile_mode != "cuda_graphs":
+        return f"the precision is {trainer.precision}"
     if internals.detects_anomalies(trainer):
         return "detect_anomaly can't see into a graph"
-    may_vary = kernels.suit(device) and kept != shapes
     is_fixed = all(policy.observations.fixed_size for policy in module.policy.learners)
-    if not (data.has_fixed_batches and (is_fixed or may_vary)):
-        return shapes
+    if not (data.has_fixed_batches and (is_fixed or kernels.suit(device))):
+        return "its batches vary in shape"
     if clock.eager_because == CHANGED:
         return CHANGED
     if module.compile_mode in (True, "cuda_graphs"):
