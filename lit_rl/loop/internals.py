@@ -5,6 +5,7 @@ is the stretch between two evaluations, and validation is evaluation. Its loops 
 on a count of env steps or count a compiled step, so a few of their methods are replaced here.
 """
 
+import atexit
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from lightning import Callback
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
@@ -24,6 +26,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import multiprocessing as forking
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer import trainer as trainer_module
+from lightning.pytorch.trainer.connectors.accelerator_connector import _set_torch_flags
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
@@ -31,6 +34,9 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from lit_rl.errors import InputError
+from lit_rl.processes import ranks
+from lit_rl.processes.launcher import torchrun_hosts_the_store
+from lit_rl.processes.loopback import loopback_interface, loopback_store
 
 
 class Driver(Protocol):
@@ -289,6 +295,36 @@ def process_group_settings(trainer: Any) -> tuple[str | None, timedelta]:
     if not isinstance(strategy, DDPStrategy):
         return None, default_pg_timeout
     return strategy._get_process_group_backend(), strategy._timeout or default_pg_timeout
+
+
+def keep_one_node_on_loopback(trainer: Any) -> None:
+    """Call this before the ranks connect. Lightning's process group would listen on the network."""
+    if isinstance(trainer.strategy, DDPStrategy) and trainer.num_nodes == 1:
+        trainer.strategy.setup_distributed = partial(_setup_on_loopback, trainer)  # type: ignore[method-assign]
+
+
+def _setup_on_loopback(trainer: Any) -> None:
+    strategy = trainer.strategy
+    strategy.set_world_ranks()
+    with loopback_interface():
+        if not (dist.is_initialized() or torchrun_hosts_the_store()):
+            backend, timeout = process_group_settings(trainer)
+            rank, size, device = strategy.global_rank, strategy.world_size, strategy.root_device
+            dist.init_process_group(
+                backend,
+                store=loopback_store(strategy.cluster_environment.main_port, rank, size, timeout),
+                rank=rank,
+                world_size=size,
+                timeout=timeout,
+                device_id=None if device.type == "cpu" else device,
+            )
+            atexit.register(ranks.disband)
+        type(strategy).setup_distributed(strategy)
+
+
+def set_torch_flags(deterministic: Any, benchmark: bool | None) -> None:
+    """Set the process-wide flags that Lightning's constructor does."""
+    _set_torch_flags(deterministic=deterministic, benchmark=benchmark)
 
 
 def ddp_is_customized(trainer: Any) -> bool:

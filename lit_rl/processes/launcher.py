@@ -22,6 +22,10 @@ SWEEP_PID, STOP_FILE = "LIT_RL_SWEEP_PID", "LIT_RL_STOP_FILE"
 _SWEEP, _STOP_FILE = int(os.environ.pop(SWEEP_PID, 0)), os.environ.pop(STOP_FILE, "")
 
 
+def torchrun_hosts_the_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def child_environment() -> dict[str, str]:
     """For a new interpreter, which must be able to import whatever this one can."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -198,9 +198,9 @@ class Session(SessionStart):
 
         The error must have come between two updates, and be known to every rank.
         """
-        trainer = self.trainer
-        if not (self._is_between_updates and self._is_collecting) or trainer.validating:
+        if not (self._is_between_updates and self._is_collecting) or self.trainer.validating:
             return
+        trainer = self.trainer
         envs_failed = self._evaluation_failed or self.data.has_failed
         if trainer.world_size > 1 and not envs_failed:
             return

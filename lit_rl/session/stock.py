@@ -14,6 +14,7 @@ from lit_rl.callbacks.health import HealthChecks
 from lit_rl.callbacks.logs import Logs
 from lit_rl.config_values import as_data
 from lit_rl.errors import InputError
+from lit_rl.loop import internals
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import own_cores
 from lit_rl.runs.changes import within
@@ -26,6 +27,7 @@ from lit_rl.session.session import Session
 def attach(trainer: Any) -> None:
     """Give a Trainer the callbacks that an algorithm needs, unless it has them."""
     check_trainer_flags(trainer)
+    internals.keep_one_node_on_loopback(trainer)
     if any(isinstance(callback, Session) for callback in trainer.callbacks):
         return
     evaluation = next((x for x in trainer.callbacks if isinstance(x, Evaluation)), Evaluation())

@@ -23,10 +23,6 @@ class Attempt:
         self._store = dist.PrefixStore("lit_rl", dist.TCPStore(*address, timeout=timeout))
         self._timeout, self._folder_key = timeout, f"folder/{next(_FITS)}"
 
-    @staticmethod
-    def has_lasting_store() -> bool:
-        return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
     def connect_ranks(self, backend: str, device: torch.device) -> None:
         """Start the process group under a new key prefix, or it would connect to dead ranks."""
         if self._world_size > 1 and not dist.is_initialized():
