@@ -39,7 +39,7 @@ _UNWATCHED_NAMES |= {"manual_seed", "Generator"}
 _CONTAINERS = (dict, list, set, deque)
 _ASSIGNMENTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
 _METHODS = (FunctionType, property, staticmethod, classmethod)
-_IRRELEVANT = {"__repr__", "__setattr__", "__delattr__", "__dict__", "__weakref__"}
+_IRRELEVANT = {"__repr__", "__setattr__", "__delattr__", "__dict__", "__weakref__", "__replace__"}
 _MAX_OBJECTS = 2000
 # The largest array whose contents are compared before each round of updates.
 _MAX_BYTES = 2**16

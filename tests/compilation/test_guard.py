@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
@@ -47,6 +47,7 @@ class Schedule:
 @dataclass
 class Options:
     inner: SimpleNamespace
+    __replace__ = replace  # as Python 3.13 gives every dataclass
 
 
 class Stretched(torch.distributions.Normal):
