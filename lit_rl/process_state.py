@@ -3,6 +3,7 @@
 An env may call `torch.manual_seed` in each reset, or switch gradients off for a model of its own.
 """
 
+import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from lit_rl.random_state import globals_kept, restore_globals
 from lit_rl.transfers import CPU
 
 T = TypeVar("T")
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 class TorchDefaults(NamedTuple):
@@ -44,6 +46,27 @@ def standard_defaults() -> Iterator[None]:
         yield
     finally:
         former.swap_in()
+
+
+@contextmanager
+def torch_flags_kept() -> Iterator[None]:
+    """Undo what Lightning's `deterministic` and `benchmark` do to the whole process."""
+
+    def determinism() -> tuple[bool, bool]:
+        is_on = torch.are_deterministic_algorithms_enabled()
+        return is_on, torch.is_deterministic_algorithms_warn_only_enabled()
+
+    before, benchmark = determinism(), torch.backends.cudnn.benchmark
+    workspace = os.environ.get(_WORKSPACE)
+    try:
+        yield
+    finally:
+        if determinism() != before:  # the call imports Inductor, which takes a second
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        torch.backends.cudnn.benchmark = benchmark
+        os.environ.pop(_WORKSPACE, None)
+        if workspace is not None:
+            os.environ[_WORKSPACE] = workspace
 
 
 class TorchStream:

@@ -30,6 +30,20 @@ def globals_kept(device: torch.device) -> Iterator[None]:
         restore_globals(state, device)
 
 
+@contextmanager
+def callers_generators_kept(device: torch.device) -> Iterator[None]:
+    """Like `globals_kept`, but for every GPU that `torch.manual_seed` seeds. It starts no CUDA."""
+    seed, generators = torch.initial_seed(), torch.cuda.default_generators
+    states = [x.get_state() for x in generators] if torch.cuda.is_initialized() else []
+    try:
+        with globals_kept(torch.device("cpu") if device.type == "cuda" else device):
+            yield
+    finally:
+        torch.cuda.manual_seed_all(seed)  # which is their state if nothing had drawn from them
+        for generator, state in zip(generators, states, strict=False):
+            generator.set_state(state)
+
+
 def restore_globals(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

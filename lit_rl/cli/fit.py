@@ -19,6 +19,7 @@ from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.datasets.episodes import name_of_source
 from lit_rl.errors import InputError, check_range
+from lit_rl.random_state import callers_generators_kept
 from lit_rl.runs.folder import Run
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.training.lightning_setup import SUPPORTED
@@ -30,6 +31,7 @@ _interrupted: dict[str, Any] = {}
 _DATASETS = ("dataset", "demonstrations")
 
 
+@callers_generators_kept(torch.device("cpu"))
 def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
     """Train as `fit --config` does, and return the run.
 

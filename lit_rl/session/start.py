@@ -23,6 +23,7 @@ from lit_rl.process_state import standard_defaults
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads, useful_threads
 from lit_rl.processes.signals import StopSignals
+from lit_rl.random_state import callers_generators_kept
 from lit_rl.replay.experience import device_of_replay
 from lit_rl.runs.changes import Changes, changed_settings
 from lit_rl.seeding import Stream, spawn_seed
@@ -97,6 +98,7 @@ class SessionStart(RunCallback):
         self.stop_signal, self._scheduled_epochs = None, trainer.current_epoch
         self.batch_size = self.data.num_envs * self.module.rollout_steps  # of one rank
         self.plan()
+        undo.enter_context(callers_generators_kept(trainer.strategy.root_device))
         refusals.check_source(self.module, self.data)
         self.module.is_offline = self.data.is_offline
         self.data.open(self.seed, trainer.global_rank, self.cores, trainer.strategy.root_device)

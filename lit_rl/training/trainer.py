@@ -1,8 +1,9 @@
 """Lightning's Trainer, with a budget in env steps and a run folder."""
 
 import atexit
+import gc
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -26,9 +27,11 @@ from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
 from lit_rl.loop import internals
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
+from lit_rl.process_state import torch_flags_kept
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
-from lit_rl.processes.launcher import end_with_launcher, reap_ranks
+from lit_rl.processes.launcher import end_with_launcher, reap_ranks, torchrun_hosts_the_store
+from lit_rl.processes.loopback import loopback_interface
 from lit_rl.processes.output import optional_output
 from lit_rl.processes.signals import Stopped
 from lit_rl.runs.folder import Run
@@ -43,6 +46,7 @@ from lit_rl.training.run_session import Place, RunSession
 # The run of each model whose fit was stopped, so that a new Trainer resumes it, as when a notebook
 # cell is run again.
 _UNFINISHED: WeakKeyDictionary[Algorithm, Run] = WeakKeyDictionary()
+_TORCH_FLAGS = "deterministic", "benchmark"
 
 
 class Trainer(lightning.Trainer):
@@ -144,7 +148,7 @@ class Trainer(lightning.Trainer):
         ]
         arguments["logger"] = has_logger and [*arguments["logger"], logger]
         try:
-            with quiet_lightning():
+            with quiet_lightning(), torch_flags_kept():  # they are set for each fit
                 super().__init__(**arguments)
         except (MisconfigurationException, ValueError) as error:
             raise InputError(f"trainer: {first_line(error)}") from None
@@ -178,6 +182,7 @@ class Trainer(lightning.Trainer):
             raise InputError("Give the Trainer run_dir to resume a run, or init_from to fine-tune")
         if not self._names_its_run and self.lightning_module not in (None, model):
             raise InputError("This Trainer has trained another model. Make a new one for this.")
+        gc.collect()  # a model and its Trainer form a cycle, which holds an earlier fit's buffers
         session = self.session
         session.config = self.config_for(model, datamodule)
         session.config["trainer"]["precision"] = self.precision
@@ -217,12 +222,14 @@ class Trainer(lightning.Trainer):
         if self.world_size > 1:
             atexit.register(ranks.disband)
         with self.signals, ExitStack() as stack:
-            if Attempt.has_lasting_store():
+            if torchrun_hosts_the_store():
                 self._join_attempt()
             stack.enter_context(optional_output())
             stack.push(self._reap_ranks)
             stack.enter_context(quiet_lightning())
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
+            stack.enter_context(torch_flags_kept())
+            internals.set_torch_flags(*map(self._settings["trainer"].get, _TORCH_FLAGS))
             stack.callback(self.session.release)
             for callback in self.callbacks:
                 if isinstance(callback, RunCallback):
@@ -243,7 +250,8 @@ class Trainer(lightning.Trainer):
         backend, timeout = internals.process_group_settings(self)
         self.session.attempt = attempt = Attempt(timeout)
         if backend is not None:
-            attempt.connect_ranks(backend, self.strategy.root_device)
+            with loopback_interface() if self.num_nodes == 1 else nullcontext():
+                attempt.connect_ranks(backend, self.strategy.root_device)
         self.place.folder = self.place.folder or attempt.earlier_folder()
 
     def _reap_ranks(self, error_kind: type | None, *_: Any) -> None:

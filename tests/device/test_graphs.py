@@ -131,7 +131,7 @@ def test_real_cuda_graphs_follow_the_eager_path(kind, precision):
 
 
 class WithEigenvalues(lit_rl.PPO):
-    """`eigvalsh` can be traced, but waits for the device, which CUDA does not allow in a capture."""
+    """`eigvalsh` can be traced, but waits for the device, which a capture does not allow."""
 
     def loss(self, minibatch):
         terms = super().loss(minibatch)

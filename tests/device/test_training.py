@@ -14,6 +14,7 @@ from tests.device import target
 from tests.device.target import on_the_device
 from tests.helpers import Batches, assert_same_run, assert_same_weights, fit, slow
 from tests.jobs import SendSignal
+from tests.ranks.test_loopback import NoteListeners, listeners
 
 HOVER = "lit_rl.tasks:Hover-v0"
 MOST_A_BATCH = 12
@@ -181,3 +182,26 @@ def test_auto_takes_the_cpu_for_a_small_network_with_envs_on_the_cpu(hidden, is_
     ppo = lit_rl.PPO(rollout_steps=16, epochs=1, hidden_sizes=hidden, compile=False)
     trainer.fit(ppo, lit_rl.EnvDataModule("CartPole-v1", 4))
     assert (where.device.type == "cpu") == is_on_cpu
+
+
+@pytest.mark.parametrize("is_started", [False, True])
+@on_the_device
+def test_the_callers_generator_on_the_device_goes_on_where_it_was(is_started):
+    def draw():
+        return torch.empty(3, device=target.device()).uniform_().tolist()
+
+    torch.manual_seed(5)
+    first = draw() if is_started else None
+    fit(HOVER, 128, **target.trainer_keys())
+    found = [first or draw(), draw()]
+    torch.manual_seed(5)
+    assert found == [draw(), draw()]
+
+
+@pytest.mark.skipif(not target.IS_REAL, reason="needs a GPU")
+@on_the_device
+def test_nccl_listens_on_loopback():
+    keys = target.trainer_keys() | {"strategy": "ddp", "callbacks": [NoteListeners()]}
+    assert fit(HOVER, 256, **keys)[1].updates
+    assert torch.distributed.get_backend() == "nccl"
+    assert listeners(1) <= {"127.0.0.1", "::1"}
