@@ -2,31 +2,37 @@
 
 import copy
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from lit_rl.config_values import as_data
 from lit_rl.envs.agent_settings import check_player, is_run
+from lit_rl.envs.arguments import fingerprint, recorded
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.players import script_for
 from lit_rl.envs.recipe import EnvRecipe, EnvSource, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
-from lit_rl.errors import InputError, check_range
+from lit_rl.envs.wrappers import unsaved_statistics
+from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.extras import import_extra
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
+from lit_rl.policy.dataset_writer import DatasetWriter
 from lit_rl.policy.evaluation import recorded_recipe
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.process_state import EnvGlobals
 from lit_rl.processes.cores import torch_threads
+from lit_rl.processes.signals import Stopped, StopSignals
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
+from lit_rl.secrets import without_secrets
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.nesting import assemble, name_of, pick, walk
 from lit_rl.spaces.observations import MASK, ObservationCodec, refuse_non_finite
@@ -45,7 +51,9 @@ def record(
     max_steps: int = MAX_EPISODE_STEPS,
     sample: bool = False,
 ) -> Any:
-    """Play episodes into a new Minari dataset, and return that. Each is saved as it ends.
+    """Play episodes into a new Minari dataset, and return that.
+
+    Each is saved as it ends. After a stop, the same call goes on.
 
     Args:
         player: A run or checkpoint; or a function from an observation to an action, its
@@ -53,7 +61,8 @@ def record(
         dataset: The new dataset's id, such as `robot/expert-v0`.
         episodes: How many to play.
         seed: Chooses the episodes. They differ from those of training and of `evaluate`.
-        env: The env for a function. For a run, it replaces the recorded one.
+        env: The env for a function. For a run, it replaces the recorded one, and is needed if
+            that was a function.
         env_kwargs: The env's arguments; for a run, they override the recorded ones.
         wrappers: The env's wrappers. The dataset has the outermost one's observations and actions.
         max_steps: Truncates an episode.
@@ -63,21 +72,13 @@ def record(
     check_range("episodes", episodes, at_least=1, at_most=MAX_EPISODES)
     check_range("seed", seed, at_least=0)
     check_range("max_steps", max_steps, at_least=1)
-    minari, policy = import_extra("minari", "datasets"), None
-    import_extra("h5py", "datasets")
-    _check_is_new(minari, dataset)
-    if is_run(player):
-        checkpoint = read_checkpoint(find_checkpoint(player))  # type: ignore[arg-type]
-        policy = policy_from(checkpoint["policy"])
-        recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
-    elif env is None:
-        raise InputError("A player that is not a run needs an env. Give it as --env, or env=.")
-    elif sample:
-        raise InputError("sample is for a run. Leave it out for a function or for random.")
-    else:
-        recipe = EnvRecipe(env, env_kwargs or {}, wrappers or ())
-    with EnvGlobals(), torch_threads(1), closing(_KeepObservation(_made(recipe))) as kept:
+    with ExitStack() as stack:
+        writer = stack.enter_context(closing(DatasetWriter(dataset)))
+        policy, recipe = _policy_and_recipe(player, env, env_kwargs, wrappers, sample)
+        stack.enter_context(EnvGlobals())
+        stack.enter_context(torch_threads(1))
         seed_globals(spawn_seed(seed, Stream.RECORDING))
+        kept = stack.enter_context(closing(_KeepObservation(_made(recipe))))
         text = [name_of(x) for x, y in walk(kept.observation_space) if isinstance(y, spaces.Text)]
         ignored = text if policy is None else recipe.ignore_keys
         codec, _ = codecs_for(kept.observation_space, kept.action_space, ignored)
@@ -85,24 +86,72 @@ def record(
             play = script_for(player, codec)
         else:
             check_spaces(policy, _Spaces(codec))
+            for refusal in unsaved_statistics(kept.env):
+                raise InputError(refusal)
             play = lambda _, seen, mask, __: policy.act(seen, mask, greedy=not sample)  # noqa: E731
-        written, single = None, SingleEnv(kept, 0, codec, codec.actions)
-        for number in range(episodes):
-            if policy is not None:
-                policy.reset()
-            own_seed = spawn_seed(seed, Stream.RECORDING, number)
-            try:
+        request = {"seed": seed, "max_steps": max_steps, "sample": sample}
+        numbers = writer.start(kept.env, _hashes(player, policy, recipe, kept, request), episodes)
+        if len(writer):
+            log.info(f"{dataset} has {len(writer):,} episodes already, and goes on from those.")
+        single = SingleEnv(kept, 0, codec, codec.actions)
+        try:
+            for number in numbers:
+                if policy is not None:
+                    policy.reset()
+                own_seed = spawn_seed(seed, Stream.RECORDING, number)
                 fields = _episode(single, kept, codec, play, own_seed, max_steps)
-            except BaseException:
-                if written is not None:
-                    log.warning(f"{dataset} keeps the {number} episodes that had ended.")
+                with _signals_deferred():
+                    writer.add(number, own_seed, fields)
+            while not writer.is_finished:
+                with _signals_deferred() as signals:
+                    writer.finish(signals)
+        except BaseException as error:
+            if not len(writer):
                 raise
-            buffers = [minari.data_collector.EpisodeBuffer(seed=own_seed, **fields)]
-            if written is None:
-                written = _created(minari, dataset, buffers, kept.env)
-            else:
-                written.update_dataset_from_buffer(buffers)
-    return minari.load_dataset(dataset)
+            note = f"{dataset} keeps the {len(writer):,} episodes that were saved."
+            if isinstance(error, RunError):
+                raise RunError(f"{error} {note} Run it again to go on.") from None
+            log.warning(f"{note} Run it again to go on.")
+            raise
+    return import_extra("minari", "datasets").load_dataset(dataset)
+
+
+def _policy_and_recipe(
+    player: Any, env: EnvSource | None, env_kwargs: Any, wrappers: Any, sample: bool
+) -> tuple[Any, EnvRecipe]:
+    if is_run(player):
+        checkpoint = read_checkpoint(find_checkpoint(player))
+        recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
+        return policy_from(checkpoint["policy"]), recipe
+    if env is None:
+        raise InputError("A player that is not a run needs an env. Give it as --env, or env=.")
+    if sample:
+        raise InputError("sample is for a run. Leave it out for a function or for random.")
+    return None, EnvRecipe(env, env_kwargs or {}, wrappers or ())
+
+
+def _hashes(
+    player: Any, policy: Any, recipe: EnvRecipe, env: gym.Env, others: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What must stay the same, for a stopped recording to go on. A secret may have been renewed."""
+    request = {
+        "player": as_data(player) if policy is None else dict(policy.state_dict()),
+        "env": [as_data(recipe.env), str(env.observation_space), str(env.action_space)],
+        "env_kwargs": recorded(without_secrets(dict(recipe.kwargs))),
+        "wrappers": without_secrets(as_data(recipe.wrappers)),
+    }
+    return {key: fingerprint(x) for key, x in request.items()} | as_data(others)
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[StopSignals]:
+    """Let a signal that comes meanwhile take effect afterwards, so that an episode is saved."""
+    with StopSignals() as signals:
+        signals.defer()
+        with suppress(Stopped):
+            yield signals
+    if signals.received:
+        signal.raise_signal(signals.received)
 
 
 class _Spaces:
@@ -122,17 +171,6 @@ class _KeepObservation(gym.Wrapper):
     def _kept(self, result: Any) -> Any:
         self.latest = copy.deepcopy(result[0]) if isinstance(result, tuple) else None
         return result
-
-
-def _check_is_new(minari: Any, dataset: str) -> None:
-    try:
-        minari.dataset.minari_dataset.parse_dataset_id(dataset)
-    except (TypeError, ValueError):
-        raise InputError(f"A dataset's id is like robot/expert-v0, and not {dataset}") from None
-    if (path := minari.storage.get_dataset_path(dataset)).exists():
-        raise InputError(
-            f"The dataset {dataset} exists already, in {path}. Choose another version."
-        )
 
 
 def _made(recipe: EnvRecipe) -> gym.Env:
@@ -158,7 +196,8 @@ def _episode(
     seed: int,
     max_steps: int,
 ) -> dict[str, Any]:
-    """The fields of Minari's `EpisodeBuffer`."""
+    """The fields of Minari's `EpisodeData`."""
+    seed_globals(spawn_seed(seed, Stream.ENV_GLOBALS))  # or episodes would repeat after a stop
     env.reset(seed)
     # Use a different seed from the env's, or both would draw the same random numbers.
     rng, ends = np.random.default_rng(spawn_seed(seed, Stream.RECORDING)), [False, False]
@@ -196,19 +235,3 @@ def _columns(space: gym.Space, members: list[Any]) -> Any:
         return np.array(values, part.dtype).reshape(len(values), *part.shape)
 
     return assemble(space, (column(*leaf) for leaf in walk(space)))
-
-
-def _created(minari: Any, dataset: str, buffers: list[Any], env: gym.Env) -> Any:
-    try:
-        has_recipe = env.spec is not None and bool(env.spec.to_json())
-    except (TypeError, ValueError):
-        has_recipe = False
-    with warnings.catch_warnings(action="ignore"):  # Minari warns of missing metadata
-        return minari.create_dataset_from_buffers(
-            dataset,
-            buffers,
-            env=env if has_recipe else None,
-            observation_space=env.observation_space,
-            action_space=env.action_space,
-            jpeg_encoding=False,
-        )
