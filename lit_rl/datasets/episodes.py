@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Space
 
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra, require_extra
-from lit_rl.notices import log, warn_once
+from lit_rl.notices import log
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agents import Agents
 from lit_rl.spaces.description import describe_space, without_bounds
@@ -21,6 +21,12 @@ from lit_rl.spaces.parts import Arrays, Leaf
 
 Step = Mapping[str, Any]
 _FROM_PYTHON = "<episodes from Python>"
+# As Gymnasium, Gym and D4RL call them.
+_TERMINATED = ("terminated", "terminal", "terminals")
+_TRUNCATED = ("truncated", "TimeLimit.truncated", "timeout", "timeouts")
+_ENDS = (*_TERMINATED, *_TRUNCATED)
+_SPLIT = "Start a new episode after every end, a time limit's included."
+_DARKEST_PICTURES = 64  # if no byte is this high, they are ids or counts
 _CACHE_BYTES = 100_000_000  # opening an episode takes milliseconds, however short it is
 
 
@@ -103,19 +109,21 @@ class Dataset:
         return bool(self.codec.actions.choices) and not self.has_masks
 
     def check_unmasked(self, observation: Arrays) -> None:
-        """Warn if an observation from the env has a mask, which these episodes lack."""
-        if MASK in observation:
-            log.warning(
-                f"The env has action masks, but {self._where} has none, so its steps are learnt "
-                "as if every action were legal. Minari's DataCollector needs record_infos=True."
-            )
+        """Check an observation from the env for a mask, which these episodes lack."""
+        if MASK not in observation:
+            return
+        fact = f"The env has action masks, but {self._where} has none"
+        remedy = "`record` keeps them, and so does Minari's DataCollector with record_infos=True."
+        if self._where == "data.demonstrations":
+            raise InputError(f"{fact}, so its values would count on illegal actions. {remedy}")
+        log.warning(f"{fact}, so the clone must also learn which actions are legal. {remedy}")
 
     def _read(self, index: int) -> EncodedEpisode:
         try:
             if isinstance(self._source, Episodes):
                 if hasattr(episode := self._source.episodes[index], "terminations"):
                     return _encode_minari(self.codec, episode)
-                return encode_steps(self.codec, list(episode))
+                return encode_steps(self.codec, _with_known_end(list(episode)))
             with require_extra("datasets"):
                 return _encode_minari(self.codec, self._source[index])
         except InputError as error:
@@ -126,7 +134,9 @@ class Dataset:
     def _read_through(self, count: int) -> None:
         lengths, returns, digest = [], [], hashlib.blake2b(digest_size=8)
         self.has_masks, self._cached, size = False, list[EncodedEpisode](), 0
+        highest = dict.fromkeys(self._keys_in_jpeg(), 0)
         for episode in map(self._read, range(count)):
+            highest = {key: max(x, episode.observations[key].max()) for key, x in highest.items()}
             lengths.append(len(episode.rewards))
             returns.append(episode.rewards.sum())
             self.has_masks |= MASK in episode.observations
@@ -137,11 +147,29 @@ class Dataset:
                 self._cached.append(episode)
         if not lengths:
             raise InputError(f"{self._where} holds no episode")
+        for key, value in highest.items():
+            self._check_jpeg(key, value)
         self.lengths, self.fingerprint = np.array(lengths), digest.hexdigest()
         self.summary = (
             f"{count:,} episodes, of {sum(lengths):,} steps in all, "
             f"with a mean return of {np.mean(returns):,.4g}"
         )
+
+    def _keys_in_jpeg(self) -> list[str]:
+        if not getattr(getattr(self._source, "storage", None), "jpeg_encoding", False):
+            return []
+        is_image = import_extra("minari.dataset.minari_storage", "datasets").is_image_space
+        if any(is_image(x) for _, x in walk(self._source.action_space)):
+            self._check_jpeg("the action", 0)
+        paths = [path for path, x in walk(self._source.observation_space) if is_image(x)]
+        return [part.key for part in self.codec.parts if part.path in paths]
+
+    def _check_jpeg(self, key: str, highest: float) -> None:
+        fact = f"{self._where} stores {key} as JPEG, which changes most of its values"
+        remedy = "Write it again with `record`, or with Minari's jpeg_encoding=False."
+        if highest < _DARKEST_PICTURES:
+            raise InputError(f"{fact}, and it is no photograph. {remedy}")
+        log.warning(f"{fact}. That suits photographs, and ruins a grid of ids or a mask. {remedy}")
 
     def _check_fits(self, own: tuple[Space, Space], of_env: tuple[Space, Space]) -> None:
         for name, theirs, ours in zip(("observation", "action"), own, of_env, strict=True):
@@ -203,7 +231,7 @@ def _minari_dataset(where: str, name: str) -> Any:
             f"{suggestion(name, minari.list_local_datasets())} "
             "Make one with `record`, or fetch one with `minari download`."
         ) from None
-    except (ValueError, LookupError, AssertionError) as error:
+    except (OSError, ValueError, LookupError, AssertionError) as error:
         raise InputError(f"{where}: can't open {name}: {first_line(error)}") from None
 
 
@@ -215,31 +243,55 @@ def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
     """From dicts of `observation`, `action`, `reward` and `done`. Errors begin with the step."""
     if not steps:
         raise InputError("step 0: the episode has no steps")
-    seen, actions, rewards = [], [], []
+    seen, actions, rewards, following = [], [], [], None
     for time, step in enumerate(steps):
         with _at_step(time):
             if not isinstance(step, Mapping):
                 raise InputError("give a list of episodes, each a list of dicts")
             seen.append(codec.encode(step["observation"], mask_of(step)))
+            if following is not None and not _agree(following, seen[-1]):
+                raise InputError(
+                    f"its observation is not the next_observation of the step before. {_SPLIT} "
+                    "Only an episode's last step needs a next_observation."
+                )
             actions.append(codec.actions.encode(step["action"]))
             rewards.append(float(step["reward"]))
             if not codec.allows(seen[-1], actions[-1]):
                 raise InputError(f"the action {step['action']} is not legal")
-            if (done := bool(step["done"])) and time < len(steps) - 1:
-                raise InputError("it is done, but the episode goes on")
-    with _at_step(len(steps) - 1):
-        if not done and "next_observation" not in step:
-            raise InputError("the last step must be done, or have a next_observation")
-        seen.append(
-            codec.encode(step["next_observation"]) if "next_observation" in step else seen[-1]
+            ends = ["done"] * bool(step["done"]) + [x for x in _ENDS if step.get(x)]
+            if ends and time < len(steps) - 1:
+                raise InputError(f"it is {ends[0]}, but the episode goes on. {_SPLIT}")
+            given = step.get("next_observation")
+            following = None if given is None else codec.encode(given)
+    if not (terminated := _is_terminal(step)) and following is None:
+        raise InputError(
+            f"step {len(steps) - 1}: the last step must be done and not truncated, "
+            "or have a next_observation"
         )
-    terminated = done and bool(step.get("terminated", not step.get("truncated")))
-    if not terminated and "next_observation" not in step:
-        warn_once(
-            "A truncated episode has no next_observation on its last step, "
-            "so its return bootstraps from the observation before that step."
-        )
+    seen.append(following or seen[-1])
     return _finite(EncodedEpisode(stack(seen), np.array(actions), np.array(rewards), terminated))
+
+
+def _is_terminal(step: Step) -> bool:
+    by_done = step["done"] and not any(map(step.get, _TRUNCATED))
+    return bool(next((step[name] for name in _TERMINATED if name in step), by_done))
+
+
+def _agree(first: Arrays, second: Arrays) -> bool:
+    """Whether two observations are the same, but for their masks and a log's rounding."""
+    pairs = [(x, second[key]) for key, x in first.items() if key != MASK]
+    return all(x.shape == y.shape and np.allclose(x, y, 1e-5, 0, True) for x, y in pairs)
+
+
+def _with_known_end(steps: list[Any]) -> list[Step]:
+    """If it is not known where a truncated step led, end the episode on its observation."""
+    match steps[-2:]:
+        case [{**before}, {"observation": seen, "done": done, **last}]:
+            is_cut = any(map(last.get, _TRUNCATED)) and not _is_terminal(last | {"done": done})
+            goes_on = not any(map(before.get, ("done", *_ENDS)))
+            if is_cut and goes_on and last.get("next_observation") is None:
+                return [*steps[:-2], {"next_observation": seen} | before]
+    return steps
 
 
 def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
@@ -274,8 +326,9 @@ def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
     for time in range(length if masks else 0):
         if not codec.actions.allows(observations[MASK][time], actions[time]):
             raise InputError(f"step {time}: its action is not legal")
-    if (ends := np.flatnonzero(episode.terminations[:-1])).size:
-        raise InputError(f"step {ends[0]}: it is terminated, but the episode goes on")
+    for name, flags in (("terminated", episode.terminations), ("truncated", episode.truncations)):
+        if (ends := np.flatnonzero(flags[:-1])).size:
+            raise InputError(f"step {ends[0]}: it is {name}, but the episode goes on. {_SPLIT}")
     rewards = np.asarray(episode.rewards, float).reshape(length)
     return _finite(EncodedEpisode(observations, actions, rewards, bool(episode.terminations[-1])))
 

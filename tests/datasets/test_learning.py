@@ -65,12 +65,15 @@ def test_a_clone_keeps_to_masks_from_info():
         lit_rl.load(run).act(0)
 
 
-@pytest.mark.parametrize(("algorithm", "key"), [("BC", "dataset"), ("DQN", "demonstrations")])
-def test_episodes_without_the_envs_masks_are_warned_of(algorithm, key, notices):
+def test_episodes_without_the_envs_masks_are_cloned_but_give_no_values(notices):
     step = {"observation": 0, "action": 0, "reward": 0, "done": True}
-    for extra, count in [({"action_masks": np.ones(6)}, 0), ({}, 1)]:
-        fit("Taxi-v4", 16, algorithm=getattr(lit_rl, algorithm), data={key: [[step | extra]]})
-        assert notices.text.count(f"but data.{key} has none") == count
+    masked = step | {"action_masks": np.ones(6)}
+    for given, count in [(masked, 0), (step, 1)]:
+        fit("Taxi-v4", 16, algorithm=lit_rl.BC, data={"dataset": [[given]]})
+        assert notices.text.count("but data.dataset has none") == count
+    fit("Taxi-v4", 16, algorithm=lit_rl.DQN, data={"demonstrations": [[masked]]})
+    with pytest.raises(lit_rl.InputError, match=r"demonstrations has none.*record_infos"):
+        fit("Taxi-v4", 16, algorithm=lit_rl.DQN, data={"demonstrations": [[step]]})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import lit_rl
 from lit_rl.cli.main import main
 from lit_rl.datasets.episodes import Dataset
 from lit_rl.datasets.streams import Streams
-from lit_rl.notices import warn_once
 from tests.helpers import fit
 from tests.space_envs import AnySpaces
 
@@ -119,18 +118,70 @@ def test_the_streams_of_all_ranks_cover_every_step_in_the_first_pass(seed):
 
 @pytest.mark.parametrize(
     ("flags", "terminated"),
-    [({}, True), ({"truncated": True}, False), ({"truncated": True, "terminated": True}, True)],
+    [
+        ({}, True),
+        ({"truncated": True}, False),
+        ({"timeouts": 1.0}, False),
+        ({"TimeLimit.truncated": True}, False),
+        ({"truncated": True, "terminated": True}, True),
+        ({"done": False, "terminated": True}, True),
+    ],
 )
-def test_gymnasiums_flags_beside_done_are_read(flags, terminated):
+def test_the_flags_beside_done_are_read(flags, terminated):
     step = {"observation": 0, "action": 0, "reward": 0, "done": True, "next_observation": 1}
     assert Dataset("it", [[step | flags]], (spaces.Discrete(2),) * 2)[0].terminated == terminated
 
 
-def test_a_time_out_with_nothing_to_bootstrap_from_is_warned_of(notices):
-    warn_once.cache_clear()
-    step = {"observation": 0, "action": 0, "reward": 0, "done": True, "truncated": True}
-    Dataset("it", [[step]], (spaces.Discrete(2),) * 2)
-    assert "has no next_observation" in notices.text
+def walk_of(*places, **last):
+    steps = [{"observation": x, "action": 0, "reward": x, "done": False} for x in places]
+    return [*steps[:-1], steps[-1] | last]
+
+
+def test_a_time_out_that_led_nowhere_known_is_left_out():
+    both = (spaces.Discrete(9),) * 2
+    episode = Dataset("it", [walk_of(4, 5, 6, done=True, truncated=True)], both)[0]
+    assert episode.observations["observation"].ravel().tolist() == [4, 5, 6]
+    assert (episode.rewards.tolist(), episode.terminated) == ([4, 5], False)
+    with pytest.raises(lit_rl.InputError, match="or have a next_observation"):
+        Dataset("it", [walk_of(4, done=True, truncated=True)], both)
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        ({"truncated": True}, "step 1: it is truncated"),
+        ({"terminated": True}, "step 1: it is terminated"),
+        ({"timeout": True}, "step 1: it is timeout"),
+        ({"next_observation": 2}, "step 2: its observation is not"),
+    ],
+)
+def test_two_episodes_in_one_list_are_refused(end, message):
+    both, second = (spaces.Discrete(9),) * 2, walk_of(0, 1, done=True)
+    with pytest.raises(lit_rl.InputError, match=f"{message}.*Start a new episode"):
+        Dataset("it", [walk_of(0, 1, **end) + second], both)
+    joined = walk_of(7, 8, next_observation=0) + second
+    assert Dataset("it", [joined], both).lengths.tolist() == [4]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author
+@pytest.mark.parametrize(("kinds", "is_jpeg"), [(6, True), (256, True), (6, False)])
+def test_minaris_jpeg_is_refused_for_ids_and_named_for_pictures(kinds, is_jpeg, notices):
+    seen = spaces.Dict(grid=spaces.Box(0, 255, (32, 32), np.uint8))
+    grids = np.random.default_rng(0).integers(kinds, size=(2, 32, 32), dtype=np.uint8)
+    step = {"actions": [0], "rewards": [0.0], "terminations": [True], "truncations": [False]}
+    minari.create_dataset_from_buffers(
+        "grids-v0",
+        [minari.data_collector.EpisodeBuffer(observations={"grid": grids}, **step)],
+        observation_space=seen,
+        action_space=spaces.Discrete(2),
+        jpeg_encoding=is_jpeg,
+    )
+    if is_jpeg and kinds == 6:
+        with pytest.raises(lit_rl.InputError, match=r"grid as JPEG.*jpeg_encoding=False"):
+            Dataset("it", "grids-v0", None)
+    else:
+        (found,) = Dataset("it", "grids-v0", None)[0].observations.values()
+        assert ("grid as JPEG" in notices.text) == is_jpeg == (found != grids).any()
 
 
 def test_actions_that_would_be_misread_are_refused():
@@ -157,6 +208,7 @@ def test_minari_keeps_the_order_of_an_actions_parts():
         ("Pendulum-v1", {}, "actions", np.nan, "the action .*nan.* is not in Box"),
         ("Pendulum-v1", {}, "actions", 2.5, "the action .*2.5.* is not in Box"),
         ("Pendulum-v1", {}, "terminations", True, "it is terminated, but"),
+        ("Pendulum-v1", {}, "truncations", True, "it is truncated, but"),
         ("Taxi-v4", {}, "observations", 999, "observation is .*999"),
         ("Taxi-v4", {}, "infos/action_mask", False, "its action is not legal"),
     ],
@@ -197,7 +249,9 @@ def test_what_does_not_fit_is_refused(env, algorithm, data, message):
     ("arguments", "message"),
     [
         ({"dataset": "no version"}, "is like robot/expert-v0"),
-        ({"dataset": "plain"}, "is like robot/expert-v0"),
+        ({"dataset": "plain"}, "is like robot/expert-v0.*end in a version"),
+        ({"dataset": "a/b-v0"}, "two or more characters before the slash"),
+        ({"dataset": "../b-v0"}, "only letters, digits"),
         ({"env": None}, "needs an env"),
         ({"sample": True}, "sample is for a run"),
         ({"env": LEGAL, "env_kwargs": {"way": "list"}}, "can't store a Sequence"),
