@@ -6,7 +6,10 @@ from typing import Any
 
 from lit_rl.errors import InputError
 
-_SAVED = ("env_steps", "updates", "skipped_updates", "epochs", "filling_since", "eager_because")
+_SAVED = (
+    "env_steps", "updates", "skipped_updates", "epochs", "filling_since", "eager_because",
+    "has_new_critic", "longest_episode",
+)  # fmt: skip
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Clock:
     filling_since: int = 0  # the env step at which the replay buffers were last empty
     eager_because: str | None = None  # why the run does not compile; a resume keeps the choice
     has_new_critic: bool = False  # whether `init_from` gave a policy without a trained critic
+    longest_episode: int = 0  # of those that have ended in training
 
     total_steps: float = math.inf
     eval_every: int = 0
@@ -51,12 +55,11 @@ class Clock:
         return int(self.total_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_SAVED, "has_new_critic")}
+        return {name: getattr(self, name) for name in _SAVED}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
-        self.has_new_critic = state.get("has_new_critic", False)  # format 1 has none
         self.steps_before_batch = self.env_steps
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lit_rl.callbacks.base import LateScore, Row
+from lit_rl.callbacks.base import EPISODES, LateScore, Row
 from lit_rl.callbacks.evaluation import Evaluation, beside_the_training_envs
 from lit_rl.envs.info import KnownKeys
 from lit_rl.errors import InputError, RunError
@@ -45,7 +45,7 @@ class BackgroundEvaluation(Evaluation):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._snapshots = state_dict["snapshots"]
-        self._info_keys = KnownKeys(state_dict.get("info_keys", []))
+        self._info_keys = KnownKeys(state_dict["info_keys"])
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -73,14 +73,15 @@ class BackgroundEvaluation(Evaluation):
 
         ranks.on_first(check)
 
-    def _evaluate(self) -> tuple[list[Episode], Row]:
+    def _evaluate(self, saved: dict[str, Any] | None = None) -> tuple[list[Episode], Row]:
         self._checked_at = self.clock.env_steps
         columns: Row = {}
         if self.trainer.is_global_zero:
             self._snapshots[1:] = []
-            self._snapshots.append(self._snapshot())
+            self._snapshots.append(saved or self._snapshot())
             self._collect(columns, wait=self._waits or self.clock.finished)
-        return [], ranks.gather(columns)[0]
+        columns, self.failure = ranks.gather((columns, self.failure))[0]
+        return [], columns
 
     def close(self) -> None:
         if self._process is not None:
@@ -107,18 +108,15 @@ class BackgroundEvaluation(Evaluation):
                 continue
             if episodes is not None:
                 self._snapshots, self._is_retry = self._snapshots[1:], False
-                self.scores.append(
-                    LateScore(
-                        snapshot["env_steps"], eval_columns(episodes, self._info_keys), snapshot
-                    )
-                )
+                columns, scored = eval_columns(episodes, self._info_keys), {EPISODES: episodes}
+                self.scores.append(LateScore(snapshot["env_steps"], columns, snapshot | scored))
                 if snapshot["env_steps"] == self.clock.env_steps:
                     row.update(self.scores[-1].columns)
             elif not wait:
                 return
             elif self._signals.received:
                 if self.clock.finished:
-                    log.warning("The last evaluation was cut short. Score last.ckpt with evaluate.")
+                    log.warning("The last evaluation was cut short. Run it again for that score.")
                     self._snapshots = []
                 else:
                     log.warning("A resume won't be exact: a monitor has missed this evaluation.")
@@ -133,6 +131,8 @@ class BackgroundEvaluation(Evaluation):
         self.close()
         if self._is_retry:
             del self._snapshots[0]
+            if self.clock.finished and steps == self.clock.env_steps:
+                self.failure = error
         self._is_retry = not self._is_retry
 
 
@@ -176,4 +176,4 @@ class _ScoringProcess:
 
 
 def _for_scoring(snapshot: dict[str, Any]) -> dict[str, Any]:
-    return {key: snapshot[key] for key in ("policy", "envs") if key in snapshot}
+    return {key: snapshot[key] for key in ("policy", "envs")}

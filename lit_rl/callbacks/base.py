@@ -10,6 +10,7 @@ from lightning import Callback
 from lit_rl.clock import Clock
 
 Row = dict[str, float]
+EPISODES = "episodes"  # the key under which a scored snapshot has those of its evaluation
 
 
 class LateScore(NamedTuple):
@@ -49,6 +50,9 @@ class RunCallback(Callback):
 
     def after_hooks(self, row: Row) -> None:
         """Called for each batch after all of Lightning's hooks, including any epoch-end hooks."""
+
+    def on_last_score(self, score: LateScore) -> None:
+        """Called on the first rank, if a finished run that lacked its last score has got it."""
 
     def before_failure(self) -> None:
         """Called if an error is about to end the fit while the learner's state is still valid."""

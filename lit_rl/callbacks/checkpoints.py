@@ -3,19 +3,22 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
-from lit_rl.callbacks.base import LateScore, Row, RunCallback
+from lit_rl.callbacks.base import EPISODES, LateScore, Row, RunCallback
+from lit_rl.callbacks.best import Best
+from lit_rl.callbacks.counters import Counters
 from lit_rl.errors import InputError
 from lit_rl.notices import log
-from lit_rl.policy.policies import Policies
 from lit_rl.processes import ranks
-from lit_rl.runs.best import best_mode
+from lit_rl.runs.best import Mode, best_mode
 from lit_rl.runs.checkpoint import CorruptCheckpoint
-from lit_rl.runs.files import FileInUse, write_atomically
+from lit_rl.runs.files import FileInUse, writing
 from lit_rl.runs.folder import Run
 
 _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
@@ -26,6 +29,7 @@ class Store(Protocol):
     hook_failed: bool
 
     def snapshot(self) -> dict[str, Any]: ...
+    def is_of_the_task(self, best: dict[str, Any], monitor: str) -> bool: ...
     def read(self, path: Path) -> dict[str, Any] | None: ...
     def write(self, path: Path, contents: dict[str, Any]) -> None: ...
 
@@ -42,7 +46,7 @@ class Checkpoints(RunCallback, Checkpoint):
         scores: Sequence[LateScore],
         cadences: tuple[int, float, int],
         monitor: str | None,
-        mode: str | None,
+        mode: Mode | None,
     ) -> None:
         self._store, self._scores = store, scores
         self.every, self.seconds, self.keep_every = cadences
@@ -58,13 +62,25 @@ class Checkpoints(RunCallback, Checkpoint):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         evaluated = self.clock.eval_every and trainer.datamodule.has_envs
         self.monitor = self._chosen or ("eval_return_mean" if evaluated else "return_mean")
-        self._other_best: Path | None = None  # where to keep a best chosen by another metric
-        self.best_model_score = ranks.on_first(self._saved_best_score)
+        self._best = Best(self.monitor, self.mode, Counters.of(trainer))
+        self._other_best: dict[str, Any] | None = None  # one for another task or column
+        self.best_model_score = None
+        ranks.on_first(self._resume_best)
         self._unwritten_best: dict[str, Any] | None = None
         self._last_at, self._best_at = time.monotonic(), -math.inf
         self._saved_steps = self.clock.env_steps
         questions = trainer.datamodule.polls.questions
         questions[self] = lambda: time.monotonic() - self._last_at >= self.seconds
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._set_other_best_aside()
+
+    def on_last_score(self, score: LateScore) -> None:
+        assert self._store.run is not None
+        if self.monitor in score.columns:
+            self._set_other_best_aside()
+            self._consider(score.columns, score.snapshot)
+            self._write_best(self._store.run)
 
     def after_hooks(self, row: Row) -> None:
         trainer, clock, now, run = self.trainer, self.clock, time.monotonic(), self._store.run
@@ -112,35 +128,37 @@ class Checkpoints(RunCallback, Checkpoint):
 
     def _look_for_a_best(self, row: Row) -> None:
         for env_steps, columns, snapshot in self._scores:
-            whole_row = row if env_steps == row.get("env_steps") else columns
-            if self._is_record(whole_row):
-                self._keep_as_best(snapshot)
+            self._consider(row if env_steps == row.get("env_steps") else columns, snapshot)
         is_scored = any(env_steps == row.get("env_steps") for env_steps, *_ in self._scores)
-        if not is_scored and self._is_record(row):  # or a tie would replace the scored weights
-            self._keep_as_best(self._store.snapshot())
+        if not is_scored and self.monitor in row:  # the scored weights may be averaged ones
+            self._consider(row, None)
 
-    def _is_record(self, row: Row) -> bool:
-        if math.isnan(score := row.get(str(self.monitor), math.nan)):
-            return False
-        self.current_score, best = score, self.best_model_score
-        if score == best:  # in a zero-sum game, or against a beaten opponent, all scores tie
-            return isinstance(self.trainer.lightning_module.policy, Policies)
-        return best is None or (score > best if self.mode == "max" else score < best)
-
-    def _keep_as_best(self, snapshot: dict[str, Any]) -> None:
-        self.best_model_score = self.current_score
-        score = {"score": {self.monitor: self.current_score}, "score_mode": self.mode}
-        self._unwritten_best = snapshot | score
+    def _consider(self, row: Row, scored: dict[str, Any] | None) -> None:
+        snapshot = dict(scored or {})
+        envs = snapshot.get("envs") or self.trainer.datamodule.for_evaluation()
+        self.current_score = score = row.get(str(self.monitor), self.current_score)
+        if self._best.accepts(row, envs, snapshot.pop(EPISODES, None)):
+            self.best_model_score = score
+            chosen = {"score": {self.monitor: score}, "score_mode": self.mode}
+            chosen["selection"] = self._best.state_dict()
+            self._unwritten_best = (snapshot or self._store.snapshot()) | chosen
 
     def _write_best(self, run: Run) -> None:
-        if self._unwritten_best is None:
+        if self._unwritten_best is not None:
+            self._store.write(run.best_checkpoint, self._unwritten_best)
+            self._unwritten_best, self._best_at = None, time.monotonic()
+            self.best_model_path = str(run.best_checkpoint)
+
+    def _set_other_best_aside(self) -> None:
+        """At once, or `load` would give it until the next score."""
+        run, best, self._other_best = self._store.run, self._other_best, None
+        if run is None or best is None:
             return
-        if self._other_best is not None and run.best_checkpoint.exists():
-            write_atomically(self._other_best, run.best_checkpoint.read_bytes())
-            log.info(f"The best is now by {self.monitor}. The old one is {self._other_best}")
-        self._store.write(run.best_checkpoint, self._unwritten_best)
-        self._unwritten_best, self._other_best, self._best_at = None, None, time.monotonic()
-        self.best_model_path = str(run.best_checkpoint)
+        names = (f"best-at-{best['env_steps']}{f'-{n}' * (n > 1)}.ckpt" for n in count(1))
+        aside = next(x for x in map(run.best_checkpoint.with_name, names) if not x.exists())
+        with writing(aside), suppress(FileNotFoundError):  # a plugin may keep its files anywhere
+            run.best_checkpoint.rename(aside)
+        log.info(f"The best starts afresh, since its task or its column is new. See {aside}")
 
     def _tell_loggers(self) -> None:
         # A logger may remember only one such callback, and then it should be the user's.
@@ -150,17 +168,19 @@ class Checkpoints(RunCallback, Checkpoint):
             for logger in self.trainer.loggers:
                 logger.after_save_checkpoint(self)
 
-    def _saved_best_score(self) -> float | None:
-        """Read the score from best.ckpt, which may be newer than the resumed checkpoint."""
+    def _resume_best(self) -> None:
+        """Read the scores from best.ckpt, which may be newer than the resumed checkpoint."""
         run = self._store.run
         try:
             best = run and self._store.read(run.best_checkpoint)
         except CorruptCheckpoint as error:
             raise InputError(f"{error}. Move it away to resume without it.") from None
         if not (run and best):
-            return None
-        self.best_model_path = str(run.best_checkpoint)
-        if self.monitor in best.get("score", {}) and best.get("score_mode", "max") == self.mode:
-            return best["score"][self.monitor]
-        self._other_best = run.best_checkpoint.with_name(f"best-at-{best['env_steps']}.ckpt")
-        return None
+            return
+        is_by_it = self.monitor in best.get("score", {}) and best["score_mode"] == self.mode
+        if is_by_it and self._store.is_of_the_task(best, str(self.monitor)):
+            self._best.load_state_dict(best["selection"])
+            self.best_model_path = str(run.best_checkpoint)
+            self.best_model_score = best["score"][self.monitor]
+        else:
+            self._other_best = best

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 
 from lit_rl.callbacks.base import Row, RunCallback
+from lit_rl.callbacks.counters import Counters
 from lit_rl.config_values import whole
 from lit_rl.envs.info import is_info_column
 from lit_rl.errors import InputError, check_choice, check_range, suggestion
-from lit_rl.limits import RECENT_EPISODES
 from lit_rl.notices import log
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.processes import ranks
@@ -69,11 +69,17 @@ class Curriculum(RunCallback):
         super().setup(trainer, pl_module, stage)
         if self.clock.env_steps == 0:  # the callback may be reused from another run
             self.level, self._since = 0, {"env_steps": 0, "episodes": 0}
-        self._has_warned = self._is_restored = False
+        self._has_warned = self._is_restored = self._is_postponed = False
+        self._is_whole = (
+            self.interpolate
+            and all(isinstance(x, Integral) for x in self._values)
+            and trainer.datamodule.holds_whole_numbers(self.name)
+        )
         self._set(self._due())
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.clock.env_steps and not self._is_restored:  # it was added to a resumed run
+        is_new = self.clock.env_steps and not self._is_restored  # it was added to a resumed run
+        if is_new or self._is_postponed:
             self._set(self._due())
 
     def evaluation_column(self) -> str | None:
@@ -81,12 +87,14 @@ class Curriculum(RunCallback):
         return self.monitor if not self._steps and is_eval_column(self.monitor) else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"level": self.level, "since": self._since, "value": self.value}
+        state = {"level": self.level, "since": self._since, "value": self.value}
+        return state | {"is_postponed": self._is_postponed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.level = min(state_dict["level"], len(self._values) - 1)
         self._since, self._is_restored = state_dict["since"], True
         self._set(state_dict["value"])
+        self._is_postponed = state_dict["is_postponed"]
 
     def on_row(self, row: Row) -> None:
         shown = self.value if isinstance(self.value, Real) else self.level
@@ -95,7 +103,10 @@ class Curriculum(RunCallback):
             self.level += 1
             self._since = {key: int(row[key]) for key in self._since}
         if repr(value := self._due()) != repr(self.value):
-            self._set(value)
+            if self.clock.finished:  # the last checkpoint keeps the level that its policy has met
+                self._is_postponed = True
+            else:
+                self._set(value)
 
     def _due(self) -> Any:
         if self._steps:
@@ -103,12 +114,13 @@ class Curriculum(RunCallback):
                 0, int(np.searchsorted(self._steps, self.clock.env_steps, "right")) - 1
             )
         if self.interpolate:
-            return float(np.interp(self.clock.env_steps, self._steps, self._values))
+            value = float(np.interp(self.clock.env_steps, self._steps, self._values))
+            return round(value) if self._is_whole else value
         return self._values[self.level]
 
     def _set(self, value: Any) -> None:
         self.trainer.datamodule.set_env_attr(self.name, value, on=self.envs)
-        self.value = value
+        self.value, self._is_postponed = value, False
 
     def _is_mastered(self, row: Row) -> bool:
         logged = {} if is_eval_column(self.monitor) else self.trainer.callback_metrics
@@ -118,17 +130,13 @@ class Curriculum(RunCallback):
             self._miss(row)
         if row["env_steps"] - self._since["env_steps"] < self.min_steps:
             return False
-        if self.level and self._is_of_recent_episodes():
-            # Wait until the previous level's episodes have left the mean, or they count twice.
-            stale = self.trainer.datamodule.num_envs * self.trainer.world_size + RECENT_EPISODES
-            if row["episodes"] - self._since["episodes"] < stale:
-                return False
+        # Wait until the previous level's episodes have left the mean, or they count twice.
+        counters = Counters.of(self.trainer)
+        is_of_episodes = self.level and self.monitor in counters.totals
+        if is_of_episodes and not counters.covers_only(self._since["episodes"]):
+            return False
         assert self.threshold is not None
         return score >= self.threshold if self.mode == "max" else score <= self.threshold
-
-    def _is_of_recent_episodes(self) -> bool:
-        is_info = is_info_column(self.monitor) and not is_eval_column(self.monitor)
-        return is_info or self.monitor in ("return_mean", "length_mean")
 
     def _miss(self, row: Row) -> None:
         cause = f"Curriculum monitors {self.monitor}, but no such column is logged"

@@ -38,9 +38,7 @@ class Logs(RunCallback):
     def after_hooks(self, row: Row) -> None:
         for env_steps, columns, _ in self._scores:
             if env_steps != row.get("env_steps"):
-                if self._run_logger is not None:
-                    self._run_logger.amend(env_steps, columns)
-                self._pass_on(columns, env_steps)
+                self._amend(env_steps, columns)
         if not self.clock.row_due:
             self._early |= row
             self._let_others_log(False)
@@ -59,6 +57,14 @@ class Logs(RunCallback):
             self._logged_at = self.trainer.global_step
             self._pass_on({k: x for k, x in row.items() if not math.isnan(x)}, self.clock.env_steps)
         self._let_others_log(is_due)
+
+    def on_last_score(self, score: LateScore) -> None:
+        self._amend(score.env_steps, score.columns)
+
+    def _amend(self, env_steps: int, columns: Row) -> None:
+        if self._run_logger is not None:
+            self._run_logger.amend(env_steps, columns)
+        self._pass_on(columns, env_steps)
 
     def close(self) -> None:
         if self._least_updates is not None:

@@ -45,6 +45,16 @@ class RunLogger(Logger):
 
     def open(self, run: Run, env_steps: int) -> None:
         self._run, self._file = run, MetricsFile(run.metrics_file, env_steps)
+        self._open_events(run, env_steps)
+
+    def follow(self, run: Run, env_steps: int) -> None:
+        """Go on in the run's folder, which has moved."""
+        if self._file is not None:
+            self._run, self._file.path = run, run.metrics_file
+            self._close_events()
+            self._open_events(run, env_steps)
+
+    def _open_events(self, run: Run, env_steps: int) -> None:
         if self._tensorboard:
             # TensorBoard reads files in name order, and names have one-second timestamps.
             while any(run.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
@@ -84,6 +94,9 @@ class RunLogger(Logger):
         if (file := self._file) is not None:
             self._file = None
             file.close()
+        self._close_events()
+
+    def _close_events(self) -> None:
         if self._writer is not None:
             with suppress(OSError):  # `sync` has already reported any error that matters
                 self._writer.close()

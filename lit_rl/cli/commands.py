@@ -18,7 +18,8 @@ from lit_rl.policy.headless import offscreen_drawing
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    names = ("episodes", "seed", "env", "env_kwargs", "max_steps", "video", "against", "frozen")
+    names = ["episodes", "seed", "env", "env_kwargs", "env_attrs", "max_steps", "video"]
+    names += ["against", "frozen"]
     drawing = offscreen_drawing() if options.video else nullcontext()  # before MuJoCo is imported
     with drawing, redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
         result = lit_rl.evaluate(options.run, **{name: vars(options)[name] for name in names})
@@ -28,6 +29,7 @@ def evaluate(options: argparse.Namespace) -> None:
     returns, lengths = result["returns"], result["lengths"]
     plural = "s" * (len(returns) > 1)
     print(
+        f"Played {result['checkpoint']}, saved at {result['env_steps']:,} steps\n"
         f"Return over {len(returns)} episode{plural}: {result['return_mean']:,.2f} "
         f"± {result['return_std']:,.2f} (from {min(returns):,.2f} to {max(returns):,.2f})\n"
         f"Mean length: {sum(lengths) / len(lengths):,.1f}"

@@ -87,6 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--max_steps", type=int, help="cap on an episode; default: the run's")
     evaluate.add_argument("--env", help="replaces the recorded env")
     evaluate.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
+    evaluate.add_argument(
+        "--env_attrs", type=commands.mapping, help="replace a curriculum's: '{wind: 2}', or '{}'"
+    )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--video", help="an .mp4 or .gif file for the first episode")
     evaluate.add_argument("--against", help="with many agents: a run, random, or module:function")

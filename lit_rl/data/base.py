@@ -12,11 +12,12 @@ from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
 from lit_rl.data.env_changes import Which
-from lit_rl.data.episodes import EpisodeTracker, Summary
+from lit_rl.data.episodes import EpisodeTracker, Summary, totals_of
 from lit_rl.data.resumable import Choose
 from lit_rl.datasets.episodes import Dataset
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.bindings import Fingerprints
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.errors import InputError, RunError
@@ -49,6 +50,7 @@ class BatchSource(LightningDataModule):
     has_reset_steps = False  # whether a batch may contain autoreset steps
     has_plain_batches = False
     eval_on_training_envs = False
+    keep_replay: bool | None = None
     envs: EnvBatch  # if it has any
     summary: Summary  # of the latest batch
     steps_in_batch: int  # over all ranks
@@ -66,8 +68,8 @@ class BatchSource(LightningDataModule):
         """The `data` section of the run's config."""
         raise NotImplementedError
 
-    def arguments_in_format_1(self) -> dict[str, Any]:
-        """The entries of `settings` that checkpoint format 1 wrote differently, in that format."""
+    def fingerprints(self) -> Fingerprints:
+        """Hashes of what decides the task, but is not in `settings`. Known after `open`."""
         return {}
 
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
@@ -111,6 +113,10 @@ class BatchSource(LightningDataModule):
     def set_env_attr(self, name: str, value: Any, on: Which = "training") -> None:
         raise InputError(f"There are no envs to set {name} on")
 
+    def holds_whole_numbers(self, name: str) -> bool:
+        """False if the envs' attribute `name`, or its setter's argument, is known to be a float."""
+        return True
+
     def env_method(self, name: str) -> Callable[..., Any] | None:
         """The method `name` of a spare env. Use it only if it ignores the env's state."""
         return None
@@ -119,8 +125,11 @@ class BatchSource(LightningDataModule):
         return None
 
     def for_evaluation(self) -> dict[str, Any]:
-        """The `statistics` and `settings` that the evaluation envs get with a policy snapshot."""
-        return {"statistics": {}, "settings": {}}
+        """What the evaluation envs get with a policy snapshot, and what the run has changed."""
+        longest = self.trainer.lightning_module.run_clock.longest_episode  # type: ignore[union-attr]
+        unchanged: dict[str, Any] = {"settings": {}, "calls": 0}
+        known = {"statistics": {}, "is_batched": self.is_batched, "longest_episode": longest}
+        return known | unchanged | {"training": unchanged}
 
     def take_evaluation_calls(self) -> list[Command]:
         return []
@@ -184,7 +193,8 @@ class BatchSource(LightningDataModule):
         masked = self.has_fixed_batches and MASK in batch and not batch[MASK].all()
         ended = self._episodes.ended_in(outcomes)
         failed = int(outcomes["failed"].sum()) if "failed" in outcomes else None
-        return Summary(outcomes["done"].numel(), masked, len(ended), ended, failed)
+        lengths = max((x.length for x in ended), default=0), int(self._episodes.lengths.max())
+        return Summary(outcomes["done"].numel(), masked, totals_of(ended), *lengths, failed)
 
     def _next_on_every_rank(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
         """If the envs of one rank fail, all ranks raise here, and so can save together."""

@@ -6,9 +6,10 @@ import numpy as np
 from tensordict import TensorDict
 
 from lit_rl.data.layout import tensors
-from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
+from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batch import Step, check_finite
 from lit_rl.envs.goal_info import STEP_INFO
+from lit_rl.envs.trace import checksum
 from lit_rl.spaces.observations import MEMORY, stack, stacked
 from lit_rl.spaces.parts import Arrays
 
@@ -22,10 +23,11 @@ class FastCollector(ResumableCollector):
     def _reset(self, seeds: list[int]) -> Arrays:
         return self.envs.reset(seeds)
 
-    def _step(self, action: np.ndarray) -> Arrays:
-        return self.envs.step(action).observation
+    def _step(self, action: np.ndarray) -> tuple[Arrays, int]:
+        step = self.envs.step(action)
+        return step.observation, _checksum(step)
 
-    def _roll_out(self, choose: Choose) -> tuple[Any, list[np.ndarray]]:
+    def _roll_out(self, choose: Choose) -> tuple[Any, list[Taken]]:
         seen, actions, steps = [], [], []
         if self._observation is not self._checked:  # as after a reset
             self._check_finite(self._observation)
@@ -44,10 +46,15 @@ class FastCollector(ResumableCollector):
                 self._check_finite(self._observation)
         self._checked = self._observation
         batch = _as_batch(seen, actions, steps)
-        return batch if self.is_plain else TensorDict(batch, batch["action"].shape[:2]), actions
+        taken: list[Taken] = list(zip(actions, map(_checksum, steps), strict=True))
+        return batch if self.is_plain else TensorDict(batch, batch["action"].shape[:2]), taken
 
     def _check_finite(self, arrays: Arrays) -> None:
         check_finite(arrays, f"step {self._steps_taken} of the run")
+
+
+def _checksum(step: Step) -> int:
+    return checksum(step.observation, step.reward.tobytes())
 
 
 def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> dict[str, Any]:

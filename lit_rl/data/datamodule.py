@@ -45,8 +45,10 @@ class EnvDataModule(EnvBatchSource):
         restart_failed_envs: Step the envs in workers, and replace one whose env raises, dies,
             times out or gives a NaN. Its episodes count as truncated.
         collector: `fast` is ours; `torchrl` is TorchRL's stock one, multi-process with `workers`.
-        restore_episodes: On resuming, replay the episodes in progress. Turn it off for an env
-            that acts on the world.
+        restore_episodes: On resuming, replay the episodes in progress, for as long as the env gives
+            what it gave the first time.
+        keep_replay: When a resume changes the env, whether the steps in the replay buffer are still
+            right. By default such a resume is refused.
         agents: For a PettingZoo env: its groups of agents, and what their policies read.
         dataset: A Minari id, or episodes, to learn from alone. Any env is then only evaluated on.
         held_out: The share of its episodes that `BC` is scored on, and does not learn from.
@@ -72,6 +74,7 @@ class EnvDataModule(EnvBatchSource):
         restart_failed_envs: bool = False,
         collector: CollectorKind = "fast",
         restore_episodes: bool = True,
+        keep_replay: bool | None = None,
         agents: AgentSettings = AgentSettings(),
         dataset: Any = None,
         held_out: float = 0.0,
@@ -122,6 +125,7 @@ class EnvDataModule(EnvBatchSource):
         self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes, self.eval_on_training_envs = restore_episodes, eval_on_training_envs
+        self.keep_replay = keep_replay
         self._changes = EnvChanges(has_evaluation_envs=not eval_on_training_envs)
 
     def settings(self) -> dict[str, Any]:
@@ -144,13 +148,10 @@ class EnvDataModule(EnvBatchSource):
                 "restart_failed_envs": self.backend.restarts,
                 "collector": self.collector_kind,
                 "restore_episodes": self.restore_episodes,
+                "keep_replay": self.keep_replay,
                 "agents": self.agents,
                 "dataset": name_of_source(self.dataset),
                 "held_out": self.held_out,
                 "demonstrations": name_of_source(self.demonstrations),
             }
         )
-
-    def arguments_in_format_1(self) -> dict[str, Any]:
-        given = {"env_kwargs": self.recipe.kwargs, "wrappers": self.recipe.wrappers}
-        return as_data(given | {"eval_env_kwargs": self.eval_env_kwargs})

@@ -16,6 +16,7 @@ class EnvChanges:
     def __init__(self, has_evaluation_envs: bool) -> None:
         self._has_evaluation_envs = has_evaluation_envs
         self.settings: dict[str, dict[str, Any]] = {"training": {}, "evaluation": {}}
+        self.calls = {"training": 0, "evaluation": 0}  # each may have changed the task
         self._evaluation_calls: list[Command] = []
 
     def targets(self, on: Which) -> list[str]:
@@ -38,8 +39,18 @@ class EnvChanges:
         calls, self._evaluation_calls = self._evaluation_calls, []
         return calls
 
-    def restore(self, saved: dict[str, dict[str, Any]]) -> None:
-        for target, settings in saved.items():
+    def of_the_task(self) -> dict[str, Any]:
+        """The settings and the count of calls of the envs that are scored, and of the others."""
+        each = {x: {"settings": dict(self.settings[x]), "calls": self.calls[x]} for x in self.calls}
+        scored = each["evaluation" if self._has_evaluation_envs else "training"]
+        return scored | {"training": each["training"]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"settings": self.settings, "calls": self.calls}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.calls = dict(saved["calls"])
+        for target, settings in saved["settings"].items():
             self.settings[target] |= settings
 
 

@@ -23,6 +23,7 @@ from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batched import BatchedEnvs
+from lit_rl.envs.bindings import DEMONSTRATIONS, Fingerprints, fingerprints
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.copies import check_alike
 from lit_rl.envs.in_process import InProcessEnvs
@@ -65,6 +66,7 @@ class EnvBatchSource(BatchSource):
     collector: ResumableCollector | StockCollector | DatasetCollector  # known after `connect`
     held_out_batch: TensorDictBase | None = None
     _copy_for_methods: Any = None
+    _of_datasets: Fingerprints = {}  # noqa: RUF012  (replaced, and never changed)
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # On `EnvDataModule` itself, `__new__` would hide the signature that the CLI reads.
@@ -76,10 +78,13 @@ class EnvBatchSource(BatchSource):
         self.files = arguments.relative_files([self.recipe.kwargs, self.eval_env_kwargs])
         self._own_recipe = replace(self.recipe, device=str(device)).from_index(rank * self.num_envs)
         given = arguments.recorded(self.recipe.kwargs)
+        self._of_datasets = {DEMONSTRATIONS: None}
         with self.env_globals:
             seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, rank))
+            self._bound_at_start = self._bound()
             if self.is_offline:
                 self._dataset = self.open_dataset()
+                self._of_datasets |= {"data.dataset's episodes": self._dataset.fingerprint}
                 self.envs = NoEnvs(self._dataset, self.num_envs)
             elif self.collector_kind == "fast":
                 self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
@@ -110,6 +115,25 @@ class EnvBatchSource(BatchSource):
         self.stacked_frames = self.envs.stacked_frames
         self._reapply_settings()
 
+    def fingerprints(self) -> Fingerprints:
+        """What the run itself changes, such as a list or a file that the env logs to, is None."""
+        start, now = self._bound_at_start, self._bound()
+        kept = {
+            key: now[key] if start.get(key) == now.get(key, "") else None for key in start | now
+        }
+        return kept | self._of_datasets
+
+    def _bound(self) -> Fingerprints:
+        of_training = {"data.env_kwargs": self.recipe.kwargs, "data.wrappers": self.recipe.wrappers}
+        return fingerprints(
+            {"data.env": self.recipe.maker() if self.has_envs else None}
+            | of_training
+            | {
+                "data.eval_env_kwargs": self.eval_env_kwargs,
+                "data.eval_wrappers": self.eval_wrappers,
+            }
+        )
+
     def open_dataset(self) -> Dataset:
         if not self.has_envs:
             return Dataset("data.dataset", self.dataset, None, self.recipe.ignore_keys)
@@ -126,6 +150,7 @@ class EnvBatchSource(BatchSource):
             return None
         spaces = self.observation_space, self.action_space
         shown = Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
+        self._of_datasets = self._of_datasets | {DEMONSTRATIONS: shown.fingerprint}
         if shown.lacks_masks and self.has_plain_batches:
             # Ask the training envs, before their episodes start: an env may allow no more copies.
             with self.env_globals, globals_kept(CPU):
@@ -180,6 +205,8 @@ class EnvBatchSource(BatchSource):
         """
         command, targets = Command(method, arguments, keywords), self._changes.targets(on)
         results = self._command(command) if "training" in targets else []
+        for target in targets:
+            self._changes.calls[target] += 1
         if "evaluation" in targets:
             self._changes.queue_for_evaluation(command)
         return results
@@ -195,8 +222,12 @@ class EnvBatchSource(BatchSource):
     def for_evaluation(self) -> dict[str, Any]:
         is_ours = self.collector_kind == "fast" and "envs" in vars(self)
         statistics = moved(self.envs.statistics(), CPU) if is_ours else {}
-        settings = dict(self._changes.settings["evaluation"])
-        return {"statistics": statistics, "settings": settings, "is_batched": self.is_batched}
+        return super().for_evaluation() | {"statistics": statistics} | self._changes.of_the_task()
+
+    def holds_whole_numbers(self, name: str) -> bool:
+        if self.is_offline or self.collector_kind != "fast":
+            return True
+        return not any(self._command(Command(name, asks_for_float=True)))
 
     def take_evaluation_calls(self) -> list[Command]:
         return self._changes.take_evaluation_calls()
@@ -302,7 +333,7 @@ class EnvBatchSource(BatchSource):
             return self.collector.summary
         summary = super()._summarize(batch)
         # A dataset's returns say nothing of the policy, and must not choose the best checkpoint.
-        return summary._replace(ended=0, episodes=[]) if self.is_offline else summary
+        return summary._replace(totals={}, longest=0) if self.is_offline else summary
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
         if self.clip_rewards:
@@ -323,24 +354,27 @@ class EnvBatchSource(BatchSource):
             return {}
         collector = self.collector
         state = collector.state_before_batch() if self.is_rewound else collector.state_dict()
-        settings = self._changes.settings
-        own = {"collector": state, "statistics": self.envs.statistics(), "settings": settings}
-        return super().episodes_in_progress() | moved(own, CPU)
+        own = {"collector": state, "statistics": self.envs.statistics()}
+        return super().episodes_in_progress() | moved(own | self._changes.state_dict(), CPU)
 
     def restore_envs(self, state: dict[str, Any]) -> None:
-        was_plain = (state.get("collector") or {}).get("backend") == InProcessEnvs.name
+        if not state:  # TorchRL's collectors save nothing
+            return
+        was_plain = (state["collector"] or {}).get("backend") == InProcessEnvs.name
         if was_plain and self.envs.name == MujocoEnvs.name:  # switch back, to keep the episodes
             with self.env_globals:
                 self._leave_native_path("as earlier in this run")
-        self._changes.restore(state.get("settings", {}))
+        self._changes.load_state_dict(state)
         self._reapply_settings()
-        self.envs.load_statistics(state.get("statistics", {}))
+        self.envs.load_statistics(state["statistics"])
 
     def restore(self, state: dict[str, Any]) -> str | None:
         if isinstance(self.collector, StockCollector):
             return "TorchRL's collectors don't save their envs"
         if not self.restore_episodes:
             return "data.restore_episodes is false"
+        if not state:
+            return "data.collector changed"
         if state["collector"] is None:
             return "the envs had failed"
         try:

@@ -1,13 +1,43 @@
 """The returns and lengths of episodes, which run on from one batch into the next."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from tensordict import TensorDictBase
 
-from lit_rl.policy.playing import Episode
+from lit_rl.policy.playing import Episode, by_key
+
+RETURN, LENGTH = "<return>", "<length>"  # beside the keys of `info`
+
+
+class Totals(NamedTuple):
+    """Of one number over some episodes: enough for its mean and its spread."""
+
+    episodes: int = 0
+    total: float = 0.0
+    squares: float = 0.0  # of the deviations from the mean
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        mean = (total := math.fsum(values)) / len(values)
+        return cls(len(values), total, math.fsum((x - mean) * (x - mean) for x in values))
+
+    @classmethod
+    def merged(cls, parts: Sequence["Totals"]) -> Self:
+        whole = cls(sum(x.episodes for x in parts), math.fsum(x.total for x in parts))
+        shifts = ((x, x.mean - whole.mean) for x in parts)
+        return whole._replace(squares=math.fsum(x.squares + x.episodes * d * d for x, d in shifts))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.episodes if self.episodes else math.nan
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / self.episodes) if self.episodes else math.nan
 
 
 class Summary(NamedTuple):
@@ -15,9 +45,19 @@ class Summary(NamedTuple):
 
     steps: int
     masked: bool  # whether an action was masked out
-    ended: int  # the number of episodes that ended
-    episodes: list[tuple[int, Episode]]  # (last step, episode), at least for the latest ones
+    totals: dict[str, Totals]  # over the episodes that ended, if any did
+    longest: int  # the steps of the longest of those,
+    running: int  # and of the longest that goes on
     failed_envs: int | None = None  # if envs that fail are restarted
+
+
+def totals_of(episodes: Iterable[Episode]) -> dict[str, Totals]:
+    numbers = ({RETURN: x.total_reward, LENGTH: x.length} | x.info for x in episodes)
+    return {key: Totals.of(values) for key, values in by_key(numbers).items()}
+
+
+def merged(groups: Iterable[Mapping[str, Totals]]) -> dict[str, Totals]:
+    return {key: Totals.merged(parts) for key, parts in by_key(groups).items()}
 
 
 @dataclass
@@ -28,8 +68,8 @@ class EpisodeTracker:
     def copy(self) -> "EpisodeTracker":
         return EpisodeTracker(self.returns.copy(), self.lengths.copy())
 
-    def ended_in(self, outcomes: TensorDictBase) -> list[tuple[int, Episode]]:
-        """The episodes that end in a batch's `next`, each with the index of its last step."""
+    def ended_in(self, outcomes: TensorDictBase) -> list[Episode]:
+        """The episodes that end in a batch's `next`."""
         reward, done = outcomes["reward"].numpy()[..., 0], outcomes["done"].numpy()[..., 0]
         if not np.count_nonzero(done):
             self.returns += reward.sum(1, dtype=float)
@@ -42,7 +82,7 @@ class EpisodeTracker:
             total = float(self.returns[env] + rewards.sum(dtype=float))
             numbers = {k: float(x[env, step]) for k, x in info.items()}
             known = {key: x for key, x in numbers.items() if not math.isnan(x)}
-            ended.append((step, Episode(total, int(self.lengths[env]) + len(rewards), known)))
+            ended.append(Episode(total, int(self.lengths[env]) + len(rewards), known))
             self.returns[env], self.lengths[env], starts[env] = 0, 0, step + 1
         goes_on = np.arange(done.shape[1]) >= starts[:, None]
         self.returns += reward.sum(1, dtype=float, where=goes_on)

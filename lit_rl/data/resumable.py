@@ -20,6 +20,8 @@ from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.trees import tree_map_only
 
 Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
+# A step's actions, and a checksum of what came of them. An env that saves its own state needs none.
+Taken = tuple[Any, int | None]
 MOST_INFO_ARRAYS = 4 * MAX_KEYS  # more than are logged, so that an excess is noticed
 _STEPS_BETWEEN_SNAPSHOTS = 256
 
@@ -44,19 +46,19 @@ class ResumableCollector(BaseCollector):
         # A failed env can't report its state, and saving it before each batch would be slow.
         # So keep a recent state and the actions taken since.
         self._snapshot: OrderedDict[str, Any] | None = None  # a recent `state_dict`
-        self._actions_since: list[Any] = []
+        self._taken_since: list[Taken] = []
         self._before_batch = 0, self._observation  # the steps taken, and the observation
 
     @abstractmethod
     def _reset(self, seeds: list[int]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _step(self, action: np.ndarray) -> dict[str, Any]:
-        """Take a saved action again, and return the observation to act on next."""
+    def _step(self, action: np.ndarray) -> tuple[dict[str, Any], int | None]:
+        """Take a saved action again. Return the observation to act on next, and its checksum."""
 
     @abstractmethod
-    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Any]]:
-        """Return a batch and each step's actions. Advance `_observation` and `_steps_taken`."""
+    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Taken]]:
+        """Return a batch and its steps. Advance `_observation` and `_steps_taken`."""
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Start new episodes, with a different seed for each env."""
@@ -93,11 +95,12 @@ class ResumableCollector(BaseCollector):
         if self._snapshot is None:
             return None
         steps, observation = self._before_batch
-        actions = np.array(_as_arrays(self._actions_since[: steps - self._snapshot["steps_taken"]]))
+        taken = self._taken_since[: steps - self._snapshot["steps_taken"]]
         return self._snapshot | {
             "steps_taken": steps,
             "observation": observation,
-            "actions": actions,
+            "actions": np.array(_as_arrays([action for action, _ in taken])),
+            "checksums": [checksum for _, checksum in taken],
         }
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
@@ -108,26 +111,30 @@ class ResumableCollector(BaseCollector):
             self.envs.restore(state_dict["envs"])
         self._env_globals.load_state_dict(state_dict["random"])
         if len(actions := state_dict.get("actions", [])):
-            self._replay(actions, state_dict["observation"])
+            self._replay(
+                list(zip(actions, state_dict["checksums"], strict=True)), state_dict["observation"]
+            )
         self._steps_taken, self._observation = state_dict["steps_taken"], state_dict["observation"]
 
-    def _replay(self, actions: np.ndarray, expected: dict[str, Any]) -> None:
+    def _replay(self, taken: list[Taken], expected: dict[str, Any]) -> None:
         # Replay batch by batch, as collected: each RNG swap drops NumPy's cached Gaussian draw.
-        for first in range(0, len(actions), self.steps):
+        for first in range(0, len(taken), self.steps):
             with self._env_globals, replaying():
-                for action in actions[first : first + self.steps]:
-                    reached = self._step(action)
+                for action, checksum in taken[first : first + self.steps]:
+                    reached, found = self._step(action)
+                    if checksum not in (None, found):
+                        raise CannotRestore(ANOTHER_WAY)
         if not data_equivalence(_as_arrays(reached), _as_arrays(expected), exact=True):
             raise CannotRestore(ANOTHER_WAY)
 
     def _collect(self) -> TensorDict:
-        if self._snapshot is None or len(self._actions_since) >= _STEPS_BETWEEN_SNAPSHOTS:
+        if self._snapshot is None or len(self._taken_since) >= _STEPS_BETWEEN_SNAPSHOTS:
             self.note_change()  # in case the envs fail to answer
-            self._snapshot, self._actions_since = self.state_dict(), []
+            self._snapshot, self._taken_since = self.state_dict(), []
         self._before_batch = self._steps_taken, self._observation
         choose = self._env_globals.torch_stream.swapped_for(self.actor(self._observation))
-        batch, actions = self._roll_out(choose)
-        self._actions_since += actions
+        batch, taken = self._roll_out(choose)
+        self._taken_since += taken
         return batch
 
 

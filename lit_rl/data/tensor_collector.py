@@ -9,11 +9,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lit_rl.data.episodes import Summary
-from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector
+from lit_rl.data.episodes import LENGTH, RETURN, Summary, Totals
+from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
-from lit_rl.limits import RECENT_EPISODES
-from lit_rl.policy.playing import Episode
 from lit_rl.process_state import EnvGlobals
 from lit_rl.spaces.batches import IS_REAL, Tensors, stack_tensors
 from lit_rl.spaces.observations import MASK, MEMORY
@@ -49,8 +47,8 @@ class TensorCollector(ResumableCollector):
             MEMORY: torch.zeros(shape, dtype=torch.float32, device=self.envs.device)
         }
 
-    def _step(self, action: np.ndarray) -> Tensors:
-        return self._apply(upload(torch.from_numpy(action), self.envs.device))[0].observation
+    def _step(self, action: np.ndarray) -> tuple[Tensors, None]:
+        return self._apply(upload(torch.from_numpy(action), self.envs.device))[0].observation, None
 
     def _apply(self, vectors: Tensor) -> tuple[Transition, Progress]:
         """Step the envs. Each vector ends with the recurrent state, which is zeroed on reset."""
@@ -65,7 +63,7 @@ class TensorCollector(ResumableCollector):
         )
         return step._replace(observation=latest, next_observation=reached), progress
 
-    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Tensor]]:
+    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Taken]]:
         seen, actions, results = [], [], []
         with self._env_globals:
             for _ in range(self.steps):
@@ -77,23 +75,25 @@ class TensorCollector(ResumableCollector):
         steps, progress = zip(*results, strict=True)
         batch = _as_batch(seen, actions, steps, progress, self._memory_width)
         self.summary = self._summarize(batch, progress)
+        taken: list[Taken] = [(action, None) for action in actions]
         if self.summary.steps == 0:  # every step was an autoreset step
             batch, more = self._roll_out(choose)
-            actions += more
-        return batch, actions
+            taken += more
+        return batch, taken
 
     def _summarize(self, batch: TensorDict, progress: tuple[Progress, ...]) -> Summary:
-        done = batch["next", "done"][..., 0].T.flatten()  # in the order of time
-        places = torch.where(done, torch.arange(len(done), device=done.device), -1)
-        places = places.topk(min(RECENT_EPISODES, len(done))).values.flip(0)
-        envs, times = places % len(batch), places.div(len(batch), rounding_mode="floor")
-        wanted: dict[Any, Tensor] = {
-            "ended": done.sum(),
-            "time": times,
-            "return": torch.stack([x.total_reward for x in progress])[times, envs],
-            "length": torch.stack([x.length for x in progress])[times, envs],
+        done = batch["next", "done"][..., 0]
+        numbers = {
+            RETURN: torch.stack([x.total_reward for x in progress], dim=1),
+            LENGTH: torch.stack([x.length for x in progress], dim=1),
         }
-        wanted |= {("info", key): x[envs, times] for key, x in batch["next", "info"].items()}
+        numbers |= dict(batch["next", "info"].items())
+        table = torch.stack([x.to(numbers[RETURN].dtype) for x in numbers.values()])
+        wanted: dict[Any, Tensor] = {
+            "totals": _totals(table.masked_fill_(~done, torch.nan).flatten(1)),
+            "running": progress[-1].length.masked_fill(done[:, -1], 0).max(),
+            "longest": numbers[LENGTH].masked_fill(~done, 0).max(),
+        }
         wanted |= {("fault", cause): x for cause, x in self.envs.faults.flags().items()}
         if MASK in batch:
             wanted["is_free"] = batch[MASK].all()
@@ -102,15 +102,18 @@ class TensorCollector(ResumableCollector):
         found: dict[Any, Any] = {key: x.tolist() for key, x in download(wanted).items()}
         if any(x for key, x in found.items() if key[0] == "fault"):
             self.envs.faults.raise_first()
-        info = {key[1]: x for key, x in found.items() if key[0] == "info"}
-        episodes = []
-        for index, time in enumerate(found["time"]):
-            if time >= 0:
-                numbers = {key: x[index] for key, x in info.items() if np.isfinite(x[index])}
-                score = found["return"][index], int(found["length"][index])
-                episodes.append((time, Episode(*score, numbers)))
-        steps = found.get("steps", batch.numel())
-        return Summary(steps, not found.get("is_free", True), found["ended"], episodes)
+        rows = zip(numbers, found["totals"], strict=True)
+        totals = {key: Totals(int(count), *rest) for key, (count, *rest) in rows if count}
+        steps, masked = found.get("steps", batch.numel()), not found.get("is_free", True)
+        return Summary(steps, masked, totals, int(found["longest"]), int(found["running"]))
+
+
+def _totals(table: Tensor) -> Tensor:
+    """The fields of `Totals` for the finite numbers in each row."""
+    is_known = table.isfinite()
+    count, total = is_known.sum(1), table.where(is_known, 0).sum(1)
+    deviations = (table - (total / count)[:, None]).where(is_known, 0)
+    return torch.stack([count, total, deviations.square().sum(1)], dim=1)
 
 
 def _by_env(steps: list[Tensors]) -> Tensors:

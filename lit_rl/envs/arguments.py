@@ -56,6 +56,42 @@ def restored_wrappers(entries: Sequence[Any], remedy: str) -> list[Any]:
     ]
 
 
+def is_hashed(value: Any) -> bool:
+    """Whether a recorded value is, or holds, an object or a secret."""
+    try:
+        _decoded(value)
+    except _NotData:
+        return True
+    return False
+
+
+def same(old: Any, new: Any, with_secrets: bool = True) -> bool:
+    """Whether two recorded values mean the same, as a tuple and its list do."""
+    old, new = _without_type(old), _without_type(new)
+    if isinstance(old, list) and isinstance(new, list):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys()):
+        return old == new or repr(old) == repr(new)  # a NaN does not equal itself
+    if _OBJECT in old and (old["fingerprint"] is None or ("public" in old and not with_secrets)):
+        new = new | {"fingerprint": old["fingerprint"]}
+    return all(same(old[key], new[key], with_secrets) for key in old)
+
+
+def same_task(old: Any, new: Any) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        old, new = (x | {"render_mode": None} for x in (old, new))
+    return same(old, new, with_secrets=False)
+
+
+def _without_type(value: Any) -> Any:
+    match value:
+        case {"<tuple>": plain} | {"<path>": plain}:
+            return plain
+        case {"<array>": _} | {"<tensor>": _}:
+            return _decoded(value).tolist()
+    return value
+
+
 def relative_files(arguments: Any) -> dict[str, str]:
     """Map each value that is an existing relative path to its absolute path."""
     names = (x for x in tree_leaves(arguments) if isinstance(x, str | Path))

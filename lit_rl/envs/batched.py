@@ -153,7 +153,7 @@ class BatchedEnvs(EnvBatch):
 
     def restore(self, state: dict[str, Any]) -> None:
         if "simulator" not in state:
-            raise CannotRestore(state.get("obstacle", "an earlier release did not save this env"))
+            raise CannotRestore(state["obstacle"])
         # Reset first: a simulator may allocate buffers, or seed an unsaved RNG, in its reset.
         self.reset_tensors(state["seeds"])
         self._restore(state["simulator"])

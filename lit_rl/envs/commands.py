@@ -22,6 +22,8 @@ class Command(NamedTuple):
     keywords: Mapping[str, Any] = {}
     is_setting: bool = False  # the only argument is a value, which a resume may set again
     in_place: bool = False  # write into an existing array or tensor, so that views see it
+    may_call: bool = True  # whether a setting may go through a method
+    asks_for_float: bool = False  # change nothing, and answer with `takes_floats`
 
     @classmethod
     def setting(cls, name: str, value: Any) -> "Command":
@@ -41,7 +43,10 @@ class Command(NamedTuple):
         for name in path:
             owner = self._member(owner, name)
         present = self._member(owner, last)
+        if self.asks_for_float:
+            return takes_floats(present)
         if callable(present):
+            self.check_may_call()
             return present(*self.arguments, **self.keywords)
         if not self.is_setting:
             raise InputError(f"The env's {self.name} is not a method. Use set_env_attr.")
@@ -54,6 +59,13 @@ class Command(NamedTuple):
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"Can't set the env's {self.name}: {error}") from None
         return None
+
+    def check_may_call(self) -> None:
+        if not self.may_call:
+            raise InputError(
+                f"The run called its env's {self.name} with text, which a checkpoint can't ask "
+                f"for. If you trust it, give env_attrs {{{self.name}: {self.arguments[0]!r}}}"
+            )
 
     def refusal(self, known: Any = (), missing: str = "") -> InputError:
         kind = "attribute" if self.is_setting else "method"
@@ -79,6 +91,13 @@ def layers_of(env: Any) -> Iterator[Any]:
             env = vars(env).get("_env")
         else:
             env = vars(env).get("_modules", {}).get("base_env")
+
+
+def takes_floats(present: Any) -> bool:
+    """Whether an attribute holds floats, or a setter says that it takes them."""
+    if not callable(present):
+        return "float" in str(getattr(present, "dtype", type(present).__name__))
+    return any("float" in str(x) for x in getattr(present, "__annotations__", {}).values())
 
 
 def _like(present: Any, value: Any) -> Any:

@@ -51,7 +51,7 @@ def last_values(numbers: Mapping[str, float]) -> dict[str, float]:
     return {key: x for key, x in numbers.items() if not key.startswith(_SUM)}
 
 
-def info_columns(numbers: Mapping[str, float], prefix: str = "") -> dict[str, float]:
+def info_columns(numbers: Mapping[str, T], prefix: str = "") -> dict[str, T]:
     """Name the values `info/KEY` and `info_sum/KEY`, without line breaks in the names."""
     columns = {}
     for key, value in numbers.items():
@@ -71,7 +71,7 @@ class KnownKeys:
         self.known = dict.fromkeys(known)
         self._has_warned = False
 
-    def admitted(self, numbers: Mapping[str, float]) -> dict[str, float]:
+    def admitted(self, numbers: Mapping[str, T]) -> dict[str, T]:
         kept = {}
         for name, value in numbers.items():
             key = name.removeprefix(_SUM)

@@ -80,8 +80,6 @@ class MujocoEnvs(EnvBatch):
         return arrays | {"generators": [item.bit_generator.state for item in self._generators]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        # Format 1 checkpoints have no info sums, so the resumed episodes report none.
-        state = {"info_sums": np.full_like(self._info_sums, np.nan)} | state
         for name, array in self._arrays().items():
             if state[name].shape != array.shape:
                 raise CannotRestore("this version of MuJoCo lays its state out differently")

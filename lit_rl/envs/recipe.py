@@ -23,9 +23,11 @@ from lit_rl.envs.wrappers import as_function
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
+from lit_rl.untrusted import ancestors, is_installed, may_run, registers_envs
 
 EnvSource = str | Callable[..., Any]
 _INDEX, _SIZE, _DEVICE = "env_index", "num_envs", "device"
+_ENV_CLASSES = {"Env", "EnvBase", "VectorEnv", "AECEnv", "ParallelEnv"}
 _PETTINGZOO_FACTORIES = ("env", "raw_env", "parallel_env", "par_fn")
 
 
@@ -61,16 +63,6 @@ class EnvRecipe:
                 f"This run made its env with {self.env}, which a file can't hold. "
                 "Pass it again: lit_rl.evaluate(run, env=function), or data.env for training."
             )
-
-    def check_trusted(self) -> None:
-        """Raise if the env is made by an arbitrary function, which a checkpoint must not name."""
-        if not isinstance(maker := self.maker(), EnvSpec) and not _is_pettingzoo_factory(maker):
-            bases = [base.__name__ for base in getattr(maker, "__mro__", [])]
-            if not {"Env", "EnvBase", "VectorEnv", "AECEnv", "ParallelEnv"} & set(bases):
-                raise InputError(
-                    f"This run's env comes from the function {self.env}, and a checkpoint can't "
-                    f"name a function to run. If you trust it, add --env {self.env}"
-                )
 
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":
         return replace(self, kwargs={**self.kwargs, **kwargs})
@@ -158,6 +150,24 @@ class _Maker:
 
     def __str__(self) -> str:
         return self.name
+
+
+def check_trusted(env: str) -> None:
+    """Refuse a checkpoint's env if any function may make it. Its module has then not been run."""
+    module, _, name = env.rpartition(":")
+    if not module or not is_installed(module):
+        return
+    if may_run(module):
+        maker = _find(env)
+        if isinstance(maker, EnvSpec) or _is_pettingzoo_factory(maker):
+            return
+    elif not name.isidentifier() and registers_envs(module):
+        return
+    if not _ENV_CLASSES & ancestors(module, name):
+        raise InputError(
+            f"This run's env {env} is not plainly an env's class or id, and a checkpoint can't "
+            f"name a function to run. If you trust it, add --env {env}"
+        )
 
 
 def name_of(maker: Any) -> str:

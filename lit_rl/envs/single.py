@@ -2,7 +2,7 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -34,6 +34,7 @@ from lit_rl.spaces.parts import Arrays
 OLD_API = "The package shimmy converts an env with the old Gym API."
 _RESET = f"reset must return the tuple (observation, info), with a dict for info. {OLD_API}"
 _STEP = f"step must return the tuple (observation, reward, terminated, truncated, info). {OLD_API}"
+_MANY_AGENTS = ". If that is one for each of many agents, write it as a PettingZoo ParallelEnv."
 _KEEP_OBSERVATIONS = (
     gym.ActionWrapper,
     gym.RewardWrapper,
@@ -101,6 +102,7 @@ class SingleEnv:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise self._fault(_RESET)
         self._observe(*result)
+        self._trace.record_result(self.observation)
         if self._unchecked:
             self._unchecked = False
             self._warn_of_unread_mask(result[1])
@@ -127,9 +129,11 @@ class SingleEnv:
         try:
             reward = float(reward if isinstance(reward, float) else _only_item(reward))
         except (TypeError, ValueError, RuntimeError):
-            raise self._fault(f"the reward must be one number, not {reward!r:.60}") from None
+            cause = f"the reward must be one number, not {reward!r:.60}"
+            raise self._fault(cause + _MANY_AGENTS * isinstance(reward, Sized)) from None
         self._trace.total_reward += reward
         self._observe(observation, info, terminated, truncated)
+        self._trace.record_result(self.observation, reward)
         if not info:
             return reward, terminated, truncated, {}
         numbers, sums = numbers_in(info), self.info_sums
@@ -144,37 +148,43 @@ class SingleEnv:
         return self._trace.state() | now
 
     def restore(self, saved: dict[str, Any]) -> None:
-        saved = {"settings": []} | saved  # format 1 has none
         if saved["steps"] > MAX_STEPS:
             raise CannotRestore(f"an episode is longer than {MAX_STEPS:,} steps")
         with replaying():
-            self._replay(saved)
-        if not data_equivalence(self.state(), saved, exact=True):
+            expected = saved["checksums"]
+            # Without a checksum for each step, the env must first repeat ever longer beginnings.
+            while len(expected) <= saved["steps"]:
+                self._replay(saved, expected, steps=2 * len(expected))
+                expected = self._trace.state()["checksums"]
+            self._replay(saved, expected, saved["steps"])
+        if not data_equivalence(self.state(), saved | {"checksums": expected}, exact=True):
             raise CannotRestore(ANOTHER_WAY)
 
-    def _replay(self, saved: dict[str, Any]) -> None:
+    def _replay(self, saved: dict[str, Any], expected: np.ndarray, steps: int) -> None:
         settings = defaultdict(list)
         for step, *setting in saved["settings"]:
             settings[step].append(Command.setting(*setting))
 
-        def set_again(step: int) -> None:
+        def check_and_set(step: int) -> None:
+            if 0 <= step < len(expected) and self._trace.checksums[step] != expected[step]:
+                raise CannotRestore(ANOTHER_WAY)
             for command in settings[step]:
                 self.command(command)
 
         self._settings = {}
-        set_again(BEFORE_RESET)
+        check_and_set(BEFORE_RESET)
         if saved["generator"] is not None:
             self.reset(0)  # some envs set themselves up in their first, seeded reset
             self.env.unwrapped.np_random.bit_generator.state = saved["generator"]
         self.reset(saved["seed"])
-        set_again(0)
-        samples = saved["samples"].reshape(saved["steps"], self._actions.width)
+        check_and_set(0)
+        samples = saved["samples"].reshape(saved["steps"], self._actions.width)[:steps]
         for sample, action in zip(samples, self._actions.decode(samples), strict=True):
             if not self._observations.allows(self.observation, sample):
                 raise RuntimeError("an action has become illegal")
             if any(self.step(action, sample)[1:3]):
                 raise RuntimeError("it ended early")
-            set_again(self._trace.steps)
+            check_and_set(self._trace.steps)
 
     def _observe(
         self, observation: Any, info: Mapping, terminated: bool = False, truncated: bool = False
@@ -227,7 +237,8 @@ class SingleEnv:
         with suppress(TypeError, ValueError, RuntimeError):
             if (flag := _only_item(value)) in (0, 1):
                 return bool(flag)
-        raise self._fault(f"{name} must be True or False, not {value!r:.60}")
+        cause = f"{name} must be True or False, not {value!r:.60}"
+        raise self._fault(cause + _MANY_AGENTS * isinstance(value, list | tuple | dict))
 
     def _fault(self, cause: str) -> InputError:
         return InputError(f"Env {self._index}, step {self._trace.steps} of its episode: {cause}")

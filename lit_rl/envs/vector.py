@@ -15,7 +15,7 @@ from lit_rl.envs import copies
 from lit_rl.envs.batched import BatchedEnvs, Transition, check_fixed_size, copied, home_device
 from lit_rl.envs.batched_info import FINAL_OBSERVATION, step_numbers
 from lit_rl.envs.batched_spaces import single_space
-from lit_rl.envs.commands import Command, layers_of
+from lit_rl.envs.commands import Command, layers_of, takes_floats
 from lit_rl.envs.info import WatchedDict
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import codecs_for
@@ -70,9 +70,12 @@ class VectorEnvs(BatchedEnvs):
             return [command.apply(each) for each in env.envs]
         if not self._has(command):  # an error would kill the worker
             raise command.refusal()
+        if command.asks_for_float:
+            return list(map(takes_floats, env.call("get_wrapper_attr", command.name)))
         if command.is_setting and not callable(env.call("get_wrapper_attr", command.name)[0]):
             env.set_attr(command.name, [command.arguments[0]] * self.num_envs)
             return [None] * self.num_envs
+        command.check_may_call()
         return list(env.call(command.name, *command.arguments, **command.keywords))
 
     def statistics(self) -> dict[str, Any]:

@@ -7,28 +7,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lit_rl.config_values import class_entry
 from lit_rl.envs.agent_settings import RANDOM, AgentSettings, check_player, is_run
-from lit_rl.envs.arguments import restored, restored_wrappers
+from lit_rl.envs.arguments import is_hashed, recorded, restored, restored_wrappers, same_task
 from lit_rl.envs.backends import Backend
-from lit_rl.envs.recipe import EnvRecipe, EnvSource
+from lit_rl.envs.commands import Command
+from lit_rl.envs.recipe import EnvRecipe, EnvSource, check_trusted
 from lit_rl.envs.wrappers import for_evaluation
 from lit_rl.errors import InputError, check_range, suggestion
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.headless import offscreen_drawing
 from lit_rl.policy.lineup import Lineup, as_player
-from lit_rl.policy.loading import load, policy_from
-from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, summarize
-from lit_rl.policy.policies import AnyPolicy, Policies
+from lit_rl.policy.loading import check_networks, load, policy_from
+from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, step_cap, summarize
+from lit_rl.policy.policies import Policies
 from lit_rl.policy.video import record
 from lit_rl.process_state import EnvGlobals
 from lit_rl.processes.cores import own_cores, torch_threads
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.files import output_path
 from lit_rl.runs.folder import find_checkpoint
-from lit_rl.runs.migration import envs_of
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.agents import rotating
+from lit_rl.trees import tree_leaves
+from lit_rl.untrusted import check_class
+
+_WRAPPERS = {"Wrapper", "VectorWrapper", "AECEnv", "ParallelEnv"}
 
 
 def evaluate(
@@ -38,6 +43,7 @@ def evaluate(
     *,
     env: EnvSource | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    env_attrs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
     max_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
@@ -52,6 +58,8 @@ def evaluate(
         seed: Chooses the episodes. They differ from those played in training, whatever its seed.
         env: Replaces the recorded env; its recorded arguments and wrappers still apply.
         env_kwargs: Override the recorded arguments.
+        env_attrs: Replace the attributes that the run had set in its envs for evaluation, such as
+            a curriculum's level.
         wrappers: Replace the recorded ones.
         max_steps: Cuts an episode short, with a notice; by default the run's `eval_max_steps`.
         video: An `.mp4` or `.gif` file to write the first episode to.
@@ -63,59 +71,59 @@ def evaluate(
     check_range("seed", seed, at_least=0)
     check_range("max_steps", max_steps, at_least=1)
     video_file = None if video is None else output_path(video, ".mp4", ".gif")
-    checkpoint = read_checkpoint(find_checkpoint(run_or_checkpoint))
-    policy = policy_from(checkpoint["policy"])
-    data = checkpoint["config"]["data"]
+    checkpoint = read_checkpoint(path := find_checkpoint(run_or_checkpoint))
+    data, saved_envs = checkpoint["config"]["data"], checkpoint["envs"]
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
-    # Env settings are not applied: one may call a method, and a checkpoint must not run code.
-    if changed := envs_of(checkpoint)["settings"].keys() - (env_kwargs or {}).keys():
-        log.warning(
-            f"The run changed {', '.join(sorted(changed))} in its envs for evaluation. "
-            "These episodes use the env as it is made: choose a level with env_kwargs."
-        )
-    max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
-    num_envs = envs_to_play(
-        episodes, data["num_envs"], envs_of(checkpoint).get("is_batched", False)
-    )
+    # These refuse a checkpoint before any module that it names is imported.
+    agents = _recorded_agents(data, "members" in checkpoint["policy"], against, frozen)
+    settings = recorded_settings(checkpoint, env_kwargs, env_attrs)
+    check_networks(checkpoint["policy"])
+    recipe = recorded_recipe(data, env, env_kwargs, wrappers)
+    policy = policy_from(checkpoint["policy"])
+    num_envs = envs_to_play(episodes, data["num_envs"], saved_envs["is_batched"])
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
     seeds = rotating(seeds, range(episodes), policy.observation_space)
-    agents = _recorded_agents(data, policy, against, frozen)
     against = agents.eval_against if against is None else against
     is_duel = against is not None and is_run(against)
     player = _duel(policy, against) if is_duel else as_player(policy)
     keys = "backend", "num_workers", "step_timeout", "restart_failed_envs"
     backend = Backend(*(data[key] for key in keys)).for_scoring(data["collector"])
+    if settings and backend.name == "auto" and not backend.restarts:
+        backend = replace(backend, name="in_process")  # native envs have no attributes to set
     drawing = offscreen_drawing() if video_file else nullcontext()
     with (
         drawing,
         EnvGlobals(),
         torch_threads(1),
-        _explain_missing_files(checkpoint.get("files", {})),
+        _explain_missing_files(checkpoint["files"]),
     ):
         seed_globals(spawn_seed(seed, Stream.SCORING))
-        recipe = recorded_recipe(data, env, env_kwargs, wrappers)
         recipe = replace(recipe, agents=agents, against=against)
         with closing(backend.open(recipe, num_envs, own_cores())) as envs:
             check_spaces(policy, envs)
-            envs.load_statistics(envs_of(checkpoint)["statistics"], frozen=True)
+            for setting in settings:
+                envs.command(setting)
+            envs.load_statistics(saved_envs["statistics"], frozen=True)
+            max_steps = max_steps or checkpoint["config"]["eval_max_steps"]
+            max_steps = step_cap(max_steps, envs, saved_envs["longest_episode"])
             result = summarize(play(player, envs, seeds, max_steps, greedy=not is_duel))
         if video_file is not None:
             seed_globals(spawn_seed(seed, Stream.SCORING))
-            record(player, recipe, seeds[0], max_steps, video_file, greedy=not is_duel)
+            record(player, recipe, settings, seeds[0], max_steps, video_file, greedy=not is_duel)
     if isinstance(policy, Policies):
         returns = {name: f"return/{name}" for name in policy.observation_space.groups}
         result["groups"] = {
             k: result["info"].pop(x) for k, x in returns.items() if x in result["info"]
         }
-    return result
+    return result | {"checkpoint": str(path), "env_steps": checkpoint["env_steps"]}
 
 
 def _recorded_agents(
-    data: Mapping[str, Any], policy: AnyPolicy, against: Any, frozen: Mapping[str, Any] | None
+    data: Mapping[str, Any], has_agents: bool, against: Any, frozen: Mapping[str, Any] | None
 ) -> AgentSettings:
     """The run's `data.agents`, with the caller's functions in place of those that it names."""
-    if not isinstance(policy, Policies):
+    if not has_agents:
         if against is not None or frozen:
             raise InputError("against and frozen are for a run with many agents")
         return AgentSettings()
@@ -166,13 +174,45 @@ def recorded_recipe(
     remedy = "Pass it again, as in lit_rl.evaluate(run, {}=...)."
     overlay = {**data["eval_env_kwargs"], **(env_kwargs or {})}
     kwargs = restored(data["env_kwargs"] | overlay, "data.env_kwargs", remedy.format("env_kwargs"))
-    if wrappers is None:
-        recorded = for_evaluation(data["wrappers"], data.get("eval_wrappers"))
-        wrappers = restored_wrappers(recorded, remedy.format("wrappers"))
-    recipe = EnvRecipe(env or data["env"], kwargs, wrappers, data["ignore_keys"])
     if env is None:
-        recipe.check_trusted()
+        check_trusted(data["env"])
+    if wrappers is None:
+        given = data["eval_wrappers"]
+        for entry in data["wrappers"] if given is None else given:
+            check_class(
+                str(class_entry("data.wrappers", entry)[0]), _WRAPPERS, ", or give wrappers"
+            )
+        wrappers = for_evaluation(data["wrappers"], given)
+        wrappers = restored_wrappers(wrappers, remedy.format("wrappers"))
+    recipe = EnvRecipe(env or data["env"], kwargs, wrappers, data["ignore_keys"])
     return recipe if "render_mode" in overlay else recipe.unwatched()
+
+
+def recorded_settings(
+    checkpoint: Mapping[str, Any],
+    env_kwargs: Mapping[str, Any] | None = None,
+    env_attrs: Mapping[str, Any] | None = None,
+) -> list[Command]:
+    """What to set in the envs, to have the level at which the checkpoint was evaluated."""
+    if env_attrs is not None:
+        return [Command.setting(*item) for item in env_attrs.items()]
+    data, given = checkpoint["config"]["data"], recorded(env_kwargs or {})
+    settings = {k: x for k, x in checkpoint["envs"]["settings"].items() if k not in given}
+    own = data["env_kwargs"] | data["eval_env_kwargs"]
+    others = {k: x for k, x in given.items() if k not in checkpoint["envs"]["settings"]}
+    others = {k: x for k, x in others.items() if not is_hashed(own.get(k))}
+    # An argument may choose the level under another name, which a setting would then undo.
+    is_unclear = not same_task(own, own | others)
+    if settings and (is_unclear or any("__" in name for name in settings)):
+        raise InputError(
+            f"The run had set {settings!r:.200} in its envs. Give env_attrs to say what holds "
+            "now: those values, others, or {} for the env as it is made."
+        )
+    if settings:
+        log.info(f"The envs are as the run had set them: {settings!r:.200}")
+    # Text could be a path or a command, so a checkpoint hands a method only numbers.
+    has_text = {k: any(isinstance(y, str) for y in tree_leaves(x)) for k, x in settings.items()}
+    return [Command.setting(k, x)._replace(may_call=not has_text[k]) for k, x in settings.items()]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from lit_rl.policy.policies import Policies
 from lit_rl.policy.policy import Policy
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import find_checkpoint
+from lit_rl.untrusted import check_classes_in
 
 
 def load(run_or_checkpoint: str | os.PathLike[str]) -> Any:
@@ -18,5 +19,12 @@ def load(run_or_checkpoint: str | os.PathLike[str]) -> Any:
     return policy_from(read_checkpoint(find_checkpoint(run_or_checkpoint))["policy"])
 
 
+def check_networks(saved: Mapping[str, Any]) -> None:
+    """Refuse a policy that names anything but networks, without importing what it names."""
+    for member in saved.get("members", {"": saved}).values():
+        check_classes_in(member["description"].get("network"))
+
+
 def policy_from(saved: Mapping[str, Any]) -> Any:
+    check_networks(saved)
     return (Policies if "members" in saved else Policy).from_checkpoint(saved)

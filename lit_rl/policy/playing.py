@@ -1,10 +1,10 @@
 """Scoring a policy by playing whole episodes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from statistics import fmean, pstdev
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from lit_rl.policy.policies import AnyPolicy
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.parts import Arrays
 
+K = TypeVar("K")
+T = TypeVar("T")
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
 _MAX_ENVS = 16
@@ -69,6 +71,11 @@ def play(
     return [episodes[position] for position in sorted(episodes)]
 
 
+def step_cap(given: int | None, envs: EnvBatch, longest_episode: int = 0) -> int:
+    """By default, only an episode that is longer than any known to end is cut short."""
+    return given or max(MAX_EPISODE_STEPS, envs.time_limit, 2 * longest_episode)
+
+
 def _round(
     choose: Callable[[Arrays], np.ndarray],
     envs: EnvBatch,
@@ -77,7 +84,12 @@ def _round(
     interrupted: Callable[[], bool],
 ) -> list[tuple[Episode, bool]] | None:
     """Each seed's episode, and whether the failure of its env ended it."""
-    observation = envs.reset([seeds[i % len(seeds)] for i in range(envs.num_envs)])
+    # A batch's copies may differ, as in their terrain, so each seed has one from its own share.
+    shares = np.array_split(range(envs.num_envs), len(seeds))
+    places = {
+        int(share[seed % len(share)]): None for share, seed in zip(shares, seeds, strict=True)
+    }
+    observation = envs.reset([x for x, share in zip(seeds, shares, strict=True) for _ in share])
     totals = np.zeros(envs.num_envs)
     ended: dict[int, tuple[Episode, bool]] = {}
     for length in range(1, max_steps + 1):
@@ -89,14 +101,14 @@ def _round(
         observation = step.observation
         totals += step.reward
         for index, info in step.final_info.items():
-            if index < len(seeds):
+            if index in places:
                 failed = step.failed is not None and bool(step.failed[index])
                 ended.setdefault(index, (Episode(float(totals[index]), length, info), failed))
         if len(ended) == len(seeds):
             break
     return [
         ended.get(index, (Episode(float(totals[index]), max_steps, {}, capped=True), False))
-        for index in range(len(seeds))
+        for index in places
     ]
 
 
@@ -118,11 +130,15 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
     """Each key's mean over the episodes that have it."""
+    return {key: fmean(numbers) for key, numbers in by_key(infos).items()}
+
+
+def by_key(dicts: Iterable[Mapping[K, T]]) -> dict[K, list[T]]:
     values = defaultdict(list)
-    for info in infos:
-        for key, value in info.items():
+    for each in dicts:
+        for key, value in each.items():
             values[key].append(value)
-    return {key: fmean(numbers) for key, numbers in values.items()}
+    return values
 
 
 def envs_to_play(episodes: int, training_envs: int, is_batched: bool) -> int:

@@ -5,15 +5,17 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
+from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.info import KnownKeys, info_columns, is_info_column
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.loading import policy_from
-from lit_rl.policy.playing import Episode, mean_info, play, summarize
+from lit_rl.policy.playing import Episode, mean_info, play, step_cap, summarize
 from lit_rl.policy.policies import AnyPolicy
-from lit_rl.runs.migration import envs_of
 from lit_rl.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.spaces.agents import rotating
 
@@ -28,10 +30,10 @@ class Scorer:
         cores: int,
         seed: int,
         episodes: range,
-        max_steps: int,
+        max_steps: int | None,
     ) -> None:
         """`envs` is a back end and a recipe, or the training envs, which are only borrowed."""
-        self._seed, self._max_steps = seed, max_steps
+        self._seed, self._max_steps, self._longest_episode = seed, max_steps, 0
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, episodes.start))
         if isinstance(envs, EnvBatch):
             self._envs, self._own = envs, None
@@ -40,11 +42,16 @@ class Scorer:
                 envs[0].open(envs[1], num_envs, cores),
                 (envs[1], num_envs, cores),
             )
+        if episodes and isinstance(self._envs, BatchedEnvs):  # all of a batch are stepped anyway
+            count = max(len(episodes), self._envs.num_envs)
+            episodes = range(episodes.start, episodes.start + count * episodes.step, episodes.step)
+        self.episodes = episodes
         seeds = [spawn_seed(seed, Stream.EVALUATION, episode) for episode in episodes]
         self._seeds = rotating(seeds, episodes, self._envs.observation_space)
 
     def prepare(self, given: Mapping[str, Any], calls: Sequence[Command] = ()) -> None:
         """Bring the envs up to date with a snapshot's `statistics` and `settings`."""
+        self._longest_episode = given["longest_episode"]
         if self._own is None:
             return
         for command in [*(Command.setting(*item) for item in given["settings"].items()), *calls]:
@@ -55,6 +62,10 @@ class Scorer:
                 self._envs = Backend("in_process").open(*self._own)
                 self._envs.command(command)
         self._envs.load_statistics(given["statistics"], frozen=True)
+
+    @property
+    def step_cap(self) -> int:
+        return step_cap(self._max_steps, self._envs, self._longest_episode)
 
     def describe(self) -> Any:
         envs = self._envs
@@ -69,7 +80,7 @@ class Scorer:
         borrowed = self._envs.statistics() if self._own is None else {}
         self._envs.load_statistics(borrowed, frozen=True)
         try:
-            return play(policy, self._envs, self._seeds, self._max_steps, interrupted)
+            return play(policy, self._envs, self._seeds, self.step_cap, interrupted)
         finally:
             self._envs.load_statistics(borrowed)
 
@@ -77,7 +88,7 @@ class Scorer:
         policy_from(saved)
 
     def play_snapshot(self, snapshot: Mapping[str, Any], calls: Sequence[Command]) -> list[Episode]:
-        self.prepare(envs_of(snapshot), calls)
+        self.prepare(snapshot["envs"], calls)
         return self.play(policy_from(snapshot["policy"]))
 
     def close(self) -> None:
@@ -88,6 +99,17 @@ class Scorer:
 def is_eval_column(name: str) -> bool:
     usual = eval_columns([Episode(0.0, 0, {})], KnownKeys([]))
     return name.startswith("eval_") and (is_info_column(name) or name in usual)
+
+
+def values_of(column: str, episodes: Sequence[Episode]) -> np.ndarray | None:
+    """Each episode's value, if the column is a mean over an evaluation's episodes."""
+    rows = (
+        {"eval_return_mean": x.total_reward, "eval_length_mean": x.length}
+        | info_columns(x.info, "eval_")
+        for x in episodes
+    )
+    values = np.array([row.get(column, np.nan) for row in rows], float)
+    return None if np.isnan(values).all() else values
 
 
 def eval_columns(episodes: list[Episode], keys: KnownKeys) -> dict[str, float]:

@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
+from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
 from lit_rl.errors import InputError, first_line
@@ -28,7 +29,13 @@ _SHORTEST_SIDE = 200  # a smaller picture is magnified
 
 
 def record(
-    policy: Player, recipe: EnvRecipe, seed: int, max_steps: int, path: Path, greedy: bool = True
+    policy: Player,
+    recipe: EnvRecipe,
+    settings: list[Command],
+    seed: int,
+    max_steps: int,
+    path: Path,
+    greedy: bool = True,
 ) -> None:
     encode = _as_gif if path.suffix.lower() == ".gif" else _as_mp4
     try:
@@ -44,6 +51,8 @@ def record(
         stride = -int(-fps // _MOST_FPS)
         codecs = codecs_for(env.observation_space, env.action_space, recipe.ignore_keys)
         single = SingleEnv(env, 0, *codecs)
+        for setting in settings:
+            single.command(setting)
         content = encode(_frames(policy, single, seed, max_steps, stride, greedy), fps / stride)
     write_atomically(path, content)
 

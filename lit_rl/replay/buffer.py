@@ -1,6 +1,7 @@
 """TorchRL's ReplayBuffer over our storage and sampler, and what a resume needs of it."""
 
 import math
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.errors import InputError
 from lit_rl.replay.files import MissingReplay, ReplayFiles, ids_of, read_records
 from lit_rl.replay.hindsight import Hindsight
-from lit_rl.replay.ragged import Ragged, Records
+from lit_rl.replay.ragged import Ragged, Records, as_arrays, from_arrays
 from lit_rl.replay.records import as_device_records, as_records
 from lit_rl.replay.sampler import SlotSampler
 from lit_rl.replay.storage import RecordStorage
@@ -58,54 +59,68 @@ class TransitionBuffer(ReplayBuffer):
             self.files.keep_up(count)
         self._append(records)
 
-    def save_to(self, folder: Path | None) -> None:
+    def save_to(self, folder: PathLike | None) -> None:
         """From now on, keep a copy of the records there; with None, nowhere."""
         if self.files is not None:
             self.files.close()
         self.files = None if folder is None else ReplayFiles(folder, self.storage, [])
 
-    def checkpoint(self) -> dict[str, Any]:
-        """Flush the records to disk, and return their file names with the rest of the state."""
+    def checkpoint(self, with_records: bool = False) -> dict[str, Any]:
+        """The names of the records' files, once they are on disk, and the rest of the state.
+
+        Without a folder for files, `with_records` puts the records themselves in it.
+        """
         storage, sampler = self.storage, self.sampler
         held = storage.slots(storage.oldest, storage.written)
+        with_records = with_records and self.files is None and len(held) > 0
         return {
             "files": self.files.flush() if self.files else [],
+            "records": as_arrays(storage.columns.read(held)) if with_records else None,
             "written": storage.written,
             "frames": storage.frames,
             "generator": sampler.generator.bit_generator.state,
             "alpha": sampler.alpha,
             "highest": sampler.highest,
-            "weights": sampler.weights[held] if self.files and sampler.alpha else None,
+            "weights": sampler.weights[held]
+            if (self.files or with_records) and sampler.alpha
+            else None,
         }
 
-    def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
+    def restore(self, saved: dict[str, Any], folder: PathLike | None) -> str | None:
         """Fill a new buffer, of any size, from a `checkpoint`, and go on saving to its folder.
 
         If some records are lost, it keeps the newer ones and returns the reason.
         """
         storage, sampler, names = self.storage, self.sampler, saved["files"]
-        reason = "model.replay.save was false" if saved["written"] and not names else None
+        inside = saved["records"] and from_arrays(saved["records"])
+        reason = (
+            "model.replay.save was false" if saved["written"] and not (names or inside) else None
+        )
         if saved["frames"] != storage.frames:
-            reason, names = "its frames were stacked in another way", []
+            reason, names, inside = "its frames were stacked in another way", [], None
         sampler.generator.bit_generator.state = saved["generator"]
         sampler.highest = saved["highest"]
         self._start_at(ids_of(names[0]).start if names else saved["written"])
+        if inside:
+            self._start_at(saved["written"] - len(inside["previous"]))
+            self._append_all(inside)
         for name in names:
             try:
-                records = read_records(folder, name)
+                self._append_all(read_records(Path(folder or ""), name))
             except MissingReplay as error:
                 reason = str(error)
                 self._start_at(ids_of(name).stop)
-                continue
-            for start in range(0, len(records["previous"]), storage.max_size):
-                self._append({k: x[start : start + storage.max_size] for k, x in records.items()})
         if saved["weights"] is not None and len(storage):
             weights = saved["weights"][-len(storage) :]
             slots = storage.slots(storage.written - len(weights), storage.written)
             kept = (weights > 0) & storage.is_whole(slots)
             sampler.set_weights(slots[kept], weights[kept] ** (sampler.alpha / saved["alpha"]))
-        self.files = ReplayFiles(folder, storage, names)
+        self.files = None if folder is None else ReplayFiles(folder, storage, names)
         return reason
+
+    def _append_all(self, records: Records) -> None:
+        for start in range(0, len(records["previous"]), size := self.storage.max_size):
+            self._append({key: x[start : start + size] for key, x in records.items()})
 
     def _start_at(self, first_id: int) -> None:
         """Empty the buffer, so that the next record has this id."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ _DEVICE_BYTES_PER_DRAW = 64_000_000
 
 class Experience:
     """Each rank writes its own files, on its own machine."""
+
+    origin: dict[str, Any]  # the config and the fingerprints of the run whose steps it holds
 
     def __init__(
         self,
@@ -143,18 +146,18 @@ class Experience:
         own = storage.columns.arrays["reward"][: storage.written]
         return own if self._demonstrations is None else np.r_[own, self._demonstrations.rewards()]
 
-    def save_to(self, folder: Path | None) -> None:
+    def save_to(self, folder: PathLike | None) -> None:
         """Keep a copy of the buffer there from now on; with None, nowhere."""
         if (folder is None) != (self.buffer.files is None):
             self.buffer.save_to(folder)
 
     def checkpoint(self) -> dict[str, Any]:
-        saved = self.buffer.checkpoint()
+        saved = self.buffer.checkpoint(with_records=self._settings.save)
         self._checkpointed_files = saved["files"]
         saved["reward_sizes"] = asdict(self.reward_sizes)
         return saved | {"ends_at_goal": self._goals is not None and self._goals.ends_at_goal}
 
-    def restore(self, saved: dict[str, Any], folder: Path) -> str | None:
+    def restore(self, saved: dict[str, Any], folder: PathLike | None) -> str | None:
         """Load a `checkpoint`. If some records are lost, return the reason."""
         if self._goals is not None:  # the episodes that showed it may have left the buffer
             self._goals.ends_at_goal = saved["ends_at_goal"]

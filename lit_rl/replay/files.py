@@ -4,6 +4,7 @@ import io
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 
 import torch
@@ -24,7 +25,7 @@ class MissingReplay(Exception):
 class ReplayFiles:
     """Writes new records in the background. Each file's name has its id range and checksum."""
 
-    def __init__(self, folder: Path, storage: RecordStorage, names: list[str]) -> None:
+    def __init__(self, folder: PathLike, storage: RecordStorage, names: list[str]) -> None:
         """`names` are the files that already hold the storage's records, if any do."""
         self._folder, self._storage, self._names = folder, storage, list(names)
         self._saved = storage.written if names else storage.oldest
@@ -69,9 +70,9 @@ class ReplayFiles:
         content = io.BytesIO()
         torch.save({key: torch.from_numpy(item) for key, item in records.items()}, content)
         name = f"{first:012}-{end:012}-{zlib.crc32(content.getbuffer()):08x}.records"
-        with writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._folder / name, content.getvalue())
+        with writing(folder := Path(self._folder)):
+            folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, content.getvalue())
         return name
 
 

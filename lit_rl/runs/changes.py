@@ -27,6 +27,7 @@ _FIXED = (
 _IGNORED_KEYS = (
     "run_dir",
     "threads",
+    "best_mode",  # a new best is announced by itself
     "trainer.callbacks",
     "trainer.logger",
     "trainer.enable_progress_bar",

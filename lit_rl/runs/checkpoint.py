@@ -22,8 +22,9 @@ _PLAIN = (bool, int, float, str, torch.device, torch.dtype)
 _ITEMS = (bool, int, float, complex, str, bytes)
 # The entries that we or Lightning fill. The others hold the state of a user's callback or module.
 _OWN_ENTRIES = {
-    "config", "env_steps", "envs", "epoch", "files", "global_step", "hyper_parameters", "loops",
-    "lr_schedulers", "optimizer_states", "policy", "score", "training",
+    "config", "env_steps", "envs", "epoch", "files", "fingerprints", "global_step",
+    "hyper_parameters", "loops", "lr_schedulers", "optimizer_states", "policy", "score",
+    "selection", "training",
 }  # fmt: skip
 
 

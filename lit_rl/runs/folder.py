@@ -119,6 +119,9 @@ def _versions() -> str:
 
 def find_checkpoint(run_or_checkpoint: str | os.PathLike[str]) -> Path:
     """The file itself, or a run folder's best checkpoint, or its last while there is no best."""
+    if not isinstance(run_or_checkpoint, str | os.PathLike):
+        kind = type(run_or_checkpoint).__name__
+        raise InputError(f"Give a run's folder or a checkpoint's path, not a {kind}")
     path = Path(run_or_checkpoint).expanduser()
     if not path.exists():
         raise InputError(f"There is no run or checkpoint at {path}")

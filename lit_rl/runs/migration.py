@@ -2,21 +2,25 @@
 
 import copy
 import math
-from collections.abc import Mapping
+import re
 from typing import Any
 
+import numpy as np
 import torch
 
-# Keys added since format 1, with the values that match how a format 1 run behaved.
+# Keys added since format 1, with the values that match how an earlier run behaved.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
 _DATA_KEYS: dict[str, Any] = {
     "restart_failed_envs": False,
     "eval_on_training_envs": False,
+    "eval_wrappers": None,
+    "keep_replay": None,
     "dataset": None,
     "held_out": 0.0,
     "demonstrations": None,
     "agents": {"groups": {}, "frozen": {}, "ids": False, "critic": "own", "eval_against": None},
 }
+_CLOCK = {"has_new_critic": False, "longest_episode": 0}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},
@@ -45,11 +49,6 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
     return _RUN_KEYS | config
 
 
-def envs_of(snapshot: Mapping[str, Any]) -> dict[str, Any]:
-    """The evaluation envs' statistics and settings, from a checkpoint of any format."""
-    return snapshot.get("envs", {"statistics": {}, "settings": {}})
-
-
 def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint of any format, converted one format at a time to today's."""
     for convert in (from_format_1, from_format_2)[checkpoint["format_version"] - 1 :]:
@@ -58,11 +57,85 @@ def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
-    new = _with_new_policies(old)
-    for rank in new.get("training", {}).get("ranks", []):
+    new = _with_new_entries(_with_new_policies(old))
+    if "training" not in new:
+        return new
+    new["training"]["clock"] = _CLOCK | new["training"]["clock"]
+    new["callbacks"] = {key: _callback(key, x) for key, x in new["callbacks"].items()}
+    for rank in new["training"]["ranks"]:
+        if "collector" in rank["data"]:
+            rank["data"] = _episodes_in_progress(rank["data"])
         if rank["replay"] is not None:
+            rank["replay"]["records"] = None
             added = {"ends_at_goal": False, "reward_sizes": {"largest": 0.0, "usual": math.inf}}
             rank["replay"] = added | rank["replay"]
+    return new
+
+
+def _with_new_entries(old: dict[str, Any]) -> dict[str, Any]:
+    """What any checkpoint or snapshot says of its run, its envs and its score."""
+    config, unchanged = with_new_keys(old["config"]), {"settings": {}, "calls": 0}
+    if config["eval_max_steps"] == 30_000:  # it was the default, whatever the env's own limit
+        config["eval_max_steps"] = None
+    for key in config["data"].keys() & {"env_kwargs", "eval_env_kwargs", "wrappers"}:
+        config["data"][key] = _with_objects(config["data"][key])
+    envs = {"statistics": {}, "is_batched": False, "longest_episode": 0, "training": unchanged}
+    envs |= unchanged | old.get("envs", {})
+    new = {"files": {}, "fingerprints": None, "has_trained_critic": True, "score_mode": "max"} | old
+    for column, value in old.get("score", {}).items():
+        task = {"settings": envs["settings"], "calls": 0}
+        task |= {"longest": 0} if column.startswith("eval_") else {}
+        top = {"value": value if new["score_mode"] == "max" else -value}
+        new["selection"] = {"top": top, "task": task, "since": 0}
+    return new | {"config": config, "envs": envs}
+
+
+def _with_objects(value: Any, key: Any = None) -> Any:
+    """Format 1 wrote an object among the env's arguments as its type's name."""
+    if isinstance(value, dict):
+        return {name: _with_objects(x, name) for name, x in value.items()}
+    if isinstance(value, list):
+        return [_with_objects(x, key) for x in value]
+    is_object = isinstance(value, str) and re.fullmatch(r"<\w+(\.[\w<>]+)+>", value)
+    if is_object and key not in (None, "class_path"):
+        return {"<object>": value[1:-1], "fingerprint": None}
+    return value
+
+
+def _callback(key: str, old: dict[str, Any]) -> dict[str, Any]:
+    if key == "Counters":  # it kept single episodes, where it now keeps the totals of batches
+        numbers = ({"<return>": x[0], "<length>": x[1]} | x[2] for x in old["recent"])
+        recent = [{name: (1, x, 0.0) for name, x in episode.items()} for episode in numbers]
+        return {"failures": None, "info_keys": []} | old | {"recent": recent}
+    if key == "Evaluation":
+        return {"restarted_at": 0, "info_keys": []} | old
+    if key == "BackgroundEvaluation":
+        snapshots = list(map(_with_new_entries, old["snapshots"]))
+        return {"info_keys": []} | old | {"snapshots": snapshots}
+    return {"is_postponed": False} | old if {"level", "since", "value"} == _keys(old) else old
+
+
+def _keys(state: Any) -> set[Any]:
+    return set(state) if isinstance(state, dict) else set()
+
+
+def _episodes_in_progress(old: dict[str, Any]) -> dict[str, Any]:
+    calls = {"training": 0, "evaluation": 0}
+    new = {"statistics": {}, "settings": {}, "calls": calls} | old
+    if "envs" not in (collector := old["collector"] or {}):
+        return new
+    envs, actions = collector["envs"], collector.get("actions", [])
+    collector["checksums"] = [None] * len(actions)
+    if collector["backend"].startswith("gymnasium"):
+        for share in envs.get("workers", [envs]) or []:
+            added = {"settings": [], "checksums": np.zeros(0, np.int64)}
+            share["episodes"] = [added | x for x in share["episodes"]]
+        if len(actions):  # they could only be replayed blindly, and the env may act on the world
+            new["collector"] = None
+    elif collector["backend"] == "mujoco":  # the resumed episodes of format 1 report no sums
+        envs.setdefault("info_sums", np.full((16, len(envs["elapsed"])), np.nan))
+    else:
+        envs.setdefault("obstacle", "an earlier release did not save this env")
     return new
 
 

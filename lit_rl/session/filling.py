@@ -28,10 +28,12 @@ def new_experience(
     return Experience(*sizes, seed, device, goals)
 
 
-def load_demonstrations(module: Learner, data: BatchSource, is_new_run: bool) -> None:
+def load_demonstrations(
+    module: Learner, data: BatchSource, dataset: Dataset | None, is_new_run: bool
+) -> None:
     """Use this fit's demonstrations, if it has any, in place of an earlier fit's."""
     module.experience.drop_demonstrations()
-    if (dataset := data.open_demonstrations()) is not None:
+    if dataset is not None:
         records = int(dataset.lengths.sum()) + len(dataset.lengths)
         episodes = _episodes(dataset, module, data, is_new_run)
         module.experience.keep_demonstrations(episodes, records)

@@ -9,7 +9,6 @@ from typing import Any
 from lightning import Callback
 
 from lit_rl.callbacks.base import Row, RunCallback, publish
-from lit_rl.callbacks.counters import Counters
 from lit_rl.callbacks.divergence import Divergence
 from lit_rl.callbacks.observations import ObservationNotices
 from lit_rl.errors import InputError, first_line
@@ -34,7 +33,6 @@ class Session(SessionStart):
         """The order matters: each callback sees what the earlier ones added to the row."""
         evaluation = [self.evaluation] if self.evaluation else []
         last = ObservationNotices(), _AfterOthers(self)
-        self._counters = Counters()
         return [self, self._counters, Divergence(), *evaluation, *others, *last]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -134,7 +132,9 @@ class Session(SessionStart):
             callback.after_hooks(self._row)
         if self.evaluation is not None and self.evaluation.failure is not None:
             if self.clock.finished:
-                log.warning("The run is done, but its last evaluation failed. Use evaluate.")
+                log.warning(
+                    "The run is done, but its last evaluation failed. Run it again for that."
+                )
             self._evaluation_failed = True
             raise self.evaluation.failure
 
@@ -177,7 +177,8 @@ class Session(SessionStart):
     # Saving, and the end.
 
     def complete_checkpoint(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        checkpoint = state.with_policy(self.module, self.config, checkpoint)
+        self.fingerprints |= self.data.fingerprints()  # in place, since the buffer has them too
+        checkpoint = state.with_policy(self.module, self.origin(), checkpoint)
         if "optimizer_states" in checkpoint and hasattr(self, "_saver"):
             checkpoint["callbacks"] = self.unclaimed_state | checkpoint["callbacks"]
             checkpoint["training"] = {
@@ -185,7 +186,7 @@ class Session(SessionStart):
                 "optimizers": self._saver.describe(),
                 "schedulers_left_at": list(self._rates.left_at),
                 "precision": self.trainer.precision_plugin.state_dict(),
-                "ranks": state.rank_states(self.module, self.data) if self._is_collecting else [],
+                "ranks": state.rank_states(self.module, self.data, self._is_collecting),
                 "stopped_early": self.stopped_early,
                 "hook_failed": self.hook_failed,
             }

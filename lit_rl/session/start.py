@@ -3,13 +3,14 @@
 import math
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
 from lit_rl.callbacks.base import RunCallback
+from lit_rl.callbacks.counters import Counters
 from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.compilation.compiler import Compiler
 from lit_rl.data.base import BatchSource
@@ -24,10 +25,10 @@ from lit_rl.processes import ranks
 from lit_rl.processes.cores import set_threads, useful_threads
 from lit_rl.processes.signals import StopSignals
 from lit_rl.random_state import callers_generators_kept
-from lit_rl.replay.experience import device_of_replay
-from lit_rl.runs.changes import Changes, changed_settings
+from lit_rl.replay.experience import LATEST, device_of_replay
+from lit_rl.runs.changes import Changes
 from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.session import refusals, state, weights
+from lit_rl.session import refusals, state, task, weights
 from lit_rl.session.actor import Actor
 from lit_rl.session.compiling import obstacle_to_compiling
 from lit_rl.session.filling import load_demonstrations, new_experience
@@ -41,6 +42,7 @@ from lit_rl.update.update import Update
 
 # Changing torch's thread count takes time, so a shorter rollout keeps the update's thread count.
 _MIN_STEPS_TO_SWITCH_THREADS = 8
+_OF_THE_EPISODES = (*task.OF_THE_ENVS, "data.num_envs", "data.collector")
 
 
 class SessionStart(RunCallback):
@@ -60,7 +62,7 @@ class SessionStart(RunCallback):
         self.stop_signal: int | None = None  # the one that all ranks have agreed to stop for
         self.stopped_early = False
         self.unclaimed_state: dict[str, Any] = {}  # of callbacks that a resume left out
-        self._undo = ExitStack()
+        self._undo, self._counters = ExitStack(), Counters()
 
     # For a subclass.
 
@@ -74,10 +76,7 @@ class SessionStart(RunCallback):
     def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None:
         raise NotImplementedError
 
-    def replay_folder(self) -> Path | None:
-        return None
-
-    def obstacle_to_resuming_episodes(self) -> str | None:
+    def replay_folder(self) -> PathLike | None:
         return None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -102,6 +101,8 @@ class SessionStart(RunCallback):
         refusals.check_source(self.module, self.data)
         self.module.is_offline = self.data.is_offline
         self.data.open(self.seed, trainer.global_rank, self.cores, trainer.strategy.root_device)
+        self.fingerprints = self.data.fingerprints()
+        self.changes: Changes = {}  # since the checkpoint that is resumed
         if torch.get_default_dtype() != torch.float32:
             pl_module.float()  # for layers that its constructor made
         # The envs keep the global defaults that the user's script set.
@@ -116,16 +117,13 @@ class SessionStart(RunCallback):
         if self.evaluation is not None:
             self.evaluation.connect(self.snapshot, self.signals)
 
-    def changes_since(self, checkpoint: dict[str, Any]) -> Changes:
-        config = self.config
-        if checkpoint["format_version"] == 1:
-            config = config | {"data": config["data"] | self.data.arguments_in_format_1()}
-        return changed_settings(checkpoint["config"], config)
+    def origin(self) -> dict[str, Any]:
+        """The entries of a checkpoint that say which run and task it is of."""
+        return {"config": self.config, "fingerprints": self.fingerprints}
 
-    def continues_the_task(self) -> bool:
-        return self._resumed is not None and "data.wrappers" not in self.changes_since(
-            self._resumed
-        )
+    def note_changes_since(self, origin: dict[str, Any]) -> None:
+        """All ranks take the first one's, since only its config is saved."""
+        self.changes = ranks.on_first(lambda: task.changes_between(origin, self.origin()))
 
     def restore_module(self, checkpoint: dict[str, Any]) -> None:
         weights.restore(self.module, checkpoint)
@@ -164,7 +162,10 @@ class SessionStart(RunCallback):
         if self.is_finished():
             self.clock.finished = trainer.should_stop = True
             return
-        if self.data.has_envs and not self.continues_the_task():
+        # A run that began with such wrappers has no other way to go on.
+        if self.data.has_envs and (
+            self._resumed is None or task.change_of_task(self.changes, task.OF_THE_ENVS)
+        ):
             self.data.envs.check_statistics()
         if columns := self.monitors.evaluation_columns():
             if not (self.clock.eval_every and self.data.has_envs and self.evaluation):
@@ -224,7 +225,7 @@ class SessionStart(RunCallback):
         if module.rollout_steps >= _MIN_STEPS_TO_SWITCH_THREADS:
             threads = useful_threads(multiply_adds(module.policy) * data.num_envs, self.cores)
         saved = self._resumed["training"]["ranks"] if self._resumed else []
-        if saved:
+        if saved and saved[0]["data"] is not None:
             data.restore_envs(saved[data.rank % len(saved)]["data"])
         replay_device = (
             device_of_replay(module.replay, data.device, module.device)
@@ -236,25 +237,45 @@ class SessionStart(RunCallback):
             policy.normalizers.keep_on(module.device if is_uploaded_raw else data.device)
         actor = Actor(module.policy, module.compiler, data.num_envs)
         data.connect(module.policy, actor.for_batch, module.rollout_steps, threads)
-        if module.reuses_data and (self._resumed or not hasattr(module, "experience")):
-            seed = spawn_seed(self.seed, Stream.REPLAY, data.rank, clock.env_steps)
-            module.experience = new_experience(module, data, seed, replay_device)
-            clock.filling_since = clock.filling_since if self._resumed else clock.env_steps
-        if module.reuses_data:
-            load_demonstrations(module, data, self._resumed is None and clock.env_steps == 0)
+        keeps_replay = module.reuses_data and self._start_replay(replay_device)
         self._is_collecting = True
         if self._resumed is None:
             data.start_episodes(clock.env_steps)
             return
-        world_size, obstacle = self.trainer.world_size, self.obstacle_to_resuming_episodes()
+        if task.change_of_task(self.changes, task.OF_THE_ENVS):
+            self._counters.forget_episodes()
+        changed = (f"{key} changed" for key in self.changes if key.startswith(_OF_THE_EPISODES))
+        world_size, obstacle = self.trainer.world_size, next(changed, None)
         if obstacle := obstacle or state.restore_episodes(data, saved, world_size, module.device):
             data.start_episodes(clock.env_steps)
         if reason := ranks.first_of(obstacle):
             log.warning(f"This resume is not exact: episodes restart, because {reason}.")
         mine = saved[data.rank] if data.rank < len(saved) else {}
         module.row_tally.load_state_dict(mine.get("tally", {}))
-        if module.reuses_data:
+        if keeps_replay:
             state.restore_replay(module, mine.get("replay"), self.replay_folder())
+        else:
+            data.episode_state.pop(LATEST, None)
+
+    def _start_replay(self, device: torch.device) -> bool:
+        """Give the module a buffer and its demonstrations. Return whether earlier steps stay."""
+        module, data, clock = self.module, self.data, self.clock
+        earlier = self._resumed
+        if earlier is None and hasattr(module, "experience"):  # from an earlier fit of this model
+            self.note_changes_since(earlier := module.experience.origin)
+        shown = data.open_demonstrations()
+        self.fingerprints = data.fingerprints()
+        keeps = earlier is not None and task.keeps_replay(
+            earlier, self.origin(), self.changes, data.keep_replay
+        )
+        if self._resumed or not keeps:
+            seed = spawn_seed(self.seed, Stream.REPLAY, data.rank, clock.env_steps)
+            module.experience = new_experience(module, data, seed, device)
+        if not keeps:
+            clock.filling_since = clock.env_steps
+        module.experience.origin = self.origin()
+        load_demonstrations(module, data, shown, self._resumed is None and clock.env_steps == 0)
+        return keeps
 
     def _step_schedulers(self) -> None:
         step, limit = self.trainer.global_step, self.trainer.max_steps
@@ -262,7 +283,7 @@ class SessionStart(RunCallback):
             self._rates.step_schedulers("step", step, self.trainer.callback_metrics.get)
 
     def snapshot(self) -> dict[str, Any]:
-        return state.snapshot(self.module, self.config)
+        return state.snapshot(self.module, self.origin())
 
     def close(self) -> None:
         self._is_collecting = False

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import torch
@@ -19,18 +19,22 @@ from lit_rl.session.weights import BLUEPRINT
 from lit_rl.transfers import CPU, moved
 
 _NOT_AVERAGED = ("_extra_state", BLUEPRINT)
+SNAPSHOT_ENTRIES = (
+    "state_dict", "env_steps", "config", "fingerprints", "hyper_parameters", "policy",
+    "has_trained_critic", "files", "envs",
+)  # fmt: skip
 
 
-def snapshot(module: Any, config: dict[str, Any]) -> dict[str, Any]:
+def snapshot(module: Any, origin: dict[str, Any]) -> dict[str, Any]:
     """A copy of the weights, with enough beside them to act, evaluate and fine-tune."""
     state = {
         name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
         for name, item in module.state_dict().items()
     }
-    return with_policy(module, config, {"state_dict": state})
+    return with_policy(module, origin, {"state_dict": state})
 
 
-def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
+def with_policy(module: Any, origin: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return the checkpoint with a loadable policy, built from its `state_dict`."""
     if name := non_finite_weight(module):
         raise RunError(f"{name} is not finite, so it was not saved. The last checkpoint stands.")
@@ -45,7 +49,7 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
     state |= {f"policy.{name}": item for name, item in saved["weights"].items()}
     return checkpoint | {
         "env_steps": module.run_clock.env_steps,
-        "config": config,
+        **origin,
         "hyper_parameters": module.constructor_arguments(),
         "policy": saved,
         "has_trained_critic": module.trains_critic,
@@ -54,14 +58,15 @@ def with_policy(module: Any, config: dict[str, Any], checkpoint: dict[str, Any])
     }
 
 
-def rank_states(module: Learner, data: BatchSource) -> list[dict[str, Any]]:
+def rank_states(module: Learner, data: BatchSource, is_collecting: bool) -> list[dict[str, Any]]:
     """Gather each rank's RNG state, episodes and replay buffer. All ranks call this together."""
+    has_replay = hasattr(module, "experience")
     return ranks.gather(
         {
             "random": global_state(module.device),
-            "data": data.episodes_in_progress(),
+            "data": data.episodes_in_progress() if is_collecting else None,
             "episodes": moved(data.episode_state, CPU),
-            "replay": module.experience.checkpoint() if module.reuses_data else None,
+            "replay": module.experience.checkpoint() if has_replay else None,
             "tally": module.row_tally.state_dict(),
         }
     )
@@ -71,7 +76,7 @@ def restore_episodes(
     data: BatchSource, saved: list[dict[str, Any]], world_size: int, device: torch.device
 ) -> str | None:
     """Restore this rank's envs and RNG state, or return why that can't be done."""
-    if not saved:
+    if not saved or saved[0]["data"] is None:
         return "the checkpoint was saved after training had ended"
     if len(saved) != world_size:
         return f"the number of ranks changed from {len(saved)} to {world_size}"
@@ -85,13 +90,10 @@ def restore_episodes(
     return obstacle
 
 
-def restore_replay(module: Learner, saved: dict[str, Any] | None, folder: Path | None) -> None:
+def restore_replay(module: Learner, saved: dict[str, Any] | None, folder: PathLike | None) -> None:
     """Restore as much of the replay buffer as was saved. All ranks call this together."""
     buffer = module.experience.buffer
-    if folder is None:
-        reason: str | None = "only lit_rl.Trainer saves it"
-    else:
-        reason = "a rank is new" if saved is None else module.experience.restore(saved, folder)
+    reason = "this rank saved none" if saved is None else module.experience.restore(saved, folder)
     if len(buffer) == 0:
         module.episode_state.pop(LATEST, None)
     if (reason := ranks.first_of(reason)) is None:

@@ -14,10 +14,10 @@ from lit_rl.callbacks.health import HealthChecks
 from lit_rl.callbacks.logs import Logs
 from lit_rl.config_values import as_data
 from lit_rl.errors import InputError
+from lit_rl.limits import check_memory
 from lit_rl.loop import internals
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import own_cores
-from lit_rl.runs.changes import within
 from lit_rl.runs.checkpoint import opened
 from lit_rl.session.checkpoint_io import load_with
 from lit_rl.session.refusals import check_trainer_flags
@@ -40,7 +40,6 @@ def attach(trainer: Any) -> None:
 
 class StockSession(Session):
     evaluation: Evaluation
-    _changed: list[str]
 
     def plan(self) -> None:
         trainer, evaluation = self.trainer, self.evaluation
@@ -83,15 +82,24 @@ class StockSession(Session):
         self.seed = self.data.seed = self.config["seed_everything"] = saved["config"][
             "seed_everything"
         ]
-        self._changed = list(self.changes_since(saved))
+        self.note_changes_since(saved)
         return saved
 
     def restore_module(self, checkpoint: dict[str, Any]) -> None:
         super().restore_module(checkpoint)
         self._set_budget()
 
-    def obstacle_to_resuming_episodes(self) -> str | None:
-        return next((f"{key} changed" for key in self._changed if within(key, "data")), None)
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        module = self.module
+        if module.reuses_data and module.replay.save and trainer.checkpoint_callbacks:
+            records = min(module.buffer_size * trainer.world_size, self.clock.total_steps)
+            # Each rank has its own buffer, those of all ranks, and their copy in the file.
+            size = 3 * trainer.num_devices * records * module.experience.record_bytes
+            remedy = (
+                "Use lit_rl.Trainer, which keeps it in files, or set model.replay.save to false."
+            )
+            check_memory("Saving the replay buffer in a checkpoint", size, remedy)
 
     def is_finished(self) -> bool:
         out_of_updates = 0 <= self.trainer.max_steps <= self.trainer.global_step

@@ -23,6 +23,7 @@ from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.description import rebuild_space
 from lit_rl.trees import tree_leaves
+from lit_rl.untrusted import check_class, check_classes_in
 
 BLUEPRINT = "_blueprint"  # its key in a state dict
 _SPACES = ("observation_space", "action_space")
@@ -67,9 +68,11 @@ def load_module(
     """Implement `kind.load_from_checkpoint`. It reads every format, and unpickles no code."""
     checkpoint = read_checkpoint(find_checkpoint(source))
     model = checkpoint["config"]["model"]
-    if is_ours(kind):  # the run may have used a subclass
-        kind = import_class(model["class_path"], kind)
     arguments = checkpoint.get("hyper_parameters", model["init_args"])
+    check_classes_in({name: x for name, x in arguments.items() if name in ("network", "optimizer")})
+    if is_ours(kind):  # the run may have used a subclass
+        check_class(model["class_path"], {kind.__name__})
+        kind = import_class(model["class_path"], kind)
     parameters = inspect.signature(kind.__init__).parameters
     if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         arguments = {name: x for name, x in arguments.items() if name in parameters}

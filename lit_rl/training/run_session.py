@@ -1,6 +1,7 @@
 """A session with a run folder: a budget in env steps, exact resume and clean stops."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
+from lit_rl.callbacks.base import Row, RunCallback
 from lit_rl.callbacks.evaluation import Evaluation
 from lit_rl.callbacks.run_logger import RunLogger
 from lit_rl.errors import InputError
@@ -19,30 +21,22 @@ from lit_rl.policy.scorer import is_eval_column
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import own_cores
 from lit_rl.runs.changes import (
-    Changes,
     changed_settings,
     check_resumable,
     check_same_units,
     first_unshared,
-    within,
 )
 from lit_rl.runs.checkpoint import CorruptCheckpoint, opened, packed, read_checkpoint
 from lit_rl.runs.claim import Claim
 from lit_rl.runs.folder import Run, find_checkpoint, record_setup
-from lit_rl.session import weights
+from lit_rl.runs.whereabouts import Inside, Whereabouts
+from lit_rl.session import task, weights
 from lit_rl.session.checkpoint_io import load_with, reads_plain_files
 from lit_rl.session.rounds import Rounds
 from lit_rl.session.session import Session
+from lit_rl.session.state import SNAPSHOT_ENTRIES
 from lit_rl.training.devices import is_faster_on_cpu
 from lit_rl.training.elastic import Attempt
-
-_ENV_KEYS = ("data.num_envs", "data.env_kwargs", "data.wrappers", "data.collector")
-_KEYS_THAT_CHANGE_A_STEP = (
-    "data.env_kwargs",
-    "data.wrappers",
-    "data.clip_rewards",
-    "data.life_loss_terminals",
-)
 
 
 @dataclass
@@ -65,6 +59,7 @@ class RunSession(Session):
         super().__init__(evaluation)
         self.place, self._logger, self._claim = place, logger, Claim()
         self.run: Run | None = None
+        self._whereabouts: Whereabouts | None = None
         self.is_forked = self.chooses_device = False
         self.attempt: Attempt | None = None  # under torchrun
         self._in_run_folder: list[ModelCheckpoint] = []  # those that were given no folder
@@ -75,7 +70,9 @@ class RunSession(Session):
         if stage != "fit":
             raise InputError("lit_rl.Trainer only fits. Score a run with lit_rl.evaluate.")
         self.run, self._resumed_at = None, None
-        self._changes: Changes = {}
+        self._unscored: dict[str, Any] | None = (
+            None  # the end of a run whose last evaluation failed
+        )
         super().setup(trainer, pl_module, stage)
         # Only now, because a rank that waits for the others must stay killable.
         self.signals.defer(lambda: self.data.env_globals.is_active)
@@ -115,16 +112,18 @@ class RunSession(Session):
             return None
         run = self._chosen_run()
         assert run is not None
-        self._changes = self.changes_since(saved)
+        self.note_changes_since(saved)
         self.stopped_early = saved["training"]["stopped_early"] and self._stays_stopped(saved)
         finished = self.stopped_early or saved["env_steps"] >= self.clock.total_steps
-        check_resumable(run, self._changes, finished)
+        check_resumable(run, self.changes, finished)
         self.run, self._resumed_at = run, saved["env_steps"]
         self._adapt_callback_states(saved["callbacks"])
         if finished:
             how = "was stopped early" if self.stopped_early else "is done"
             steps = saved["env_steps"]
             log.info(f"{run.dir} {how}, at {steps:,} steps. Raise total_steps to continue it.")
+            if self.epoch_steps and ranks.on_first(lambda: _lacks_last_score(run, steps)):
+                self._unscored = saved
             return saved
         log.info(f"Resuming {self.run.dir} at {saved['env_steps']:,} steps.")
         if saved["training"]["hook_failed"]:
@@ -132,15 +131,9 @@ class RunSession(Session):
                 "This resume may not be exact, because the run was saved after a hook had failed. "
                 "The checkpoint before that is the latest step-N.ckpt."
             )
-        for key, (old, new) in self._changes.items():
+        for key, (old, new) in self.changes.items():
             log.info(f"{key} changes from {old!s:.300} to {new!s:.300}.")
-        stale = [key for key in self._changes if within(key, *_KEYS_THAT_CHANGE_A_STEP)]
-        if stale and self.module.reuses_data:
-            log.warning(f"The replay buffer still holds steps taken with the old {stale[0]}.")
         return saved
-
-    def obstacle_to_resuming_episodes(self) -> str | None:
-        return next((f"{key} changed" for key in self._changes if within(key, *_ENV_KEYS)), None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._rounds = Rounds(trainer, self.signals)
@@ -159,17 +152,50 @@ class RunSession(Session):
             self.module.experience.save_to(
                 self.replay_folder() if self.module.replay.save else None
             )
+        if trainer.is_global_zero:
+            self._watched(run)
         if is_new:  # save first, because last.ckpt is what makes the folder resumable
             trainer.save_checkpoint(run.last_checkpoint)
         if self.attempt is not None and trainer.is_global_zero:
             self.attempt.remember_folder(str(run.dir))
-        superseded_at = self._resumed_at if self._changes else None
+        superseded_at = self._resumed_at if self.changes else None
         ranks.on_first(lambda: record_setup(run, self.config, superseded_at))
         if trainer.is_global_zero:
             self._logger.open(run, self.clock.env_steps)
 
-    def replay_folder(self) -> Path | None:
-        return self.run.replay_folder(self.trainer.global_rank) if self.run else None
+    def replay_folder(self) -> os.PathLike | None:
+        if self.run is None:
+            return None
+        name = self.run.replay_folder(self.trainer.global_rank).relative_to(self.run.dir)
+        return Inside(self._watched(self.run), name)
+
+    def on_row(self, row: Row) -> None:
+        self._follow_folder()
+        super().on_row(row)
+
+    def between_batches(self) -> None:
+        self._follow_folder()
+        super().between_batches()
+
+    def _watched(self, run: Run) -> Whereabouts:
+        self._whereabouts = self._whereabouts or Whereabouts(run.dir)
+        return self._whereabouts
+
+    def _follow_folder(self) -> None:
+        """If the folder has been moved, write to its new place from now on."""
+        if self._whereabouts is None or self.run is None:
+            return
+        if (folder := self._whereabouts.now()) == self.run.dir:
+            return
+        log.info(f"The run folder has moved to {folder}.")
+        self.run = run = Run(folder)
+        self.place.folder = self.config["run_dir"] = str(folder)
+        for keeper in self._in_run_folder:
+            old, keeper.dirpath = str(keeper.dirpath), os.path.realpath(run.lightning_checkpoints)
+            keeper.load_state_dict(_moved(keeper.state_dict(), old, keeper.dirpath))
+        if self.trainer.is_global_zero:
+            record_setup(run, self.config, None)
+            self._logger.follow(run, self.clock.env_steps)
 
     def _use_cpu_if_faster(self, saved: dict[str, Any] | None) -> None:
         """Apply `accelerator: auto`. The network's size is known only once the envs are open."""
@@ -264,6 +290,10 @@ class RunSession(Session):
 
     # Files, through the Trainer's CheckpointIO plugin.
 
+    def is_of_the_task(self, best: dict[str, Any], monitor: str) -> bool:
+        keys = task.OF_AN_EVALUATION if is_eval_column(monitor) else task.OF_A_COLUMN
+        return not task.change_of_task(task.changes_between(best, self.origin()), keys)
+
     def read(self, path: Path) -> dict[str, Any] | None:
         plugin = self.trainer.strategy.checkpoint_io
         if reads_plain_files(plugin) and not path.exists():
@@ -277,7 +307,10 @@ class RunSession(Session):
         self.trainer.strategy.save_checkpoint(packed(contents), str(path))
 
     def save(self, path: Any, weights_only: bool | None, storage_options: Any) -> None:
-        strategy = self.trainer.strategy
+        strategy, before = self.trainer.strategy, self.run
+        self._follow_folder()
+        if before and self.run and before != self.run and Path(path).is_relative_to(before.dir):
+            path = self.run.dir / Path(path).relative_to(before.dir)
         self._logger.sync()
         checkpoint = internals.dump_checkpoint(self.trainer, weights_only)
         is_last = self.run is not None and Path(path) == self.run.last_checkpoint
@@ -291,7 +324,7 @@ class RunSession(Session):
 
         ranks.on_first(write)
         if has_replay and (folder := self.replay_folder()):
-            self.module.experience.remove_unused_files(folder)
+            self.module.experience.remove_unused_files(Path(folder))
 
     # Stopping.
 
@@ -312,11 +345,26 @@ class RunSession(Session):
         self.trainer.should_stop |= self.clock.finished
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._unscored is not None:
+            self._score_the_end(self._unscored)
         if self.run is not None and not self.is_finished():
             log.info(
                 f"Stopped and saved at {self.clock.env_steps:,} steps. "
                 f"To go on, run it again with run_dir {self.run.dir}"
             )
+
+    def _score_the_end(self, saved: dict[str, Any]) -> None:
+        assert self.evaluation is not None
+        assert self.run is not None
+        log.info("Its last evaluation is missing, and is played now.")
+        if self.data.eval_on_training_envs and (states := saved["training"]["ranks"]):
+            self.data.restore_envs(states[0]["data"])
+        score = self.evaluation.score_saved({key: saved[key] for key in SNAPSHOT_ENTRIES})
+        if self.trainer.is_global_zero and score.columns:
+            self._logger.open(self.run, self.clock.env_steps)
+            for callback in self.trainer.callbacks:
+                if isinstance(callback, RunCallback):
+                    callback.on_last_score(score)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.keep_last_whole_batch()
@@ -328,10 +376,20 @@ class RunSession(Session):
 
     def release(self) -> None:
         """Release the run folder. Call this after the last save, which a plugin may delay."""
+        if self._whereabouts is not None:
+            self._whereabouts.close()
+            self._whereabouts = None
         self._claim.release()
 
     def _early_stoppers(self) -> list[EarlyStopping]:
         return self.trainer.early_stopping_callbacks
+
+
+def _lacks_last_score(run: Run, env_steps: int) -> bool:
+    with suppress(InputError):  # a table that is unreadable says nothing
+        rows = [row for row in run.metrics() if row["env_steps"] == env_steps]
+        return bool(rows) and "eval_return_mean" not in rows[-1]
+    return False
 
 
 def _moved(value: Any, old: str, new: str) -> Any:

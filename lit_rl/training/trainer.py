@@ -26,7 +26,7 @@ from lit_rl.config_values import as_data, whole
 from lit_rl.data.base import BatchSource
 from lit_rl.errors import InputError, RunError, check_choice, check_range, first_line
 from lit_rl.loop import internals
-from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
+from lit_rl.policy.playing import MAX_EPISODES
 from lit_rl.process_state import torch_flags_kept
 from lit_rl.processes import ranks
 from lit_rl.processes.cores import torch_threads
@@ -62,7 +62,8 @@ class Trainer(lightning.Trainer):
         init_from: A run or checkpoint whose weights and normalisers start this run.
         eval_every: Evaluate at this interval in env steps, and at the end; 0 for never.
         eval_episodes: Episodes in each evaluation.
-        eval_max_steps: An evaluation episode is cut short at this length, with a notice.
+        eval_max_steps: An evaluation episode is cut short at this length, with a notice; by default
+            only one that seems to have no end.
         eval_process: Evaluate snapshots in a process of their own, while training goes on.
         checkpoint_every: Save `last.ckpt` at this interval in env steps; 0 to save by time only.
         checkpoint_seconds: Also save it when it is this old.
@@ -85,7 +86,7 @@ class Trainer(lightning.Trainer):
         init_from: str | os.PathLike | None = None,
         eval_every: int = 100_000,
         eval_episodes: int = 10,
-        eval_max_steps: int = MAX_EPISODE_STEPS,
+        eval_max_steps: int | None = None,
         eval_process: bool = False,
         checkpoint_every: int = 100_000,
         checkpoint_seconds: float = 60.0,

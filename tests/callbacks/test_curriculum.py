@@ -135,10 +135,24 @@ def test_it_resumes_exactly_in_the_middle_of_episodes(env, name, keys, notices):
     assert "not exact" not in notices.text
 
 
-def test_evaluate_says_that_it_plays_the_env_as_it_is_made(notices):
-    run, _ = fit(Walk, callbacks=[lit_rl.Curriculum("pay", {0: 0}, envs="both")])
-    assert any(lit_rl.evaluate(run, 3, env=Walk)["returns"])
-    assert "The run changed pay" in notices.text
+@pytest.mark.parametrize("name", ["in process", "async", "tensors"])
+def test_evaluate_sets_what_the_run_had_set(name):
+    env, data = BACK_ENDS[name]
+    run, _ = fit(env, data=data, callbacks=[lit_rl.Curriculum("pay", {0: 0}, envs="both")])
+    assert not any(lit_rl.evaluate(run, 3, env=env)["returns"])
+    assert any(lit_rl.evaluate(run, 3, env=env, env_attrs={})["returns"])
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "values"),
+    [("Clock-v0", "terminal", [2, 2, 3, 3]), ("Pendulum-v1", "g", [2, 2.25, 2.5, 2.75])],
+)
+def test_whole_numbers_stay_whole_unless_the_attribute_is_a_float(env, name, values):
+    rising = lit_rl.Curriculum(
+        name, {0: 2, 500 if name == "terminal" else 512: 3}, interpolate=True
+    )
+    run, _ = fit(env, 512, callbacks=[rising])
+    assert [row[f"curriculum/{name}"] for row in run.metrics()] == values
 
 
 def test_a_tensor_keeps_its_shape():

@@ -1,10 +1,15 @@
+from pathlib import Path
+
 import gymnasium as gym
+import numpy as np
 import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.seeding import Stream, spawn_seed
-from tests.helpers import assert_same_weights, fit, weights
+from tests.envs import Clock
+from tests.helpers import assert_same_weights, fit, slow, snapshot, weights
 
 
 def test_the_cadence_does_not_change_training():
@@ -48,12 +53,87 @@ def test_evaluation_has_its_own_env_arguments():
     assert lit_rl.evaluate(run)["info"] == {"time": 4, "success": 1}
 
 
-@pytest.mark.parametrize(("every", "column"), [(128, "eval_return_mean"), (0, "return_mean")])
-def test_the_best_checkpoint_is_the_best_row(every, column):
-    worse = lit_rl.Curriculum("g", {0: 0.0, 1024: 1000.0}, envs="both")
-    run, _ = fit("Pendulum-v1", 2048, eval_every=every, eval_episodes=1, callbacks=[worse])
-    best = max((row for row in run.metrics() if column in row), key=lambda row: row[column])
-    assert read_checkpoint(run.best_checkpoint)["env_steps"] == best["env_steps"] < 2048
-    assert_same_weights(
-        lit_rl.load(run).state_dict(), lit_rl.load(run.best_checkpoint).state_dict()
-    )
+class Year(Clock):
+    def step(self, action):
+        self.time += 1
+        return np.float32([0]), 100.0 * (self.time == 30_010), self.time == 30_010, False, {}
+
+
+LIMIT = {"class_path": "gymnasium.wrappers.TimeLimit", "init_args": {"max_episode_steps": 30_010}}
+
+
+@pytest.mark.parametrize(("wrappers", "steps"), [([LIMIT], 1), ([], 30_010)])
+def test_an_episode_that_is_known_to_end_is_played_to_its_end(wrappers, steps):
+    model = {"rollout_steps": steps, "minibatch_size": steps, "epochs": 1, "hidden_sizes": []}
+    keys = {"data": {"num_envs": 1, "wrappers": wrappers}, "eval_every": steps, "eval_episodes": 1}
+    run, _ = fit(f"{__name__}:Year", steps, model=model, **keys)
+    assert run.metrics()[-1]["eval_return_mean"] == 100
+    if wrappers:
+        assert lit_rl.evaluate(run, 1)["return_mean"] == 100
+
+
+class Terrain:
+    """Its 256 copies start together. A step pays 0 in the first, rising to 1 in the last."""
+
+    single_observation_space, single_action_space = Box(0, 1, (1,)), Discrete(2)
+    num_envs = 256
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return torch.zeros(256, 1), {}
+
+    def step(self, action):
+        self.time = (self.time + 1) % 10
+        ended, pay = torch.full((256,), self.time == 0), torch.linspace(0, 1, 256)
+        return torch.full((256, 1), self.time / 10), pay, ended & False, ended, {"pay": pay}
+
+
+def on_terrain(data, **keys):
+    model = {"rollout_steps": 4, "minibatch_size": 1024, "epochs": 1}
+    return fit(Terrain, 1024 * 7, model=model, data={"num_envs": 256} | data, **keys)[0]
+
+
+def test_means_cover_every_env_of_a_large_batch():
+    run = on_terrain({}, eval_every=1024 * 7)
+    row, returns = run.metrics()[-1], np.linspace(0, 10, 256)
+    assert (row["return_mean"], row["eval_return_mean"]) == pytest.approx((5, 5))
+    assert (row["return_std"], row["info/pay"]) == pytest.approx((returns.std(), 0.5))
+    assert lit_rl.evaluate(run, 10, env=Terrain)["return_mean"] == pytest.approx(5, abs=0.5)
+
+
+def test_evaluating_on_the_only_simulator_lets_training_episodes_end():
+    rows = on_terrain({"eval_on_training_envs": True}, eval_every=1024).metrics()
+    assert ["eval_return_mean" in row for row in rows] == [0, 0, 1, 0, 0, 1, 1]
+    assert rows[-1]["episodes"] == 512
+    assert rows[-1]["eval_return_mean"] == pytest.approx(5)
+
+
+class FailsWhenScored(Clock):
+    def __init__(self, scored=False):
+        super().__init__(terminal=3)
+        self.scored = scored
+
+    def step(self, action):
+        if self.scored and Path("broken").exists():
+            raise ConnectionError("the simulator has gone")
+        return super().step(action)
+
+
+@pytest.mark.parametrize("eval_process", [False, slow(True)])
+def test_a_last_evaluation_that_failed_is_played_by_the_next_launch(eval_process):
+    keys = {"run_dir": "run", "eval_every": 1000, "eval_process": eval_process}
+    keys["data"] = {"eval_env_kwargs": {"scored": True}}
+    Path("broken").touch()
+    with pytest.raises((ConnectionError, lit_rl.RunError)):
+        fit(FailsWhenScored, **keys)
+    Path("broken").unlink()
+    run, _ = fit(FailsWhenScored, **keys)
+    assert [row.get("eval_return_mean") for row in run.metrics()] == [None, 3]
+    assert_same_weights(lit_rl.load(run.best_checkpoint).state_dict(), weights(run))
+    before = snapshot(run)
+    assert snapshot(fit(FailsWhenScored, **keys)[0]) == before
+
+
+def test_only_a_path_is_evaluated():
+    with pytest.raises(lit_rl.InputError, match="not a function"):
+        lit_rl.evaluate(lambda observation: 0, env="CartPole-v1")

@@ -103,11 +103,10 @@ def test_restarted_episodes_keep_the_buffer_and_do_not_join_the_old_ones(notices
     assert steps[:, 0].tolist() == pytest.approx(drawn["reward"].tolist(), abs=0.05)
 
 
-def test_a_resume_says_when_old_steps_differ_and_frees_files_that_are_not_wanted(notices):
+def test_a_resume_frees_files_that_are_not_wanted():
     run = lit_rl.train(off_policy_config(total_steps=128))
-    changed = {"data": {"clip_rewards": True}, "model": {"replay": {"save": False}}}
+    changed = {"model": {"replay": {"save": False}}}
     assert lit_rl.train("job.yaml", total_steps=192, **changed).metrics()[-1]["buffer_size"] == 192
-    assert "still holds steps taken with the old data.clip_rewards" in notices.text
     assert not list(run.replay_folder(0).iterdir())
 
 

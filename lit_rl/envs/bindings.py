@@ -1,0 +1,108 @@
+"""What decides an env's task without showing in a config: bound values, and files' contents."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec
+
+from lit_rl.config_values import path_of
+from lit_rl.envs.arguments import fingerprint
+from lit_rl.secrets import public_part
+
+Fingerprints = dict[str, str | None]  # None where the value is not known
+DEMONSTRATIONS = "data.demonstrations's episodes"
+_LARGEST_FILE = 1_000_000_000  # of a larger one, only the size counts
+_MAX_DEPTH = 8
+
+
+def fingerprints(settings: Mapping[str, Any]) -> Fingerprints:
+    """A hash of each value that these config entries bind or name, by a key for messages."""
+    return {
+        f"{key}'s {name}": hashed
+        for key, value in settings.items()
+        for name, hashed in _found_in(value, "", set(), _MAX_DEPTH)
+    }
+
+
+def _found_in(value: Any, name: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    """`name` is empty while the value is one that the config itself records."""
+    if depth == 0 or (callable(value) and id(value) in seen):
+        return
+    seen.add(id(value))
+    if isinstance(value, str | Path) and os.path.isfile(value):
+        status = os.stat(value)
+        yield f"file {Path(value).name}", _of_file(str(value), status.st_size, status.st_mtime_ns)
+    if (bound := _bound_into(value)) is not None:
+        for key, item in bound.items():
+            yield from _found_in(item, f"{name}.{key}".lstrip("."), seen, depth - 1)
+    elif name:
+        yield name, _of_value(name.rpartition(".")[2], value)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            for found, hashed in _found_in(item, "", seen, depth - 1):
+                yield f"{key}: {found}", hashed
+
+
+def _bound_into(maker: Any) -> Mapping[Any, Any] | None:
+    """The values that a function, or the like, brings with it. None for anything else."""
+    if isinstance(maker, EnvSpec):
+        return maker.kwargs | {"max_episode_steps": maker.max_episode_steps}
+    if isinstance(maker, partial):
+        return {"function": maker.func, **dict(enumerate(maker.args)), **maker.keywords}
+    if inspect.ismethod(maker) and isinstance(maker.__func__, FunctionType):
+        return _bound_into_function(maker.__func__, {"self": maker.__self__})
+    if isinstance(maker, FunctionType):
+        return _bound_into_function(maker, {})
+    is_object = callable(maker) and not isinstance(maker, type)
+    return _bound_into(maker.__call__) if is_object and inspect.ismethod(maker.__call__) else None
+
+
+def _bound_into_function(function: FunctionType, owner: dict[str, Any]) -> Mapping[Any, Any]:
+    if {"site-packages", "dist-packages"} & set(Path(function.__code__.co_filename).parts):
+        return {"name": path_of(function)}  # a library's code changes with its version alone
+    words = [x for x in _words_in(function.__code__) if x != function.__doc__]
+    values = owner | {x: function.__globals__[x] for x in words if x in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            values[name] = cell.cell_contents
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.default is not parameter.empty:
+            values[name] = parameter.default
+    code = {"code": [public_part(None, x) or x for x in words]}
+    return code | {name: _as_used(value, words) for name, value in values.items()}
+
+
+def _words_in(code: CodeType) -> Iterator[Any]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from _words_in(constant) if isinstance(constant, CodeType) else [constant]
+
+
+def _as_used(value: Any, words: list[Any]) -> Any:
+    """Of a script's settings, only those that the function names: it may hold the budget too."""
+    if isinstance(value, ModuleType | type | FunctionType | partial):
+        return value
+    parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return {key: x for key, x in parts.items() if isinstance(key, str) and key in words} or value
+
+
+def _of_value(name: str, value: Any) -> str | None:
+    if isinstance(value, ModuleType | type):
+        return value.__name__
+    return None if name == "render_mode" else fingerprint(public_part(name, value) or value)
+
+
+@cache
+def _of_file(path: str, size: int, modified: int) -> str | None:
+    if size > _LARGEST_FILE:
+        return str(size)
+    with suppress(OSError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha1").hexdigest()
+    return None

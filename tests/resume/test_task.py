@@ -1,0 +1,201 @@
+"""What a resume keeps belongs to the same task."""
+
+import os
+import shutil
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import lightning
+import numpy as np
+import pytest
+from lightning import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lit_rl
+from tests.envs import Clock
+from tests.helpers import SMALL, assert_same_run, assert_same_weights, fit, snapshot
+
+PAY = 1
+
+
+class Paid(Clock):
+    def __init__(self, pay=1.0, api_key=None, render_mode=None, log=None):
+        super().__init__(terminal=4)
+        self.pay, self.log = float(Path(pay).read_text() if isinstance(pay, str) else pay), log
+
+    def step(self, action):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write("x")
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
+
+
+class Maker:
+    def __init__(self, pay):
+        self.pay = pay
+
+    def __call__(self):
+        return Paid(self.pay)
+
+
+def by_global(pay):
+    globals()["PAY"] = pay
+    return lambda: Paid(PAY)
+
+
+def by_file(pay):
+    Path("pay.txt").write_text(str(pay))
+    return partial(Paid, "pay.txt")
+
+
+def by_settings(pay, total_steps=0):
+    settings = Namespace(pay=pay, total_steps=total_steps)
+    return lambda: Paid(settings.pay)
+
+
+MAKERS = {
+    "partial": lambda pay: partial(Paid, pay=pay),
+    "closure": lambda pay: lambda: Paid(pay),
+    "default": lambda pay: lambda pay=pay: Paid(pay),
+    "constant": lambda pay: (lambda: Paid(1)) if pay == 1 else (lambda: Paid(2)),
+    "object": Maker,
+    "global": by_global,
+    "file": by_file,
+    "settings": by_settings,
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_what_is_bound_into_an_envs_function_is_part_of_the_task(make, notices):
+    fit(make(1), 128, run_dir="run")
+    fit(make(1), 256, run_dir="run")
+    assert "not exact" not in notices.text
+    with pytest.raises(lit_rl.InputError, match=r"finished, so the new data\.env's"):
+        fit(make(2), 256, run_dir="run")
+    run, _ = fit(make(2), 384, run_dir="run")
+    assert run.metrics()[-1]["return_mean"] == 8
+
+
+def test_what_the_env_does_not_read_or_only_writes_is_not(notices):
+    def make():
+        made.append(1)
+        return by_settings(1)()
+
+    made = []
+    for steps in (128, 256, 384):
+        fit(make, steps, run_dir="a")
+        fit(by_settings(1, steps), steps, run_dir="b")
+        fit(Paid, steps, run_dir="c", data={"env_kwargs": {"log": "log.txt"}})
+    assert "not exact" not in notices.text
+
+
+def dqn(steps, model=None, run_dir="run", **data):
+    return fit(Paid, steps, algorithm=lit_rl.DQN, model=model, data=data, run_dir=run_dir)
+
+
+def rewards_in(model):
+    return set(model.experience.buffer.sample(500)["reward"].tolist())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"env_kwargs": {"pay": 2}}, {"clip_rewards": True}, {"wrappers": [gym.Wrapper]}],
+    ids=str,
+)
+def test_a_buffer_of_another_task_is_refused(change):
+    before = snapshot(dqn(128)[0])
+    with pytest.raises(lit_rl.InputError, match="keep_replay"):
+        dqn(256, **change)
+    assert snapshot(lit_rl.Run(Path("run").absolute())) == before
+
+
+@pytest.mark.parametrize(("keeps", "rewards"), [(True, {1, 2}), (False, {2})])
+def test_it_is_kept_or_emptied_as_the_user_says(keeps, rewards):
+    dqn(128)
+    assert rewards_in(dqn(256, env_kwargs={"pay": 2}, keep_replay=keeps)[1]) == rewards
+    assert rewards_in(dqn(384, env_kwargs={"pay": 2}, keep_replay=keeps)[1]) == rewards
+
+
+def test_a_new_password_or_a_window_is_the_same_task():
+    dqn(128, env_kwargs={"api_key": "a"})
+    run, _ = dqn(256, env_kwargs={"api_key": "b", "render_mode": "rgb_array"})
+    assert run.metrics()[-1]["buffer_size"] == 256
+
+
+def test_a_second_fit_of_one_model_is_held_to_the_same():
+    _, model = dqn(128)
+    with pytest.raises(lit_rl.InputError, match="keep_replay"):
+        dqn(256, model, "other", env_kwargs={"pay": 2})
+    dqn(256, model, "other", env_kwargs={"pay": 2}, keep_replay=False)
+    assert rewards_in(model) == {2}
+
+
+def test_demonstrations_of_the_old_task_are_refused():
+    def shown(pay):
+        return [[{"observation": np.float32([0]), "action": 0, "reward": pay, "done": True}]]
+
+    dqn(128, demonstrations=shown(1))
+    changed = {"env_kwargs": {"pay": 2}, "keep_replay": False}
+    with pytest.raises(lit_rl.InputError, match=r"data\.demonstrations"):
+        dqn(256, demonstrations=shown(1), **changed)
+    assert dqn(256, demonstrations=shown(2), **changed)[1].env_steps == 256
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_under_lightnings_trainer_the_buffer_is_in_the_checkpoint(prioritized):
+    def train(epochs, path=None):
+        lightning.seed_everything(1)
+        keys = {"compile": False, "epsilon_steps": 100}
+        keys["replay"] = {"prioritized": prioritized}
+        model = lit_rl.DQN(**SMALL["off-policy"] | keys | {"buffer_size": 200})
+        limits = {"max_epochs": epochs, "limit_train_batches": 8, "limit_val_batches": 0}
+        trainer = lightning.Trainer(**limits, accelerator="cpu", enable_progress_bar=False)
+        trainer.fit(model, lit_rl.EnvDataModule("CartPole-v1", 4), ckpt_path=path)
+        return trainer, model
+
+    first, unbroken = train(2)[0], train(3)[1]
+    _, resumed = train(3, first.checkpoint_callback.best_model_path)
+    assert_same_weights(resumed.policy.state_dict(), unbroken.policy.state_dict())
+    first.save_checkpoint("after.ckpt")
+    assert train(3, "after.ckpt")[1].updates == unbroken.updates
+    del os.environ["PL_GLOBAL_SEED"]
+
+
+class At(Callback):
+    def __init__(self, steps, act):
+        self.steps, self.act = steps, act
+
+    def on_train_batch_start(self, trainer, model, *_):
+        if model.env_steps == self.steps:
+            self.act()
+
+
+@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+def test_a_folder_that_is_moved_stays_whole(algorithm):
+    def train(folder, steps, *callbacks):
+        keys = {"eval_every": 128, "eval_episodes": 1, "checkpoint_every": 128}
+        callbacks = [*callbacks, ModelCheckpoint()]
+        model = {"epsilon_steps": 100} if algorithm is lit_rl.DQN else {}
+        return fit(
+            steps=steps,
+            algorithm=algorithm,
+            model=model,
+            run_dir=folder,
+            callbacks=callbacks,
+            **keys,
+        )[0]
+
+    run = train("run", 512, At(256, lambda: os.rename("run", "moved")))
+    assert not Path("run").exists()
+    assert run.config()["run_dir"] == str(run.dir) == os.path.abspath("moved")
+    assert len(list(run.dir.glob("checkpoints/lightning/*"))) == 1
+    assert_same_run(train("moved", 640), train("unbroken", 640))
+
+
+def test_a_folder_that_is_gone_is_not_made_again():
+    with pytest.raises(lit_rl.RunError, match="deleted, or moved"):
+        fit(steps=512, run_dir="run", callbacks=[At(128, lambda: shutil.rmtree("run"))])
+    assert not Path("run").exists()
