@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
+from torch.backends import cudnn
 
 from lit_rl.errors import RunError
 from lit_rl.random_state import globals_kept, restore_globals
@@ -137,9 +138,12 @@ class EnvGlobals:
     def __enter__(self) -> None:
         self._swap()
         self.is_active = True
+        self._cudnn = cudnn.benchmark, cudnn.deterministic
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.is_active = False
+        if (cudnn.benchmark, cudnn.deterministic) != self._cudnn:  # Isaac Lab's seeding sets them
+            cudnn.benchmark, cudnn.deterministic = self._cudnn
         self._swap()
         if isinstance(error, SystemExit):  # its status may be 0, as if the run were done
             raise RunError(f"An env called sys.exit({error.code!r})") from error

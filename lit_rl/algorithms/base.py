@@ -24,6 +24,7 @@ from lit_rl.config_values import as_group
 from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
+from lit_rl.policy.compatibility import saved_layouts
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.agents import Agents
 from lit_rl.trees import tree_leaves
@@ -62,6 +63,7 @@ class Algorithm(RLModule, KeepsArguments):
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Any  # a `Policy` or, with many agents, `Policies`
+    built_from: Sequence[Mapping[str, Any]] = ()  # descriptions of the policies that it loads
     update: Update
     compiler: Compiler
     updating: frozenset[str]  # the parameter groups that the current update steps
@@ -202,7 +204,8 @@ class Algorithm(RLModule, KeepsArguments):
             network = replace(network, class_path=self.default_network)
 
         def build(observed: Space, actions: Space, settings: NetworkSettings) -> Policy:
-            return Policy(observed, actions, self.hidden_sizes, settings, *scaling)
+            layouts = saved_layouts(self.built_from, observed)
+            return Policy(observed, actions, self.hidden_sizes, settings, *scaling, layouts)
 
         if not isinstance(observation_space, Agents):
             return build(observation_space, action_space, network)

@@ -222,6 +222,8 @@ class OffPolicy(Algorithm):
             return [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
 
         modules = set(self.modules())
+        # A module that was built again has left its first networks behind.
+        self._target_modules = [x for x in self._target_modules if not modules.isdisjoint(x)]
         if not all(target in modules for target, _ in self._target_modules):
             raise InputError("Keep what make_target returns in an attribute, so that it is saved")
         pairs = (zip(*map(tensors, pair), strict=True) for pair in self._target_modules)

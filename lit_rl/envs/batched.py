@@ -159,7 +159,7 @@ class BatchedEnvs(EnvBatch):
         self._restore(state["simulator"])
         episodes = moved(state["episodes"], self.device)
         self._observation, self._totals, self._info_sums, self._lives = episodes
-        self._ends.restore(moved(state.get("ends", {}), self.device))
+        self._ends.restore(moved(state["ends"], self.device))
 
 
 def check_fixed_size(codec: ObservationCodec) -> None:

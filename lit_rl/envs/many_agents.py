@@ -19,9 +19,10 @@ from lit_rl.notices import warn_once
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agent_codec import AgentCodec
 from lit_rl.spaces.agents import BY_FUNCTION, RESULT, SHARED, SIDE, STATUS, Agents, Settled, Status
-from lit_rl.spaces.nesting import part_names, pick, walk, without
-from lit_rl.spaces.observations import CANDIDATES, MASK
+from lit_rl.spaces.nesting import part_names, pick, without
+from lit_rl.spaces.observations import MASK
 from lit_rl.spaces.parts import Arrays
+from lit_rl.spaces.pooling import LARGEST_UNPOOLED_GROUP, feature_parts
 
 _MOST_EMPTY_EPISODES = 1000  # consecutive episodes in which only scripted agents acted
 
@@ -67,6 +68,8 @@ class ManyAgents(gym.Env):
             self._turns.reset(0)
             self._shared = np.zeros(0, np.float32)
             space.shared_space = spaces.Box(-np.inf, np.inf, self._shared_input().shape)
+            largest = max(len(group.agents) for group in groups.values())
+            space.is_pooled = self._critic == "observations" and largest > LARGEST_UNPOOLED_GROUP
         self._frozen = {
             place: script_for(settings.frozen[name], codec.of_place[place])
             for place, name in enumerate(codec.group_names)
@@ -286,9 +289,7 @@ def _flat(codec: Any, agent: Any, observation: Any) -> np.ndarray:
     """An agent's features as one vector, which is zero if it has no observation."""
     vectors: list[Any] = []
     observation, _ = codec.without_undeclared_mask(observation)
-    for path, space in walk(codec.space):
-        if path[:1] in ((MASK,), (CANDIDATES,)):
-            continue
+    for path, space in feature_parts(codec.space):
         if not space.is_np_flattenable:
             raise InputError(
                 f"data.agents.critic observations takes no sets or graphs, as {agent} has. "

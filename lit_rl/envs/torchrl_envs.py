@@ -12,6 +12,7 @@ from torchrl.envs import (
     ParallelEnv,
     SerialEnv,
     StepCounter,
+    Transform,
     TransformedEnv,
     VecNorm,
     VecNormV2,
@@ -22,6 +23,7 @@ from lit_rl.envs.commands import Command, layers_of
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import OLD_API
 from lit_rl.envs.torchrl_specs import Translator
+from lit_rl.envs.wrappers import has_running_statistics
 from lit_rl.errors import InputError
 from lit_rl.spaces.batches import Tensors
 from lit_rl.transfers import CPU
@@ -171,6 +173,8 @@ def _refusal_of(module: Any) -> str | None:
         keys = module.in_keys if hasattr(module.loc, "_is_buffer") else []
     elif isinstance(module, ParallelEnv) and "VecNorm" in repr(module):  # it is in the workers
         name, keys = "VecNorm", ["observation"]
+    elif isinstance(module, Transform) and not type(module).__module__.startswith("torchrl."):
+        keys = (module.in_keys or ["observation"]) if has_running_statistics(module) else []
     else:
         keys = []
     if not keys:

@@ -40,7 +40,7 @@ def for_evaluation(wrappers: Sequence[Any], given: Sequence[Any] | None) -> list
 
 def unsaved_statistics(env: Any) -> list[str]:
     """A refusal for each wrapper with running statistics, which a saved policy would lack."""
-    return [_refusal(layer) for layer in _all_layers(env)[:-1] if _has_running_statistics(layer)]
+    return [_refusal(layer) for layer in _all_layers(env)[:-1] if has_running_statistics(layer)]
 
 
 def time_limit(env: Any) -> int:
@@ -67,16 +67,18 @@ def _all_layers(env: Any) -> list[Any]:
     )
 
 
-def _has_running_statistics(layer: Any) -> bool:
+def has_running_statistics(layer: Any) -> bool:
     """Whether it, or an object of its own, keeps a mean with a count or a way to update it."""
 
     def is_running(owner: Any) -> bool:
-        words = {word for name in getattr(owner, "__dict__", ()) for word in name.split("_")}
+        names = [*getattr(owner, "__dict__", ()), *getattr(owner, "_buffers", ())]
+        words = {word for name in names for word in name.split("_")}
         is_counted = bool(words & {"count", "n"}) or hasattr(type(owner), "update")
         return bool(words & {"mean", "mu"}) and is_counted
 
     # The env's own statistics may be a part of its task, as a moving average of prices is.
-    own = [x for x in vars(layer).values() if not hasattr(x, "step")]
+    members = vars(layer) | vars(layer).get("_modules", {})  # a TorchRL transform is a Module
+    own = [x for x in members.values() if not hasattr(x, "step")]
     is_frozen = not vars(layer).get("_update_running_mean", True)
     return not is_frozen and any(map(is_running, [layer, *own]))
 

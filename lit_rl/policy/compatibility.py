@@ -1,6 +1,6 @@
 """Whether a policy fits an env or a checkpoint, and if not, what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lit_rl.errors import InputError
@@ -37,6 +37,13 @@ def check_spaces(policy: Any, envs: Any) -> None:
             described = without_bounds(described, keep_dtype=True)
         if described[0] != described[1]:
             raise InputError(f"The policy's {name} is {expected}, but the env's is {found}")
+
+
+def saved_layouts(descriptions: Sequence[Mapping[str, Any]], space: Any) -> dict[str, str]:
+    """How the first of these saved policies that has this observation space read its Boxes."""
+    wanted = without_bounds(describe_space(space))
+    fitting = (x for x in descriptions if without_bounds(x["observation_space"]) == wanted)
+    return next((x["layouts"] for x in fitting), {})
 
 
 def _actor_parts(space: Any, network: Mapping[str, Any]) -> list[Any]:

@@ -106,7 +106,7 @@ class Lineup:
         if ID_PART in further:
             further[ID_PART] = role.ids[agents]
         if SHARED_PART in further and role.player == 0 and role.group in self.space.learning:
-            further[SHARED_PART] = arrays[SHARED][envs]
+            further[SHARED_PART] = self.space.critic_input(arrays[SHARED])[envs]
         inputs = as_input(own, self.space.groups[role.group].observation_space, further)
         if role.policy.memory_width:
             memory = arrays[MEMORY][*(x[:, None] for x in envs), self._memory_columns(role, agents)]

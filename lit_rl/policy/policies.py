@@ -79,7 +79,7 @@ class Policies(nn.Module):
             group = self._group_of(str(agent))
             own_space, policy = self.observation_space.groups[group].observation_space, self[group]
             if further := further_parts(policy.observation_space, own_space):
-                is_dict = isinstance(own_space, spaces.Dict)
+                is_dict = isinstance(observation, Mapping)
                 observation = dict(observation) if is_dict else {OWN_PART: observation}
                 observation |= {ID_PART: self._ids[str(agent)]} if ID_PART in further else {}
             if policy.memory_width:

@@ -61,7 +61,8 @@ class Policy(nn.Module):
         self.observations.set_critic_only(network.critic_only)
         self._critic_keys = frozenset(self.observations.critic_keys)
         for box in self.observations.boxes:
-            box.layout = (guessed_layouts or {}).get(box.key, box.layout)
+            if box.layout_is_guessed:
+                box.layout = (guessed_layouts or {}).get(box.key, box.layout)
         self.description: dict[str, Any] = {
             "observation_space": describe_space(observation_space),
             "action_space": describe_space(action_space),

@@ -185,7 +185,7 @@ def device_of_replay(
     replay: Replay, of_envs: torch.device, of_learner: torch.device
 ) -> torch.device:
     if replay.on_device is None:
-        return CPU if replay.folder else of_envs
+        return CPU if replay.folder or replay.hindsight else of_envs
     return of_learner if replay.on_device else CPU
 
 

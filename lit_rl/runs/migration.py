@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_rl.spaces.actions import ActionCodec
+from lit_rl.spaces.description import rebuild_space
+from lit_rl.spaces.observations import ObservationCodec
+
 # Keys added since format 1, with the values that match how an earlier run behaved.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
 _DATA_KEYS: dict[str, Any] = {
@@ -135,7 +139,10 @@ def _episodes_in_progress(old: dict[str, Any]) -> dict[str, Any]:
     elif collector["backend"] == "mujoco":  # the resumed episodes of format 1 report no sums
         envs.setdefault("info_sums", np.full((16, len(envs["elapsed"])), np.nan))
     else:
-        envs.setdefault("obstacle", "an earlier release did not save this env")
+        collector["envs"] = {
+            "obstacle": "an earlier release did not save this env",
+            "ends": {},
+        } | envs
     return new
 
 
@@ -159,7 +166,9 @@ def _is_policy(value: Any) -> bool:
 
 
 def _policy(old: dict[str, Any]) -> dict[str, Any]:
-    description = {"layouts": {}, "observation_min_std": 0.0} | old["description"]
+    description = {"observation_min_std": 0.0} | old["description"]
+    if "layouts" not in description and "members" not in old:
+        description["layouts"] = _layouts_of_format_1(description)
     if "log_std_init" in description["network"]:
         description["network"] = {"layer_norm": False} | description["network"]
     new = {"fingerprint": None, "sometimes_masked": False} | old
@@ -167,6 +176,17 @@ def _policy(old: dict[str, Any]) -> dict[str, Any]:
     if description.pop("legacy", True) and description["kind"] == "Q":
         new["fingerprint"] = None
     return new | {"description": description, "weights": _weights(old["weights"], old, "")}
+
+
+def _layouts_of_format_1(description: dict[str, Any]) -> dict[str, str]:
+    """It took a Box for an image only if that held bytes, flags, 0..1 or 0..255."""
+    actions = ActionCodec(rebuild_space(description["action_space"]))
+    layouts = {}
+    for box in ObservationCodec(rebuild_space(description["observation_space"]), actions).boxes:
+        space = box.space
+        has_range = (space.low == 0).all() and any((space.high == x).all() for x in (1, 255))
+        layouts[box.key] = box.layout if has_range or space.dtype in ("uint8", "bool") else "vector"
+    return layouts
 
 
 def _weights(old: dict[str, Any], policy: dict[str, Any], prefix: str) -> dict[str, Any]:

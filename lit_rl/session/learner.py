@@ -35,6 +35,7 @@ class Learner(Protocol):
     device: torch.device
 
     # The session sets these for a fit.
+    built_from: Sequence[Mapping[str, Any]]
     is_pretrained: bool
     is_offline: bool
     update: Any

@@ -1,5 +1,6 @@
 """Making a module's weights, and taking them from a checkpoint."""
 
+import copy
 import inspect
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import torch
 from lit_rl.config_values import import_class, is_ours
 from lit_rl.errors import InputError, first_line
 from lit_rl.notices import log
-from lit_rl.policy.compatibility import check_spaces, check_weights_fit
+from lit_rl.policy.compatibility import check_spaces, check_weights_fit, saved_layouts
 from lit_rl.policy.fingerprint import module_types
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.policy import Policy
@@ -40,6 +41,24 @@ def build(module: Learner, envs: Any, seed: int) -> None:
         torch.manual_seed(spawn_seed(seed, Stream.WEIGHTS))
         module.policy = module.build_policy(envs.observation_space, envs.action_space).eval()
         module.build_modules()
+
+
+def _rebuild_as(module: Learner, saved: Mapping[str, Any]) -> None:
+    """A saved policy keeps how it reads its inputs, though a new one would be built otherwise."""
+    module.built_from = [x["description"] for x in saved.get("members", {"": saved}).values()]
+    space, actions = module.policy.observation_space, module.policy.action_space
+    is_pooled = saved["description"]["observation_space"].get("is_pooled", False)
+    differs = "members" in saved and getattr(space, "is_pooled", is_pooled) != is_pooled
+    if differs:
+        space = actions = copy.copy(space)
+        space.is_pooled = is_pooled
+    for policy in module.policy.learners:
+        layouts = saved_layouts(module.built_from, policy.observation_space)
+        boxes = [x for x in policy.observations.boxes if x.layout_is_guessed]
+        differs |= any(layouts.get(x.key, x.layout) != x.layout for x in boxes)
+    if differs:
+        del module.policy
+        build(module, SimpleNamespace(observation_space=space, action_space=actions), 0)
 
 
 def add_blueprint(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -89,6 +108,7 @@ def load_module(
     counts = checkpoint["state_dict"].get(BLUEPRINT) or checkpoint.get("training", {})
     clock = counts.get("clock", {"env_steps": checkpoint["env_steps"]})
     build_from(module, saved["description"] | {"masked": saved["masked"], "clock": clock})
+    _rebuild_as(module, saved)
     module.on_load_checkpoint(checkpoint)
     module.policy.load_weights(saved, same_spaces=True)
     sync_targets(module)
@@ -102,6 +122,7 @@ def load_module(
 def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     """For a resume, load the trained weights, even if the checkpoint also has averaged ones."""
     state = checkpoint.get("current_model_state", checkpoint["state_dict"])
+    _rebuild_as(module, checkpoint["policy"])
     module.policy.load_weights(checkpoint["policy"], same_spaces=True)
     _, missing = _fitting(module, state)
     if misfits := [name for name in missing if name in state]:
@@ -111,7 +132,7 @@ def restore(module: Learner, checkpoint: Mapping[str, Any]) -> None:
 
 def start_from(module: Learner, checkpoint: Mapping[str, Any]) -> None:
     """For `init_from`, load the policy, and the module's other layers whose shapes match."""
-    saved = checkpoint["policy"]
+    _rebuild_as(module, saved := checkpoint["policy"])
     if not checkpoint.get("has_trained_critic", True):
         module.run_clock.has_new_critic = True
         saved = _with_critic_of(module.policy.learners[0], saved)

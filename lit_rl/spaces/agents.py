@@ -22,6 +22,7 @@ from gymnasium import Space, spaces
 
 from lit_rl.errors import InputError
 from lit_rl.spaces.parts import Arrays
+from lit_rl.spaces.pooling import pooled
 
 STATUS, SIDE, RESULT, SHARED = "status", "side", "result", "shared"
 ID_PART, SHARED_PART, OWN_PART = "agent_id", "critic_input", "observation"  # of a policy's input
@@ -75,10 +76,12 @@ class Agents(Space):
         is_turn_based: bool,
         has_ids: bool = False,
         shared_space: Space | None = None,
+        is_pooled: bool = False,
     ) -> None:
+        """With `is_pooled`, the critics read `SHARED` as `pooled` gives it."""
         super().__init__()
         self.groups, self.is_turn_based = dict(groups), is_turn_based
-        self.has_ids, self.shared_space = has_ids, shared_space
+        self.has_ids, self.shared_space, self.is_pooled = has_ids, shared_space, is_pooled
         self.names = [agent for group in groups.values() for agent in group.agents]
         self.places = {  # each group's indices into `names`
             name: np.array([self.names.index(agent) for agent in group.agents])
@@ -97,13 +100,17 @@ class Agents(Space):
         )
         return f"{groups}; acting {'in turn' if self.is_turn_based else 'at once'}"
 
+    def critic_input(self, shared: np.ndarray) -> np.ndarray:
+        return pooled(shared, self.groups.values()) if self.is_pooled else shared
+
     def input_space(self, name: str) -> Space:
         """What a group's policy reads: its own observation, with any further parts beside it."""
         group, parts = self.groups[name], dict[str, Space]()
         if self.has_ids and len(group.agents) > 1:
             parts[ID_PART] = spaces.Discrete(len(group.agents))
         if self.shared_space is not None:
-            parts[SHARED_PART] = self.shared_space
+            example = self.critic_input(np.zeros(self.shared_space.shape or ()))
+            parts[SHARED_PART] = spaces.Box(-np.inf, np.inf, example.shape)
         if not parts:
             return group.observation_space
         own = group.observation_space

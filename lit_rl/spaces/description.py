@@ -39,6 +39,7 @@ def describe_space(space: Space) -> dict[str, Any]:
         ]
         shared = None if space.shared_space is None else describe_space(space.shared_space)
         flags = {"is_turn_based": space.is_turn_based, "has_ids": space.has_ids}
+        flags |= {"is_pooled": True} if space.is_pooled else {}
         return {"type": "Agents", "groups": groups, "shared": shared, **flags}
     raise InputError(f"{space} is not a supported space")
 
@@ -71,12 +72,15 @@ def rebuild_space(description: dict[str, Any]) -> Space:
 
 
 def without_bounds(description: Any, keep_dtype: bool = False) -> Any:
-    """Drop the bounds, and by default the dtype: a network's shape depends on neither."""
+    """Drop the bounds, and by default the dtype: a network's shape depends on neither.
+
+    Pooling goes too, since a policy does that for itself.
+    """
     if isinstance(description, list):
         return [without_bounds(item, keep_dtype) for item in description]
     if not isinstance(description, dict):
         return description
-    ignored = ("low", "high") if keep_dtype else ("low", "high", "dtype")
+    ignored = ("low", "high", "is_pooled", *["dtype"] * (not keep_dtype))
     return {
         key: without_bounds(item, keep_dtype)
         for key, item in description.items()

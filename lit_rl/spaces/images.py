@@ -30,7 +30,10 @@ def layout_of(shape: tuple[int, ...]) -> ImageLayout:
 
 
 def image_layout(space: spaces.Box) -> ImageLayout | None:
-    """An image has 2 to 4 axes, isn't tiny, and holds bytes, flags, 0..1 or 0..255."""
+    """An image has 2 to 4 axes, isn't tiny, and holds bytes, flags, 0..1 or 0..255.
+
+    With other bounds, or none, it has the shape of a camera's frame, as in Isaac Lab.
+    """
     if not 2 <= len(space.shape) <= 4 or 0 in space.shape:
         return None
     layout = layout_of(space.shape)
@@ -38,6 +41,16 @@ def image_layout(space: spaces.Box) -> ImageLayout | None:
         shortest = 8 if len(space.shape) == 2 else 5
     elif (space.low == 0).all() and ((space.high == 1).all() or (space.high == 255).all()):
         shortest = 24 if len(space.shape) == 2 else 5  # a small matrix is more often a table
+    elif layout.channel_axis is not None and space.shape[layout.channel_axis] <= 4:
+        if space.is_bounded("above") and not 0 < space.high.max() <= 255:
+            return None  # it would be divided by that bound
+        is_last, is_square = (
+            layout.channel_axis == len(space.shape) - 1,
+            layout.height == layout.width,
+        )
+        if not (is_last or is_square):
+            return None  # more often a stack of tables
+        shortest = 16 if is_square else 32
     else:
         return None
     return layout if min(layout.height, layout.width) >= shortest else None

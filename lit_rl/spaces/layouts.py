@@ -18,7 +18,6 @@ _USUAL_CHANNELS = (1, 3, 4)
 
 
 def guess_layout(space: spaces.Box) -> str:
-    """This guess must not change: format 1 checkpoints don't record it, so a resume repeats it."""
     if (image := image_layout(space)) is None:
         return "vector"
     if image.channel_axis is None:

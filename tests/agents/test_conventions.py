@@ -211,7 +211,7 @@ def test_rllibs_key_ends_all_agents(base, end):
 
 
 @pytest.mark.parametrize("agents", [{}, {"ids": True, "critic": "observations"}])
-@pytest.mark.parametrize("is_nested", [True])
+@pytest.mark.parametrize("is_nested", [False, True])
 def test_a_mask_that_the_space_does_not_declare_is_obeyed(is_nested, agents):
     class Masked(Team):
         def observation_space(self, agent):

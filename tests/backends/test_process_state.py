@@ -110,3 +110,19 @@ def test_an_envs_own_draws_follow_the_seed_and_never_repeat():
 
     assert draws(1) == draws(1)
     assert len({*draws(1), *draws(2)}) == 2 * 3 * 16
+
+
+def test_an_envs_seeding_does_not_change_how_cudnn_picks_its_algorithms():
+    class AsInIsaacLab(Clock):
+        def reset(self, **keywords):
+            torch.backends.cudnn.benchmark = True
+            return super().reset(**keywords)
+
+    class Noting(lit_rl.PPO):
+        def loss(self, minibatch):
+            seen.add(torch.backends.cudnn.benchmark)
+            return super().loss(minibatch)
+
+    seen = set()
+    fit(AsInIsaacLab, algorithm=Noting, eval_every=128, eval_max_steps=2)
+    assert seen == {False}

@@ -15,6 +15,7 @@ from torchrl.envs import (
     PendulumEnv,
     SerialEnv,
     StepCounter,
+    Transform,
     TransformedEnv,
     VecNorm,
     VecNormV2,
@@ -87,6 +88,18 @@ def scaled_by(kind, **arguments):
     return lambda num_envs: TransformedEnv(Counter(num_envs), kind(**arguments))
 
 
+class Centring(Transform):
+    def __init__(self):
+        super().__init__(in_keys=["observation"], out_keys=["observation"])
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("count", torch.zeros(()))
+
+    def _apply_transform(self, observation):
+        self.count += 1
+        self.mean += (observation.mean() - self.mean) / self.count
+        return observation - self.mean
+
+
 def normalized_pendulum():
     return TransformedEnv(PendulumEnv(), VecNormV2(in_keys=["thdot"]))
 
@@ -102,6 +115,7 @@ def vector_under(kind):
         (scaled_by(VecNorm, in_keys=["observation"]), "observations"),
         (scaled_by(VecNormV2, in_keys=["reward"]), "rewards"),
         (measured, "observations"),
+        (scaled_by(Centring), "observations"),
         (lambda: SerialEnv(4, normalized_pendulum), "observations"),
         slow(lambda: ParallelEnv(4, normalized_pendulum), "observations"),
         (vector_under(gym.wrappers.vector.NormalizeObservation), "observations"),

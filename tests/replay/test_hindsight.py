@@ -349,7 +349,7 @@ class Tracks:
 
 @on_the_device
 def test_a_simulator_on_a_device():
-    model = {"replay": {"hindsight": True, "on_device": False}, "learning_starts": 96}
+    model = HINDSIGHT | {"learning_starts": 96}
     _, dqn = fit(Tracks, 128, algorithm=lit_rl.DQN, model=model, **target.trainer_keys())
     drawn, _ = dqn.experience.draw(1, 200, beta=0)
     achieved, desired = (drawn["next_observation"][f"observation/{x}"] for x in GOALS)

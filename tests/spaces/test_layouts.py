@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import lit_rl
+from lit_rl.runs.migration import from_format_2
 from lit_rl.spaces import parts
 from tests.helpers import fit
 from tests.onnx_checks import assert_same_actions, shaken
@@ -67,6 +68,44 @@ def test_rows_share_their_statistics_and_only_a_sequence_has_an_order(layout, or
         policy.network.value(policy.prepare({"observation": x})) for x in (rows, rows.flip(1))
     )
     assert first.allclose(second, atol=1e-5) != order_matters
+
+
+@pytest.mark.parametrize(
+    ("space", "layout"),
+    [
+        (Box(-np.inf, np.inf, (80, 100, 3)), "channels_last"),
+        (Box(0, np.inf, (16, 16, 1)), "channels_last"),
+        (Box(-1, 1, (4, 64, 64)), "channels_first"),
+        (Box(-np.inf, np.inf, (20, 17, 3)), "vector"),
+        (Box(-np.inf, np.inf, (4, 60, 40)), "vector"),
+        (Box(-np.inf, np.inf, (64, 64)), "vector"),
+        (Box(-1e30, 1e30, (64, 64, 3)), "vector"),
+    ],
+)
+def test_a_camera_is_known_by_its_shape(space, layout):
+    assert policy_for(space).description["layouts"] == {"observation": layout}
+
+
+@pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
+def test_a_run_goes_on_with_the_layout_that_was_guessed_for_it(algorithm, monkeypatch):
+    def train(steps, **keys):
+        space = Box(-np.inf, np.inf, (16, 16, 3))
+        return fit(lambda: AnySpaces(space, Discrete(2)), steps, algorithm=algorithm, **keys)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(parts, "guess_layout", lambda _: "vector")
+        run, _ = train(128, run_dir="run")
+    models = [train(256, run_dir="run")[1], train(128, init_from=run)[1]]
+    for model in (*models, algorithm.load_from_checkpoint(run.last_checkpoint)):
+        assert model.policy.description["layouts"] == {"observation": "vector"}
+    assert models[0].updates > models[1].updates > 0
+
+
+def test_format_1_which_recorded_no_layouts_read_a_camera_as_a_vector():
+    space = Dict(camera=Box(-np.inf, np.inf, (16, 16, 3)), map=Box(0, 1, (6, 6, 3)))
+    saved = policy_for(space, layouts={"camera": "vector"}).to_checkpoint()
+    layouts = saved["description"].pop("layouts")
+    assert from_format_2({"policy": saved})["policy"]["description"]["layouts"] == layouts
 
 
 def test_a_checkpoint_and_its_export_keep_the_layouts_and_the_guesses(notices, monkeypatch):
