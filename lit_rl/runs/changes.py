@@ -74,10 +74,20 @@ def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
             )
 
 
-def first_unshared(changes: Changes) -> str | None:
-    """Of the keys in which two ranks differ, the first that they should share."""
-    shared = "model", "total_steps", "eval_every", "data.num_envs", "trainer.precision"
-    return next((x for x in changes if within(x, *shared) and x != "model.replay.folder"), None)
+def check_ranks_agree(configs: list[dict[str, Any]]) -> None:
+    """Ranks that differ in these keys would learn different weights, or wait for each other."""
+    shared = (
+        *("model", "total_steps", "init_from", "data.num_envs", "trainer.precision"),
+        *("eval_every", "eval_episodes", "eval_process", "best_monitor"),
+        *("checkpoint_every", "keep_every"),
+    )
+    for rank, theirs in enumerate(configs):
+        for key, (first, other) in changed_settings(configs[0], theirs).items():
+            if within(key, *shared) and key != "model.replay.folder":
+                raise InputError(
+                    f"{key} is {first!s:.100} on rank 0, but {other!s:.100} on rank {rank}. "
+                    "Give every rank the same."
+                )
 
 
 def check_same_units(changes: Changes) -> None:

@@ -26,7 +26,7 @@ from lit_rl.processes.cores import set_threads, useful_threads
 from lit_rl.processes.signals import StopSignals
 from lit_rl.random_state import callers_generators_kept
 from lit_rl.replay.experience import LATEST, device_of_replay
-from lit_rl.runs.changes import Changes
+from lit_rl.runs.changes import Changes, check_ranks_agree
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.session import refusals, state, task, weights
 from lit_rl.session.actor import Actor
@@ -97,6 +97,7 @@ class SessionStart(RunCallback):
         self.stop_signal, self._scheduled_epochs = None, trainer.current_epoch
         self.batch_size = self.data.num_envs * self.module.rollout_steps  # of one rank
         self.plan()
+        check_ranks_agree(ranks.gather(self.config))
         undo.enter_context(callers_generators_kept(trainer.strategy.root_device))
         refusals.check_source(self.module, self.data)
         self.module.is_offline = self.data.is_offline

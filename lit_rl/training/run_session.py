@@ -24,7 +24,6 @@ from lit_rl.runs.changes import (
     changed_settings,
     check_resumable,
     check_same_units,
-    first_unshared,
 )
 from lit_rl.runs.checkpoint import CorruptCheckpoint, opened, packed, read_checkpoint
 from lit_rl.runs.claim import Claim
@@ -90,12 +89,6 @@ class RunSession(Session):
     def plan(self) -> None:
         config, clock = self.config, self.clock
         self.seed = config["seed_everything"]
-        for rank, theirs in enumerate(configs := ranks.gather(config)):
-            if key := first_unshared(changed_settings(configs[0], theirs)):
-                log.warning(
-                    f"Rank {rank} has another {key} than rank 0. Ranks may diverge or hang."
-                )
-                break
         available = own_cores()  # on every rank, since this is a collective
         # OpenMP's threads do not survive a fork, and waiting for them would hang.
         self.cores = 1 if self.is_forked else config["threads"] or available

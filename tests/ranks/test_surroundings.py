@@ -71,15 +71,16 @@ def test_the_tasks_of_srun_are_one_job():
     assert len(first["batches"]) == 1
 
 
-def test_a_rank_with_other_settings_is_named():
+def test_a_rank_with_other_settings_is_refused():
     config = write_config(total_steps=128)
     step = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
     with (
         job(config, variables=step | task(0)) as first,
         job(config, "--model.gamma=0.5", variables=step | task(1)) as second,
     ):
-        assert (first.finish(), second.finish()) == (0, 0), first.output
-    assert "Rank 1 has another model.gamma than rank 0" in first.output
+        assert (first.finish(), second.finish()) == (2, 2), first.output
+    assert "model.gamma is 0.99 on rank 0, but 0.5 on rank 1" in first.output
+    assert not Path("job").exists()
 
 
 class DieOnce(Callback):

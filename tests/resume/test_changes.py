@@ -6,7 +6,7 @@ from lightning import Callback
 
 import lit_rl
 from lit_rl.cli.main import main
-from lit_rl.runs.changes import first_unshared
+from lit_rl.runs.changes import check_ranks_agree
 from tests.helpers import assert_same_weights, fit, snapshot, weights
 
 
@@ -133,9 +133,15 @@ def test_adams_state_follows_its_weights_into_other_groups():
 
 
 def test_ranks_may_differ_in_their_folders_and_envs_but_not_in_the_model():
-    own = {"data.env_kwargs": ({}, {"port": 1}), "model.replay.folder": ("a", "b")}
-    assert first_unshared(own) is None
-    assert first_unshared(own | {"model.lr": (1, 2)}) == "model.lr"
+    def config(port, lr=1):
+        return {
+            "data": {"env_kwargs": {"port": port}},
+            "model": {"lr": lr, "replay": {"folder": port}},
+        }
+
+    check_ranks_agree([config("1"), config("2")])
+    with pytest.raises(lit_rl.InputError, match=r"model\.lr"):
+        check_ranks_agree([config("1"), config("2", lr=2)])
 
 
 def test_the_same_devices_as_text_are_no_change(notices):
