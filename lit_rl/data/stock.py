@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from lit_rl.data.layout import tensordict
 from lit_rl.envs.batch import check_finite
+from lit_rl.envs.batched_ends import EndWatch
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for
 from lit_rl.envs.torchrl_envs import batched
@@ -25,6 +26,7 @@ from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
 from lit_rl.process_state import EnvGlobals, TorchStream
 from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.spaces.batches import Faults
 from lit_rl.spaces.observations import MASK, is_observation_key
 from lit_rl.spaces.parts import Arrays
 from lit_rl.transfers import CPU
@@ -51,6 +53,8 @@ class StockCollector:
             raise InputError(f"data.num_envs must be a multiple of data.num_workers, {workers}")
         self._policy, self._shape, self._env_globals = policy, shape, env_globals
         self._actor = _Actor(policy, translator or _Untranslated())
+        self._lengths = torch.zeros(shape[0])
+        self._ends = EndWatch(self._lengths, Faults("Env")) if translator else None
         make = _torchrl_envs if translator else _gymnasium_envs
         each, portable = shape[0] // (workers or 1), recipe.portable()
         makers = [partial(make, portable.from_index(x), each) for x in range(0, shape[0], each)]
@@ -65,6 +69,9 @@ class StockCollector:
 
     def set_seed(self, seed: int) -> None:
         self._actor.stream = TorchStream(spawn_seed(seed, Stream.RANK))
+        self._lengths = torch.zeros_like(self._lengths)
+        if self._ends is not None:
+            self._ends.note_reset()
         with self._env_globals:
             self.inner.set_seed(seed)
             self.inner.reset()
@@ -97,6 +104,10 @@ class StockCollector:
             key: after[key].reshape(*self._shape, 1) for key in ("reward", "done", "terminated")
         }
         following = arrays(after, truncated=ends["done"] & ~ends["terminated"], **ends)
+        if self._ends is not None:
+            for done in torch.from_numpy(following["done"][..., 0].T):
+                self._ends.note_step(done, self._lengths + 1)
+                self._lengths = (self._lengths + 1).masked_fill(done, 0)
         current = arrays(batch, action=batch["sample"])
         return tensordict(current, self._shape, next=tensordict(following, self._shape))
 

@@ -77,9 +77,9 @@ class TorchRLEnvs(BatchedEnvs):
             return
         while self._frozen:
             self._frozen.pop().unfreeze()
-        if not self._is_set_up and any(isinstance(x, VecNorm) for x in self._modules()):
-            # VecNorm creates its reward statistics in the first step.
-            self._env.rand_step(self._started(0, self.num_envs))
+        for module in [] if self._is_set_up else self._modules():
+            if isinstance(module, VecNorm):  # it makes its statistics when it first sees a reward
+                module.forward(module.parent.fake_tensordict()["next"])
         self._is_set_up = True
         with warnings.catch_warnings(action="ignore"):
             self._env.load_state_dict(_overlaid(self._env.state_dict(), saved))

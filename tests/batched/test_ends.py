@@ -85,7 +85,8 @@ def test_episodes_of_one_step_are_not(kind, num_envs):
     assert run.metrics()[-1]["length_mean"] < 2
 
 
-def test_a_torchrl_env_whose_reset_leaves_its_clock():
+@pytest.mark.parametrize("collector", ["fast", "torchrl"])
+def test_a_torchrl_env_whose_reset_leaves_its_clock(collector):
     class Stuck(EnvBase):
         def __init__(self, num_envs):
             super().__init__(batch_size=[num_envs])
@@ -105,4 +106,4 @@ def test_a_torchrl_env_whose_reset_leaves_its_clock():
             pass
 
     with pytest.raises(lit_rl.InputError, match="is not being reset"):
-        fit(Stuck)
+        fit(Stuck, data={"collector": collector})
