@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_rl.cli.class_keys import ClassKeys
+from lit_rl.cli.dict_keys import DictKeys, nested
 from lit_rl.cli.keys import as_meant
 from lit_rl.config_files import as_yaml, find_config, read_config
 from lit_rl.errors import InputError
@@ -14,7 +15,7 @@ from lit_rl.runs.folder import Run
 
 
 def normalized(
-    arguments: Sequence[str], classes: ClassKeys
+    arguments: Sequence[str], classes: ClassKeys, dicts: DictKeys
 ) -> tuple[list[str], dict[Path, dict[str, Any]]]:
     """Inline each config as YAML and write counts as integers. Also return the configs."""
     pairs: list[list[str]] = []
@@ -29,15 +30,15 @@ def normalized(
             path = find_config(pair[1])
             configs[path] = as_meant("", read_config(path))
             classes.take_from(configs[path])
-            pair[:] = "--config", as_yaml(configs[path])
+            pair[:] = "--config", as_yaml(dicts.complete(configs[path]))
         elif len(pair) == 2 and (rest := classes.take_flag(*pair)) is not None:
-            pair[:] = ("--config", as_yaml(as_meant("", rest))) if rest else ()
+            pair[:] = ("--config", as_yaml(dicts.complete(as_meant("", rest)))) if rest else ()
+        elif len(pair) == 2 and (entry := dicts.as_config(*pair)) is not None:
+            pair[:] = "--config", as_yaml(as_meant("", dicts.complete(entry)))
         elif pair[1:] == ["null"] and pair[0].startswith("--model."):
             # Inside a nested model group, the parser would turn null into the string "None".
-            config: Any = None
             keys = pair[0].replace("model.init_args.", "model.").split(".")[1:]
-            for key in reversed(["model", "init_args", *keys]):
-                config = {key: config}
+            config = nested(["model", "init_args", *keys], None)
             pair[:] = "--config", as_yaml(as_meant("", config))
         elif len(pair) == 2:
             pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))

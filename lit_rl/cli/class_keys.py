@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from lit_rl.cli.dict_keys import merged, nested
 from lit_rl.config_files import as_yaml, parse_yaml
 from lit_rl.config_values import as_data, path_of
 from lit_rl.errors import InputError
@@ -48,8 +49,7 @@ class ClassKeys:
             config = parse_yaml(text.encode())
         except yaml.YAMLError:
             raise InputError(f"{flag}: can't read {text}") from None
-        for key in reversed(["model", "init_args", *keys[1:]]):
-            config = {key: config}
+        config = nested(["model", "init_args", *keys[1:]], config)
         self.take_from(config)
         return config if config["model"]["init_args"] else {}
 
@@ -69,16 +69,9 @@ class ClassKeys:
         if not isinstance(arguments := keys.get("init_args") or {}, Mapping):
             raise InputError(f"model.{group}.init_args must be a dict, not {arguments!r:.60}")
         entry["class_path"] = as_data(named)
-        entry["init_args"] = _merged(entry["init_args"], as_data(arguments))
+        entry["init_args"] = merged(entry["init_args"], as_data(arguments)) or entry["init_args"]
         for value in tree_leaves(entry):
             if isinstance(value, str) and value.startswith("<"):
                 raise InputError(
                     f"model.{group} takes a class and plain data, not an object {value}"
                 )
-
-
-def _merged(old: Any, new: Any) -> Any:
-    """Merge dicts at every depth, so that a flag for one nested key keeps those beside it."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return old | {key: _merged(old.get(key), value) for key, value in new.items()}

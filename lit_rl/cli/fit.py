@@ -13,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
 from lit_rl.cli.class_keys import ClassKeys
+from lit_rl.cli.dict_keys import DictKeys
 from lit_rl.cli.keys import ALGORITHMS, as_meant
 from lit_rl.cli.parse_errors import explain
 from lit_rl.config_values import as_data, import_class, is_data
@@ -63,8 +64,8 @@ def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     overrides, objects = _without_env_objects(overrides)
-    arguments, contents = normalized(arguments, classes := ClassKeys())
-    configs, overrides = list(contents), as_meant("", overrides)
+    arguments, contents = normalized(arguments, classes := ClassKeys(), dicts := DictKeys())
+    configs, overrides = list(contents), dicts.complete(as_meant("", overrides))
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
     # The parser does not validate a default class.

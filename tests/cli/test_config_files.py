@@ -1,11 +1,13 @@
 import json
 import time
+from functools import reduce
 from pathlib import Path
 
 import pytest
 
 import lit_rl
 from lit_rl.cli.fit import build
+from lit_rl.runs.changes import flat_settings
 
 CLEAN = """\
 # Größe
@@ -108,3 +110,47 @@ def test_a_flag_for_a_nested_argument_of_a_class_keeps_those_beside_it():
     assert repr(trunk | {"depth": 8}) in settings(
         content, "--model.network.init_args.trunk.depth=8"
     )
+
+
+BASE = """
+model:
+  class_path: lit_rl.PPO
+  init_args:
+    network: {encoders: {a: {class_path: mlp, init_args: {sizes: [3]}}}, layouts: {a: set, b: set}}
+    optimizer: {lr_scheduler: {class_path: torch.optim.lr_scheduler.StepLR, interval: step}}
+data: {env: CartPole-v1, env_kwargs: {x: 1, y: {p: 1, q: 2}}, agents: {frozen: {a: random}}}
+"""
+
+
+def settings_with(*flags, **overrides):
+    Path("base.yaml").write_text(BASE)
+    trainer, model, data = build(["--config=base.yaml", *flags], overrides)
+    return flat_settings(trainer.config_for(model, data), whole=())
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("data.env_kwargs.x", "a: b"),
+        ("data.env_kwargs.y.p", 5),
+        ("data.agents.frozen.b", "random"),
+        ("model.network.layouts.a", "vector"),
+        ("model.network.encoders.a.init_args.sizes", [4]),
+        ("model.optimizer.lr_scheduler.interval", "epoch"),
+    ],
+)
+def test_one_entry_of_a_dict_changes_no_other(key, value):
+    config = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+    Path("later.yaml").write_text(json.dumps(config))
+    expected = settings_with() | {key.replace("init_args.", ""): value}
+    assert settings_with(f"--{key}={value}") == expected
+    assert settings_with("--config=later.yaml") == settings_with(**config) == expected
+
+
+def test_an_empty_dict_or_another_envs_arguments_replace_it():
+    def arguments(settings):
+        return {key: x for key, x in settings.items() if key.startswith("data.env_kwargs")}
+
+    assert not arguments(settings_with("--data.env_kwargs={}"))
+    other = settings_with(data={"env": "Pendulum-v1", "env_kwargs": {"g": 1}})
+    assert arguments(other) == {"data.env_kwargs.g": 1}
