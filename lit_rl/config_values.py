@@ -5,11 +5,27 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from numbers import Integral
+from typing import Any, NoReturn, TypeVar, cast, dataclass_transform
 
-from lit_rl.errors import InputError, first_line, suggestion
+from lit_rl.errors import InputError, check_range, first_line, suggestion
 
 T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def settings_group(kind: type[T]) -> type[T]:
+    """A frozen dataclass, which says what to do in place of assigning to a field."""
+
+    def refuse(group: Any, name: str, value: Any) -> NoReturn:
+        raise InputError(
+            f"{name} is in a group of settings, which is changed as a whole. "
+            f"Assign a dict to the group: model.GROUP = {{{name!r}: {value!r}}}."
+        )
+
+    kind = dataclasses.dataclass(frozen=True)(kind)
+    kind.__setattr__ = refuse  # type: ignore[method-assign, assignment]
+    return kind
 
 
 def as_group(
@@ -58,6 +74,13 @@ def whole(value: Any) -> Any:
         if isinstance(value, str | float) and float(value).is_integer():
             return int(value) if str(value).isdigit() else int(float(value))
     return value
+
+
+def as_count(name: str, value: Any, at_least: int = 1) -> int:
+    if not isinstance(count := whole(value), Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    check_range(name, int(count), at_least=at_least)
+    return int(count)
 
 
 def as_data(value: Any) -> Any:

@@ -11,6 +11,7 @@ from lit_rl.errors import InputError
 MAX_SIZE = 2**24  # values in one observation array, or discrete actions; exact in float32
 MAX_DEPTH = 32  # of nested spaces
 CHUNK = 2048  # the most samples in one forward pass, which bounds the memory for activations
+CRITIC_WARMUP_BATCHES = 20  # for which PPO keeps the actor of a clone frozen, by default
 RECENT_EPISODES = 100  # the training episodes over which logged means are taken
 
 

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from lit_rl.algorithms import changes
 from lit_rl.algorithms.agent_groups import build_policies
 from lit_rl.algorithms.arguments import KeepsArguments
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statistics
@@ -20,13 +21,14 @@ from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.clock import Clock
 from lit_rl.compilation.compiler import Compile, Compiler
-from lit_rl.config_values import as_group
+from lit_rl.config_values import as_count, as_group, is_ours
 from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
 from lit_rl.policy.compatibility import saved_layouts
 from lit_rl.policy.policy import Policy
 from lit_rl.spaces.agents import Agents
+from lit_rl.transfers import upload
 from lit_rl.trees import tree_leaves
 from lit_rl.update.layout import MAIN
 from lit_rl.update.settings import Optimizer
@@ -58,6 +60,7 @@ class Algorithm(RLModule, KeepsArguments):
     takes_datasets = needs_dataset = False  # whether it can, or must, learn from `data.dataset`
     trains_critic = True  # if not, a run that starts from its weights first warms up a critic
     is_offline = False  # whether this fit learns from a dataset alone
+    is_fitting = False  # from when a fit has read the settings, to its end
     reuses_data = False  # whether it is off-policy
     steps_per_row = 1  # env steps between two rows of metrics
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
@@ -84,7 +87,7 @@ class Algorithm(RLModule, KeepsArguments):
         super().__init__()
         check_range("model.lr", lr, above=0)
         check_range("model.gamma", gamma, at_least=0, at_most=1)
-        check_range("model.rollout_steps", rollout_steps, at_least=1)
+        rollout_steps = as_count("model.rollout_steps", rollout_steps)
         for size in hidden_sizes:
             check_range("model.hidden_sizes", size, at_least=1, at_most=16_384)
         check_choice("model.compile", compile, (True, False, "auto", "cuda_graphs"))
@@ -97,6 +100,17 @@ class Algorithm(RLModule, KeepsArguments):
         self._uncounted: list[Terms] = []
         self._step_statistics: dict[str, float] = {}
         self.normalized_at = 0  # the env step of the normalisers' last update
+        # By key, the configured and the present value of each setting that changed in mid-run.
+        self.changed_settings: dict[str, list[Any]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "policy" in vars(self).get("_modules", ())
+        if name in changes.built_in_base(type(self))[1]:
+            if is_built or (isinstance(value, dict) and name in vars(self)):
+                return changes.assign(self, name, value)
+        elif self.is_fitting and is_ours(type(self)):  # a subclass may read any attribute
+            changes.refuse_misplaced(self, name)
+        return super().__setattr__(name, value)
 
     @property
     def env_steps(self) -> int:
@@ -110,11 +124,6 @@ class Algorithm(RLModule, KeepsArguments):
     @property
     def skipped_updates(self) -> int:
         return self.run_clock.skipped_updates
-
-    @property
-    def optimizer_settings(self) -> Optimizer:
-        """The argument `optimizer`. The optimisers themselves are `trainer.optimizers`."""
-        return self.optimizer
 
     @property
     def network_settings(self) -> Any:
@@ -165,18 +174,18 @@ class Algorithm(RLModule, KeepsArguments):
         """
         if minibatches is None:
             minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
+        minibatches = upload(minibatches, self.device)
         names = [groups] if isinstance(groups, str) else groups
         self.updating = self._active_groups() if names is None else frozenset(names)
-        limit, taus = self.optimizer_settings.max_grad_norm, self._taus(len(minibatches))
+        limit, taus = self.optimizer.max_grad_norm, self._taus(len(minibatches))
         with self.policy.learning():
             terms = self.update.steps(
                 loss or self.loss, samples, minibatches, limit, taus, self.updating
             )
         self._uncounted.append(terms)
-        if not terms.table.is_cpu or self.compiler.are_modules_unchanged:
-            return terms
-        self.count_updates()
-        return dict(terms.arrays())
+        if terms.table.is_cpu and not self.compiler.are_modules_unchanged:
+            self.count_updates()
+        return terms
 
     def update_normalizers(self, batch: TensorDictBase) -> None:
         """Update the normalisers, once per batch. By default this runs after `training_step`."""
@@ -196,7 +205,7 @@ class Algorithm(RLModule, KeepsArguments):
     # What the session calls.
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Any:
-        network, normalize = self.network_settings, self.normalize
+        network, normalize = self.network, self.normalize
         scaling = normalize.observations, normalize.clip, normalize.min_std
         if not isinstance(network, NetworkSettings):
             raise InputError("self.network holds settings. Keep a layer under another name.")
@@ -216,6 +225,9 @@ class Algorithm(RLModule, KeepsArguments):
             )
         return build_policies(observation_space, network, build)
 
+    def restore_changes(self, saved: Mapping[str, list[Any]]) -> None:
+        changes.restore_changes(self, saved)
+
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """The (target, source) pairs of tensors for Polyak updates, in the order of updating."""
         return []
@@ -227,14 +239,14 @@ class Algorithm(RLModule, KeepsArguments):
     def unused_keys(self) -> dict[str, str]:
         """The `GROUP.KEY` settings that the others leave without effect, each with the reason."""
         unused: dict[str, str] = {}
-        if getattr(self.network_settings, "memory", True) is None:
+        if getattr(self.network, "memory", True) is None:
             keys = "network.memory_size", "network.sequence_length"
             unused |= dict.fromkeys(keys, "without model.network.memory")
         if not self._has_decay():
             keys = "optimizer.decay", "optimizer.decay_steps"
             unused |= dict.fromkeys(keys, "while model.optimizer.final_lr_factor is 1")
         if hasattr(self, "policy"):  # the spaces are known
-            learners, settings = self.policy.learners, vars(self.network_settings)
+            learners, settings = self.policy.learners, vars(self.network)
             has_candidates = any(x.observations.has_candidates for x in learners)
             if "log_std_init" in settings and not any(x.actions.continuous for x in learners):
                 unused["network.log_std_init"] = "without Box actions"
@@ -267,14 +279,14 @@ class Algorithm(RLModule, KeepsArguments):
         self.used_optimizer_keys = True
         # Fused Adam unscales fp16 gradients inside its step, so hooks would see them scaled.
         may_fuse = self.trainer.precision != "16-mixed" or self.compile_mode == "cuda_graphs"
-        return self.optimizer_settings.build([x for x in groups if x["params"]], self.lr, may_fuse)
+        return self.optimizer.build([x for x in groups if x["params"]], self.lr, may_fuse)
 
     def _active_groups(self) -> frozenset[str]:
         """The parameter groups that an update steps, unless it names some."""
         return self.update.group_names
 
     def _has_decay(self) -> bool:
-        return self.optimizer_settings.final_lr_factor != 1
+        return self.optimizer.final_lr_factor != 1
 
     def _take_step_statistics(self) -> dict[str, float]:
         statistics, self._step_statistics = self._step_statistics, {}

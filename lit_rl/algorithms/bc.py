@@ -12,7 +12,7 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.rollout import Rollout
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
-from lit_rl.errors import check_range
+from lit_rl.config_values import as_count
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.spaces.observations import MEMORY, is_observation_key
@@ -67,9 +67,8 @@ class BC(Algorithm):
             network=network,
             compile=compile,
         )
-        check_range("model.minibatch_size", minibatch_size, at_least=1)
-        self.minibatch_size = minibatch_size
-        self.network_settings.check_sequences(rollout_steps, minibatch_size)
+        self.minibatch_size = as_count("model.minibatch_size", minibatch_size)
+        self.network.check_sequences(rollout_steps, minibatch_size)
 
     def loss(self, minibatch: Demonstrated) -> Tensors:
         distribution = self.policy.network.distribution(minibatch.observation)

@@ -92,7 +92,7 @@ class DQN(OffPolicy):
         self.epsilon_start, self.epsilon_end = epsilon_start, epsilon_end
         self.epsilon_steps = epsilon_steps
         self.objective = as_group("objective", QObjective, objective)
-        kind, has_quantiles = type(self), self.network_settings.quantiles is not None
+        kind, has_quantiles = type(self), self.network.quantiles is not None
         is_target_changed = kind.target_value is not DQN.target_value
         if has_quantiles and is_target_changed and kind.target_quantiles is DQN.target_quantiles:
             raise InputError(

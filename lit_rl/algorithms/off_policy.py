@@ -23,7 +23,7 @@ from lit_rl.algorithms.replay_settings import (
 )
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_group, whole
+from lit_rl.config_values import as_count, as_group
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.outliers import RECURRENCES
 from lit_rl.functional.schedules import ramp
@@ -111,12 +111,10 @@ class OffPolicy(Algorithm):
             network=as_group("network", NetworkSettings, network),  # type: ignore[arg-type]
             compile=compile,
         )
-        check_range("model.buffer_size", buffer_size, at_least=1)
-        check_range("model.batch_size", batch_size, at_least=1)
-        check_range("model.learning_starts", learning_starts, at_least=0)
         check_range("model.updates_per_step", updates_per_step, above=0, at_most=1000)
-        self.buffer_size, self.learning_starts = whole(buffer_size), whole(learning_starts)
-        self.batch_size = self.minibatch_size = batch_size
+        self.buffer_size = as_count("model.buffer_size", buffer_size)
+        self.learning_starts = as_count("model.learning_starts", learning_starts, at_least=0)
+        self.batch_size = self.minibatch_size = as_count("model.batch_size", batch_size)
         self.updates_per_step = updates_per_step
         self.exploration = as_group("exploration", Exploration, exploration, ActionNoise)
         self.replay = as_group("replay", Replay, replay)
@@ -192,6 +190,7 @@ class OffPolicy(Algorithm):
     def learn(self, updates: int, draw_size: int) -> None:
         """Draw minibatches in one go, and take an update on each of the first `updates`."""
         shape = draw_size, self.batch_size
+        self.experience.set_gamma(self.gamma)
         drawn, slots = self.experience.draw(*shape, self._beta())
         self._follow_rewards(drawn["reward"], updates)
         drawn["reward"] = self.experience.reward_sizes.tamed(drawn["reward"])

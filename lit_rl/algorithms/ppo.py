@@ -16,12 +16,13 @@ from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_updates
 from lit_rl.algorithms.rollout import Rollout, only, real_steps
 from lit_rl.algorithms.settings import Advantages, Normalize, Objective, PPOOptimizer
 from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_group
+from lit_rl.config_values import as_count, as_group
 from lit_rl.errors import InputError, check_range
 from lit_rl.functional.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.functional.moments import Moments
 from lit_rl.functional.returns import episode_sums, generalized_advantages
 from lit_rl.functional.schedules import kl_adapted
+from lit_rl.limits import CRITIC_WARMUP_BATCHES
 from lit_rl.networks.layers import frozen_weights
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
@@ -30,8 +31,6 @@ from lit_rl.policy.policies import Policies
 from lit_rl.spaces.agents import Agents
 from lit_rl.transfers import upload, widest_float
 from lit_rl.update.layout import param_groups
-
-_WARMUP_BATCHES = 20
 
 
 class Samples(NamedTuple):
@@ -108,8 +107,8 @@ class PPO(Algorithm):
             network=network,
             compile=compile,
         )
-        check_range("model.minibatch_size", minibatch_size, at_least=1)
-        check_range("model.epochs", epochs, at_least=1)
+        minibatch_size = as_count("model.minibatch_size", minibatch_size)
+        epochs = as_count("model.epochs", epochs)
         check_range("model.target_kl", target_kl, above=0)
         check_range("model.critic_lr", critic_lr, above=0)
         check_range("model.critic_warmup_steps", critic_warmup_steps, at_least=0)
@@ -118,9 +117,9 @@ class PPO(Algorithm):
         self.target_kl, self.critic_lr = target_kl, critic_lr
         self.objective = as_group("objective", Objective, objective)
         self.advantages = as_group("advantages", Advantages, advantages)
-        if critic_lr is not None and self.network_settings.shared:
+        if critic_lr is not None and self.network.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
-        self.network_settings.check_sequences(rollout_steps, minibatch_size)
+        self.network.check_sequences(rollout_steps, minibatch_size)
 
     def loss(self, minibatch: Samples) -> Tensors:
         objective = self.objective
@@ -153,7 +152,7 @@ class PPO(Algorithm):
             return {"metrics": self._learn_from(batch)}
         space, by_group = self.policy.observation_space, {}
         for name in space.learning:
-            steps = as_one_agent(batch, self.policy, name, self.network_settings.span)
+            steps = as_one_agent(batch, self.policy, name, self.network.span)
             if steps is None:
                 continue
             # Each group has statistics of its own, and its agents change places between batches.
@@ -319,7 +318,7 @@ class PPO(Algorithm):
         clock, steps = self.run_clock, self.critic_warmup_steps
         if steps is None:
             batch_size = clock.env_steps - clock.steps_before_batch
-            steps = _WARMUP_BATCHES * batch_size * clock.has_new_critic
+            steps = CRITIC_WARMUP_BATCHES * batch_size * clock.has_new_critic
         return clock.steps_before_batch < steps
 
     def _actor_frozen_in_warmup(self) -> AbstractContextManager[None]:
@@ -338,15 +337,19 @@ class PPO(Algorithm):
         for name in ("clip", "entropy_coef"):
             start, end = getattr(configured, name), getattr(configured, f"final_{name}")
             if end is not None:
-                present[name] = self.optimizer_settings.decayed(start, end, self.run_clock)
-        if present:  # not by `replace`, which would refuse a clip range that has reached 0
-            self.objective = copy.copy(configured)
-            vars(self.objective).update(present)
+                present[name] = self.optimizer.decayed(start, end, self.run_clock)
+
+        def set_keys(values: dict[str, float]) -> None:
+            if values:  # not by `replace`, which would refuse a clip range that has reached 0
+                vars(self)["objective"] = copy.copy(self.objective)
+                vars(self.objective).update(values)
+
+        set_keys(present)
         try:
             yield present
-        finally:
-            if present:
-                self.objective = configured
+        finally:  # a hook may have changed a key meanwhile
+            kept = (name for name, x in present.items() if getattr(self.objective, name) == x)
+            set_keys({name: getattr(configured, name) for name in kept})
 
 
 def standardize(advantage: Tensor, unit: float = 1.0, rows: Tensor | None = None) -> Tensor:

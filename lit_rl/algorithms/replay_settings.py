@@ -1,14 +1,15 @@
 """Groups of hyperparameters of the off-policy algorithms."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from lit_rl.compilation.guard import GRAPH_INPUT
+from lit_rl.config_values import settings_group
 from lit_rl.errors import check_range
 from lit_rl.replay.settings import Replay
 from lit_rl.update.settings import Optimizer
 
 
-@dataclass(frozen=True)
+@settings_group
 class ActionNoise:
     """How actions are perturbed in training.
 
@@ -22,7 +23,7 @@ class ActionNoise:
         check_range("model.exploration.noise", self.noise, at_least=0)
 
 
-@dataclass(frozen=True)
+@settings_group
 class Exploration(ActionNoise):
     """How the actions of your own off-policy algorithm are perturbed in training.
 
@@ -37,7 +38,7 @@ class Exploration(ActionNoise):
         check_range("model.exploration.epsilon", self.epsilon, at_least=0, at_most=1)
 
 
-@dataclass(frozen=True)
+@settings_group
 class Target:
     """How the target network is updated from the online network.
 
@@ -54,7 +55,7 @@ class Target:
         check_range("model.target.tau", self.tau, above=0, at_most=1)
 
 
-@dataclass(frozen=True)
+@settings_group
 class SoftTarget(Target):
     """How the target critics are updated from the online critics."""
 
@@ -62,7 +63,7 @@ class SoftTarget(Target):
     tau: float = 0.005
 
 
-@dataclass(frozen=True)
+@settings_group
 class SoftObjective:
     """SAC's loss.
 
@@ -77,7 +78,7 @@ class SoftObjective:
         check_range("model.objective.target_entropy", self.target_entropy)
 
 
-@dataclass(frozen=True)
+@settings_group
 class SoftOptimizer(Optimizer):
     """The optimiser, and the schedule of its learning rate."""
 
@@ -85,7 +86,7 @@ class SoftOptimizer(Optimizer):
     max_grad_norm: float | None = None
 
 
-@dataclass(frozen=True)
+@settings_group
 class TD7Objective:
     """TD7's loss.
 
@@ -109,7 +110,7 @@ class TD7Objective:
         check_range("model.objective.bc_coef", self.bc_coef, at_least=0)
 
 
-@dataclass(frozen=True)
+@settings_group
 class LossAdjustedReplay(Replay):
     """How transitions are kept and drawn.
 
@@ -122,7 +123,7 @@ class LossAdjustedReplay(Replay):
     max_priority_every: int | None = 250
 
 
-@dataclass(frozen=True)
+@settings_group
 class QObjective:
     """DQN's loss.
 

@@ -1,13 +1,14 @@
 """Groups of hyperparameters: those of PPO, and those that every algorithm has."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from lit_rl.compilation.guard import GRAPH_INPUT
+from lit_rl.config_values import settings_group
 from lit_rl.errors import check_range
 from lit_rl.update.settings import Optimizer
 
 
-@dataclass(frozen=True)
+@settings_group
 class Objective:
     """The terms of PPO's loss.
 
@@ -42,7 +43,7 @@ class Objective:
         check_range("model.objective.bounds_coef", self.bounds_coef, at_least=0)
 
 
-@dataclass(frozen=True)
+@settings_group
 class Advantages:
     """How advantages are estimated.
 
@@ -60,7 +61,7 @@ class Advantages:
         check_range("model.advantages.gae_lambda", self.gae_lambda, at_least=0, at_most=1)
 
 
-@dataclass(frozen=True)
+@settings_group
 class NormalizeObservations:
     """What is scaled by running statistics.
 
@@ -80,7 +81,7 @@ class NormalizeObservations:
         check_range("model.normalize.min_std", self.min_std, at_least=0)
 
 
-@dataclass(frozen=True)
+@settings_group
 class Normalize(NormalizeObservations):
     """What is scaled by running statistics.
 
@@ -93,7 +94,7 @@ class Normalize(NormalizeObservations):
     value_targets: bool = True
 
 
-@dataclass(frozen=True)
+@settings_group
 class PPOOptimizer(Optimizer):
     """The optimiser, and the schedule of its learning rate.
 

@@ -20,10 +20,12 @@ class HealthChecks(RunCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.clock.env_steps == 0 or self._history is None:
             self._history = History(is_complete=self.clock.env_steps == 0)
-        actual = {"total_steps": self.clock.total_steps, "model.gamma": pl_module.gamma}
-        self._health = Health(flat_settings(self._config()) | actual, self._history)
+        actual = {"total_steps": self.clock.total_steps}
+        self._settings, self._module = flat_settings(self._config()) | actual, pl_module
+        self._health = Health(self._settings, self._history)
 
     def after_hooks(self, row: Row) -> None:
+        self._settings["model.gamma"] = self._module.gamma  # a callback may change it
         for finding in self._health.see(row) if self.clock.row_due else []:
             log.warning(f"Warning {finding}")
 

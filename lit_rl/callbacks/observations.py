@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from lit_rl.callbacks.base import RunCallback
+from lit_rl.errors import InputError
 from lit_rl.networks.readers import is_normalized
 from lit_rl.notices import log
 from lit_rl.spaces.agents import Agents
@@ -16,6 +17,7 @@ from lit_rl.spaces.layouts import is_doubtful
 from lit_rl.spaces.parts import Leaf
 
 _LEAST_SAMPLES = 128  # before an image counts as dark; a game may fade in
+_SAMPLES_TO_REFUSE = 4096
 _DARK_SHARE = 1 / 50
 
 
@@ -38,7 +40,8 @@ class ObservationNotices(RunCallback):
         self._is_normalized = policy.description["normalize_observations"]
         self._start = self._next_look = pl_module.env_steps
         self._samples = 0
-        self._brightest: dict[str, float] = {}
+        self._ranges: dict[str, tuple[float, float]] = {}
+        self._warned: set[str] = set()
         for leaf in self._watched if pl_module.env_steps == 0 else []:
             if leaf.layout_is_guessed and sum(side > 1 for side in leaf.shape) > 1:
                 _announce(leaf)
@@ -53,7 +56,7 @@ class ObservationNotices(RunCallback):
         end = pl_module.env_steps + trainer.datamodule.steps_in_batch
         if end < self._next_look:
             return
-        self._next_look = 2 * end - self._start
+        self._end, self._next_look = end, 2 * end - self._start
         self._samples += batch.numel()
         for leaf, group in list(self._watched.items()):
             if group is None:
@@ -61,21 +64,34 @@ class ObservationNotices(RunCallback):
             elif not len(values := batch[group, leaf.key][batch[group, "mask"]]):
                 continue
             low, high = _extremes(values)
-            if warning := _far_outside(leaf, low, high) or self._too_dark(leaf, high.max()):
+            self._check_contrast(leaf, low.min(), high.max())
+            if warning := _far_outside(leaf, low, high):
                 del self._watched[leaf]
                 log.warning(warning)
 
-    def _too_dark(self, leaf: Leaf, high: float) -> str | None:
+    def _check_contrast(self, leaf: Leaf, low: float, high: float) -> None:
+        """An image that is scaled by its bound must use a fair part of that range."""
         if leaf.image is None or (self._is_normalized and is_normalized(leaf)):
-            return None
-        high = self._brightest[leaf.key] = max(high, self._brightest.get(leaf.key, 0))
-        bound = float(leaf.space.high.max())
-        if self._samples < _LEAST_SAMPLES or not 0 < high <= _DARK_SHARE * bound < np.inf:
-            return None
-        return (
-            f"The image {leaf.name} is divided by its upper bound of {bound:g}, but its values "
-            f"only reach {high:.3g}, so the network sees almost nothing. Correct its Box."
+            return
+        lowest, highest = self._ranges.get(leaf.key, (low, high))
+        low, high = self._ranges[leaf.key] = min(low, lowest), max(high, highest)
+        bound = max(1.0, float(leaf.space.high.max()))
+        if not high - low <= _DARK_SHARE * bound < np.inf:
+            return
+        if self._samples < _SAMPLES_TO_REFUSE:  # look at every batch until it is settled
+            self._next_look = self._end + 1
+        if self._samples < _LEAST_SAMPLES or high == low:
+            return
+        message = (
+            f"The image {leaf.name} is read with an upper bound of {bound:g}, but its values only "
+            f"reach {high:.4g}, from {low:.4g}, so the network sees almost nothing. Correct its "
+            "Box. An image with no upper bound is normalised by its statistics."
         )
+        if self._samples >= _SAMPLES_TO_REFUSE and self._start == 0:
+            raise InputError(message)
+        if leaf.key not in self._warned:
+            self._warned.add(leaf.key)
+            log.warning(message)
 
 
 def _extremes(values: Tensor) -> tuple[np.ndarray, np.ndarray]:

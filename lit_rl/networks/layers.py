@@ -30,7 +30,8 @@ def mlp(
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Freeze the module's weights and batch-norm statistics inside the context."""
-    layers = [x for x in module.modules() if x.training]
+    # cuDNN passes no gradient through a recurrent layer that is in evaluation mode.
+    layers = [x for x in module.modules() if x.training and not isinstance(x, nn.RNNBase)]
     for layer in layers:
         layer.training = False
     try:

@@ -22,7 +22,7 @@ class Network(nn.Module):
     A large image is the exception: it comes as the env gave it, usually as bytes.
     """
 
-    train_mode = False  # set it to run the loss in training mode, for batch norm or dropout
+    train_mode: bool | None = None  # True runs the loss in training mode, as for batch norm
     scores_listed_actions = False  # set it to give one output for each entry of `legal_actions`
     needs_raw_observations = False  # set it to refuse `model.normalize.observations`
 

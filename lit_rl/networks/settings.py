@@ -1,12 +1,12 @@
 """What a network looks like, apart from its spaces and layer sizes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Literal
 
 from torch import nn
 
-from lit_rl.config_values import name_the_class
+from lit_rl.config_values import name_the_class, settings_group
 from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.layers import mlp
 
@@ -14,7 +14,7 @@ ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 Activation = Literal["tanh", "relu", "elu", "silu"]
 
 
-@dataclass(frozen=True)
+@settings_group
 class NetworkSettings:
     """The shape of the network.
 
@@ -49,7 +49,7 @@ class NetworkSettings:
         check_choice("model.network.activation", self.activation, ACTIVATIONS)
 
 
-@dataclass(frozen=True)
+@settings_group
 class ChoosingSettings(NetworkSettings):
     """The shape of a network that can choose among listed actions.
 
@@ -64,7 +64,7 @@ class ChoosingSettings(NetworkSettings):
         check_range("model.network.candidate_width", self.candidate_width, at_least=1, at_most=1024)
 
 
-@dataclass(frozen=True)
+@settings_group
 class ActorCriticSettings(ChoosingSettings):
     """The shape of the actor and the critic.
 
@@ -132,7 +132,7 @@ class ActorCriticSettings(ChoosingSettings):
         return self.sequence_length if self.memory else 1
 
 
-@dataclass(frozen=True)
+@settings_group
 class QSettings(ChoosingSettings):
     """The shape of the Q-network.
 
@@ -150,7 +150,7 @@ class QSettings(ChoosingSettings):
         check_range("model.network.quantiles", self.quantiles, at_least=1, at_most=1024)
 
 
-@dataclass(frozen=True)
+@settings_group
 class SoftSettings(NetworkSettings):
     """The shape of SAC's actor and critics.
 

@@ -1,7 +1,6 @@
 """A policy: raw observation in, environment action out."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, first_line
 from lit_rl.networks import adapters
 from lit_rl.networks.actor_critic import ActorCritic
+from lit_rl.networks.modes import TrainingMode
 from lit_rl.networks.normalizer import ObservationNormalizers, RewardScale, Scale
 from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
@@ -88,7 +88,8 @@ class Policy(nn.Module):
         # How `act` was called; recorded episodes must not all be greedy.
         self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
-        self.train_mode = bool(network.class_path) and self.network.module.train_mode
+        self.learning = TrainingMode(self.network)  # a context, for while a loss runs
+        self.train_mode = bool(self.learning.chosen)
         self.reset()
         self.eval()
 
@@ -182,18 +183,6 @@ class Policy(nn.Module):
     def train(self, mode: bool = True) -> "Policy":
         """Stay in eval mode: dropout would make the update's policy differ from the rollout's."""
         return super().train(False)
-
-    @contextmanager
-    def learning(self) -> Iterator[None]:
-        """Put a user's network in training mode inside the context, if it sets `train_mode`."""
-        if not self.train_mode:
-            yield
-            return
-        self.network.module.train()
-        try:
-            yield
-        finally:
-            self.network.module.eval()
 
     @standard_defaults()
     def to_checkpoint(self) -> dict[str, Any]:

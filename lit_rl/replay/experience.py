@@ -25,7 +25,7 @@ from lit_rl.transfers import CPU
 
 # A key of the episode state, so that restarted episodes don't link to older records.
 LATEST = "latest_records"
-_MINIBATCHES_PER_DRAW = 8
+MINIBATCHES_PER_DRAW = 8
 # This counts stored bytes. A sample takes more, with both observations as floats.
 _DEVICE_BYTES_PER_DRAW = 64_000_000
 
@@ -80,6 +80,11 @@ class Experience:
     def drop_demonstrations(self) -> None:
         self._demonstrations = None
 
+    def set_gamma(self, gamma: float) -> None:
+        self.buffer.storage.gamma = gamma
+        if self._demonstrations is not None:
+            self._demonstrations.set_gamma(gamma)
+
     def draw(self, minibatches: int, size: int, beta: float) -> tuple[dict[str, Any], np.ndarray]:
         """Sample consecutive minibatches. Return the transitions, with `weight`, and their slots.
 
@@ -121,7 +126,7 @@ class Experience:
         """How many to sample at once. That saves overhead, but later ones see stale priorities."""
         storage = self.buffer.storage
         if storage.columns.device.type == "cpu":
-            return _MINIBATCHES_PER_DRAW
+            return MINIBATCHES_PER_DRAW
         return max(1, _DEVICE_BYTES_PER_DRAW // (batch_size * self.record_bytes * storage.frames))
 
     def store(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> None:

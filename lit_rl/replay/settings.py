@@ -1,11 +1,10 @@
 """The `model.replay` keys."""
 
-from dataclasses import dataclass
-
+from lit_rl.config_values import settings_group
 from lit_rl.errors import InputError, check_range
 
 
-@dataclass(frozen=True)
+@settings_group
 class Replay:
     """How transitions are kept and drawn.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 
-from lit_rl.limits import RECENT_EPISODES
+from lit_rl.limits import CRITIC_WARMUP_BATCHES, RECENT_EPISODES
 from lit_rl.notices import short_number
 
 _WINDOW = 5  # rows; one odd batch proves nothing
@@ -36,7 +36,7 @@ class Finding(NamedTuple):
 class History:
     """What the checks keep of earlier rows. It is plain data, for a checkpoint."""
 
-    is_complete: bool = True  # whether it goes back to the run's first row
+    is_complete: bool = True  # whether it goes back to the run's first row, and lacks no column
     found: list[str] = field(default_factory=list)
     recent: dict[str, list[float]] = field(default_factory=dict)
     highest: dict[str, float] = field(default_factory=dict)
@@ -168,8 +168,11 @@ class Health:
         horizon = self._highest("length_mean") if gamma == 1 else 1 / (1 - gamma)
         bound = horizon * (self._highest("reward") + self.history.highest.get("entropy bonus", 0))
         value = self._typical("q_mean")
-        # A new network's outputs are near 1 whatever the size of the rewards.
-        if not (abs(value) > 2 * bound + 10 and (bound or self.history.is_complete)):
+        # A new network's outputs are near one reward, or near 1 until there has been one.
+        if not (
+            abs(value) > 2 * bound + 10 * (self._highest("reward") or 1)
+            and (bound or self.history.is_complete)
+        ):
             return None
         slower = "lower model.target.tau or raise model.target.every_updates"
         return (
@@ -222,11 +225,11 @@ class Health:
         self._remember_returns()
         # A constant reward still teaches something if the episodes differ in length.
         mean = self._latest("return_mean")
-        returns_differ = self._lacks_return_std or self._latest("return_std") > 1e-6 * abs(mean)
+        returns_differ = self._latest("return_std") > 1e-6 * abs(mean)
         past.reward_has_varied |= bool(low < high or returns_differ)
         # The first update on a batch has a KL of 0, and a warm-up keeps the others small.
         taken, past.updates = row.get("updates", 0) - past.updates, row.get("updates", 0)
-        is_warm = self._steps > self._settings.get("model.optimizer.warmup_steps", 0)
+        is_warm = self._steps > self._warmup_steps
         past.rows_with_updates += taken > 1 and is_warm and past.reward_has_varied
         if row.get("episodes", math.inf) > past.episodes:
             past.episodes, past.episode_ended_at = row.get("episodes", 0), self._steps
@@ -246,7 +249,7 @@ class Health:
 
     def _has_improved(self) -> bool:
         """Whether the return exceeds the first mean by more than the first standard deviation."""
-        if self._lacks_return_std or not self.history.is_complete:
+        if not self.history.is_complete:
             return True
         return bool(self.history.first_return) and (
             self._latest("return_mean") > sum(self.history.first_return)
@@ -267,9 +270,14 @@ class Health:
         return (self._steps - since) / self._envs
 
     @property
-    def _lacks_return_std(self) -> bool:
-        """True for a run of checkpoint format 1, which did not log it."""
-        return "return_mean" in self._row and "return_std" not in self._row
+    def _warmup_steps(self) -> float:
+        """Until then the rate is low, or the actor is frozen. A run can start from a clone."""
+        setting = self._settings.get
+        frozen = setting("model.critic_warmup_steps", 0)
+        if frozen is None:
+            batch = self._envs * setting("model.rollout_steps", 1)
+            frozen = CRITIC_WARMUP_BATCHES * batch * bool(setting("init_from"))
+        return max(frozen, setting("model.optimizer.warmup_steps", 0))
 
     @property
     def _envs(self) -> float:
@@ -306,7 +314,8 @@ CHECKS: dict[str, Callable[[Health], str | None]] = {
 
 
 def findings(settings: Mapping[str, Any], rows: Iterable[Mapping[str, float]]) -> list[Finding]:
-    health = Health(settings)
+    rows = list(rows)
+    health = Health(settings, History(all("return_std" in x for x in rows if "return_mean" in x)))
     return [finding for row in rows for finding in health.see(row)]
 
 

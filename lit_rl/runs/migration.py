@@ -65,6 +65,7 @@ def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
     if "training" not in new:
         return new
     new["training"]["clock"] = _CLOCK | new["training"]["clock"]
+    new["training"]["changed_settings"] = {}
     new["callbacks"] = {key: _callback(key, x) for key, x in new["callbacks"].items()}
     for rank in new["training"]["ranks"]:
         if "collector" in rank["data"]:

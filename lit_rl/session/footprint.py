@@ -10,7 +10,7 @@ from gymnasium import Space
 from lit_rl.limits import CHUNK, check_memory
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
 from lit_rl.networks.settings import NetworkSettings
-from lit_rl.replay.experience import check_buffer_fits
+from lit_rl.replay.experience import MINIBATCHES_PER_DRAW, check_buffer_fits
 from lit_rl.session.learner import Learner
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.agents import Agents
@@ -30,9 +30,10 @@ def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> in
             for name, x in space.groups.items()
         )
     else:
-        layouts = getattr(module.network_settings, "layouts", {})
+        layouts = getattr(module.network, "layouts", {})
         needed = _bytes_for(module, space, envs.action_space, batch_size, layouts)
-    remedy = "Lower data.num_envs, model.rollout_steps, hidden_sizes or the size of a minibatch."
+    minibatch = "batch_size" if module.reuses_data else "minibatch_size"
+    remedy = f"Lower data.num_envs, model.rollout_steps, model.hidden_sizes or model.{minibatch}."
     check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
     if not module.reuses_data or isinstance(space, Agents):
         return needed
@@ -46,8 +47,11 @@ def _bytes_for(
 ) -> int:
     observations = ObservationCodec(observed, actions := ActionCodec(action_space))
     observations.set_layouts(layouts or {})
-    sizes = module.hidden_sizes, samples, module.minibatch_size or samples
-    return _estimate_bytes(observations, actions, *sizes, module.network_settings)
+    minibatch_size = module.minibatch_size or samples
+    if module.reuses_data:  # minibatches are drawn from replay, several at a time
+        samples = max(samples, MINIBATCHES_PER_DRAW * minibatch_size)
+    sizes = module.hidden_sizes, samples, minibatch_size
+    return _estimate_bytes(observations, actions, *sizes, module.network)
 
 
 def _estimate_bytes(
@@ -70,9 +74,15 @@ def _estimate_bytes(
         if leaf.choices is not None and leaf.choices.max(initial=0) > MAX_ONE_HOT:
             weights += 2 * int(leaf.choices.sum()) * EMBEDDING_WIDTH
     sizes, outputs = [inputs, *hidden_sizes], actions.continuous + sum(actions.choices)
-    weights += 2 * sum(before * after for before, after in pairwise(sizes))
+    critic_sizes = getattr(network, "critic_hidden_sizes", None) or hidden_sizes
+    layers = [*pairwise(sizes), *pairwise([inputs, *critic_sizes])]
+    weights += sum(before * after for before, after in layers)
+    quantiles = getattr(network, "quantiles", None) or 0
+    activations += 2 * quantiles**2  # the loss compares each with each of the target's
     weights += outputs * (EMBEDDING_WIDTH if observations.has_candidates else sizes[-1])
-    activations += 4 * sum(hidden_sizes) + (0 if observations.has_candidates else 4 * outputs)
+    activations += 2 * sum([*hidden_sizes, *critic_sizes]) + (
+        0 if observations.has_candidates else 4 * outputs
+    )
     stored += 8 * actions.width + 128 + 4 * observations.has_mask * outputs
     return (
         batch_size * stored

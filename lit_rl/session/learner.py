@@ -30,14 +30,17 @@ class Learner(Protocol):
     needs_dataset: bool
     trains_critic: bool
     compile_mode: Compile
+    network: Any
     network_settings: Any
-    optimizer_settings: Optimizer
+    optimizer: Optimizer
     device: torch.device
 
     # The session sets these for a fit.
     built_from: Sequence[Mapping[str, Any]]
     is_pretrained: bool
     is_offline: bool
+    is_fitting: bool
+    changed_settings: dict[str, list[Any]]
     update: Any
     compiler: Any
     episode_state: dict[str, Any]
@@ -58,6 +61,7 @@ class Learner(Protocol):
     def update_normalizers(self, batch: TensorDictBase) -> None: ...
     def set_exploration(self) -> dict[str, float]: ...
     def unused_keys(self) -> dict[str, str]: ...
+    def restore_changes(self, saved: Mapping[str, list[Any]]) -> None: ...
     def count_updates(self) -> None: ...
     def row_metrics(self) -> dict[str, float]: ...
     def settings(self) -> dict[str, Any]: ...

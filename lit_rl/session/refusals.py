@@ -88,7 +88,7 @@ def check_source(module: Any, data: Any) -> None:
 
 
 def warn_of_unused_keys(module: Any) -> None:
-    """Name each key that is set but has no effect. Configs of earlier releases may have some."""
+    """Name each key that is set but has no effect."""
     for key, reason in module.unused_keys().items():
         group, name = key.split(".")
         settings = getattr(module, group)
@@ -96,12 +96,25 @@ def warn_of_unused_keys(module: Any) -> None:
             log.warning(f"model.{key} has no effect {reason}.")
 
 
+def check_layers(trainer: Any, module: Any) -> None:
+    if module.env_steps == 0:  # a run that has begun goes on as it was
+        for policy in module.policy.learners:
+            policy.learning.check()
+    averages = (x for x in trainer.callbacks if isinstance(x, callbacks.WeightAveraging))
+    if any(x._use_buffers for x in averages):
+        for name in (name for name, x in module.named_buffers() if x.isinf().any()):
+            raise InputError(
+                f"WeightAveraging would turn the infinities in {name} into NaN. "
+                "Give it use_buffers=False."
+            )
+
+
 def check_reset_steps(module: Any, data: BatchSource) -> None:
     if not data.has_reset_steps:
         return
     cause = "These envs spend a step on each reset"
     remedy = "Make them with autoreset_mode SAME_STEP, or give the single env."
-    if getattr(module.network_settings, "memory", None):
+    if getattr(module.network, "memory", None):
         raise InputError(
             f"{cause}, which would fall inside a recurrent policy's sequences. {remedy}"
         )
@@ -129,7 +142,7 @@ def check_optimizer_keys(module: Any) -> None:
     if module.used_optimizer_keys:
         return
     for key in ("class_path", "init_args", "lr_scheduler"):
-        if getattr(module.optimizer_settings, key):
+        if getattr(module.optimizer, key):
             raise InputError(
                 f"Your configure_optimizers ignores model.optimizer.{key}. "
                 "Leave out that key, or call super().configure_optimizers()."

@@ -59,7 +59,7 @@ class Session(SessionStart):
         if self.data.met_a_mask:
             self.module.policy.masked = True
         self._rates.follow(self.module.lr)
-        self._rates.set_factor(self.module.optimizer_settings.lr_factor(clock, self._batch_end))
+        self._rates.set_factor(self.module.optimizer.lr_factor(clock, self._batch_end))
         self._counts_before = trainer.global_step, clock.attempted_updates
         set_threads(self._update_threads)
 
@@ -184,6 +184,8 @@ class Session(SessionStart):
             checkpoint["training"] = {
                 "clock": self.clock.state_dict(),
                 "optimizers": self._saver.describe(),
+                "changed_settings": self.module.changed_settings,
+                "followed_lr": self._rates.last_lr,
                 "schedulers_left_at": list(self._rates.left_at),
                 "precision": self.trainer.precision_plugin.state_dict(),
                 "ranks": state.rank_states(self.module, self.data, self._is_collecting),

@@ -111,6 +111,8 @@ class SessionStart(RunCallback):
         refusals.check_reset_steps(self.module, self.data)
         check_fits(self.module, self.data, self.data.num_envs, trainer.num_devices)
         weights.build(self.module, self.data, self.seed)
+        self.module.is_fitting = True
+        undo.callback(setattr, self.module, "is_fitting", False)
         self.module.episode_state = self.data.episode_state
         self.monitors = Monitors(trainer, self.clock)
         if isinstance(network := self.module.policy.learners[0].network, CustomNetwork):
@@ -156,6 +158,7 @@ class SessionStart(RunCallback):
         refusals.check_optimizers(trainer)
         refusals.check_optimizer_keys(pl_module)
         refusals.warn_of_unused_keys(pl_module)
+        refusals.check_layers(trainer, pl_module)
         self._saver, self._rates = OptimizerSaver(pl_module), Rates(pl_module)
         if self.data.has_reset_steps:  # autoreset steps don't count, so the run outlasts its plan
             epochs, updates = self.planned_length()
@@ -181,6 +184,9 @@ class SessionStart(RunCallback):
         training, self._resumed = checkpoint["training"], None
         if self._saver.restore(checkpoint):
             self._rates.left_at = training["schedulers_left_at"]
+        self.module.restore_changes(training["changed_settings"])
+        if "lr" in self.module.changed_settings.keys() & training["changed_settings"].keys():
+            self._rates.last_lr = training["followed_lr"]
         if (columns := training.get("unscheduled_epoch")) is not None:
             self._rates.step_schedulers("epoch", self.clock.epochs, columns.get)
         if training["precision"]:

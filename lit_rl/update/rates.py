@@ -36,15 +36,15 @@ class Rates:
                     f"{type(config.scheduler).__name__} is no torch LRScheduler. "
                     "Override lr_scheduler_step to say how it is stepped."
                 )
-        self._first_lr = self._last_lr = module.lr
+        self._first_lr = self.last_lr = module.lr
         self._first_rates = [group["lr"] for group in param_groups(self._trainer.optimizers)]
         self.left_at = [self._position(config) for config in self._configs]
         self.steps_with_updates = any(config.interval == "step" for config in self._configs)
 
     def follow(self, lr: float) -> None:
         """If the module's `lr` has changed, set the rates that the run would have begun with."""
-        if lr != self._last_lr:
-            self._last_lr, groups = lr, param_groups(self._trainer.optimizers)
+        if lr != self.last_lr:
+            self.last_lr, groups = lr, param_groups(self._trainer.optimizers)
             for group, first in zip(groups, self._first_rates, strict=False):
                 group.update(lr=lr * (first / self._first_lr), lr_factor=1.0)
 

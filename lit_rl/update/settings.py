@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lit_rl.clock import Clock
-from lit_rl.config_values import class_entry, import_class, name_the_class
+from lit_rl.config_values import class_entry, import_class, name_the_class, settings_group
 from lit_rl.errors import InputError, check_choice, check_range, first_line
 from lit_rl.functional.schedules import ramp
 
@@ -17,7 +17,7 @@ _DEFAULT_EPS = 1e-8
 _SCHEDULER_KEYS = ("interval", "frequency", "monitor")
 
 
-@dataclass(frozen=True)
+@settings_group
 class Optimizer:
     """The optimiser, and the schedule of its learning rate.
 

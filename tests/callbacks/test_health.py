@@ -131,6 +131,15 @@ def test_a_constant_reward_is_no_fault_where_replay_has_others(settings, is_repo
     assert [x.check for x in found] == ["no_reward"] * is_reported
 
 
+def test_a_frozen_actor_is_not_told_that_its_updates_are_too_small(notices):
+    run, _ = fit(steps=1664, model={"critic_warmup_steps": 1536})
+    assert "too small" not in notices.text
+    settings = flat_settings(run.config()) | {"model.critic_warmup_steps": None}
+    from_a_clone = findings(settings | {"init_from": "clone"}, run.metrics())
+    assert not from_a_clone
+    assert [x.check for x in findings(settings, run.metrics())] == ["small_updates"]
+
+
 def test_a_resume_does_not_say_it_again_and_the_report_starts_with_it(notices):
     for steps in (512, 1024):
         fit(lambda: Toy(lambda env: 0.0), steps, run_dir="run")

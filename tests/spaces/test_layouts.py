@@ -163,6 +163,19 @@ def test_values_far_from_the_declared_range_get_one_warning(space, factor, expec
     assert [expected in x for x in warnings_in(notices)] == [True] * bool(expected)
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1e-3), (1000, 1001)])
+def test_an_image_that_stays_without_contrast_is_refused(low, high):
+    model = {"learning_starts": 10_000, "network": {"layouts": {"observation": "grayscale"}}}
+    with pytest.raises(lit_rl.InputError, match="sees almost nothing"):
+        fit(
+            lambda: AnySpaces(Box(low, high, (36, 36)), Discrete(2)),
+            5000,
+            algorithm=lit_rl.DQN,
+            model=model,
+            data={"num_envs": 32},
+        )
+
+
 def test_a_resume_takes_other_bounds_unless_they_change_the_reading():
     trained(Box(-1, 1, (6, 6, 3)), run_dir="run")
     assert (

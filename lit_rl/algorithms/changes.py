@@ -1,0 +1,104 @@
+"""Assigning to a setting of a model that is built: it takes effect, or is refused with a remedy."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from lit_rl.config_values import is_ours
+from lit_rl.errors import InputError, suggestion
+from lit_rl.runs.changes import within
+from lit_rl.sb3_names import sb3_hint
+
+_NEW_RUN = "Start a new run with that setting."
+_RESUME = "Stop the run, and resume it with the new value."
+_IN_OPTIMIZER = "Change it in trainer.optimizers[0].param_groups."
+# Settings that are read only as something is built, with the attribute that shows it has been.
+_READ_ONCE = [
+    ("policy", _NEW_RUN, ["hidden_sizes", "network", "normalize"]),
+    ("is_fitting", _NEW_RUN, ["optimizer.class_path"]),
+    ("is_fitting", _IN_OPTIMIZER, ["critic_lr", "optimizer.eps", "optimizer.init_args"]),
+    ("is_fitting", _RESUME, ["rollout_steps", "compile", "optimizer.lr_scheduler"]),
+    ("is_fitting", _RESUME, ["buffer_size", "replay"]),
+]
+_READ_AT_EACH_DRAW = ("replay.beta_start", "replay.beta_end", "replay.max_priority_every")
+
+
+@cache
+def built_in_base(kind: type) -> tuple[type, list[str]]:
+    """The nearest of our classes that takes the settings, and their names."""
+    signatures = ((x, inspect.signature(x).parameters) for x in kind.__mro__ if is_ours(x))
+    return next((x, list(names)) for x, names in signatures if "lr" in names)
+
+
+def assign(model: Any, name: str, value: Any) -> None:
+    """Set one of the model's settings. A dict replaces only those keys of a group that it has."""
+    base, names = built_in_base(type(model))
+    settings = vars(model) | {"compile": model.compile_mode}
+    old = settings[name]
+    if dataclasses.is_dataclass(old):
+        if isinstance(value, Mapping):
+            for key in value.keys() - vars(old).keys():
+                raise InputError(f"Unknown key model.{name}.{key}.{suggestion(key, vars(old))}")
+            value = dataclasses.replace(old, **value)  # type: ignore[type-var]
+        elif not dataclasses.is_dataclass(value):
+            raise InputError(f"self.{name} holds settings. Keep anything else under another name.")
+    before, after = _by_key(name, old), _by_key(name, value)
+    if not (
+        changed := [key for key in after if key not in before or _differ(before[key], after[key])]
+    ):
+        return
+    for key in (x for x in changed if x not in _READ_AT_EACH_DRAW):
+        for sign, remedy, keys in _READ_ONCE:
+            if within(key, *keys) and getattr(model, sign, False):
+                raise InputError(f"model.{key} can't change once training has begun. {remedy}")
+    # The constructor has the checks, and builds no layers.
+    checked = base(**{key: settings[key] for key in names} | {name: value})
+    attribute = "compile_mode" if name == "compile" else name
+    vars(model)[attribute] = vars(checked)[attribute]
+    if model.is_fitting:
+        for key in changed & (unused := model.unused_keys()).keys():
+            vars(model)[attribute] = old
+            raise InputError(f"model.{key} has no effect {unused[key]}.")
+        for key in changed:
+            configured = model.changed_settings.get(key, [before.get(key)])[0]
+            model.changed_settings[key] = [configured, after[key]]
+
+
+def restore_changes(model: Any, saved: Mapping[str, list[Any]]) -> None:
+    """Make an earlier launch's changes again, except to keys that the config has since changed."""
+    groups: dict[str, Any] = {}
+    for key, (configured, value) in saved.items():
+        name, _, field = key.partition(".")
+        if _by_key(name, getattr(model, name)).get(key) == configured:
+            model.changed_settings[key] = [configured, value]
+            groups[name] = groups.get(name, {}) | {field: value} if field else value
+    for name, value in groups.items():
+        is_group = isinstance(value, dict)
+        vars(model)[name] = dataclasses.replace(vars(model)[name], **value) if is_group else value
+
+
+def refuse_misplaced(model: Any, name: str) -> None:
+    """Refuse a new attribute that is meant as a setting, and that nothing would read."""
+    if name in vars(model) and name != "minibatch_size":  # which only serves estimates of cost
+        return
+    groups = [x for x in built_in_base(type(model))[1] if hasattr(vars(model).get(x), "__dict__")]
+    homes = [f"model.{x} = {{{name!r}: ...}}" for x in groups if name in vars(vars(model)[x])]
+    if name == "epsilon" and hasattr(model, "epsilon_end"):
+        homes = ["model.epsilon_start and model.epsilon_end"]
+    if name == "minibatch_size" and model.reuses_data:
+        homes = ["model.batch_size"]
+    hint = f" Set {homes[0]}." if homes else sb3_hint(name, model.reuses_data)
+    if hint and (homes or hint.startswith(" Use model.")):
+        raise InputError(f"{type(model).__name__} has no setting {name}.{hint}")
+
+
+def _differ(old: Any, new: Any) -> bool:
+    return new is not old and new != old
+
+
+def _by_key(name: str, value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value):
+        return {f"{name}.{key}": item for key, item in vars(value).items()}
+    return {name: value}
