@@ -128,6 +128,15 @@ class EnvDataModule(EnvBatchSource):
         self.keep_replay = keep_replay
         self._changes = EnvChanges(has_evaluation_envs=not eval_on_training_envs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_key = name in EnvDataModule.__init__.__annotations__ and name != "collector"
+        if is_key and "collector" in vars(self):
+            raise InputError(
+                f"data.{name} can't change during a fit. Use set_env_attr, or resume the run "
+                "with the new value."
+            )
+        super().__setattr__(name, value)
+
     def settings(self) -> dict[str, Any]:
         return as_data(
             {

@@ -11,6 +11,7 @@ import numpy as np
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.info import last_values
 from lit_rl.envs.with_memory import with_memory
+from lit_rl.errors import RunError
 from lit_rl.notices import log
 from lit_rl.policy.lineup import Lineup, as_player
 from lit_rl.policy.policies import AnyPolicy
@@ -63,9 +64,8 @@ def play(
                 waiting.append((position, seed if attempts[position] == 1 else other))
                 continue
             if failed:
-                log.warning(
-                    f"An env failed in {_MOST_ATTEMPTS} tries of an episode, "
-                    "which is scored as far as it got."
+                raise RunError(
+                    f"An env failed in {_MOST_ATTEMPTS} tries of an episode, so there is no score"
                 )
             episodes[position] = episode
     return [episodes[position] for position in sorted(episodes)]

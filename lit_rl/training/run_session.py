@@ -238,8 +238,8 @@ class RunSession(Session):
         if self.is_finished():
             raise InputError(f"This model has already taken {steps:,} steps. Raise total_steps.")
         if source and steps:
-            log.warning(f"init_from is not used, because this model has taken {steps:,} steps.")
-        elif source:
+            raise InputError(f"This model has taken {steps:,} steps. Give init_from a new one.")
+        if source:
             saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))
             weights.start_from(self.module, saved)
             check_same_units(changed_settings(saved["config"], self.config))

@@ -160,6 +160,14 @@ class Trainer(lightning.Trainer):
             raise InputError("trainer.strategy can't spawn. Use ddp, which a notebook takes too.")
         check_choice("trainer.precision", self.precision, PRECISIONS)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_settings", ()) and name != "trainer":
+            raise InputError(
+                f"{name} can't be set on a Trainer. Give it to a new one with the same run_dir, "
+                "which resumes the run. A callback can end a run with trainer.should_stop."
+            )
+        super().__setattr__(name, value)
+
     @property
     def run(self) -> Run:
         if self.session.run is None:

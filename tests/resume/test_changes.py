@@ -149,3 +149,27 @@ def test_the_same_devices_as_text_are_no_change(notices):
     fit(steps=384, run_dir="run", devices="1")
     assert "Resuming" in notices.text
     assert "trainer.devices changes" not in notices.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trainer: setattr(trainer, "total_steps", 512),
+        lambda trainer: setattr(trainer, "eval_every", 1),
+        lambda trainer: setattr(trainer.datamodule, "env_kwargs", {}),
+        lambda trainer: setattr(trainer.datamodule, "num_envs", 2),
+    ],
+)
+def test_a_key_of_the_run_or_its_data_that_is_set_during_a_fit_is_refused(change):
+    class Changes(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            change(trainer)
+
+    with pytest.raises(lit_rl.InputError, match="resume"):
+        fit(callbacks=[Changes()])
+
+
+def test_init_from_is_refused_for_a_model_that_has_trained():
+    run, model = fit(steps=128)
+    with pytest.raises(lit_rl.InputError, match="init_from"):
+        fit(model=model, init_from=run)

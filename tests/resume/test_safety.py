@@ -234,12 +234,6 @@ def test_a_numpy_scalar_that_could_not_be_loaded_is_refused_when_it_is_saved():
         fit(callbacks=[Dated()])
 
 
-def test_init_from_beside_a_trained_model_is_warned_of(notices):
-    first, model = fit(steps=128)
-    fit(model=model, init_from=first)
-    assert "init_from is not used" in notices.text
-
-
 def test_a_stop_before_the_first_step_is_a_short_error():
     with pytest.raises(lit_rl.RunError, match="before it had started"):
         fit(max_time={"seconds": 0})
