@@ -20,10 +20,9 @@ from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.trees import tree_map_only
 
 Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
-# A step's actions, and a checksum of what came of them. An env that saves its own state needs none.
+# A step's actions, and a checksum of what came of them. A native simulator needs none.
 Taken = tuple[Any, int | None]
 MOST_INFO_ARRAYS = 4 * MAX_KEYS  # more than are logged, so that an excess is noticed
-_STEPS_BETWEEN_SNAPSHOTS = 256
 
 
 class ResumableCollector(BaseCollector):
@@ -33,6 +32,8 @@ class ResumableCollector(BaseCollector):
     observation that followed, `reward`, `terminated`, `truncated` and `done`. The numbers in an
     episode's last `info`, and their sums, are under `("next", "info")`, and NaN at other steps.
     """
+
+    steps_between_snapshots = 256  # with 0, each batch has its own, and no action is replayed
 
     def __init__(
         self, envs: EnvBatch, actor: Callable[[Any], Choose], steps: int, env_globals: EnvGlobals
@@ -52,9 +53,9 @@ class ResumableCollector(BaseCollector):
     @abstractmethod
     def _reset(self, seeds: list[int]) -> dict[str, Any]: ...
 
-    @abstractmethod
     def _step(self, action: np.ndarray) -> tuple[dict[str, Any], int | None]:
         """Take a saved action again. Return the observation to act on next, and its checksum."""
+        raise NotImplementedError
 
     @abstractmethod
     def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Taken]]:
@@ -128,7 +129,7 @@ class ResumableCollector(BaseCollector):
             raise CannotRestore(ANOTHER_WAY)
 
     def _collect(self) -> TensorDict:
-        if self._snapshot is None or len(self._taken_since) >= _STEPS_BETWEEN_SNAPSHOTS:
+        if self._snapshot is None or len(self._taken_since) >= self.steps_between_snapshots:
             self.note_change()  # in case the envs fail to answer
             self._snapshot, self._taken_since = self.state_dict(), []
         self._before_batch = self._steps_taken, self._observation

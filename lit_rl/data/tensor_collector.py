@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -15,7 +14,7 @@ from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
 from lit_rl.process_state import EnvGlobals
 from lit_rl.spaces.batches import IS_REAL, Tensors, stack_tensors
 from lit_rl.spaces.observations import MASK, MEMORY
-from lit_rl.transfers import download, moved, upload
+from lit_rl.transfers import download, moved
 
 
 class TensorCollector(ResumableCollector):
@@ -23,6 +22,7 @@ class TensorCollector(ResumableCollector):
 
     envs: BatchedEnvs
     summary: Summary  # of the latest batch
+    steps_between_snapshots = 0  # an env with a `state_dict` may still act on the world
 
     def __init__(
         self,
@@ -46,9 +46,6 @@ class TensorCollector(ResumableCollector):
         return observation | {
             MEMORY: torch.zeros(shape, dtype=torch.float32, device=self.envs.device)
         }
-
-    def _step(self, action: np.ndarray) -> tuple[Tensors, None]:
-        return self._apply(upload(torch.from_numpy(action), self.envs.device))[0].observation, None
 
     def _apply(self, vectors: Tensor) -> tuple[Transition, Progress]:
         """Step the envs. Each vector ends with the recurrent state, which is zeroed on reset."""
@@ -75,11 +72,9 @@ class TensorCollector(ResumableCollector):
         steps, progress = zip(*results, strict=True)
         batch = _as_batch(seen, actions, steps, progress, self._memory_width)
         self.summary = self._summarize(batch, progress)
-        taken: list[Taken] = [(action, None) for action in actions]
         if self.summary.steps == 0:  # every step was an autoreset step
-            batch, more = self._roll_out(choose)
-            taken += more
-        return batch, taken
+            return self._roll_out(choose)
+        return batch, []
 
     def _summarize(self, batch: TensorDict, progress: tuple[Progress, ...]) -> Summary:
         done = batch["next", "done"][..., 0]

@@ -135,8 +135,6 @@ def _episodes_in_progress(old: dict[str, Any]) -> dict[str, Any]:
         for share in envs.get("workers", [envs]) or []:
             added = {"settings": [], "checksums": np.zeros(0, np.int64)}
             share["episodes"] = [added | x for x in share["episodes"]]
-        if len(actions):  # they could only be replayed blindly, and the env may act on the world
-            new["collector"] = None
     elif collector["backend"] == "mujoco":  # the resumed episodes of format 1 report no sums
         envs.setdefault("info_sums", np.full((16, len(envs["elapsed"])), np.nan))
     else:
@@ -144,6 +142,8 @@ def _episodes_in_progress(old: dict[str, Any]) -> dict[str, Any]:
             "obstacle": "an earlier release did not save this env",
             "ends": {},
         } | envs
+    if len(actions) and collector["backend"] != "mujoco":
+        new["collector"] = None  # they could only be replayed blindly, on what may be the world
     return new
 
 

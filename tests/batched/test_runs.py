@@ -199,9 +199,39 @@ def test_a_simulator_that_fails_loses_no_whole_batch():
     class Break(SendSignal):
         def on_train_batch_end(self, trainer, pl_module, *_):
             if pl_module.env_steps == self.at:
-                trainer.datamodule.envs._inner._velocity.fill_(torch.nan)
+                env = trainer.datamodule.envs._inner
+                step = env.step
+                env.step = lambda action: step(action * torch.nan)
 
     with pytest.raises(lit_rl.InputError, match="NaN"):
         lit_rl.train(config, trainer={"callbacks": [Break("", 192)]})
     assert read_checkpoint(lit_rl.Run("job").last_checkpoint)["env_steps"] == 192
     assert_same_run(lit_rl.train(config), reference)
+
+
+class Broker(Walks):
+    """It saves its own state, but each step also places orders."""
+
+    orders = 0
+
+    def step(self, action):
+        Broker.orders += 1
+        if Broker.orders == 100:
+            raise ConnectionError
+        return super().step(action)
+
+    def state_dict(self):
+        return {name: getattr(self, name) for name in ("place", "time", "episode")}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_resume_after_a_failure_takes_no_action_again(notices):
+    Broker.orders = 0
+    with pytest.raises(ConnectionError):
+        fit(Broker, 512, run_dir="run")
+    run, _ = fit(Broker, 512, run_dir="run")
+    assert Broker.orders == 100 + 32
+    assert "not exact" not in notices.text
+    assert_same_run(run, fit(Broker, 512)[0])
