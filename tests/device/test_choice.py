@@ -41,11 +41,18 @@ def test_a_node_that_is_short_of_gpus_does_not_join_the_others():
         choose_devices({"devices": 8, "num_nodes": 2})
 
 
+# NVML lists a GPU whatever its driver. With these as the driver, a CUDA build of torch really fails.
+OLD_LIBRARIES = """
+int nvmlInit(void) { return 0; }
+int nvmlDeviceGetCount_v2(int* count) { *count = 1; return 0; }
+int cuInit(int flags) { return 0; }
+int cuDriverGetVersion(int* version) { *version = 12040; return 0; }
+"""
 OLD_DRIVER = """
 import os, sys, pytest, torch, lit_rl
 from tests.helpers import fit
 
-if not torch.cuda.device_count():  # NVML lists a GPU whatever its driver
+if torch.version.cuda is None:  # this build would not ask NVML
     torch.cuda.device_count = lambda: 1
     torch.cuda.is_available = lambda: os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
 assert torch.cuda.is_available()
@@ -63,9 +70,9 @@ with pytest.raises(lit_rl.InputError, match="driver.*cpu on every node"):
     ("place", "accelerator"), [("script", "auto"), slow("script", "cpu"), slow("notebook", "gpu")]
 )
 def test_an_old_driver_means_the_cpu(place, accelerator):
-    """Where there is a GPU, CUDA really fails: the library here stands in for its driver."""
-    Path("old.c").write_text("int cuDriverGetVersion(int* version) { *version = 10000; return 0; }")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "old.c"], check=True)
+    Path("old.c").write_text(OLD_LIBRARIES)
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", name, "old.c"], check=True)
     libraries = os.pathsep.join([os.getcwd(), os.environ.get("LD_LIBRARY_PATH", "")])
     variables = ENVIRONMENT | {"LD_LIBRARY_PATH": libraries}
     command = [sys.executable, "-c", OLD_DRIVER, place, accelerator]
