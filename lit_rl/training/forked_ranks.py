@@ -1,6 +1,7 @@
 """Several ranks from a notebook, where Lightning forks them from the kernel."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -42,9 +43,9 @@ def fit_in_forks(
             if isinstance(error, InputError) and not trainer.is_global_zero:
                 print(f"error on rank {trainer.global_rank}: {error}", file=sys.stderr, flush=True)
         except RuntimeError as error:
-            if "fork-based multiprocessing" not in str(error):
+            if not re.search("fork-based multiprocessing|CUDA in forked subprocess", str(error)):
                 raise
-            cause = "On a machine with a GPU, torch can't fork ranks after a backward pass."
+            cause = "On a machine with a GPU, torch can't fork ranks after training or using CUDA."
             ending = InputError(f"{cause} {_REMEDY}")
         return session.run.dir if session.run else None, model.run_clock.finished, ending
 

@@ -13,6 +13,7 @@ import yaml
 import lit_rl
 from lit_rl.processes.ranks import is_lost_peer
 from lit_rl.training.devices import choose_devices
+from tests.device import target
 from tests.helpers import ENVIRONMENT, ROOT, slow
 from tests.jobs import write_config
 
@@ -41,7 +42,7 @@ def test_a_node_that_is_short_of_gpus_does_not_join_the_others():
         choose_devices({"devices": 8, "num_nodes": 2})
 
 
-# NVML lists a GPU whatever its driver. With these as the driver, a CUDA build of torch really fails.
+# NVML lists a GPU whatever its driver. On these, a CUDA build of torch really fails.
 OLD_LIBRARIES = """
 int nvmlInit(void) { return 0; }
 int nvmlDeviceGetCount_v2(int* count) { *count = 1; return 0; }
@@ -111,6 +112,7 @@ assert fit(steps=256, devices=2)[0].metrics()[-1]["world_size"] == 2
 """
 
 
+@pytest.mark.skipif(target.IS_REAL, reason="with a GPU, torch refuses a fork after a backward pass")
 def test_a_notebook_that_has_used_cuda_still_forks_ranks_on_the_cpu():
     variables = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "-c", NOTEBOOK], env=variables, check=True, timeout=200)
