@@ -80,6 +80,7 @@ def sweep(options: argparse.Namespace) -> None:
         grid,
         overrides=_overrides(options.others, "use --grid KEY A B"),
         jobs=options.jobs,
+        vary_task=options.vary_task,
     )
     print(f"All runs have ended. Compare them with `lit-rl report {shlex.quote(options.run_dir)}`.")
 

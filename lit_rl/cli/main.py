@@ -15,6 +15,7 @@ from lit_rl.processes.launcher import end_with_launcher
 
 _CONFIG_HELP = "a YAML file, or a shipped one's name"
 _RUN_HELP = "a checkpoint, or a run folder for its best one"
+_VARY_HELP = "let the settings change the task on which runs are scored"
 _FIT_HELP = """\
 common keys (each is also a key of the config file):
   --total_steps N        budget in env steps, summed over ranks
@@ -111,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument(
         "player", help="a run or checkpoint; or, with --env, module:function or random"
     )
-    record.add_argument("--dataset", required=True, help="a new id, such as robot/expert-v0")
+    record.add_argument("--dataset", required=True, help="an id, such as robot/expert-v0")
     record.add_argument("--episodes", type=int, default=20, help="default: %(default)s")
     record.add_argument("--seed", type=int, default=0, help="chooses the episodes")
     record.add_argument("--max_steps", type=int, help="cap on an episode; default: 30,000")
@@ -138,6 +139,7 @@ def _parser() -> argparse.ArgumentParser:
         help="values to try, such as: --grid model.lr 1e-3 3e-4",
     )
     sweep.add_argument("--jobs", type=int, help="runs at a time; default: one for each core")
+    sweep.add_argument("--vary_task", action="store_true", help=_VARY_HELP)
 
     _add_tune(choices)
 
@@ -164,10 +166,11 @@ def _add_tune(choices: Any) -> None:
     add("--minutes", type=float, help="the most time, the final test included")
     add("--space", help="a YAML file with a range for each key; default: one for the algorithm")
     add("--objective", help="a column of metrics.csv; default: the evaluation return")
-    add("--direction", default="maximize", help=f"maximize or minimize{usual}")
+    add("--direction", help="maximize or minimize; default: minimize for a loss or an error")
     add("--sampler", default="tpe", help=f"tpe or random{usual}")
     add("--prune", action="store_true", help="stop trials that are behind the median")
     add("--finalists", type=int, default=3, help=f"best trials, which get more seeds{usual}")
     add("--test_seeds", type=int, default=5, help=f"new seeds, to test the winner on{usual}")
     add("--jobs", type=int, help="runs at a time; default: one for each core")
     add("--storage", help="a database's URL, for workers that share no folder")
+    add("--vary_task", action="store_true", help=_VARY_HELP)

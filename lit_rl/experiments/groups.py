@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from lit_rl.errors import InputError, first_line
+from lit_rl.experiments.comparing import differing, masked, scored_task
 from lit_rl.experiments.jobs import is_finished
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
 from lit_rl.experiments.studies import TEST_RUNS, is_study
@@ -45,6 +46,7 @@ class Member(NamedTuple):
     total_steps: int
     evaluated: bool
     frame: Any  # its DataFrame of metrics
+    config: dict[str, Any]
 
     @property
     def steps(self) -> int:
@@ -52,12 +54,13 @@ class Member(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        return is_finished(self.run, self.steps, self.total_steps)
+        """A run whose last evaluation failed has no final score yet."""
+        scores = self.frame.get("eval_return_mean")
+        is_scored = not self.evaluated or (scores is not None and scores.notna().iloc[-1])
+        return is_scored and is_finished(self.run, self.steps, self.total_steps)
 
     def findings(self) -> list[Finding]:
-        return findings(
-            flat_settings(with_new_keys(self.run.config())), self.frame.to_dict("records")
-        )
+        return findings(flat_settings(self.config), self.frame.to_dict("records"))
 
     def success(self) -> float:
         """The latest share of successful episodes, in evaluation if that gives one."""
@@ -74,6 +77,7 @@ class Group:
     settings: dict[str, Any]
     members: list[Member]
     name: str = ""
+    task: str = ""  # its env, with what sets it apart from other tasks on that env
     measure: str = "return_mean"  # the column whose last value is a run's score
 
     def summary(self) -> dict[str, Any]:
@@ -85,7 +89,7 @@ class Group:
         low, high = bootstrap_interval(scores)
         successes = [x for member in self.members if math.isfinite(x := member.success())]
         return {
-            "env": self.settings["data.env"],
+            "env": self.task,
             "setting": self.name,
             "measure": self.measure,
             "seeds": len(scores),
@@ -99,18 +103,19 @@ class Group:
 
 
 def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Group]]:
-    """Scores on different envs don't compare, so each env has its own list."""
+    """Scores on different tasks don't compare, so each task has its own list."""
     import_extra("pandas", "report")  # or each run would seem unreadable
     groups: dict[str, Group] = {}
     faults = []
     for run in find(places)[0]:
         try:
-            config = with_new_keys(run.config())
-            evaluated = config.get("eval_every", 0) > 0 and not config["data"].get("recorded")
+            config = masked(with_new_keys(run.config()))
+            has_env = config["data"]["env"] is not None and not config["data"].get("recorded")
+            evaluated = config.get("eval_every", 0) > 0 and has_env
             frame = run.dataframe().dropna(axis="columns", how="all")
             seed, steps = config["seed_everything"], config["total_steps"]
             member, settings = (
-                Member(run, seed, steps, evaluated, frame),
+                Member(run, seed, steps, evaluated, frame, config),
                 _settings(run, config),
             )
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
@@ -124,9 +129,18 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
     by_env = defaultdict(list)
     for group in groups.values():
         by_env[group.settings["data.env"]].append(group)
-    for rivals in by_env.values():
+    by_task = defaultdict(list)
+    for env, on_env in by_env.items():
+        evaluated = all(member.evaluated for group in on_env for member in group.members)
+        tasks = [scored_task(group.members[0].config, evaluated) for group in on_env]
+        keys = differing(tasks)
+        for group, task in zip(on_env, tasks, strict=True):
+            group.measure = "eval_return_mean" if evaluated else "return_mean"
+            group.task = ", ".join([env, *(f"{key}={text(task.get(key))}" for key in keys)])
+            by_task[group.task].append(group)
+    for rivals in by_task.values():
         _label(rivals)
-    return dict(by_env)
+    return dict(by_task)
 
 
 def differing_keys(groups: list[Group]) -> list[str]:
@@ -144,7 +158,7 @@ def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     """The settings to group runs by. Changes made on a resume count as settings too."""
     earlier = sorted(run.dir.glob("config-until-*.yaml"))
     settings = flat_settings(config, whole=())
-    others = [with_new_keys(yaml.safe_load(path.read_bytes())) for path in earlier]
+    others = [masked(with_new_keys(yaml.safe_load(path.read_bytes()))) for path in earlier]
     others = [flat_settings(other, whole=()) for other in others]
     settings = {key: x for key, x in settings.items() if not within(key, *_IGNORED)}
     for path, old in zip(earlier, others, strict=True):
@@ -163,9 +177,7 @@ def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
 
 def _label(rivals: list[Group]) -> None:
     keys = differing_keys(rivals)
-    evaluated = all(member.evaluated for group in rivals for member in group.members)
     for number, group in enumerate(rivals, 1):
-        group.measure = "eval_return_mean" if evaluated else "return_mean"
         if 0 < len(keys) <= 3:
             group.name = ", ".join(f"{key}={text(group.settings.get(key))}" for key in keys)
         else:

@@ -2,19 +2,17 @@
 
 import json
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from lit_rl.config_values import as_data, path_of, whole
 from lit_rl.errors import InputError
-from lit_rl.experiments.worker import VISIBLE_GPUS, last_line, watching_environment
+from lit_rl.experiments.worker import IN_A_MODULE, VISIBLE_GPUS, Command, Worker
 from lit_rl.notices import can_draw_bars
 from lit_rl.processes.signals import Stopped, StopSignals
 from lit_rl.runs.files import write_atomically, writing
@@ -26,23 +24,22 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Job:
-    def __init__(self, run: Run, config: Path, flags: Sequence[str], gpus: int = 0) -> None:
-        """`gpus` is the number of GPUs to assign to the job. With 0, it sees them all."""
-        self.wanted_gpus, self.gpus = gpus, list[str]()
-        self.run, self._config, self._flags = run, config, flags
-        self._receipt = run.dir / ".done"  # holds the config and flags of the last finished run
+    def __init__(self, run: Run, command: Command, request: str, gpus: int = 0) -> None:
+        """`request` tells a changed command from the same one, and has no secrets.
+
+        `gpus` is the number of GPUs to assign to the job. With 0, it sees them all.
+        """
+        self.wanted_gpus, self.worker = gpus, Worker()
+        self.run, self._command, self._request = run, command, request.encode()
+        self._receipt = run.dir / ".done"  # holds the request of the last finished run
         self.name = f"{run.dir.parent.name}/{run.dir.name}"
         self.log = run.dir.with_name(f"{run.dir.name}.log")
-        self._stop = run.dir.with_name(f".{run.dir.name}.stop-{os.getpid()}").absolute()
-        self.process: subprocess.Popen[bytes] | None = None
-
-    @property
-    def status(self) -> int | None:
-        return None if self.process is None else self.process.poll()
+        self.status: int | None = None  # until it has ended
+        self._error = ""
 
     def is_done(self) -> bool:
         """Check the `.done` file, since starting `fit` to find out would take seconds."""
-        return self._receipt.is_file() and self._receipt.read_bytes() == self._request()
+        return self._receipt.is_file() and self._receipt.read_bytes() == self._request
 
     def is_paused(self) -> bool:
         """Whether `max_time` or a callback stopped the run short of its end."""
@@ -52,42 +49,20 @@ class Job:
             )
         return True
 
-    def mark_done(self) -> None:
-        write_atomically(self._receipt, self._request())
-
-    def _request(self) -> bytes:
-        flags = [flag for flag in self._flags if not flag.startswith("--threads=")]
-        return self._config.read_bytes() + "\n".join(flags).encode()
-
-    def start(self) -> None:
-        with writing(self.log):
+    def start(self, gpus: list[str]) -> None:
+        with writing(self._receipt):
             self._receipt.unlink(missing_ok=True)
-            self._stop.unlink(missing_ok=True)
-            self.log.parent.mkdir(parents=True, exist_ok=True)
-            with self.log.open("ab") as log:
-                self.process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-m",
-                        "lit_rl",
-                        "fit",
-                        f"--config={self._config}",
-                        *self._flags,
-                    ],
-                    env=watching_environment(self._stop, self.gpus),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,  # so that Ctrl-C reaches it once, through us
-                )
+        self.worker.gpus = gpus
+        self.worker.submit("train", self._command, self.log)
 
-    def ask_to_stop(self) -> None:
-        self._stop.touch()
-
-    def wait(self) -> None:
-        if self.process is not None:
-            self.process.wait()
-        self._stop.unlink(missing_ok=True)
+    def has_ended(self) -> bool:
+        if (reply := self.worker.reply()) is None:
+            return False
+        self.worker.close(None)  # a logger may still have much to upload
+        self.status, self._error = reply.status, reply.error
+        if self.status == 0 and not self.is_paused():
+            write_atomically(self._receipt, self._request)
+        return True
 
     def share_done(self) -> float:
         with suppress(ValueError, OSError, LookupError):  # it has no config yet
@@ -99,8 +74,7 @@ class Job:
             return (
                 f"{self.name} is {'done' if self.is_done() else 'paused. Run it again to go on'}."
             )
-        cause = last_line(self.log)
-        return f"{self.name} ended with status {self.status}: {cause} (see {self.log})"
+        return f"{self.name} failed: {self._error[:300]} (see {self.log})"
 
 
 def run_all(jobs: Sequence[Job], at_once: int) -> None:
@@ -117,23 +91,21 @@ def run_all(jobs: Sequence[Job], at_once: int) -> None:
                 # A run of a sweep that was killed may still be saving.
                 free = (job for job in waiting if not is_locked(job.run))
                 if len(running) < at_once and (job := next(free, None)):
-                    job.gpus = least_used(gpus, running)[: job.wanted_gpus]
-                    job.start()
+                    chosen = least_used(gpus, running)[: job.wanted_gpus]
                     waiting.remove(job)
                     running.append(job)
+                    job.start(chosen)
                     continue
                 time.sleep(0.5)
-                for job in [job for job in running if job.status is not None]:
+                for job in [job for job in running if job.has_ended()]:
                     running.remove(job)
-                    if job.status == 0 and not job.is_paused():
-                        job.mark_done()
                     progress.write(job.outcome(), file=sys.stderr)
                 _show(progress, waiting, running)
         finally:
             for job in running:
-                job.ask_to_stop()
+                job.worker.ask_to_stop()
             for job in running:
-                job.wait()
+                job.worker.close(None)
 
 
 def _show(progress: "Progress", waiting: Sequence[Job], running: Sequence[Job]) -> None:
@@ -167,7 +139,18 @@ def is_finished(run: Run, steps: float, total_steps: int) -> bool:
 
 
 def as_flags(keys: Mapping[str, Any]) -> list[str]:
-    return [f"--{key}={flag_value(value)}" for key, value in keys.items()]
+    named = {key: _env_name(x) if key == "data.env" else x for key, x in keys.items()}
+    return [f"--{key}={flag_value(value)}" for key, value in named.items()]
+
+
+def _env_name(env: Any) -> Any:
+    """The `module:Name` by which another process finds an env's class or function."""
+    if not callable(env):
+        return env
+    module, name = env.__module__, getattr(env, "__qualname__", "")
+    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not env:
+        raise InputError(f"data.env is {path_of(env)}. {IN_A_MODULE}")
+    return f"{module}:{name}"
 
 
 def flag_value(value: Any) -> str:
@@ -199,7 +182,7 @@ def visible_gpus() -> list[str]:
 
 
 def least_used(gpus: Sequence[str], running: Sequence[Job]) -> list[str]:
-    return sorted(gpus, key=lambda gpu: sum(gpu in job.gpus for job in running))
+    return sorted(gpus, key=lambda gpu: sum(gpu in job.worker.gpus for job in running))
 
 
 class Progress(tqdm):

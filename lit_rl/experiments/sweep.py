@@ -12,18 +12,21 @@ from statistics import mode
 from typing import Any
 from urllib.parse import quote
 
+import yaml
+
 from lit_rl.config_files import as_yaml, find_config, read_config
+from lit_rl.config_values import as_data
 from lit_rl.errors import InputError, RunError, check_range
-from lit_rl.experiments.jobs import Job, as_flags, flag_value, gpus_for_a_run, run_all
+from lit_rl.experiments.comparing import check_one_task, masked, own_keys
+from lit_rl.experiments.jobs import Job, as_flags, gpus_for_a_run, run_all
 from lit_rl.experiments.studies import is_study
-from lit_rl.experiments.worker import Worker
+from lit_rl.experiments.worker import Worker, command
 from lit_rl.notices import log
 from lit_rl.processes.cores import own_cores
 from lit_rl.runs.files import write_atomically
 from lit_rl.runs.folder import Run
 from lit_rl.runs.lock import lock_run
-
-Flags = list[str]
+from lit_rl.secrets import without_secrets
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
@@ -38,6 +41,7 @@ def sweep(
     *,
     overrides: Mapping[str, Any] | None = None,
     jobs: int | None = None,
+    vary_task: bool = False,
 ) -> list[Run]:
     """Train every run that is not finished, and return them all. One that fails stops no other.
 
@@ -48,6 +52,7 @@ def sweep(
         grid: The values to try for each key, such as `{"model.lr": [1e-3, 3e-4]}`.
         overrides: Keys that all the runs share, such as `{"total_steps": 50_000}`.
         jobs: Runs at a time; by default one for each core.
+        vary_task: Let the grid change the task on which runs are scored.
     """
     grid, overrides, path = grid or {}, overrides or {}, find_config(os.fspath(config))
     _check(seeds, grid, overrides)
@@ -59,23 +64,32 @@ def sweep(
         )
     settings = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
     at_once = min(jobs or own_cores(), len(settings) * len(seeds))
-    commands = _commands_by_value(settings, overrides)
-    started = [x for x in settings if any((root.dir / _folder_name(x)).glob("seed-*/config.yaml"))]
-    proven = {flag for setting in started for flag in as_flags(setting) or [""]}
-    # If the check itself dies, the runs will say why.
-    with closing(Worker()) as worker, suppress(RunError):
-        _try_each_value(worker, path, [x for flag, x in commands.items() if flag not in proven])
-    contents, snapshot = read_config(path), root.dir / "sweep.yaml"
+    contents, snapshot, keys_file = read_config(path), root.dir / "sweep.yaml", root.dir / ".keys"
+    # Unless the user has taken a key back, what they leave open stays as the sweep began with it.
+    former = set(keys_file.read_text().splitlines() if keys_file.is_file() else [])
+    own = own_keys(config, overrides)
+    goes_on = former <= own and not any(key.endswith("+") for key in (*own, *grid))
+    if goes_on and f"config {config}" in own and snapshot.is_file():
+        contents, present = read_config(snapshot), contents
+        if contents != present:
+            log.info(f"The sweep goes on with {snapshot}. To change to today's, give {path}.")
+    _try_each_value(contents, settings, overrides, root, vary_task)
+    public = as_yaml(without_secrets(contents))
     shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
+    begun = {name: _begun(root, name) for name in map(_folder_name, settings)}
     planned = []
     for seed, setting in itertools.product(seeds, settings):  # seed by seed, for early comparisons
-        run = Run(root.dir / _folder_name(setting) / f"seed-{seed}")
+        run = Run(root.dir / (name := _folder_name(setting)) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
-        planned.append(Job(run, snapshot, as_flags(keys), gpus_for_a_run(contents, keys)))
+        earlier = run.config_file if run.config_file.is_file() else begun[name]
+        configs = [read_config(earlier), contents] if goes_on and earlier else [contents]
+        shown = {key: _masked(key, x) for key, x in keys.items() if key != "threads"}
+        request, gpus = public + "\n".join(as_flags(shown)), gpus_for_a_run(contents, keys)
+        planned.append(Job(run, command(*configs, flags=as_flags(keys)), request, gpus))
     lock = lock_run(root)
     try:
-        # The user may edit their file while the sweep goes on.
-        write_atomically(snapshot, as_yaml(contents).encode())
+        write_atomically(snapshot, public.encode())
+        write_atomically(keys_file, "\n".join(sorted(former | own)).encode())
         log.info(f"{len(planned)} runs, {at_once} at a time, with their logs under {root.dir}")
         run_all(planned, at_once)
     finally:
@@ -86,23 +100,47 @@ def sweep(
     return [job.run for job in planned]
 
 
-def _commands_by_value(
-    settings: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]
-) -> dict[str, list[Flags]]:
-    """For each value in the grid, as a flag, the arguments of every setting that has it."""
-    commands = defaultdict(list)
-    for setting in settings:
-        command = as_flags({**overrides, **setting, "run_dir": None})
-        for flag in as_flags(setting) or [""]:
-            commands[flag].append(command)
-    return commands
+def _begun(root: Run, name: str) -> Path | None:
+    """The config of a run of this setting, if one has begun."""
+    return min((root.dir / name).glob("seed-*/config.yaml"), default=None)
 
 
-def _try_each_value(worker: Worker, config: Path, groups: Sequence[list[Flags]]) -> None:
+def _try_each_value(
+    contents: dict[str, Any],
+    settings: Sequence[Mapping[str, Any]],
+    overrides: Mapping[str, Any],
+    root: Run,
+    vary_task: bool,
+) -> None:
     """Refuse a key or value that fails in every combination tried. One failure is not enough."""
-    samples = [group[:: math.ceil(len(group) / _SETTINGS_TRIED)] for group in groups]
-    if samples:
-        worker.call("check", [[[f"--config={config}", *x] for x in group] for group in samples])
+    groups, proven = defaultdict(list), set()
+    for setting in settings:
+        for flag in as_flags(setting) or [""]:
+            groups[flag].append(as_flags({**overrides, **setting, "run_dir": None}))
+            if _begun(root, _folder_name(setting)):
+                proven.add(flag)
+    if proven >= groups.keys():
+        return
+    samples = [group[:: math.ceil(len(group) / _SETTINGS_TRIED)] for group in groups.values()]
+    commands = [[command(contents, flags=flags) for flags in group] for group in samples]
+    # If the check itself dies, the runs will say why.
+    with closing(Worker()) as worker, suppress(RunError):
+        by_env = defaultdict(list)  # a report never compares envs
+        for config in worker.call("check", commands):
+            by_env[config["data"]["env"]].append(config)
+        for configs in by_env.values():
+            if len(configs) > 1 and len(settings) > 1 and not vary_task:
+                check_one_task(configs, all(x["eval_every"] for x in configs))
+
+
+def _masked(key: str, value: Any) -> Any:
+    """As `masked`, also for a flag's text that stands for a list or a dict."""
+    data = as_data(value)
+    if isinstance(data, str) and data.startswith(("{", "[")):
+        with suppress(yaml.YAMLError):
+            data = yaml.safe_load(data)
+    public = masked(data, key.rpartition(".")[2])
+    return value if public == data else public
 
 
 def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -112,7 +150,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
     for key, values in {"seeds": seeds, **grid}.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise InputError(f"{key} needs a list of values, not {values!r}")
-        texts = [flag_value(value).casefold() for value in values]
+        texts = [as_flags({key: x})[0].partition("=")[2].casefold() for x in values]
         if len(set(texts)) < len(texts):
             raise InputError(f"{key} has a value twice: {mode(texts)}")
         if key.replace("init_args.", "") in [name.replace("init_args.", "") for name in overrides]:
@@ -123,9 +161,10 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
 
 def _folder_name(setting: Mapping[str, Any]) -> str:
     """The name depends only on the setting, so that an extended grid reuses existing runs."""
-    name = quote(
-        ",".join(f"{key}={flag_value(setting[key])}" for key in sorted(setting)), safe="=,[]"
+    whole, name = (
+        quote(",".join(flag[2:] for flag in as_flags(dict(sorted(x.items())))), safe="=,[]")
+        for x in (setting, {key: _masked(key, x) for key, x in setting.items()})
     )
-    if len(name) > _LONGEST_NAME:
-        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:10]}"
+    if len(name) > _LONGEST_NAME or name != whole:
+        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
     return name or "default"

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import yaml
 
@@ -20,6 +20,21 @@ from lit_rl.processes.launcher import STOP_FILE, SWEEP_PID, child_environment
 from lit_rl.runs.files import writing
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+IN_A_MODULE = (
+    "Runs train in other processes, which can't see what a script or a notebook defines or "
+    "registers. Put that at the top level of a module, and name an env as module:Name."
+)
+
+
+class Command(TypedDict):
+    """The arguments of a `fit`. They go through a pipe, since they may hold secrets."""
+
+    configs: list[str]  # the texts of config files
+    flags: list[str]
+
+
+def command(*configs: dict[str, Any], flags: Sequence[str] = ()) -> Command:
+    return {"configs": list(map(as_yaml, configs)), "flags": list(flags)}
 
 
 class Reply(NamedTuple):
@@ -44,6 +59,7 @@ class Worker:
         self._log = log or self._folder / "log"
         self._stop_file.unlink(missing_ok=True)
         with writing(self._log):
+            self._log.parent.mkdir(parents=True, exist_ok=True)
             self._log.touch()
         request = {"task": task, "argument": argument, "log": str(self._log)}
         with suppress(OSError):  # if it has died, `reply` says so
@@ -56,10 +72,12 @@ class Worker:
         if answer.exists():
             reply = Reply(**yaml.safe_load(answer.read_bytes()))
             answer.unlink()
+            if reply.has_died:  # an unknown error may have spoilt the process
+                self.close()
             return reply
         if status is None:
             return None
-        cause = f"The process ended with status {status}: {last_line(self._log)}"
+        cause = f"The process ended with status {status}: {_last_line(self._log)}"
         self.close()
         return Reply(status or 1, cause, has_died=True)
 
@@ -69,19 +87,18 @@ class Worker:
         while (reply := self.reply()) is None:
             time.sleep(0.05)
         if reply.status:
-            raise (InputError if reply.status == 2 else RunError)(reply.error)
+            error = reply.error
+            if "__main__" in error or (error.startswith("Unknown env")):
+                error += f" {IN_A_MODULE}"
+            raise (InputError if reply.status == 2 else RunError)(error)
         return reply.result
-
-    def check_configs(self, groups: Sequence[Sequence[dict[str, Any]]]) -> None:
-        """Like the task `check`, but for config dicts."""
-        self.call("check_configs", [[as_yaml(config) for config in group] for group in groups])
 
     def ask_to_stop(self) -> None:
         """Make the current run save and stop. Its reply then has status 143."""
         if self._process is not None:
             self._stop_file.touch()
 
-    def close(self, seconds: float = 10) -> None:
+    def close(self, seconds: float | None = 10) -> None:
         if (process := self._process) is None:
             return
         self._process = None
@@ -102,19 +119,19 @@ class Worker:
         self._stop_file = self._folder / "stop"
         return subprocess.Popen(
             [sys.executable, "-m", "lit_rl", "_worker", str(self._folder / "reply")],
-            env=watching_environment(self._stop_file, self.gpus),
+            env=_watching_environment(self._stop_file, self.gpus),
             stdin=subprocess.PIPE,
             text=True,
             start_new_session=True,  # so that Ctrl-C reaches it once, through us
         )
 
 
-def watching_environment(stop_file: Path, gpus: Sequence[str]) -> Mapping[str, str]:
+def _watching_environment(stop_file: Path, gpus: Sequence[str]) -> Mapping[str, str]:
     """Variables that make a child stop with this process or on `stop_file`, and set its GPUs."""
     variables = {SWEEP_PID: str(os.getpid()), STOP_FILE: str(stop_file)}
     return child_environment() | variables | ({VISIBLE_GPUS: ",".join(gpus)} if gpus else {})
 
 
-def last_line(log: Path) -> str:
+def _last_line(log: Path) -> str:
     *_, line = ["", *log.read_text(errors="replace").splitlines()]
     return line.removeprefix("error: ")[:300]

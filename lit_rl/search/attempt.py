@@ -6,17 +6,23 @@ from typing import Any
 
 from filelock import BaseFileLock
 
-from lit_rl.config_files import as_yaml
-from lit_rl.errors import InputError, suggestion
+from lit_rl.errors import InputError, RunError, suggestion
+from lit_rl.experiments.comparing import masked
 from lit_rl.experiments.jobs import steps_so_far
-from lit_rl.experiments.worker import Worker
+from lit_rl.experiments.worker import Worker, command
 from lit_rl.runs.files import write_atomically
 from lit_rl.runs.health import success_column
 from lit_rl.runs.metrics_file import read_metrics
+from lit_rl.search.faults import check_room, is_disk_fault, is_memory_fault_or_kill
 from lit_rl.search.plan import Task
 from lit_rl.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome, Study
 
 _CHECKS_PER_RUN = 12  # pruning checks, for an objective that every row has
+_LAUNCHES_WITHOUT_PROGRESS = 3
+
+
+class Interrupted(Exception):
+    """The machine has ended the run, which stays open."""
 
 
 class Attempt:
@@ -40,7 +46,7 @@ class Attempt:
         self._first_error: str | None = None
         self._step, self._started = 0, time.monotonic()
         self._seen_at = self._started
-        write_atomically(task.beside(".yaml"), as_yaml(config).encode())
+        self._command = command(config)
         self._submit()
 
     def share_done(self) -> float:
@@ -55,25 +61,41 @@ class Attempt:
             return None
         seconds = time.monotonic() - self._started
         if reply.status and not self.is_pruned:
-            is_final = reply.status == 1 and not reply.has_died  # such as divergence
+            self._check_machine(error := masked(reply.error))
+            # Such as divergence.
+            is_final = reply.status == 1 and not (reply.has_died or is_memory_fault_or_kill(error))
             if self._first_error is None and not is_final:
-                self._first_error = reply.error
+                self._first_error = error
                 self.worker.close()
                 self._submit()
                 return None
             if reply.status == 2 and self.task.is_trial and self.task.number == 0:
                 raise InputError(reply.error)  # the trial stays open, to resume after the fix
-            return Outcome(None, reply.error[:300], seconds)
-        if self._first_error and not self.is_pruned and self._lacks_last_evaluation():
-            return Outcome(None, self._first_error[:300], seconds)
-        *_, score = [math.nan, *self._scores().values()]
+            return Outcome(None, error[:300], seconds)
+        *_, (steps, score) = [(0, math.nan), *self._scores().items()]
+        is_stale = self._objective.startswith("eval_") and steps < steps_so_far(self.task.run)
+        if is_stale and not self.is_pruned:  # an earlier evaluation is no final score
+            error = self._first_error or f"It has no {self._objective} at its end."
+            return Outcome(None, error[:300], seconds)
         if not math.isfinite(score):
             return Outcome(None, f"It gave {self._objective} no finite value.", seconds)
         return Outcome(score, "", seconds)
 
     def _submit(self) -> None:
-        arguments = [f"--config={self.task.beside('.yaml')}"]
-        self.worker.submit("train", arguments, self.task.beside(".log"))
+        self.worker.submit("train", self._command, self.task.beside(".log"))
+
+    def _check_machine(self, error: str) -> None:
+        """Leave the run open after a fault of the machine, unless its settings always bring one."""
+        if is_disk_fault(error):
+            raise RunError(f"{self.task.name} stays open: {error} Run it again to go on.")
+        check_room(self.task.run.dir.parent)
+        if self._first_error is not None and is_memory_fault_or_kill(error):
+            steps, file = f"{steps_so_far(self.task.run):.0f}", self.task.beside(".faults")
+            places = [*(file.read_text().split() if file.exists() else []), steps]
+            write_atomically(file, " ".join(places).encode())
+            if places.count(steps) < _LAUNCHES_WITHOUT_PROGRESS:
+                self.worker.close()
+                raise Interrupted(error)
 
     def _watch(self, study: Study, may_prune: bool, has_ended: bool) -> None:
         if time.monotonic() > self._seen_at + SECONDS_BETWEEN_HEARTBEATS:
@@ -92,11 +114,6 @@ class Attempt:
         if is_behind and may_prune and self.share_done() < 1:
             self.is_pruned = True
             self.worker.ask_to_stop()
-
-    def _lacks_last_evaluation(self) -> bool:
-        rows = self.task.run.metrics()
-        last = rows[-1] if rows else {}
-        return self._objective.startswith("eval_") and "eval_return_mean" not in last
 
     def _scores(self) -> dict[float, float]:
         rows = read_metrics(self.task.run.metrics_file)[1]

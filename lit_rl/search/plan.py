@@ -47,10 +47,11 @@ class Plan:
         self.finalist_seeds = [seed + _FINALIST_SEEDS + x for x in range(FURTHER_SEEDS)]
         self.test_seeds = [seed + _TEST_SEEDS + x for x in range(options.test_seeds)]
         self._limits = [options.trials, options.minutes]
+        self.postponed: set[Task] = set()  # until the next launch
 
     def take(self, seconds_left: float) -> tuple[Task, BaseFileLock] | None:
         """Claim a task that no other worker has, and return it with its lock."""
-        for task in self._tasks(seconds_left):
+        for task in (x for x in self._tasks(seconds_left) if x not in self.postponed):
             task.run.dir.parent.mkdir(parents=True, exist_ok=True)
             claim = FileLock(task.run.dir.with_name(f".{task.run.dir.name}.claim"))
             try:

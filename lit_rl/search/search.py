@@ -20,7 +20,7 @@ from lit_rl.processes.cores import own_cores
 from lit_rl.processes.signals import Stopped, StopSignals
 from lit_rl.runs.changes import flat_settings
 from lit_rl.runs.files import write_atomically
-from lit_rl.search.attempt import Attempt
+from lit_rl.search.attempt import Attempt, Interrupted
 from lit_rl.search.plan import FURTHER_SEEDS, Plan
 from lit_rl.search.space import with_settings
 from lit_rl.search.study import Outcome
@@ -38,7 +38,8 @@ class Search:
     ) -> None:
         self._plan, self._study, self._folder = plan, plan.study, folder
         self._config, self._ranks = description["config"], description["ranks"]
-        self._objective = objective
+        self._objective, self._secrets = objective, description["secrets"]
+        self._interruption = ""  # the latest
         self._running: list[Attempt] = []
         self._failures: list[str] = []
 
@@ -69,10 +70,15 @@ class Search:
         idle = next((worker for worker in workers if worker not in busy), None)
         if idle and self._start_on(idle):
             return
+        if self._interruption and not self._running:
+            self._end_with_open_runs()
         time.sleep(0.5 if idle else 0.1)
         for attempt in list(self._running):
-            if outcome := attempt.poll(self._study, self._plan.options.prune):
-                self._finish(attempt, outcome)
+            try:
+                if outcome := attempt.poll(self._study, self._plan.options.prune):
+                    self._finish(attempt, outcome)
+            except Interrupted as error:
+                self._postpone(attempt, str(error))
         if self._progress.is_due():
             self._progress.show(self._share_done(), self._status())
 
@@ -89,7 +95,8 @@ class Search:
         task, claim = taken
         cores = max(1, own_cores() // (self._plan.options.jobs * self._ranks))
         own = {"seed_everything": task.seed, "run_dir": str(task.run.dir)}
-        config = with_settings(self._config, self._study.settings_of(task.number) | own)
+        config = with_settings(self._config, self._secrets)
+        config = with_settings(config, self._study.settings_of(task.number) | own)
         config["threads"] = config["threads"] or cores
         self._running.append(Attempt(task, claim, worker, config, self._objective))
         return True
@@ -117,6 +124,22 @@ class Search:
         self._publish()
         if len(self._failures) >= _MAX_FAILURES and not self._study.ranked():
             self._give_up()
+
+    def _postpone(self, attempt: Attempt, error: str) -> None:
+        self._running.remove(attempt)
+        attempt.claim.release()
+        self._plan.postponed.add(attempt.task)
+        self._interruption = f"{attempt.task.name} stays open: {error[:300]}"
+        self._say(self._interruption)
+        if len(self._plan.postponed) >= _MAX_FAILURES:
+            self._end_with_open_runs()
+
+    def _end_with_open_runs(self) -> None:
+        self._publish()
+        raise RunError(
+            f"{self._interruption} Run it again to go on, perhaps with fewer jobs. "
+            "A run that gets no further in three launches counts as failed."
+        )
 
     def _give_up(self) -> None:
         first = self._failures[0] if self._failures else f"see {self._folder / SUMMARY}"

@@ -1,8 +1,8 @@
 """Checking all that a search was given, before its first trial, and starting it."""
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -10,31 +10,37 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from lit_rl.errors import InputError
+from lit_rl.config_files import find_config, read_config
+from lit_rl.errors import InputError, RunError
+from lit_rl.experiments.comparing import check_one_task, masked, own_keys
 from lit_rl.experiments.jobs import as_flags, gpus_for_a_run, visible_gpus
 from lit_rl.experiments.studies import BEST, SUMMARY
-from lit_rl.experiments.worker import Worker
+from lit_rl.experiments.worker import Worker, command
 from lit_rl.notices import log
 from lit_rl.processes.cores import own_cores
-from lit_rl.runs.changes import flat_settings, within
+from lit_rl.runs.best import best_mode
+from lit_rl.runs.changes import changed_settings, flat_settings, within
+from lit_rl.runs.files import writing
 from lit_rl.runs.folder import Run
+from lit_rl.search.faults import is_disk_fault
 from lit_rl.search.options import Options
 from lit_rl.search.plan import Plan
 from lit_rl.search.search import Search
 from lit_rl.search.space import Space, default_space, parse_space, read_space, with_settings
-from lit_rl.search.study import Study, quiet_optuna
+from lit_rl.search.study import Study, quiet_optuna, stored_setup
 
 
 class Request(NamedTuple):
     """The arguments of `tune` that make a study what it is."""
 
-    config: Path
+    config: str | os.PathLike[str]
     overrides: Mapping[str, Any]
     space: str | os.PathLike[str] | Mapping[str, Any] | None
     objective: str | None
-    direction: str
+    direction: str | None
     folder: Path
     storage: str | None
+    vary_task: bool
 
 
 @quiet_optuna()
@@ -43,35 +49,62 @@ def search(request: Request, options: Options, deadline: float) -> dict[str, Any
     given = None if request.space is None else read_space(request.space)
     if given is not None:  # refuse a malformed space without waiting for the worker's imports
         parse_space(given, dict.fromkeys(given, 0.0))
+    contents = read_config(find_config(os.fspath(request.config)))
+    own = own_keys(request.config, request.overrides) | ({"space"} if given else set())
+    with _using(folder):
+        known = stored_setup(folder, request.storage)
     # Use a separate worker, because some simulators can't be opened twice in a process.
     with closing(Worker()) as checker:
-        description = _describe(checker, request)
+        description = _describe(checker, contents, request.overrides)
+        entries = _entries_to_search(given, description, request.overrides)
+        # Unless the user has taken a key back, what they leave open stays as the study began.
+        if known and set(known.get("keys", [])) <= own:
+            description["config"] = _as_begun(known["config"], description["config"], own)
+            entries = known["space"] if given is None else entries
         config = description["config"]
         start = flat_settings(config, whole=())
-        entries = _entries_to_search(given, description, request.overrides)
         objective = _checked_objective(request.objective, start, options.prune)
         space = parse_space(entries, start)
-        _try_extremes(checker, config, space)
-    study = _open_study(
-        request, space, {"config": config, "space": entries, "objective": objective}
-    )
+        extremes = _try_extremes(checker, with_settings(config, description["secrets"]), space)
+    if not request.vary_task:
+        check_one_task([config, *extremes], objective.startswith("eval_"))
+    setup = {"config": config, "space": entries, "objective": objective, "keys": sorted(own)}
+    mode = best_mode(objective, start["best_mode"] if objective == start["best_monitor"] else None)
+    study = _open_study(request, space, request.direction or f"{mode}imize", setup)
     jobs = options.jobs or max(1, own_cores() // description["ranks"])
     plan = Plan(study, folder, replace(options, jobs=jobs), start)
     log.info(f"Searching {', '.join(entries)}, {jobs} at a time, with logs under {folder}")
-    with ExitStack() as stack:
+    with writing(folder), ExitStack() as stack:
         workers = _workers(jobs, gpus_for_a_run(config, {}))
         for worker in workers:
             stack.callback(worker.close)
         return Search(plan, folder, description, objective).run(workers, deadline)
 
 
-def _describe(checker: Worker, request: Request) -> dict[str, Any]:
-    flags = [f"--config={request.config}", *as_flags(request.overrides), "--run_dir=null"]
-    description = checker.call("describe", flags)
+def _describe(
+    checker: Worker, contents: dict[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    flags = [*as_flags(overrides), "--run_dir=null"]
+    description = checker.call("describe", command(contents, flags=flags))
     if description["ranks"] > 1 and description["config"]["trainer"]["devices"] == "auto":
         # Each trial gets one GPU, so describe the config for one device.
-        description = checker.call("describe", [*flags, "--trainer.devices=1"])
+        flags.append("--trainer.devices=1")
+        description = checker.call("describe", command(contents, flags=flags))
     return description
+
+
+def _as_begun(begun: dict[str, Any], config: dict[str, Any], own: set[str]) -> dict[str, Any]:
+    """The config, with the study's own values where a release has changed a default since."""
+    changes = changed_settings(begun, config)
+    kept = {
+        key: old
+        for key, (old, _) in changes.items()
+        if not any(within(key, x) or within(x, key) for x in own) and masked(old) == old
+    }
+    if not kept or "model.class_path" in changes:
+        return config
+    log.info(f"The study goes on with its own {', '.join(kept)}.")
+    return with_settings(config, kept)
 
 
 def _check_folder(folder: Path) -> None:
@@ -100,46 +133,59 @@ def _entries_to_search(
 
 
 def _checked_objective(objective: str | None, start: Mapping[str, Any], prune: bool) -> str:
-    every = start["eval_every"]
+    every = start["eval_every"] if start["data.env"] else 0
+    if objective is None and start["data.dataset"] and not every:
+        # The returns in training are the dataset's, whatever has been learnt.
+        objective = start["best_monitor"] or ("held_out_loss" if start["data.held_out"] else None)
+        if objective is None:
+            raise InputError("Nothing scores these runs. Evaluate on a data.env, or set held_out.")
     objective = objective or ("eval_return_mean" if every else "return_mean")
+    if objective.startswith("eval_") and start.get("trainer.max_time"):
+        raise InputError("trainer.max_time would stop trials before their score. Use minutes.")
     if objective.startswith("eval_") and not every:
-        raise InputError(f"The objective is {objective}, but eval_every is 0")
+        raise InputError(f"The objective is {objective}, but eval_every is 0, or there is no env")
     if objective.startswith("eval_") and prune and every >= start["total_steps"]:
         raise InputError("Pruning needs scores along the way. Set eval_every below total_steps.")
     return objective
 
 
-def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> None:
-    """Check each range's ends and each choice. One may be valid only with other keys changed."""
+def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> list[Any]:
+    """Return a config for each end and choice. One may be valid only with other keys changed."""
     extremes = {key: x.extremes() for key, x in space.ranges.items()}
     others = [{}, *({key: values[end] for key, values in extremes.items()} for end in (0, -1))]
     groups = [
-        [with_settings(config, rest | {key: value}) for rest in others]
+        [command(with_settings(config, rest | {key: value})) for rest in others]
         for key, values in extremes.items()
         for value in values
     ]
     try:
-        checker.check_configs(groups)
+        return checker.call("check", groups)
     except InputError as error:
         raise InputError(f"In the space: {error}") from None
 
 
-def _open_study(request: Request, space: Space, setup: dict[str, Any]) -> Study:
-    folder = request.folder
-    try:
+def _open_study(request: Request, space: Space, direction: str, setup: dict[str, Any]) -> Study:
+    with _using(folder := request.folder):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".summary.lock"):
             numbers = [int(x.stem) for x in folder.glob("trials/*.log") if x.stem.isdigit()]
-            study = Study(folder, request.storage, space, request.direction)
+            study = Study(folder, request.storage, space, direction)
             if max(numbers, default=-1) >= len(study.trials()):
                 raise InputError(
                     f"{folder} holds trials that this storage does not know. "
                     "Give the storage that they were run with, or a new run_dir."
                 )
             study.agree_on(setup, folder)
-    except OSError as error:
-        raise InputError(f"Can't use {folder} as run_dir: {error.strerror}") from None
     return study
+
+
+@contextmanager
+def _using(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = RunError if is_disk_fault(str(error)) else InputError
+        raise kind(f"Can't use {folder} as run_dir: {error.strerror}") from None
 
 
 def _workers(jobs: int, gpus_each: int) -> list[Worker]:

@@ -19,6 +19,7 @@ from optuna.distributions import (
 from lit_rl.config_files import read_config
 from lit_rl.config_values import as_data, whole
 from lit_rl.errors import InputError, check_choice, check_range, suggestion
+from lit_rl.experiments.comparing import masked
 from lit_rl.experiments.jobs import flag_value
 from lit_rl.runs.changes import flat_settings, within
 
@@ -107,6 +108,11 @@ def read_space(space: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, A
         choices = entry.get("choices") if isinstance(entry, Mapping) else None
         for choice in choices if isinstance(choices, list | tuple) else []:
             flag_value(choice)  # which refuses an object
+            if masked(as_data(choice), key.rpartition(".")[2]) != as_data(choice):
+                raise InputError(
+                    f"A choice of {key} holds a secret, and a study stores its choices. "
+                    "Give the secret in a key that is not searched."
+                )
         entries[key] = as_data(entry)
     check_range("The number of keys in the space", len(entries), at_least=1, at_most=MAX_KEYS)
     return entries

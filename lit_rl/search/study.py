@@ -11,13 +11,15 @@ import optuna
 import yaml
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.storages.journal import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from lit_rl.config_files import as_yaml
 from lit_rl.errors import InputError, first_line
+from lit_rl.experiments.comparing import masked
 from lit_rl.runs.changes import changed_settings
+from lit_rl.search.journal import Journal
 from lit_rl.search.space import Space
 from lit_rl.seeding import Stream, spawn_seed
 
@@ -56,22 +58,19 @@ class Study:
 
     def __init__(self, folder: Path, storage: str | None, space: Space, direction: str) -> None:
         self.space, self.sign = space, 1 if direction == "maximize" else -1
-        self._name = folder.name if storage else "tune"
-        for tries_left in (2, 1, 0):  # two workers may be making the tables at once
-            try:
-                self._open(folder, storage, direction)
-                break
-            except (SQLAlchemyError, StorageInternalError, ImportError, RuntimeError) as error:
-                if not tries_left:
-                    raise InputError(f"Can't open the storage: {first_line(error)}") from None
-                time.sleep(0.5)
+        self._storage, self._name = _open_storage(folder, storage)
+        self._study = optuna.create_study(
+            storage=self._storage, study_name=self._name, direction=direction, load_if_exists=True
+        )
         if (former := self._study.direction.name.lower()) != direction:
-            raise InputError(f"{folder} holds a study with direction {former}. Give a new run_dir.")
+            raise InputError(
+                f"{folder} holds a study with direction {former}. Give that, or a new run_dir."
+            )
 
     def agree_on(self, setup: dict[str, Any], folder: Path) -> None:
         """Refuse a changed config, space or objective, since trials would not be comparable."""
-        known = yaml.safe_load(self._study.user_attrs.get("setup") or as_yaml(setup))
-        changes = changed_settings(known["config"], setup["config"])
+        known = _setup_of(self._study) or setup
+        changes = changed_settings(masked(known["config"]), masked(setup["config"]))
         for key in known["space"].keys() | setup["space"].keys():
             if (pair := (known["space"].get(key), setup["space"].get(key)))[0] != pair[1]:
                 changes[f"the range of {key}"] = pair
@@ -195,25 +194,44 @@ class Study:
         shares = optuna.importance.get_param_importances(copy, evaluator=evaluator)
         return {names[name]: float(share) for name, share in shares.items()}
 
-    def _open(self, folder: Path, url: str | None, direction: Any) -> None:
-        if url:
-            self._storage = optuna.storages.get_storage(url)
-        else:
-            path = str(folder / JOURNAL)
-            lock = JournalFileOpenLock(
-                path, grace_period=10
-            )  # symbolic links need rights on Windows
-            self._storage = JournalStorage(JournalFileBackend(path, lock))
-        self._study = optuna.create_study(
-            storage=self._storage, study_name=self._name, direction=direction, load_if_exists=True
-        )
-
     def _id(self, number: int) -> int:
         study_id = self._storage.get_study_id_from_name(self._name)
         return self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
 
     def _live(self, number: int) -> optuna.Trial:
         return optuna.Trial(self._study, self._id(number))
+
+
+def stored_setup(folder: Path, url: str | None) -> dict[str, Any] | None:
+    """What `agree_on` last took, if the study has begun."""
+    if not url and not (folder / JOURNAL).exists():
+        return None
+    storage, name = _open_storage(folder, url)
+    with suppress(KeyError):
+        return _setup_of(optuna.load_study(study_name=name, storage=storage))
+    return None
+
+
+def _setup_of(study: optuna.Study) -> dict[str, Any] | None:
+    if "setup" not in study.user_attrs:
+        return None
+    from lit_rl.runs.migration import with_new_keys  # imports torch, which takes seconds
+
+    setup = yaml.safe_load(study.user_attrs["setup"])
+    return setup | {"config": with_new_keys(setup["config"])}
+
+
+def _open_storage(folder: Path, url: str | None) -> tuple[Any, str]:
+    """The storage, and the study's name in it."""
+    if not url:
+        return JournalStorage(Journal(folder / JOURNAL)), "tune"
+    for _ in range(3):  # two workers may be making the tables at once
+        try:
+            return optuna.storages.get_storage(url), folder.name
+        except (SQLAlchemyError, StorageInternalError, ImportError, RuntimeError) as error:
+            cause = masked(first_line(error))
+            time.sleep(0.5)
+    raise InputError(f"Can't open the storage: {cause}")
 
 
 def outcome_of(trial: FrozenTrial) -> Outcome:

@@ -12,6 +12,7 @@ import lit_rl
 from lit_rl.errors import RunError
 from tests.helpers import TRAIN, assert_same_run
 from tests.jobs import launch, write_config
+from tests.search.test_tune import config as dial
 
 
 def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other(warm_workers):
@@ -61,6 +62,7 @@ def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
         ({"grid": {"model.lr": [1e-3, -1]}}, "model.lr must be above 0"),
         ({"grid": {"model.n_epochs": [1, 2]}}, "Unknown key model.n_epochs. Use model.epochs"),
         ({"overrides": {"data.env_kwargs.colour": 1}}, "colour"),
+        ({"grid": {"data.env_kwargs.sutton_barto_reward": [True, False]}}, "easiest task"),
         ({"grid": {"model.lr": 0.1}}, "needs a list of values"),
         ({"grid": {"seed_everything": [1, 2]}}, "Use seeds"),
         ({"grid": {"a": range(1000), "b": range(1000)}}, "the limit is 10,000"),
@@ -79,3 +81,18 @@ def test_a_run_that_max_time_paused_goes_on_in_the_next_sweep(warm_workers, caps
     steps = [lit_rl.sweep(config, "sweep", [1])[0].metrics()[-1]["env_steps"] for _ in range(2)]
     assert 0 < steps[0] < steps[1]
     assert capsys.readouterr().err.count("is paused") == 2
+
+
+def test_tasks_are_compared_only_if_they_are_one(warm_workers):
+    grid = {"data.env_kwargs.x": [0, 3]}
+    lit_rl.sweep(dial(), "own", [1], grid, overrides={"data.eval_env_kwargs.x": 1})
+    lit_rl.sweep(dial(), "varied", [1], grid, vary_task=True)
+    table = lit_rl.report(["own", "varied"])
+    tasks = [f"tests.search.envs:Dial, data.env_kwargs.x={x}" for x in (1, 1, 0, 3)]
+    assert (table["env"].tolist(), table["iqm"].tolist()) == (tasks, [-4, -4, -9, 0])
+
+
+def test_a_key_that_is_taken_back_is_a_change(warm_workers):
+    lit_rl.sweep(dial(), "sweep", [1], overrides={"model.gamma": 0.5})
+    with pytest.raises(lit_rl.InputError, match=r"new model\.gamma would do nothing"):
+        lit_rl.sweep(dial(), "sweep", [1])

@@ -17,11 +17,20 @@ from lit_rl.search.study import Outcome, Study
 from lit_rl.search.summary import summarize
 from tests.helpers import TRAIN, slow
 from tests.jobs import launch
+from tests.search.envs import Dial
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 X = "data.env_kwargs.x"
 SPACE = {X: {"low": 0.0, "high": 5.0}}
-SMALL = {"finalists": 2, "test_seeds": 2}
+# The dial's setting is what is being designed, so each trial is scored with its own.
+SMALL = {"finalists": 2, "test_seeds": 2, "vary_task": True}
+
+OWN_X, OWN_WRAPPERS = {"data.eval_env_kwargs.x": 0.0}, {"data.eval_wrappers": []}
+STACK = {"class_path": "gymnasium.wrappers.FrameStackObservation", "init_args": {"stack_size": 2}}
+LEVELS = {
+    "class_path": "lit_rl.Curriculum",
+    "init_args": {"name": "x", "levels": [3, 0], "threshold": 0, "envs": "both"},
+}
 
 
 def config(total_steps=16, eval_every=8, **env_kwargs):
@@ -46,7 +55,7 @@ def finished(folder="study"):
 
 def start(*flags, folder="study"):
     command = [*TRAIN, "tune", "--config=config.yaml", "--space=space.yaml", f"--run_dir={folder}"]
-    command += ["--finalists=1", "--test_seeds=2", "--jobs=1", *flags]
+    command += ["--finalists=1", "--test_seeds=2", "--jobs=1", "--vary_task", *flags]
     return launch(command)
 
 
@@ -83,7 +92,7 @@ def test_it_finds_the_best_tests_it_on_new_seeds_and_reports():
     assert "&lt;img src=x&gt;" in page
     assert "<img" not in page
     with pytest.raises(lit_rl.InputError, match="total_steps 16, which can't change to 32"):
-        lit_rl.tune("config.yaml", "study", space=space, overrides={"total_steps": 32})
+        lit_rl.tune("config.yaml", "study", space=space, overrides={"total_steps": 32}, **SMALL)
 
 
 def test_a_killed_study_loses_nothing_and_a_signal_saves_its_run():
@@ -98,7 +107,7 @@ def test_a_killed_study_loses_nothing_and_a_signal_saves_its_run():
         wait_until(Path("study/trials/3/metrics.csv").exists, second)
         second.process.send_signal(signal.SIGINT)
         assert second.finish(60) == 130
-    result = lit_rl.tune("config.yaml", "study", 4, space="space.yaml", finalists=1, test_seeds=2)
+    result = lit_rl.tune("config.yaml", "study", 4, space="space.yaml", **SMALL | {"finalists": 1})
     assert result["trials"][:2] == before
     assert [x["state"] for x in result["trials"]] == ["complete"] * 4
     assert len({x["settings"][X] for x in result["trials"]}) == 4
@@ -125,7 +134,7 @@ def test_two_workers_share_a_study(storage):
     if storage:
         assert len(optuna.load_study(study_name="study", storage=storage).trials) == len(trials)
         with pytest.raises(lit_rl.InputError, match="this storage does not know"):
-            lit_rl.tune("config.yaml", folders[0], space=SPACE)
+            lit_rl.tune("config.yaml", folders[0], space=SPACE, **SMALL)
 
 
 def test_a_crash_is_a_result():
@@ -137,8 +146,27 @@ def test_a_crash_is_a_result():
     assert result["best"] == 1
 
 
+def test_a_searched_reward_is_no_gain_on_the_users_own_task():
+    keys = {"finalists": 1, "test_seeds": 2, "jobs": 1, "overrides": OWN_X | {"data.env": Dial}}
+    result = lit_rl.tune(config(), "study", 2, space=SPACE, **keys)
+    assert [x["score"] for x in result["trials"]] == [-9, -9]
+    assert lit_rl.Run("study/trials/1").metrics()[-1]["return_mean"] > -9
+    assert (result["best"], result["test"]["shows_gain"]) == (0, False)
+
+
+def test_a_loss_is_minimised():
+    lit_rl.record(lambda x: int(x[2] > 0), "poles-v0", 10, env="CartPole-v1")
+    keys = {"total_steps": 2048, "data.dataset": "poles-v0", "data.env": None}
+    space, brief = {"model.lr": {"choices": [1e-8]}}, {"finalists": 1, "test_seeds": 2, "jobs": 1}
+    result = lit_rl.tune("bc_default", "study", 2, space=space, overrides=keys, **brief)
+    assert (result["objective"], result["direction"]) == ("held_out_loss", "minimize")
+    assert result["trials"][0]["score"] < result["trials"][1]["score"]
+    assert result["best"] == 0
+
+
 def test_pruning_on_another_objective_which_may_be_corrected():
     arguments = {"space": SPACE, "jobs": 1, "direction": "minimize", "prune": True, "finalists": 1}
+    arguments["vary_task"] = True
     config(total_steps=120, eval_every=20, pause=0.005)
     with pytest.raises(lit_rl.InputError, match="Did you mean eval_info/distance"):
         lit_rl.tune("config.yaml", "study", objective="eval_info/distanse", **arguments)
@@ -158,7 +186,9 @@ def test_pruning_on_another_objective_which_may_be_corrected():
 
 def test_the_time_limit_stops_it_and_it_says_what_is_untested(capfd):
     started = time.monotonic()
-    result = lit_rl.tune(config(total_steps=10**9), "study", minutes=0.1, space=SPACE, jobs=1)
+    result = lit_rl.tune(
+        config(total_steps=10**9), "study", minutes=0.1, space=SPACE, jobs=1, **SMALL
+    )
     assert time.monotonic() - started < 60
     assert "waiting for another worker" not in capfd.readouterr().err
     assert (result["test"], result["verdict"]) == (None, "No trial has a score yet.")
@@ -181,6 +211,20 @@ def test_it_says_when_the_time_limit_ends_the_trials(monkeypatch, capfd):
         ({"space": {"data.env_kwargs.y": SPACE[X]}}, "'y'"),
         ({"space": SPACE, "overrides": {X: 1}}, "both in the space and fixed"),
         ({"objective": "eval_length_mean", "overrides": {"eval_every": 0}}, "eval_every is 0"),
+        ({"space": SPACE}, "different data.env_kwargs.x.*Give data.eval_env_kwargs.x one value"),
+        ({"space": {"eval_max_steps": {"choices": [5, 50]}}}, "different eval_max_steps"),
+        ({"space": {"data.wrappers": {"choices": [[], [STACK]]}}}, "Give data.eval_wrappers"),
+        (
+            {"space": {"data.wrappers": {"choices": [[STACK]]}}, "overrides": OWN_WRAPPERS},
+            "The policy's observation_space is",
+        ),
+        ({"space": SPACE, "overrides": OWN_X, "objective": "return_mean"}, "score by evaluation"),
+        ({"overrides": {"trainer.callbacks": [LEVELS]}}, "the slowest could win"),
+        ({"overrides": {"trainer.max_time": "00:00:01:00"}}, "stop trials before their score"),
+        ({"space": {"data.env_kwargs.note": {"choices": ["db://me:pw@x.invalid"]}}}, "a secret"),
+        ({"overrides": {"data.env": lambda: None}}, "top level of a module"),
+        ({"overrides": {"data.env": "__main__:Mine"}}, "top level of a module"),
+        ({"overrides": {"data.env": "OnlyInMyScript-v0"}}, "top level of a module"),
         ({"trials": 10**6}, "at most 10,000"),
     ],
 )
