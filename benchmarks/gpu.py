@@ -23,13 +23,13 @@ from lit_rl.processes.cores import own_cores
 from lit_rl.runs.folder import Run
 
 Measure = Callable[[Path], float]
-_BATCHES = 10
+_BATCHES = {"cuda": 60, "cpu": 10}
 _SECONDS_A_TIMING = 45  # none starts with less left
 _EAGER, _GRAPHS = "--model.compile=false", "--model.compile=cuda_graphs"
 
 
 def checks_pass() -> bool:
-    command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "tests/device"]
+    command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "--all", "tests/device"]
     workers = ["--numprocesses", str(min(own_cores(), 8))] if find_spec("xdist") else []
     return subprocess.run([*command, *workers], cwd=ROOT).returncode == 0
 
@@ -48,17 +48,17 @@ def stable_baselines3(workload: str, device: str, folder: Path) -> float:
 
 def timings(device: str) -> Iterator[tuple[str, str, Measure]]:
     """The most telling first, since time may run out."""
-    there = f"--trainer.accelerator={device}"
+    there, batches = f"--trainer.accelerator={device}", _BATCHES[device]
 
     def hover(*flags: str) -> Measure:
-        return lambda folder: batched.ours(folder, _BATCHES, there, *flags)
+        return lambda folder: batched.ours(folder, batches, there, *flags)
 
     def sac(*flags: str) -> Measure:
         return lambda folder: with_cpu_envs("sac", there, *flags, folder=folder)
 
     yield "batched PPO", "eager", hover(_EAGER)
     if find_spec("rsl_rl"):
-        yield "batched PPO", "rsl_rl", lambda folder: batched.rsl_rl(folder, _BATCHES, device)
+        yield "batched PPO", "rsl_rl", lambda folder: batched.rsl_rl(folder, batches, device)
     yield "batched PPO", "CUDA graphs", hover(_GRAPHS)
     yield "SAC, CPU env", "eager", sac(_EAGER)
     if find_spec("stable_baselines3"):
@@ -90,11 +90,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
     parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--timings_only", action="store_true")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no CUDA device. To try the command itself, add --device cpu.")
     deadline = time.monotonic() + 60 * options.minutes
-    passed = checks_pass()
+    passed = options.timings_only or checks_pass()
     name = torch.cuda.get_device_name() if options.device == "cuda" else "The CPU"
     print(f"\n{name}, torch {torch.__version__}\n\n| Workload | How | Steps/s |\n|---|---|---|")
     for workload, how, measure in timings(options.device):
