@@ -125,11 +125,6 @@ class Algorithm(RLModule, KeepsArguments):
     def skipped_updates(self) -> int:
         return self.run_clock.skipped_updates
 
-    @property
-    def network_settings(self) -> Any:
-        """The argument `network`. The network itself is `policy.network`."""
-        return self.network
-
     # What a subclass writes.
 
     def loss(self, minibatch: Any) -> Tensors:

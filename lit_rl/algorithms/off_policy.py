@@ -218,7 +218,7 @@ class OffPolicy(Algorithm):
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         def tensors(module: nn.Module) -> list[Tensor]:
-            return [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
+            return [*module.parameters(), *module.buffers()]
 
         modules = set(self.modules())
         # A module that was built again has left its first networks behind.

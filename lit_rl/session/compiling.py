@@ -44,7 +44,7 @@ def obstacle_to_compiling(
         # TorchRL's modules read process-wide modes, and keep tensors outside their attributes.
         if isinstance(layer, TensorDictModuleBase):
             return f"the model has a {type(layer).__name__} (see model.compile)"
-    if (span := getattr(module.network_settings, "span", 1)) > _LONGEST_SEQUENCE:
+    if (span := getattr(module.network, "span", 1)) > _LONGEST_SEQUENCE:
         return f"sequences of {span} steps would take long to compile (see model.compile)"
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work

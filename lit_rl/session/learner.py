@@ -31,7 +31,6 @@ class Learner(Protocol):
     trains_critic: bool
     compile_mode: Compile
     network: Any
-    network_settings: Any
     optimizer: Optimizer
     device: torch.device
 

@@ -25,6 +25,7 @@ from lit_rl.transfers import upload
 from lit_rl.trees import tree_flatten, tree_leaves, tree_unflatten
 from lit_rl.update import fused_adam
 from lit_rl.update.layout import Layout, param_groups
+from lit_rl.update.polyak import follow
 from lit_rl.update.terms import Terms, split_terms
 
 
@@ -293,7 +294,8 @@ class CompiledStep:
         if self._scaler:
             fused_adam.update_scale(self._scaler, states[-1], norm)
         for target, source in self._targets:
-            traced[target].lerp_(traced[source], numbers[0].float())
+            is_weight = isinstance(source, nn.Parameter)
+            follow(traced[target], traced[source], numbers[0].float(), is_weight)
         return [torch.cat([logged, norm[None]])]
 
 

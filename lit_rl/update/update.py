@@ -30,6 +30,7 @@ from lit_rl.update import fused_adam
 from lit_rl.update.averaging import GradientAverage
 from lit_rl.update.compiled_step import CompiledStep
 from lit_rl.update.layout import MAIN, Layout, param_groups
+from lit_rl.update.polyak import follow
 from lit_rl.update.terms import Terms
 
 Loss = Callable[[Any], Tensors]
@@ -273,7 +274,7 @@ class Update:
         if tau:
             with torch.no_grad():
                 for target, source in self._targets:
-                    target.lerp_(source, tau)
+                    follow(target, source, tau, isinstance(source, torch.nn.Parameter))
 
     def _clip(self, optimizer: Optimizer, layout: Layout, max_norm: float | None) -> None:
         scaler = self._scaler

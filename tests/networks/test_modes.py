@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning import Callback
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 
@@ -97,6 +98,20 @@ class Causal(lit_rl.Network):
     def forward(self, observation):
         x = observation["observation"][:, self.order, None]
         return self.head(((x @ x.mT + self.mask).softmax(-1) @ x)[..., 0])
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_target_network_follows_buffers_that_cannot_be_interpolated(compiled):
+    class Reorders(Callback):
+        def on_train_start(self, trainer, dqn):
+            dqn.policy.network.order.copy_(torch.tensor([3, 2, 1, 0]))
+
+    model = {"network": Causal, "target": {"every_updates": 3, "tau": 0.5}, "compile": compiled}
+    _, dqn = fit(steps=96, algorithm=lit_rl.DQN, model=model, callbacks=[Reorders()])
+    assert (dqn.compiler.obstacle is None) == compiled
+    assert dqn.target_network.mask.equal(dqn.policy.network.mask)
+    assert dqn.target_network.order.tolist() == [3, 2, 1, 0]
 
 
 def test_weight_averaging_that_would_ruin_a_mask_is_refused():
