@@ -20,12 +20,12 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissi
 @pytest.fixture
 def usual(monkeypatch):
     """torch's default folder, on a machine whose home and temporary folders are new."""
-    monkeypatch.setattr(os, "environ", os.environ | {"HOME": os.path.abspath("home")})
+    monkeypatch.setenv("HOME", os.path.abspath("home"))
     monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
     for name in ("_HEADER_DIR", "_HEADER_LOCK_DIR"):
         monkeypatch.setattr(codecache, name, getattr(codecache, name))
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = default_cache_dir()  # as importing torch leaves it
-    os.environ.pop("TRITON_CACHE_DIR", None)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # as importing torch does
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")
     (folder := Path(default_cache_dir())).mkdir(0o755)
     return folder
 
@@ -47,7 +47,7 @@ def test_a_private_folder_of_the_users_choice_holds_everything(usual):
 
 
 @pytest.mark.parametrize("fault", ["others", "group", "owner", "parent", "file"])
-def test_a_folder_that_others_control_is_left_alone(usual, fault, monkeypatch):
+def test_a_folder_that_others_control_is_left_alone(usual, fault):
     if fault == "owner":
         if os.geteuid():
             pytest.skip("only root can give a folder away")
