@@ -24,7 +24,7 @@ class Step(NamedTuple):
     final_info: dict[int, dict[str, float]]  # by index, for exactly the envs whose episode ended
     life_lost: np.ndarray | None = None  # if the env counts lives
     failed: np.ndarray | None = None  # if envs that fail are restarted; they count as truncated
-    goal_info: Sequence[bytes] = ()  # for a goal env, each copy's encoded `info`
+    goal_info: tuple[bytes, ...] = ()  # for a goal env, each copy's encoded `info`
 
 
 DESCRIBED = (

@@ -91,7 +91,7 @@ class InProcessEnvs(EnvBatch):
         rewards, *flags, _ = zip(*outcomes, strict=True)
         terminal, cut_short = np.array(flags)
         flat = np.array(rewards), terminal, cut_short
-        return Step(latest, following, *flat, final_info, life_lost, goal_info=goal_info)
+        return Step(latest, following, *flat, final_info, life_lost, goal_info=tuple(goal_info))
 
     def command(self, command: Command) -> list[Any]:
         return [env.command(command) for env in self._envs]

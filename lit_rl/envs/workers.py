@@ -123,7 +123,9 @@ class WorkerEnvs(EnvBatch):
         goal_info = []
         if any(step.goal_info for step in steps):  # a worker that failed gives none
             goal_info = [x for step in steps for x in step.goal_info or [b""] * len(step.reward)]
-        return Step(observation, following, *flat, final_info, life_lost, goal_info=goal_info)
+        return Step(
+            observation, following, *flat, final_info, life_lost, goal_info=tuple(goal_info)
+        )
 
     def _call(self, method: str, arguments: list[Any], seconds: float | None = None) -> list[Any]:
         return _results(self._ask(method, arguments, seconds))
