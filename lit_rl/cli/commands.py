@@ -52,7 +52,7 @@ def export(options: argparse.Namespace) -> None:
 
 
 def record(options: argparse.Namespace) -> None:
-    names = ("dataset", "episodes", "seed", "env", "env_kwargs", "max_steps", "sample")
+    names = ("dataset", "episodes", "seed", "env", "env_kwargs", "env_attrs", "max_steps", "sample")
     given = {name: vars(options)[name] for name in names if vars(options)[name] is not None}
     dataset = lit_rl.record(options.player, **given)
     mean = fmean(episode.rewards.sum() for episode in dataset)

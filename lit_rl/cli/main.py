@@ -115,9 +115,10 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--dataset", required=True, help="an id, such as robot/expert-v0")
     record.add_argument("--episodes", type=int, default=20, help="default: %(default)s")
     record.add_argument("--seed", type=int, default=0, help="chooses the episodes")
-    record.add_argument("--max_steps", type=int, help="cap on an episode; default: 30,000")
+    record.add_argument("--max_steps", type=int, help="cap on an episode; default: 30,000 or more")
     record.add_argument("--env", help="for a run, replaces the recorded env")
     record.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
+    record.add_argument("--env_attrs", type=commands.mapping, help="as for evaluate")
     record.add_argument("--sample", action="store_true", help="a run explores as in training")
 
     sweep = choices.add_parser(

@@ -14,18 +14,19 @@ from gymnasium import spaces
 from lit_rl.config_values import as_data
 from lit_rl.envs.agent_settings import check_player, is_run
 from lit_rl.envs.arguments import fingerprint, recorded
+from lit_rl.envs.commands import Command
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.players import script_for
 from lit_rl.envs.recipe import EnvRecipe, EnvSource, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
-from lit_rl.envs.wrappers import unsaved_statistics
+from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.extras import import_extra
 from lit_rl.notices import log
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.dataset_writer import DatasetWriter
-from lit_rl.policy.evaluation import recorded_recipe
-from lit_rl.policy.loading import policy_from
+from lit_rl.policy.evaluation import recorded_recipe, recorded_settings
+from lit_rl.policy.loading import check_networks, policy_from
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.process_state import EnvGlobals
 from lit_rl.processes.cores import torch_threads
@@ -47,8 +48,9 @@ def record(
     *,
     env: EnvSource | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    env_attrs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
-    max_steps: int = MAX_EPISODE_STEPS,
+    max_steps: int | None = None,
     sample: bool = False,
 ) -> Any:
     """Play episodes into a new Minari dataset, and return that.
@@ -64,8 +66,9 @@ def record(
         env: The env for a function. For a run, it replaces the recorded one, and is needed if
             that was a function.
         env_kwargs: The env's arguments; for a run, they override the recorded ones.
+        env_attrs: Set in the env. For a run, they replace its curriculum's level.
         wrappers: The env's wrappers. The dataset has the outermost one's observations and actions.
-        max_steps: Truncates an episode.
+        max_steps: Truncates an episode; by default at 30,000, or the env's own limit if longer.
         sample: A run draws its actions as it did in training, and not greedily.
     """
     check_player("The player", player)
@@ -74,7 +77,7 @@ def record(
     check_range("max_steps", max_steps, at_least=1)
     with ExitStack() as stack:
         writer = stack.enter_context(closing(DatasetWriter(dataset)))
-        policy, recipe = _policy_and_recipe(player, env, env_kwargs, wrappers, sample)
+        policy, recipe, settings = _source(player, env, env_kwargs, env_attrs, wrappers, sample)
         stack.enter_context(EnvGlobals())
         stack.enter_context(torch_threads(1))
         seed_globals(spawn_seed(seed, Stream.RECORDING))
@@ -89,11 +92,15 @@ def record(
             for refusal in unsaved_statistics(kept.env):
                 raise InputError(refusal)
             play = lambda _, seen, mask, __: policy.act(seen, mask, greedy=not sample)  # noqa: E731
-        request = {"seed": seed, "max_steps": max_steps, "sample": sample}
+        max_steps = max_steps or max(MAX_EPISODE_STEPS, time_limit(kept.env))
+        request: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "sample": sample}
+        request["env_attrs"] = without_secrets({x.name: as_data(x.arguments[0]) for x in settings})
         numbers = writer.start(kept.env, _hashes(player, policy, recipe, kept, request), episodes)
         if len(writer):
             log.info(f"{dataset} has {len(writer):,} episodes already, and goes on from those.")
         single = SingleEnv(kept, 0, codec, codec.actions)
+        for setting in settings:
+            single.command(setting)
         try:
             for number in numbers:
                 if policy is not None:
@@ -116,18 +123,23 @@ def record(
     return import_extra("minari", "datasets").load_dataset(dataset)
 
 
-def _policy_and_recipe(
-    player: Any, env: EnvSource | None, env_kwargs: Any, wrappers: Any, sample: bool
-) -> tuple[Any, EnvRecipe]:
+def _source(
+    player: Any, env: Any, env_kwargs: Any, env_attrs: Any, wrappers: Any, sample: bool
+) -> tuple[Any, EnvRecipe, list[Command]]:
+    """The policy if the player is a run, its env, and what to set in that."""
     if is_run(player):
         checkpoint = read_checkpoint(find_checkpoint(player))
+        # These refuse a checkpoint before any module that it names is imported.
+        settings = recorded_settings(checkpoint, env_kwargs, env_attrs)
+        check_networks(checkpoint["policy"])
         recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
-        return policy_from(checkpoint["policy"]), recipe
+        return policy_from(checkpoint["policy"]), recipe, settings
     if env is None:
         raise InputError("A player that is not a run needs an env. Give it as --env, or env=.")
     if sample:
         raise InputError("sample is for a run. Leave it out for a function or for random.")
-    return None, EnvRecipe(env, env_kwargs or {}, wrappers or ())
+    settings = [Command.setting(*item) for item in (env_attrs or {}).items()]
+    return None, EnvRecipe(env, env_kwargs or {}, wrappers or ()), settings
 
 
 def _hashes(

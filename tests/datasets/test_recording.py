@@ -201,3 +201,15 @@ def test_a_run_whose_env_is_a_function_is_given_it_again():
     with pytest.raises(lit_rl.InputError, match="env="):
         lit_rl.record(run, "poles-v0", 1)
     assert len(lit_rl.record(run, "poles-v0", 1, env=make)) == 1
+
+
+def test_a_run_plays_at_its_curriculums_level():
+    level = lit_rl.Curriculum("steps", {0: 5}, envs="both")
+    run, _ = fit("tests.datasets.test_recording:Noisy", callbacks=[level], eval_every=256)
+    assert lit_rl.record(run, "level-v0", 1).total_steps == 5
+    assert lit_rl.record(run, "other-v0", 1, env_attrs={"steps": 3}).total_steps == 3
+
+
+def test_an_episode_lasts_as_long_as_its_env_allows(monkeypatch):
+    monkeypatch.setattr("lit_rl.policy.recording.MAX_EPISODE_STEPS", 50)
+    assert lit_rl.record("random", "swing-v0", 1, env="Pendulum-v1").total_steps == 200
