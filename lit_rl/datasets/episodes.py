@@ -273,7 +273,7 @@ def encode_steps(codec: ObservationCodec, steps: list[Step]) -> EncodedEpisode:
 
 
 def _is_terminal(step: Step) -> bool:
-    by_done = step["done"] and not any(map(step.get, _TRUNCATED))
+    by_done = step.get("done") and not any(map(step.get, _TRUNCATED))
     return bool(next((step[name] for name in _TERMINATED if name in step), by_done))
 
 
@@ -285,12 +285,13 @@ def _agree(first: Arrays, second: Arrays) -> bool:
 
 def _with_known_end(steps: list[Any]) -> list[Step]:
     """If it is not known where a truncated step led, end the episode on its observation."""
-    match steps[-2:]:
-        case [{**before}, {"observation": seen, "done": done, **last}]:
-            is_cut = any(map(last.get, _TRUNCATED)) and not _is_terminal(last | {"done": done})
-            goes_on = not any(map(before.get, ("done", *_ENDS)))
-            if is_cut and goes_on and last.get("next_observation") is None:
-                return [*steps[:-2], {"next_observation": seen} | before]
+    if len(steps) < 2 or not all(isinstance(step, Mapping) for step in steps[-2:]):
+        return steps
+    *earlier, before, last = steps
+    is_cut = any(map(last.get, _TRUNCATED)) and not _is_terminal(last)
+    is_unknown = last.get("next_observation") is None and "observation" in last
+    if is_cut and is_unknown and not any(map(before.get, ("done", *_ENDS))):
+        return [*earlier, {"next_observation": last["observation"], **before}]
     return steps
 
 

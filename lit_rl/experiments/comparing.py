@@ -38,7 +38,7 @@ def scored_task(config: Mapping[str, Any], is_evaluated: bool) -> dict[str, Any]
     agents, kwargs = data.get("agents") or {}, data.get("env_kwargs") or {}
     if is_evaluated:
         kwargs = kwargs | (data.get("eval_env_kwargs") or {})
-        task["eval_max_steps"] = config.get("eval_max_steps")
+        task["eval_max_steps"] = config.get("eval_max_steps") or 30_000  # the usual cap
         task["data.agents.eval_against"] = agents.get("eval_against")
     else:
         task |= {f"data.{key}": data.get(key) for key in ("dataset", "held_out")}
@@ -73,11 +73,21 @@ def check_one_task(configs: list[Any], is_evaluated: bool) -> None:
             f"The runs would be scored with different {key}, so the easiest task would win. "
             f"{remedy} {_OR_VARY}"
         )
-    if any((x.get("init_args") or {}).get("levels") for x in tasks[0]["trainer.callbacks"]):
+    if level_columns(configs[0], is_evaluated):
         raise InputError(
             "Each run would be scored at the level that its curriculum has reached, so the slowest "
             f"could win. Score by evaluation, and give the curriculum `envs: training`. {_OR_VARY}"
         )
+
+
+def level_columns(config: Mapping[str, Any], is_evaluated: bool) -> list[str]:
+    """The metrics that say how far a run has got in each curriculum that its score depends on."""
+    found = [entry.get("init_args") or {} for entry in _curricula(config, is_evaluated)]
+    return [
+        f"curriculum{'_eval' * (x.get('envs') == 'evaluation')}/{x.get('name')}"
+        for x in found
+        if x.get("levels")
+    ]
 
 
 def _curricula(config: Mapping[str, Any], is_evaluated: bool) -> list[Any]:

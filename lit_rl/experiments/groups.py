@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from lit_rl.errors import InputError, first_line
-from lit_rl.experiments.comparing import differing, masked, scored_task
+from lit_rl.experiments.comparing import differing, level_columns, masked, scored_task
 from lit_rl.experiments.jobs import is_finished
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
 from lit_rl.experiments.studies import TEST_RUNS, is_study
@@ -67,6 +67,10 @@ class Member(NamedTuple):
         column = success_column(self.frame, "eval_") or success_column(self.frame)
         return self.latest(column) if column else math.nan
 
+    def levels(self) -> dict[str, float]:
+        columns = [x for x in level_columns(self.config, self.evaluated) if x in self.frame]
+        return {column: self.latest(column) for column in columns}
+
     def latest(self, column: str) -> float:
         known = self.frame[column].dropna() if column in self.frame else []
         return float(known.iloc[-1]) if len(known) else math.nan  # type: ignore[union-attr]
@@ -114,10 +118,8 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
             evaluated = config.get("eval_every", 0) > 0 and has_env
             frame = run.dataframe().dropna(axis="columns", how="all")
             seed, steps = config["seed_everything"], config["total_steps"]
-            member, settings = (
-                Member(run, seed, steps, evaluated, frame, config),
-                _settings(run, config),
-            )
+            member = Member(run, seed, steps, evaluated, frame, config)
+            settings = _settings(run, config) | member.levels()
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
             faults.append(first_line(error))
             log.warning(f"Leaving out {run.dir}, which can't be read: {faults[-1]}")
@@ -132,7 +134,8 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
     by_task = defaultdict(list)
     for env, on_env in by_env.items():
         evaluated = all(member.evaluated for group in on_env for member in group.members)
-        tasks = [scored_task(group.members[0].config, evaluated) for group in on_env]
+        firsts = [group.members[0] for group in on_env]
+        tasks = [scored_task(x.config, evaluated) | x.levels() for x in firsts]
         keys = differing(tasks)
         for group, task in zip(on_env, tasks, strict=True):
             group.measure = "eval_return_mean" if evaluated else "return_mean"

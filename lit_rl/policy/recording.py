@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -147,12 +148,19 @@ def _hashes(
 ) -> dict[str, Any]:
     """What must stay the same, for a stopped recording to go on. A secret may have been renewed."""
     request = {
-        "player": as_data(player) if policy is None else dict(policy.state_dict()),
-        "env": [as_data(recipe.env), str(env.observation_space), str(env.action_space)],
+        "player": _named(player) if policy is None else dict(policy.state_dict()),
+        "env": [_named(recipe.env), str(env.observation_space), str(env.action_space)],
         "env_kwargs": recorded(without_secrets(dict(recipe.kwargs))),
         "wrappers": without_secrets(as_data(recipe.wrappers)),
     }
     return {key: fingerprint(x) for key, x in request.items()} | as_data(others)
+
+
+def _named(function: Any) -> Any:
+    """A function's code is left out, since the user may have mended what stopped it."""
+    if isinstance(function, partial):
+        return as_data([function.func, function.args, without_secrets(function.keywords)])
+    return as_data(function)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class Study:
         direction: `maximize` or `minimize`.
     """
 
-    def __init__(self, folder: Path, storage: str | None, space: Space, direction: str) -> None:
+    def __init__(self, folder: Path, storage: str | None, space: Space, direction: Any) -> None:
         self.space, self.sign = space, 1 if direction == "maximize" else -1
         self._storage, self._name = _open_storage(folder, storage)
         self._study = optuna.create_study(

@@ -84,6 +84,18 @@ def test_runs_that_only_look_alike_stay_apart():
     assert lit_rl.report("rates")["setting"][0] == "until step 128=model.lr=0.1"
 
 
+def test_scores_at_two_levels_of_a_curriculum_are_not_averaged():
+    arguments = {"name": "wind", "levels": [0, 5], "threshold": 1}
+    trainer = {"callbacks": [{"class_path": "lit_rl.Curriculum", "init_args": arguments}]}
+    for seed, (wind, score) in enumerate([(0, 90), (5, 40), (5, 50)]):
+        written_run(f"runs/{seed}", seed, [])
+        run = lit_rl.Run(f"runs/{seed}")
+        run.config_file.write_text(yaml.safe_dump(run.config() | {"trainer": trainer}))
+        run.metrics_file.write_text(f"env_steps,return_mean,curriculum/wind\n20,{score},{wind}\n")
+    table = lit_rl.report("runs")[["env", "iqm"]].to_numpy().tolist()
+    assert table == [["A, curriculum/wind=0", 90], ["A, curriculum/wind=5", 45]]
+
+
 def test_a_folder_without_runs_is_named():
     with pytest.raises(lit_rl.InputError, match="no run in nowhere"):
         lit_rl.report("nowhere")
