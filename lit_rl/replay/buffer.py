@@ -52,7 +52,8 @@ class TransitionBuffer(ReplayBuffer):
             records = as_device_records(batch, latest, storage.written)
         info = records.pop(STEP_INFO, None)
         if info is not None and self.hindsight is not None and self.hindsight.needs_info:
-            records[STEP_INFO] = Ragged(info[info > 0], np.count_nonzero(info, axis=1))
+            kept: Records = {STEP_INFO: Ragged(info[info > 0], np.count_nonzero(info, axis=1))}
+            records |= kept
         if (count := len(records["previous"])) > storage.max_size:
             raise InputError(f"A batch takes {count:,} records, which exceeds model.buffer_size")
         if self.files is not None:

@@ -165,7 +165,7 @@ class Goals:
         if self._terminated:
             is_odd |= should_end & ~steps.terminated
         for row in np.flatnonzero(is_odd):
-            self._check_step(_Steps(*(x if x is None else x[row : row + 1] for x in steps)))
+            self._check_step(_Steps._make(x if x is None else x[row : row + 1] for x in steps))
         if not self._goal_matters:
             self._check_goal_matters(steps, reward)
         if not self._terminated and (self.ends_at_goal or steps.terminated.any()):
