@@ -55,7 +55,7 @@ def test_no_graph_has_a_tensor_that_is_bound_to_the_cpu(kind, monkeypatch):
         devices.append({x.device.type for x in tree_leaves(values) if torch.is_tensor(x)})
         return compile_graph(function, inputs, varying)
 
-    monkeypatch.setattr("lit_rl.networks.normalizer.upload", lambda x, _: x)  # they stay put
+    monkeypatch.setattr("lit_rl.networks.normalizer.upload", lambda x, *_: x)  # they stay put
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     for module in (compiled_step, actor):
         monkeypatch.setattr(module, "compile_graph", also_on_meta)
