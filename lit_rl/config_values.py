@@ -24,7 +24,7 @@ def settings_group(kind: type[T]) -> type[T]:
         )
 
     kind = dataclasses.dataclass(frozen=True)(kind)
-    kind.__setattr__ = refuse  # type: ignore[method-assign, assignment]
+    kind.__setattr__ = refuse  # type: ignore[method-assign]
     return kind
 
 

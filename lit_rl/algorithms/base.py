@@ -105,7 +105,7 @@ class Algorithm(RLModule, KeepsArguments):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "policy" in vars(self).get("_modules", ())
-        if name in changes.built_in_base(type(self))[1]:
+        if changes.is_setting(self, name):
             if is_built or (isinstance(value, dict) and name in vars(self)):
                 return changes.assign(self, name, value)
         elif self.is_fitting and is_ours(type(self)):  # a subclass may read any attribute

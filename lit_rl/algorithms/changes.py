@@ -32,9 +32,13 @@ def built_in_base(kind: type) -> tuple[type, list[str]]:
     return next((x, list(names)) for x, names in signatures if "lr" in names)
 
 
+def is_setting(model: Any, name: str) -> bool:
+    return name in built_in_base(model.__class__)[1]
+
+
 def assign(model: Any, name: str, value: Any) -> None:
     """Set one of the model's settings. A dict replaces only those keys of a group that it has."""
-    base, names = built_in_base(type(model))
+    base, names = built_in_base(model.__class__)
     settings = vars(model) | {"compile": model.compile_mode}
     old = settings[name]
     if dataclasses.is_dataclass(old):
@@ -83,7 +87,7 @@ def refuse_misplaced(model: Any, name: str) -> None:
     """Refuse a new attribute that is meant as a setting, and that nothing would read."""
     if name in vars(model) and name != "minibatch_size":  # which only serves estimates of cost
         return
-    groups = [x for x in built_in_base(type(model))[1] if hasattr(vars(model).get(x), "__dict__")]
+    groups = [x for x in built_in_base(model.__class__)[1] if hasattr(vars(model).get(x), "__dict__")]
     homes = [f"model.{x} = {{{name!r}: ...}}" for x in groups if name in vars(vars(model)[x])]
     if name == "epsilon" and hasattr(model, "epsilon_end"):
         homes = ["model.epsilon_start and model.epsilon_end"]

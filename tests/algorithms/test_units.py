@@ -1,5 +1,7 @@
 """The units of rewards and observations do not matter, and Q-values estimate the mean."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import lit_rl
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.replay.reward_sizes import RewardSizes
 from tests.helpers import ROOT, SMALL, assert_same_weights, fit, slow
+from tests.jobs import run_job
 
 # Powers of two scale without rounding.
 TINY, HUGE = 2.0**-40, 2.0**30
@@ -144,6 +147,49 @@ def test_an_old_critic_goes_on_in_the_unit_that_it_has_learnt():
     run = lit_rl.train(old / "config.yaml", run_dir="new", init_from=old, total_steps=256)
     assert run.metrics()[-1]["updates"] > 0
     assert lit_rl.SAC.load_from_checkpoint(run.last_checkpoint).reward_unit == 1
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key"), [(lit_rl.TD7, "dataset"), (lit_rl.SAC, "demonstrations")]
+)
+def test_the_unit_of_recorded_rewards_changes_no_weight(algorithm, key):
+    def trained(unit):
+        rows = np.random.default_rng(0).uniform(-1, 1, (8, 10, 4))
+        episodes = [
+            [
+                {"observation": x[:2], "action": x[2:3], "reward": unit * x[3], "done": t == 9}
+                for t, x in enumerate(episode)
+            ]
+            for episode in rows
+        ]
+        source = lit_rl.Episodes(episodes, Steer().observation_space, Steer.action_space)
+        data = {key: source, "env_kwargs": {"unit": 0.0}}  # only the recorded steps pay
+        return unitless(fit(Steer, 96, algorithm=algorithm, model=OFTEN, data=data)[1])
+
+    assert_same_weights(trained(TINY), trained(1.0))
+
+
+class PaysByRank(Choose):
+    def pay(self, action):
+        return [1.0, 7.0][torch.distributed.get_rank()] if torch.distributed.is_initialized() else 0
+
+
+def test_ranks_share_one_unit():
+    trainer = {"devices": 2, "accelerator": "cpu"}
+    keys = {"class_path": "lit_rl.DQN", "init_args": SMALL["off-policy"] | {"compile": False}}
+    config = {"model": keys, "data": {"env": f"{__name__}:PaysByRank", "num_envs": 2}}
+    Path("two.yaml").write_text(yaml.safe_dump(config | {"trainer": trainer}))
+    run_job("two.yaml", "--run_dir=run", "--total_steps=128", "--eval_every=0")
+    assert lit_rl.DQN.load_from_checkpoint("run").reward_unit == 5  # of 1 and 7
+
+
+def test_an_old_policy_scales_its_features_as_it_did():
+    saved = torch.load(ROOT / "tests/fixtures/format-2/ppo/checkpoints/last.ckpt")
+    variance = saved["policy"]["weights"]["normalizers.0._extra_state"]["variance"]
+    variance[:3] = torch.tensor([1e-10, 1e-3, 0.5]).double().square()
+    saved["policy"]["description"]["observation_min_std"] = 0.1
+    torch.save(saved, "old.ckpt")
+    assert lit_rl.load("old.ckpt").normalizers[0].std[:3].tolist() == pytest.approx([1, 0.1, 0.5])
 
 
 def test_the_unit_by_hand():
