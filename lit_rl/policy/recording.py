@@ -109,7 +109,7 @@ def record(
                 own_seed = spawn_seed(seed, Stream.RECORDING, number)
                 fields = _episode(single, kept, codec, play, own_seed, max_steps)
                 with _signals_deferred():
-                    writer.add(number, own_seed, fields)
+                    writer.add(number, own_seed, _stacked(fields, kept))
             while not writer.is_finished:
                 with _signals_deferred() as signals:
                     writer.finish(signals)
@@ -216,7 +216,7 @@ def _episode(
     seed: int,
     max_steps: int,
 ) -> dict[str, Any]:
-    """The fields of Minari's `EpisodeData`."""
+    """The fields of Minari's `EpisodeData`, with a list of observations and one of actions."""
     seed_globals(spawn_seed(seed, Stream.ENV_GLOBALS))  # or episodes would repeat after a stop
     env.reset(seed)
     # Use a different seed from the env's, or both would draw the same random numbers.
@@ -236,13 +236,18 @@ def _episode(
         infos[MASK] = np.array([free if mask is None else mask for mask in masks])
     flags = [[False] * (len(rewards) - 1) + [end] for end in ends]
     return {
-        "observations": _columns(kept.observation_space, observations),
-        "actions": _columns(kept.action_space, actions),
+        "observations": observations,
+        "actions": actions,
         "rewards": rewards,
         "terminations": flags[0],
         "truncations": flags[1],
         "infos": infos,
     }
+
+
+def _stacked(fields: dict[str, Any], env: gym.Env) -> dict[str, Any]:
+    by_key = {"observations": env.observation_space, "actions": env.action_space}
+    return fields | {key: _columns(space, fields[key]) for key, space in by_key.items()}
 
 
 def _columns(space: gym.Space, members: list[Any]) -> Any:
