@@ -24,7 +24,8 @@ nav:
       - Tuning: tuning.md
       - When learning fails: troubleshooting.md
       - Clusters: distributed.md
-      - Batched simulators and GPUs: batched.md
+      - Batched simulators: batched.md
+      - GPUs: gpu.md
       - Deployment: deployment.md
       - Sweeps, reports and notebooks: results.md
       - Lightning: lightning.md
