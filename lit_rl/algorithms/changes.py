@@ -87,7 +87,9 @@ def refuse_misplaced(model: Any, name: str) -> None:
     """Refuse a new attribute that is meant as a setting, and that nothing would read."""
     if name in vars(model) and name != "minibatch_size":  # which only serves estimates of cost
         return
-    groups = [x for x in built_in_base(model.__class__)[1] if hasattr(vars(model).get(x), "__dict__")]
+    groups = [
+        x for x in built_in_base(model.__class__)[1] if hasattr(vars(model).get(x), "__dict__")
+    ]
     homes = [f"model.{x} = {{{name!r}: ...}}" for x in groups if name in vars(vars(model)[x])]
     if name == "epsilon" and hasattr(model, "epsilon_end"):
         homes = ["model.epsilon_start and model.epsilon_end"]

@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-_OF_THE_ENV = ("data.env_kwargs", "data.eval_env_kwargs")
+ENV_ARGUMENTS = ("data.env_kwargs", "data.eval_env_kwargs")
 _KEYS = (
-    *_OF_THE_ENV, "data.agents.groups", "data.agents.frozen", "model.network.encoders",
+    *ENV_ARGUMENTS, "data.agents.groups", "data.agents.frozen", "model.network.encoders",
     "model.network.layouts", "model.optimizer.lr_scheduler",
 )  # fmt: skip
 
@@ -51,9 +51,12 @@ class DictKeys:
         *groups, last = owner.replace("model.", "model.init_args.").split(".")
         return nested([*groups, last + key.removeprefix(owner)], _value_of(text))
 
+    def value(self, key: str) -> dict[str, Any]:
+        return self._so_far.get(key) or {}
+
     def _note_env(self, env: Any) -> None:
         if env != self._env:
-            self._env, self._of_another_env = env, set(_OF_THE_ENV)
+            self._env, self._of_another_env = env, set(ENV_ARGUMENTS)
 
     def _set(self, key: str, path: list[str], value: Any) -> Any:
         earlier = None if key in self._of_another_env and not path else self._so_far.get(key)
@@ -82,6 +85,8 @@ def _owner_of(key: str) -> str | None:
 
 def _value_of(text: str) -> Any:
     """Text stays text, unless it is plainly a number, a flag, null, a list or a dict."""
+    if text.isdecimal() and str(int(text)) != text:  # a code with leading zeros
+        return text
     with suppress(yaml.YAMLError):
         value = get_loader("yaml")(text)
         if isinstance(value, int | float) or text == "null" or text.startswith(tuple("{['\"")):

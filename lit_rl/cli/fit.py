@@ -13,12 +13,13 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
 from lit_rl.cli.class_keys import ClassKeys
-from lit_rl.cli.dict_keys import DictKeys
+from lit_rl.cli.dict_keys import ENV_ARGUMENTS, DictKeys
 from lit_rl.cli.keys import ALGORITHMS, as_meant
 from lit_rl.cli.parse_errors import explain
 from lit_rl.config_values import as_data, import_class, is_data
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.datasets.episodes import name_of_source
+from lit_rl.envs.arguments import restored
 from lit_rl.errors import InputError, check_range
 from lit_rl.random_state import callers_generators_kept
 from lit_rl.runs.folder import Run
@@ -63,9 +64,9 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    overrides, objects = _without_env_objects(overrides)
     arguments, contents = normalized(arguments, classes := ClassKeys(), dicts := DictKeys())
-    configs, overrides = list(contents), dicts.complete(as_meant("", overrides))
+    overrides, objects = _without_env_objects(dicts.complete(overrides))
+    configs, overrides = list(contents), as_meant("", overrides)
     classes.take_from(cast(dict, overrides))
     algorithm = first_algorithm(arguments, [*contents.values(), overrides])
     # The parser does not validate a default class.
@@ -82,8 +83,10 @@ def build(
     trainer: Any = cli.trainer
     refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)
     trainer.place.name = configs[0].stem if configs else "run"
-    cli.datamodule.recipe = cli.datamodule.recipe.overlaid(objects["env_kwargs"])
-    cli.datamodule.eval_env_kwargs |= objects["eval_env_kwargs"]
+    # The parser reads text as YAML once more, and would make a number of the ticker "0700".
+    kwargs, eval_kwargs = (restored(dicts.value(key), key, "") for key in ENV_ARGUMENTS)
+    cli.datamodule.recipe = cli.datamodule.recipe.overlaid(kwargs)
+    cli.datamodule.eval_env_kwargs |= eval_kwargs
     for key in _DATASETS:
         if objects[key] is not None:
             setattr(cli.datamodule, key, objects[key])
@@ -94,11 +97,10 @@ def build(
 def _without_env_objects(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Set aside episodes, and env arguments that are not data, which the parser would convert."""
     data = overrides.get("data")
-    objects: dict[str, Any] = {"env_kwargs": {}, "eval_env_kwargs": {}}
-    for key in objects:
+    objects: dict[str, Any] = {}
+    for key in ("env_kwargs", "eval_env_kwargs"):
         if isinstance(data, Mapping) and isinstance(given := data.get(key), Mapping):
-            objects[key] = {name: x for name, x in given.items() if not is_data(x)}
-            data = {**data, key: {**given, **dict.fromkeys(objects[key])}}
+            data = {**data, key: {name: x if is_data(x) else None for name, x in given.items()}}
     for key in _DATASETS:
         given = data.get(key) if isinstance(data, Mapping) else None
         objects[key] = None if isinstance(given, str) else given

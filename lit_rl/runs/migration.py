@@ -86,7 +86,12 @@ def _with_new_entries(old: dict[str, Any]) -> dict[str, Any]:
         config["data"][key] = _with_objects(config["data"][key])
     envs = {"statistics": {}, "is_batched": False, "longest_episode": 0, "training": unchanged}
     envs |= unchanged | old.get("envs", {})
-    new: dict[str, Any] = {"files": {}, "fingerprints": None, "has_trained_critic": True, "score_mode": "max"} | old
+    new: dict[str, Any] = {
+        "files": {},
+        "fingerprints": None,
+        "has_trained_critic": True,
+        "score_mode": "max",
+    } | old
     for column, value in old.get("score", {}).items():
         task = {"settings": envs["settings"], "calls": 0}
         task |= {"longest": 0} if column.startswith("eval_") else {}

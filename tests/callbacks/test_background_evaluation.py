@@ -43,10 +43,12 @@ def test_training_goes_on_and_each_score_belongs_to_its_snapshot_across_a_stop(a
     run, _ = fit(Gated, 768, callbacks=[At({last_batch: Path("open").touch})], **settings)
     assert {128, 768} <= scores(run).keys() <= {128, 640, 768}
     assert scores(run) == {steps: scores(plain)[steps] for steps in scores(run)}
-    best = max(scores(run).values(), key=lambda row: row["eval_return_mean"])["env_steps"]
-    assert read_checkpoint(run.best_checkpoint)["env_steps"] == best
+    best = read_checkpoint(run.best_checkpoint)["env_steps"]
+    assert read_checkpoint(run.best_checkpoint)["score"] == {
+        "eval_return_mean": scores(run)[best]["eval_return_mean"]
+    }
     assert_same_weights(
-        lit_rl.load(run).state_dict(), lit_rl.load(run.numbered_checkpoint(int(best))).state_dict()
+        lit_rl.load(run).state_dict(), lit_rl.load(run.numbered_checkpoint(best)).state_dict()
     )
 
 

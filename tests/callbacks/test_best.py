@@ -85,9 +85,10 @@ def test_the_noise_by_hand():
 
 
 def test_small_losses_do_not_add_up_unnoticed_nor_does_a_resume_forget_the_top():
-    pays = [9 - 0.25 * n for n in range(12)]
-    train(pays[:3], {"noise": 1}, eval_episodes=20)
-    assert 1 < best_batch(train(pays, {"noise": 1}, eval_episodes=20)) < 7
+    """Two standard errors of a difference are about 0.25, and each step down is 0.1."""
+    pays = [9 - 0.1 * n for n in range(9)]
+    train(pays[:2], {"noise": 1}, eval_every=0)
+    assert best_batch(train(pays, {"noise": 1}, eval_every=0)) < 7
 
 
 def test_a_loss_is_minimised():

@@ -177,7 +177,7 @@ def test_the_columns_agree_with_the_batch():
     seen = earlier["observation"].flatten(0, 1)
     clipped = (batch["observation"] - seen.mean(0)).abs() / seen.std(0, correction=0) >= 1
     assert second["observations_clipped"] == pytest.approx(clipped.float().mean().item(), abs=0.01)
-    returns = batch["next", "reward"][..., 0].T.flatten()[-100:]
+    returns = batch["next", "reward"].flatten()
     assert second["return_std"] == pytest.approx(returns.std(correction=0).item(), rel=1e-4)
 
 

@@ -132,6 +132,7 @@ def settings_with(*flags, **overrides):
     ("key", "value"),
     [
         ("data.env_kwargs.x", "a: b"),
+        ("data.env_kwargs.x", "0700"),
         ("data.env_kwargs.y.p", 5),
         ("data.agents.frozen.b", "random"),
         ("model.network.layouts.a", "vector"),
