@@ -61,7 +61,7 @@ class EnvRecipe:
         if isinstance(self.env, str) and self.env.startswith("<"):
             raise InputError(
                 f"This run made its env with {self.env}, which a file can't hold. "
-                "Pass it again: lit_rl.evaluate(run, env=function), or data.env for training."
+                "Pass it again: env=function to evaluate or record, or data.env for training."
             )
 
     def overlaid(self, kwargs: Mapping[str, Any]) -> "EnvRecipe":
@@ -166,7 +166,7 @@ def check_trusted(env: str) -> None:
     if not _ENV_CLASSES & ancestors(module, name):
         raise InputError(
             f"This run's env {env} is not plainly an env's class or id, and a checkpoint can't "
-            f"name a function to run. If you trust it, add --env {env}"
+            f"name a function to run. If you trust it, add --env {env}, or env= in Python."
         )
 
 

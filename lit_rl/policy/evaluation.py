@@ -171,7 +171,7 @@ def recorded_recipe(
     """Build a recipe from a checkpoint's `data` config and the caller's overrides."""
     if env is None and (data["env"] is None or data.get("recorded")):
         raise InputError("This run had no env. Give one with --env.")
-    remedy = "Pass it again, as in lit_rl.evaluate(run, {}=...)."
+    remedy = "Pass it again, as {}=... to evaluate or record."
     overlay = {**data["eval_env_kwargs"], **(env_kwargs or {})}
     kwargs = restored(data["env_kwargs"] | overlay, "data.env_kwargs", remedy.format("env_kwargs"))
     if env is None:
