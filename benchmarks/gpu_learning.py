@@ -57,7 +57,7 @@ def learn(name: str, seed: int, device: str) -> str:
     case, mode, precision = CASES[name]
     trainer = {"accelerator": device, "precision": precision, "enable_progress_bar": False}
     with tempfile.TemporaryDirectory() as folder:
-        keys = case | {"seed_everything": seed, "eval_every": 0, "threads": 1}
+        keys: dict[str, Any] = case | {"seed_everything": seed, "eval_every": 0, "threads": 1}
         keys |= {"model": case["model"] | {"compile": mode}, "run_dir": Path(folder, "run")}
         lit_rl.train(**keys, trainer=trainer | {"callbacks": [StopHalfWay()]})
         run = lit_rl.train(**keys, trainer=trainer)

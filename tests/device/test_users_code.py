@@ -7,7 +7,7 @@ from torch import nn
 import lit_rl
 from tests.device import target
 from tests.device.target import on_the_device
-from tests.helpers import fit, slow, weights
+from tests.helpers import fit, slow
 
 HOVER = "lit_rl.tasks:Hover-v0"
 
@@ -50,7 +50,6 @@ class Shuffling(lit_rl.PPO):
 @on_the_device
 def test_minibatches_may_be_drawn_on_the_cpu(mode):
     model = {"rollout_steps": 8, "minibatch_size": 16, "compile": mode}
-    run, ppo = fit(HOVER, 64, algorithm=Shuffling, model=model, **target.trainer_keys())
-    assert ppo.updates == 8
-    assert all(x.isfinite().all() for x in weights(run).values())
+    _, ppo = fit(HOVER, 64, algorithm=Shuffling, model=model, **target.trainer_keys())
+    assert (ppo.updates, ppo.skipped_updates) == (8, 0)
     assert (ppo.compiler.obstacle is None) == (target.IS_REAL and bool(mode))
