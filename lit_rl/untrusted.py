@@ -66,7 +66,7 @@ def registers_envs(module: str) -> bool:
 def ancestors(module: str, name: str) -> set[str]:
     """The names of a class and its bases, as far as the source shows them."""
     names: set[str] = set()
-    waiting, seen = [(module, name)], set()
+    waiting, seen = [(module, name)], set[tuple[str, str]]()
     while waiting and len(seen) < _MOST_LOOKUPS:
         if (place := waiting.pop()) in seen:
             continue
@@ -125,10 +125,13 @@ def _nodes(module: str) -> list[ast.AST]:
 
 def _spec(module: str) -> ModuleSpec | None:
     """As `importlib.util.find_spec`, which would run the packages above the module."""
-    package, path = module.rpartition(".")[0], None
-    if package and not (path := (above := _spec(package)) and above.submodule_search_locations):
-        return None
+    path = None
+    if package := module.rpartition(".")[0]:
+        above = _spec(package)
+        if above is None or above.submodule_search_locations is None:
+            return None
+        path = list(above.submodule_search_locations)
     with suppress(ImportError, KeyError):
-        specs = (finder.find_spec(module, path and list(path)) for finder in sys.meta_path)
+        specs = (finder.find_spec(module, path) for finder in sys.meta_path)
         return next(filter(None, specs), None)
     return None

@@ -139,7 +139,7 @@ class Checkpoints(RunCallback, Checkpoint):
         self.current_score = score = row.get(str(self.monitor), self.current_score)
         if self._best.accepts(row, envs, snapshot.pop(EPISODES, None)):
             self.best_model_score = score
-            chosen = {"score": {self.monitor: score}, "score_mode": self.mode}
+            chosen: dict[str, Any] = {"score": {self.monitor: score}, "score_mode": self.mode}
             chosen["selection"] = self._best.state_dict()
             self._unwritten_best = (snapshot or self._store.snapshot()) | chosen
 

@@ -5,11 +5,10 @@ from collections import deque
 from typing import Any, Self
 
 from lit_rl.callbacks.base import Row, RunCallback, publish
-from lit_rl.data.episodes import LENGTH, RETURN, Summary, Totals, merged
 from lit_rl.envs.info import KnownKeys, info_columns
 from lit_rl.errors import InputError
+from lit_rl.functional.totals import LENGTH, RETURN, Totals, by_key, merged
 from lit_rl.limits import RECENT_EPISODES
-from lit_rl.policy.playing import by_key
 from lit_rl.processes import ranks
 
 _FEWEST_EPISODES = 10  # fewer say too little of their own noise
@@ -26,7 +25,7 @@ class Counters(RunCallback):
         self._failures: int | None = None
         self._recent: deque[dict[str, Totals]] = deque()  # of each batch in which episodes ended
         self._info_keys = KnownKeys([])
-        self._unshared: list[tuple[int, Summary]] = []  # this rank's, by their env steps
+        self._unshared: list[tuple[int, Any]] = []  # this rank's, by their env steps
         self.totals: dict[str, Totals] = {}  # by the column that is their mean in the latest row
 
     @classmethod
@@ -76,7 +75,7 @@ class Counters(RunCallback):
         self.note(trainer.datamodule.summary)
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
-    def note(self, summary: Summary) -> None:
+    def note(self, summary: Any) -> None:
         """Call this once for each batch."""
         self._unshared.append((self.clock.env_steps, summary))
 

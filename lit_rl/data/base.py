@@ -128,8 +128,8 @@ class BatchSource(LightningDataModule):
         """What the evaluation envs get with a policy snapshot, and what the run has changed."""
         longest = self.trainer.lightning_module.run_clock.longest_episode  # type: ignore[union-attr]
         unchanged: dict[str, Any] = {"settings": {}, "calls": 0}
-        known = {"statistics": {}, "is_batched": self.is_batched, "longest_episode": longest}
-        return known | unchanged | {"training": unchanged}
+        known = {"is_batched": self.is_batched, "longest_episode": longest}
+        return unchanged | known | {"statistics": {}, "training": unchanged}
 
     def take_evaluation_calls(self) -> list[Command]:
         return []

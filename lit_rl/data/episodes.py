@@ -1,43 +1,15 @@
 """The returns and lengths of episodes, which run on from one batch into the next."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from tensordict import TensorDictBase
 
-from lit_rl.policy.playing import Episode, by_key
-
-RETURN, LENGTH = "<return>", "<length>"  # beside the keys of `info`
-
-
-class Totals(NamedTuple):
-    """Of one number over some episodes: enough for its mean and its spread."""
-
-    episodes: int = 0
-    total: float = 0.0
-    squares: float = 0.0  # of the deviations from the mean
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Self:
-        mean = (total := math.fsum(values)) / len(values)
-        return cls(len(values), total, math.fsum((x - mean) * (x - mean) for x in values))
-
-    @classmethod
-    def merged(cls, parts: Sequence["Totals"]) -> Self:
-        whole = cls(sum(x.episodes for x in parts), math.fsum(x.total for x in parts))
-        shifts = ((x, x.mean - whole.mean) for x in parts)
-        return whole._replace(squares=math.fsum(x.squares + x.episodes * d * d for x, d in shifts))
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.episodes if self.episodes else math.nan
-
-    @property
-    def std(self) -> float:
-        return math.sqrt(self.squares / self.episodes) if self.episodes else math.nan
+from lit_rl.functional.totals import LENGTH, RETURN, Totals, by_key
+from lit_rl.policy.playing import Episode
 
 
 class Summary(NamedTuple):
@@ -54,10 +26,6 @@ class Summary(NamedTuple):
 def totals_of(episodes: Iterable[Episode]) -> dict[str, Totals]:
     numbers = ({RETURN: x.total_reward, LENGTH: x.length} | x.info for x in episodes)
     return {key: Totals.of(values) for key, values in by_key(numbers).items()}
-
-
-def merged(groups: Iterable[Mapping[str, Totals]]) -> dict[str, Totals]:
-    return {key: Totals.merged(parts) for key, parts in by_key(groups).items()}
 
 
 @dataclass

@@ -8,9 +8,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lit_rl.data.episodes import LENGTH, RETURN, Summary, Totals
+from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
+from lit_rl.functional.totals import LENGTH, RETURN, Totals
 from lit_rl.process_state import EnvGlobals
 from lit_rl.spaces.batches import IS_REAL, Tensors, stack_tensors
 from lit_rl.spaces.observations import MASK, MEMORY

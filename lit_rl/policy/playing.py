@@ -1,10 +1,10 @@
 """Scoring a policy by playing whole episodes."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from statistics import fmean, pstdev
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,13 @@ from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.info import last_values
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.errors import RunError
+from lit_rl.functional.totals import by_key
 from lit_rl.notices import log
 from lit_rl.policy.lineup import Lineup, as_player
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.spaces.parts import Arrays
 
-K = TypeVar("K")
-T = TypeVar("T")
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000
 _MAX_ENVS = 16
@@ -131,14 +130,6 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
 def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
     """Each key's mean over the episodes that have it."""
     return {key: fmean(numbers) for key, numbers in by_key(infos).items()}
-
-
-def by_key(dicts: Iterable[Mapping[K, T]]) -> dict[K, list[T]]:
-    values = defaultdict(list)
-    for each in dicts:
-        for key, value in each.items():
-            values[key].append(value)
-    return values
 
 
 def envs_to_play(episodes: int, training_envs: int, is_batched: bool) -> int:

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from lit_rl.data.episodes import EpisodeTracker, Totals
+from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.data.layout import tensordict
+from lit_rl.functional.totals import Totals
 
 
 @pytest.mark.parametrize("seed", range(10))
