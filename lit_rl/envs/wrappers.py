@@ -1,7 +1,9 @@
 """An env's wrappers: finding them, and telling those that belong to the task from the others."""
 
+import dis
+import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -17,6 +19,7 @@ _TRAINING_ONLY = {
     "ClipReward", "NormalizeReward", "ClipRewardEnv", "EpisodicLifeEnv", "ActionBonus",
     "PositionBonus",
 }  # fmt: skip
+_MEANS = ("mean", "mu")
 # As Gymnasium, Isaac Lab, MiniGrid, PettingZoo and robosuite call it.
 _TIME_LIMITS = (
     "_max_episode_steps", "max_episode_steps", "max_episode_length", "max_steps", "max_cycles",
@@ -68,19 +71,39 @@ def _all_layers(env: Any) -> list[Any]:
 
 
 def has_running_statistics(layer: Any) -> bool:
-    """Whether it, or an object of its own, keeps a mean with a count or a way to update it."""
-
-    def is_running(owner: Any) -> bool:
-        names = [*getattr(owner, "__dict__", ()), *getattr(owner, "_buffers", ())]
-        words = {word for name in names for word in name.split("_")}
-        is_counted = bool(words & {"count", "n"}) or hasattr(type(owner), "update")
-        return bool(words & {"mean", "mu"}) and is_counted
-
-    # The env's own statistics may be a part of its task, as a moving average of prices is.
+    """Whether its code shows that it, or an object of its own, updates a mean or the like."""
+    says_no = not inspect.getattr_static(layer, "scales_by_statistics", True)
+    if says_no or not vars(layer).get("_update_running_mean", True):
+        return False
+    # A moving average has no count. One that each reset starts afresh is a part of the task.
+    kept = _assigned(layer, "observation", "reward") - _assigned(layer, "reset")
+    # The env's own statistics may be a part of its task too, as an average of prices is.
     members = vars(layer) | vars(layer).get("_modules", {})  # a TorchRL transform is a Module
     own = [x for x in members.values() if not hasattr(x, "step")]
-    is_frozen = not vars(layer).get("_update_running_mean", True)
-    return not is_frozen and any(map(is_running, [layer, *own]))
+    return _has_word(kept, *_MEANS, "running") or any(map(_counts_a_mean, [layer, *own]))
+
+
+def _counts_a_mean(owner: Any) -> bool:
+    state = {**getattr(owner, "__dict__", {}), **getattr(owner, "_buffers", {})}
+    if not _has_word(state, *_MEANS):
+        return False
+    assigned = _assigned(owner, *set(dir(type(owner))) - {"__init__"})
+    in_place = (name for name, x in state.items() if hasattr(x, "__setitem__"))
+    is_counted = _has_word([*assigned, *getattr(owner, "_buffers", ())], "count", "n")
+    return _has_word([*assigned, *in_place], *_MEANS) and (
+        is_counted or hasattr(type(owner), "update")
+    )
+
+
+def _assigned(owner: Any, *methods: str) -> set[str]:
+    """The attributes that these methods assign to."""
+    found = (inspect.unwrap(inspect.getattr_static(type(owner), x, None)) for x in methods)
+    steps = (step for x in found if inspect.isfunction(x) for step in dis.get_instructions(x))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+def _has_word(names: Iterable[str], *words: str) -> bool:
+    return any(word in words for name in names for word in name.split("_"))
 
 
 def _refusal(layer: Any) -> str:
@@ -89,7 +112,9 @@ def _refusal(layer: Any) -> str:
         effect, key = "so returns would not be the env's own", "rewards"
     else:
         effect, key = "which no evaluation, checkpoint or export would have", "observations"
+    is_gymnasiums = type(layer).__module__.startswith("gymnasium.")
+    other = " If they scale nothing, or stay fixed, set scales_by_statistics = False in its class."
     return (
         f"The wrapper {name} keeps running statistics, {effect}. "
-        f"Remove it, and use model.normalize.{key}."
+        f"Remove it, and use model.normalize.{key}.{'' if is_gymnasiums else other}"
     )

@@ -34,6 +34,47 @@ class Centres(gym.ObservationWrapper):
         return observation - self.mean
 
 
+class Smooths(gym.ObservationWrapper):
+    mean = 0.0
+
+    def observation(self, observation):
+        self.mean = 0.99 * self.mean + 0.01 * observation
+        return observation - self.mean
+
+
+class SmoothsEachEpisode(Smooths):
+    def reset(self, **keys):
+        self.mean = 0.0
+        return super().reset(**keys)
+
+
+class Standardizes(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.n_features = np.ones(1, np.float32), 1
+
+    def observation(self, observation):
+        return observation - self.mean
+
+
+class Biases(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.noise_mean, self.step_count = 0.5, 0
+
+    def observation(self, observation):
+        self.step_count += 1
+        return observation + self.noise_mean
+
+
+class OnlyLogs(Centres):
+    scales_by_statistics = False
+
+    def observation(self, observation):
+        super().observation(observation)
+        return observation
+
+
 @pytest.mark.parametrize(
     ("data", "trained", "scored"),
     [
@@ -60,6 +101,7 @@ def test_such_a_wrapper_is_refused_where_evaluation_could_not_leave_it_out():
     [
         ("Clock-v0", {"wrappers": [NormalizeObservation]}, "observations"),
         ("Clock-v0", {"wrappers": [Centres], "collector": "torchrl"}, "observations"),
+        ("Clock-v0", {"wrappers": [Smooths]}, "observations"),
         ("Clock-v0", {"wrappers": [gym.wrappers.NormalizeReward], "backend": "split"}, "rewards"),
         (lambda: NormalizeObservation(gym.make("Clock-v0")), {}, "observations"),
     ],
@@ -77,6 +119,11 @@ def test_check_and_a_resume_that_adds_them_refuse_them_too():
     fit(run_dir="run")
     with pytest.raises(lit_rl.InputError, match=r"model\.normalize\.rewards"):
         fit(steps=512, run_dir="run", data={"wrappers": [gym.wrappers.NormalizeReward]})
+
+
+def test_a_mean_that_is_fixed_or_lasts_an_episode_or_is_only_logged_is_no_fault():
+    wrappers = [SmoothsEachEpisode, Standardizes, Biases, OnlyLogs]
+    assert fit("Clock-v0", 128, data={"wrappers": wrappers})[0].metrics()[-1]["return_mean"] == 5
 
 
 def test_frozen_statistics_are_no_fault():
