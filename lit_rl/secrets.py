@@ -6,15 +6,22 @@ from typing import Any
 _HIDDEN = "***"
 # These match the end of a name, in snake case.
 _SECRET_NAME = re.compile(
-    r"(password|passwd|passphrase|secret|token|apikey|credential|authorization|cookie"
-    r"|(^|_)(auth|bearer|jwt|pwd)"
+    r"(password|passwd|passphrase|passcode|secret|token|apikey|credential|authorization|cookie"
+    r"|(^|_)(auth|bearer|jwt|pwd?)"
     r"|(api|access|secret|private|licen[cs]e|auth|account|app|client|signing|subscription)_?key)"
     r"s?(_?(id|text|value|\d+))?$"
 )
+# These leave no doubt at the start of a name either, unless the rest says where to find it.
+_QUALIFIED_NAME = re.compile(
+    r"(^|_)(password|api_?key|secret_key|access_token)_"
+    r"(?!.*(file|path|dir|env|var|name|header|field|type|url))"
+)
 _VOCABULARY = re.compile(r"<.*>|\[.*\]")  # a token such as <pad>
 _RANDOM_TEXT = re.compile(r"(?=.*\d)\S{16,}")
-_USER_IN_URL = re.compile(r"(?<=://)([^/\s:]*:(?!\d+/)\S+|[^/\s]+)(?=@)")
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^&;\s]+)")  # in a query or a connection string
+_WORDS = re.compile(r"([a-z]+\d{0,3}[-_./])+[a-z]+\d{0,3}")  # as in robot0_eye_in_hand
+_USER_IN_URL = re.compile(r"((?<=://)([^/\s:]*:(?!\d+/)\S+|[^/\s]+)|^[\w.-]+:[^/\s]+)(?=@)")
+# In a query or a connection string.
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=('[^']+'|"[^"]+"|[^&;\s]+)""")
 
 
 def public_part(name: Any, value: Any) -> str | None:
@@ -54,12 +61,14 @@ def _snake_case(name: Any) -> str:
 
 def _names_a_secret(name: Any) -> bool:
     name = _snake_case(name)
-    return name != "tokens" and bool(_SECRET_NAME.search(name) or name.endswith("_pass"))
+    found = _SECRET_NAME.search(name) or _QUALIFIED_NAME.search(name) or name.endswith("_pass")
+    return name != "tokens" and bool(found)
 
 
 def _is_a_key(name: Any, text: str) -> bool:
     """`key` also names a part of a dict, as in `obs_key`, so there the value decides."""
-    return _snake_case(name).endswith("key") and bool(_RANDOM_TEXT.fullmatch(text))
+    is_random = _RANDOM_TEXT.fullmatch(text) and not _WORDS.fullmatch(text)
+    return _snake_case(name).endswith("key") and bool(is_random)
 
 
 def _hide_assignment(match: re.Match[str]) -> str:

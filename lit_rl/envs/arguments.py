@@ -18,6 +18,7 @@ from lit_rl.trees import tree_leaves
 MOST_NUMBERS = 1000  # in the arrays of one argument, so that config.yaml stays small
 _OBJECT, SECRET = "<object>", "secret"
 _NAMED_OBJECT = re.compile(r"<\w+(\.[\w<>]+)+>")  # as `as_data` writes one
+_FLAG = re.compile(r"--?[\w-]+")  # in a command line, it names the next word
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -121,7 +122,8 @@ def _encoded(name: Any, value: Any, sizes: list[int]) -> Any:
     if isinstance(value, Path):
         return {"<path>": str(value)}
     if type(value) in (list, tuple):
-        items = [_encoded(None, item, sizes) for item in value]
+        flags = (x if isinstance(x, str) and _FLAG.fullmatch(x) else None for x in [None, *value])
+        items = [_encoded(flag, item, sizes) for flag, item in zip(flags, value, strict=False)]
         return items if isinstance(value, list) else {"<tuple>": items}
     is_dict = isinstance(value, Mapping) and not hasattr(value, "__missing__")
     if is_dict and all(type(key) in _PLAIN for key in value):

@@ -34,6 +34,10 @@ def files_with_it():
     [
         *({name: SECRET} for name in ["password", "db_pass", "apiKey", "API_KEY", "hf_token"]),
         *({name: SECRET} for name in ["aws_secret_access_key", "client_secret", "license_key"]),
+        *({name: SECRET} for name in ["api_key_prod", "password_db", "passcode", "db_pw"]),
+        {"command": ["simulator", "--password", SECRET]},
+        {"proxy": f"me:{SECRET}@proxy.invalid:80"},
+        {"dsn": f"host=db.invalid password='a {SECRET}'"},
         {"openai_key": f"sk-123-{SECRET}"},
         {"auth": ("me", SECRET)},
         {"credentials": {"me": SECRET}},
@@ -55,6 +59,8 @@ def test_a_secret_is_recorded_by_a_hash(arguments):
 def test_what_only_looks_like_one_is_kept():
     plain = {"obs_key": "position", "max_tokens": 5, "pad_token": "<pad>", "api_key": None}
     plain |= {"token_file": "a.txt", "url": "http://db.invalid:80/a@b?x=1", "author": "me"}
+    plain |= {"camera_key": "robot0_eye_in_hand_image", "state_key": "robot0_proprio-state"}
+    plain |= {"api_key_file": "a.txt", "command": ["simulator", "--level", "3"]}
     assert recorded(plain) == plain
 
 
