@@ -166,6 +166,8 @@ def _decoded(value: Any) -> Any:
 
 class _Hasher(NumpyHasher):
     def save(self, value: Any) -> None:
+        if isinstance(value, frozenset) and any(isinstance(x, str) for x in value):
+            value = set(value)  # joblib sorts only a set, and each process orders text its own way
         # A pickled tensor contains its memory address, which would change the hash.
         super().save(value.numpy(force=True) if torch.is_tensor(value) else value)
 

@@ -1,5 +1,6 @@
 """What decides an env's task without showing in a config: bound values, and files' contents."""
 
+import dis
 import hashlib
 import inspect
 import os
@@ -68,7 +69,8 @@ def _bound_into_function(function: FunctionType, owner: dict[str, Any]) -> Mappi
     if {"site-packages", "dist-packages"} & set(Path(function.__code__.co_filename).parts):
         return {"name": path_of(function)}  # a library's code changes with its version alone
     words = [x for x in _words_in(function.__code__) if x != function.__doc__]
-    values = owner | {x: function.__globals__[x] for x in words if x in function.__globals__}
+    read = (x for x in _globals_in(function.__code__) if x in function.__globals__)
+    values = owner | {x: function.__globals__[x] for x in read}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable has no value yet
             values[name] = cell.cell_contents
@@ -76,7 +78,17 @@ def _bound_into_function(function: FunctionType, owner: dict[str, Any]) -> Mappi
         if parameter.default is not parameter.empty:
             values[name] = parameter.default
     code = {"code": [public_part(None, x) or x for x in words]}
-    return code | {name: _as_used(value, words) for name, value in values.items()}
+    files = {f"named file {x}": x for x in words if isinstance(x, str) and os.path.isfile(x)}
+    return code | files | {name: _as_used(value, words) for name, value in values.items()}
+
+
+def _globals_in(code: CodeType) -> Iterator[str]:
+    """Not `co_names`, where `env.data` would stand for a script's own `data` too."""
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield step.argval
+        elif isinstance(step.argval, CodeType):
+            yield from _globals_in(step.argval)
 
 
 def _words_in(code: CodeType) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
+from lit_rl.envs.arguments import fingerprint
 from tests.envs import Clock
 from tests.helpers import SMALL, assert_same_run, assert_same_weights, fit, snapshot
 
@@ -51,6 +52,11 @@ def by_file(pay):
     return partial(Paid, "pay.txt")
 
 
+def by_named_file(pay):
+    Path("pay.txt").write_text(str(pay))
+    return lambda: Paid("pay.txt")
+
+
 def by_settings(pay, total_steps=0):
     settings = Namespace(pay=pay, total_steps=total_steps)
     return lambda: Paid(settings.pay)
@@ -64,6 +70,7 @@ MAKERS = {
     "object": Maker,
     "global": by_global,
     "file": by_file,
+    "named file": by_named_file,
     "settings": by_settings,
 }
 
@@ -90,6 +97,26 @@ def test_what_the_env_does_not_read_or_only_writes_is_not(notices):
         fit(by_settings(1, steps), steps, run_dir="b")
         fit(Paid, steps, run_dir="c", data={"env_kwargs": {"log": "log.txt"}})
     assert "not exact" not in notices.text
+
+
+def test_nor_is_a_namesake_of_an_attribute_or_a_file_written_at_the_end(notices, monkeypatch):
+    def make():
+        env = Paid()
+        env.summary = "summary.txt"
+        return env
+
+    for steps in (128, 256):
+        monkeypatch.setitem(globals(), "summary", steps)
+        fit(make, steps, run_dir="run")
+        Path("summary.txt").write_text("done")
+    assert "not exact" not in notices.text
+
+
+def test_the_order_of_a_set_of_names_is_not():
+    """Python makes a frozenset of `x in {"a", "b"}`, whose order differs between processes."""
+    names = [str(x) for x in range(300)]
+    assert list(forward := frozenset(names)) != list(backward := frozenset(names[::-1]))
+    assert fingerprint([forward]) == fingerprint([backward]) != fingerprint([forward - {"0"}])
 
 
 def dqn(steps, model=None, run_dir="run", **data):
