@@ -137,7 +137,8 @@ def test_the_compiled_update_equals_the_eager_one():
 def test_it_learns_and_tunes_its_entropy(env, options):
     model = {"lr": 1e-2, "updates_per_step": 0.25, "network": {"temperature_init": 0.1}}
     model |= {"optimizer": {"final_lr_factor": 0.1}}
-    run, _ = fit(env, 3000, algorithm=lit_rl.SAC, model=model, **options)
+    # The entropy trails its target until the size of the rewards in the buffer has settled.
+    run, _ = fit(env, 5000, algorithm=lit_rl.SAC, model=model, **options)
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
     assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.15)
 
