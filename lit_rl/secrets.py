@@ -1,6 +1,7 @@
 """Telling passwords, keys and tokens from other settings, so that no file or logger gets them."""
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 _HIDDEN = "***"
@@ -16,9 +17,10 @@ _QUALIFIED_NAME = re.compile(
     r"(^|_)(password|api_?key|secret_key|access_token)_"
     r"(?!.*(file|path|dir|env|var|name|header|field|type|url))"
 )
+_FLAG = re.compile(r"--?[\w-]+")  # in a command line, it names the next word
 _VOCABULARY = re.compile(r"<.*>|\[.*\]")  # a token such as <pad>
-_RANDOM_TEXT = re.compile(r"(?=.*\d)\S{16,}")
-_WORDS = re.compile(r"([a-z]+\d{0,3}[-_./])+[a-z]+\d{0,3}")  # as in robot0_eye_in_hand
+# As in robot0_eye_in_hand, Close, EURUSD and AdjClose.
+_WORDS = re.compile(r"([-_./ ]?([A-Z]?[a-z]{1,15}+\d{0,3}+(?![a-z\d])))+|[A-Z]{1,7}|.{,5}")
 _USER_IN_URL = re.compile(r"((?<=://)([^/\s:]*:(?!\d+/)\S+|[^/\s]+)|^[\w.-]+:[^/\s]+)(?=@)")
 # In a query or a connection string.
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=('[^']+'|"[^"]+"|[^&;\s]+)""")
@@ -39,13 +41,22 @@ def public_part(name: Any, value: Any) -> str | None:
     return None if shown == value else shown
 
 
+def named_items(items: Sequence[Any]) -> Iterator[tuple[str | None, Any]]:
+    """Each item, with the flag before it if the list is a command line."""
+    for before, item in zip([None, *items], items, strict=False):
+        is_flag = isinstance(before, str) and _FLAG.fullmatch(before)
+        yield (before if is_flag else None), item
+
+
 def without_secrets(settings: Any) -> Any:
     """A copy of plain data that lacks the entries which are secret."""
     if isinstance(settings, dict):
         kept = {key: x for key, x in settings.items() if public_part(key, x) is None}
         return {key: without_secrets(x) for key, x in kept.items()}
     if isinstance(settings, list):
-        return [without_secrets(x) for x in settings if public_part(None, x) is None]
+        return [
+            without_secrets(x) for name, x in named_items(settings) if public_part(name, x) is None
+        ]
     return settings
 
 
@@ -67,8 +78,7 @@ def _names_a_secret(name: Any) -> bool:
 
 def _is_a_key(name: Any, text: str) -> bool:
     """`key` also names a part of a dict, as in `obs_key`, so there the value decides."""
-    is_random = _RANDOM_TEXT.fullmatch(text) and not _WORDS.fullmatch(text)
-    return _snake_case(name).endswith("key") and bool(is_random)
+    return bool(re.search("(^|_)key$", _snake_case(name))) and not _WORDS.fullmatch(text)
 
 
 def _hide_assignment(match: re.Match[str]) -> str:

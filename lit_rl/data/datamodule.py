@@ -157,7 +157,7 @@ class EnvDataModule(EnvBatchSource):
                 "restart_failed_envs": self.backend.restarts,
                 "collector": self.collector_kind,
                 "restore_episodes": self.restore_episodes,
-                "keep_replay": self.keep_replay,
+                "keep_replay": None,  # it answers one change, and must not answer later ones
                 "agents": self.agents,
                 "dataset": name_of_source(self.dataset),
                 "held_out": self.held_out,

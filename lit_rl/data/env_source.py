@@ -185,7 +185,8 @@ class EnvBatchSource(BatchSource):
     def eval_recipe(self) -> EnvRecipe:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
         wrappers = for_evaluation(recipe.wrappers, self.eval_wrappers)
-        return replace(recipe, wrappers=wrappers, against=self.agents.eval_against)
+        recipe = replace(recipe, wrappers=wrappers, keeps_training_aids=False)
+        return replace(recipe, against=self.agents.eval_against)
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         recipe = replace(self.eval_recipe, device=str(self.learner_device), for_evaluation=True)

@@ -12,13 +12,12 @@ from joblib.hashing import NumpyHasher
 
 from lit_rl.config_values import path_of
 from lit_rl.errors import InputError
-from lit_rl.secrets import public_part
+from lit_rl.secrets import named_items, public_part
 from lit_rl.trees import tree_leaves
 
 MOST_NUMBERS = 1000  # in the arrays of one argument, so that config.yaml stays small
 _OBJECT, SECRET = "<object>", "secret"
 _NAMED_OBJECT = re.compile(r"<\w+(\.[\w<>]+)+>")  # as `as_data` writes one
-_FLAG = re.compile(r"--?[\w-]+")  # in a command line, it names the next word
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -122,8 +121,7 @@ def _encoded(name: Any, value: Any, sizes: list[int]) -> Any:
     if isinstance(value, Path):
         return {"<path>": str(value)}
     if type(value) in (list, tuple):
-        flags = (x if isinstance(x, str) and _FLAG.fullmatch(x) else None for x in [None, *value])
-        items = [_encoded(flag, item, sizes) for flag, item in zip(flags, value, strict=False)]
+        items = [_encoded(flag, item, sizes) for flag, item in named_items(value)]
         return items if isinstance(value, list) else {"<tuple>": items}
     is_dict = isinstance(value, Mapping) and not hasattr(value, "__missing__")
     if is_dict and all(type(key) in _PLAIN for key in value):

@@ -7,19 +7,21 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from lit_rl.config_values import path_of
+from lit_rl.config_values import is_data, path_of
 from lit_rl.envs.arguments import fingerprint
 from lit_rl.secrets import public_part
 
 Fingerprints = dict[str, str | None]  # None where the value is not known
 DEMONSTRATIONS = "data.demonstrations's episodes"
-_LARGEST_FILE = 1_000_000_000  # of a larger one, only the size counts
+_MOST_BYTES = 1_000_000_000  # of a larger file or folder, only the size counts
+_MOST_FILES = 1000
 _MAX_DEPTH = 8
 
 
@@ -37,9 +39,8 @@ def _found_in(value: Any, name: str, seen: set[int], depth: int) -> Iterator[tup
     if depth == 0 or (callable(value) and id(value) in seen):
         return
     seen.add(id(value))
-    if isinstance(value, str | Path) and os.path.isfile(value):
-        status = os.stat(value)
-        yield f"file {Path(value).name}", _of_file(str(value), status.st_size, status.st_mtime_ns)
+    if isinstance(value, str | Path) and os.path.exists(value):
+        yield f"file {Path(value).name}", _of_path(Path(value))
     if (bound := _bound_into(value)) is not None:
         for key, item in bound.items():
             yield from _found_in(item, f"{name}.{key}".lstrip("."), seen, depth - 1)
@@ -77,8 +78,12 @@ def _bound_into_function(function: FunctionType, owner: dict[str, Any]) -> Mappi
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.default is not parameter.empty:
             values[name] = parameter.default
-    code = {"code": [public_part(None, x) or x for x in words]}
-    files = {f"named file {x}": x for x in words if isinstance(x, str) and os.path.isfile(x)}
+    texts = [x for x in words if isinstance(x, str)]
+    if {"environ", "getenv"} & set(texts):
+        values |= {x: os.environ[x] for x in texts if x in os.environ}
+    # Comments and layout are not in the bytecode.
+    code = {"code": [function.__code__.co_code, *(public_part(None, x) or x for x in words)]}
+    files = {f"named file {x}": x for x in texts if os.path.isfile(x)}
     return code | files | {name: _as_used(value, words) for name, value in values.items()}
 
 
@@ -99,8 +104,12 @@ def _words_in(code: CodeType) -> Iterator[Any]:
 
 def _as_used(value: Any, words: list[Any]) -> Any:
     """Of a script's settings, only those that the function names: it may hold the budget too."""
-    if isinstance(value, ModuleType | type | FunctionType | partial):
+    if isinstance(value, FunctionType | partial):
         return value
+    if isinstance(value, ModuleType | type):  # it may hold settings, as in `config.LEVEL`
+        used = {x: vars(value)[x] for x in words if isinstance(x, str) and x in vars(value)}
+        plain = {name: x for name, x in used.items() if is_data(x) and not name.startswith("__")}
+        return {"name": value.__name__, **plain}
     parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
     return {key: x for key, x in parts.items() if isinstance(key, str) and key in words} or value
 
@@ -111,10 +120,18 @@ def _of_value(name: str, value: Any) -> str | None:
     return None if name == "render_mode" else fingerprint(public_part(name, value) or value)
 
 
-@cache
-def _of_file(path: str, size: int, modified: int) -> str | None:
-    if size > _LARGEST_FILE:
-        return str(size)
-    with suppress(OSError), open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha1").hexdigest()
+def _of_path(path: Path) -> str | None:
+    with suppress(OSError):
+        inside = sorted(islice(path.rglob("*"), _MOST_FILES + 1)) if path.is_dir() else [path]
+        files = {x: x.stat() for x in inside if x.is_file()}
+        size = sum(x.st_size for x in files.values())
+        if len(inside) <= _MOST_FILES and not Path.cwd().is_relative_to(path.resolve()):
+            each = (_of_file(x, y.st_size, y.st_mtime_ns) for x, y in files.items())
+            return str(size) if size > _MOST_BYTES else fingerprint(list(each))
     return None
+
+
+@cache
+def _of_file(path: Path, size: int, modified: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha1").hexdigest()

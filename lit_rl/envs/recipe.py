@@ -19,7 +19,7 @@ from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.turns import has_agents
-from lit_rl.envs.wrappers import as_function
+from lit_rl.envs.wrappers import as_function, without_training_aids
 from lit_rl.errors import InputError, first_line, suggestion
 from lit_rl.extras import import_extra, install_hint
 from lit_rl.notices import log
@@ -51,6 +51,7 @@ class EnvRecipe:
     agents: AgentSettings = field(default_factory=AgentSettings)
     against: Any = None  # with many agents, what plays the sides that the policy does not
     for_evaluation: bool = False  # so that messages tell these envs from the training ones
+    keeps_training_aids: bool = True  # of the wrappers that the env's own function applies
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
@@ -97,6 +98,7 @@ class EnvRecipe:
         return self.wrapped(env)
 
     def wrapped(self, env: Any) -> Any:
+        env = env if self.keeps_training_aids else without_training_aids(env)
         for entry in self.wrappers:
             try:
                 env = as_function(entry)(env)

@@ -41,6 +41,14 @@ def for_evaluation(wrappers: Sequence[Any], given: Sequence[Any] | None) -> list
     return [x for x in wrappers if not _is_training_only(x)] if given is None else list(given)
 
 
+def without_training_aids(env: Any) -> Any:
+    """The same for the wrappers that an env's own function has applied."""
+    if not isinstance(env, gym.Wrapper):
+        return env
+    env.env = without_training_aids(env.env)
+    return env.env if _is_training_only(type(env)) else env
+
+
 def unsaved_statistics(env: Any) -> list[str]:
     """A refusal for each wrapper with running statistics, which a saved policy would lack."""
     return [_refusal(layer) for layer in _all_layers(env)[:-1] if has_running_statistics(layer)]
@@ -109,7 +117,7 @@ def _has_word(names: Iterable[str], *words: str) -> bool:
 def _refusal(layer: Any) -> str:
     name = type(layer).__name__
     if "reward" in name.lower() or isinstance(layer, gym.RewardWrapper):
-        effect, key = "so returns would not be the env's own", "rewards"
+        effect, key = "so returns would not be the env's own", "rewards, if the model is PPO"
     else:
         effect, key = "which no evaluation, checkpoint or export would have", "observations"
     is_gymnasiums = type(layer).__module__.startswith("gymnasium.")

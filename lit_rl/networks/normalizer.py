@@ -240,6 +240,10 @@ class RewardScale(Scale):
         """The magnitude above which a reward is an outlier."""
         return OUTLIER_FACTOR * self._largest[-1] if self._largest else math.inf
 
+    def expect_another_task(self) -> None:
+        """If its rewards are far smaller, the earlier ones will be forgotten as outliers are."""
+        self._largest = []
+
     def update_limit(self, rewards: Tensor) -> tuple[bool, bool]:
         """Update `limit` with a batch of rewards.
 

@@ -184,7 +184,9 @@ def recorded_recipe(
             )
         wrappers = for_evaluation(data["wrappers"], given)
         wrappers = restored_wrappers(wrappers, remedy.format("wrappers"))
-    recipe = EnvRecipe(env or data["env"], kwargs, wrappers, data["ignore_keys"])
+    recipe = EnvRecipe(
+        env or data["env"], kwargs, wrappers, data["ignore_keys"], keeps_training_aids=False
+    )
     return recipe if "render_mode" in overlay else recipe.unwatched()
 
 

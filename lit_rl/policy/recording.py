@@ -15,6 +15,7 @@ from gymnasium import spaces
 from lit_rl.config_values import as_data
 from lit_rl.envs.agent_settings import check_player, is_run
 from lit_rl.envs.arguments import fingerprint, recorded
+from lit_rl.envs.bindings import fingerprints
 from lit_rl.envs.commands import Command
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.players import script_for
@@ -151,9 +152,16 @@ def _hashes(
         "player": _named(player) if policy is None else dict(policy.state_dict()),
         "env": [_named(recipe.env), str(env.observation_space), str(env.action_space)],
         "env_kwargs": recorded(without_secrets(dict(recipe.kwargs))),
+        "value in the env's function": _bound(recipe),
         "wrappers": without_secrets(as_data(recipe.wrappers)),
     }
     return {key: fingerprint(x) for key, x in request.items()} | as_data(others)
+
+
+def _bound(recipe: EnvRecipe) -> dict[str, Any]:
+    """Code and files are left out: the user may have mended the one, and the env may write some."""
+    found = fingerprints({"env": recipe.maker()})
+    return {k: x for k, x in found.items() if not (k.endswith("code") or " file " in k)}
 
 
 def _named(function: Any) -> Any:

@@ -128,6 +128,12 @@ class SessionStart(RunCallback):
         """All ranks take the first one's, since only its config is saved."""
         self.changes = ranks.on_first(lambda: task.changes_between(origin, self.origin()))
 
+    def meet_another_task(self) -> None:
+        """Forget the returns of the old one, which would mislead the means and the scales."""
+        self._counters.forget_episodes()
+        for policy in self.module.policy.learners:
+            policy.reward_scale.expect_another_task()
+
     def restore_module(self, checkpoint: dict[str, Any]) -> None:
         weights.restore(self.module, checkpoint)
         if self.trainer.state.fn != "fit":
@@ -139,6 +145,8 @@ class SessionStart(RunCallback):
         internals.set_progress(self.trainer, checkpoint["global_step"], self.clock.epochs)
         self._scheduled_epochs = self.clock.epochs
         present, states = {x.state_key for x in self.trainer.callbacks}, checkpoint["callbacks"]
+        if task.change_of_task(self.changes, task.OF_THE_ENVS):
+            states.pop("HealthChecks", None)  # they would compare returns across the change
         absent = {key: states.pop(key) for key in states.keys() - present}
         # Evaluation is set by config keys, whose changes are already reported.
         self.unclaimed_state = {k: x for k, x in absent.items() if not k.endswith("Evaluation")}
@@ -250,7 +258,7 @@ class SessionStart(RunCallback):
             data.start_episodes(clock.env_steps)
             return
         if task.change_of_task(self.changes, task.OF_THE_ENVS):
-            self._counters.forget_episodes()
+            self.meet_another_task()
         changed = (f"{key} changed" for key in self.changes if key.startswith(_OF_THE_EPISODES))
         world_size, obstacle = self.trainer.world_size, next(changed, None)
         if obstacle := obstacle or state.restore_episodes(data, saved, world_size, module.device):

@@ -42,12 +42,14 @@ def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
     return changes
 
 
+def without_trifles(changes: Changes) -> Changes:
+    """A new password, or a window to watch, is the same task."""
+    return {k: x for k, x in changes.items() if not (k in _ARGUMENTS and arguments.same_task(*x))}
+
+
 def change_of_task(changes: Changes, keys: tuple[str, ...]) -> str | None:
-    """The first change among `keys`. A new password, or a window to watch, is the same task."""
-    for key, (old, new) in changes.items():
-        if key.startswith(keys) and not (key in _ARGUMENTS and arguments.same_task(old, new)):
-            return key
-    return None
+    """The first change among `keys`."""
+    return next((key for key in without_trifles(changes) if key.startswith(keys)), None)
 
 
 def keeps_replay(

@@ -108,7 +108,7 @@ class RunSession(Session):
         self.note_changes_since(saved)
         self.stopped_early = saved["training"]["stopped_early"] and self._stays_stopped(saved)
         finished = self.stopped_early or saved["env_steps"] >= self.clock.total_steps
-        check_resumable(run, self.changes, finished)
+        check_resumable(run, task.without_trifles(self.changes), finished)
         self.run, self._resumed_at = run, saved["env_steps"]
         self._adapt_callback_states(saved["callbacks"])
         if finished:
@@ -243,6 +243,9 @@ class RunSession(Session):
             saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))
             weights.start_from(self.module, saved)
             check_same_units(changed_settings(saved["config"], self.config))
+            changes = ranks.on_first(lambda: task.changes_between(saved, self.origin()))
+            if task.change_of_task(changes, task.OF_THE_ENVS):
+                self.meet_another_task()
             log.info(f"Starting from the weights of {source}.")
 
     def _stays_stopped(self, saved: dict[str, Any]) -> bool:

@@ -39,6 +39,7 @@ def files_with_it():
         {"proxy": f"me:{SECRET}@proxy.invalid:80"},
         {"dsn": f"host=db.invalid password='a {SECRET}'"},
         {"openai_key": f"sk-123-{SECRET}"},
+        {"key": SECRET, "alpaca_key": SECRET, "args": ["--port", "1", "--api-key", SECRET]},
         {"auth": ("me", SECRET)},
         {"credentials": {"me": SECRET}},
         {"feeds": [{"headers": {"Authorization": f"Bearer {SECRET}"}}]},

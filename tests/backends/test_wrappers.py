@@ -91,6 +91,17 @@ def test_a_score_is_not_under_a_wrapper_that_only_helps_training(data, trained, 
     assert lit_rl.evaluate(run, 2)["return_mean"] == scored
 
 
+def test_nor_under_one_that_the_envs_function_applies():
+    def make():
+        return Doubles(Shapes(ClipReward(gym.make("Clock-v0"), max_reward=0.5)))
+
+    run, _ = fit(make, 128, eval_every=128)
+    assert (
+        run.metrics()[0]["eval_return_mean"] == lit_rl.evaluate(run, env=make)["return_mean"] == 10
+    )
+    assert lit_rl.evaluate(run, env=make, wrappers=[Doubles])["return_mean"] == 20
+
+
 def test_such_a_wrapper_is_refused_where_evaluation_could_not_leave_it_out():
     with pytest.raises(lit_rl.InputError, match="eval_wrappers"):
         lit_rl.EnvDataModule("Clock-v0", wrappers=[CLIP], eval_on_training_envs=True)

@@ -79,14 +79,14 @@ def test_episodes_without_the_envs_masks_are_cloned_but_give_no_values(notices):
 @pytest.mark.parametrize(
     ("config", "normalize"), [("ppo_default", {}), ("ppo_mujoco", {"clip": 5.0, "min_std": 0.1})]
 )
-def test_the_shipped_configs_go_on_from_a_clone(config, normalize, notices):
+def test_the_shipped_configs_go_on_from_a_clone(config, normalize):
     episodes = list(lit_rl.record("random", "swing-v0", 2, env="Pendulum-v1", max_steps=9))
     keys = {"total_steps": 1, "eval_every": 0, "best_monitor": "loss"}
     data = {"env": "Pendulum-v1", "num_envs": 2}
     first = lit_rl.train(
         "bc_default", model={"normalize": normalize}, data=data | {"dataset": episodes}, **keys
     )
-    assert "Set best_mode to min" in notices.text
+    assert torch.load(first.best_checkpoint)["score_mode"] == "min"
     assert lit_rl.train(config, init_from=first, data=data, **keys).metrics()[0]["updates"]
     with pytest.raises(lit_rl.InputError, match=r"Set model\.normalize\.clip to match"):
         lit_rl.train(config, init_from=first, model={"normalize": {"clip": 1}}, data=data, **keys)

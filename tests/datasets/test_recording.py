@@ -44,7 +44,7 @@ def record(name="poles-v0", episodes=6, at_step=None, **keys):
         at_step and at_step(next(steps))
         return int(observation[0] > 0.5)
 
-    return lit_rl.record(player, name, episodes, env=Noisy, **keys)
+    return lit_rl.record(player, name, episodes, **{"env": Noisy} | keys)
 
 
 def stop_after(episodes, **keys):
@@ -88,6 +88,15 @@ def test_only_the_same_request_goes_on():
     record(at_step=played.append)
     assert len(played) == 6
     assert_whole()
+
+
+def test_what_the_envs_function_reads_is_part_of_the_request():
+    def with_steps(steps):
+        return lambda: Noisy(steps=steps)
+
+    stop_after(3, env=with_steps(2))
+    with pytest.raises(lit_rl.InputError, match="another value in the env's function"):
+        record(env=with_steps(3))
 
 
 def test_a_run_goes_on_only_with_the_same_weights():

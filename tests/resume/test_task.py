@@ -5,6 +5,7 @@ import shutil
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import gymnasium as gym
 import lightning
@@ -57,6 +58,22 @@ def by_named_file(pay):
     return lambda: Paid("pay.txt")
 
 
+def by_folder(pay):
+    Path("prices").mkdir(exist_ok=True)
+    Path("prices/pay.txt").write_text(str(pay))
+    return lambda folder="prices": Paid(f"{folder}/pay.txt")
+
+
+def by_variable(pay):
+    os.environ["LIT_RL_TEST_PAY"] = str(pay)
+    return lambda: Paid(int(os.environ["LIT_RL_TEST_PAY"]))
+
+
+def by_module(pay):
+    (config := ModuleType("config")).PAY = pay
+    return lambda: Paid(config.PAY)
+
+
 def by_settings(pay, total_steps=0):
     settings = Namespace(pay=pay, total_steps=total_steps)
     return lambda: Paid(settings.pay)
@@ -72,6 +89,10 @@ MAKERS = {
     "file": by_file,
     "named file": by_named_file,
     "settings": by_settings,
+    "folder": by_folder,
+    "variable": by_variable,
+    "module": by_module,
+    "operator": lambda pay: (lambda x=1: Paid(x * x)) if pay == 1 else (lambda x=1: Paid(x + x)),
 }
 
 
@@ -146,8 +167,25 @@ def test_it_is_kept_or_emptied_as_the_user_says(keeps, rewards):
     assert rewards_in(dqn(384, env_kwargs={"pay": 2}, keep_replay=keeps)[1]) == rewards
 
 
+def test_that_answer_is_not_kept_for_a_later_change():
+    dqn(128)
+    assert (
+        dqn(256, env_kwargs={"pay": 2}, keep_replay=True)[0].config()["data"]["keep_replay"] is None
+    )
+
+
+@pytest.mark.parametrize("start", [{"run_dir": "old"}, {"init_from": "old"}], ids=str)
+@pytest.mark.parametrize(("pay", "is_forgotten"), [(1e4, True), (2, False)])
+def test_ppo_forgets_the_scale_of_far_larger_rewards(start, pay, is_forgotten):
+    fit(Paid, 128, run_dir="old", data={"env_kwargs": {"pay": pay}})
+    scale = fit(Paid, 256, **start)[1].policy.value_scale
+    assert scale.std < 5
+    assert scale.moments.samples == 128 * (("init_from" in start) + 2 - is_forgotten)
+
+
 def test_a_new_password_or_a_window_is_the_same_task():
     dqn(128, env_kwargs={"api_key": "a"})
+    dqn(128, env_kwargs={"api_key": "b"})
     run, _ = dqn(256, env_kwargs={"api_key": "b", "render_mode": "rgb_array"})
     assert run.metrics()[-1]["buffer_size"] == 256
 
