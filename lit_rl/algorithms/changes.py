@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from functools import cache
+from numbers import Real
 from typing import Any
 
 from lit_rl.config_values import is_ours
@@ -58,16 +59,19 @@ def assign(model: Any, name: str, value: Any) -> None:
             if within(key, *keys) and getattr(model, sign, False):
                 raise InputError(f"model.{key} can't change once training has begun. {remedy}")
     # The constructor has the checks, and builds no layers.
-    checked = base(**{key: settings[key] for key in names} | {name: value})
+    arguments = {key: settings[key] for key in names} | {name: value}
+    # A schedule may start at 0, and pass it in the last batch, which overshoots `total_steps`.
+    is_paused = model.is_fitting and isinstance(arguments["lr"], Real) and arguments["lr"] <= 0
+    checked = vars(base(**arguments | {"lr": 1.0} if is_paused else arguments))
     attribute = "compile_mode" if name == "compile" else name
-    vars(model)[attribute] = vars(checked)[attribute]
+    vars(model)[attribute] = 0.0 if is_paused and name == "lr" else checked[attribute]
     if model.is_fitting:
         for key in changed & (unused := model.unused_keys()).keys():
             vars(model)[attribute] = old
             raise InputError(f"model.{key} has no effect {unused[key]}.")
         for key in changed:
             configured = model.changed_settings.get(key, [before.get(key)])[0]
-            model.changed_settings[key] = [configured, after[key]]
+            model.changed_settings[key] = [configured, model.lr if key == "lr" else after[key]]
 
 
 def restore_changes(model: Any, saved: Mapping[str, list[Any]]) -> None:

@@ -41,6 +41,7 @@ M = TypeVar("M", bound=nn.Module)
 # Measuring the rewards reads them all, so a larger buffer is measured less often.
 _LEAST_UPDATES_PER_MEASUREMENT = 50
 _RECORDS_READ_PER_UPDATE = 2000
+_LEAST_UNIT = 1e-18  # float32 must hold its reciprocal, even for exp(-distance**2) far away
 
 
 class Transitions(NamedTuple):
@@ -244,7 +245,7 @@ class OffPolicy(Algorithm):
             sum, ranks.gather_numbers(*sizes.measure(experience.rewards(), drawn, often))
         )
         if count and not self.policy.reward_scale.is_unit_fixed:
-            self.reward_unit.fill_(math.sqrt(squares / count))
+            self.reward_unit.fill_(max(_LEAST_UNIT, math.sqrt(squares / count)))
             for target, source in reversed(self._target_modules):
                 if isinstance(source, type(self.policy.network)):
                     target.get_buffer("reward_unit").copy_(self.reward_unit)

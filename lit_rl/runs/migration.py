@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_rl.functional.moments import no_moments
 from lit_rl.spaces.actions import ActionCodec
 from lit_rl.spaces.description import rebuild_space
 from lit_rl.spaces.observations import ObservationCodec
@@ -24,6 +25,8 @@ _DATA_KEYS: dict[str, Any] = {
     "demonstrations": None,
     "agents": {"groups": {}, "frozen": {}, "ids": False, "critic": "own", "eval_against": None},
 }
+# Evaluation was under these wrappers, so its scores don't compare with today's.
+_LEFT_OUT = "ClipReward|NormalizeReward|EpisodicLifeEnv|ActionBonus|PositionBonus"
 _CLOCK = {"has_new_critic": False, "longest_episode": 0}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
@@ -96,7 +99,10 @@ def _with_new_entries(old: dict[str, Any]) -> dict[str, Any]:
         task = {"settings": envs["settings"], "calls": 0}
         task |= {"longest": 0} if column.startswith("eval_") else {}
         top = {"value": value if new["score_mode"] == "max" else -value}
-        new["selection"] = {"top": top, "task": task, "since": 0}
+        is_outdated = column.startswith("eval_") and re.search(
+            _LEFT_OUT, str(config["data"].get("wrappers"))
+        )
+        new["selection"] = {"top": None if is_outdated else top, "task": task, "since": 0}
     return new | {"config": config, "envs": envs}
 
 
@@ -213,6 +219,9 @@ def _weights(old: dict[str, Any], policy: dict[str, Any], prefix: str) -> dict[s
     added = {"sizes": torch.zeros(1, dtype=torch.float64), "is_unit_fixed": is_off_policy}
     name = f"{prefix}reward_scale._extra_state"
     new[name] = added | old[name]
+    for scale in (name, f"{prefix}value_scale._extra_state"):
+        if new[scale]["mean"] == new[scale]["variance"] == 0:  # format 1 counted returns of 0
+            new[scale] = new[scale] | no_moments()._asdict()
     if is_off_policy:  # its values are in the env's own unit, and so are those of its targets
         own = [x.removeprefix("network") for x in policy["weights"] if x.startswith("network.")]
         for network in (x.removesuffix(own[0]) for x in old if x.endswith(own[0])):

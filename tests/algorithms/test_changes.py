@@ -92,6 +92,13 @@ def test_what_could_not_take_effect_is_refused(algorithm, change, remedy):
         trained(algorithm, {}, Sets(**change))
 
 
+def test_a_schedule_may_take_the_learning_rate_to_0():
+    def weights(steps, *more):
+        return list(fit(steps=steps, callbacks=[Sets(lr=0.0), *more])[1].parameters())
+
+    assert_same_weights(weights(384, Sets(128, gamma=0.5, lr=-1e-9)), weights(128))
+
+
 def test_a_field_of_a_group_says_how_to_change_it():
     ppo = lit_rl.PPO(objective={"clip": 0.1})
     with pytest.raises(lit_rl.InputError, match="Assign a dict to the group"):

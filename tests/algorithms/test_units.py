@@ -174,6 +174,11 @@ class PaysByRank(Choose):
         return [1.0, 7.0][torch.distributed.get_rank()] if torch.distributed.is_initialized() else 0
 
 
+def test_rewards_that_float32_barely_holds_skip_no_update():
+    _, dqn = fit(Choose, 160, algorithm=lit_rl.DQN, data={"env_kwargs": {"unit": 1e-43}})
+    assert dqn.updates > dqn.skipped_updates == 0
+
+
 def test_ranks_share_one_unit():
     trainer = {"devices": 2, "accelerator": "cpu"}
     keys = {"class_path": "lit_rl.DQN", "init_args": SMALL["off-policy"] | {"compile": False}}

@@ -6,11 +6,14 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Graph, Sequence
 
 import lit_rl
 from lit_rl.networks.observation_encoder import BUILT_IN
-from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
+from lit_rl.policy.loading import policy_from
+from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint, unpack
+from lit_rl.runs.migration import migrated
 from tests.fixtures.write import KINDS, first_outputs, record_dataset
 from tests.helpers import ROOT
 from tests.jobs import run_job
@@ -54,6 +57,24 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     assert {x["step"].item() for x in adam["state"].values()} == steps.get(folder.name, {updates})
     warned = [x.message for x in notices.records if x.levelno >= logging.WARNING]
     assert not [message for message in warned if not message.startswith("Evaluation cut")]
+
+
+def test_a_first_release_run_that_had_no_reward_yet_does_not_divide_by_0():
+    old = unpack(torch.load(ROOT / "tests/fixtures/format-1/ppo/checkpoints/last.ckpt"))
+    zero = torch.zeros((), dtype=torch.float64)
+    state = {"samples": 256, "mean": zero, "variance": zero}
+    old["policy"]["weights"]["reward_scale._extra_state"] = state
+    scale = policy_from(migrated(old)["policy"]).reward_scale
+    scale.update(torch.zeros(8))
+    assert scale.std == 1
+
+
+def test_a_score_under_a_wrapper_that_evaluation_now_leaves_out_is_no_longer_the_top():
+    old = unpack(torch.load(ROOT / "tests/fixtures/format-2/dqn/checkpoints/last.ckpt"))
+    old["score"] = {"eval_return_mean": -10.0}
+    assert migrated(old)["selection"]["top"] == {"value": -10.0}
+    old["config"]["data"]["wrappers"] = [{"class_path": "gymnasium.wrappers.ClipReward"}]
+    assert migrated(old)["selection"]["top"] is None
 
 
 @pytest.mark.parametrize(
