@@ -25,7 +25,6 @@ from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.compilation.compiler import Compile
 from lit_rl.config_values import as_count, as_group
 from lit_rl.errors import InputError, check_range
-from lit_rl.functional.outliers import RECURRENCES
 from lit_rl.functional.schedules import ramp
 from lit_rl.networks.layers import frozen
 from lit_rl.networks.readers import Tensors
@@ -240,9 +239,9 @@ class OffPolicy(Algorithm):
         is_due = self.run_clock.attempted_updates % every + updates >= every
         if not any(ranks.gather_numbers(is_due or np.abs(drawn).max() > 2 * sizes.largest)[0]):
             return
-        often = RECURRENCES * len(self.episode_state[LATEST])  # a fault may hit every env at once
+        envs = len(self.episode_state[LATEST])
         count, squares = map(
-            sum, ranks.gather_numbers(*sizes.measure(experience.rewards(), drawn, often))
+            sum, ranks.gather_numbers(*sizes.measure(experience.rewards(), drawn, envs))
         )
         if count and not self.policy.reward_scale.is_unit_fixed:
             self.reward_unit.fill_(max(_LEAST_UNIT, math.sqrt(squares / count)))

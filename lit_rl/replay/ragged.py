@@ -47,7 +47,7 @@ def as_arrays(records: Records) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Records:
-    """The inverse of `as_arrays`. A file of format 1 has no lengths, and stays padded."""
+    """The inverse of `as_arrays`. An array without lengths stays as it is."""
     return {
         key: Ragged(x, arrays[_LENGTHS + key]) if _LENGTHS + key in arrays else x
         for key, x in arrays.items()

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_rl.functional.outliers import OUTLIER_FACTOR
+from lit_rl.functional.outliers import OUTLIER_FACTOR, RECURRENCES
 from lit_rl.notices import warn_once
 
 # Ordinary tasks reach a thousand, with a goal's bonus over a step's cost.
-_WILD_FACTOR = 10_000.0
+_WILD_FACTOR = 2000.0
+_STEPS_TO_RECUR = 2000
 
 
 @dataclass
@@ -18,29 +19,35 @@ class RewardSizes:
 
     largest: float = 0.0
     usual: float = math.inf  # the largest size that has come often enough to be part of the task
+    factor: float = _WILD_FACTOR  # how many times that size a reward may have
 
-    def measure(self, stored: np.ndarray, drawn: np.ndarray, often: int) -> tuple[int, float]:
+    def measure(self, stored: np.ndarray, drawn: np.ndarray, envs: int) -> tuple[int, float]:
         """Return the count of the nonzero rewards, and the sum of their squares as they are learnt.
 
         The `drawn` ones stand in while all the stored ones are 0, as they can be under hindsight.
         """
-        rewards = stored[stored != 0]
-        sizes = np.abs(rewards if len(rewards) else drawn[drawn != 0], dtype=np.float64)
-        if len(sizes) == 0:
+        sizes = np.abs(stored if stored.any() else drawn, dtype=np.float64)
+        if not sizes.any():
             return 0, 0.0
-        place = min(often, (len(sizes) + 1) // 2)
-        self.usual = float(np.partition(sizes, -place)[-place])
+        # A fault may hit every env at once, so what counts is at how many times a size has come.
+        peaks = np.maximum.reduceat(sizes, np.arange(0, len(sizes), envs))
+        is_lone = np.count_nonzero(peaks > peaks.max() / OUTLIER_FACTOR) == 1
+        has_waited = (len(peaks) - peaks.argmax()) * envs > _STEPS_TO_RECUR
+        self.factor = OUTLIER_FACTOR if is_lone and has_waited else _WILD_FACTOR
+        sizes, peaks = sizes[sizes != 0], peaks[peaks != 0]
+        place = min(RECURRENCES, (len(peaks) + 1) // 2)
+        self.usual = float(np.partition(peaks, -place)[-place])
         self.largest = float(max(sizes.max(), np.abs(drawn).max()))
-        if sizes.max() > _WILD_FACTOR * self.usual:
+        if sizes.max() > self.factor * self.usual:
             warn_once(
-                f"A reward is over {_WILD_FACTOR:,.0f} times the usual size. Until {often} steps "
-                f"have had such a reward, it is learnt as {OUTLIER_FACTOR:.0f} times that size."
+                f"A reward is over {self.factor:,.0f} times the usual size. Until it has come "
+                f"more often, it is learnt as {OUTLIER_FACTOR:.0f} times that size."
             )
         return len(sizes), float(np.square(self.tamed(sizes)).sum())
 
     def tamed(self, rewards: np.ndarray) -> np.ndarray:
         """The same rewards, with each wild reading cut down."""
-        if self.largest <= (limit := _WILD_FACTOR * self.usual):
+        if self.largest <= (limit := self.factor * self.usual):
             return rewards
         cut = rewards.clip(-OUTLIER_FACTOR * self.usual, OUTLIER_FACTOR * self.usual)
         return np.where(np.abs(rewards) > limit, cut, rewards)

@@ -199,9 +199,22 @@ def test_an_old_policy_scales_its_features_as_it_did():
 
 def test_the_unit_by_hand():
     sizes, stored = RewardSizes(), np.float32([0, 3, -4, 0, 4, 1e9])
-    assert sizes.measure(stored, stored[:2], often=2) == (4, 9 + 16 + 16 + 400**2)
+    assert sizes.measure(stored, stored[:2], envs=1) == (4, 9 + 16 + 16 + 400**2)
     assert sizes.tamed(np.float32([4000, -1e9])).tolist() == [4000, -400]
-    assert sizes.measure(0 * stored, np.float32([0, -2]), often=2) == (1, 4)
+    assert sizes.measure(0 * stored, np.float32([0, -2]), envs=1) == (1, 4)
+
+
+def test_a_large_reward_is_real_once_it_has_come_at_five_times_in_any_number_of_envs():
+    def learnt(places, reward=-1000):
+        stored = np.full(6400, 0.01, np.float32)
+        stored[places] = reward
+        (sizes := RewardSizes()).measure(stored, stored, envs=64)
+        return sizes.tamed(stored).min()
+
+    assert learnt(np.arange(100, 164)) == learnt([0, 1000, 2000, 3000]) == pytest.approx(-1)
+    assert learnt([0, 1000, 2000, 3000, 4000]) == -1000
+    assert learnt([6000], -10) == learnt([0, 3000], -10) == -10
+    assert learnt([0], -10) == pytest.approx(-1)
 
 
 @pytest.mark.parametrize(
