@@ -15,6 +15,7 @@ import lit_rl
 from lit_rl.config_files import parse_yaml
 from lit_rl.errors import InputError
 from lit_rl.policy.headless import offscreen_drawing
+from lit_rl.runs.folder import find_checkpoint
 
 
 def evaluate(options: argparse.Namespace) -> None:
@@ -29,7 +30,6 @@ def evaluate(options: argparse.Namespace) -> None:
     returns, lengths = result["returns"], result["lengths"]
     plural = "s" * (len(returns) > 1)
     print(
-        f"Played {result['checkpoint']}, saved at {result['env_steps']:,} steps\n"
         f"Return over {len(returns)} episode{plural}: {result['return_mean']:,.2f} "
         f"± {result['return_std']:,.2f} (from {min(returns):,.2f} to {max(returns):,.2f})\n"
         f"Mean length: {sum(lengths) / len(lengths):,.1f}"
@@ -38,6 +38,7 @@ def evaluate(options: argparse.Namespace) -> None:
         print(f"Return of {name}: {mean:,.2f}")
     for key, mean in result["info"].items():
         print(f"Mean final {key}: {mean:.4g}")
+    print(f"Checkpoint: {find_checkpoint(options.run)}")
     if options.video:
         print(f"Wrote {options.video}")
 

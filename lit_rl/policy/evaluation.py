@@ -81,6 +81,7 @@ def evaluate(
     check_networks(checkpoint["policy"])
     recipe = recorded_recipe(data, env, env_kwargs, wrappers)
     policy = policy_from(checkpoint["policy"])
+    log.info(f"Playing {path}, saved at {checkpoint['env_steps']:,} steps.")
     num_envs = envs_to_play(episodes, data["num_envs"], saved_envs["is_batched"])
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
     seeds = rotating(seeds, range(episodes), policy.observation_space)
@@ -116,7 +117,7 @@ def evaluate(
         result["groups"] = {
             k: result["info"].pop(x) for k, x in returns.items() if x in result["info"]
         }
-    return result | {"checkpoint": str(path), "env_steps": checkpoint["env_steps"]}
+    return result
 
 
 def _recorded_agents(

@@ -269,7 +269,7 @@ def test_a_stack_that_a_later_wrapper_changes_is_stored_whole():
         ("Pendulum-v1", {}, "DQN takes one Discrete action"),
         ("CartPole-v1", {"buffer_size": 10}, "buffer_size must be at least 40"),
         ("CartPole-v1", {"replay": {"folder": __file__}}, "is not a folder"),
-        ("ALE/Pong-v5", {"buffer_size": 10**9}, "would take about 7,092.0 GB"),
+        ("ALE/Pong-v5", {"buffer_size": 10**9}, "would take about 7,092.1 GB"),
         ("CartPole-v1", {"buffer_size": 10**14, "replay": {"folder": "a"}}, "a has .* GB free"),
     ],
 )

@@ -123,7 +123,7 @@ def test_and_after_a_resume_on_another_task_even_before_its_first_score(change):
     old = fit(Fixed, 128, run_dir="run", eval_every=128)[0].best_checkpoint.read_bytes()
     keys = {"run_dir": "run", "eval_every": 512, "data": {change: {"level": 0.5}}}
     run, _ = fit(Fixed, 512, callbacks=[Stop()], **keys)
-    assert lit_rl.evaluate(run, 1, env=Fixed)["checkpoint"] == str(run.last_checkpoint)
+    assert lit_rl.evaluate(run, 1, env=Fixed)["return_mean"] == 0.5
     assert best_batch(fit(Fixed, 512, **keys)[0]) == 4
     assert (run.dir / "checkpoints/best-at-128.ckpt").read_bytes() == old
 
@@ -131,7 +131,9 @@ def test_and_after_a_resume_on_another_task_even_before_its_first_score(change):
 def test_evaluate_says_which_checkpoint_it_played(capsys):
     fit("Clock-v0", run_dir="run", eval_every=128)
     main(["evaluate", "run", "--episodes=1"])
-    assert f"{Path('run/checkpoints/best.ckpt')}, saved at 256 steps" in capsys.readouterr().out
+    printed, best = capsys.readouterr(), Path("run/checkpoints/best.ckpt")
+    assert f"Checkpoint: {best}" in printed.out
+    assert f"{best}, saved at 256 steps" in printed.err
 
 
 @pytest.mark.parametrize("name", ["level", "set_level"])

@@ -34,8 +34,7 @@ def test_fit_then_evaluate():
         assert list(folder.glob(name))
     assert sorted(os.listdir(folder / "checkpoints")) == ["best.ckpt", "last.ckpt"]
     result = json.loads(command("evaluate", folder, "--episodes=2", "--seed=3", "--json").stdout)
-    scores = ["return_mean", "return_std", "returns", "lengths", "info"]
-    assert list(result) == [*scores, "checkpoint", "env_steps"]
+    assert list(result) == ["return_mean", "return_std", "returns", "lengths", "info"]
     assert result["lengths"] == [1000, 1000]
     assert result == lit_rl.evaluate(folder, 2, 3) != lit_rl.evaluate(folder, 2, 4)
 

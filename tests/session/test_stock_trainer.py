@@ -100,7 +100,7 @@ class StopAt(lightning.Callback):
         trainer.should_stop = module.env_steps >= self.steps
 
 
-def test_ckpt_path_resumes_ppo_exactly_and_refills_a_replay_buffer(notices):
+def test_ckpt_path_resumes_ppo_exactly_and_keeps_a_replay_buffer(notices):
     def train(kind, epochs, path=None):
         model = small(kind, **{"epsilon_steps": 100} if kind is lit_rl.DQN else {})
         trainer = stock_fit(model, ckpt_path=path, max_epochs=epochs, limit_train_batches=8)
@@ -110,8 +110,8 @@ def test_ckpt_path_resumes_ppo_exactly_and_refills_a_replay_buffer(notices):
     assert_same_weights(resumed.policy.state_dict(), train(lit_rl.PPO, 2)[0].policy.state_dict())
     assert "not exact" not in notices.text
     resumed, _ = train(lit_rl.DQN, 2, train(lit_rl.DQN, 1)[1])
-    assert "refills for 64 steps" in notices.text
-    assert (resumed.env_steps, resumed.updates) == (256, 32)
+    assert "not exact" not in notices.text
+    assert (resumed.env_steps, resumed.updates) == (256, 48)
 
 
 def test_validate_evaluates_a_loaded_module():

@@ -105,7 +105,8 @@ def test_format_1_which_recorded_no_layouts_read_a_camera_as_a_vector():
     space = Dict(camera=Box(-np.inf, np.inf, (16, 16, 3)), map=Box(0, 1, (6, 6, 3)))
     saved = policy_for(space, layouts={"camera": "vector"}).to_checkpoint()
     layouts = saved["description"].pop("layouts")
-    assert from_format_2({"policy": saved})["policy"]["description"]["layouts"] == layouts
+    old = {"policy": saved, "config": {"data": {}, "eval_max_steps": None}}
+    assert from_format_2(old)["policy"]["description"]["layouts"] == layouts
 
 
 def test_a_checkpoint_and_its_export_keep_the_layouts_and_the_guesses(notices, monkeypatch):
@@ -176,10 +177,10 @@ def test_an_image_that_stays_without_contrast_is_refused(low, high):
         )
 
 
-def test_a_resume_takes_other_bounds_unless_they_change_the_reading():
+def test_a_resume_takes_other_bounds_and_keeps_its_reading():
     trained(Box(-1, 1, (6, 6, 3)), run_dir="run")
     assert (
         trained(Box(-2, 2, (6, 6, 3)), steps=256, run_dir="run").metrics()[-1]["env_steps"] == 256
     )
-    with pytest.raises(lit_rl.InputError, match="reads observation as vector, but the model as"):
-        trained(Box(0, 1, (6, 6, 3)), steps=384, run_dir="run")
+    run = trained(Box(0, 1, (6, 6, 3)), steps=384, run_dir="run")
+    assert lit_rl.load(run.last_checkpoint).description["layouts"] == {"observation": "vector"}
