@@ -36,8 +36,8 @@ def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
         for key in sorted(before.keys() | now.keys()):
             pair = before.get(key, "nothing"), now.get(key, "nothing")
             is_named = key.partition("'s ")[0] in changes
-            is_output = " file " in key and key not in before  # the earlier launch wrote it
-            if pair[0] != pair[1] and None not in pair and not (is_named or is_output):
+            is_marker = " file " in key and "nothing" in pair  # a log or a lock comes and goes
+            if pair[0] != pair[1] and None not in pair and not (is_named or is_marker):
                 changes[key] = pair
     return changes
 

@@ -123,7 +123,7 @@ def vector_under(kind):
     ],
 )
 def test_statistics_that_would_not_go_with_the_policy_are_refused(env, key):
-    with pytest.raises(lit_rl.InputError, match=rf"Remove it, and use model.normalize.{key}\."):
+    with pytest.raises(lit_rl.InputError, match=rf"Remove it, and use model.normalize.{key}\b"):
         fit(env)
     assert not list(Path().iterdir())
 

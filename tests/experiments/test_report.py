@@ -120,7 +120,7 @@ def test_a_browser_finds_the_plots_the_users_text_and_no_error(tmp_path):
         return gym.make("CartPole-v1")
 
     for name, seed in itertools.product([MARKUP, "plain"], [1, 2]):
-        data, folder = {"env_kwargs": {"note": name}}, f"runs/{name}/{seed}"
+        data, folder = {"env_kwargs": {"note": name}}, f"runs/{name}-{seed}"
         run, _ = fit(noted, seed_everything=seed, run_dir=folder, data=data, eval_every=128)
     assert run.dataframe().to_dict("records") == run.metrics()
     main(["report", "runs", "--output=report.html"])
@@ -137,5 +137,5 @@ def test_a_browser_finds_the_plots_the_users_text_and_no_error(tmp_path):
     page = Page(browser.stdout)
     assert page.tags.count("svg") == page.tags.count("figure") >= 12
     assert not {"img", "script", "link"} & set(page.tags)
-    for expected in (f"note={MARKUP}", f"{MARKUP}/1", "Too few seeds", "minutes", "approx_kl"):
+    for expected in (f"note={MARKUP}", f"{MARKUP}-1", "Too few seeds", "minutes", "approx_kl"):
         assert expected in page.text
