@@ -12,7 +12,7 @@ import numpy as np
 
 import lit_rl
 from benchmarks.processes import FIT, finish, start
-from lit_rl.processes.cores import own_cores
+from lit_rl.utils.processes.cores import own_cores
 
 _TALKING = ["--data.env=mpe2.simple_speaker_listener_v4:parallel_env", "--total_steps=400000"]
 CASES = {

@@ -16,7 +16,7 @@ import torch
 from lightning import Callback
 
 from benchmarks.processes import FIT, finish, start, steady_speed
-from lit_rl.runs.folder import Run
+from lit_rl.policy.run_folder import Run
 
 BATCH = 4096 * 24
 WARM_BATCHES = 3

@@ -19,8 +19,8 @@ import torch
 from benchmarks import batched
 from benchmarks.processes import FIT, ROOT, finish, start, steady_speed
 from benchmarks.workloads import WORKLOADS
-from lit_rl.processes.cores import own_cores
-from lit_rl.runs.folder import Run
+from lit_rl.policy.run_folder import Run
+from lit_rl.utils.processes.cores import own_cores
 
 Measure = Callable[[Path], float]
 _BATCHES = {"cuda": 60, "cpu": 10}

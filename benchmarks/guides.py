@@ -17,7 +17,7 @@ import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.processes.launcher import child_environment
+from lit_rl.utils.processes.launcher import child_environment
 
 DOCS = Path(__file__).parents[1] / "docs"
 EXAMPLES = ("residual_ppo", "residual_sac", "td3")

@@ -16,7 +16,7 @@ import lit_rl
 from benchmarks.processes import FIT, finish, start
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.playing import MAX_EPISODE_STEPS
-from lit_rl.processes.cores import own_cores
+from lit_rl.utils.processes.cores import own_cores
 
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"]
 

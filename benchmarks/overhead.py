@@ -11,8 +11,8 @@ import psutil
 from lightning import Callback
 
 import lit_rl
-from lit_rl.callbacks.base import RunCallback
-from lit_rl.callbacks.evaluation import Evaluation
+from lit_rl.trainer.callbacks.base import RunCallback
+from lit_rl.trainer.callbacks.evaluation import Evaluation
 
 
 class Meter(Callback):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lit_rl.runs.folder import Run
+from lit_rl.policy.run_folder import Run
 
 ROOT = Path(__file__).parents[1]
 FIT = [sys.executable, str(ROOT / "train.py"), "fit"]

@@ -10,10 +10,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from lit_rl.compilation import kernels
-from lit_rl.compilation.graph import compile_graph
-from lit_rl.processes.cores import torch_threads
-from lit_rl.processes.performance import reuse_freed_memory
+from lit_rl.optim.compilation import kernels
+from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.utils.processes.cores import torch_threads
+from lit_rl.utils.processes.performance import reuse_freed_memory
 
 _LAYERS = 8
 

@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import WORKLOADS
-from lit_rl.cli.fit import build
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.with_memory import with_memory
-from lit_rl.processes.cores import own_cores, torch_threads
+from lit_rl.experiments.cli.fit import build
+from lit_rl.utils.processes.cores import own_cores, torch_threads
 
 PARTS = ("simulator", "acting", "update")
 _SECONDS = 8

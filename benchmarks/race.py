@@ -12,7 +12,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.processes import FIT, start
-from lit_rl.runs.metrics_file import read_metrics
+from lit_rl.policy.metrics_file import read_metrics
 
 GOAL = 3000
 # Stable-Baselines3 lacks the settings that are turned off here, and scales rewards instead.

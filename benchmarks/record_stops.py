@@ -25,7 +25,7 @@ import minari
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from lit_rl.notices import log
+from lit_rl.utils.notices import log
 
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 FORK = multiprocessing.get_context("fork")

@@ -10,15 +10,15 @@ import numpy as np
 import psutil
 
 from lit_rl.data.collector import FastCollector
+from lit_rl.data.replay.buffer import TransitionBuffer
+from lit_rl.data.replay.records import NO_RECORD
+from lit_rl.data.replay.sampler import PrioritizedSampler
+from lit_rl.data.replay.storage import RecordStorage
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.process_state import EnvGlobals
-from lit_rl.replay.buffer import TransitionBuffer
-from lit_rl.replay.records import NO_RECORD
-from lit_rl.replay.sampler import PrioritizedSampler
-from lit_rl.replay.storage import RecordStorage
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import ObservationCodec
+from lit_rl.utils.process_state import EnvGlobals
 
 _ENVS, _STEPS = 8, 800
 

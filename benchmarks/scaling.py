@@ -11,7 +11,7 @@ from statistics import median
 
 from benchmarks.processes import FIT, finish, start, steady_speed
 from benchmarks.workloads import WORKLOADS, Workload
-from lit_rl.runs.folder import Run
+from lit_rl.policy.run_folder import Run
 
 _SETUPS = {"one rank": (1, 1), "two ranks": (2, 1), "two separate runs": (1, 2)}
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from benchmarks.processes import ROOT, finish, start, steady_speed
 from benchmarks.workloads import VARIANTS, WORKLOADS, Workload
-from lit_rl.processes.cores import own_cores
-from lit_rl.runs.folder import Run
+from lit_rl.policy.run_folder import Run
+from lit_rl.utils.processes.cores import own_cores
 
 
 class Measurement(NamedTuple):

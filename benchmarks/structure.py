@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 import lit_rl
 from benchmarks.processes import steady_speed
-from lit_rl.notices import log
+from lit_rl.utils.notices import log
 
 
 class Synthetic(gym.Env):

@@ -21,10 +21,10 @@ from benchmarks.processes import FIT, finish, start
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.evaluation import recorded_recipe
 from lit_rl.policy.playing import Episode, summarize
-from lit_rl.processes.cores import own_cores
-from lit_rl.seeding import Stream, spawn_seed
 from lit_rl.tasks.leaf_hop import ACTIONS
 from lit_rl.tasks.open_spiel import OpenSpielGame
+from lit_rl.utils.processes.cores import own_cores
+from lit_rl.utils.seeding import Stream, spawn_seed
 
 Player = Callable[[Any, np.random.Generator], Any]
 

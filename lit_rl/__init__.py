@@ -7,7 +7,7 @@ Every module inside the package is internal, and may change in any release.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lit_rl.garbage_collection import paused_gc
+from lit_rl.utils.garbage_collection import paused_gc
 
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
@@ -19,16 +19,12 @@ if TYPE_CHECKING:
     from lit_rl.algorithms.sac import SAC
     from lit_rl.algorithms.td7 import TD7
     from lit_rl.algorithms.torchrl_loss import TorchRLOffPolicy, TorchRLOnPolicy
-    from lit_rl.callbacks.curriculum import Curriculum
-    from lit_rl.callbacks.evaluation import Evaluation
-    from lit_rl.callbacks.live_curve import LiveCurve
-    from lit_rl.callbacks.self_play import SelfPlay
-    from lit_rl.cli.fit import train
     from lit_rl.data.datamodule import EnvDataModule
+    from lit_rl.data.datasets.episodes import Episodes
     from lit_rl.data.recorded import RecordedEpisodes
-    from lit_rl.datasets.episodes import Episodes
-    from lit_rl.errors import InputError, RunError
+    from lit_rl.experiments.cli.fit import train
     from lit_rl.experiments.report import report
+    from lit_rl.experiments.search.tune import tune
     from lit_rl.experiments.sweep import sweep
     from lit_rl.networks.network import Network, NetworkSpec
     from lit_rl.networks.td7 import TD7Network
@@ -38,9 +34,13 @@ if TYPE_CHECKING:
     from lit_rl.policy.policies import Policies
     from lit_rl.policy.policy import Policy
     from lit_rl.policy.recording import record
-    from lit_rl.runs.folder import Run
-    from lit_rl.search.tune import tune
-    from lit_rl.training.trainer import Trainer
+    from lit_rl.policy.run_folder import Run
+    from lit_rl.trainer.callbacks.curriculum import Curriculum
+    from lit_rl.trainer.callbacks.evaluation import Evaluation
+    from lit_rl.trainer.callbacks.live_curve import LiveCurve
+    from lit_rl.trainer.callbacks.self_play import SelfPlay
+    from lit_rl.trainer.trainer import Trainer
+    from lit_rl.utils.errors import InputError, RunError
 
 __all__ = [
     "BC",
@@ -87,12 +87,12 @@ _HOMES = {
     "SAC": "algorithms.sac",
     "TD7": "algorithms.td7",
     "Algorithm": "algorithms.base",
-    "Curriculum": "callbacks.curriculum",
+    "Curriculum": "trainer.callbacks.curriculum",
     "EnvDataModule": "data.datamodule",
-    "Episodes": "datasets.episodes",
-    "Evaluation": "callbacks.evaluation",
-    "InputError": "errors",
-    "LiveCurve": "callbacks.live_curve",
+    "Episodes": "data.datasets.episodes",
+    "Evaluation": "trainer.callbacks.evaluation",
+    "InputError": "utils.errors",
+    "LiveCurve": "trainer.callbacks.live_curve",
     "Network": "networks.network",
     "NetworkSpec": "networks.network",
     "OffPolicy": "algorithms.off_policy",
@@ -100,21 +100,21 @@ _HOMES = {
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
     "Rollout": "algorithms.rollout",
-    "Run": "runs.folder",
-    "RunError": "errors",
-    "SelfPlay": "callbacks.self_play",
+    "Run": "policy.run_folder",
+    "RunError": "utils.errors",
+    "SelfPlay": "trainer.callbacks.self_play",
     "TD7Network": "networks.td7",
     "TorchRLOffPolicy": "algorithms.torchrl_loss",
     "TorchRLOnPolicy": "algorithms.torchrl_loss",
-    "Trainer": "training.trainer",
+    "Trainer": "trainer.trainer",
     "evaluate": "policy.evaluation",
     "export": "policy.export",
     "load": "policy.loading",
     "record": "policy.recording",
     "report": "experiments.report",
     "sweep": "experiments.sweep",
-    "train": "cli.fit",
-    "tune": "search.tune",
+    "train": "experiments.cli.fit",
+    "tune": "experiments.search.tune",
 }
 
 

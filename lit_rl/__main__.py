@@ -1,4 +1,4 @@
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -19,7 +19,7 @@ from lightning import Callback
 from torchrl.envs import GymEnv
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.helpers import ROOT, assert_same_weights, weights
 from tests.onnx_checks import assert_same_actions, shaken
 from tests.space_envs import CLUES, AnySpaces

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_rl.notices import log
+from lit_rl.utils.notices import log
 
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
@@ -70,7 +70,7 @@ def _no_leftovers_of_ddp():
 def without_inductor(monkeypatch):
     """Each graph is traced as ever, and then run as it is."""
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr("lit_rl.compilation.kernels.suit", lambda device: False)
+    monkeypatch.setattr("lit_rl.optim.compilation.kernels.suit", lambda device: False)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import yaml
 from lightning import Callback
 
 import lit_rl
-from lit_rl.compilation import kernels
+from lit_rl.optim.compilation import kernels
 from tests.helpers import ENVIRONMENT, TRAIN
 from tests.warm import WarmProcess
 
@@ -86,7 +86,9 @@ def helper_processes():
     """This process's env workers and evaluators, and any child that has not been reaped."""
     children = psutil.Process().children()
     return [
-        x for x in children if x.status() == "zombie" or "lit_rl.processes.serve" in x.cmdline()
+        x
+        for x in children
+        if x.status() == "zombie" or "lit_rl.utils.processes.serve" in x.cmdline()
     ]
 
 

@@ -6,9 +6,9 @@ import torch
 from gymnasium import spaces
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint, write_checkpoint
-from lit_rl.spaces.nesting import assemble, name_of, pick, walk
-from lit_rl.spaces.observations import stack
+from lit_rl.envs.spaces.nesting import assemble, name_of, pick, walk
+from lit_rl.envs.spaces.observations import stack
+from lit_rl.policy.checkpoint import read_checkpoint, write_checkpoint
 
 
 def shaken(run):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from lit_rl import cgroup
+from lit_rl.utils import cgroup
 from tests.helpers import ENVIRONMENT
 
 V2 = {
@@ -45,7 +45,7 @@ def test_the_tightest_limit_on_the_process_counts(listing, files, expected, tmp_
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
 def test_a_limit_on_address_space_counts_and_is_given_in_a_unit_that_fits():
     program = (
-        "import resource; from lit_rl.limits import check_memory; "
+        "import resource; from lit_rl.utils.limits import check_memory; "
         "resource.setrlimit(resource.RLIMIT_AS, (90_000_000, -1)); check_memory('It', 2e9, '')"
     )
     result = subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, capture_output=True)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import lit_rl
-from lit_rl.config_values import as_data
+from lit_rl.utils.config_values import as_data
 from tests.helpers import ROOT
 
 

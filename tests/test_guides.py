@@ -9,7 +9,7 @@ import pytest
 
 import lit_rl
 from benchmarks.guides import DOCS, EXAMPLES, largest_gaps, resumes_exactly, write_examples
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.helpers import curve, fit, slow
 
 SHORT = {

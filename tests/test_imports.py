@@ -9,7 +9,7 @@ def test_the_folders_keep_the_import_rules_in_pyproject():
     linter = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     result = subprocess.run(linter, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert "6 kept, 0 broken" in result.stdout
+    assert "4 kept, 0 broken" in result.stdout
 
 
 def test_torchs_private_tree_functions_are_imported_in_one_place():

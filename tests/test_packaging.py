@@ -24,11 +24,11 @@ def test_the_wheel_trains_and_evaluates_away_from_the_checkout_with_no_extra(tmp
     ):
         assert Path("site/lit_rl", name).exists()
     (entry_points,) = Path("site").glob("*.dist-info/entry_points.txt")
-    assert "lit-rl = lit_rl.cli.main:main" in entry_points.read_text()
+    assert "lit-rl = lit_rl.experiments.cli.main:main" in entry_points.read_text()
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({EXTRAS.split()}))
-from lit_rl.cli import main
+from lit_rl.experiments.cli import main
 assert main.__file__.startswith({str(tmp_path)!r})
 small = "--total_steps 1 --model.rollout_steps 8 --model.compile false --eval_every 0"
 main.main(("fit --config ppo_mujoco --run_dir run " + small).split())

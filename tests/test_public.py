@@ -15,14 +15,14 @@ import lit_rl
 import lit_rl.tasks
 from lit_rl.algorithms.off_policy import Transitions
 from lit_rl.algorithms.ppo import Samples
-from lit_rl.callbacks.base import LateScore
-from lit_rl.cli.keys import keys_of
-from lit_rl.cli.main import main
-from lit_rl.config_values import import_class
+from lit_rl.envs.spaces.layouts import LAYOUTS
+from lit_rl.experiments.cli.keys import keys_of
+from lit_rl.experiments.cli.main import main
 from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.networks.readers import Graphs, Sets
-from lit_rl.spaces.layouts import LAYOUTS
-from lit_rl.training.lightning_setup import SUPPORTED
+from lit_rl.trainer.callbacks.base import LateScore
+from lit_rl.trainer.lightning_setup import SUPPORTED
+from lit_rl.utils.config_values import import_class
 from tests.helpers import ROOT, fit
 
 ALGORITHMS = [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC, lit_rl.TD7]

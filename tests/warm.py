@@ -19,7 +19,12 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import subproc
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["lit_rl.cli.fit", "lit_rl.experiments.worker", "torch.distributed.run", "tests.jobs"]
+    [
+        "lit_rl.experiments.cli.fit",
+        "lit_rl.experiments.worker",
+        "torch.distributed.run",
+        "tests.jobs",
+    ]
 )
 
 
@@ -139,8 +144,10 @@ def _start(command, environment, folder, log, stdin, ranks):
 def _run(command, environment):
     os.environ.clear()
     os.environ.update(environment)
-    launcher = importlib.reload(sys.modules["lit_rl.processes.launcher"])  # it reads them on import
-    for name in ("lit_rl.training.devices", "lit_rl.training.slurm"):
+    launcher = importlib.reload(
+        sys.modules["lit_rl.utils.processes.launcher"]
+    )  # it reads them on import
+    for name in ("lit_rl.trainer.devices", "lit_rl.trainer.slurm"):
         sys.modules[name].UNDER_TORCHRUN = launcher.UNDER_TORCHRUN
     try:
         if command[1] == "-m":

@@ -11,17 +11,17 @@ import torch
 from gymnasium import Space
 from tensordict import TensorDict, TensorDictBase
 
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.agents import BY_FUNCTION, SHARED_PART, Agents
+from lit_rl.envs.spaces.batches import IS_REAL
+from lit_rl.envs.spaces.nesting import part_names
+from lit_rl.envs.spaces.observations import MASK
 from lit_rl.networks.settings import NetworkSettings
-from lit_rl.notices import log
 from lit_rl.policy.loading import load
 from lit_rl.policy.policies import Policies, seat_in
 from lit_rl.policy.policy import Policy
-from lit_rl.processes import ranks
-from lit_rl.spaces.agents import BY_FUNCTION, SHARED_PART, Agents
-from lit_rl.spaces.batches import IS_REAL
-from lit_rl.spaces.nesting import part_names
-from lit_rl.spaces.observations import MASK
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.notices import log
+from lit_rl.utils.processes import ranks
 
 
 def build_policies(

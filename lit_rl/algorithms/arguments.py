@@ -3,9 +3,9 @@
 import inspect
 from typing import Any, Self
 
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_data, is_ours, public_path
-from lit_rl.sb3_names import refuse_sb3_names
+from lit_rl.optim.compilation.compiler import Compile
+from lit_rl.utils.config_values import as_data, is_ours, public_path
+from lit_rl.utils.sb3_names import refuse_sb3_names
 
 
 class KeepsArguments:

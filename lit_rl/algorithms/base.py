@@ -19,21 +19,21 @@ from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statis
 from lit_rl.algorithms.module import RLModule
 from lit_rl.algorithms.rollout import only, raw_observations, real_steps
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.clock import Clock
-from lit_rl.compilation.compiler import Compile, Compiler
-from lit_rl.config_values import as_count, as_group, is_ours
-from lit_rl.errors import InputError, check_choice, check_range
+from lit_rl.envs.spaces.agents import Agents
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
+from lit_rl.optim.compilation.compiler import Compile, Compiler
+from lit_rl.optim.layout import MAIN
+from lit_rl.optim.settings import Optimizer
+from lit_rl.optim.terms import Terms
+from lit_rl.optim.update import Update
 from lit_rl.policy.compatibility import saved_layouts
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.agents import Agents
-from lit_rl.transfers import upload
-from lit_rl.trees import tree_leaves
-from lit_rl.update.layout import MAIN
-from lit_rl.update.settings import Optimizer
-from lit_rl.update.terms import Terms
-from lit_rl.update.update import Update
+from lit_rl.utils.clock import Clock
+from lit_rl.utils.config_values import as_count, as_group, is_ours
+from lit_rl.utils.errors import InputError, check_choice, check_range
+from lit_rl.utils.transfers import upload
+from lit_rl.utils.trees import tree_leaves
 
 
 class Algorithm(RLModule, KeepsArguments):

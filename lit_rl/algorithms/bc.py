@@ -11,13 +11,13 @@ from torch import Tensor
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.rollout import Rollout
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_count
+from lit_rl.envs.spaces.observations import MEMORY, is_observation_key
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
-from lit_rl.spaces.observations import MEMORY, is_observation_key
-from lit_rl.transfers import upload
-from lit_rl.update.settings import Optimizer
+from lit_rl.optim.compilation.compiler import Compile
+from lit_rl.optim.settings import Optimizer
+from lit_rl.utils.config_values import as_count
+from lit_rl.utils.transfers import upload
 
 
 class Demonstrated(NamedTuple):

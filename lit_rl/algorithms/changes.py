@@ -7,10 +7,9 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
-from lit_rl.config_values import is_ours
-from lit_rl.errors import InputError, suggestion
-from lit_rl.runs.changes import within
-from lit_rl.sb3_names import sb3_hint
+from lit_rl.utils.config_values import is_ours, within
+from lit_rl.utils.errors import InputError, suggestion
+from lit_rl.utils.sb3_names import sb3_hint
 
 _NEW_RUN = "Start a new run with that setting."
 _RESUME = "Stop the run, and resume it with the new value."

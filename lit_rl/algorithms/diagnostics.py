@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
-from lit_rl.processes import ranks
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import download
+from lit_rl.utils.processes import ranks
+from lit_rl.utils.transfers import download
 
 OBSERVATIONS_A_ROW = 128  # sampled per row of metrics; enough to estimate the clipped fraction
 _SATURATED = 0.99  # the |action| that counts as at its bound, since tanh never reaches 1

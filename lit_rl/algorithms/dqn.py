@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rl.algorithms.losses import huber, quantile_loss, quantile_loss_about_mean
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import QObjective, SoftOptimizer, Target
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_group
-from lit_rl.errors import InputError, check_range
-from lit_rl.functional.losses import huber, quantile_loss, quantile_loss_about_mean
-from lit_rl.functional.schedules import ramp
+from lit_rl.data.replay.settings import Replay
 from lit_rl.networks.distributions import ILLEGAL
 from lit_rl.networks.q_network import ActionQuantiles
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
-from lit_rl.notices import log
-from lit_rl.replay.settings import Replay
+from lit_rl.optim.compilation.compiler import Compile
+from lit_rl.utils.config_values import as_group
+from lit_rl.utils.errors import InputError, check_range
+from lit_rl.utils.notices import log
+from lit_rl.utils.schedules import ramp
 
 
 class DQN(OffPolicy):

@@ -9,9 +9,8 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from lit_rl.compilation.graph import is_being_traced
-from lit_rl.session import weights
-from lit_rl.session.stock import attach
+from lit_rl.algorithms import weights
+from lit_rl.optim.compilation.graph import is_being_traced
 
 _FIT_ONLY_ATTRIBUTES = ("update", "compiler", "experience")
 
@@ -36,6 +35,9 @@ class RLModule(LightningModule):
         # Not in `configure_callbacks` or `setup`, which a subclass may override without super().
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
+            # The one upward import: Lightning's own Trainer has no other way to get a session.
+            from lit_rl.trainer.stock import attach
+
             attach(trainer)
 
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:

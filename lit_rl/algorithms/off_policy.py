@@ -22,18 +22,18 @@ from lit_rl.algorithms.replay_settings import (
     Target,
 )
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_count, as_group
-from lit_rl.errors import InputError, check_range
-from lit_rl.functional.schedules import ramp
+from lit_rl.data.replay.experience import LATEST, Experience
+from lit_rl.data.replay.settings import Replay
 from lit_rl.networks.layers import frozen
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
-from lit_rl.processes import ranks
-from lit_rl.replay.experience import LATEST, Experience
-from lit_rl.replay.settings import Replay
-from lit_rl.transfers import upload, upload_together
-from lit_rl.update.settings import Optimizer
+from lit_rl.optim.compilation.compiler import Compile
+from lit_rl.optim.settings import Optimizer
+from lit_rl.utils.config_values import as_count, as_group
+from lit_rl.utils.errors import InputError, check_range
+from lit_rl.utils.processes import ranks
+from lit_rl.utils.schedules import ramp
+from lit_rl.utils.transfers import upload, upload_together
 
 M = TypeVar("M", bound=nn.Module)
 

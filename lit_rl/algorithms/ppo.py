@@ -13,24 +13,24 @@ from torch import Tensor
 from lit_rl.algorithms.agent_groups import as_one_agent, merged_metrics, most_samples
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.diagnostics import batch_statistics, mean_over_updates
+from lit_rl.algorithms.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
+from lit_rl.algorithms.returns import episode_sums, generalized_advantages
 from lit_rl.algorithms.rollout import Rollout, only, real_steps
 from lit_rl.algorithms.settings import Advantages, Normalize, Objective, PPOOptimizer
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_count, as_group
-from lit_rl.errors import InputError, check_range
-from lit_rl.functional.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
-from lit_rl.functional.moments import Moments
-from lit_rl.functional.returns import episode_sums, generalized_advantages
-from lit_rl.functional.schedules import kl_adapted
-from lit_rl.limits import CRITIC_WARMUP_BATCHES
+from lit_rl.envs.spaces.agents import Agents
 from lit_rl.networks.layers import frozen_weights
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
+from lit_rl.optim.compilation.compiler import Compile
+from lit_rl.optim.layout import param_groups
 from lit_rl.policy.policies import Policies
-from lit_rl.spaces.agents import Agents
-from lit_rl.transfers import upload, widest_float
-from lit_rl.update.layout import param_groups
+from lit_rl.utils.config_values import as_count, as_group
+from lit_rl.utils.errors import InputError, check_range
+from lit_rl.utils.limits import CRITIC_WARMUP_BATCHES
+from lit_rl.utils.moments import Moments
+from lit_rl.utils.schedules import kl_adapted
+from lit_rl.utils.transfers import upload, widest_float
 
 
 class Samples(NamedTuple):

@@ -7,17 +7,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from lit_rl.functional.returns import generalized_advantages
-from lit_rl.limits import CHUNK
+from lit_rl.algorithms.returns import generalized_advantages
+from lit_rl.envs.spaces.batches import IS_REAL
+from lit_rl.envs.spaces.observations import is_observation_key
+from lit_rl.envs.spaces.parts import GraphPart
 from lit_rl.networks.action_std import action_std
 from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy
-from lit_rl.processes import ranks
-from lit_rl.spaces.batches import IS_REAL
-from lit_rl.spaces.observations import is_observation_key
-from lit_rl.spaces.parts import GraphPart
-from lit_rl.transfers import upload
+from lit_rl.utils.limits import CHUNK
+from lit_rl.utils.processes import ranks
+from lit_rl.utils.transfers import upload
 
 _MIN_CHUNK = 256
 _GPU_CHUNK = 2**16  # for vector observations; each chunk costs a round of kernel launches

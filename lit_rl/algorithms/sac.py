@@ -10,12 +10,12 @@ from torch import Tensor
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, SoftTarget
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_group
+from lit_rl.data.replay.settings import Replay
 from lit_rl.networks.action_std import action_std
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
-from lit_rl.replay.settings import Replay
+from lit_rl.optim.compilation.compiler import Compile
+from lit_rl.utils.config_values import as_group
 
 
 class SAC(OffPolicy):

@@ -2,10 +2,10 @@
 
 from dataclasses import field
 
-from lit_rl.compilation.guard import GRAPH_INPUT
-from lit_rl.config_values import settings_group
-from lit_rl.errors import check_range
-from lit_rl.update.settings import Optimizer
+from lit_rl.optim.compilation.guard import GRAPH_INPUT
+from lit_rl.optim.settings import Optimizer
+from lit_rl.utils.config_values import settings_group
+from lit_rl.utils.errors import check_range
 
 
 @settings_group

@@ -8,6 +8,7 @@ from gymnasium import Space
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from lit_rl.algorithms.losses import huber
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import (
     ActionNoise,
@@ -17,17 +18,16 @@ from lit_rl.algorithms.replay_settings import (
     TD7Objective,
 )
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.compilation.compiler import Compile
-from lit_rl.config_values import as_group
-from lit_rl.errors import InputError
-from lit_rl.functional.losses import huber
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.agents import Agents
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
 from lit_rl.networks.soft_actor_critic import check_bounded
 from lit_rl.networks.td7 import TD7Network
+from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.agents import Agents
+from lit_rl.utils.config_values import as_group
+from lit_rl.utils.errors import InputError
 
 
 class TD7(OffPolicy):

@@ -15,12 +15,12 @@ from torchrl.objectives import KLPENPPOLoss, LossModule, SoftUpdate
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.ppo import PPO, Samples
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.examples import example_observations
+from lit_rl.envs.spaces.observations import CANDIDATES, MASK
 from lit_rl.networks.foreign import TorchDistribution
 from lit_rl.networks.readers import Tensors
-from lit_rl.spaces.examples import example_observations
-from lit_rl.spaces.observations import CANDIDATES, MASK
-from lit_rl.trees import tree_map
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.trees import tree_map
 
 # These losses write an absolute TD error as the priority. TorchRL's others write a squared one.
 _ABSOLUTE_ERROR = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss")

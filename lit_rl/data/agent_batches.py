@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict
 
 from lit_rl.data.layout import tensordict
+from lit_rl.envs.spaces.agents import RESULT, SIDE, STATUS, Settled, Status
+from lit_rl.envs.spaces.observations import MEMORY, concatenate
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.policy.lineup import Lineup, Role
-from lit_rl.spaces.agents import RESULT, SIDE, STATUS, Settled, Status
-from lit_rl.spaces.observations import MEMORY, concatenate
-from lit_rl.spaces.parts import Arrays
-from lit_rl.trees import tree_map
+from lit_rl.utils.trees import tree_map
 
 _ENV_LEVEL_KEYS = ("reward", "terminated", "truncated", "done", "failed", "info")
 Waiting = dict[str, Arrays]  # each group's pending actions: `env`, `agent` and the policy's inputs

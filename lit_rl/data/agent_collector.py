@@ -10,7 +10,7 @@ from lit_rl.data.collector import FastCollector
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.policy.lineup import Lineup
-from lit_rl.process_state import EnvGlobals
+from lit_rl.utils.process_state import EnvGlobals
 
 _WAITING, _PAYS_LATE = "unsettled actions", "pays late"  # keys of `episode_state`
 

@@ -11,25 +11,25 @@ from gymnasium import Space
 from lightning import LightningDataModule
 from tensordict import TensorDictBase
 
+from lit_rl.data.datasets.episodes import Dataset
 from lit_rl.data.env_changes import Which
 from lit_rl.data.episodes import EpisodeTracker, Summary, totals_of
 from lit_rl.data.resumable import Choose
-from lit_rl.datasets.episodes import Dataset
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.bindings import Fingerprints
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import InputError, RunError
+from lit_rl.envs.spaces.observations import MASK
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.policy.policy import Policy
-from lit_rl.process_state import EnvGlobals
-from lit_rl.processes import ranks
-from lit_rl.processes.cores import torch_threads
-from lit_rl.processes.failures import ENV_ERRORS, for_others
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.observations import MASK
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import CPU
+from lit_rl.utils.errors import InputError, RunError
+from lit_rl.utils.process_state import EnvGlobals
+from lit_rl.utils.processes import ranks
+from lit_rl.utils.processes.cores import torch_threads
+from lit_rl.utils.processes.failures import ENV_ERRORS, for_others
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.utils.transfers import CPU
 
 _ENDLESS = 2**40  # batches
 

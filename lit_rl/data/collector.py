@@ -9,9 +9,9 @@ from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batch import Step, check_finite
 from lit_rl.envs.goal_info import STEP_INFO
+from lit_rl.envs.spaces.observations import MEMORY, stack, stacked
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.trace import checksum
-from lit_rl.spaces.observations import MEMORY, stack, stacked
-from lit_rl.spaces.parts import Arrays
 
 
 class FastCollector(ResumableCollector):

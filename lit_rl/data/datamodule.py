@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any, get_args
 
-from lit_rl.config_values import as_data, as_group
 from lit_rl.data.dataset_collector import no_env
+from lit_rl.data.datasets.episodes import name_of_source
 from lit_rl.data.env_changes import EnvChanges
 from lit_rl.data.env_source import CollectorKind, EnvBatchSource
-from lit_rl.datasets.episodes import name_of_source
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import STEP_TIMEOUT, Backend, BackendName
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.wrappers import for_evaluation
-from lit_rl.errors import InputError, check_choice, check_range
+from lit_rl.utils.config_values import as_data, as_group
+from lit_rl.utils.errors import InputError, check_choice, check_range
 
 MAX_ENVS = 65_536
 _PASS_IT = "Pass it again: a secret as a flag, and an object from Python."

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from lit_rl.datasets.episodes import Dataset
-from lit_rl.datasets.streams import Streams
+from lit_rl.data.datasets.episodes import Dataset
+from lit_rl.data.datasets.streams import Streams
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
-from lit_rl.errors import CannotRestore, InputError
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError
 
 _HELD_OUT_STREAMS, _HELD_OUT_STEPS = 64, 16_384  # at most, so that scoring them is quick
 

@@ -3,9 +3,9 @@
 from typing import Any, Literal, get_args
 
 from lit_rl.envs.commands import Command
-from lit_rl.errors import InputError, RunError, check_choice
-from lit_rl.runs.checkpoint import pack, unpack
-from lit_rl.transfers import CPU, moved
+from lit_rl.policy.checkpoint import pack, unpack
+from lit_rl.utils.errors import InputError, RunError, check_choice
+from lit_rl.utils.transfers import CPU, moved
 
 Which = Literal["training", "evaluation", "both"]
 

@@ -13,12 +13,12 @@ from lit_rl.data.agent_collector import AgentCollector
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.dataset_collector import DatasetCollector, NoEnvs
+from lit_rl.data.datasets.episodes import Dataset
 from lit_rl.data.env_changes import EnvChanges, Which, as_saved
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import Choose, ResumableCollector
 from lit_rl.data.stock import StockCollector
 from lit_rl.data.tensor_collector import TensorCollector
-from lit_rl.datasets.episodes import Dataset
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import Backend
@@ -29,19 +29,19 @@ from lit_rl.envs.copies import check_alike
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.spaces.agents import Agents, describe_groups
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.with_memory import with_memory
 from lit_rl.envs.wrappers import for_evaluation
-from lit_rl.errors import CannotRestore, InputError
-from lit_rl.notices import log
 from lit_rl.policy.lineup import Lineup
 from lit_rl.policy.policies import Policies
-from lit_rl.processes import ranks
-from lit_rl.random_state import globals_kept
-from lit_rl.sb3_names import refuse_sb3_names
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.agents import Agents, describe_groups
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import CPU, moved
+from lit_rl.utils.errors import CannotRestore, InputError
+from lit_rl.utils.notices import log
+from lit_rl.utils.processes import ranks
+from lit_rl.utils.random_state import globals_kept
+from lit_rl.utils.sb3_names import refuse_sb3_names
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.utils.transfers import CPU, moved
 
 CollectorKind = Literal["fast", "torchrl"]
 

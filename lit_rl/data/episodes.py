@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from tensordict import TensorDictBase
 
-from lit_rl.functional.totals import LENGTH, RETURN, Totals, by_key
 from lit_rl.policy.playing import Episode
+from lit_rl.utils.totals import LENGTH, RETURN, Totals, by_key
 
 
 class Summary(NamedTuple):

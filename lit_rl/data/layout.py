@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.parts import Arrays
 
 
 def tensors(arrays: Arrays) -> dict[str, Any]:

@@ -8,15 +8,15 @@ import numpy as np
 from gymnasium import Space
 from tensordict import TensorDictBase
 
-from lit_rl.config_values import as_data
 from lit_rl.data.base import BatchSource
+from lit_rl.data.datasets.episodes import EncodedEpisode, Step, encode_steps, mask_of, with_mask
+from lit_rl.data.datasets.streams import end_to_end
 from lit_rl.data.resumable import Choose
-from lit_rl.datasets.episodes import EncodedEpisode, Step, encode_steps, mask_of, with_mask
-from lit_rl.datasets.streams import end_to_end
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.observations import MASK
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.observations import MASK
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.config_values import as_data
+from lit_rl.utils.errors import InputError
 
 
 class RecordedEpisodes(BatchSource):

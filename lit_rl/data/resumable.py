@@ -14,10 +14,10 @@ from torchrl.collectors import BaseCollector
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.info import MAX_KEYS
 from lit_rl.envs.trace import ANOTHER_WAY, replaying
-from lit_rl.errors import CannotRestore
-from lit_rl.process_state import EnvGlobals
-from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.trees import tree_map_only
+from lit_rl.utils.errors import CannotRestore
+from lit_rl.utils.process_state import EnvGlobals
+from lit_rl.utils.seeding import Stream, spawn_seed
+from lit_rl.utils.trees import tree_map_only
 
 Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
 # A step's actions, and a checksum of what came of them. A native simulator needs none.

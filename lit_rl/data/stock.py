@@ -19,17 +19,17 @@ from lit_rl.envs.batch import check_finite
 from lit_rl.envs.batched_ends import EndWatch
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for
+from lit_rl.envs.spaces.batches import Faults
+from lit_rl.envs.spaces.observations import MASK, is_observation_key
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.torchrl_envs import batched
 from lit_rl.envs.torchrl_specs import Translator
-from lit_rl.errors import InputError
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
-from lit_rl.process_state import EnvGlobals, TorchStream
-from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.spaces.batches import Faults
-from lit_rl.spaces.observations import MASK, is_observation_key
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import CPU
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.process_state import EnvGlobals, TorchStream
+from lit_rl.utils.seeding import Stream, spawn_seed
+from lit_rl.utils.transfers import CPU
 
 
 class StockCollector:

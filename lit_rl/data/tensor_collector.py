@@ -11,11 +11,11 @@ from torch import Tensor
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
-from lit_rl.functional.totals import LENGTH, RETURN, Totals
-from lit_rl.process_state import EnvGlobals
-from lit_rl.spaces.batches import IS_REAL, Tensors, stack_tensors
-from lit_rl.spaces.observations import MASK, MEMORY
-from lit_rl.transfers import download, moved
+from lit_rl.envs.spaces.batches import IS_REAL, Tensors, stack_tensors
+from lit_rl.envs.spaces.observations import MASK, MEMORY
+from lit_rl.utils.process_state import EnvGlobals
+from lit_rl.utils.totals import LENGTH, RETURN, Totals
+from lit_rl.utils.transfers import download, moved
 
 
 class TensorCollector(ResumableCollector):

@@ -9,9 +9,9 @@ from typing import Any, Literal, get_args
 
 from gymnasium import Space
 
-from lit_rl.errors import InputError, check_choice, suggestion
-from lit_rl.spaces.agents import BY_FUNCTION, Group
-from lit_rl.spaces.description import describe_space, without_bounds
+from lit_rl.envs.spaces.agents import BY_FUNCTION, Group
+from lit_rl.envs.spaces.description import describe_space, without_bounds
+from lit_rl.utils.errors import InputError, check_choice, suggestion
 
 RANDOM = "random"
 CriticInput = Literal["own", "state", "observations"]

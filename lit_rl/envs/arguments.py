@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from joblib.hashing import NumpyHasher
 
-from lit_rl.config_values import path_of
-from lit_rl.errors import InputError
-from lit_rl.secrets import named_items, public_part
-from lit_rl.trees import tree_leaves
+from lit_rl.utils.config_values import path_of
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.secrets import named_items, public_part
+from lit_rl.utils.trees import tree_leaves
 
 MOST_NUMBERS = 1000  # in the arrays of one argument, so that config.yaml stays small
 _OBJECT, SECRET = "<object>", "secret"

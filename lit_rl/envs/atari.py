@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from lit_rl.envs.batch import EnvBatch, Step
-from lit_rl.errors import CannotRestore, InputError, check_range, first_line, suggestion
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError, check_range, first_line, suggestion
 
 # These would hide the raw score of a whole game, or change what a step means.
 _FIXED: dict[str, Any] = {

@@ -20,7 +20,7 @@ from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.restarts import RestartingWorkers
 from lit_rl.envs.split import SplitEnvs
 from lit_rl.envs.workers import WorkerEnvs
-from lit_rl.errors import InputError, check_choice, check_range
+from lit_rl.utils.errors import InputError, check_choice, check_range
 
 BackendName = Literal["auto", "in_process", "split", "workers"]
 DEFAULT_WORKERS = 16

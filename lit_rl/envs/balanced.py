@@ -17,10 +17,10 @@ from lit_rl.envs.commands import Command
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.self_contained import is_self_contained
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.split import SpareEnvs
-from lit_rl.errors import CannotRestore, InputError, RunError, first_line
-from lit_rl.notices import log
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError, RunError, first_line
+from lit_rl.utils.notices import log
 
 _MIN_SECONDS_PER_WORKER = 200e-6  # with less work in a step, a worker costs as much as it saves
 _MOST_WORKERS = 15

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import Space
 
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
-from lit_rl.errors import InputError
-from lit_rl.spaces.agents import SHARED, STATUS
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.agents import SHARED, STATUS
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import InputError
 
 
 class Step(NamedTuple):

@@ -11,11 +11,11 @@ from torch import Tensor
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.batched_ends import EndWatch
 from lit_rl.envs.info import MAX_KEYS, with_sums
-from lit_rl.errors import CannotRestore, InputError
-from lit_rl.spaces.batches import BatchDecoder, BatchEncoder, Faults, Tensors, as_tensor
-from lit_rl.spaces.observations import ObservationCodec
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import CPU, download, moved, upload, widest_float
+from lit_rl.envs.spaces.batches import BatchDecoder, BatchEncoder, Faults, Tensors, as_tensor
+from lit_rl.envs.spaces.observations import ObservationCodec
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError
+from lit_rl.utils.transfers import CPU, download, moved, upload, widest_float
 
 
 class Transition(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_rl.spaces.batches import Faults, Tensors
+from lit_rl.envs.spaces.batches import Faults, Tensors
 
 _LONGEST_STREAK = 16  # of one-step episodes, in an env whose first steps seldom end one
 _STREAKS_TO_TRUST = 16  # for each copy of such an env; otherwise one will do

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lit_rl.envs.info import key_name
-from lit_rl.limits import MAX_DEPTH
-from lit_rl.spaces.batches import Tensors, chosen_rows
-from lit_rl.spaces.observations import MASK
-from lit_rl.transfers import upload, widest_float
+from lit_rl.envs.spaces.batches import Tensors, chosen_rows
+from lit_rl.envs.spaces.observations import MASK
+from lit_rl.utils.limits import MAX_DEPTH
+from lit_rl.utils.transfers import upload, widest_float
 
 FINAL_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_INFO = "final_info"

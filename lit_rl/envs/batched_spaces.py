@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from lit_rl.envs.commands import layers_of
-from lit_rl.errors import InputError
+from lit_rl.utils.errors import InputError
 
 
 def is_batched(env: Any) -> bool:

@@ -14,9 +14,9 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from lit_rl.config_values import is_data, path_of
 from lit_rl.envs.arguments import fingerprint
-from lit_rl.secrets import public_part
+from lit_rl.utils.config_values import is_data, path_of
+from lit_rl.utils.secrets import public_part
 
 Fingerprints = dict[str, str | None]  # None where the value is not known
 DEMONSTRATIONS = "data.demonstrations's episodes"

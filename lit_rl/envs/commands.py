@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_rl.errors import InputError, suggestion
+from lit_rl.utils.errors import InputError, suggestion
 
 
 class NeedsPlainEnvs(InputError):

@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 
 import gymnasium as gym
 
-from lit_rl.errors import InputError
-from lit_rl.spaces.description import describe_space, without_bounds
+from lit_rl.envs.spaces.description import describe_space, without_bounds
+from lit_rl.utils.errors import InputError
 
 _OPEN: WeakValueDictionary[int, gym.Env] = WeakValueDictionary()  # for training and evaluation
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from lit_rl.limits import MAX_DEPTH
+from lit_rl.utils.limits import MAX_DEPTH
 
 STEP_INFO = "step_info"  # the key in a batch, under `next`, and in a record
 MAX_ITEMS = 256  # in an array or a string

@@ -16,13 +16,13 @@ from lit_rl.envs.info import with_sums
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
+from lit_rl.envs.spaces.nesting import without
+from lit_rl.envs.spaces.observations import stack
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
-from lit_rl.errors import first_line
-from lit_rl.limits import check_memory
-from lit_rl.notices import log
-from lit_rl.spaces.nesting import without
-from lit_rl.spaces.observations import stack
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.errors import first_line
+from lit_rl.utils.limits import check_memory
+from lit_rl.utils.notices import log
 
 _SAMPLED_ENVS = 16  # the memory use of this many envs predicts that of the rest
 

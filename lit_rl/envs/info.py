@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lit_rl.limits import MAX_DEPTH
-from lit_rl.notices import log
+from lit_rl.utils.limits import MAX_DEPTH
+from lit_rl.utils.notices import log
 
 T = TypeVar("T")
 MAX_KEYS = 200

@@ -1,4 +1,4 @@
-"""A PettingZoo env as one Gymnasium env, with the arrays that `spaces/agents.py` describes."""
+"""A PettingZoo env as one Gymnasium env, with the arrays that `envs/spaces/agents.py` describes."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,16 +13,25 @@ from gymnasium import spaces
 from lit_rl.envs.agent_settings import AgentSettings, grouped, is_run
 from lit_rl.envs.info import numbers_in
 from lit_rl.envs.players import Script, script_for
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.agent_codec import AgentCodec
+from lit_rl.envs.spaces.agents import (
+    BY_FUNCTION,
+    RESULT,
+    SHARED,
+    SIDE,
+    STATUS,
+    Agents,
+    Settled,
+    Status,
+)
+from lit_rl.envs.spaces.nesting import part_names, pick, without
+from lit_rl.envs.spaces.observations import MASK
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.spaces.pooling import LARGEST_UNPOOLED_GROUP, feature_parts
 from lit_rl.envs.turns import Turn, as_reward, turns_of
-from lit_rl.errors import InputError
-from lit_rl.notices import warn_once
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.agent_codec import AgentCodec
-from lit_rl.spaces.agents import BY_FUNCTION, RESULT, SHARED, SIDE, STATUS, Agents, Settled, Status
-from lit_rl.spaces.nesting import part_names, pick, without
-from lit_rl.spaces.observations import MASK
-from lit_rl.spaces.parts import Arrays
-from lit_rl.spaces.pooling import LARGEST_UNPOOLED_GROUP, feature_parts
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.notices import warn_once
 
 _MOST_EMPTY_EPISODES = 1000  # consecutive episodes in which only scripted agents acted
 

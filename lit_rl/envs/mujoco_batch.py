@@ -12,10 +12,10 @@ from lit_rl.envs.commands import NeedsPlainEnvs
 from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import CannotRestore, InputError, first_line
-from lit_rl.processes.crowding import FreeCores
-from lit_rl.spaces.actions import BoxAction
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.actions import BoxAction
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError, first_line
+from lit_rl.utils.processes.crowding import FreeCores
 
 _MOST_INFO_KEYS = 16
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.batch import Step
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.parts import Arrays
 
 PackedArray = tuple[tuple[int, ...], str, bytes]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.agent_settings import RANDOM
-from lit_rl.errors import InputError, first_line
-from lit_rl.spaces.observations import MASK, ObservationCodec
+from lit_rl.envs.spaces.observations import MASK, ObservationCodec
+from lit_rl.utils.errors import InputError, first_line
 
 # Maps (agent, observation, mask from its info or None, the episode's RNG) to an action.
 Script = Callable[[Any, Any, Any, np.random.Generator], Any]

@@ -13,17 +13,17 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from lit_rl.config_values import class_entry, path_of
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.turns import has_agents
 from lit_rl.envs.wrappers import as_function, without_training_aids
-from lit_rl.errors import InputError, first_line, suggestion
-from lit_rl.extras import import_extra, install_hint
-from lit_rl.notices import log
-from lit_rl.untrusted import ancestors, is_installed, may_run, registers_envs
+from lit_rl.utils.config_values import class_entry, path_of
+from lit_rl.utils.errors import InputError, first_line, suggestion
+from lit_rl.utils.extras import import_extra, install_hint
+from lit_rl.utils.notices import log
+from lit_rl.utils.untrusted import ancestors, is_installed, may_run, registers_envs
 
 EnvSource = str | Callable[..., Any]
 _INDEX, _SIZE, _DEVICE = "env_index", "num_envs", "device"

@@ -11,12 +11,12 @@ import numpy as np
 from lit_rl.envs.batch import Step, check_finite
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.spaces.observations import concatenate, stack
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.workers import WorkerEnvs
-from lit_rl.errors import CannotRestore, InputError, RunError
-from lit_rl.notices import log
-from lit_rl.processes.helper import SECONDS_TO_START, close_all
-from lit_rl.spaces.observations import concatenate, stack
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError, RunError
+from lit_rl.utils.notices import log
+from lit_rl.utils.processes.helper import SECONDS_TO_START, close_all
 
 MOST_FAILURES, WITHIN_STEPS = 10, 200  # per worker; more frequent failures end the run
 _LOGGED_FAILURES = 3

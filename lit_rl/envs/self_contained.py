@@ -6,9 +6,9 @@ import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
-from lit_rl.config_values import class_entry
 from lit_rl.envs.commands import layers_of
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.utils.config_values import class_entry
 
 # Their episodes depend on nothing but `np_random` and the actions, and their copies share nothing.
 _PACKAGES = tuple(f"gymnasium.envs.{x}." for x in ("classic_control", "toy_text", "mujoco"))

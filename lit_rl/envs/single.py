@@ -14,6 +14,12 @@ from gymnasium.utils.env_checker import data_equivalence
 from lit_rl.envs.atari import AtariGame
 from lit_rl.envs.commands import Command
 from lit_rl.envs.info import MAX_KEYS, numbers_in
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.agent_codec import AgentCodec
+from lit_rl.envs.spaces.agents import Agents
+from lit_rl.envs.spaces.nesting import walk, without
+from lit_rl.envs.spaces.observations import CANDIDATES, MASK, ObservationCodec, check_ignorable
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.trace import (
     ANOTHER_WAY,
     BEFORE_RESET,
@@ -22,14 +28,8 @@ from lit_rl.envs.trace import (
     generator_state,
     replaying,
 )
-from lit_rl.errors import CannotRestore, InputError
-from lit_rl.notices import log, warn_once
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.agent_codec import AgentCodec
-from lit_rl.spaces.agents import Agents
-from lit_rl.spaces.nesting import walk, without
-from lit_rl.spaces.observations import CANDIDATES, MASK, ObservationCodec, check_ignorable
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore, InputError
+from lit_rl.utils.notices import log, warn_once
 
 OLD_API = "The package shimmy converts an env with the old Gym API."
 _RESET = f"reset must return the tuple (observation, info), with a dict for info. {OLD_API}"

@@ -9,8 +9,8 @@ from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.worker import ONLY_SINGLE_ENVS
 from lit_rl.envs.workers import WorkerEnvs
-from lit_rl.errors import InputError
-from lit_rl.processes.helper import Helper, Reply
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.processes.helper import Helper, Reply
 
 
 class SplitEnvs(WorkerEnvs):

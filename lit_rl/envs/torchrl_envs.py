@@ -22,11 +22,11 @@ from lit_rl.envs.batched import BatchedEnvs, Transition, copied, home_device
 from lit_rl.envs.commands import Command, layers_of
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import OLD_API
+from lit_rl.envs.spaces.batches import Tensors
 from lit_rl.envs.torchrl_specs import Translator
 from lit_rl.envs.wrappers import has_running_statistics
-from lit_rl.errors import InputError
-from lit_rl.spaces.batches import Tensors
-from lit_rl.transfers import CPU
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.transfers import CPU
 
 
 def batched(recipe: EnvRecipe, first: EnvBase, num_envs: int) -> EnvBase:

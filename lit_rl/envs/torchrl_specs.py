@@ -10,13 +10,13 @@ from tensordict import TensorDictBase
 from torchrl import data as specs
 from torchrl.envs import EnvBase
 
-from lit_rl.errors import InputError
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.batches import BatchDecoder, BatchEncoder, Faults
-from lit_rl.spaces.nesting import assemble, pick, walk, without
-from lit_rl.spaces.observations import ObservationCodec, check_ignorable
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import CPU
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.batches import BatchDecoder, BatchEncoder, Faults
+from lit_rl.envs.spaces.nesting import assemble, pick, walk, without
+from lit_rl.envs.spaces.observations import ObservationCodec, check_ignorable
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.transfers import CPU
 
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init")  # added by transforms, for logging
 

@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lit_rl.errors import CannotRestore, first_line
+from lit_rl.utils.errors import CannotRestore, first_line
 
 MAX_STEPS = 100_000
 BEFORE_RESET = -1

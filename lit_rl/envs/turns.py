@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_rl.errors import InputError
+from lit_rl.utils.errors import InputError
 
 _ALL = "__all__"  # RLlib's key for ending every agent
 

@@ -19,12 +19,12 @@ from lit_rl.envs.commands import Command, layers_of, takes_floats
 from lit_rl.envs.info import WatchedDict
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import codecs_for
+from lit_rl.envs.spaces.batches import Tensors, chosen_rows, first_part
+from lit_rl.envs.spaces.observations import MASK
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
-from lit_rl.errors import CannotRestore, InputError
-from lit_rl.spaces.batches import Tensors, chosen_rows, first_part
-from lit_rl.spaces.observations import MASK
-from lit_rl.transfers import CPU, moved
-from lit_rl.trees import tree_map
+from lit_rl.utils.errors import CannotRestore, InputError
+from lit_rl.utils.transfers import CPU, moved
+from lit_rl.utils.trees import tree_map
 
 _SYNC_OR_ASYNC = SyncVectorEnv | AsyncVectorEnv
 _STATELESS_WRAPPERS = wrappers.OrderEnforcing | wrappers.PassiveEnvChecker

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, Step
-from lit_rl.spaces.observations import MEMORY
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.observations import MEMORY
+from lit_rl.envs.spaces.parts import Arrays
 
 
 def with_memory(envs: EnvBatch, width: int) -> EnvBatch:

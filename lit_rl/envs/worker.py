@@ -10,9 +10,9 @@ import numpy as np
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.packing import PackedArray, pack_step, unpack
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
-from lit_rl.errors import InputError
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
 ONLY_SINGLE_ENVS = (
     "data.backend workers or split, and data.restart_failed_envs, take only single envs, "

@@ -12,12 +12,12 @@ from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
 from lit_rl.envs.packing import pack, unpack_step
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.spaces.observations import concatenate
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.worker import WorkersShare
-from lit_rl.errors import CannotRestore
-from lit_rl.processes.crowding import ENV_WORKERS
-from lit_rl.processes.helper import SECONDS_TO_START, Helper, Reply, close_all
-from lit_rl.spaces.observations import concatenate
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.errors import CannotRestore
+from lit_rl.utils.processes.crowding import ENV_WORKERS
+from lit_rl.utils.processes.helper import SECONDS_TO_START, Helper, Reply, close_all
 
 
 class WorkerEnvs(EnvBatch):

@@ -11,8 +11,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
-from lit_rl.config_values import class_entry, import_class
 from lit_rl.envs.commands import layers_of
+from lit_rl.utils.config_values import class_entry, import_class
 
 # Those of Gymnasium, Stable-Baselines3 and MiniGrid that change the score to help learning.
 _TRAINING_ONLY = {

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lit_rl.config_files import read_config
-from lit_rl.errors import InputError
-from lit_rl.runs.changes import flat_settings, within
-from lit_rl.secrets import public_part
+from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.utils.config_files import read_config
+from lit_rl.utils.config_values import within
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.secrets import public_part
 
 _OR_VARY = "To score each run on a task of its own, add --vary_task, or vary_task=True."
 

@@ -11,19 +11,20 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from lit_rl.errors import InputError, first_line
+from lit_rl.envs.spaces.description import rebuild_space
 from lit_rl.experiments.comparing import differing, level_columns, masked, scored_task
 from lit_rl.experiments.jobs import is_finished
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
 from lit_rl.experiments.studies import TEST_RUNS, is_study
-from lit_rl.extras import import_extra
-from lit_rl.notices import log
-from lit_rl.runs.changes import flat_settings, within
-from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.runs.folder import Run
-from lit_rl.runs.health import Finding, findings, success_column
-from lit_rl.runs.migration import with_new_keys
-from lit_rl.spaces.description import rebuild_space
+from lit_rl.policy.checkpoint import read_checkpoint
+from lit_rl.policy.migration import with_new_keys
+from lit_rl.policy.run_folder import Run
+from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.trainer.runs.health import Finding, findings, success_column
+from lit_rl.utils.config_values import within
+from lit_rl.utils.errors import InputError, first_line
+from lit_rl.utils.extras import import_extra
+from lit_rl.utils.notices import log
 
 _DEEPEST = 4  # folders below the one given
 # These do not change what a run learns.

@@ -10,15 +10,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lit_rl.config_values import as_data, path_of, whole
-from lit_rl.errors import InputError
 from lit_rl.experiments.worker import IN_A_MODULE, VISIBLE_GPUS, Command, Worker
-from lit_rl.notices import can_draw_bars
-from lit_rl.processes.signals import Stopped, StopSignals
-from lit_rl.runs.files import write_atomically, writing
-from lit_rl.runs.folder import Run
-from lit_rl.runs.lock import is_locked
-from lit_rl.runs.metrics_file import latest_env_steps
+from lit_rl.policy.metrics_file import latest_env_steps
+from lit_rl.policy.run_folder import Run
+from lit_rl.trainer.runs.lock import is_locked
+from lit_rl.utils.config_values import as_data, path_of, whole
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.files import write_atomically, writing
+from lit_rl.utils.notices import can_draw_bars
+from lit_rl.utils.processes.signals import Stopped, StopSignals
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -131,7 +131,7 @@ def is_finished(run: Run, steps: float, total_steps: int) -> bool:
     """Whether a run with these steps has spent its budget, or EarlyStopping has ended it."""
     if steps >= total_steps:
         return True
-    from lit_rl.runs.checkpoint import read_checkpoint  # imports torch, which takes seconds
+    from lit_rl.policy.checkpoint import read_checkpoint  # imports torch, which takes seconds
 
     with suppress(InputError, KeyError):
         return read_checkpoint(run.last_checkpoint)["training"]["stopped_early"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lit_rl.experiments.groups import Group
-from lit_rl.extras import import_extra
+from lit_rl.utils.extras import import_extra
 
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #7a5195 #555555".split()  # noqa: SIM905
 _DASHES = ("solid", "dashed", "dotted", "dashdot")

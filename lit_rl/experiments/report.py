@@ -10,7 +10,6 @@ from typing import Any
 
 import jinja2
 
-from lit_rl.errors import InputError
 from lit_rl.experiments import study_plots
 from lit_rl.experiments.groups import (
     Group,
@@ -24,10 +23,11 @@ from lit_rl.experiments.groups import (
 from lit_rl.experiments.plots import plot, style
 from lit_rl.experiments.statistics import ENOUGH_SEEDS
 from lit_rl.experiments.studies import SUMMARY, read_summary
-from lit_rl.extras import import_extra
-from lit_rl.notices import log, short_number
-from lit_rl.processes.signals import StopSignals
-from lit_rl.runs.files import output_path, write_atomically
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.extras import import_extra
+from lit_rl.utils.files import output_path, write_atomically
+from lit_rl.utils.notices import log, short_number
+from lit_rl.utils.processes.signals import StopSignals
 
 Place = str | os.PathLike[str]
 

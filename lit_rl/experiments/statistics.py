@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_rl.extras import import_extra
+from lit_rl.utils.extras import import_extra
 
 ENOUGH_SEEDS = 5
 _RESAMPLES = 20_000

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lit_rl.errors import InputError, first_line
+from lit_rl.utils.errors import InputError, first_line
 
 SUMMARY, BEST = "study.json", "best.yaml"
 TEST_RUNS = "test"

@@ -14,19 +14,19 @@ from urllib.parse import quote
 
 import yaml
 
-from lit_rl.config_files import as_yaml, find_config, read_config
-from lit_rl.config_values import as_data
-from lit_rl.errors import InputError, RunError, check_range
 from lit_rl.experiments.comparing import check_one_task, masked, own_keys
 from lit_rl.experiments.jobs import Job, as_flags, gpus_for_a_run, run_all
 from lit_rl.experiments.studies import is_study
 from lit_rl.experiments.worker import Worker, command
-from lit_rl.notices import log
-from lit_rl.processes.cores import own_cores
-from lit_rl.runs.files import write_atomically
-from lit_rl.runs.folder import Run
-from lit_rl.runs.lock import lock_run
-from lit_rl.secrets import without_secrets
+from lit_rl.policy.run_folder import Run
+from lit_rl.trainer.runs.lock import lock_run
+from lit_rl.utils.config_files import as_yaml, find_config, read_config
+from lit_rl.utils.config_values import as_data
+from lit_rl.utils.errors import InputError, RunError, check_range
+from lit_rl.utils.files import write_atomically
+from lit_rl.utils.notices import log
+from lit_rl.utils.processes.cores import own_cores
+from lit_rl.utils.secrets import without_secrets
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypedDict
 
 import yaml
 
-from lit_rl.config_files import as_yaml
-from lit_rl.errors import InputError, RunError
-from lit_rl.processes.launcher import STOP_FILE, SWEEP_PID, child_environment
-from lit_rl.runs.files import writing
+from lit_rl.utils.config_files import as_yaml
+from lit_rl.utils.errors import InputError, RunError
+from lit_rl.utils.files import writing
+from lit_rl.utils.processes.launcher import STOP_FILE, SWEEP_PID, child_environment
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 IN_A_MODULE = (
@@ -45,7 +45,7 @@ class Reply(NamedTuple):
 
 
 class Worker:
-    """A subprocess running `lit_rl.cli.worker`. It starts on the first task, also after `close`.
+    """A subprocess running `cli/worker.py`. It starts on the first task, also after `close`.
 
     If this process dies, the worker saves its run and ends.
     """

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import MEMORY, ObservationCodec
 from lit_rl.networks.distributions import Distribution
 from lit_rl.networks.heads import head_for
 from lit_rl.networks.layers import linear, mlp
@@ -12,8 +14,6 @@ from lit_rl.networks.memory import CONTINUES, Memory
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, ActorCriticSettings
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import MEMORY, ObservationCodec
 
 _ACTOR, _CRITIC = 0, -1  # indices into `memories`; a shared trunk has only one entry
 

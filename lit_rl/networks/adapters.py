@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.networks import layers
 from lit_rl.networks.custom import CustomNetwork, without_value
 from lit_rl.networks.foreign import call
@@ -18,8 +18,8 @@ from lit_rl.networks.outputs import Exploring
 from lit_rl.networks.q_network import QValues, action_values, check_one_choice, quantile_values
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.trees import tree_leaves
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.trees import tree_leaves
 
 
 class CustomActorCritic(CustomNetwork):

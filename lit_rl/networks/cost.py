@@ -2,8 +2,8 @@
 
 from torch import nn
 
+from lit_rl.envs.spaces.parts import ASSUMED_ROWS
 from lit_rl.networks.encoders import GraphEncoder, SetEncoder
-from lit_rl.spaces.parts import ASSUMED_ROWS
 
 # Roughly how often a forward pass runs each weight of these modules. Others run theirs once.
 _USES_PER_SAMPLE: dict[type, int] = {

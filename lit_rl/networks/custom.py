@@ -7,17 +7,17 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from lit_rl.config_values import import_class
-from lit_rl.errors import InputError, first_line
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.examples import EXAMPLES, example_observations
+from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 from lit_rl.networks.foreign import call
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import OutputHead
 from lit_rl.networks.readers import Tensors
-from lit_rl.notices import log
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.examples import EXAMPLES, example_observations
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
+from lit_rl.utils.config_values import import_class
+from lit_rl.utils.errors import InputError, first_line
+from lit_rl.utils.notices import log
 
 
 class CustomNetwork(nn.Module):

@@ -8,10 +8,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.extras import import_extra
+from lit_rl.envs.spaces.images import layout_of
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.readers import Graphs, Sets, channels_first
-from lit_rl.spaces.images import layout_of
+from lit_rl.utils.extras import import_extra
 
 
 class FlattenEncoder(nn.Module):

@@ -9,8 +9,8 @@ from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBas
 from torch import Tensor
 from torch import distributions as td
 
-from lit_rl.errors import InputError
 from lit_rl.networks.readers import Tensors
+from lit_rl.utils.errors import InputError
 
 # In order of preference: a QValueActor writes "action" as well as "action_value".
 _OUT_KEYS = ("action_value", "logits", "action", "state_action_value", "state_value")

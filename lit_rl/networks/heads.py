@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 from lit_rl.networks.distributions import (
     ILLEGAL,
     Candidates,
@@ -13,8 +15,6 @@ from lit_rl.networks.distributions import (
 )
 from lit_rl.networks.layers import Constant, linear
 from lit_rl.networks.readers import Tensors
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 
 _GAIN = 0.01  # a new policy barely depends on the observation, so it explores evenly
 

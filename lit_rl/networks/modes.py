@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from lit_rl.errors import InputError
-from lit_rl.notices import log
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.notices import log
 
 
 class TrainingMode:

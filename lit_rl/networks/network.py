@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from gymnasium import Space, spaces
 from torch import nn
 
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.settings import ACTIVATIONS, NetworkSettings
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import ObservationCodec
 
 
 class Network(nn.Module):

@@ -9,13 +9,13 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from lit_rl.functional.moments import Moments, merge_moments, moments_of, no_moments
-from lit_rl.functional.outliers import OUTLIER_FACTOR, RECURRENCES, largest_and_usual, winsorized
+from lit_rl.envs.spaces.layouts import BY_ROW
+from lit_rl.envs.spaces.parts import Leaf
 from lit_rl.networks.readers import Tensors, is_normalized
-from lit_rl.processes import ranks
-from lit_rl.spaces.layouts import BY_ROW
-from lit_rl.spaces.parts import Leaf
-from lit_rl.transfers import CPU, upload, widest_float
+from lit_rl.utils.moments import Moments, merge_moments, moments_of, no_moments
+from lit_rl.utils.outliers import OUTLIER_FACTOR, RECURRENCES, largest_and_usual, winsorized
+from lit_rl.utils.processes import ranks
+from lit_rl.utils.transfers import CPU, upload, widest_float
 
 _ROUNDING = {torch.float64: 1e-13, torch.float32: 1e-6}  # relative to the mean
 

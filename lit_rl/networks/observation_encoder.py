@@ -7,13 +7,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.config_values import class_entry, import_class
-from lit_rl.errors import InputError, first_line
+from lit_rl.envs.spaces.layouts import BY_ROW
+from lit_rl.envs.spaces.observations import ObservationCodec
+from lit_rl.envs.spaces.parts import Leaf, Part, SetPart, check_part_names, part_name
 from lit_rl.networks import encoders
 from lit_rl.networks.readers import Graphs, Sets, Tensors, reader_for
-from lit_rl.spaces.layouts import BY_ROW
-from lit_rl.spaces.observations import ObservationCodec
-from lit_rl.spaces.parts import Leaf, Part, SetPart, check_part_names, part_name
+from lit_rl.utils.config_values import class_entry, import_class
+from lit_rl.utils.errors import InputError, first_line
 
 BUILT_IN: dict[str, tuple[type[nn.Module], type]] = {
     "flatten": (encoders.FlattenEncoder, spaces.Box),

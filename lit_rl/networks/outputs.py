@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch import distributions as td
 
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.examples import EXAMPLES
+from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 from lit_rl.networks.distributions import ILLEGAL, Candidates, Categorical
 from lit_rl.networks.foreign import TorchDistribution, unwrapped
 from lit_rl.networks.heads import ActionHead
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.soft_actor_critic import squashed_gaussian
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.examples import EXAMPLES
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
+from lit_rl.utils.errors import InputError
 
 
 class OutputHead(nn.Module):

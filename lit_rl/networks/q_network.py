@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lit_rl.errors import InputError
-from lit_rl.limits import check_size
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
 from lit_rl.networks.distributions import ILLEGAL, Candidates
 from lit_rl.networks.heads import CandidateHead, head_for
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, QSettings
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.limits import check_size
 
 
 class ActionValues(NamedTuple):

@@ -12,10 +12,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from lit_rl.envs.spaces.images import ImageLayout
+from lit_rl.envs.spaces.layouts import BY_ROW
+from lit_rl.envs.spaces.parts import GraphPart, Leaf, Part, SetPart, Table
 from lit_rl.networks.layers import Constant
-from lit_rl.spaces.images import ImageLayout
-from lit_rl.spaces.layouts import BY_ROW
-from lit_rl.spaces.parts import GraphPart, Leaf, Part, SetPart, Table
 
 Tensors = dict[str, Tensor]
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from torch import nn
 
-from lit_rl.config_values import name_the_class, settings_group
-from lit_rl.errors import InputError, check_choice, check_range
 from lit_rl.networks.layers import mlp
+from lit_rl.utils.config_values import name_the_class, settings_group
+from lit_rl.utils.errors import InputError, check_choice, check_range
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 Activation = Literal["tanh", "relu", "elu", "silu"]

@@ -10,13 +10,13 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.actions import ActionCodec, BoxAction
+from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.networks.distributions import Gaussian
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, SoftSettings
-from lit_rl.spaces.actions import ActionCodec, BoxAction
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.utils.errors import InputError
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 

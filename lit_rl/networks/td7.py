@@ -7,9 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from lit_rl.errors import InputError
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.readers import Tensors
+from lit_rl.utils.errors import InputError
 
 
 class TD7Network(Network):

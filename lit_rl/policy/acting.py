@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_rl.envs.spaces.batches import BatchDecoder
+from lit_rl.envs.spaces.nesting import name_of
+from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, MEMORY
+from lit_rl.envs.spaces.parts import GraphPart
 from lit_rl.networks.normalizer import Normalizer
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.batches import BatchDecoder
-from lit_rl.spaces.nesting import name_of
-from lit_rl.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, MEMORY
-from lit_rl.spaces.parts import GraphPart
 
 
 class Input(NamedTuple):

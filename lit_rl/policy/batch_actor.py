@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rl.errors import InputError
-from lit_rl.spaces.batches import BatchDecoder, BatchEncoder, Faults, as_tensor, first_part
-from lit_rl.spaces.observations import MASK, MEMORY
-from lit_rl.transfers import CPU, moved, upload
-from lit_rl.trees import tree_map
+from lit_rl.envs.spaces.batches import BatchDecoder, BatchEncoder, Faults, as_tensor, first_part
+from lit_rl.envs.spaces.observations import MASK, MEMORY
+from lit_rl.utils.errors import InputError
+from lit_rl.utils.transfers import CPU, moved, upload
+from lit_rl.utils.trees import tree_map
 
 
 class BatchActor:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lit_rl.errors import InputError
-from lit_rl.spaces.agents import Agents
-from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
-from lit_rl.spaces.nesting import name_of, walk
+from lit_rl.envs.spaces.agents import Agents
+from lit_rl.envs.spaces.description import describe_space, rebuild_space, without_bounds
+from lit_rl.envs.spaces.nesting import name_of, walk
+from lit_rl.utils.errors import InputError
 
 # Settings that change what the weights mean but not their shapes, with their config keys.
 _NOT_IN_WEIGHTS = {

@@ -17,10 +17,10 @@ import gymnasium as gym
 from filelock import FileLock, Timeout
 
 from lit_rl.envs.arguments import recorded
-from lit_rl.errors import InputError, RunError
-from lit_rl.extras import import_extra
-from lit_rl.processes.signals import Stopped, StopSignals
-from lit_rl.runs.files import replacing, write_atomically, writing
+from lit_rl.utils.errors import InputError, RunError
+from lit_rl.utils.extras import import_extra
+from lit_rl.utils.files import replacing, write_atomically, writing
+from lit_rl.utils.processes.signals import Stopped, StopSignals
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _EPISODES = "episodes"  # this folder exists until the dataset is finished

@@ -7,31 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lit_rl.config_values import class_entry
 from lit_rl.envs.agent_settings import RANDOM, AgentSettings, check_player, is_run
 from lit_rl.envs.arguments import is_hashed, recorded, restored, restored_wrappers, same_task
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe, EnvSource, check_trusted
+from lit_rl.envs.spaces.agents import rotating
 from lit_rl.envs.wrappers import for_evaluation
-from lit_rl.errors import InputError, check_range, suggestion
-from lit_rl.notices import log
+from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.headless import offscreen_drawing
 from lit_rl.policy.lineup import Lineup, as_player
 from lit_rl.policy.loading import check_networks, load, policy_from
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, step_cap, summarize
 from lit_rl.policy.policies import Policies
+from lit_rl.policy.run_folder import find_checkpoint
 from lit_rl.policy.video import record
-from lit_rl.process_state import EnvGlobals
-from lit_rl.processes.cores import own_cores, torch_threads
-from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.runs.files import output_path
-from lit_rl.runs.folder import find_checkpoint
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.agents import rotating
-from lit_rl.trees import tree_leaves
-from lit_rl.untrusted import check_class
+from lit_rl.utils.config_values import class_entry
+from lit_rl.utils.errors import InputError, check_range, suggestion
+from lit_rl.utils.files import output_path
+from lit_rl.utils.notices import log
+from lit_rl.utils.process_state import EnvGlobals
+from lit_rl.utils.processes.cores import own_cores, torch_threads
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
+from lit_rl.utils.trees import tree_leaves
+from lit_rl.utils.untrusted import check_class
 
 _WRAPPERS = {"Wrapper", "VectorWrapper", "AECEnv", "ParallelEnv"}
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from lit_rl.errors import InputError, first_line
-from lit_rl.extras import import_extra
+from lit_rl.envs.spaces.batches import torch_dtype
 from lit_rl.policy.acting import Acting, ByName
 from lit_rl.policy.loading import load
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.policy.policy import Policy
-from lit_rl.process_state import standard_defaults
-from lit_rl.runs.files import output_path, write_atomically
-from lit_rl.spaces.batches import torch_dtype
+from lit_rl.utils.errors import InputError, first_line
+from lit_rl.utils.extras import import_extra
+from lit_rl.utils.files import output_path, write_atomically
+from lit_rl.utils.process_state import standard_defaults
 
 _OPSET = 18
 _EXAMPLE_BATCH, _EXAMPLE_ROWS = 2, 3  # not 0 or 1, which the exporter would take for constants

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lit_rl.envs.spaces.examples import EXAMPLES, example_observations
+from lit_rl.envs.spaces.observations import MEMORY, ObservationCodec
 from lit_rl.networks.distributions import ILLEGAL
-from lit_rl.spaces.examples import EXAMPLES, example_observations
-from lit_rl.spaces.observations import MEMORY, ObservationCodec
-from lit_rl.trees import tree_leaves
+from lit_rl.utils.trees import tree_leaves
 
 _MOST_NUMBERS = 64
 _TOLERANCE = 2e-3  # far above the rounding differences between CPUs

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lit_rl.policy.policies import AnyPolicy, Policies, seat_in
-from lit_rl.policy.policy import Policy
-from lit_rl.spaces.agent_codec import AgentCodec
-from lit_rl.spaces.agents import (
+from lit_rl.envs.spaces.agent_codec import AgentCodec
+from lit_rl.envs.spaces.agents import (
     ID_PART,
     SHARED,
     SHARED_PART,
@@ -21,8 +19,10 @@ from lit_rl.spaces.agents import (
     further_parts,
     of_group,
 )
-from lit_rl.spaces.observations import MEMORY, stack
-from lit_rl.spaces.parts import Arrays
+from lit_rl.envs.spaces.observations import MEMORY, stack
+from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.policy.policies import AnyPolicy, Policies, seat_in
+from lit_rl.policy.policy import Policy
 
 
 class Role(NamedTuple):

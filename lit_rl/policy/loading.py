@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.policies import Policies
 from lit_rl.policy.policy import Policy
-from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.runs.folder import find_checkpoint
-from lit_rl.untrusted import check_classes_in
+from lit_rl.policy.run_folder import find_checkpoint
+from lit_rl.utils.untrusted import check_classes_in
 
 
 def load(run_or_checkpoint: str | os.PathLike[str]) -> Any:

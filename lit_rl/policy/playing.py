@@ -10,14 +10,14 @@ import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.info import last_values
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.with_memory import with_memory
-from lit_rl.errors import RunError
-from lit_rl.functional.totals import by_key
-from lit_rl.notices import log
 from lit_rl.policy.lineup import Lineup, as_player
 from lit_rl.policy.policies import AnyPolicy
-from lit_rl.seeding import Stream, spawn_seed
-from lit_rl.spaces.parts import Arrays
+from lit_rl.utils.errors import RunError
+from lit_rl.utils.notices import log
+from lit_rl.utils.seeding import Stream, spawn_seed
+from lit_rl.utils.totals import by_key
 
 MAX_EPISODE_STEPS = 30_000
 MAX_EPISODES = 1_000_000

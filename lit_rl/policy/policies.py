@@ -9,12 +9,12 @@ import torch
 from gymnasium import Space, spaces
 from torch import nn
 
-from lit_rl.errors import InputError, suggestion
-from lit_rl.notices import log
+from lit_rl.envs.spaces.agents import ID_PART, OWN_PART, SHARED_PART, Agents, further_parts
+from lit_rl.envs.spaces.description import describe_space, rebuild_space, without_bounds
+from lit_rl.envs.spaces.observations import MASK
 from lit_rl.policy.policy import Policy
-from lit_rl.spaces.agents import ID_PART, OWN_PART, SHARED_PART, Agents, further_parts
-from lit_rl.spaces.description import describe_space, rebuild_space, without_bounds
-from lit_rl.spaces.observations import MASK
+from lit_rl.utils.errors import InputError, suggestion
+from lit_rl.utils.notices import log
 
 KIND = "groups"  # in a checkpoint's description
 

@@ -8,8 +8,10 @@ import torch
 from gymnasium import Space
 from torch import nn
 
-from lit_rl.config_values import as_data
-from lit_rl.errors import InputError, first_line
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.description import describe_space, rebuild_space
+from lit_rl.envs.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.networks import adapters
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.modes import TrainingMode
@@ -18,16 +20,14 @@ from lit_rl.networks.q_network import QNetwork
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings, QSettings, SoftSettings
 from lit_rl.networks.soft_actor_critic import SoftActorCritic
-from lit_rl.notices import log
 from lit_rl.policy.batch_actor import BatchActor
 from lit_rl.policy.compatibility import check_checkpoint_fits, check_weights_fit
 from lit_rl.policy.fingerprint import fingerprint, matches
-from lit_rl.process_state import standard_defaults
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.description import describe_space, rebuild_space
-from lit_rl.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
-from lit_rl.spaces.parts import Arrays
-from lit_rl.transfers import upload
+from lit_rl.utils.config_values import as_data
+from lit_rl.utils.errors import InputError, first_line
+from lit_rl.utils.notices import log
+from lit_rl.utils.process_state import standard_defaults
+from lit_rl.utils.transfers import upload
 
 # For each settings class: the built-in network, and the adapter for a `class_path` network.
 _KINDS: dict[Any, tuple[Any, Any]] = {

@@ -12,7 +12,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from lit_rl.config_values import as_data
 from lit_rl.envs.agent_settings import check_player, is_run
 from lit_rl.envs.arguments import fingerprint, recorded
 from lit_rl.envs.bindings import fingerprints
@@ -21,25 +20,26 @@ from lit_rl.envs.many_agents import ManyAgents
 from lit_rl.envs.players import script_for
 from lit_rl.envs.recipe import EnvRecipe, EnvSource, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
+from lit_rl.envs.spaces.nesting import assemble, name_of, pick, walk
+from lit_rl.envs.spaces.observations import MASK, ObservationCodec, refuse_non_finite
+from lit_rl.envs.spaces.parts import FIXED_SIZE
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
-from lit_rl.errors import InputError, RunError, check_range
-from lit_rl.extras import import_extra
-from lit_rl.notices import log
+from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.dataset_writer import DatasetWriter
 from lit_rl.policy.evaluation import recorded_recipe, recorded_settings
 from lit_rl.policy.loading import check_networks, policy_from
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
-from lit_rl.process_state import EnvGlobals
-from lit_rl.processes.cores import torch_threads
-from lit_rl.processes.signals import Stopped, StopSignals
-from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.runs.folder import find_checkpoint
-from lit_rl.secrets import without_secrets
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.nesting import assemble, name_of, pick, walk
-from lit_rl.spaces.observations import MASK, ObservationCodec, refuse_non_finite
-from lit_rl.spaces.parts import FIXED_SIZE
+from lit_rl.policy.run_folder import find_checkpoint
+from lit_rl.utils.config_values import as_data
+from lit_rl.utils.errors import InputError, RunError, check_range
+from lit_rl.utils.extras import import_extra
+from lit_rl.utils.notices import log
+from lit_rl.utils.process_state import EnvGlobals
+from lit_rl.utils.processes.cores import torch_threads
+from lit_rl.utils.processes.signals import Stopped, StopSignals
+from lit_rl.utils.secrets import without_secrets
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
 
 def record(

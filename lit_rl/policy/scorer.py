@@ -13,11 +13,11 @@ from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.info import KnownKeys, info_columns, is_info_column
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.spaces.agents import rotating
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.playing import Episode, mean_info, play, step_cap, summarize
 from lit_rl.policy.policies import AnyPolicy
-from lit_rl.seeding import Stream, seed_globals, spawn_seed
-from lit_rl.spaces.agents import rotating
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
 
 class Scorer:

@@ -16,12 +16,12 @@ from PIL import Image
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
-from lit_rl.errors import InputError, first_line
-from lit_rl.extras import import_extra, install_hint
-from lit_rl.notices import log
 from lit_rl.policy.headless import GL_REMEDY, has_no_display
 from lit_rl.policy.lineup import Player
-from lit_rl.runs.files import write_atomically
+from lit_rl.utils.errors import InputError, first_line
+from lit_rl.utils.extras import import_extra, install_hint
+from lit_rl.utils.files import write_atomically
+from lit_rl.utils.notices import log
 
 MAX_FRAMES = 2000
 _MOST_FPS = 50  # browsers slow down faster GIFs, so faster envs skip frames

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.notices import warn_once
+from lit_rl.experiments.cli.main import main
+from lit_rl.utils.notices import warn_once
 from tests.agent_envs import Race, Signal
 from tests.helpers import fit
 

@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from PIL import Image
 
 import lit_rl
-from lit_rl.callbacks.league import League
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
+from lit_rl.trainer.callbacks.league import League
 from tests import agent_envs
 from tests.helpers import Batches, assert_same_weights, fit, slow, weights
 

@@ -13,7 +13,7 @@ from torchrl.objectives import DQNLoss
 
 import lit_rl
 from lit_rl.algorithms.off_policy import Transitions
-from lit_rl.spaces.observations import stack
+from lit_rl.envs.spaces.observations import stack
 from tests.helpers import assert_same_weights, curve, fit, slow, weights
 
 

@@ -9,7 +9,7 @@ import torch
 import lit_rl
 from lit_rl.algorithms.rollout import Rollout
 from lit_rl.networks.memory import Memory
-from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.utils.seeding import Stream, spawn_seed
 from tests.helpers import Batches, Watched, fit, slow
 from tests.onnx_checks import shaken
 

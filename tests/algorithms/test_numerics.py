@@ -6,8 +6,8 @@ from lightning import Callback
 from lightning.pytorch.plugins import MixedPrecision
 
 import lit_rl
-from lit_rl.errors import RunError
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
+from lit_rl.utils.errors import RunError
 from tests.helpers import Watched, assert_same_weights, fit, weights
 
 

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from torch import nn
 
 import lit_rl
+from lit_rl.algorithms.losses import quantile_loss
 from lit_rl.algorithms.off_policy import Transitions
-from lit_rl.functional.losses import quantile_loss
-from lit_rl.spaces.observations import stack
+from lit_rl.envs.spaces.observations import stack
 from tests.helpers import assert_same_weights, fit, weights
 from tests.onnx_checks import assert_same_actions, shaken
 

@@ -10,8 +10,8 @@ import yaml
 from gymnasium.spaces import Box, Discrete
 
 import lit_rl
+from lit_rl.data.replay.reward_sizes import RewardSizes
 from lit_rl.networks.normalizer import Normalizer
-from lit_rl.replay.reward_sizes import RewardSizes
 from tests.helpers import ROOT, SMALL, assert_same_weights, fit, slow
 from tests.jobs import run_job
 

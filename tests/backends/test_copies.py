@@ -10,7 +10,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.envs import Client, Clock, Dice, Differs
 from tests.helpers import fit
 from tests.jobs import run_job, write_config

@@ -8,8 +8,8 @@ import torch
 from gymnasium import spaces
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.experiments.cli.main import main
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.envs import Clock
 from tests.helpers import Batches, fit
 from tests.space_envs import AnySpaces, Legal

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.process_state import TorchDefaults, standard_defaults
+from lit_rl.utils.process_state import TorchDefaults, standard_defaults
 from tests.envs import Clock, Dice
 from tests.helpers import assert_same_weights, curve, fit
 

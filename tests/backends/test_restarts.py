@@ -13,8 +13,8 @@ import lit_rl
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import RunError
 from lit_rl.policy.playing import play
+from lit_rl.utils.errors import RunError
 from tests.envs import Clock
 from tests.helpers import fit
 from tests.jobs import helper_processes

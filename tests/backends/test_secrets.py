@@ -6,8 +6,8 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 import lit_rl
-from lit_rl.cli.main import main
 from lit_rl.envs.arguments import recorded
+from lit_rl.experiments.cli.main import main
 from tests.envs import Clock
 from tests.helpers import fit
 

@@ -13,9 +13,9 @@ from lit_rl.envs.backends import Backend
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.self_contained import is_self_contained
-from lit_rl.errors import InputError
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import MASK
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import MASK
+from lit_rl.utils.errors import InputError
 from tests.envs import FailsOnce
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import helper_processes

@@ -10,8 +10,8 @@ import pytest
 import lit_rl
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.errors import RunError
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
+from lit_rl.utils.errors import RunError
 from tests.envs import Clock
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import helper_processes, job, write_config

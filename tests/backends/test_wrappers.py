@@ -8,7 +8,7 @@ import pytest
 from gymnasium.wrappers import ClipReward, NormalizeObservation
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.helpers import fit
 
 CLIP = {"class_path": ClipReward, "init_args": {"max_reward": 0.5}}

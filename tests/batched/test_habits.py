@@ -22,10 +22,10 @@ from torchrl.envs import (
 )
 
 import lit_rl
-from lit_rl.cli.check import check
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.experiments.cli.check import check
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.batched_envs import Walks
 from tests.helpers import Batches, fit, slow
 

@@ -9,7 +9,7 @@ from torchrl.envs import PendulumEnv, StepCounter, TransformedEnv, VecNormV2
 
 import lit_rl
 from lit_rl.envs.batch import EnvBatch
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.batched_envs import OnlyOne, Walks, walks
 from tests.helpers import Batches, assert_same_run, assert_same_weights, fit
 from tests.jobs import (

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from tensordict.utils import assert_close
 
 import lit_rl
-from lit_rl.spaces.batches import IS_REAL
+from lit_rl.envs.spaces.batches import IS_REAL
 from tests.batched_envs import LIMIT, Walk, Walks, cart_poles, vector_of, walks
 from tests.helpers import Batches, assert_same_weights, curve, fit, weights
 from tests.space_envs import AnySpaces, Legal

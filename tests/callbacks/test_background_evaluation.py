@@ -9,7 +9,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.envs import Gated
 from tests.helpers import assert_same_weights, curve, fit, slow
 from tests.jobs import SendSignal, helper_processes, job, write_config

@@ -8,8 +8,8 @@ import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.runs.best import Score, best_mode
+from lit_rl.experiments.cli.main import main
+from lit_rl.trainer.runs.best import Score, best_mode
 from tests.envs import Clock
 from tests.helpers import fit
 

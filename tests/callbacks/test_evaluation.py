@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import lit_rl
-from lit_rl.seeding import Stream, spawn_seed
+from lit_rl.utils.seeding import Stream, spawn_seed
 from tests.envs import Clock
 from tests.helpers import assert_same_weights, fit, slow, snapshot, weights
 

@@ -12,10 +12,10 @@ import pytest
 from lightning import Callback
 
 import lit_rl
-from lit_rl.cli.keys import known_keys
-from lit_rl.cli.main import main
-from lit_rl.runs.changes import flat_settings
-from lit_rl.runs.health import CHECKS, findings
+from lit_rl.experiments.cli.keys import known_keys
+from lit_rl.experiments.cli.main import main
+from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.trainer.runs.health import CHECKS, findings
 from tests.helpers import Batches, fit, slow
 
 

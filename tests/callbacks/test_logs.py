@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
-from lit_rl.callbacks.progress import RecentSpeed
+from lit_rl.trainer.callbacks.progress import RecentSpeed
 from tests.helpers import ROOT, fit
 
 

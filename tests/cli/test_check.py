@@ -2,7 +2,7 @@ import gymnasium as gym
 import torch
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 
 
 class PaysForOnes(gym.Env):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.helpers import ENVIRONMENT, ROOT, command, curve, fit
 
 SMALL = ["--total_steps=128", "--data.num_envs=2", "--model.compile=false", "--eval_episodes=1"]

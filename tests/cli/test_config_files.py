@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import lit_rl
-from lit_rl.cli.fit import build
-from lit_rl.runs.changes import flat_settings
+from lit_rl.experiments.cli.fit import build
+from lit_rl.trainer.runs.changes import flat_settings
 
 CLEAN = """\
 # Größe

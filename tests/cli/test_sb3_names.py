@@ -5,9 +5,9 @@ import pytest
 import stable_baselines3 as sb3
 
 import lit_rl
-from lit_rl.cli.fit import build
-from lit_rl.cli.keys import keys_of, known_keys
-from lit_rl.sb3_names import sb3_hint
+from lit_rl.experiments.cli.fit import build
+from lit_rl.experiments.cli.keys import keys_of, known_keys
+from lit_rl.utils.sb3_names import sb3_hint
 
 INTERNAL = (
     "rollout_buffer_class",

@@ -21,10 +21,10 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lit_rl
-from lit_rl.compilation.graph import Traced
-from lit_rl.compilation.guard import _Snapshot
-from lit_rl.compilation.side_effects import Untraceable
 from lit_rl.networks.custom import CustomNetwork
+from lit_rl.optim.compilation.graph import Traced
+from lit_rl.optim.compilation.guard import _Snapshot
+from lit_rl.optim.compilation.side_effects import Untraceable
 from tests import envs
 from tests.helpers import assert_same_weights, fit
 

@@ -10,8 +10,8 @@ import torch
 from torch._inductor import codecache
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from lit_rl.compilation.graph import compile_graph
-from lit_rl.compilation.private_cache import use_private_cache
+from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.optim.compilation.private_cache import use_private_cache
 from tests.helpers import fit
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

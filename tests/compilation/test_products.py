@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lit_rl.compilation import kernels
-from lit_rl.compilation.graph import compile_graph
-from lit_rl.transfers import CPU
+from lit_rl.optim.compilation import kernels
+from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.utils.transfers import CPU
 
 pytestmark = pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
 

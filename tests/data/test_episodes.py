@@ -3,7 +3,7 @@ import pytest
 
 from lit_rl.data.episodes import EpisodeTracker
 from lit_rl.data.layout import tensordict
-from lit_rl.functional.totals import Totals
+from lit_rl.utils.totals import Totals
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.datasets.episodes import Dataset
-from lit_rl.datasets.streams import Streams
+from lit_rl.data.datasets.episodes import Dataset
+from lit_rl.data.datasets.streams import Streams
+from lit_rl.experiments.cli.main import main
 from tests.helpers import fit
 from tests.space_envs import AnySpaces
 
@@ -76,7 +76,7 @@ def test_the_episodes_before_a_failure_are_kept(notices):
 
 @pytest.mark.parametrize("steps", [1, 5, 40])
 def test_streams_give_each_step_once_a_pass_and_hold_few_episodes(steps, monkeypatch):
-    monkeypatch.setattr("lit_rl.datasets.episodes._CACHE_BYTES", 500)
+    monkeypatch.setattr("lit_rl.data.datasets.episodes._CACHE_BYTES", 500)
 
     def episode(index):
         numbers = [np.float32([index, time]) for time in range(2 + index % 5)]

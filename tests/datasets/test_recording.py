@@ -12,7 +12,7 @@ import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.helpers import TRAIN, fit
 from tests.jobs import launch
 

@@ -11,8 +11,8 @@ import torch
 import yaml
 
 import lit_rl
-from lit_rl.processes.ranks import is_lost_peer
-from lit_rl.training.devices import choose_devices
+from lit_rl.trainer.devices import choose_devices
+from lit_rl.utils.processes.ranks import is_lost_peer
 from tests.device import target
 from tests.helpers import ENVIRONMENT, ROOT, slow
 from tests.jobs import write_config

@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import lit_rl
-from lit_rl.compilation import cuda_graphs
-from lit_rl.session import actor
-from lit_rl.update import compiled_step
+from lit_rl.optim import compiled_actor as actor
+from lit_rl.optim import compiled_step
+from lit_rl.optim.compilation import cuda_graphs
 from tests.device import target
 from tests.device.target import on_the_device
 from tests.helpers import assert_same_weights, curve, fit, weights

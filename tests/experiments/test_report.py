@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from lit_rl.experiments.groups import groups_by_env
 from lit_rl.experiments.plots import curves_over_seeds
 from lit_rl.experiments.statistics import bootstrap_interval, interquartile_mean

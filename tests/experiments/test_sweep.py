@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.errors import RunError
+from lit_rl.utils.errors import RunError
 from tests.helpers import TRAIN, assert_same_run
 from tests.jobs import launch, write_config
 from tests.search.test_tune import config as dial

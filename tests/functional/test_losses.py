@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from lit_rl.functional.losses import clipped_policy_loss, ratio_diagnostics, value_loss
+from lit_rl.algorithms.losses import clipped_policy_loss, ratio_diagnostics, value_loss
 
 
 def test_policy_loss_by_hand():

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from lit_rl.functional.returns import episode_sums, generalized_advantages
+from lit_rl.algorithms.returns import episode_sums, generalized_advantages
 
 
 def test_advantages_equal_a_hand_calculation():

@@ -7,7 +7,7 @@ import lightning
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_rl.loop import internals
+from lit_rl.utils import internals
 from tests.helpers import ROOT
 
 READ = [

@@ -6,11 +6,11 @@ from gymnasium.spaces import GraphInstance
 from torch import nn
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.envs.spaces.images import image_layout
+from lit_rl.envs.spaces.observations import stack
+from lit_rl.experiments.cli.main import main
 from lit_rl.networks.encoders import GraphEncoder, ImageEncoder
 from lit_rl.networks.readers import Graphs
-from lit_rl.spaces.images import image_layout
-from lit_rl.spaces.observations import stack
 from tests.helpers import Batches, fit
 from tests.space_envs import AnySpaces
 

@@ -3,10 +3,10 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from lit_rl.errors import InputError
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.networks.observation_encoder import ObservationEncoder
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import ObservationCodec
+from lit_rl.utils.errors import InputError
 
 
 class WithoutSize(nn.Module):

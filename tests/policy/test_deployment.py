@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch.utils._pytree import tree_map
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.helpers import fit
 from tests.onnx_checks import shaken
 from tests.space_envs import AnySpaces

@@ -10,9 +10,9 @@ from lightning import Callback
 from tensordict import TensorDict
 
 import lit_rl
-from lit_rl.compilation.compiler import CHANGED
-from lit_rl.processes.cores import own_cores
-from lit_rl.training.devices import within_gpus
+from lit_rl.optim.compilation.compiler import CHANGED
+from lit_rl.trainer.devices import within_gpus
+from lit_rl.utils.processes.cores import own_cores
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import (
     DumpRank,

@@ -11,7 +11,7 @@ import pytest
 from lightning import Callback
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.helpers import TRAIN
 from tests.jobs import free_port, job, run_job, torchrun, with_callback, write_config
 

@@ -7,13 +7,13 @@ import pytest
 from gymnasium import spaces
 
 from lit_rl.data.layout import tensordict
-from lit_rl.replay import files
-from lit_rl.replay.buffer import TransitionBuffer
-from lit_rl.replay.records import NO_RECORD
-from lit_rl.replay.sampler import PrioritizedSampler, UniformSampler
-from lit_rl.replay.storage import RecordStorage
-from lit_rl.spaces.actions import ActionCodec
-from lit_rl.spaces.observations import ObservationCodec, stack
+from lit_rl.data.replay import files
+from lit_rl.data.replay.buffer import TransitionBuffer
+from lit_rl.data.replay.records import NO_RECORD
+from lit_rl.data.replay.sampler import PrioritizedSampler, UniformSampler
+from lit_rl.data.replay.storage import RecordStorage
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import ObservationCodec, stack
 
 GAMMA = 0.9
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from lit_rl.replay.sampler import PrioritizedSampler, importance_weights
-from lit_rl.replay.sum_tree import SumTree
+from lit_rl.data.replay.sampler import PrioritizedSampler, importance_weights
+from lit_rl.data.replay.sum_tree import SumTree
 
 
 @pytest.mark.parametrize("size", [1, 31, 32, 33, 1024, 1025, 40_000])

@@ -15,8 +15,8 @@ import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.errors import InputError, RunError
+from lit_rl.experiments.cli.main import main
+from lit_rl.utils.errors import InputError, RunError
 from tests.envs import Clock
 from tests.helpers import assert_same_run, assert_same_weights, fit, slow, weights
 from tests.jobs import job, run_job, write_config

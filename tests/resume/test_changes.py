@@ -5,8 +5,8 @@ import pytest
 from lightning import Callback
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.runs.changes import check_ranks_agree
+from lit_rl.experiments.cli.main import main
+from lit_rl.trainer.runs.changes import check_ranks_agree
 from tests.helpers import assert_same_weights, fit, snapshot, weights
 
 

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.session import compiling
+from lit_rl.policy.checkpoint import read_checkpoint
+from lit_rl.trainer import compiling
 from tests.helpers import assert_same_run, assert_same_weights, curve, fit, slow, weights
 from tests.jobs import SendSignal, interrupted, run_job, with_callback, write_config
 

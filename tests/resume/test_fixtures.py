@@ -11,9 +11,9 @@ from gymnasium.spaces import Box, Graph, Sequence
 
 import lit_rl
 from lit_rl.networks.observation_encoder import BUILT_IN
+from lit_rl.policy.checkpoint import FORMAT_VERSION, read_checkpoint, unpack
 from lit_rl.policy.loading import policy_from
-from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint, unpack
-from lit_rl.runs.migration import migrated
+from lit_rl.policy.migration import migrated
 from tests.fixtures.write import KINDS, first_outputs, record_dataset
 from tests.helpers import ROOT
 from tests.jobs import run_job

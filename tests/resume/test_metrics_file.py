@@ -9,8 +9,8 @@ import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.runs import files
-from lit_rl.runs.metrics_file import MetricsFile, latest_env_steps, read_metrics
+from lit_rl.policy.metrics_file import MetricsFile, latest_env_steps, read_metrics
+from lit_rl.utils import files
 from tests.helpers import curve, fit
 
 PATH = Path("metrics.csv")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lit_rl
-from lit_rl.datasets.episodes import Dataset
+from lit_rl.data.datasets.episodes import Dataset
 from tests.fixtures import write_experiments as released
 from tests.helpers import ROOT, fit, snapshot
 

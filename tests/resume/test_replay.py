@@ -6,8 +6,8 @@ import signal
 import pytest
 
 import lit_rl
-from lit_rl.cli.fit import build
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.experiments.cli.fit import build
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.helpers import assert_same_run, assert_same_weights, slow
 from tests.jobs import (
     DumpRank,

@@ -14,9 +14,9 @@ import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.errors import RunError
-from lit_rl.notices import warn_once
-from lit_rl.runs.checkpoint import FORMAT_VERSION, read_checkpoint
+from lit_rl.policy.checkpoint import FORMAT_VERSION, read_checkpoint
+from lit_rl.utils.errors import RunError
+from lit_rl.utils.notices import warn_once
 from tests.helpers import fit, snapshot
 from tests.jobs import job, run_job, with_callback, write_config
 

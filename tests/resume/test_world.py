@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.envs import Clock
 from tests.helpers import assert_same_weights, fit, weights
 

@@ -8,9 +8,9 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import lit_rl
-from lit_rl.cli.main import main
-from lit_rl.search.space import parse_space
-from lit_rl.search.study import Outcome, Study
+from lit_rl.experiments.cli.main import main
+from lit_rl.experiments.search.space import parse_space
+from lit_rl.experiments.search.study import Outcome, Study
 from tests.search.test_tune import SPACE, config, summary
 
 pytestmark = pytest.mark.usefixtures("warm_workers")

@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 
 import lit_rl
-from lit_rl.cli.worker import describe
-from lit_rl.config_files import as_yaml
+from lit_rl.experiments.cli.worker import describe
+from lit_rl.experiments.search.space import default_space, parse_space, read_space, with_settings
 from lit_rl.experiments.statistics import difference_interval
-from lit_rl.runs.changes import flat_settings
-from lit_rl.search.space import default_space, parse_space, read_space, with_settings
+from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.utils.config_files import as_yaml
 from tests.helpers import ROOT
 
 

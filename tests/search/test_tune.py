@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 import lit_rl
-from lit_rl.search.options import Options
-from lit_rl.search.plan import Plan
-from lit_rl.search.space import parse_space
-from lit_rl.search.study import Outcome, Study
-from lit_rl.search.summary import summarize
+from lit_rl.experiments.search.options import Options
+from lit_rl.experiments.search.plan import Plan
+from lit_rl.experiments.search.space import parse_space
+from lit_rl.experiments.search.study import Outcome, Study
+from lit_rl.experiments.search.summary import summarize
 from tests.helpers import TRAIN, slow
 from tests.jobs import launch
 from tests.search.envs import Dial

@@ -10,8 +10,8 @@ import torch
 
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.processes import crowding
-from lit_rl.processes.cores import torch_threads
+from lit_rl.utils.processes import crowding
+from lit_rl.utils.processes.cores import torch_threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs libgomp")
 BUSY = "import time\nwhile time.process_time() < 0.5: pass"

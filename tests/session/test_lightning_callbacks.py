@@ -18,7 +18,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
 from tests.helpers import assert_same_weights, curve, fit, slow, snapshot, weights
 from tests.jobs import SendSignal
 

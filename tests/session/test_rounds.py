@@ -14,8 +14,8 @@ from lightning import Callback
 
 import lit_rl
 from lit_rl.algorithms.off_policy import OffPolicy
-from lit_rl.compilation.compiler import CHANGED
-from lit_rl.session.rounds import Rounds
+from lit_rl.optim.compilation.compiler import CHANGED
+from lit_rl.trainer.rounds import Rounds
 from tests.helpers import assert_same_run, assert_same_weights, fit, weights
 
 pytestmark = pytest.mark.usefixtures("without_inductor", "rounds")

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 import lit_rl
-from lit_rl.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.actions import ActionCodec
 from tests.helpers import Batches, Watched, fit
 from tests.space_envs import AnySpaces, Legal
 

@@ -8,8 +8,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import lit_rl
-from lit_rl.runs.migration import from_format_2
-from lit_rl.spaces import parts
+from lit_rl.envs.spaces import parts
+from lit_rl.policy.migration import from_format_2
 from tests.helpers import fit
 from tests.onnx_checks import assert_same_actions, shaken
 from tests.space_envs import AnySpaces

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import lit_rl
-from lit_rl.spaces.observations import stack
+from lit_rl.envs.spaces.observations import stack
 from lit_rl.tasks.afterstates import Backgammon, DouDizhu
 from lit_rl.tasks.compass import Compass
 from lit_rl.tasks.cover_world import CoverWorld, DiscreteHeadings

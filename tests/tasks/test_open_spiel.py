@@ -3,7 +3,7 @@ import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.tasks.open_spiel import OpenSpielGame
 from tests.helpers import assert_same_weights, curve, fit, weights
 

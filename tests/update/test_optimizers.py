@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from torch.optim import lr_scheduler
 
 import lit_rl
-from lit_rl.cli.main import main
+from lit_rl.experiments.cli.main import main
 from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import SendSignal
 

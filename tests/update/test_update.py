@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import lit_rl
-from lit_rl.compilation import kernels
-from lit_rl.transfers import CPU
+from lit_rl.optim.compilation import kernels
+from lit_rl.utils.transfers import CPU
 from tests.helpers import Batches, assert_same_weights, curve, fit, slow, weights
 
 EVERY_TERM = {

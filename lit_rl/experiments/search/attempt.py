@@ -1,0 +1,134 @@
+"""One run of a search in a worker: starting it, watching its scores, and its outcome."""
+
+import math
+import time
+from typing import Any
+
+from filelock import BaseFileLock
+
+from lit_rl.experiments.comparing import masked
+from lit_rl.experiments.jobs import steps_so_far
+from lit_rl.experiments.search.faults import check_room, is_disk_fault, is_memory_fault_or_kill
+from lit_rl.experiments.search.plan import Task
+from lit_rl.experiments.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome, Study
+from lit_rl.experiments.worker import Worker, command
+from lit_rl.policy.metrics_file import read_metrics
+from lit_rl.trainer.runs.health import success_column
+from lit_rl.utils.errors import InputError, RunError, suggestion
+from lit_rl.utils.files import write_atomically
+
+_CHECKS_PER_RUN = 12  # pruning checks, for an objective that every row has
+_LAUNCHES_WITHOUT_PROGRESS = 3
+
+
+class Interrupted(Exception):
+    """The machine has ended the run, which stays open."""
+
+
+class Attempt:
+    """A run that crashes is resumed once in a new process, in case the old one was the cause."""
+
+    def __init__(
+        self,
+        task: Task,
+        claim: BaseFileLock,
+        worker: Worker,
+        config: dict[str, Any],
+        objective: str,
+    ) -> None:
+        self.task, self.claim, self.worker, self._objective = task, claim, worker, objective
+        self._total_steps, self._evaluates = config["total_steps"], config["eval_every"] > 0
+        is_evaluated = objective.startswith("eval_")
+        self._cadence = (
+            config["eval_every"] if is_evaluated else self._total_steps / _CHECKS_PER_RUN
+        )
+        self.is_pruned = False
+        self._first_error: str | None = None
+        self._step, self._started = 0, time.monotonic()
+        self._seen_at = self._started
+        self._command = command(config)
+        self._submit()
+
+    def share_done(self) -> float:
+        return min(1.0, steps_so_far(self.task.run) / self._total_steps)
+
+    def poll(self, study: Study, may_prune: bool) -> Outcome | None:
+        """None while it goes on."""
+        reply = self.worker.reply()
+        if self.task.is_trial:
+            self._watch(study, may_prune, has_ended=reply is not None and reply.status == 0)
+        if reply is None:
+            return None
+        seconds = time.monotonic() - self._started
+        if reply.status and not self.is_pruned:
+            self._check_machine(error := masked(reply.error))
+            # Such as divergence.
+            is_final = reply.status == 1 and not (reply.has_died or is_memory_fault_or_kill(error))
+            if self._first_error is None and not is_final:
+                self._first_error = error
+                self.worker.close()
+                self._submit()
+                return None
+            if reply.status == 2 and self.task.is_trial and self.task.number == 0:
+                raise InputError(reply.error)  # the trial stays open, to resume after the fix
+            return Outcome(None, error[:300], seconds)
+        *_, (steps, score) = [(0, math.nan), *self._scores().items()]
+        is_stale = self._objective.startswith("eval_") and steps < steps_so_far(self.task.run)
+        if is_stale and not self.is_pruned:  # an earlier evaluation is no final score
+            error = self._first_error or f"It has no {self._objective} at its end."
+            return Outcome(None, error[:300], seconds)
+        if not math.isfinite(score):
+            return Outcome(None, f"It gave {self._objective} no finite value.", seconds)
+        return Outcome(score, "", seconds)
+
+    def _submit(self) -> None:
+        self.worker.submit("train", self._command, self.task.beside(".log"))
+
+    def _check_machine(self, error: str) -> None:
+        """Leave the run open after a fault of the machine, unless its settings always bring one."""
+        if is_disk_fault(error):
+            raise RunError(f"{self.task.name} stays open: {error} Run it again to go on.")
+        check_room(self.task.run.dir.parent)
+        if self._first_error is not None and is_memory_fault_or_kill(error):
+            steps, file = f"{steps_so_far(self.task.run):.0f}", self.task.beside(".faults")
+            places = [*(file.read_text().split() if file.exists() else []), steps]
+            write_atomically(file, " ".join(places).encode())
+            if places.count(steps) < _LAUNCHES_WITHOUT_PROGRESS:
+                self.worker.close()
+                raise Interrupted(error)
+
+    def _watch(self, study: Study, may_prune: bool, has_ended: bool) -> None:
+        if time.monotonic() > self._seen_at + SECONDS_BETWEEN_HEARTBEATS:
+            self._seen_at = time.monotonic()
+            study.show_life(self.task.number)
+        step = int(steps_so_far(self.task.run) // self._cadence)
+        if self.is_pruned or not (step > self._step or has_ended):
+            return
+        self._step = step
+        if not study.ranked():
+            self._refuse_unknown_objective(has_ended)
+        # From the latest row to the first, so that each step keeps its first score.
+        scores = {int(at // self._cadence): x for at, x in reversed(self._scores().items())}
+        warm_up = math.ceil(self._total_steps / 3 / self._cadence)
+        is_behind = study.should_prune(self.task.number, scores, warm_up)
+        if is_behind and may_prune and self.share_done() < 1:
+            self.is_pruned = True
+            self.worker.ask_to_stop()
+
+    def _scores(self) -> dict[float, float]:
+        rows = read_metrics(self.task.run.metrics_file)[1]
+        return {row["env_steps"]: row[self._objective] for row in rows if self._objective in row}
+
+    def _refuse_unknown_objective(self, has_ended: bool) -> None:
+        """Some columns appear only after an update, a finished episode and an evaluation."""
+        columns, rows = read_metrics(self.task.run.metrics_file)
+        is_evaluated = "eval_return_mean" in columns or not self._evaluates
+        has_all = rows and rows[-1]["updates"] and rows[-1]["episodes"] and is_evaluated
+        is_info = "/" in self._objective  # an env may give a key only now and then
+        if self._objective not in columns and (has_ended or (has_all and not is_info)):
+            success = success_column(columns, "eval_") if "success" in self._objective else None
+            hint = f" Did you mean {success}?" if success else suggestion(self._objective, columns)
+            hint = hint or f" See {self.task.run.metrics_file}."
+            raise InputError(
+                f"The objective is {self._objective}, but no such column is logged.{hint}"
+            )

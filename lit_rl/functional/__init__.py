@@ -1,1 +1,0 @@
-"""Pure tensor maths."""

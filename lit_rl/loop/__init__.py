@@ -1,1 +1,0 @@
-"""Lightning's training loop, as reinforcement learning uses it."""

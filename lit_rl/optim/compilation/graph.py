@@ -1,0 +1,137 @@
+"""A function of tensors as one compiled graph.
+
+`torch.compile` on a module gains nothing with small networks, where the time goes on dispatch
+around it. Here `make_fx` traces a whole step, and Inductor compiles that graph directly, which
+also spares the guards of `torch.compile`.
+"""
+
+import logging
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.distributions import Distribution
+
+from lit_rl.optim.compilation import kernels, products, scatters
+from lit_rl.optim.compilation.direct_call import DirectCall
+from lit_rl.optim.compilation.guard import Guard, has_hooks
+from lit_rl.optim.compilation.private_cache import use_private_cache
+from lit_rl.optim.compilation.varying_sizes import refuse_assumptions, stand_ins
+from lit_rl.optim.compilation.whole_builds import only_whole_builds
+from lit_rl.utils.random_state import globals_kept
+from lit_rl.utils.trees import tree_flatten, tree_unflatten
+
+
+class Traced(nn.Module):
+    """A function that reads a module, to be traced with fake tensors in place of `tensors`."""
+
+    def __init__(
+        self, owner: nn.Module, function: Callable[..., Any], *inputs: str, forced: bool
+    ) -> None:
+        """`inputs` names tensor attributes, apart from parameters and buffers, that may change.
+
+        Unless `forced`, a user's code is refused if a change to what it reads could go unnoticed.
+        """
+        super().__init__()
+        if has_hooks(owner):
+            raise RuntimeError("a module has a hook, which a graph would not call")
+        self.owner, self.function, self.guard = owner, function, Guard(inputs, not forced)
+        self.tensors: dict[str, Tensor] = dict(self.named_parameters()) | dict(self.named_buffers())
+
+    def call(self, tensors: list[Tensor], *arguments: Any) -> Any:
+        named = dict(zip(self.tensors, tensors, strict=True))
+        return torch.func.functional_call(self, named, arguments)
+
+    def forward(self, *arguments: Any) -> Any:
+        with self.guard.recording(self.owner, self.function), _without_validation():
+            return self.function(*arguments)
+
+
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """Turn off argument validation in torch's distributions: fake tensors have no values."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+def is_being_traced(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+@only_whole_builds()
+def compile_graph(
+    function: Callable[..., list[Tensor]],
+    inputs: list[Any],
+    varying: Mapping[Tensor, Hashable] = {},
+) -> Callable[..., list[Tensor]]:
+    """Compile `function(*inputs)`, for these shapes, into a function of the flattened inputs.
+
+    The result does not check the shapes that it is given. The caller must. The second axis of
+    each tensor in `varying` may have any length, if those with equal labels agree on it.
+    """
+    from torch._inductor import compile as inductor_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    use_private_cache()
+    leaves, layout = tree_flatten(inputs)
+    device, threads = leaves[0].device, torch.get_num_threads()
+    options = {
+        "cpp_wrapper": device.type == "cpu",
+        "cpp.threads": threads,
+        "cpp.use_decompose_tanh": True,  # through exp, which is several times faster
+        "compile_threads": 1,  # a pool of workers would each import torch
+        "fallback_random": True,  # draw the same random numbers as the eager path
+        "size_asserts": False,
+    }
+    replacements = None
+    if kernels.suit(device):
+        options |= kernels.load()
+        replacements = products.replacements(threads) | scatters.replacements(threads)
+    examples: Any = stand_ins(leaves, varying) if varying else leaves
+    with globals_kept(device), _quietly():
+        graph = make_fx(
+            lambda *flat: function(*tree_unflatten(flat, layout)),
+            decomposition_table=replacements,
+            tracing_mode="fake",
+            _allow_non_fake_inputs=True,  # other tensors become constants
+        )(*examples)
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if getattr(getattr(graph, node.target), "requires_grad", False):
+                raise RuntimeError("it reads a weight that is not a parameter of the model")
+        if varying:
+            refuse_assumptions(examples[0])
+        products.absorb_relus(graph)
+        with torch.no_grad():
+            compiled = inductor_compile(graph, examples, options)
+    return DirectCall(compiled) if device.type == "cpu" else compiled
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide torch's warnings about operators that it does not compile. A user can't act on them."""
+    logger = logging.getLogger("torch._inductor.ir")
+    before, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = before
+
+
+def missing_toolchain(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"the device is {device.type}"
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", usual)
+    return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"

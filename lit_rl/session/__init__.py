@@ -1,1 +1,0 @@
-"""What runs around an algorithm under any Lightning Trainer."""

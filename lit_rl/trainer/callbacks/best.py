@@ -1,0 +1,62 @@
+"""Which snapshot of a run becomes `best.ckpt`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from lit_rl.envs.arguments import fingerprint
+from lit_rl.policy.playing import MAX_EPISODE_STEPS
+from lit_rl.policy.scorer import is_eval_column, values_of
+from lit_rl.trainer.callbacks.counters import Counters
+from lit_rl.trainer.runs.best import Mode, Score, standard_error
+
+
+class Best:
+    """The latest policy wins, unless the top score on the same task is clearly above its own."""
+
+    def __init__(self, monitor: str, mode: Mode, counters: Counters) -> None:
+        self._monitor, self._sign, self._counters = monitor, 1 if mode == "max" else -1, counters
+        self._top: Score | None = None
+        self._task: dict[str, Any] | None = None
+        self._since = 0  # the training episodes that had ended when this task began
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"top": self._top and asdict(self._top), "task": self._task, "since": self._since}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._top = state["top"] and Score(**state["top"])
+        self._task, self._since = state["task"], state["since"]
+
+    def accepts(self, row: Mapping[str, float], envs: Mapping[str, Any], episodes: Any) -> bool:
+        """Whether the policy of this row is the new best.
+
+        Args:
+            envs: What the run had changed in its envs by then, as a checkpoint has it.
+            episodes: Those of the row's evaluation, if it had one.
+        """
+        if math.isnan(value := self._sign * row.get(self._monitor, math.nan)):
+            return False
+        task = self._task_in(envs)
+        if fingerprint(task) != fingerprint(self._task):
+            self._since = 0 if self._task is None else self._counters.episodes
+            self._top, self._task = None, task
+        score = Score(value)
+        if totals := self._counters.totals.get(self._monitor):
+            if not self._counters.covers_only(self._since):
+                return True
+            score = Score(value, totals.std / math.sqrt(totals.episodes))
+        elif episodes and (values := values_of(self._monitor, episodes)) is not None:
+            score = Score(value, standard_error(values), self._sign * np.array(values))
+        if self._top is None or value >= self._top.value:
+            self._top = score
+        return not self._top.is_clearly_above(score)
+
+    def _task_in(self, envs: Mapping[str, Any]) -> dict[str, Any]:
+        if not is_eval_column(self._monitor):
+            return envs["training"]
+        # Very long training episodes raise the cap on those of an evaluation.
+        longest = envs["longest_episode"] * (2 * envs["longest_episode"] > MAX_EPISODE_STEPS)
+        return {"settings": envs["settings"], "calls": envs["calls"], "longest": longest}

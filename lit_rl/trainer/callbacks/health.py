@@ -1,0 +1,36 @@
+"""Warning, once for each fault, that a run is going wrong."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from lit_rl.trainer.callbacks.base import Row, RunCallback
+from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.trainer.runs.health import Health, History
+from lit_rl.utils.notices import log
+
+
+class HealthChecks(RunCallback):
+    """Runs after `Logs`, which completes the row."""
+
+    def __init__(self, config: Callable[[], dict[str, Any]]) -> None:
+        self._config = config
+        self._history: History | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.clock.env_steps == 0 or self._history is None:
+            self._history = History(is_complete=self.clock.env_steps == 0)
+        actual = {"total_steps": self.clock.total_steps}
+        self._settings, self._module = flat_settings(self._config()) | actual, pl_module
+        self._health = Health(self._settings, self._history)
+
+    def after_hooks(self, row: Row) -> None:
+        self._settings["model.gamma"] = self._module.gamma  # a callback may change it
+        for finding in self._health.see(row) if self.clock.row_due else []:
+            log.warning(f"Warning {finding}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._history) if self._history else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history = History(**state_dict)

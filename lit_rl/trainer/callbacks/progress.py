@@ -1,0 +1,86 @@
+"""Progress: a bar on a terminal or in a notebook, and plain lines in a log."""
+
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from tqdm import tqdm
+
+from lit_rl.trainer.callbacks.base import LateScore, Row, RunCallback
+from lit_rl.trainer.runs.health import success_column
+from lit_rl.utils.notices import can_draw_bars, short_number
+
+_SECONDS_BETWEEN_LINES = 10
+_SPEED_WINDOW_SECONDS = 60
+
+
+class RecentSpeed:
+    """Steps a second over the last minute. A mean over the run would lag after a fast warm-up."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def update(self, now: float, steps: int) -> float | None:
+        """The first call gives None, so the first batch's compilation is left out."""
+        self._marks.append((now, steps))
+        while len(self._marks) > 2 and now - self._marks[1][0] >= _SPEED_WINDOW_SECONDS:
+            self._marks.popleft()
+        then, earlier_steps = self._marks[0]
+        return (steps - earlier_steps) / (now - then) if now > then else None
+
+
+class Progress(RunCallback):
+    def __init__(self, scores: Sequence[LateScore]) -> None:
+        self._scores = scores
+        self._bar: tqdm | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluation = ""
+        self._line_time = -math.inf
+        self._speed = RecentSpeed()
+
+    def after_hooks(self, row: Row) -> None:
+        for score in self._scores:
+            self._evaluation = f" | eval {_outcome(score.columns, 'eval_')}"
+        if not (self.clock.row_due and self.trainer.is_global_zero):
+            return
+        total, now = int(self.clock.total_steps), time.monotonic()
+        steps = int(row["env_steps"])
+        fields = [
+            f"{steps:,}/{total:,} steps",
+            f"return {_outcome(row)}{self._evaluation}",
+        ]
+        if speed := self._speed.update(now, steps):
+            fields.insert(1, f"{speed:,.0f}/s")
+            fields.append(f"{timedelta(seconds=round(max(0, total - steps) / speed))} left")
+        text = " | ".join(fields)
+        if can_draw_bars():
+            self._draw(text, min(steps, total))
+        elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.clock.finished:
+            self._line_time = now
+            print(text, file=sys.stderr, flush=True)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _draw(self, text: str, steps: int) -> None:
+        if self._bar is None:
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            total = int(self.clock.total_steps)
+            self._bar = tqdm(desc=text, total=total, bar_format=layout, dynamic_ncols=True)
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update(steps - self._bar.n)
+
+
+def _outcome(columns: Row, prefix: str = "") -> str:
+    text, success = short_number(columns[f"{prefix}return_mean"]), success_column(columns, prefix)
+    return f"{text}, success {columns[success]:.0%}" if success else text

@@ -1,0 +1,1 @@
+"""Processes, random generators, errors and statistics. Nothing here knows about RL."""
