@@ -19,7 +19,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import WORKLOADS
 from lit_rl.envs.backends import Backend
-from lit_rl.envs.with_memory import with_memory
 from lit_rl.experiments.cli.fit import build
 from lit_rl.utils.processes.cores import own_cores, torch_threads
 
@@ -38,7 +37,7 @@ class Meter(Callback):
     def on_train_start(self, trainer: Any, algorithm: Any) -> None:
         collector = trainer.datamodule.collector
         actor = collector.actor
-        collector.actor = lambda observation: self._metered("acting", actor(observation))
+        collector.actor = lambda *example: self._metered("acting", actor(*example))
         collector.envs.step = self._metered("simulator", collector.envs.step)
         learning = "improve" if hasattr(algorithm, "improve") else "learn"
         setattr(algorithm, learning, self._metered("update", getattr(algorithm, learning)))
@@ -104,10 +103,10 @@ def best_rate(half_precision: bool, size: int = 1024) -> float:
 def simulator_floor(trainer: Any) -> float:
     count, policy = trainer.datamodule.num_envs, trainer.lightning_module.policy
     opened, spent, steps = Backend().open(trainer.datamodule.recipe, count, cores=1), 0.0, 0
-    with closing(with_memory(opened, policy.memory_width)) as envs, torch_threads(1):
+    with closing(opened) as envs, torch_threads(1):
         observation, deadline = envs.reset(range(count)), time.perf_counter() + 2
         while time.perf_counter() < deadline:
-            action, started = policy.choose(observation), time.perf_counter()
+            action, started = policy.choose(observation)[0], time.perf_counter()
             observation = envs.step(action).observation
             spent, steps = spent + time.perf_counter() - started, steps + count
     return spent / steps / min(count, own_cores())

@@ -10,10 +10,9 @@ import numpy as np
 import psutil
 
 from lit_rl.data.collector import FastCollector
-from lit_rl.data.replay.buffer import TransitionBuffer
+from lit_rl.data.replay.buffer import ReplayBuffer
 from lit_rl.data.replay.records import NO_RECORD
-from lit_rl.data.replay.sampler import PrioritizedSampler
-from lit_rl.data.replay.storage import RecordStorage
+from lit_rl.data.replay.settings import Replay
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.actions import ActionCodec
@@ -23,12 +22,11 @@ from lit_rl.utils.process_state import EnvGlobals
 _ENVS, _STEPS = 8, 800
 
 
-def draw_milliseconds(buffer: TransitionBuffer) -> float:
+def draw_milliseconds(buffer: ReplayBuffer) -> float:
     """For a minibatch of 64, and the update of its priorities."""
     started = time.perf_counter()
     for _ in range(100):
-        slots = buffer.sample(64, return_info=True)[1]["index"]
-        buffer.update_priority(slots, np.random.random(64))
+        buffer.update_priorities(buffer.sample(64)[1], np.random.random(64))
     return 10 * (time.perf_counter() - started)
 
 
@@ -39,10 +37,10 @@ def main() -> None:
     envs = Backend().open(EnvRecipe("ALE/SpaceInvaders-v5"), _ENVS, cores=2)
     codec = ObservationCodec(envs.observation_space, ActionCodec(envs.action_space))
 
-    def at_random(_: object) -> np.ndarray:
-        return np.random.randint(6, size=(_ENVS, 1)).astype(np.float32)
+    def at_random(*_: object) -> tuple[np.ndarray, None]:
+        return np.random.randint(6, size=(_ENVS, 1)).astype(np.float32), None
 
-    collector = FastCollector(envs, lambda _: at_random, _STEPS, EnvGlobals())
+    collector = FastCollector(envs, lambda *_: at_random, 0, _STEPS, EnvGlobals())
     collector.set_seed(0)
     batch, process = next(iter(collector)), psutil.Process()  # stored again and again
     buffers, rows = [], []
@@ -50,15 +48,15 @@ def main() -> None:
         for size in sizes:
             before, latest = process.memory_info().rss, np.full(_ENVS, NO_RECORD)
             capacity = size + size // 50  # an episode's first frames take places too
-            storage = RecordStorage(capacity, codec, envs.stacked_frames, 1, 0.99, None)
-            buffers.append(
-                buffer := TransitionBuffer(storage, PrioritizedSampler(capacity, 0, alpha=0.6))
+            buffer = ReplayBuffer(
+                Replay(prioritized=True), capacity, 0.99, codec, envs.stacked_frames
             )
+            buffers.append(buffer)
             buffer.save_to(Path(folder, str(size)))
-            while storage.written < capacity:
+            while buffer.storage.written < capacity:
                 buffer.store(batch, latest)
             started = time.perf_counter()
-            buffer.checkpoint()
+            buffer.state_dict()
             seconds, gigabytes = (
                 time.perf_counter() - started,
                 (process.memory_info().rss - before) / 1e9,

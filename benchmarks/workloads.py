@@ -132,5 +132,7 @@ WORKLOADS = {
 # Timed in the same turns as a workload, against the same peers.
 VARIANTS = {
     "dqn-atari": {"dueling, double and prioritised": _FULL_DQN},
-    "sac": {"8 steps, then 8 updates": replace(_SAC, ours=_SAC.ours | {"model.rollout_steps": 8})},
+    "sac-small": {
+        "one step a batch": replace(_SMALL_SAC, ours=_SMALL_SAC.ours | {"model.rollout_steps": 1})
+    },
 }

@@ -13,7 +13,6 @@ model:
     buffer_size: 100000
     batch_size: 64
     learning_starts: 1000
-    rollout_steps: 4
     updates_per_step: 0.25
     epsilon_end: 0.02
     replay: {n_step: 5}

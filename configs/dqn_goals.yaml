@@ -12,7 +12,6 @@ model:
     hidden_sizes: [256]
     batch_size: 128
     learning_starts: 2000
-    rollout_steps: 1
     updates_per_step: 0.125
     epsilon_end: 0.1
     epsilon_steps: 20000

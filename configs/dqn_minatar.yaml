@@ -13,7 +13,6 @@ model:
     buffer_size: 100000
     batch_size: 64 # the paper takes 32, at every step, with 1-step targets and RMSProp
     learning_starts: 5000
-    rollout_steps: 4
     updates_per_step: 0.125
     epsilon_end: 0.02
     epsilon_steps: 100000

@@ -12,7 +12,6 @@ model:
     hidden_sizes: [128, 128]
     batch_size: 256
     learning_starts: 10000
-    rollout_steps: 2
     updates_per_step: 0.5
     replay: {hindsight: true, n_step: 3}
     optimizer: {final_lr_factor: 0.1}

@@ -13,7 +13,6 @@ model:
     buffer_size: 1000000
     batch_size: 256
     learning_starts: 5000
-    rollout_steps: 8 # then eight updates; usually one and one, with more overhead
     updates_per_step: 1.0
     target: {every_updates: 1, tau: 0.005}
     network: {layer_norm: false}

@@ -14,7 +14,6 @@ model:
     buffer_size: 1000000
     batch_size: 256
     learning_starts: 25000
-    rollout_steps: 8 # then eight updates; the paper takes one and one, with more overhead
     updates_per_step: 1.0
     objective: {target_noise: 0.2, noise_clip: 0.5, actor_every: 2}
     exploration: {noise: 0.1}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.off_policy import OffPolicy
     from lit_rl.algorithms.ppo import PPO
+    from lit_rl.algorithms.rewards import RewardStream
     from lit_rl.algorithms.rollout import Rollout
     from lit_rl.algorithms.sac import SAC
     from lit_rl.algorithms.td7 import TD7
@@ -61,6 +62,7 @@ __all__ = [
     "Policies",
     "Policy",
     "RecordedEpisodes",
+    "RewardStream",
     "Rollout",
     "Run",
     "RunError",
@@ -99,6 +101,7 @@ _HOMES = {
     "Policies": "policy.policies",
     "Policy": "policy.policy",
     "RecordedEpisodes": "data.recorded",
+    "RewardStream": "algorithms.rewards",
     "Rollout": "algorithms.rollout",
     "Run": "policy.run_folder",
     "RunError": "utils.errors",

@@ -2,15 +2,17 @@
 
 import re
 import shlex
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 import lit_rl
 from benchmarks.guides import DOCS, EXAMPLES, largest_gaps, resumes_exactly, write_examples
 from lit_rl.experiments.cli.main import main
-from tests.helpers import curve, fit, slow
+from tests.helpers import assert_same_weights, curve, fit, slow
 
 SHORT = {
     "residual_ppo": {"rollout_steps": 16, "epochs": 2},
@@ -54,6 +56,42 @@ def test_a2c_learns_and_resumes_exactly():
     fit(steps=4096, model=a2c(), run_dir="run")
     assert curve(lit_rl.train("run/config.yaml", total_steps=8192)) == curve(unbroken)
     assert lit_rl.evaluate(unbroken.last_checkpoint)["return_mean"] > 60  # random play scores 22
+
+
+def play(policy, env, seed):
+    observation, _ = env.reset(seed=seed)
+    policy.reset()
+    actions, ends = [], [False]
+    while not any(ends):
+        actions.append(policy.act(observation))
+        observation, _, *ends, _ = env.step(actions[-1])
+    return actions
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "steps", "keys"),
+    [
+        ("drqn.DRQN", "lit_rl.tasks:Recall-v0", 2048, {"learning_starts": 512}),
+        ("rnd.RND", "CartPole-v1", 1024, {"rollout_steps": 32, "epochs": 2}),
+    ],
+)
+def test_it_is_under_80_lines_resumes_exactly_and_acts_the_same_after_load(name, env, steps, keys):
+    module, kind = name.split(".")
+    assert len(Path(f"{module}.py").read_text().splitlines()) < 80
+    make = partial(getattr(import_module(module), kind), compile=False, **keys)
+    unbroken, model = fit(env, steps, model=make())
+    fit(env, steps // 2, model=make(), run_dir="run")
+    resumed, twin = fit(env, steps, model=make(), run_dir="run")
+    assert curve(resumed)[-1] == curve(unbroken)[-1]
+    assert_same_weights(list(twin.parameters()), list(model.parameters()))
+    loaded = lit_rl.load(resumed.last_checkpoint)
+    for seed in range(5):
+        assert play(loaded, gym.make(env), seed) == play(model.policy, gym.make(env), seed)
+
+
+def test_the_recurrent_q_learner_solves_recall():
+    run, _ = fit("lit_rl.tasks:Recall-v0", 4000, model=import_module("drqn").DRQN(compile=False))
+    assert lit_rl.evaluate(run.last_checkpoint, 100)["return_mean"] >= 0.95  # chance: 0.25
 
 
 def test_no_example_imports_anything_internal():

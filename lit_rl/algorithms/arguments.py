@@ -1,11 +1,24 @@
 """An algorithm's constructor arguments, as its config and its checkpoints record them."""
 
 import inspect
+from functools import cache
 from typing import Any, Self
 
 from lit_rl.optim.compilation.compiler import Compile
-from lit_rl.utils.config_values import as_data, is_ours, public_path
+from lit_rl.utils.config_values import as_data, public_path
 from lit_rl.utils.sb3_names import refuse_sb3_names
+
+
+def declares_all_keys(kind: type) -> bool:
+    """Whether this very class sets `has_all_keys`: its constructor names all that it reads."""
+    return vars(kind).get("has_all_keys", False)
+
+
+@cache
+def keys_of(kind: type) -> tuple[type, list[str]]:
+    """The nearest class that `declares_all_keys`, and those keys."""
+    base = next(filter(declares_all_keys, kind.__mro__))
+    return base, list(inspect.signature(base).parameters)
 
 
 class KeepsArguments:
@@ -16,8 +29,11 @@ class KeepsArguments:
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         made = super().__new__(cls)
-        is_sb3_call = is_ours(cls.__init__) and any(
-            isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
+        is_sb3_call = (
+            cls.__init__ is keys_of(cls)[0].__init__
+            and any(  # type: ignore[misc]
+                isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
+            )
         )
         refuse_sb3_names(cls, "model", ["policy"] if is_sb3_call else keywords)
         names = list(inspect.signature(cls.__init__).parameters)[1:]
@@ -29,15 +45,14 @@ class KeepsArguments:
         values = self._arguments | vars(self) | {"compile": self.compile_mode}
         names: list[str] = []
         for kind in (x for x in type(self).__mro__ if issubclass(x, KeepsArguments)):
-            parameters = inspect.signature(kind.__init__).parameters
-            names += parameters
-            if is_ours(kind) and "lr" in parameters:
+            names += inspect.signature(kind.__init__).parameters
+            if declares_all_keys(kind):
                 break
         arguments = {name: values[name] for name in names if name in values}
         return {"class_path": public_path(type(self)), "init_args": as_data(arguments)}
 
     def constructor_arguments(self) -> dict[str, Any]:
         """The arguments that rebuild this module. A subclass may hard-code some of its base's."""
-        if is_ours(type(self).__init__):
+        if type(self).__init__ is keys_of(type(self))[0].__init__:  # type: ignore[misc]
             return self.settings()["init_args"]
         return as_data(self._arguments)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from os import PathLike
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +13,18 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from lit_rl.algorithms import changes
-from lit_rl.algorithms.agent_groups import build_policies
-from lit_rl.algorithms.arguments import KeepsArguments
-from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, Tally, step_statistics
+from lit_rl.algorithms import changes, refusals, weights
+from lit_rl.algorithms.agent_groups import build_policies, idle_parameter_groups
+from lit_rl.algorithms.arguments import KeepsArguments, declares_all_keys
+from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, MeanMetrics, step_statistics
+from lit_rl.algorithms.footprint import check_fits
 from lit_rl.algorithms.module import RLModule
-from lit_rl.algorithms.rollout import only, raw_observations, real_steps
+from lit_rl.algorithms.rollout import raw_observations, real_steps, select_valid
 from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.data.base import BatchSource
+from lit_rl.data.replay.buffer import ReplayBuffer
 from lit_rl.envs.spaces.agents import Agents
+from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
 from lit_rl.optim.compilation.compiler import Compile, Compiler
@@ -30,10 +35,18 @@ from lit_rl.optim.update import Update
 from lit_rl.policy.compatibility import saved_layouts
 from lit_rl.policy.policy import Policy
 from lit_rl.utils.clock import Clock
-from lit_rl.utils.config_values import as_count, as_group, is_ours
+from lit_rl.utils.config_values import as_count, as_group
 from lit_rl.utils.errors import InputError, check_choice, check_range
-from lit_rl.utils.transfers import upload
+from lit_rl.utils.transfers import CPU, upload
 from lit_rl.utils.trees import tree_leaves
+
+
+class Past(NamedTuple):
+    """What an earlier launch or fit has left for this one."""
+
+    saved: dict[str, Any] | None = None  # on a resume, this rank's `rank_state`, or {} if it is new
+    keeps_steps: bool = False  # whether the steps that were stored are still of the task
+    folder: PathLike | None = None  # where they were saved
 
 
 class Algorithm(RLModule, KeepsArguments):
@@ -54,19 +67,22 @@ class Algorithm(RLModule, KeepsArguments):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    has_all_keys = True
     default_network: ClassVar[type | None] = None  # used where `network.class_path` is not set
     skips_reset_steps = False  # whether it leaves autoreset steps out of the loss
-    trains_groups = False  # whether it supports multi-agent envs
+    supports_multi_agent = False  # whether it supports multi-agent envs
     takes_datasets = needs_dataset = False  # whether it can, or must, learn from `data.dataset`
     trains_critic = True  # if not, a run that starts from its weights first warms up a critic
     is_offline = False  # whether this fit learns from a dataset alone
     is_fitting = False  # from when a fit has read the settings, to its end
     reuses_data = False  # whether it is off-policy
+    needs_sequences = False  # whether it samples them from replay even without memory
     steps_per_row = 1  # env steps between two rows of metrics
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Any  # a `Policy` or, with many agents, `Policies`
     built_from: Sequence[Mapping[str, Any]] = ()  # descriptions of the policies that it loads
+    replay_buffer: ReplayBuffer | None = None
     update: Update
     compiler: Compiler
     updating: frozenset[str]  # the parameter groups that the current update steps
@@ -96,7 +112,7 @@ class Algorithm(RLModule, KeepsArguments):
         self.normalize: Any = as_group("normalize", NormalizeObservations, normalize)
         self.optimizer: Any = as_group("optimizer", Optimizer, optimizer)
         self.network: Any = as_group("network", ActorCriticSettings, network, NetworkSettings)
-        self.run_clock, self.row_tally = Clock(), Tally()
+        self.run_clock, self.mean_metrics = Clock(), MeanMetrics()
         self._uncounted: list[Terms] = []
         self._step_statistics: dict[str, float] = {}
         self.normalized_at = 0  # the env step of the normalisers' last update
@@ -108,7 +124,7 @@ class Algorithm(RLModule, KeepsArguments):
         if changes.is_setting(self, name):
             if is_built or (isinstance(value, dict) and name in vars(self)):
                 return changes.assign(self, name, value)
-        elif self.is_fitting and is_ours(type(self)):  # a subclass may read any attribute
+        elif self.is_fitting and declares_all_keys(type(self)):  # a subclass may read any other
             changes.refuse_misplaced(self, name)
         return super().__setattr__(name, value)
 
@@ -171,14 +187,16 @@ class Algorithm(RLModule, KeepsArguments):
             minibatches = torch.arange(len(tree_leaves(samples)[0]), device=self.device)[None]
         minibatches = upload(minibatches, self.device)
         names = [groups] if isinstance(groups, str) else groups
-        self.updating = self._active_groups() if names is None else frozenset(names)
+        if names is None:
+            names = self.update.group_names - idle_parameter_groups(self.policy)
+        self.updating = frozenset(names)
         limit, taus = self.optimizer.max_grad_norm, self._taus(len(minibatches))
         with self.policy.learning():
             terms = self.update.steps(
                 loss or self.loss, samples, minibatches, limit, taus, self.updating
             )
         self._uncounted.append(terms)
-        if terms.table.is_cpu and not self.compiler.are_modules_unchanged:
+        if terms.table.is_cpu:
             self.count_updates()
         return terms
 
@@ -192,12 +210,61 @@ class Algorithm(RLModule, KeepsArguments):
                 self._step_statistics = self._measure(batch)
             if normalizers := self.policy.normalizers:
                 real = real_steps(batch)
-                seen = {key: only(real, item) for key, item in raw_observations(batch).items()}
+                seen = {
+                    key: select_valid(real, item) for key, item in raw_observations(batch).items()
+                }
                 normalizers.update(seen, self.episode_state, self._shares_statistics())
             if is_first and not self.reuses_data:
                 self._step_statistics = self._measure(batch)
 
-    # What the session calls.
+    def make_encoder(self) -> ObservationEncoder:
+        """A new module that turns a normalised observation into features [batch, its `width`]."""
+        codec, encoders = self.policy.observations, self.network.encoders
+        return ObservationEncoder(codec, encoders, self.normalize.observations)
+
+    # What the session calls, in this order. It also calls `planned_updates` and `settings`.
+
+    def steps_per_env(self, num_envs: int) -> int:
+        """The length of a batch."""
+        return self.rollout_steps
+
+    def build(self, data: BatchSource, seed: int, copies: int = 1) -> None:
+        """Refuse what can't work on these open envs, and make the networks for their spaces."""
+        self.is_offline, self.episode_state = data.is_offline, data.episode_state
+        check_fits(self, data, data.num_envs, copies)
+        weights.build(self, data, seed)
+        refusals.check_built(self, data)
+
+    def start(self, data: BatchSource, seed: int, past: Past) -> None:
+        """Get ready for the first batch of a fit. All ranks call this together."""
+        self.mean_metrics.load_state_dict((past.saved or {}).get("tally", {}))
+        self._keep_normalizers_on(self.device if self.compiler.uses_cuda_graphs else data.device)
+
+    def finish_batch(self, batch: TensorDictBase) -> None:
+        """Do what must follow `training_step`, whoever wrote that."""
+        self.count_updates()
+        self.update_normalizers(batch)
+        self.set_exploration()
+
+    def row_metrics(self) -> dict[str, float]:
+        """The algorithm's columns for a row, over all ranks."""
+        self.count_updates()
+        return self.take_step_statistics() | self.mean_metrics.take()
+
+    def rank_state(self) -> dict[str, Any]:
+        """What differs between ranks, and so is not in `state_dict`. `start` gets it back."""
+        buffer = self.replay_buffer
+        return {"tally": self.mean_metrics.state_dict(), "replay": buffer and buffer.state_dict()}
+
+    def stop(self) -> None:
+        """Called however the fit ends."""
+        self.is_fitting = False
+        if hasattr(self, "policy"):  # Lightning moves the rest of the module back
+            self._keep_normalizers_on(CPU)
+        if self.replay_buffer is not None:
+            self.replay_buffer.save_to(None)
+
+    # The rest is for the package's own algorithms.
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Any:
         network, normalize = self.network, self.normalize
@@ -213,15 +280,12 @@ class Algorithm(RLModule, KeepsArguments):
 
         if not isinstance(observation_space, Agents):
             return build(observation_space, action_space, network)
-        if not self.trains_groups:
+        if not self.supports_multi_agent:
             raise InputError(
                 f"The env has many agents, which {type(self).__name__} can't train. "
                 "Use PPO, or a subclass of it that changes only the loss."
             )
         return build_policies(observation_space, network, build)
-
-    def restore_changes(self, saved: Mapping[str, list[Any]]) -> None:
-        changes.restore_changes(self, saved)
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """The (target, source) pairs of tensors for Polyak updates, in the order of updating."""
@@ -235,9 +299,12 @@ class Algorithm(RLModule, KeepsArguments):
         """The `GROUP.KEY` settings that the others leave without effect, each with the reason."""
         unused: dict[str, str] = {}
         if getattr(self.network, "memory", True) is None:
-            keys = "network.memory_size", "network.sequence_length"
-            unused |= dict.fromkeys(keys, "without model.network.memory")
-        if not self._has_decay():
+            unused["network.memory_size"] = "without model.network.memory"
+        if refusals.sequence_length(self) == 1:
+            unused["network.sequence_length"] = "without a network that has memory"
+        objective = getattr(self, "objective", None)
+        finals = (getattr(objective, f"final_{x}", None) for x in ("clip", "entropy_coef"))
+        if self.optimizer.final_lr_factor == 1 and all(x is None for x in finals):
             keys = "optimizer.decay", "optimizer.decay_steps"
             unused |= dict.fromkeys(keys, "while model.optimizer.final_lr_factor is 1")
         if hasattr(self, "policy"):  # the spaces are known
@@ -249,18 +316,13 @@ class Algorithm(RLModule, KeepsArguments):
                 unused["network.candidate_width"] = "unless the observation has legal_actions"
         return unused
 
-    def row_metrics(self) -> dict[str, float]:
-        """The algorithm's columns for a row, over all ranks."""
-        self.count_updates()
-        return self._take_step_statistics() | self.row_tally.take()
-
     def count_updates(self) -> None:
         """Count the latest updates and tally their loss terms. This synchronises with a GPU."""
         rounds, self._uncounted = self._uncounted, []
         Terms.download_all(rounds)
-        for terms in Terms.runs(rounds):
+        for terms in rounds:
             self.update.count_skipped(terms.arrays())
-            self.row_tally.add(terms.arrays())
+            self.mean_metrics.add(terms.arrays())
 
     def configure_optimizers(self) -> Any:
         groups = [group | {"params": list(group["params"])} for group in self.parameter_groups()]
@@ -276,14 +338,11 @@ class Algorithm(RLModule, KeepsArguments):
         may_fuse = self.trainer.precision != "16-mixed" or self.compile_mode == "cuda_graphs"
         return self.optimizer.build([x for x in groups if x["params"]], self.lr, may_fuse)
 
-    def _active_groups(self) -> frozenset[str]:
-        """The parameter groups that an update steps, unless it names some."""
-        return self.update.group_names
+    def _keep_normalizers_on(self, device: torch.device) -> None:
+        for policy in self.policy.learners:
+            policy.normalizers.keep_on(device)
 
-    def _has_decay(self) -> bool:
-        return self.optimizer.final_lr_factor != 1
-
-    def _take_step_statistics(self) -> dict[str, float]:
+    def take_step_statistics(self) -> dict[str, float]:
         statistics, self._step_statistics = self._step_statistics, {}
         return statistics
 
@@ -291,7 +350,7 @@ class Algorithm(RLModule, KeepsArguments):
         real, stride = real_steps(batch), math.ceil(batch.numel() / OBSERVATIONS_A_ROW)
         observations = {key: item[::stride] for key, item in raw_observations(batch).items()}
         action, reward = batch["action"].flatten(0, 1), batch["next", "reward"].flatten()
-        return step_statistics(self.policy, observations, action, only(real, reward))
+        return step_statistics(self.policy, observations, action, select_valid(real, reward))
 
     def _shares_statistics(self) -> bool:
         """Whether the ranks merge their normalisers' statistics at this batch."""

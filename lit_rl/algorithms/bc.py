@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.refusals import check_sequences
 from lit_rl.algorithms.rollout import Rollout
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.envs.spaces.observations import MEMORY, is_observation_key
@@ -41,6 +42,7 @@ class BC(Algorithm):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    has_all_keys = True
     minibatch_size: int
     takes_datasets = needs_dataset = True
     trains_critic = False
@@ -68,7 +70,7 @@ class BC(Algorithm):
             compile=compile,
         )
         self.minibatch_size = as_count("model.minibatch_size", minibatch_size)
-        self.network.check_sequences(rollout_steps, minibatch_size)
+        check_sequences(self)
 
     def loss(self, minibatch: Demonstrated) -> Tensors:
         distribution = self.policy.network.distribution(minibatch.observation)
@@ -96,7 +98,9 @@ class BC(Algorithm):
         """Each step uses its stored recurrent state, so the steps need not be whole sequences."""
         found = []
         for chunk in batch.reshape(-1).split(self.minibatch_size):
-            distribution = self.policy.network.distribution(self._observed(chunk))
+            distribution = self.policy.network.distribution(
+                self.policy.prepare(_observation(chunk))
+            )
             found.append(distribution.log_prob(upload(chunk["action"], self.device)))
         return torch.cat(found)
 
@@ -109,12 +113,12 @@ class BC(Algorithm):
         before, after = [], []
         for step in batch.unbind(1):
             before.append(memory)
-            observation = self._observed(step) | {MEMORY: upload(memory, self.device)}
-            after.append(self.policy.network.distribution_and_memory(observation)[1].cpu())
+            after.append(self.policy.step(_observation(step), memory, greedy=True)[1].cpu())
             memory = after[-1] * ~step["next", "done"]
         carried[MEMORY] = memory
         stored = {MEMORY: torch.stack(before, 1), "next": {MEMORY: torch.stack(after, 1)}}
         return batch.clone(recurse=False).update(stored)
 
-    def _observed(self, steps: TensorDictBase) -> Tensors:
-        return self.policy.prepare({k: x for k, x in steps.items() if is_observation_key(k)})
+
+def _observation(steps: TensorDictBase) -> Tensors:
+    return {key: x for key, x in steps.items() if is_observation_key(key)}

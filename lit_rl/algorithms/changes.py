@@ -1,13 +1,12 @@
 """Assigning to a setting of a model that is built: it takes effect, or is refused with a remedy."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
-from functools import cache
 from numbers import Real
 from typing import Any
 
-from lit_rl.utils.config_values import is_ours, within
+from lit_rl.algorithms.arguments import keys_of
+from lit_rl.utils.config_values import within
 from lit_rl.utils.errors import InputError, suggestion
 from lit_rl.utils.sb3_names import sb3_hint
 
@@ -25,20 +24,13 @@ _READ_ONCE = [
 _READ_AT_EACH_DRAW = ("replay.beta_start", "replay.beta_end", "replay.max_priority_every")
 
 
-@cache
-def built_in_base(kind: type) -> tuple[type, list[str]]:
-    """The nearest of our classes that takes the settings, and their names."""
-    signatures = ((x, inspect.signature(x).parameters) for x in kind.__mro__ if is_ours(x))
-    return next((x, list(names)) for x, names in signatures if "lr" in names)
-
-
 def is_setting(model: Any, name: str) -> bool:
-    return name in built_in_base(model.__class__)[1]
+    return name in keys_of(model.__class__)[1]
 
 
 def assign(model: Any, name: str, value: Any) -> None:
     """Set one of the model's settings. A dict replaces only those keys of a group that it has."""
-    base, names = built_in_base(model.__class__)
+    base, names = keys_of(model.__class__)
     settings = vars(model) | {"compile": model.compile_mode}
     old = settings[name]
     if dataclasses.is_dataclass(old):
@@ -90,9 +82,7 @@ def refuse_misplaced(model: Any, name: str) -> None:
     """Refuse a new attribute that is meant as a setting, and that nothing would read."""
     if name in vars(model) and name != "minibatch_size":  # which only serves estimates of cost
         return
-    groups = [
-        x for x in built_in_base(model.__class__)[1] if hasattr(vars(model).get(x), "__dict__")
-    ]
+    groups = [x for x in keys_of(model.__class__)[1] if hasattr(vars(model).get(x), "__dict__")]
     homes = [f"model.{x} = {{{name!r}: ...}}" for x in groups if name in vars(vars(model)[x])]
     if name == "epsilon" and hasattr(model, "epsilon_end"):
         homes = ["model.epsilon_start and model.epsilon_end"]

@@ -1,8 +1,6 @@
 """The numbers logged about a batch, over all ranks."""
 
 from dataclasses import asdict, dataclass, field
-from functools import reduce
-from operator import add
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl.algorithms.rollout import Rollout, select_valid
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
@@ -22,7 +21,7 @@ _SATURATED = 0.99  # the |action| that counts as at its bound, since tanh never 
 
 
 @dataclass
-class Tally:
+class MeanMetrics:
     """Averages each loss term over all ranks, leaving out skipped updates."""
 
     sums: dict[str, float] = field(default_factory=dict)
@@ -34,8 +33,7 @@ class Tally:
         for name, values in terms.items():
             if name != "priority":
                 means = values if values.ndim == 1 else values.reshape(len(values), -1).mean(1)
-                # One by one, so that the sum does not depend on how the updates were grouped.
-                self.sums[name] = reduce(add, means[taken].tolist(), self.sums.get(name, 0.0))
+                self.sums[name] = self.sums.get(name, 0.0) + float(means[taken].sum(dtype=float))
                 self.counts[name] = self.counts.get(name, 0) + count
 
     def take(self) -> dict[str, float]:
@@ -52,15 +50,15 @@ class Tally:
 
 
 def mean_over_updates(terms: Arrays) -> dict[str, float]:
-    tally = Tally()
+    tally = MeanMetrics()
     tally.add(terms)
     return tally.take()
 
 
-def batch_statistics(
-    reward: Tensor, value: Tensor, advantage: Tensor, *, action_std: Tensor | None = None
-) -> dict[str, float]:
-    """Statistics of each input, and the share of the returns' variance that the values explain."""
+def batch_statistics(rollout: Rollout, value: Tensor, advantage: Tensor) -> dict[str, float]:
+    """Of the rewards, values and advantages, and the share of the returns' variance explained."""
+    samples, action_std = (rollout.reward.flatten(), value, advantage), rollout.action_std
+    reward, value, advantage = (select_valid(rollout.real, x) for x in samples)
     columns = torch.stack([reward, value, advantage, value + advantage])
     merged = global_moments(columns.T)
     extremes = torch.stack(ranks.gather_tensor(torch.stack([-columns.amin(1), columns.amax(1)])))

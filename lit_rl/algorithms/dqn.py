@@ -32,7 +32,7 @@ class DQN(OffPolicy):
         buffer_size: Observations in each rank's replay buffer.
         batch_size: Transitions in one gradient step, on each rank.
         learning_starts: Env steps of random play before the first update.
-        rollout_steps: Steps that each env takes between rounds of updates.
+        rollout_steps: Steps that each env takes for one batch; null for about 64 updates a batch.
         updates_per_step: Gradient steps for each env step of one rank.
         epsilon_start: The chance of a random action at the first step.
         epsilon_end: The chance of a random action after the linear decay.
@@ -46,6 +46,7 @@ class DQN(OffPolicy):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    has_all_keys = True
     takes_datasets = False  # it would overestimate actions that the dataset lacks
 
     def __init__(
@@ -57,7 +58,7 @@ class DQN(OffPolicy):
         buffer_size: int = 100_000,
         batch_size: int = 64,
         learning_starts: int = 1000,
-        rollout_steps: int = 1,
+        rollout_steps: int | None = None,
         updates_per_step: float = 0.25,
         epsilon_start: float = 1.0,
         epsilon_end: float = 0.02,

@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_rl.algorithms import weights
 from lit_rl.optim.compilation.graph import is_being_traced
 
-_FIT_ONLY_ATTRIBUTES = ("update", "compiler", "experience")
+_FIT_ONLY_ATTRIBUTES = ("update", "compiler", "replay_buffer")
 
 
 class RLModule(LightningModule):
@@ -36,7 +36,7 @@ class RLModule(LightningModule):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
             # The one upward import: Lightning's own Trainer has no other way to get a session.
-            from lit_rl.trainer.stock import attach
+            from lit_rl.trainer.lightning_plan import attach
 
             attach(trainer)
 

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.base import Algorithm, Past
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, step_statistics
 from lit_rl.algorithms.replay_settings import (
     ActionNoise,
@@ -21,8 +21,16 @@ from lit_rl.algorithms.replay_settings import (
     SoftTarget,
     Target,
 )
+from lit_rl.algorithms.replay_setup import (
+    device_of_replay,
+    load_demonstrations,
+    new_buffer,
+    restore_buffer,
+)
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.data.replay.experience import LATEST, Experience
+from lit_rl.data.base import BatchSource
+from lit_rl.data.replay.buffer import ReplayBuffer
+from lit_rl.data.replay.records import NO_RECORD
 from lit_rl.data.replay.settings import Replay
 from lit_rl.networks.layers import frozen
 from lit_rl.networks.readers import Tensors
@@ -31,12 +39,19 @@ from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.optim.settings import Optimizer
 from lit_rl.utils.config_values import as_count, as_group
 from lit_rl.utils.errors import InputError, check_range
+from lit_rl.utils.notices import log
 from lit_rl.utils.processes import ranks
 from lit_rl.utils.schedules import ramp
 from lit_rl.utils.transfers import upload, upload_together
 
 M = TypeVar("M", bound=nn.Module)
 
+# With this many updates in a batch, Lightning's cost for each batch hardly counts.
+_UPDATES_PER_BATCH = 64
+_MOST_BATCH_STEPS = 256  # so that the policy that acts is never much out of date
+_LEAST_BATCHES_IN_BUFFER = 20
+# A key of the episode state, so that restarted episodes don't link to older records.
+_LATEST = "latest_records"
 # Measuring the rewards reads them all, so a larger buffer is measured less often.
 _LEAST_UPDATES_PER_MEASUREMENT = 50
 _RECORDS_READ_PER_UPDATE = 2000
@@ -44,7 +59,10 @@ _LEAST_UNIT = 1e-18  # float32 must hold its reciprocal, even for exp(-distance*
 
 
 class Transitions(NamedTuple):
-    """A minibatch for the loss. Each row is a transition of up to `n_step` steps."""
+    """A minibatch for the loss. Each row is a transition of up to `n_step` steps.
+
+    With memory, or if the algorithm `needs_sequences`, the rows form whole sequences.
+    """
 
     observation: Tensors  # normalised
     action: Tensor
@@ -64,7 +82,7 @@ class OffPolicy(Algorithm):
         buffer_size: Observations in each rank's replay buffer.
         batch_size: Transitions in one gradient step, on each rank.
         learning_starts: Env steps of random play before the first update.
-        rollout_steps: Steps that each env takes between rounds of updates.
+        rollout_steps: Steps that each env takes for one batch; null for about 64 updates a batch.
         updates_per_step: Gradient steps for each env step of one rank.
         exploration: How actions are perturbed in training.
         replay: How transitions are kept and drawn.
@@ -75,11 +93,12 @@ class OffPolicy(Algorithm):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    has_all_keys = True
     reuses_data = takes_datasets = True
     skips_reset_steps = True
     steps_per_row = 1000
     minibatch_size: int
-    experience: Experience
+    replay_buffer: ReplayBuffer
     is_pretrained = False  # set by `init_from`
 
     def __init__(
@@ -91,7 +110,7 @@ class OffPolicy(Algorithm):
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
         learning_starts: int = 1000,
-        rollout_steps: int = 1,
+        rollout_steps: int | None = None,
         updates_per_step: float = 1.0,
         exploration: Exploration = Exploration(),
         replay: Replay = Replay(),
@@ -105,7 +124,7 @@ class OffPolicy(Algorithm):
             lr=lr,
             gamma=gamma,
             hidden_sizes=hidden_sizes,
-            rollout_steps=rollout_steps,
+            rollout_steps=1 if rollout_steps is None else rollout_steps,
             normalize=normalize,
             optimizer=as_group("optimizer", SoftOptimizer, optimizer, Optimizer),
             network=as_group("network", NetworkSettings, network),  # type: ignore[arg-type]
@@ -116,6 +135,9 @@ class OffPolicy(Algorithm):
         self.learning_starts = as_count("model.learning_starts", learning_starts, at_least=0)
         self.batch_size = self.minibatch_size = as_count("model.batch_size", batch_size)
         self.updates_per_step = updates_per_step
+        self.rollout_steps: Any = rollout_steps and self.rollout_steps
+        # Not a property, or a later change of `updates_per_step` would make a resume inexact.
+        self._usual_batch_steps = min(_MOST_BATCH_STEPS, _UPDATES_PER_BATCH / updates_per_step)
         self.exploration = as_group("exploration", Exploration, exploration, ActionNoise)
         self.replay = as_group("replay", Replay, replay)
         self.target = as_group("target", SoftTarget, target, Target)
@@ -175,45 +197,71 @@ class OffPolicy(Algorithm):
         return unused
 
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
-        self.experience.store(batch, self.episode_state)
+        if _LATEST not in self.episode_state:
+            self.episode_state[_LATEST] = torch.full((len(batch),), NO_RECORD)
+        self.replay_buffer.store(batch, self.episode_state[_LATEST].numpy())
         self.update_normalizers(batch)
         clock, world_size = self.run_clock, self.trainer.world_size
         before, now = clock.steps_before_batch, clock.env_steps
         due = self._updates_due(now, world_size) - self._updates_due(before, world_size)
-        steps = len(batch["action"]) * self.rollout_steps
-        most = self.experience.minibatches_a_draw(self.batch_size)
-        draw_size = min(most, math.ceil(steps * self.updates_per_step))
-        for taken in range(0, due, draw_size):
-            self.learn(min(draw_size, due - taken), draw_size)
+        # Each sample has one size, so that the update compiles only once.
+        usual = math.ceil(len(batch) * self.steps_per_env(len(batch)) * self.updates_per_step)
+        calls = math.ceil(usual / self.replay_buffer.most_minibatches(self.batch_size))
+        for taken in range(0, due, at_once := math.ceil(usual / calls)):
+            self.learn(min(at_once, due - taken), at_once)
         return {"metrics": {}}
 
-    def learn(self, updates: int, draw_size: int) -> None:
-        """Draw minibatches in one go, and take an update on each of the first `updates`."""
-        shape = draw_size, self.batch_size
-        self.experience.set_gamma(self.gamma)
-        drawn, slots = self.experience.draw(*shape, self._beta())
+    def learn(self, updates: int, at_once: int) -> None:
+        """Sample `at_once` minibatches, and take an update on each of the first `updates`."""
+        buffer = self.replay_buffer
+        buffer.set_gamma(self.gamma)
+        drawn, slots = buffer.sample(self.batch_size, at_once, self._beta())
         self._follow_rewards(drawn["reward"], updates)
-        drawn["reward"] = self.experience.reward_sizes.tamed(drawn["reward"])
+        drawn["reward"] = buffer.reward_sizes.tamed(drawn["reward"])
         samples = self._prepared(drawn)
-        minibatches = torch.arange(math.prod(shape), device=samples.reward.device).view(shape)
-        first, rounds = self.run_clock.attempted_updates + 1, []
+        minibatches = torch.arange(len(slots), device=samples.reward.device).view(at_once, -1)
+        first, results = self.run_clock.attempted_updates + 1, []
         for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
             rows = list(run)
-            own = minibatches if len(rows) == draw_size else minibatches[rows[0] : rows[-1] + 1]
-            rounds.append(self.optimize(samples, own, groups=groups))
+            results.append(
+                self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)
+            )
         if self.replay.prioritized:
             self.count_updates()
-            priority = np.concatenate([np.ravel(x.get("priority", [])) for x in rounds])
+            priority = np.concatenate([np.ravel(x.get("priority", [])) for x in results])
             if priority.size != updates * self.batch_size:
                 raise InputError("Prioritised replay needs `loss` to give each sample a `priority`")
-            self.experience.update_priorities(slots[: priority.size], priority)
+            buffer.update_priorities(slots[: priority.size], priority)
             every = self.replay.max_priority_every
             if every and (first - 1) % every + updates >= every:
-                self.experience.buffer.sampler.measure_highest()
+                buffer.sampler.measure_highest()
+
+    def steps_per_env(self, num_envs: int) -> int:
+        if self.rollout_steps is not None:
+            return self.rollout_steps
+        steps = min(self._usual_batch_steps, self.buffer_size // _LEAST_BATCHES_IN_BUFFER)
+        return max(1, round(steps / num_envs))
+
+    def start(self, data: BatchSource, seed: int, past: Past) -> None:
+        super().start(data, seed, past)
+        clock, device = self.run_clock, device_of_replay(self.replay, data.device, self.device)
+        if device.type != "cpu":
+            self._keep_normalizers_on(self.device)
+        if past.saved is not None or not past.keeps_steps:
+            self.replay_buffer = new_buffer(self, data, seed, device)
+        load_demonstrations(self, data, is_new_run=past.saved is None and clock.env_steps == 0)
+        if not past.keeps_steps:
+            clock.filling_since = clock.env_steps
+        elif past.saved is not None:
+            restore_buffer(self, past.saved.get("replay"), past.folder)
+        if len(self.replay_buffer.storage) == 0:
+            self.episode_state.pop(_LATEST, None)
+        if self.learning_starts >= clock.total_steps:
+            log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
 
     def row_metrics(self) -> dict[str, float]:
         row = self._measure_latest() | super().row_metrics() | self.set_exploration()
-        row["buffer_size"] = sum(ranks.gather_numbers(self.experience.buffer.transitions)[0])
+        row["buffer_size"] = sum(ranks.gather_numbers(self.replay_buffer.transitions)[0])
         return row | {"beta": self._beta()} if self.replay.prioritized else row
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -233,15 +281,15 @@ class OffPolicy(Algorithm):
 
     def _follow_rewards(self, drawn: np.ndarray, updates: int) -> None:
         """Measure `reward_unit` at intervals, and at once if a drawn reward is much larger."""
-        experience, sizes = self.experience, self.experience.reward_sizes
-        records = len(experience.buffer)
+        buffer, sizes = self.replay_buffer, self.replay_buffer.reward_sizes
+        records = len(buffer.storage)
         every = max(_LEAST_UPDATES_PER_MEASUREMENT, records // _RECORDS_READ_PER_UPDATE)
         is_due = self.run_clock.attempted_updates % every + updates >= every
         if not any(ranks.gather_numbers(is_due or np.abs(drawn).max() > 2 * sizes.largest)[0]):
             return
-        envs = len(self.episode_state[LATEST])
+        envs = len(self.episode_state[_LATEST])
         count, squares = map(
-            sum, ranks.gather_numbers(*sizes.measure(experience.rewards(), drawn, envs))
+            sum, ranks.gather_numbers(*sizes.measure(buffer.rewards(), drawn, envs))
         )
         if count and not self.policy.reward_scale.is_unit_fixed:
             self.reward_unit.fill_(max(_LEAST_UNIT, math.sqrt(squares / count)))
@@ -252,7 +300,7 @@ class OffPolicy(Algorithm):
     def _measure_latest(self) -> dict[str, float]:
         """Statistics of recent steps in the buffer, since the latest batch may be one step."""
         steps = self.steps_per_row + self.env_steps - self.run_clock.steps_before_batch
-        rewards, recent = self.experience.latest(steps, OBSERVATIONS_A_ROW)
+        rewards, recent = self.replay_buffer.latest(steps, OBSERVATIONS_A_ROW)
         observations = {key: torch.as_tensor(x) for key, x in recent["observation"].items()}
         action, reward = torch.as_tensor(recent["action"]), torch.as_tensor(rewards)
         return step_statistics(self.policy, observations, action, reward)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from tensordict import TensorDictBase
@@ -19,6 +20,8 @@ from lit_rl.utils.limits import CHUNK
 from lit_rl.utils.processes import ranks
 from lit_rl.utils.transfers import upload
 
+Critic = Callable[[Tensors], Tensor]
+
 _MIN_CHUNK = 256
 _GPU_CHUNK = 2**16  # for vector observations; each chunk costs a round of kernel launches
 _VALUES_PER_CPU_CHUNK = 2**18  # observation values; more would overflow the CPU's cache
@@ -35,7 +38,7 @@ def real_steps(batch: TensorDictBase) -> Tensor | None:
     return None if is_real is None else is_real.flatten().nonzero()[:, 0]
 
 
-def only(rows: Tensor | None, samples: Tensor) -> Tensor:
+def select_valid(rows: Tensor | None, samples: Tensor) -> Tensor:
     return samples if rows is None else samples.index_select(0, rows.to(samples.device))
 
 
@@ -52,13 +55,13 @@ class Rollout:
         policy = policy.current
         device, following = policy.device, batch["next"]
         reward = following["reward"][..., 0] if reward is None else reward
-        self.network = policy.network
+        self.batch, self.network, self._prepare = batch, policy.network, policy.prepare
         self.action_std: Tensor | None = None  # known after `log_probs_and_values`
         self._has_only_vectors = all(
             x.image is None and not x.present for x in policy.observations.leaves
         )
         self._has_graphs = any(isinstance(x, GraphPart) for x in policy.observations.parts)
-        self._span = policy.description["network"]["sequence_length"] if policy.memory_width else 1
+        self._span = policy.sequence_length
         self.observation = policy.prepare(raw_observations(batch))
         if policy.memory_width:
             # `roll` makes each env's first flag wrong, but a sequence's first flag is never read.
@@ -72,7 +75,9 @@ class Rollout:
         is_break = following["done"][..., 0].clone()
         is_break[:, -1].fill_(True)
         breaks = is_break.flatten().nonzero()[:, 0]
-        finals = {key: only(breaks, item) for key, item in raw_observations(following).items()}
+        finals = {
+            key: select_valid(breaks, item) for key, item in raw_observations(following).items()
+        }
         self._breaks, self._after_breaks = upload(breaks, device), policy.prepare(finals)
         self.real = None if (real := real_steps(batch)) is None else upload(real, device)
         self._count = len(self) if real is None else len(real)
@@ -81,6 +86,11 @@ class Rollout:
 
     def __len__(self) -> int:
         return len(self.action)
+
+    @cached_property
+    def next_observation(self) -> Tensors:
+        """What each action led to. At an episode's end, that is its final observation."""
+        return self._prepare(raw_observations(self.batch["next"]))
 
     def log_probs_and_values(self) -> tuple[Tensor, Tensor]:
         """The current policy's log-probabilities [samples] and `values`, in one forward pass."""
@@ -94,14 +104,14 @@ class Rollout:
         log_prob, value = self._in_chunks(both, len(self)).T.contiguous()
         return log_prob, value.view_as(self.reward)
 
-    def values(self) -> Tensor:
+    def values(self, critic: Critic | None = None) -> Tensor:
         """The critic's output [envs, steps] before each step."""
-        return self._critic(self.observation).view_as(self.reward)
+        return self._evaluate(critic, self.observation).view_as(self.reward)
 
-    def next_values(self, values: Tensor) -> Tensor:
+    def next_values(self, values: Tensor, critic: Critic | None = None) -> Tensor:
         """The critic's output after each step, reusing `values` where it can."""
         following = values.roll(-1, dims=1).flatten()
-        following[self._breaks] = self._critic(self._after_breaks)
+        following[self._breaks] = self._evaluate(critic, self._after_breaks)
         return following.view_as(values)
 
     def advantages(self, gamma: float, gae_lambda: float) -> tuple[Tensor, Tensor]:
@@ -126,9 +136,9 @@ class Rollout:
             order = order[torch.arange(length, device=device) % self._count]
         return (order if self.real is None else self.real[order]).view(-1, size)
 
-    def _critic(self, observation: Tensors) -> Tensor:
-        count = len(next(iter(observation.values())))
-        return self._in_chunks(lambda rows: self.network.value(_take(observation, rows)), count)
+    def _evaluate(self, critic: Critic | None, observation: Tensors) -> Tensor:
+        count, value = len(next(iter(observation.values()))), critic or self.network.value
+        return self._in_chunks(lambda rows: value(_take(observation, rows)), count)
 
     @torch.no_grad()
     def _in_chunks(self, function: Callable[[slice], Tensor], count: int) -> Tensor:

@@ -28,7 +28,7 @@ class SAC(OffPolicy):
         buffer_size: Observations in each rank's replay buffer.
         batch_size: Transitions in one gradient step, on each rank.
         learning_starts: Env steps of random play before the first update.
-        rollout_steps: Steps that each env takes between rounds of updates.
+        rollout_steps: Steps that each env takes for one batch; null for about 64 updates a batch.
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
         replay: How transitions are kept and drawn.
@@ -39,6 +39,7 @@ class SAC(OffPolicy):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    has_all_keys = True
     takes_datasets = False  # it would overestimate actions that the dataset lacks
 
     def __init__(
@@ -50,7 +51,7 @@ class SAC(OffPolicy):
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
         learning_starts: int = 1000,
-        rollout_steps: int = 1,
+        rollout_steps: int | None = None,
         updates_per_step: float = 1.0,
         objective: SoftObjective = SoftObjective(),
         replay: Replay = Replay(),

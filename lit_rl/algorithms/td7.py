@@ -40,7 +40,7 @@ class TD7(OffPolicy):
         buffer_size: Observations in each rank's replay buffer.
         batch_size: Transitions in one gradient step, on each rank.
         learning_starts: Env steps of random play before the first update.
-        rollout_steps: Steps that each env takes between rounds of updates.
+        rollout_steps: Steps that each env takes for one batch; null for about 64 updates a batch.
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
         exploration: How actions are perturbed in training.
@@ -52,6 +52,7 @@ class TD7(OffPolicy):
         compile: `auto` compiles the update where that is safe and pays; true always tries.
     """
 
+    has_all_keys = True
     default_network = TD7Network
 
     def __init__(
@@ -63,7 +64,7 @@ class TD7(OffPolicy):
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
         learning_starts: int = 1000,
-        rollout_steps: int = 1,
+        rollout_steps: int | None = None,
         updates_per_step: float = 1.0,
         objective: TD7Objective = TD7Objective(),
         exploration: ActionNoise = ActionNoise(),
@@ -102,6 +103,8 @@ class TD7(OffPolicy):
                 "For TD7, model.network.class_path must be a subclass of lit_rl.TD7Network. "
                 "To change how observations are read, set model.network.encoders."
             )
+        if policy.memory_width:
+            raise InputError("TD7 takes no network with `next_memory`. Use PPO.")
         return policy
 
     def build_modules(self) -> None:

@@ -58,6 +58,8 @@ class _WithLossModule(Algorithm):
         actor = getattr(self.policy.network, "actor", None)
         if not isinstance(actor, TensorDictModuleBase):
             raise InputError("A TorchRL loss needs a network whose `actor` is a TensorDictModule")
+        if self.policy.memory_width:
+            raise InputError("A TorchRL loss would not call the network's `next_memory`")
         example = example_observations(self.policy.observations)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             output = self.policy.network.actor_output(tree_map(torch.from_numpy, example))

@@ -8,7 +8,6 @@ from tensordict import TensorDict
 from lit_rl.data.agent_batches import agent_batch, games_against_opponents, has_late_rewards
 from lit_rl.data.collector import FastCollector
 from lit_rl.envs.batch import EnvBatch
-from lit_rl.envs.with_memory import with_memory
 from lit_rl.policy.lineup import Lineup
 from lit_rl.utils.process_state import EnvGlobals
 
@@ -22,7 +21,6 @@ class AgentCollector(FastCollector):
         episode_state: Holds the actions whose transitions a later batch completes.
     """
 
-    is_plain = True
     games: list[tuple[int, float]]  # the games against opponents that ended in the latest batch
 
     def __init__(
@@ -33,13 +31,12 @@ class AgentCollector(FastCollector):
         env_globals: EnvGlobals,
         episode_state: dict[str, Any],
     ) -> None:
-        envs = with_memory(envs, lineup.memory_width)
-        super().__init__(envs, lambda _: lineup.choose, steps, env_globals)
+        super().__init__(envs, lambda *_: lineup.choose, lineup.memory_width, steps, env_globals)
         self.lineup, self._episode_state = lineup, episode_state
 
     def iterator(self) -> Iterator[TensorDict]:
-        collected: Any
-        for collected in super().iterator():
+        while True:
+            collected = self._collect()
             self.games = games_against_opponents(collected)
             waiting = self._episode_state.get(_WAITING, {})
             # Waiting makes an action stale, so do it only in an env that has shown the need.

@@ -1,7 +1,6 @@
 """What a session needs from a source of batches."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -21,7 +20,6 @@ from lit_rl.envs.bindings import Fingerprints
 from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.observations import MASK
-from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.policy.policy import Policy
 from lit_rl.utils.errors import InputError, RunError
 from lit_rl.utils.process_state import EnvGlobals
@@ -48,9 +46,9 @@ class BatchSource(LightningDataModule):
     device = CPU  # where batches are made
     is_batched = False  # whether one env object is the whole batch
     has_reset_steps = False  # whether a batch may contain autoreset steps
-    has_plain_batches = False
     eval_on_training_envs = False
     keep_replay: bool | None = None
+    demonstration_set: Dataset | None = None  # known after `open_demonstrations`
     envs: EnvBatch  # if it has any
     summary: Summary  # of the latest batch
     steps_in_batch: int  # over all ranks
@@ -83,19 +81,15 @@ class BatchSource(LightningDataModule):
         self.env_globals.forget_device()
 
     def connect(
-        self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
+        self, policy: Policy, actor: Callable[..., Choose], steps: int, threads: int
     ) -> None:
         """Set up collection of `steps` steps per env and batch, acting on `threads` threads.
 
-        Given a batch's first observations, `actor` returns a fast form of `policy.choose`.
+        Given a batch's first arguments, `actor` returns a fast form of `policy.choose`.
         """
         self.policy, self._threads = policy, threads
 
     def batches(self) -> Iterator[TensorDictBase]:
-        raise NotImplementedError
-
-    def plain_batches(self) -> AbstractContextManager[Iterator[Any]]:
-        """If `has_plain_batches`: batches as nested dicts. The learner must not use `random`."""
         raise NotImplementedError
 
     def shape_for_learning(self, outcomes: TensorDictBase) -> None:
@@ -121,8 +115,8 @@ class BatchSource(LightningDataModule):
         """The method `name` of a spare env. Use it only if it ignores the env's state."""
         return None
 
-    def open_demonstrations(self) -> Dataset | None:
-        return None
+    def open_demonstrations(self) -> None:
+        """Set `demonstration_set`, if there is one."""
 
     def for_evaluation(self) -> dict[str, Any]:
         """What the evaluation envs get with a policy snapshot, and what the run has changed."""

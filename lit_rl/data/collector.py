@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDict
 
 from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batch import Step, check_finite
 from lit_rl.envs.goal_info import STEP_INFO
-from lit_rl.envs.spaces.observations import MEMORY, stack, stacked
+from lit_rl.envs.spaces.observations import stack, stacked
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.trace import checksum
 
@@ -17,7 +16,6 @@ from lit_rl.envs.trace import checksum
 class FastCollector(ResumableCollector):
     """For envs that give arrays."""
 
-    is_plain = False  # whether batches are nested dicts, which are quicker to make and to read
     _checked: Arrays | None = None
 
     def _reset(self, seeds: list[int]) -> Arrays:
@@ -27,14 +25,17 @@ class FastCollector(ResumableCollector):
         step = self.envs.step(action)
         return step.observation, _checksum(step)
 
-    def _roll_out(self, choose: Choose) -> tuple[Any, list[Taken]]:
-        seen, actions, steps = [], [], []
+    def _roll_out(self, choose: Choose) -> tuple[Any, list[Taken], list[Any]]:
+        seen, actions, steps, states = [], [], [], []
         if self._observation is not self._checked:  # as after a reset
             self._check_finite(self._observation)
         with self._env_globals:
             for _ in range(self.steps):
-                action = choose(self._observation)
+                action, state = choose(self._observation, *self._policy_state)
                 step = self.envs.step(action)
+                if state is not None:
+                    states.append(state)
+                    self._policy_state = state, step.terminated | step.truncated
                 self._steps_taken += 1
                 self._check_finite({"reward": step.reward})
                 if step.final_info:
@@ -45,9 +46,8 @@ class FastCollector(ResumableCollector):
                 self._observation = step.observation
                 self._check_finite(self._observation)
         self._checked = self._observation
-        batch = _as_batch(seen, actions, steps)
         taken: list[Taken] = list(zip(actions, map(_checksum, steps), strict=True))
-        return batch if self.is_plain else TensorDict(batch, batch["action"].shape[:2]), taken
+        return _as_batch(seen, actions, steps), taken, states
 
     def _check_finite(self, arrays: Arrays) -> None:
         check_finite(arrays, f"step {self._steps_taken} of the run")
@@ -77,8 +77,5 @@ def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) 
                     info[key] = np.full(shape, np.nan)
                 if key in info:
                     info[key][index, time] = number
-
-    if MEMORY in following:  # strip the recurrent state from the end of the action vectors
-        actions = [action[:, : -following[MEMORY].shape[-1]] for action in actions]
     current = stack(seen, axis=1) | {"action": stacked(actions, 1)}
     return tensors(current) | {"next": tensors(following) | {"info": tensors(info)}}

@@ -125,7 +125,7 @@ class EnvDataModule(EnvBatchSource):
         self.backend = Backend(backend, num_workers, step_timeout, restart_failed_envs)
         self.num_envs, self.collector_kind = num_envs, collector
         self.restore_episodes, self.eval_on_training_envs = restore_episodes, eval_on_training_envs
-        self.keep_replay = keep_replay
+        self.keep_replay, self._of_datasets = keep_replay, {}
         self._changes = EnvChanges(has_evaluation_envs=not eval_on_training_envs)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,7 +1,7 @@
 """Opening a rank's envs or dataset, and collecting batches from them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -30,8 +30,6 @@ from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.agents import Agents, describe_groups
-from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.with_memory import with_memory
 from lit_rl.envs.wrappers import for_evaluation
 from lit_rl.policy.lineup import Lineup
 from lit_rl.policy.policies import Policies
@@ -61,12 +59,12 @@ class EnvBatchSource(BatchSource):
     held_out: float
     demonstrations: Any
     _changes: EnvChanges
+    _of_datasets: Fingerprints
 
     has_fixed_batches = True
     collector: ResumableCollector | StockCollector | DatasetCollector  # known after `connect`
     held_out_batch: TensorDictBase | None = None
     _copy_for_methods: Any = None
-    _of_datasets: Fingerprints = {}  # noqa: RUF012  (replaced, and never changed)
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # On `EnvDataModule` itself, `__new__` would hide the signature that the CLI reads.
@@ -145,17 +143,19 @@ class EnvBatchSource(BatchSource):
                 dataset.check_unmasked(envs.reset([0]))
         return dataset
 
-    def open_demonstrations(self) -> Dataset | None:
+    def open_demonstrations(self) -> None:
+        self.demonstration_set = None
         if self.demonstrations is None:
-            return None
+            return
         spaces = self.observation_space, self.action_space
         shown = Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
-        self._of_datasets = self._of_datasets | {DEMONSTRATIONS: shown.fingerprint}
-        if shown.lacks_masks and self.has_plain_batches:
+        self._of_datasets[DEMONSTRATIONS] = shown.fingerprint
+        is_steppable = isinstance(vars(self).get("collector"), FastCollector)
+        if shown.lacks_masks and is_steppable:
             # Ask the training envs, before their episodes start: an env may allow no more copies.
             with self.env_globals, globals_kept(CPU):
                 shown.check_unmasked(self.envs.reset(list(range(self.num_envs))))
-        return shown
+        self.demonstration_set = shown
 
     def env_method(self, name: str) -> Callable[..., Any] | None:
         if not self.has_envs:
@@ -263,9 +263,7 @@ class EnvBatchSource(BatchSource):
 
     # Collecting.
 
-    def connect(
-        self, policy: Any, actor: Callable[[Arrays], Choose], steps: int, threads: int
-    ) -> None:
+    def connect(self, policy: Any, actor: Callable[..., Choose], steps: int, threads: int) -> None:
         super().connect(policy, actor, steps, threads)
         if isinstance(policy, Policies):
             self.collector = AgentCollector(
@@ -281,17 +279,15 @@ class EnvBatchSource(BatchSource):
             self.steps_in_a_pass = streams.steps_in_a_pass
             log.info(f"Dataset: {self.envs.summary}.")
             return
-        self.has_plain_batches = self.collector_kind == "fast" and not self.is_batched
         if self.collector_kind == "fast":
-            envs, width, rest = self.envs, policy.memory_width, (actor, steps, self.env_globals)
-            if isinstance(envs, BatchedEnvs):
-                self.collector = TensorCollector(envs, *rest, width)
-            else:
-                self.collector = FastCollector(with_memory(envs, width), *rest)
+            kind = TensorCollector if self.is_batched else FastCollector
+            self.collector = kind(self.envs, actor, policy.memory_width, steps, self.env_globals)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
         if policy.memory_width:
-            raise InputError("model.network.memory needs data.collector fast")
+            raise InputError(
+                "A network with memory (model.network.memory) needs data.collector fast"
+            )
         # Each of TorchRL's workers loads torch, so by default there are few.
         workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
         self.collector = StockCollector(
@@ -317,17 +313,6 @@ class EnvBatchSource(BatchSource):
         super().keep_batch()
         if isinstance(self.collector, AgentCollector):
             self.collector.keep_batch()
-
-    @contextmanager
-    def plain_batches(self) -> Iterator[Iterator[Any]]:
-        collector = self.collector
-        assert isinstance(collector, FastCollector)
-        collector.is_plain = True
-        try:
-            with self.env_globals.python_generator_kept():
-                yield self._scored_batches()
-        finally:
-            collector.is_plain = False
 
     def _summarize(self, batch: TensorDictBase) -> Summary:
         if isinstance(self.collector, TensorCollector):

@@ -46,7 +46,7 @@ class RecordedEpisodes(BatchSource):
         return {"env": as_data(self.play), "recorded": True}
 
     def connect(
-        self, policy: Policy, actor: Callable[[Arrays], Choose], steps: int, threads: int
+        self, policy: Policy, actor: Callable[..., Choose], steps: int, threads: int
     ) -> None:
         super().connect(policy, actor, steps, threads)
         if policy.memory_width:

@@ -9,18 +9,21 @@ import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 from tensordict import TensorDict
+from torch import Tensor
 from torchrl.collectors import BaseCollector
 
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.info import MAX_KEYS
+from lit_rl.envs.spaces.observations import MEMORY
 from lit_rl.envs.trace import ANOTHER_WAY, replaying
 from lit_rl.utils.errors import CannotRestore
 from lit_rl.utils.process_state import EnvGlobals
 from lit_rl.utils.seeding import Stream, spawn_seed
 from lit_rl.utils.trees import tree_map_only
 
-Choose = Callable[[Any], Any]  # from a dict of arrays to an array, or the same with tensors
-# A step's actions, and a checksum of what came of them. A native simulator needs none.
+# `Policy.step` on arrays or on tensors: (observation, state, is_first) to (action, state).
+Choose = Callable[[Any, Any, Any], tuple[Any, Any]]
+# A step's actions, and a checksum of what came of them, if one was kept.
 Taken = tuple[Any, int | None]
 MOST_INFO_ARRAYS = 4 * MAX_KEYS  # more than are logged, so that an excess is noticed
 
@@ -31,12 +34,22 @@ class ResumableCollector(BaseCollector):
     A batch holds raw observations, the policy's unclipped `action`, and under `next` the
     observation that followed, `reward`, `terminated`, `truncated` and `done`. The numbers in an
     episode's last `info`, and their sums, are under `("next", "info")`, and NaN at other steps.
+    If the policy has a state, `memory` holds it before each step, and after it under `next`.
+
+    Args:
+        actor: Given a batch's first arguments for a `Choose`, returns the one for that batch.
+        memory_width: The size of the policy's state.
     """
 
     steps_between_snapshots = 256  # with 0, each batch has its own, and no action is replayed
 
     def __init__(
-        self, envs: EnvBatch, actor: Callable[[Any], Choose], steps: int, env_globals: EnvGlobals
+        self,
+        envs: EnvBatch,
+        actor: Callable[..., Choose],
+        memory_width: int,
+        steps: int,
+        env_globals: EnvGlobals,
     ) -> None:
         super().__init__()
         self.envs, self.actor, self.steps, self._env_globals = envs, actor, steps, env_globals
@@ -44,11 +57,13 @@ class ResumableCollector(BaseCollector):
         self.total_frames = -1
         self._steps_taken = 0
         self._observation: dict[str, Any] = {}
+        self._memory_width = memory_width
+        self._policy_state: tuple[Any, Any] = None, None  # with its `is_first`
         # A failed env can't report its state, and saving it before each batch would be slow.
         # So keep a recent state and the actions taken since.
         self._snapshot: OrderedDict[str, Any] | None = None  # a recent `state_dict`
         self._taken_since: list[Taken] = []
-        self._before_batch = 0, self._observation  # the steps taken, and the observation
+        self._before_batch = self._position()
 
     @abstractmethod
     def _reset(self, seeds: list[int]) -> dict[str, Any]: ...
@@ -58,8 +73,12 @@ class ResumableCollector(BaseCollector):
         raise NotImplementedError
 
     @abstractmethod
-    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Taken]]:
-        """Return a batch and its steps. Advance `_observation` and `_steps_taken`."""
+    def _roll_out(self, choose: Choose) -> tuple[Any, list[Taken], list[Any]]:
+        """Return a batch, its steps and the policy's state after each. Advance `_position`."""
+
+    def _placed(self, array: np.ndarray) -> Any:
+        """An array in the form that the envs' observations have."""
+        return array
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Start new episodes, with a different seed for each env."""
@@ -67,6 +86,9 @@ class ResumableCollector(BaseCollector):
         self.note_change()
         with self._env_globals:
             self._observation = self._reset(seeds)
+        if self._memory_width:
+            state = np.zeros((len(seeds), self._memory_width), np.float32)
+            self._policy_state = self._placed(state), self._placed(np.ones(len(seeds), bool))
         return seeds[-1]
 
     def note_change(self) -> None:
@@ -75,7 +97,8 @@ class ResumableCollector(BaseCollector):
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
-            yield self._collect()
+            batch = self._collect()
+            yield TensorDict(batch, batch["action"].shape[:2])
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
@@ -84,8 +107,7 @@ class ResumableCollector(BaseCollector):
 
     def state_dict(self) -> OrderedDict[str, Any]:
         return OrderedDict(
-            steps_taken=self._steps_taken,
-            observation=self._observation,
+            self._position(),
             backend=self.envs.name,
             envs=self.envs.state(),
             random=self._env_globals.state_dict(),
@@ -95,11 +117,11 @@ class ResumableCollector(BaseCollector):
         """The state before the latest batch, as an earlier state and the actions since."""
         if self._snapshot is None:
             return None
-        steps, observation = self._before_batch
-        taken = self._taken_since[: steps - self._snapshot["steps_taken"]]
-        return self._snapshot | {
-            "steps_taken": steps,
-            "observation": observation,
+        steps = self._before_batch["steps_taken"] - self._snapshot["steps_taken"]
+        taken = self._taken_since[:steps]
+        return {
+            **self._snapshot,
+            **self._before_batch,
             "actions": np.array(_as_arrays([action for action, _ in taken])),
             "checksums": [checksum for _, checksum in taken],
         }
@@ -116,6 +138,14 @@ class ResumableCollector(BaseCollector):
                 list(zip(actions, state_dict["checksums"], strict=True)), state_dict["observation"]
             )
         self._steps_taken, self._observation = state_dict["steps_taken"], state_dict["observation"]
+        self._policy_state = state_dict["policy_state"]
+
+    def _position(self) -> dict[str, Any]:
+        return {
+            "steps_taken": self._steps_taken,
+            "observation": self._observation,
+            "policy_state": self._policy_state,
+        }
 
     def _replay(self, taken: list[Taken], expected: dict[str, Any]) -> None:
         # Replay batch by batch, as collected: each RNG swap drops NumPy's cached Gaussian draw.
@@ -128,15 +158,24 @@ class ResumableCollector(BaseCollector):
         if not data_equivalence(_as_arrays(reached), _as_arrays(expected), exact=True):
             raise CannotRestore(ANOTHER_WAY)
 
-    def _collect(self) -> TensorDict:
+    def _collect(self) -> Any:
         if self._snapshot is None or len(self._taken_since) >= self.steps_between_snapshots:
             self.note_change()  # in case the envs fail to answer
             self._snapshot, self._taken_since = self.state_dict(), []
-        self._before_batch = self._steps_taken, self._observation
-        choose = self._env_globals.torch_stream.swapped_for(self.actor(self._observation))
-        batch, taken = self._roll_out(choose)
+        self._before_batch, first = self._position(), self._policy_state
+        choose = self._env_globals.torch_stream.swapped_for(self.actor(self._observation, *first))
+        batch, taken, states = self._roll_out(choose)
         self._taken_since += taken
+        if states:
+            _add_memory(batch, *map(torch.as_tensor, first), states)
         return batch
+
+
+def _add_memory(batch: Any, first: Tensor, is_first: Tensor, states: list[Any]) -> None:
+    after = torch.stack(list(map(torch.as_tensor, states)), dim=1)
+    before = torch.cat([first[:, None], after[:, :-1]], dim=1)
+    starts = torch.cat([is_first[:, None, None], batch["next"]["done"][:, :-1]], dim=1)
+    batch[MEMORY], batch["next"][MEMORY] = before.masked_fill(starts, 0), after
 
 
 def _as_arrays(tree: Any) -> Any:

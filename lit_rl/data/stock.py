@@ -135,7 +135,7 @@ class _Actor(nn.Module):
         observations = self.translator.read(steps, live=True)
         check_finite(observations, "under TorchRL's collector")
         self.stream = self.stream or TorchStream(int(torch.randint(2**31, ())))  # in a worker
-        samples = self.stream.swapped_for(self.policy.choose)(observations)
+        samples, _ = self.stream.swapped_for(self.policy.choose)(observations)
         self.translator.write(steps, samples)
         return steps.set("sample", torch.from_numpy(samples))
 

@@ -1,9 +1,10 @@
 """The collector for batched envs. It synchronises with their device only once per batch."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -12,10 +13,9 @@ from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
 from lit_rl.envs.spaces.batches import IS_REAL, Tensors, stack_tensors
-from lit_rl.envs.spaces.observations import MASK, MEMORY
-from lit_rl.utils.process_state import EnvGlobals
+from lit_rl.envs.spaces.observations import MASK
 from lit_rl.utils.totals import LENGTH, RETURN, Totals
-from lit_rl.utils.transfers import download, moved
+from lit_rl.utils.transfers import download, moved, upload
 
 
 class TensorCollector(ResumableCollector):
@@ -25,57 +25,41 @@ class TensorCollector(ResumableCollector):
     summary: Summary  # of the latest batch
     steps_between_snapshots = 0  # an env with a `state_dict` may still act on the world
 
-    def __init__(
-        self,
-        envs: BatchedEnvs,
-        actor: Callable[[Any], Choose],
-        steps: int,
-        env_globals: EnvGlobals,
-        memory_width: int,
-    ) -> None:
-        super().__init__(envs, actor, steps, env_globals)
-        self._memory_width = memory_width
-
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._observation = moved(self._observation, self.envs.device)
+        self._policy_state = moved(self._policy_state, self.envs.device)
+
+    def iterator(self) -> Iterator[TensorDict]:
+        while True:
+            yield self._collect()
 
     def _reset(self, seeds: list[int]) -> Tensors:
-        observation, shape = self.envs.reset_tensors(seeds), (len(seeds), self._memory_width)
-        if not self._memory_width:
-            return observation
-        return observation | {
-            MEMORY: torch.zeros(shape, dtype=torch.float32, device=self.envs.device)
-        }
+        return self.envs.reset_tensors(seeds)
 
-    def _apply(self, vectors: Tensor) -> tuple[Transition, Progress]:
-        """Step the envs. Each vector ends with the recurrent state, which is zeroed on reset."""
-        if not self._memory_width:
-            return self.envs.step_tensors(vectors)
-        step, progress = self.envs.step_tensors(vectors[:, : -self._memory_width])
-        memory = vectors[:, -self._memory_width :]
-        kept = memory.masked_fill((step.terminated | step.truncated)[:, None], 0)
-        latest, reached = (
-            step.observation | {MEMORY: kept},
-            step.next_observation | {MEMORY: memory},
-        )
-        return step._replace(observation=latest, next_observation=reached), progress
+    def _placed(self, array: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(array), self.envs.device)
 
-    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Taken]]:
-        seen, actions, results = [], [], []
+    def _roll_out(self, choose: Choose) -> tuple[TensorDict, list[Taken], list[Any]]:
+        seen, actions, results, states = [], [], [], []
         with self._env_globals:
             for _ in range(self.steps):
+                action, state = choose(self._observation, *self._policy_state)
                 seen.append(self._observation)
-                actions.append(choose(self._observation).to(self.envs.device))
-                results.append(self._apply(actions[-1]))
-                self._observation = results[-1][0].observation
+                actions.append(action.to(self.envs.device))
+                results.append(self.envs.step_tensors(actions[-1]))
+                step = results[-1][0]
+                self._observation = step.observation
+                if state is not None:
+                    states.append(state.to(self.envs.device))
+                    self._policy_state = states[-1], step.terminated | step.truncated
         self._steps_taken += self.steps
         steps, progress = zip(*results, strict=True)
-        batch = _as_batch(seen, actions, steps, progress, self._memory_width)
+        batch = _as_batch(seen, actions, steps, progress)
         self.summary = self._summarize(batch, progress)
         if self.summary.steps == 0:  # every step was an autoreset step
             return self._roll_out(choose)
-        return batch, []
+        return batch, [], states
 
     def _summarize(self, batch: TensorDict, progress: tuple[Progress, ...]) -> Summary:
         done = batch["next", "done"][..., 0]
@@ -122,7 +106,6 @@ def _as_batch(
     actions: list[Tensor],
     steps: tuple[Transition, ...],
     progress: tuple[Progress, ...],
-    memory_width: int,
 ) -> TensorDict:
     shape = (len(actions[0]), len(steps))
     following: dict[str, Any] = _by_env([x.next_observation for x in steps])
@@ -136,8 +119,7 @@ def _as_batch(
         numbers = torch.stack([x.info.get(key, unknown) for x in progress], dim=1)
         info[key] = numbers.masked_fill_(~done[..., 0], torch.nan)
     following["info"] = TensorDict(info, shape)
-    vectors = torch.stack([x[:, : x.shape[1] - memory_width] for x in actions], dim=1)
-    current: dict[str, Any] = _by_env(seen) | {"action": vectors}
+    current: dict[str, Any] = _by_env(seen) | {"action": torch.stack(actions, dim=1)}
     batch = TensorDict(current | {"next": TensorDict(following, shape)}, shape)
     if is_real := [x.is_real for x in steps if x.is_real is not None]:
         batch[IS_REAL] = torch.stack(is_real, dim=1)

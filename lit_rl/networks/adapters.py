@@ -23,21 +23,25 @@ from lit_rl.utils.trees import tree_leaves
 
 
 class CustomActorCritic(CustomNetwork):
-    def distribution(self, observation: Tensors) -> Any:
+    def value(self, observation: Tensors) -> Tensor:
+        return self._value(self._remembered(observation))
+
+    def forward(self, observation: Tensors) -> tuple[Any, Tensor]:
+        observation = self._remembered(observation)
+        if not self._shared:
+            return self._distribution(observation), self._value(observation)
+        output, value = self.actor_output(observation)
+        return self.output_head(output, observation), _one_per_sample(value, observation)
+
+    def _distribution(self, observation: Tensors) -> Any:
         return self.output_head(without_value(self.actor_output(observation)), observation)
 
-    def value(self, observation: Tensors) -> Tensor:
+    def _value(self, observation: Tensors) -> Tensor:
         if self._shared:
             return _one_per_sample(self.actor_output(observation)[1], observation)
         built_in = "critic" in self.built_in_roles
         critic = self.built_in_critic if built_in else self.module.critic
         return _one_per_sample(call(critic, observation), observation)
-
-    def forward(self, observation: Tensors) -> tuple[Any, Tensor]:
-        if not self._shared:
-            return self.distribution(observation), self.value(observation)
-        output, value = self.actor_output(observation)
-        return self.output_head(output, observation), _one_per_sample(value, observation)
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         for key in ("memory", "shared"):
@@ -47,6 +51,8 @@ class CustomActorCritic(CustomNetwork):
         self._shared = type(output := self.actor_output(example)) is tuple
         self.output_head.adapt_to(without_value(output))
         if not self._shared and not hasattr(self.module, "critic"):
+            if self.memory_width:
+                raise InputError("with `next_memory` it needs a `critic` that reads the memory")
             self.built_in_roles.append("critic")
             encoder = spec.encoder(for_critic=True)
             hidden, width = settings.critic_layers(encoder.width, spec.hidden_sizes)
@@ -65,6 +71,9 @@ class CustomQNetwork(CustomNetwork):
     takes_critic = False
 
     def forward(self, observation: Tensors) -> QValues:
+        return self.distribution(observation)
+
+    def _distribution(self, observation: Tensors) -> QValues:
         values = self.actor_output(observation)
         if type(values) is tuple:
             raise InputError("it gives a pair, as for PPO, but DQN needs one tensor of Q-values")
@@ -76,9 +85,6 @@ class CustomQNetwork(CustomNetwork):
         q = action_values(self.output_head(values, observation), self.epsilon)
         return q.times(self.reward_unit)
 
-    def distribution(self, observation: Tensors) -> QValues:
-        return self(observation)
-
     def _check_actions(self, actions: ActionCodec) -> None:
         check_one_choice(actions)
 
@@ -89,8 +95,9 @@ class CustomQNetwork(CustomNetwork):
 
 class CustomSoftActorCritic(CustomNetwork):
     outputs_per_number = 2
+    takes_memory = False
 
-    def distribution(self, observation: Tensors) -> Any:
+    def _distribution(self, observation: Tensors) -> Any:
         return self.output_head.squashed(self.actor_output(observation), self.is_uniform)
 
     def _check_actions(self, actions: ActionCodec) -> None:
@@ -122,7 +129,7 @@ class CustomActor(CustomNetwork):
 
     takes_critic = False
 
-    def distribution(self, observation: Tensors) -> Any:
+    def _distribution(self, observation: Tensors) -> Any:
         output, head = self.actor_output(observation), self.output_head
         if not head.actions.choices:
             return Exploring(head.bounded(output), self.epsilon, self.noise)

@@ -9,13 +9,19 @@ from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.examples import EXAMPLES, example_observations
-from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
+from lit_rl.envs.spaces.observations import (
+    CANDIDATE_PRESENT,
+    CANDIDATES,
+    MASK,
+    MEMORY,
+    ObservationCodec,
+)
 from lit_rl.networks.foreign import call
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import OutputHead
 from lit_rl.networks.readers import Tensors
-from lit_rl.utils.config_values import import_class
+from lit_rl.utils.config_values import as_count, import_class
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.notices import log
 
@@ -24,7 +30,7 @@ class CustomNetwork(nn.Module):
     """Holds the user's network as `module`, and passes on lookups of its attributes."""
 
     outputs_per_number = 1  # actor outputs for each dimension of a Box action
-    takes_critic = True
+    takes_critic = takes_memory = True
 
     def __init__(
         self,
@@ -53,6 +59,7 @@ class CustomNetwork(nn.Module):
         try:
             self.module: Any = _with_roles(kind(spec, **settings.init_args)).eval()
             self._check_roles()
+            self._add_memory(settings.sequence_length, example)
             if normalized and self.module.needs_raw_observations:
                 raise InputError("it needs model.normalize.observations false")
             with torch.inference_mode(False), torch.enable_grad():
@@ -86,7 +93,32 @@ class CustomNetwork(nn.Module):
             return getattr(self.module, name)
 
     def distribution(self, observation: Tensors) -> Any:
+        return self._distribution(self._remembered(observation))
+
+    def distribution_and_memory(self, observation: Tensors) -> tuple[Any, Tensor]:
+        observation = self._remembered(observation)
+        return self._distribution(observation), observation[MEMORY].float()
+
+    def _distribution(self, observation: Tensors) -> Any:
         raise NotImplementedError
+
+    def _remembered(self, observation: Tensors) -> Tensors:
+        return self.module.with_memory(observation) if self.memory_width else observation
+
+    def _add_memory(self, sequence_length: int, example: Tensors) -> None:
+        """If the network has a memory, check it, and add one to the example."""
+        self.memory_width = 0
+        if type(self.module).next_memory is Network.next_memory:
+            return
+        if not self.takes_memory:
+            raise InputError("it has `next_memory`, which SAC does not take. Use PPO.")
+        if "actor" in self.built_in_roles:
+            raise InputError("with `next_memory` it needs an `actor` that reads the memory")
+        self.memory_width = as_count("its memory_size", getattr(self.module, "memory_size", None))
+        self.module._sequence_length, self.module._critic_keys = sequence_length, self._critic_keys
+        example[MEMORY] = torch.zeros(EXAMPLES, self.memory_width)
+        if self._remembered(example)[MEMORY].shape != example[MEMORY].shape:
+            raise InputError("`next_memory` must give [batch, memory_size]")
 
     def critic_weights(self) -> list[nn.Parameter]:
         """The parameters that only the critic uses."""
@@ -171,9 +203,8 @@ class CustomNetwork(nn.Module):
         values = self._values(example, action)
         if self._critic_keys and values is not None:
             self._check_critic_reads_its_parts(example, action, values)
-        acting = self._reached(
-            self.output_head.tensors_of(without_value(self.actor_output(example)))
-        )
+        output = without_value(self.actor_output(self._remembered(example)))
+        acting = self._reached(self.output_head.tensors_of(output))
         valuing = self._reached([] if values is None else [values])
         self._critic_only = valuing - acting
         own = {f"module.{name}" for name, x in self.module.named_parameters() if x.requires_grad}

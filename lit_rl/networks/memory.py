@@ -1,9 +1,37 @@
-"""A recurrent layer, run one step at a time in rollouts and over sequences in updates."""
+"""Recurrence: one step at a time in rollouts, and over whole sequences in updates."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-CONTINUES = "continues"  # in a batch of sequences, False at the first step of an episode
+from lit_rl.utils.trees import tree_flatten, tree_unflatten
+
+CONTINUES = "continues"  # in a batch of sequences, False where a row does not follow the last
+
+
+def unroll(
+    step: Callable[[Any, Tensor], Tensor],
+    inputs: Any,
+    stored: Tensor,
+    continues: Tensor | None,
+    length: int,
+) -> Tensor:
+    """The state after each row. `stored` is the state before it, as it was in the rollout.
+
+    With `continues`, the rows are sequences of this length, end to end. A stored state is then used
+    only where a sequence or an episode starts, and gradients flow along the rest.
+    """
+    if continues is None:
+        return step(inputs, stored)
+    leaves, layout = tree_flatten(inputs)
+    by_time = (x.unflatten(0, (-1, length)).unbind(1) for x in (stored, continues, *leaves))
+    states: list[Tensor] = []
+    for state, goes_on, *now in zip(*by_time, strict=True):
+        state = torch.where(goes_on[:, None], states[-1], state) if states else state
+        states.append(step(tree_unflatten(now, layout), state))
+    return torch.stack(states, 1).flatten(0, 1)
 
 
 class Memory(nn.Module):
@@ -18,23 +46,8 @@ class Memory(nn.Module):
     def forward(
         self, features: Tensor, stored: Tensor, continues: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's output and next state. `stored` is its previous state, from the rollout.
-
-        With `continues`, the rows are whole sequences, end to end. A stored state is then used
-        only where a sequence or an episode starts, and gradients flow along the rest.
-        """
-        if continues is None:
-            states = self._step(features, stored)
-        else:
-            steps = (
-                x.unflatten(0, (-1, self.sequence_length)).unbind(1)
-                for x in (features, stored, continues)
-            )
-            found: list[Tensor] = []
-            for x, state, goes_on in zip(*steps, strict=True):
-                state = torch.where(goes_on[:, None], found[-1], state) if found else state
-                found.append(self._step(x, state))
-            states = torch.stack(found, 1).flatten(0, 1)
+        """Each row's output and next state."""
+        states = unroll(self._step, features, stored, continues, self.sequence_length)
         return torch.cat([features, states[:, : self.size]], dim=1), states
 
     def _step(self, features: Tensor, state: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from gymnasium import Space, spaces
-from torch import nn
+from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
-from lit_rl.envs.spaces.observations import ObservationCodec
+from lit_rl.envs.spaces.observations import MEMORY, ObservationCodec
+from lit_rl.networks.memory import CONTINUES, unroll
 from lit_rl.networks.observation_encoder import ObservationEncoder
+from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, NetworkSettings
 
 
@@ -20,11 +22,33 @@ class Network(nn.Module):
 
     Each is called with a dict of normalised observations, and SAC's critic with the action too.
     A large image is the exception: it comes as the env gave it, usually as bytes.
+
+    For a state that lasts through an episode, set `memory_size` and write `next_memory`.
     """
 
     train_mode: bool | None = None  # True runs the loss in training mode, as for batch norm
     scores_listed_actions = False  # set it to give one output for each entry of `legal_actions`
     needs_raw_observations = False  # set it to refuse `model.normalize.observations`
+    memory_size: int
+    _sequence_length: int  # this and the next are set from the config, once it is built
+    _critic_keys: frozenset[str]
+
+    def next_memory(self, observation: Tensors, memory: Tensor) -> Tensor:
+        """The memory [batch, memory_size] after an observation. It starts an episode as zeros.
+
+        The actor and the critic then find the result in `observation["memory"]`.
+        """
+        raise NotImplementedError
+
+    def with_memory(self, observation: Tensors) -> Tensors:
+        """An observation from a minibatch as the actor and the critic take it.
+
+        This runs `next_memory` along each sequence, starting from the memory that was stored.
+        """
+        rest = {key: x for key, x in observation.items() if key not in (MEMORY, CONTINUES)}
+        seen = {key: x for key, x in rest.items() if key not in self._critic_keys}
+        sequences = observation.get(CONTINUES), self._sequence_length
+        return rest | {MEMORY: unroll(self.next_memory, seen, observation[MEMORY], *sequences)}
 
 
 class NetworkSpec:

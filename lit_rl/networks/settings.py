@@ -25,6 +25,7 @@ class NetworkSettings:
         layouts: By the name of a Box, what its axes mean, in place of a guess: vector, grayscale,
             channels_first, channels_last, set or sequence.
         critic_only: Parts of the observation that only the critic reads, so acting needs none.
+        sequence_length: With memory, the steps that a gradient flows back through.
         class_path: A subclass of `lit_rl.Network`, to use in place of the built-in network.
         init_args: Arguments for its constructor.
     """
@@ -35,6 +36,7 @@ class NetworkSettings:
     encoders: dict[str, Any] = field(default_factory=dict)
     layouts: dict[str, str] = field(default_factory=dict)
     critic_only: list[str | int] = field(default_factory=list)
+    sequence_length: int = 16
     class_path: str | type | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
 
@@ -47,6 +49,7 @@ class NetworkSettings:
         if self.critic_only and self.kind == "Q":
             raise InputError("DQN acts by its Q-values, so model.network.critic_only can't apply")
         check_choice("model.network.activation", self.activation, ACTIVATIONS)
+        check_range("model.network.sequence_length", self.sequence_length, at_least=1)
 
 
 @settings_group
@@ -73,7 +76,6 @@ class ActorCriticSettings(ChoosingSettings):
         shared: Whether actor and critic share their encoders and hidden layers.
         memory: A recurrent layer after the hidden ones, for an env that hides part of its state.
         memory_size: Its width.
-        sequence_length: With memory, the steps that a gradient flows back through.
         critic_hidden_sizes: Widths of the critic's hidden layers; null for `hidden_sizes`.
         critic_activation: The function after each of them; null for `activation`.
         layer_norm: Normalise the critic's hidden layers.
@@ -85,7 +87,6 @@ class ActorCriticSettings(ChoosingSettings):
     shared: bool = False
     memory: Literal["gru", "lstm"] | None = None
     memory_size: int = 64
-    sequence_length: int = 16
     critic_hidden_sizes: list[int] | None = None
     critic_activation: Activation | None = None
     layer_norm: bool = False
@@ -104,7 +105,6 @@ class ActorCriticSettings(ChoosingSettings):
         check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)
         check_choice("model.network.memory", self.memory, ("gru", "lstm", None))
         check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)
-        check_range("model.network.sequence_length", self.sequence_length, at_least=1)
 
     @property
     def critic_keys(self) -> list[str]:
@@ -118,18 +118,6 @@ class ActorCriticSettings(ChoosingSettings):
         sizes = [inputs, *(hidden_sizes if own is None else own)]
         activation = ACTIVATIONS[self.critic_activation or self.activation]
         return mlp(sizes, activation, self.layer_norm), sizes[-1]
-
-    def check_sequences(self, rollout_steps: int, minibatch_size: int) -> None:
-        if rollout_steps % self.span or minibatch_size % self.span:
-            raise InputError(
-                f"model.rollout_steps ({rollout_steps}) and model.minibatch_size "
-                f"({minibatch_size}) must be multiples of network.sequence_length, {self.span}"
-            )
-
-    @property
-    def span(self) -> int:
-        """Consecutive steps that stay together in a minibatch."""
-        return self.sequence_length if self.memory else 1
 
 
 @settings_group

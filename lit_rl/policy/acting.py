@@ -64,9 +64,10 @@ class Acting(nn.Module):
         if CANDIDATES in observation and MASK in observation:
             allowed = observation.pop(MASK).gather(1, observation[CANDIDATES])
             observation[CANDIDATE_PRESENT] = observation[CANDIDATE_PRESENT] & allowed
-        vector = self.policy.sample(observation, greedy=True)
-        actions, memory = self._decoder.parts(vector), vector[:, self.policy.actions.width :]
-        return [*actions, memory] if MEMORY in observation else actions
+        state = observation.pop(MEMORY, None)
+        action, state = self.policy.step(observation, state, greedy=True)
+        actions = self._decoder.parts(action)
+        return actions if state is None else [*actions, state]
 
 
 class ByName(nn.Module):

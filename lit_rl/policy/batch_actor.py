@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.envs.spaces.batches import BatchDecoder, BatchEncoder, Faults, as_tensor, first_part
-from lit_rl.envs.spaces.observations import MASK, MEMORY
+from lit_rl.envs.spaces.observations import MASK
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.transfers import CPU, moved, upload
 from lit_rl.utils.trees import tree_map
@@ -45,19 +45,10 @@ class BatchActor:
         self._encoders[device].check_playable(tensors)
         self._faults.check_finite(tensors)
         self._faults.raise_first()  # this forces a GPU sync, but a robot must not be sent NaN
-        if policy.memory_width:
-            tensors[MEMORY] = self._memory_for(size, policy.memory_width)
-        vectors = policy.choose_tensors(tensors, greedy=greedy)
-        if policy.memory_width:
-            self._memory = vectors[:, policy.actions.width :]
-        actions = self._decoders[device].decode(vectors.to(device))
-        return moved(actions, origin) if torch.is_tensor(first) else tree_map(Tensor.numpy, actions)
-
-    def _memory_for(self, size: int, width: int) -> Tensor:
-        if self._memory is None:
-            return torch.zeros(size, width, device=self.device)
-        if len(self._memory) != size:
+        if self._memory is not None and len(self._memory) != size:
             raise InputError(
                 f"The recurrent state is for a batch of {len(self._memory)}. Call reset() first."
             )
-        return self._memory
+        vectors, self._memory = policy.choose_tensors(tensors, self._memory, greedy=greedy)
+        actions = self._decoders[device].decode(vectors.to(device))
+        return moved(actions, origin) if torch.is_tensor(first) else tree_map(Tensor.numpy, actions)

@@ -36,9 +36,9 @@ class Role(NamedTuple):
 
 
 class Lineup:
-    """Has the interface of a recurrent `Policy`, so rollouts, evaluation and resuming can use it.
+    """Acts as a `Policy` with a state does, so rollouts, evaluation and resuming can use it.
 
-    An env's memory holds the episode's opponent, counted from 1, and then each agent's recurrent
+    An env's state holds the episode's opponent, counted from 1, and then each agent's recurrent
     state. The opponent plays every agent outside the episode's side. Opponent 1 is our own policies
     (self-play).
     """
@@ -65,9 +65,14 @@ class Lineup:
                 if is_ever_opposed[self.space.places[name]].any():
                     self.roles += _roles(number, player, name, self.space)
 
-    def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
-        """Each env's action vector, with its new memory appended."""
-        memory = observations[MEMORY].copy()
+    def choose(
+        self, observations: Arrays, state: Any = None, is_first: Any = None, *, greedy: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `Policy.choose`. An env's action vector has a part for each agent."""
+        memory = np.zeros((len(observations[SIDE]), self.memory_width), np.float32)
+        if state is not None:
+            np.copyto(memory, state, where=True if is_first is None else ~is_first[:, None])
+        observations = observations | {MEMORY: memory}
         if len(new := np.flatnonzero(memory[:, 0] == 0)):
             is_alone = len(self.odds) == 1
             drawn = 0 if is_alone else torch.multinomial(self.odds, len(new), True).numpy()
@@ -83,13 +88,12 @@ class Lineup:
                 inputs = self.inputs(role, observations, (envs,), agents, Status.ACTING_ROW)
                 # A frozen group is part of the task, which must be the same in evaluation.
                 is_greedy = greedy and role.group in self.space.learning
-                chosen, width = (
-                    role.policy.choose(inputs, greedy=is_greedy),
-                    role.policy.actions.width,
-                )
-                actions[envs, agents, :width] = chosen[:, :width]
-                memory[envs[:, None], self._memory_columns(role, agents)] = chosen[:, width:]
-        return np.concatenate([actions.reshape(len(actions), -1), memory], axis=1)
+                own = inputs.pop(MEMORY, None)
+                chosen, own = role.policy.choose(inputs, own, greedy=is_greedy)
+                actions[envs, agents, : role.policy.actions.width] = chosen
+                if own is not None:
+                    memory[envs[:, None], self._memory_columns(role, agents)] = own
+        return actions.reshape(len(actions), -1), memory
 
     def players(self, side: np.ndarray, memory: np.ndarray) -> np.ndarray:
         """Who plays each agent [..., agents], as `Role.player` counts them."""
@@ -116,12 +120,11 @@ class Lineup:
         return inputs
 
     def reset(self) -> None:
-        self._memory = np.zeros(self.memory_width, np.float32)
+        self._state: np.ndarray | None = None
 
     def choose_one(self, arrays: Arrays, greedy: bool) -> np.ndarray:
-        vector = self.choose(stack([arrays | {MEMORY: self._memory}]), greedy=greedy)[0]
-        self._memory = vector[self.actions.width :]
-        return vector[: self.actions.width]
+        action, self._state = self.choose(stack([arrays]), self._state, greedy=greedy)
+        return action[0]
 
     def _memory_columns(self, role: Role, agents: np.ndarray) -> np.ndarray:
         return 1 + agents[:, None] * self._widest_memory + np.arange(role.policy.memory_width)

@@ -30,7 +30,13 @@ _LEFT_OUT = "ClipReward|NormalizeReward|EpisodicLifeEnv|ActionBonus|PositionBonu
 _CLOCK = {"has_new_critic": False, "longest_episode": 0}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
-    "network": {"layouts": {}, "critic_only": [], "class_path": None, "init_args": {}},
+    "network": {
+        "layouts": {},
+        "critic_only": [],
+        "sequence_length": 16,
+        "class_path": None,
+        "init_args": {},
+    },
     "normalize": {"min_std": 0.0},
     "replay": {
         "on_device": None,
@@ -141,7 +147,11 @@ def _episodes_in_progress(old: dict[str, Any]) -> dict[str, Any]:
     if "envs" not in (collector := old["collector"] or {}):
         return new
     envs, actions = collector["envs"], collector.get("actions", [])
-    collector["checksums"] = [None] * len(actions)
+    collector["checksums"], collector["policy_state"] = [None] * len(actions), (None, None)
+    # The policy's state was part of the observation, and was appended to each action.
+    if (memory := collector["observation"].pop("memory", None)) is not None:
+        collector["policy_state"] = memory, (memory == 0).all(1)
+        collector["actions"] = [action[:, : -memory.shape[1]] for action in actions]
     if collector["backend"].startswith("gymnasium"):
         for share in envs.get("workers", [envs]) or []:
             added = {"settings": [], "checksums": np.zeros(0, np.int64)}
@@ -181,6 +191,8 @@ def _policy(old: dict[str, Any]) -> dict[str, Any]:
     description = {"observation_min_std": 0.0} | old["description"]
     if "layouts" not in description and "members" not in old:
         description["layouts"] = _layouts_of_format_1(description)
+    if "members" not in old:
+        description["network"] = {"sequence_length": 16} | description["network"]
     if "log_std_init" in description["network"]:
         description["network"] = {"layer_norm": False} | description["network"]
     new = {"fingerprint": None, "sometimes_masked": False} | old

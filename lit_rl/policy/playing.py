@@ -10,8 +10,6 @@ import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.info import last_values
-from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.with_memory import with_memory
 from lit_rl.policy.lineup import Lineup, as_player
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.utils.errors import RunError
@@ -45,9 +43,7 @@ def play(
     Each round plays one episode per env, because counting the first ones to end would favour
     short episodes. An episode whose env failed and was restarted is played again.
     """
-    player = as_player(policy)
-    choose = partial(player.choose, greedy=greedy)
-    envs, waiting = with_memory(envs, player.memory_width), list(enumerate(seeds))
+    choose, waiting = partial(as_player(policy).choose, greedy=greedy), list(enumerate(seeds))
     episodes: dict[int, Episode] = {}
     attempts: Counter[int] = Counter()
     while waiting:
@@ -76,7 +72,7 @@ def step_cap(given: int | None, envs: EnvBatch, longest_episode: int = 0) -> int
 
 
 def _round(
-    choose: Callable[[Arrays], np.ndarray],
+    choose: Callable[..., tuple[np.ndarray, Any]],
     envs: EnvBatch,
     seeds: Sequence[int],
     max_steps: int,
@@ -89,15 +85,16 @@ def _round(
         int(share[seed % len(share)]): None for share, seed in zip(shares, seeds, strict=True)
     }
     observation = envs.reset([x for x, share in zip(seeds, shares, strict=True) for _ in share])
-    totals = np.zeros(envs.num_envs)
+    totals, state, is_first = np.zeros(envs.num_envs), None, None
     ended: dict[int, tuple[Episode, bool]] = {}
     for length in range(1, max_steps + 1):
         if interrupted():
             return None
         check_finite(observation, f"step {length - 1} of an evaluation")
-        step = envs.step(choose(observation))
+        action, state = choose(observation, state, is_first)
+        step = envs.step(action)
         check_finite({"reward": step.reward}, f"step {length} of an evaluation")
-        observation = step.observation
+        observation, is_first = step.observation, step.terminated | step.truncated
         totals += step.reward
         for index, info in step.final_info.items():
             if index in places:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.description import describe_space, rebuild_space
@@ -88,6 +88,8 @@ class Policy(nn.Module):
         # How `act` was called; recorded episodes must not all be greedy.
         self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
+        # The consecutive steps that stay together in a minibatch.
+        self.sequence_length = network.sequence_length if self.memory_width else 1
         self.learning = TrainingMode(self.network)  # a context, for while a loss runs
         self.train_mode = bool(self.learning.chosen)
         self.reset()
@@ -103,9 +105,7 @@ class Policy(nn.Module):
                 self._batch_actor.forget(rows)
             return
         self._batch_actor: BatchActor | None = None
-        self._memory = (
-            {MEMORY: np.zeros(self.memory_width, np.float32)} if self.memory_width else {}
-        )
+        self._state: np.ndarray | None = None
 
     @property
     def device(self) -> torch.device:
@@ -146,31 +146,59 @@ class Policy(nn.Module):
 
     def choose_one(self, arrays: Arrays, greedy: bool) -> np.ndarray:
         """The action vector for the next encoded observation of the present episode."""
-        vector = self.choose(stack([arrays | self._memory]), greedy=greedy)[0]
-        self._memory = dict.fromkeys(self._memory, vector[self.actions.width :])
-        return vector[: self.actions.width]
+        action, self._state = self.choose(stack([arrays]), self._state, greedy=greedy)
+        return action[0]
 
     @standard_defaults()
     @torch.inference_mode()
-    def choose(self, observations: Arrays, *, greedy: bool = False) -> np.ndarray:
-        """Action vectors [envs, width] for encoded observations, with any memory appended."""
-        tensors = {key: torch.from_numpy(item) for key, item in observations.items()}
-        return self.sample(tensors, greedy).cpu().numpy()
+    def choose(
+        self, observation: Arrays, state: Any = None, is_first: Any = None, *, greedy: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        """`step` on NumPy arrays."""
+        tensors = {key: torch.from_numpy(item) for key, item in observation.items()}
+        if state is not None:
+            state = torch.from_numpy(state)
+            is_first = None if is_first is None else torch.from_numpy(is_first)
+        action, state = self.step(tensors, state, is_first, greedy)
+        return action.cpu().numpy(), None if state is None else state.cpu().numpy()
 
     @standard_defaults()
     @torch.no_grad()
-    def choose_tensors(self, observations: Tensors, *, greedy: bool = False) -> torch.Tensor:
-        """As `choose`, with the result on the policy's device."""
-        return self.sample(observations, greedy)
+    def choose_tensors(self, *arguments: Any, greedy: bool = False) -> tuple[Tensor, Any]:
+        """`step`, whatever the caller has made torch's defaults."""
+        return self.step(*arguments, greedy=greedy)  # type: ignore[misc]
 
-    def sample(self, observations: Tensors, greedy: bool = False) -> torch.Tensor:
+    def step(
+        self,
+        observation: Tensors,
+        state: Tensor | None = None,
+        is_first: Tensor | None = None,
+        greedy: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The one way to act, behind rollouts, evaluation, `act` and export.
+
+        Args:
+            observation: Raw and encoded, for a batch of envs.
+            state: What the last call returned, or None to start afresh.
+            is_first: [envs], true where an episode starts, and so the state starts afresh.
+
+        Returns:
+            The action vectors [envs, width], and the state [envs, memory_width] or None if the
+            policy has none. Both are on the policy's device.
+        """
         if not self.memory_width:
             if unread := self._critic_keys:
-                observations = {key: x for key, x in observations.items() if key not in unread}
-            distribution = self.network.distribution(self.prepare(observations))
-            return distribution.mode() if greedy else distribution.sample()
-        distribution, memory = self.network.distribution_and_memory(self.prepare(observations))
-        return torch.cat([distribution.mode() if greedy else distribution.sample(), memory], dim=1)
+                observation = {key: x for key, x in observation.items() if key not in unread}
+            distribution, state = self.network.distribution(self.prepare(observation)), None
+        else:
+            if state is None:
+                count = next(iter(observation.values())).shape[0]
+                state = torch.zeros(count, self.memory_width, device=self.device)
+            elif is_first is not None:
+                state = state.masked_fill(is_first[:, None], 0)
+            prepared = self.prepare(observation | {MEMORY: state})
+            distribution, state = self.network.distribution_and_memory(prepared)
+        return distribution.mode() if greedy else distribution.sample(), state
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations as the network takes them: normalised, on its device."""

@@ -4,11 +4,11 @@ from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.data.base import BatchSource
 from lit_rl.networks.cost import multiply_adds
 from lit_rl.optim.compilation import kernels
 from lit_rl.optim.compilation.compiler import CHANGED
-from lit_rl.trainer.learner import Learner
 from lit_rl.utils import internals
 from lit_rl.utils.transfers import CPU
 
@@ -22,7 +22,7 @@ _SECONDS_WORTH_COMPILING = 5  # longer than loading cached graphs, shorter than 
 
 
 def obstacle_to_compiling(
-    module: Learner, data: BatchSource, trainer: Any, updates: float, minibatch_size: int
+    module: Algorithm, data: BatchSource, trainer: Any, updates: float, minibatch_size: int
 ) -> str | None:
     """Why a run of this many updates should be eager, or None."""
     clock, device = module.run_clock, module.policy.device
@@ -44,7 +44,7 @@ def obstacle_to_compiling(
         # TorchRL's modules read process-wide modes, and keep tensors outside their attributes.
         if isinstance(layer, TensorDictModuleBase):
             return f"the model has a {type(layer).__name__} (see model.compile)"
-    if (span := getattr(module.network, "span", 1)) > _LONGEST_SEQUENCE:
+    if (span := module.policy.learners[0].sequence_length) > _LONGEST_SEQUENCE:
         return f"sequences of {span} steps would take long to compile (see model.compile)"
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work

@@ -12,7 +12,7 @@ import torch.multiprocessing
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.policy.run_folder import Run
-from lit_rl.trainer.run_session import RunSession
+from lit_rl.trainer.run_folder import RunFolder
 from lit_rl.utils import internals
 from lit_rl.utils.errors import InputError, RunError
 from lit_rl.utils.processes.signals import StopSignals
@@ -21,7 +21,7 @@ _REMEDY = "Restart the kernel and make this fit the first, or run it as a script
 
 
 def fit_in_forks(
-    trainer: lightning.Trainer, session: RunSession, model: Algorithm, fit: Callable[[], None]
+    trainer: lightning.Trainer, place: RunFolder, model: Algorithm, fit: Callable[[], None]
 ) -> None:
     """Call `fit` in each rank. Then load their checkpoint into `model`, and raise their error."""
     launcher: Any = trainer.strategy.launcher
@@ -34,7 +34,7 @@ def fit_in_forks(
     def as_rank() -> tuple[Path | None, bool, BaseException | None]:
         internals.forget_launcher(trainer)
         torch.set_num_threads(1)
-        session.is_forked = True
+        place.is_forked = True
         ending = None
         try:
             fit()
@@ -47,7 +47,7 @@ def fit_in_forks(
                 raise
             cause = "On a machine with a GPU, torch can't fork ranks after training or using CUDA."
             ending = InputError(f"{cause} {_REMEDY}")
-        return session.run.dir if session.run else None, model.run_clock.finished, ending
+        return place.run.dir if place.run else None, model.run_clock.finished, ending
 
     launcher.procs, had_port = [], "MASTER_PORT" in os.environ
     with StopSignals(pass_on=launcher.kill) as signals:
@@ -59,11 +59,11 @@ def fit_in_forks(
         finally:
             if not had_port:  # or all later jobs from this kernel would compete for one port
                 os.environ.pop("MASTER_PORT", None)
-    session.trainer = trainer
-    if folder is not None and (saved := session.read(Run(folder).last_checkpoint)):
+    place.trainer = trainer
+    if folder is not None and (saved := place.read(Run(folder).last_checkpoint)):
         model.load_state_dict(saved["state_dict"], strict=False)
         model.run_clock.load_state_dict(saved["training"]["clock"])
         model.policy.masked = saved["policy"]["masked"]
-        session.run = session.place.folder = Run(folder)
+        place.run = place.folder = Run(folder)
     if ending is not None:
         raise ending

@@ -10,7 +10,6 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_rl.data.base import BatchSource
-from lit_rl.data.replay.settings import Replay
 from lit_rl.utils.errors import InputError, check_choice
 from lit_rl.utils.notices import log
 
@@ -40,7 +39,9 @@ def check_callbacks(given: Iterable[Callback], unsuitable: Mapping[type, str]) -
                 raise InputError(f"trainer.callbacks: {name} does not apply here. {instead}")
 
 
-def check_setup(trainer: Any, module: LightningModule) -> None:
+def check_setup(trainer: Any, module: LightningModule, stage: str) -> None:
+    if stage == "fit" and (torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")):
+        raise InputError("Call fit outside inference_mode and autocast. See trainer.precision.")
     if not isinstance(trainer.datamodule, BatchSource):
         raise InputError("Give the envs as datamodule=lit_rl.EnvDataModule(env)")
     check_callbacks(trainer.callbacks, UNSUITABLE_CALLBACKS)
@@ -64,38 +65,6 @@ def check_setup(trainer: Any, module: LightningModule) -> None:
             )
 
 
-def check_source(module: Any, data: Any) -> None:
-    """Refuse data that the algorithm can't learn from."""
-    name, is_offline = type(module).__name__, getattr(data, "dataset", None) is not None
-    if module.needs_dataset and not is_offline:
-        raise InputError(
-            f"{name} learns from data.dataset. Set that to the id of a Minari dataset."
-        )
-    if is_offline and not module.takes_datasets:
-        beside = ", or mix it into replay as data.demonstrations" * module.reuses_data
-        raise InputError(f"{name} can't learn from data.dataset alone. Use BC or TD7{beside}.")
-    if getattr(data, "held_out", 0) and not module.needs_dataset:
-        raise InputError(f"data.held_out is for BC, and {name} would only lose those episodes")
-    has_demonstrations = getattr(data, "demonstrations", None) is not None
-    if has_demonstrations and not module.reuses_data:
-        raise InputError(
-            f"data.demonstrations go into replay, which {name} has none of. "
-            "Clone them with bc_default, and go on from that run with init_from."
-        )
-    replay = module.replay if module.reuses_data else Replay()
-    if replay.demonstration_share != Replay.demonstration_share and not has_demonstrations:
-        raise InputError("model.replay.demonstration_share needs data.demonstrations")
-
-
-def warn_of_unused_keys(module: Any) -> None:
-    """Name each key that is set but has no effect."""
-    for key, reason in module.unused_keys().items():
-        group, name = key.split(".")
-        settings = getattr(module, group)
-        if getattr(settings, name) != getattr(type(settings), name):
-            log.warning(f"model.{key} has no effect {reason}.")
-
-
 def check_layers(trainer: Any, module: Any) -> None:
     if module.env_steps == 0:  # a run that has begun goes on as it was
         for policy in module.policy.learners:
@@ -107,22 +76,6 @@ def check_layers(trainer: Any, module: Any) -> None:
                 f"WeightAveraging would turn the infinities in {name} into NaN. "
                 "Give it use_buffers=False."
             )
-
-
-def check_reset_steps(module: Any, data: BatchSource) -> None:
-    if not data.has_reset_steps:
-        return
-    cause = "These envs spend a step on each reset"
-    remedy = "Make them with autoreset_mode SAME_STEP, or give the single env."
-    if getattr(module.network, "memory", None):
-        raise InputError(
-            f"{cause}, which would fall inside a recurrent policy's sequences. {remedy}"
-        )
-    if not module.skips_reset_steps:
-        raise InputError(
-            f"{cause}, which {type(module).__name__} would train on. {remedy} "
-            "If it takes its samples from Rollout.minibatches, set skips_reset_steps = True in it."
-        )
 
 
 def check_trainer_flags(trainer: Any) -> None:
@@ -137,7 +90,7 @@ def check_trainer_flags(trainer: Any) -> None:
         )
 
 
-def check_optimizer_keys(module: Any) -> None:
+def _check_optimizer_keys(module: Any) -> None:
     """Refuse `model.optimizer` keys that the user's own `configure_optimizers` would ignore."""
     if module.used_optimizer_keys:
         return
@@ -150,7 +103,7 @@ def check_optimizer_keys(module: Any) -> None:
     log.info("Optimiser: yours. Rates and eps from the config count only where it reads them.")
 
 
-def check_optimizers(trainer: Any) -> None:
+def check_optimizers(trainer: Any, module: Any) -> None:
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
             raise InputError(
@@ -162,3 +115,4 @@ def check_optimizers(trainer: Any) -> None:
             "With fp16, Lightning changes the loss scale between two optimisers' steps. "
             "Use one optimiser with several groups, or bf16-mixed."
         )
+    _check_optimizer_keys(module)

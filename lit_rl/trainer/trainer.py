@@ -18,7 +18,6 @@ from lit_rl.policy.playing import MAX_EPISODES
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.callbacks.background_evaluation import BackgroundEvaluation
 from lit_rl.trainer.callbacks.base import LateScore, RunCallback
-from lit_rl.trainer.callbacks.checkpoints import Checkpoints
 from lit_rl.trainer.callbacks.evaluation import Evaluation
 from lit_rl.trainer.callbacks.health import HealthChecks
 from lit_rl.trainer.callbacks.logs import Logs
@@ -26,11 +25,13 @@ from lit_rl.trainer.callbacks.progress import Progress
 from lit_rl.trainer.callbacks.run_logger import RunLogger
 from lit_rl.trainer.callbacks.tuning import Tuning
 from lit_rl.trainer.checkpoint_io import SafeCheckpointIO
+from lit_rl.trainer.checkpoints import Checkpoints
 from lit_rl.trainer.elastic import Attempt
 from lit_rl.trainer.forked_ranks import fit_in_forks
 from lit_rl.trainer.lightning_setup import lightning_arguments, quiet_lightning
 from lit_rl.trainer.refusals import PRECISIONS
-from lit_rl.trainer.run_session import Place, RunSession
+from lit_rl.trainer.run_folder import RunFolder
+from lit_rl.trainer.session import Session
 from lit_rl.utils import internals
 from lit_rl.utils.config_values import as_data, whole
 from lit_rl.utils.errors import InputError, RunError, check_choice, check_range, first_line
@@ -109,7 +110,7 @@ class Trainer(lightning.Trainer):
         counts = total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every
         total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
         self.total_steps, self.seed = total_steps, seed_everything
-        self.place, self._names_its_run = Place(run_dir), run_dir is not None
+        self._names_its_run = run_dir is not None
         self.parsed: dict[str, Any] = {}  # config sections from a parser, which override ours
         self._settings = {
             "seed_everything": seed_everything,
@@ -134,18 +135,19 @@ class Trainer(lightning.Trainer):
         scores = evaluation.scores if evaluation else []
         has_logger = lightning_args.get("logger") is not False
         logger = RunLogger(tensorboard=has_logger)
-        self.session = session = RunSession(evaluation, self.place, logger)
+        self.place = place = RunFolder(run_dir, logger)
+        self.session = session = Session(place, evaluation)
         self.signals = session.signals
         choices = (lightning_args.get(key, "auto") for key in ("accelerator", "strategy"))
-        session.chooses_device = all(choice == "auto" for choice in choices)
+        place.chooses_device = all(choice == "auto" for choice in choices)
         cadences = checkpoint_every, checkpoint_seconds, keep_every
         arguments["callbacks"] = [
             *session.around(arguments["callbacks"]),
             Tuning(),
-            Logs(lambda: session.config, logger, scores),
-            HealthChecks(lambda: session.config),
+            Logs(lambda: place.config, logger, scores),
+            HealthChecks(lambda: place.config),
             *([] if lightning_args.get("enable_progress_bar") is False else [Progress(scores)]),
-            Checkpoints(session, scores, cadences, best_monitor, best_mode),
+            Checkpoints(place, scores, cadences, best_monitor, best_mode),
         ]
         arguments["logger"] = has_logger and [*arguments["logger"], logger]
         try:
@@ -170,9 +172,9 @@ class Trainer(lightning.Trainer):
 
     @property
     def run(self) -> Run:
-        if self.session.run is None:
+        if self.place.run is None:
             raise AttributeError("There is no run folder until training starts")
-        return self.session.run
+        return self.place.run
 
     @property
     def late_scores(self) -> list[LateScore]:
@@ -192,22 +194,22 @@ class Trainer(lightning.Trainer):
         if not self._names_its_run and self.lightning_module not in (None, model):
             raise InputError("This Trainer has trained another model. Make a new one for this.")
         gc.collect()  # a model and its Trainer form a cycle, which holds an earlier fit's buffers
-        session = self.session
-        session.config = self.config_for(model, datamodule)
-        session.config["trainer"]["precision"] = self.precision
+        place = self.place
+        place.config = self.config_for(model, datamodule)
+        place.config["trainer"]["precision"] = self.precision
         self.place.folder = self.place.folder or _UNFINISHED.get(model)
         try:
             fit = partial(self._fit_as_rank, model, datamodule)
             with internals.cuda_left_alone(self):
                 if getattr(self.strategy.launcher, "is_interactive_compatible", False):
-                    fit_in_forks(self, session, model, fit)
+                    fit_in_forks(self, place, model, fit)
                 else:
                     fit()
         finally:
             _UNFINISHED.pop(model, None)
-            if session.run is not None and not model.run_clock.finished:
-                _UNFINISHED[model] = session.run
-        if session.run is None:
+            if place.run is not None and not model.run_clock.finished:
+                _UNFINISHED[model] = place.run
+        if place.run is None:
             raise RunError("A callback or trainer.max_time stopped the run before it had started")
         return self.run
 
@@ -224,7 +226,7 @@ class Trainer(lightning.Trainer):
         if self.model is None:
             raise InputError("There is nothing to save before fit")
         with self.profiler.profile("save_checkpoint"):
-            self.session.save(filepath, weights_only, storage_options)
+            self.place.save(filepath, weights_only, storage_options)
 
     def _fit_as_rank(self, model: Algorithm, datamodule: BatchSource) -> None:
         end_with_launcher()
@@ -239,7 +241,7 @@ class Trainer(lightning.Trainer):
             stack.enter_context(torch_threads(torch.get_num_threads()))  # put back afterwards
             stack.enter_context(torch_flags_kept())
             internals.set_torch_flags(*map(self._settings["trainer"].get, _TORCH_FLAGS))
-            stack.callback(self.session.release)
+            stack.callback(self.place.release)
             for callback in self.callbacks:
                 if isinstance(callback, RunCallback):
                     stack.callback(callback.close)
@@ -257,7 +259,7 @@ class Trainer(lightning.Trainer):
     def _join_attempt(self) -> None:
         """Let ranks that torchrun has restarted find each other and their run folder."""
         backend, timeout = internals.process_group_settings(self)
-        self.session.attempt = attempt = Attempt(timeout)
+        self.place.attempt = attempt = Attempt(timeout)
         if backend is not None:
             with loopback_interface() if self.num_nodes == 1 else nullcontext():
                 attempt.connect_ranks(backend, self.strategy.root_device)

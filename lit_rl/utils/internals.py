@@ -42,30 +42,34 @@ from lit_rl.utils.processes.loopback import loopback_interface, loopback_store
 class Driver(Protocol):
     """What the loops ask of the session."""
 
-    numbers_batches_across_epochs: bool
-
+    @property
+    def numbers_batches_across_epochs(self) -> bool: ...
     def batches_in_epoch(self) -> int: ...
     def planned_length(self) -> tuple[float, float]: ...
     def postpone_stop(self) -> None: ...
     def end_batch(self) -> bool: ...
     def end_epoch(self) -> None: ...
     def between_batches(self) -> None: ...
-    def take_rounds(self) -> None: ...
     def can_monitor(self, callback: Callback) -> bool: ...
+
+
+class Keeper(Protocol):
+    """What saving and restoring ask of it."""
+
     def checkpoint_to_resume(self, path: Any) -> dict[str, Any] | None: ...
     def restore_module(self, checkpoint: dict[str, Any]) -> None: ...
-    def restore_optimizers(self, checkpoint: dict[str, Any] | None) -> None: ...
+    def restore_optimizers(self) -> None: ...
     def complete_checkpoint(self, checkpoint: dict[str, Any]) -> dict[str, Any]: ...
 
 
-def install(trainer: Any, driver: Driver) -> None:
+def install(trainer: Any, driver: Driver, keeper: Keeper) -> None:
     """Replace the loops' classes in place, since they already hold the settings and data."""
-    for part, kind in (
-        (trainer.fit_loop, _Epochs),
-        (trainer.fit_loop.epoch_loop, _Batches),
-        (trainer._checkpoint_connector, _Checkpoints),
+    for part, kind, its_driver in (
+        (trainer.fit_loop, _Epochs, driver),
+        (trainer.fit_loop.epoch_loop, _Batches, driver),
+        (trainer._checkpoint_connector, _Checkpoints, keeper),
     ):
-        part.__class__, part.driver = kind, driver
+        part.__class__, part.driver = kind, its_driver
     trainer.strategy.setup_optimizers = partial(_setup_optimizers, driver)
 
 
@@ -119,7 +123,6 @@ class _Batches(_TrainingEpochLoop):
         self._batches_that_stepped = logged_step
         if not self.batch_progress.is_last_batch:
             self.driver.between_batches()
-            self.driver.take_rounds()
 
     def _num_ready_batches_reached(self) -> bool:
         return self.batch_progress.is_last_batch
@@ -130,7 +133,7 @@ class _Batches(_TrainingEpochLoop):
 
 
 class _Checkpoints(_CheckpointConnector):
-    driver: Driver
+    driver: Keeper
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         self._ckpt_path = checkpoint_path
@@ -142,7 +145,7 @@ class _Checkpoints(_CheckpointConnector):
             self.driver.restore_module(checkpoint)
 
     def restore_training_state(self) -> None:
-        self.driver.restore_optimizers(self._loaded_checkpoint or None)
+        self.driver.restore_optimizers()
 
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         return self.driver.complete_checkpoint(super().dump_checkpoint(bool(weights_only)))
@@ -232,10 +235,6 @@ def call_hooks(trainer: Any, name: str, *arguments: Any) -> None:
 def count_steps(trainer: Any, count: int) -> None:
     """Advance `global_step`."""
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(count)
-
-
-def count_batches(trainer: Any, count: int) -> None:
-    trainer.fit_loop.epoch_loop.batch_progress.increment_by(count)
 
 
 def set_progress(trainer: Any, steps: int, epochs: int) -> None:

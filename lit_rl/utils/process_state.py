@@ -122,18 +122,6 @@ class EnvGlobals:
         self._python = random.Random(0).getstate()
         self._numpy: Any = np.random.MT19937(0)
         self._defaults = TorchDefaults.present()
-        self._keeps_python = False
-
-    @contextmanager
-    def python_generator_kept(self) -> Iterator[None]:
-        """Keep the envs' `random` state in place, since copying it is most of a swap's cost."""
-        self._swap_python()
-        self._keeps_python = True
-        try:
-            yield
-        finally:
-            self._keeps_python = False
-            self._swap_python()
 
     def __enter__(self) -> None:
         self._swap()
@@ -157,20 +145,15 @@ class EnvGlobals:
     def state_dict(self) -> dict[str, Any]:
         """In the form of `global_state`. Call it from outside the context."""
         numpy = self._numpy.state | {"has_gauss": 0, "gauss": 0.0}
-        python = random.getstate() if self._keeps_python else self._python
-        return {"python": python, "numpy": numpy, **self.torch_stream.states}
+        return {"python": self._python, "numpy": numpy, **self.torch_stream.states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self:
             restore_globals(state, self._device)
 
-    def _swap_python(self) -> None:
+    def _swap(self) -> None:
         python, self._python = self._python, random.getstate()
         random.setstate(python)
-
-    def _swap(self) -> None:
-        if not self._keeps_python:
-            self._swap_python()
         # Copying NumPy's state would take a hundred times as long.
         numpy, self._numpy = self._numpy, np.random.get_bit_generator()  # type: ignore[attr-defined]
         np.random.set_bit_generator(numpy)  # type: ignore[attr-defined]

@@ -128,7 +128,7 @@ def test_act_evaluate_and_onnx_carry_the_state_alike(kind):
 @pytest.mark.parametrize(
     ("model", "data", "expected"),
     [
-        ({"rollout_steps": 12}, {}, "multiples of"),
+        ({"rollout_steps": 12}, {}, "sequence_length"),
         (
             {"rollout_steps": 2**20, "network": {"memory": "lstm", "memory_size": 4096}},
             {},

@@ -8,22 +8,21 @@ from gymnasium import spaces
 
 from lit_rl.data.layout import tensordict
 from lit_rl.data.replay import files
-from lit_rl.data.replay.buffer import TransitionBuffer
+from lit_rl.data.replay.buffer import ReplayBuffer
 from lit_rl.data.replay.records import NO_RECORD
-from lit_rl.data.replay.sampler import PrioritizedSampler, UniformSampler
-from lit_rl.data.replay.storage import RecordStorage
+from lit_rl.data.replay.settings import Replay
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.observations import ObservationCodec, stack
 
 GAMMA = 0.9
 
 
-def new_buffer(capacity, frames=1, n_step=1, folder=None, space=None):
+def new_buffer(capacity, frames=1, n_step=1, folder=None, space=None, prioritized=True, length=1):
     codec = ObservationCodec(
         space or spaces.Box(0, 1e6, (frames,)), ActionCodec(spaces.Discrete(3))
     )
-    storage = RecordStorage(capacity, codec, frames, n_step, GAMMA, folder)
-    return TransitionBuffer(storage, PrioritizedSampler(capacity, 0, alpha=0.6))
+    settings = Replay(n_step=n_step, folder=folder, prioritized=prioritized and length == 1)
+    return ReplayBuffer(settings, capacity, GAMMA, codec, frames, sequence_length=length)
 
 
 def as_batch(rows):
@@ -161,7 +160,7 @@ def test_graphs_come_back_whole_and_take_the_sum_of_their_sizes(seed, folder):
         steps = [(seen[t], t, seen[t + 1], 0.0, False, False) for t in range(start, start + 3)]
         buffer.store(as_batch([steps]), latest)
     restored = new_buffer(50, space=space)
-    assert restored.restore(buffer.checkpoint(), Path("saved")) is None
+    assert restored.restore(buffer.state_dict(), Path("saved")) is None
     for each in (buffer, restored):
         drawn = each.storage.get(np.flatnonzero(each.sampler.weights))
         assert sorted(drawn["action"][:, 0]) == list(range(80, 129))
@@ -180,9 +179,9 @@ def saved_buffer(monkeypatch):
     buffer.save_to(Path("saved"))
     for _ in range(30):
         world.feed(buffer, 4)
-        slots = buffer.sample(8, return_info=True)[1]["index"]
-        buffer.update_priority(slots, slots % 7)
-    return buffer, world, buffer.checkpoint()
+        slots = buffer.sample(8)[1]
+        buffer.update_priorities(slots, slots % 7)
+    return buffer, world, buffer.state_dict()
 
 
 def test_a_restored_buffer_holds_and_draws_the_same(monkeypatch):
@@ -192,7 +191,7 @@ def test_a_restored_buffer_holds_and_draws_the_same(monkeypatch):
     restored.restore(saved, Path("saved"))
     assert contents(restored) == contents(buffer)
     assert (restored.sampler.weights == buffer.sampler.weights).all()
-    assert (restored.sample(50)["action"] == buffer.sample(50)["action"]).all()
+    assert (restored.sample(50)[0]["action"] == buffer.sample(50)[0]["action"]).all()
 
 
 @pytest.mark.parametrize("capacity", [11, 50, 1000])
@@ -202,7 +201,7 @@ def test_a_buffer_of_another_size_keeps_the_newest(capacity, monkeypatch):
     restored.restore(saved, Path("saved"))
     smaller, larger = sorted([contents(restored), contents(buffer)], key=len)
     assert smaller.items() <= larger.items()
-    assert len(restored) >= min(capacity, 120)
+    assert len(restored.storage) >= min(capacity, 120)
 
 
 def test_a_lost_file_costs_only_what_is_older(monkeypatch):
@@ -210,10 +209,10 @@ def test_a_lost_file_costs_only_what_is_older(monkeypatch):
     Path("saved", lost := saved["files"][1]).unlink()
     restored = new_buffer(120, 3, 2)
     assert lost in restored.restore(saved, Path("saved"))
-    assert len(restored) == buffer.storage.written - files.ids_of(lost).stop > 20
+    assert len(restored.storage) == buffer.storage.written - files.ids_of(lost).stop > 20
     assert set() < contents(restored).keys() < contents(buffer).keys()
     assert all(contents(buffer)[key] == value for key, value in contents(restored).items())
-    assert restored.checkpoint()["files"] == saved["files"][2:]
+    assert restored.state_dict()["files"] == saved["files"][2:]
 
 
 def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
@@ -222,7 +221,7 @@ def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
     held, written = contents(buffer), buffer.storage.written
     for _ in range(4):
         world.feed(buffer, 4)
-    second = buffer.checkpoint()
+    second = buffer.state_dict()
     new = [files.ids_of(name) for name in second["files"] if name not in first["files"]]
     assert sum(map(len, new)) == buffer.storage.written - written
     assert before == {path: path.stat().st_mtime_ns for path in before}
@@ -235,12 +234,47 @@ def test_a_save_writes_only_what_is_new_and_spares_the_save_before(monkeypatch):
 
 @pytest.mark.parametrize("frames", [1, 3])
 def test_uniform_draws_cover_the_transitions_evenly_and_nothing_else(frames):
-    buffer = TransitionBuffer(new_buffer(60, frames).storage, UniformSampler(60, seed=0))
+    buffer = new_buffer(60, frames, prioritized=False)
     world = World(np.random.default_rng(0), 2, frames)
     for _ in range(40):
         world.feed(buffer, 1)
-    drawn = buffer.sample(100_000)["action"][:, 0]
+    drawn = buffer.sample(100_000)[0]["action"][:, 0]
     actions, counts = np.unique(drawn, return_counts=True)
     assert buffer.storage.oldest > 0
     assert set(actions.tolist()) == contents(buffer).keys()
     assert counts == pytest.approx(np.full(len(counts), counts.mean()), rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sequences_follow_their_episodes_and_go_on_from_a_first_step(seed):
+    rng = np.random.default_rng(seed)
+    envs, frames, n_step = rng.integers(1, 4, 3).tolist()
+    buffer, world = new_buffer(150, frames, n_step, length=6), World(rng, envs, frames)
+    buffer.save_to(Path("saved"))
+    while buffer.storage.written < 400:
+        world.feed(buffer, 3)
+    place = {x[1]: (n, t) for n, steps in enumerate(world.episodes) for t, x in enumerate(steps)}
+    restored = new_buffer(150, frames, n_step, length=6)
+    restored.restore(buffer.state_dict(), Path("saved"))
+    drawn, _ = buffer.sample(60, 10)
+    actions, expected = drawn["action"][:, 0].tolist(), world.transitions(n_step)
+    assert restored.sample(60, 10)[0]["action"][:, 0].tolist() == actions
+    before, after = drawn["observation"], drawn["next_observation"]
+    table = before["observation"], drawn["reward"], drawn["discount"], after["observation"]
+    np.testing.assert_allclose(np.column_stack(table), [expected[x] for x in actions], atol=1e-5)
+    assert not (before["continues"] | after["continues"])[::6].any()
+    for row in (x for x in range(600) if x % 6):
+        (episode, time), now = place[actions[row - 1]], place[actions[row]]
+        length = len(world.episodes[episode])
+        assert before["continues"][row] == (time + 1 < length)
+        assert now == ((episode, time + 1) if time + 1 < length else (now[0], 0))
+        assert after["continues"][row] == (time + n_step < length)
+
+
+def test_sequences_sample_an_episodes_first_steps_as_often_as_its_last():
+    buffer, seen = new_buffer(500, length=8), {"observation": np.float32([0])}
+    for length in [2, 5, 11] * 10:
+        steps = [(seen, t, seen, 0.0, t == length - 1, t == length - 1) for t in range(length)]
+        buffer.store(as_batch([steps]), np.array([NO_RECORD]))
+    counts = np.bincount(buffer.sample(8, 50_000)[1])
+    assert counts[counts > 0] == pytest.approx(np.full(180, 400_000 / 180), rel=0.1)

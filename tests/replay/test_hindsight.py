@@ -67,7 +67,7 @@ def test_relabelled_samples_equal_brute_force(n_step, size):
     replay = {"hindsight": True, "hindsight_share": 1.0, "n_step": n_step}
     model = {"gamma": 0.5, "replay": replay, "learning_starts": 400, "buffer_size": size}
     _, dqn = fit(Walk, 400, algorithm=lit_rl.DQN, model=model, seed_everything=n_step)
-    drawn, _ = dqn.experience.draw(1, 3000, beta=0)
+    drawn, _ = dqn.replay_buffer.sample(3000)
     before, after, chances = drawn["observation"], drawn["next_observation"], Counter()
     assert (before["observation/desired_goal"] == after["observation/desired_goal"]).all()
     for row, (index, time) in enumerate(before["observation/number"].astype(int)):
@@ -91,8 +91,8 @@ def test_relabelled_samples_equal_brute_force(n_step, size):
 def test_a_fifth_keep_their_own_goal():
     model = HINDSIGHT | {"learning_starts": 400}
     _, dqn = fit(lambda: BitFlip(30), 400, algorithm=lit_rl.DQN, model=model)
-    seen = dqn.experience.draw(1, 2000, beta=0)[0]["observation"]
-    goals = dqn.experience.buffer.sample(2000)["observation"]["observation/desired_goal"]
+    seen = dqn.replay_buffer.sample(2000)[0]["observation"]
+    goals = dqn.replay_buffer.latest(2000, 2000)[1]["observation"]["observation/desired_goal"]
     real = set(map(bytes, goals))
     share = np.mean([bytes(goal) in real for goal in seen["observation/desired_goal"]])
     assert share == pytest.approx(0.2, abs=0.04)
@@ -139,7 +139,7 @@ class Line(gym.Env):
 
 def test_relabelled_goals_are_not_clipped_and_end_episodes_as_real_ones_do(notices):
     _, dqn = fit(Line, 400, algorithm=lit_rl.DQN, model=HINDSIGHT | {"learning_starts": 400})
-    drawn, _ = dqn.experience.draw(1, 500, beta=0)
+    drawn, _ = dqn.replay_buffer.sample(500)
     assert dqn._prepared(drawn).observation["observation/desired_goal"].abs().max() < 4
     assert ((drawn["discount"] == 0) == (drawn["reward"] == 0)).all()
     assert notices.text.count("relabelled ones now do too") == 1
@@ -249,7 +249,7 @@ def drawn_from(env, algorithm=lit_rl.DQN, **keys):
     """Samples of random play, with the goals that each achieved and had."""
     model = HINDSIGHT | {"learning_starts": 400}
     _, learner = fit(env, 400, algorithm=algorithm, model=model, **keys)
-    drawn, _ = learner.experience.draw(1, 1000, beta=0)
+    drawn, _ = learner.replay_buffer.sample(1000)
     achieved = drawn["next_observation"]["observation/achieved_goal"]
     return drawn, achieved, drawn["observation"]["observation/desired_goal"]
 
@@ -351,7 +351,7 @@ class Tracks:
 def test_a_simulator_on_a_device():
     model = HINDSIGHT | {"learning_starts": 96}
     _, dqn = fit(Tracks, 128, algorithm=lit_rl.DQN, model=model, **target.trainer_keys())
-    drawn, _ = dqn.experience.draw(1, 200, beta=0)
+    drawn, _ = dqn.replay_buffer.sample(200)
     achieved, desired = (drawn["next_observation"][f"observation/{x}"] for x in GOALS)
     assert np.array_equal(drawn["reward"], -1.0 * (achieved != desired)[:, 0])
     assert (desired != 2).mean() > 0.5

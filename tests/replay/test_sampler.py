@@ -28,13 +28,13 @@ def test_frequencies_and_weights_by_hand_in_a_part_filled_buffer():
     sampler.admit(np.arange(4), np.array([True, True, True, False]))
     sampler.update_priority([0, 1, 2], [1.0, 32.0, 243.0])  # to the power 0.6: 1, 8 and 27
     sampler.admit(np.array([50]), np.array([True]))  # new, so as high as the highest
-    slots, info = sampler.sample(None, 200_000)
+    slots = sampler.sample(None, 200_000)
     counts = np.bincount(slots, minlength=100)
     assert counts.nonzero()[0].tolist() == [0, 1, 2, 50]
     assert counts[[0, 1, 2, 50]] / 200_000 == pytest.approx(
         np.array([1, 8, 27, 27]) / 63, abs=0.003
     )
-    weights = importance_weights(info["sampling_weights"][None], beta=1 / 3)[0]
+    weights = importance_weights(sampler.weights[slots][None], beta=1 / 3)[0]
     assert [weights[slots == slot][0] for slot in (0, 1, 2)] == pytest.approx([1, 1 / 2, 1 / 3])
 
 

@@ -27,7 +27,7 @@ class Hindsight:
                 "Set model.replay.on_device to false, or remove the frame stack."
             )
         self._storage, self._goals, self._share = storage, goals, share
-        self.needs_info, self._pairs = goals.reads_info, 0
+        self._pairs = 0
         self._episodes = np.empty(storage.max_size, object)  # per slot, its episode's slots
         self._positions = np.zeros(storage.max_size, int)  # per slot, its index among those
 

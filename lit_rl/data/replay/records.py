@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.envs.spaces.batches import IS_REAL, stack_tensors
-from lit_rl.envs.spaces.observations import MASK, concatenate, is_observation_key
+from lit_rl.envs.spaces.observations import MASK, MEMORY, concatenate, is_observation_key
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.utils.transfers import download, upload_together
 
@@ -89,7 +89,7 @@ def as_device_records(batch: TensorDictBase, latest: np.ndarray, first_id: int) 
 
 
 def is_stacked(key: str, frames: int) -> bool:
-    return frames > 1 and key != MASK
+    return frames > 1 and key not in (MASK, MEMORY)
 
 
 def _by_time(tensor: torch.Tensor) -> np.ndarray:

@@ -3,23 +3,25 @@
 TorchRL's prioritised sampler needs a C++ extension that loads beside only one build of torch.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from torchrl.data import RandomSampler
 
 from lit_rl.data.replay.sum_tree import SumTree
 
 _MIN_PRIORITY = 1e-6  # added to each priority, so that every transition can be sampled
 
 
-class SlotSampler(RandomSampler):
+class SlotSampler(ABC):
     """Keeps a weight for each slot, which is 0 where it can't be drawn."""
 
     def __init__(self, weights: np.ndarray, seed: int, alpha: float) -> None:
-        super().__init__()
         self.weights, self.alpha, self.highest = weights, alpha, 1.0
         self.generator = np.random.default_rng(seed)
+
+    @abstractmethod
+    def sample(self, storage: Any, count: int) -> np.ndarray: ...
 
     def set_weights(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
         self.weights[slots] = weights
@@ -37,12 +39,12 @@ class UniformSampler(SlotSampler):
     def __init__(self, capacity: int, seed: int) -> None:
         super().__init__(np.zeros(capacity), seed, alpha=0.0)
 
-    def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
-        slots = self._any_slots(storage, batch_size)
+    def sample(self, storage: Any, count: int) -> np.ndarray:
+        slots = self._any_slots(storage, count)
         # Most records are transitions, but not those that open an episode.
         while len(missing := (self.weights[slots] == 0).nonzero()[0]):
             slots[missing] = self._any_slots(storage, len(missing))
-        return slots, {}
+        return slots
 
     def _any_slots(self, storage: Any, count: int) -> np.ndarray:
         return self.generator.integers(storage.oldest, storage.written, count) % storage.max_size
@@ -61,11 +63,10 @@ class PrioritizedSampler(SlotSampler):
     def set_weights(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
         self._tree.set(slots, weights)
 
-    def sample(self, storage: Any, batch_size: int) -> tuple[np.ndarray, dict[str, Any]]:
-        slots = self._tree.find(self.generator.random(batch_size))
-        return slots, {"sampling_weights": self.weights[slots]}
+    def sample(self, storage: Any, count: int) -> np.ndarray:
+        return self._tree.find(self.generator.random(count))
 
-    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+    def update_priority(self, index: Any, priority: Any) -> None:
         slots, priority = np.asarray(index), np.asarray(priority, np.float64) + _MIN_PRIORITY
         finite = np.isfinite(priority)  # a skipped update may have given NaN
         self.highest = float(priority[finite].max(initial=self.highest))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data import Storage
 
 from lit_rl.data.replay.columns import Columns
 from lit_rl.data.replay.ragged import Records, unpadded
@@ -18,7 +17,7 @@ from lit_rl.envs.spaces.observations import ObservationCodec, is_observation_key
 from lit_rl.utils.transfers import CPU, upload_together
 
 
-class RecordStorage(Storage):
+class RecordStorage:
     """The record with id `i` lies in slot `i % max_size`, from `oldest` up to `written`."""
 
     def __init__(
@@ -31,8 +30,7 @@ class RecordStorage(Storage):
         folder: Path | None,
         device: torch.device = CPU,
     ) -> None:
-        super().__init__(capacity, compilable=True)  # which skips TorchRL's interprocess locks
-        self.frames, self.n_step, self.gamma = frames, n_step, gamma
+        self.max_size, self.frames, self.n_step, self.gamma = capacity, frames, n_step, gamma
         self._padded = observations.padded
         self.columns = Columns(capacity, folder, device)
         self.oldest = self.written = 0
@@ -41,8 +39,8 @@ class RecordStorage(Storage):
     def __len__(self) -> int:
         return self.written - self.oldest
 
-    def set(self, cursor: Any, data: Records, *, set_cursor: bool = True) -> None:
-        slots, previous = np.asarray(cursor), data["previous"]
+    def set(self, slots: np.ndarray, data: Records) -> None:
+        previous = data["previous"]
         self.columns.write(slots, unpadded(data, self._padded))
         self.written += len(slots)
         self.oldest = max(self.oldest, self.written - self.max_size)
@@ -50,13 +48,13 @@ class RecordStorage(Storage):
         linked = previous >= self.oldest
         self.following[previous[linked] % self.max_size] = slots[linked]
 
-    def get(self, index: Any) -> dict[str, Any]:
+    def get(self, slots: np.ndarray) -> dict[str, Any]:
         """The transitions whose first step is in these slots.
 
         Each spans `n_step` steps, or as many as its episode has so far. `reward` is their
         discounted sum, and `discount` multiplies the value of `next_observation`.
         """
-        arrays, last = self.columns.arrays, np.asarray(index)
+        arrays, last = self.columns.arrays, slots
         first, reward = last, arrays["reward"][last].astype(np.float64)
         discount = np.full(len(last), float(self.gamma))
         for _ in range(self.n_step - 1):

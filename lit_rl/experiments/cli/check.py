@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.footprint import check_fits
+from lit_rl.algorithms.refusals import check_source
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch, check_finite
@@ -21,15 +23,11 @@ from lit_rl.envs.spaces.agents import Agents, describe_groups
 from lit_rl.envs.spaces.nesting import name_of, pick, walk
 from lit_rl.envs.spaces.observations import CANDIDATES, MASK
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.with_memory import with_memory
 from lit_rl.experiments.cli.fit import build
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
 from lit_rl.networks.readers import ImageReader
 from lit_rl.policy.lineup import Lineup, Player
 from lit_rl.policy.policy import Policy
-from lit_rl.trainer.footprint import check_fits
-from lit_rl.trainer.learner import Learner
-from lit_rl.trainer.refusals import check_source
 from lit_rl.utils.process_state import EnvGlobals, standard_defaults
 from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
@@ -58,7 +56,7 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
     with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
         data.check_suits(envs.observation_space)
         envs.check_statistics()
-        memory = check_fits(cast(Learner, model), envs, data.num_envs)
+        memory = check_fits(model, envs, data.num_envs)
         if isinstance(envs.observation_space, Agents):
             _check_agents(model, envs, seed, memory)
             return
@@ -69,10 +67,11 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
         print("Network:", *_describe(policy), sep="\n  ")
         print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the network")
         data.observation_space, data.action_space = envs.observation_space, envs.action_space
-        if demonstrations := data.open_demonstrations():
-            print(f"Demonstrations: {demonstrations.summary}")
+        data.open_demonstrations()
+        if data.demonstration_set is not None:
+            print(f"Demonstrations: {data.demonstration_set.summary}")
         is_batched = isinstance(envs, BatchedEnvs)
-        print(*_try_out(with_memory(envs, policy.memory_width), policy, seed, is_batched), sep="\n")
+        print(*_try_out(envs, policy, seed, is_batched), sep="\n")
     if data.num_envs > 1 and not is_batched:
         for warning in _try_two_copies(data.recipe, policy, seed):
             print(f"Warning: {warning}")
@@ -92,8 +91,7 @@ def _check_agents(model: Algorithm, envs: EnvBatch, seed: int, memory: int) -> N
         )
         print(f"Group {name}:", *spaces, *_describe(policy), sep="\n  ")
     print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the networks")
-    lineup = Lineup(policies)
-    print(*_try_out(with_memory(envs, lineup.memory_width), lineup, seed, False), sep="\n")
+    print(*_try_out(envs, Lineup(policies), seed, False), sep="\n")
 
 
 def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
@@ -102,7 +100,7 @@ def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
     def course(envs: EnvBatch, other_seed: int) -> list[Any]:
         observation, seen = envs.reset([seed, other_seed]), []
         for _ in range(_COMPARED_STEPS):
-            step = envs.step(policy.choose(observation, greedy=True))
+            step = envs.step(policy.choose(observation, greedy=True)[0])
             observation = step.observation
             own = {
                 key: x[0] for key, x in observation.items() if key not in policy.observations.padded
@@ -110,8 +108,7 @@ def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
             seen.append([own, step.reward[0]])
         return seen
 
-    with closing(Backend("in_process").open(recipe, 2, 1)) as plain:
-        envs = with_memory(plain, policy.memory_width)
+    with closing(Backend("in_process").open(recipe, 2, 1)) as envs:
         first, again, beside_another = (course(envs, seed + offset) for offset in (1, 1, 2))
     # An env that is not deterministic for a seed can't be checked in this way.
     if data_equivalence(first, again) and not data_equivalence(first, beside_another):
@@ -206,9 +203,9 @@ def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Ite
 def _random_samples(policy: Player, observation: Arrays, rng: np.random.Generator) -> np.ndarray:
     """Run the network, to find its faults, and then replace a single agent's action at random."""
     check_finite(observation, "after a reset")
-    samples = policy.choose(observation).copy()
+    samples = policy.choose(observation)[0].copy()
     if isinstance(policy, Policy):
         for index, sample in enumerate(samples):
             own = {key: x[index] for key, x in observation.items()}
-            sample[: policy.actions.width] = policy.observations.random_sample(own, rng)
+            sample[:] = policy.observations.random_sample(own, rng)
     return samples

@@ -12,12 +12,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from lit_rl.algorithms.refusals import check_source
 from lit_rl.experiments.cli.fit import build, fit
 from lit_rl.experiments.cli.keys import ALGORITHMS
 from lit_rl.experiments.comparing import masked
 from lit_rl.experiments.worker import Command
 from lit_rl.policy.compatibility import check_spaces
-from lit_rl.trainer.refusals import check_source
 from lit_rl.utils.config_files import as_yaml
 from lit_rl.utils.config_values import as_data
 from lit_rl.utils.errors import InputError, RunError, first_line

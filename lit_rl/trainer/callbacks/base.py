@@ -1,7 +1,7 @@
 """What our callbacks have in common."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -30,11 +30,6 @@ class RunCallback(Callback):
 
     trainer: Any
     clock: Clock
-
-    @property
-    def cadences(self) -> Sequence[int]:
-        """Intervals in env steps at which its hooks must run, even between two rows."""
-        return ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.trainer, self.clock = trainer, pl_module.run_clock

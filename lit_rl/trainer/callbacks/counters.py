@@ -72,12 +72,8 @@ class Counters(RunCallback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.note(trainer.datamodule.summary)
+        self._unshared.append((self.clock.env_steps, trainer.datamodule.summary))
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-
-    def note(self, summary: Any) -> None:
-        """Call this once for each batch."""
-        self._unshared.append((self.clock.env_steps, summary))
 
     def _share(self) -> None:
         """Gather every rank's episodes. All ranks call this together, for a row or a checkpoint."""

@@ -1,6 +1,5 @@
 """Telling the user how each Box is read, and when its values contradict its declared bounds."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,6 @@ _DARK_SHARE = 1 / 50
 
 class ObservationNotices(RunCallback):
     """Checks only batches 1, 2, 4, 8 and so on, so the cost is negligible."""
-
-    @property
-    def cadences(self) -> Sequence[int]:
-        return [self._next_look]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         policy, space = pl_module.policy.learners[0], pl_module.policy.observation_space

@@ -7,23 +7,23 @@ from typing import Any
 
 from gymnasium import Space
 
-from lit_rl.data.replay.experience import MINIBATCHES_PER_DRAW, check_buffer_fits
+from lit_rl.data.replay.sizes import check_buffer_fits
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.envs.spaces.parts import ASSUMED_ROWS
 from lit_rl.networks.readers import EMBEDDING_WIDTH, MAX_ONE_HOT, feature_count
 from lit_rl.networks.settings import NetworkSettings
-from lit_rl.trainer.learner import Learner
 from lit_rl.utils.limits import CHUNK, check_memory
 
 _ENCODED_WIDTH = 128
 _BYTES_PER_WEIGHT = 16  # the weight, its gradient and Adam's two moments
 
 
-def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> int:
+def check_fits(module: Any, envs: Any, num_envs: int, copies: int = 1) -> int:
     """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
-    space, batch_size = envs.observation_space, num_envs * module.rollout_steps
+    steps = module.steps_per_env(num_envs)
+    space, batch_size = envs.observation_space, num_envs * steps
     if isinstance(space, Agents):
         needed = sum(
             _bytes_for(module, space.input_space(name), x.action_space, batch_size * len(x.agents))
@@ -39,17 +39,17 @@ def check_fits(module: Learner, envs: Any, num_envs: int, copies: int = 1) -> in
         return needed
     observations = ObservationCodec(space, ActionCodec(envs.action_space))
     buffer = module.replay, module.buffer_size, observations, envs.stacked_frames
-    return needed + check_buffer_fits(*buffer, (num_envs, module.rollout_steps), copies, needed)
+    return needed + check_buffer_fits(*buffer, (num_envs, steps), copies, needed)
 
 
 def _bytes_for(
-    module: Learner, observed: Space, action_space: Space, samples: int, layouts: Any = None
+    module: Any, observed: Space, action_space: Space, samples: int, layouts: Any = None
 ) -> int:
     observations = ObservationCodec(observed, actions := ActionCodec(action_space))
     observations.set_layouts(layouts or {})
     minibatch_size = module.minibatch_size or samples
-    if module.reuses_data:  # minibatches are drawn from replay, several at a time
-        samples = max(samples, MINIBATCHES_PER_DRAW * minibatch_size)
+    if module.reuses_data:  # minibatches are drawn from replay
+        samples = max(samples, minibatch_size)
     sizes = module.hidden_sizes, samples, minibatch_size
     return _estimate_bytes(observations, actions, *sizes, module.network)
 

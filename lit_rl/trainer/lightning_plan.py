@@ -1,4 +1,4 @@
-"""A session under Lightning's own Trainer, whose limits count updates, batches and epochs."""
+"""The plan of a fit under Lightning's Trainer, whose limits count updates, batches and epochs."""
 
 import math
 import os
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from lit_rl.policy.checkpoint import opened
-from lit_rl.trainer.callbacks.base import RunCallback
+from lit_rl.trainer.callbacks.base import Row, RunCallback
 from lit_rl.trainer.callbacks.evaluation import Evaluation
 from lit_rl.trainer.callbacks.health import HealthChecks
 from lit_rl.trainer.callbacks.logs import Logs
 from lit_rl.trainer.checkpoint_io import load_with
+from lit_rl.trainer.plan import Plan
 from lit_rl.trainer.refusals import check_trainer_flags
 from lit_rl.trainer.session import Session
 from lit_rl.utils import internals
@@ -32,17 +33,15 @@ def attach(trainer: Any) -> None:
         return
     evaluation = next((x for x in trainer.callbacks if isinstance(x, Evaluation)), Evaluation())
     others = [callback for callback in trainer.callbacks if callback is not evaluation]
-    session = StockSession(evaluation)
-    trainer.callbacks = session.around(
-        [*others, Logs(lambda: session.config), HealthChecks(lambda: session.config)]
+    plan = LightningPlan()
+    trainer.callbacks = Session(plan, evaluation).around(
+        [*others, Logs(lambda: plan.config), HealthChecks(lambda: plan.config)]
     )
 
 
-class StockSession(Session):
-    evaluation: Evaluation
-
-    def plan(self) -> None:
-        trainer, evaluation = self.trainer, self.evaluation
+class LightningPlan(Plan):
+    def begin(self) -> None:
+        trainer, evaluation = self.trainer, self.session.evaluation
         given = os.environ.get("PL_GLOBAL_SEED")  # by `lightning.seed_everything`
         self.seed = ranks.gather(int(given or torch.randint(2**31, ())))[0]
         # OpenMP's threads do not survive a fork, and waiting for them would hang.
@@ -56,7 +55,7 @@ class StockSession(Session):
                 "The batches have no end, so limit_train_batches and val_check_interval "
                 "must be whole numbers of them"
             )
-        self._all_ranks_batch = batch = self.batch_size * trainer.world_size
+        self._all_ranks_batch = batch = self.session.batch_size * trainer.world_size
         counts = [x for x in (limit, interval) if isinstance(x, int) and x]
         self.epoch_steps = counts[0] * batch if counts else max(evaluation.every, batch)
         every = self.epoch_steps * (trainer.check_val_every_n_epoch or 1)
@@ -70,8 +69,8 @@ class StockSession(Session):
                 "eval_every": self.clock.eval_every,
                 "eval_episodes": evaluation.episodes,
                 "eval_max_steps": evaluation.max_steps,
-                "model": self.module.settings(),
-                "data": self.data.settings(),
+                "model": self.session.module.settings(),
+                "data": self.session.data.settings(),
             }
         )
 
@@ -79,23 +78,20 @@ class StockSession(Session):
         if path is None:
             return None
         saved = opened(load_with(self.trainer.strategy.checkpoint_io, path), path)
-        self.seed = self.data.seed = self.config["seed_everything"] = saved["config"][
-            "seed_everything"
-        ]
-        self.note_changes_since(saved)
+        self.seed = self.config["seed_everything"] = saved["config"]["seed_everything"]
+        self.session.data.seed, state = self.seed, self.session.state
+        state.changes = state.changes_since(saved)
         return saved
 
-    def restore_module(self, checkpoint: dict[str, Any]) -> None:
-        super().restore_module(checkpoint)
+    def after_restoring(self) -> None:
         self._set_budget()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        super().on_train_start(trainer, pl_module)
-        module = self.module
+        module = pl_module
         if module.reuses_data and module.replay.save and trainer.checkpoint_callbacks:
             records = min(module.buffer_size * trainer.world_size, self.clock.total_steps)
             # Each rank has its own buffer, those of all ranks, and their copy in the file.
-            size = 3 * trainer.num_devices * records * module.experience.record_bytes
+            size = 3 * trainer.num_devices * records * module.replay_buffer.record_bytes
             remedy = (
                 "Use lit_rl.Trainer, which keeps it in files, or set model.replay.save to false."
             )
@@ -105,21 +101,20 @@ class StockSession(Session):
         out_of_updates = 0 <= self.trainer.max_steps <= self.trainer.global_step
         return out_of_updates or self.clock.env_steps >= self._end_of_epochs
 
-    def end_batch(self) -> bool:
+    def before_batch_ends(self, row: Row) -> None:
         """End the epoch on a stop, so that it is evaluated and saved, as Lightning users expect."""
         clock = self.clock
-        self.agree_on_stopping()
+        self.session.agree_on_stopping()
         if self.trainer.should_stop and not clock.ends_epoch:
             clock.finished = clock.ends_epoch = True
             clock.epochs += 1
-            late = [self.evaluation] if clock.row_due else self.trainer.callbacks
+            late = [self.session.evaluation] if clock.row_due else self.trainer.callbacks
             clock.row_due = True
             for callback in late:
                 if isinstance(callback, RunCallback):
-                    callback.on_row(self._row)
+                    callback.on_row(row)
         if clock.row_due:  # a batch may take more or fewer updates than were planned
             clock.total_steps = min(self._end_of_epochs, self._end_of_updates())
-        return super().end_batch()
 
     def _set_budget(self) -> None:
         """Schedules run in env steps, so work out at which one Lightning's limits will end."""
@@ -136,7 +131,9 @@ class StockSession(Session):
         if trainer.max_steps == -1:
             return math.inf
         planned = partial(
-            self.module.planned_updates, batch_size=self.batch_size, ranks=trainer.world_size
+            self.session.module.planned_updates,
+            batch_size=self.session.batch_size,
+            ranks=trainer.world_size,
         )
         so_far = planned(self.clock.env_steps // self._all_ranks_batch)
         batches = bisect_left(

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lit_rl.policy.checkpoint import CorruptCheckpoint
 from lit_rl.policy.run_folder import Run
+from lit_rl.policy.scorer import is_eval_column
+from lit_rl.trainer import task
 from lit_rl.trainer.callbacks.base import EPISODES, LateScore, Row, RunCallback
 from lit_rl.trainer.callbacks.best import Best
 from lit_rl.trainer.callbacks.counters import Counters
+from lit_rl.trainer.run_folder import RunFolder
 from lit_rl.trainer.runs.best import Mode, best_mode
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.files import FileInUse, writing
@@ -22,16 +24,6 @@ from lit_rl.utils.notices import log
 from lit_rl.utils.processes import ranks
 
 _SECONDS_BETWEEN_BESTS = 2.0  # a training return can set a record on every batch
-
-
-class Store(Protocol):
-    run: Run | None
-    hook_failed: bool
-
-    def snapshot(self) -> dict[str, Any]: ...
-    def is_of_the_task(self, best: dict[str, Any], monitor: str) -> bool: ...
-    def read(self, path: Path) -> dict[str, Any] | None: ...
-    def write(self, path: Path, contents: dict[str, Any]) -> None: ...
 
 
 class Checkpoints(RunCallback, Checkpoint):
@@ -42,7 +34,7 @@ class Checkpoints(RunCallback, Checkpoint):
 
     def __init__(
         self,
-        store: Store,
+        store: RunFolder,
         scores: Sequence[LateScore],
         cadences: tuple[int, float, int],
         monitor: str | None,
@@ -54,10 +46,6 @@ class Checkpoints(RunCallback, Checkpoint):
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
         self.current_score: float | None = None
-
-    @property
-    def cadences(self) -> Sequence[int]:
-        return self.every, self.keep_every
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         evaluated = self.clock.eval_every and trainer.datamodule.has_envs
@@ -118,7 +106,7 @@ class Checkpoints(RunCallback, Checkpoint):
             self._best_at = self._last_at + self.seconds
 
     def _write_last(self, run: Run) -> None:
-        is_doubtful = self._store.hook_failed or self.clock.diverging
+        is_doubtful = self._store.session.hook_failed or self.clock.diverging
         if is_doubtful and (earlier := self._store.read(run.last_checkpoint)):
             self._store.write(run.numbered_checkpoint(earlier["env_steps"]), earlier)
         self.trainer.save_checkpoint(run.last_checkpoint)
@@ -141,7 +129,7 @@ class Checkpoints(RunCallback, Checkpoint):
             self.best_model_score = score
             chosen: dict[str, Any] = {"score": {self.monitor: score}, "score_mode": self.mode}
             chosen["selection"] = self._best.state_dict()
-            self._unwritten_best = (snapshot or self._store.snapshot()) | chosen
+            self._unwritten_best = (snapshot or self._store.session.state.snapshot()) | chosen
 
     def _write_best(self, run: Run) -> None:
         if self._unwritten_best is not None:
@@ -178,7 +166,9 @@ class Checkpoints(RunCallback, Checkpoint):
         if not (run and best):
             return
         is_by_it = self.monitor in best.get("score", {}) and best["score_mode"] == self.mode
-        if is_by_it and self._store.is_of_the_task(best, str(self.monitor)):
+        keys = task.OF_AN_EVALUATION if is_eval_column(str(self.monitor)) else task.OF_A_COLUMN
+        now = self._store.session.state.origin()
+        if is_by_it and not task.change_of_task(task.changes_between(best, now), keys):
             self._best.load_state_dict(best["selection"])
             self.best_model_path = str(run.best_checkpoint)
             self.best_model_score = best["score"][self.monitor]
