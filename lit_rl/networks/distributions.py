@@ -5,7 +5,7 @@ whole forward pass.
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -39,6 +39,9 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1).expand(len(self.mean))
+
+    def mean_std(self) -> Tensor:
+        return self.log_std.detach().exp().mean()
 
 
 class Categorical(NamedTuple):
@@ -103,3 +106,11 @@ class Hybrid(NamedTuple):
 
     def entropy(self) -> Tensor:
         return self.numbers.entropy() + self.choices.entropy()
+
+    def mean_std(self) -> Tensor:
+        return self.numbers.mean_std()
+
+
+def action_std(distribution: Any) -> Tensor | None:
+    """The mean standard deviation, before any tanh. None for discrete actions, or if unknown."""
+    return distribution.mean_std() if hasattr(distribution, "mean_std") else None

@@ -49,10 +49,8 @@ class ActionHead(nn.Module):
             self.log_std = nn.Parameter(torch.full((self.continuous,), float(log_std_init)))
         if self.choices:
             self.logits = layer(self.continuous, sum(actions.choices))
-            sizes, options = (
-                torch.tensor(actions.choices)[:, None],
-                torch.arange(max(actions.choices)),
-            )
+            sizes = torch.tensor(actions.choices)[:, None]
+            options = torch.arange(max(actions.choices))
             columns = sizes.cumsum(0) - sizes + torch.minimum(options, sizes - 1)
             self.columns, self.is_option = Constant(columns), Constant(options < sizes)
 

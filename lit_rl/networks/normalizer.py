@@ -13,7 +13,7 @@ from lit_rl.envs.spaces.layouts import BY_ROW
 from lit_rl.envs.spaces.parts import Leaf
 from lit_rl.networks.readers import Tensors, is_normalized
 from lit_rl.utils.moments import Moments, merge_moments, moments_of, no_moments
-from lit_rl.utils.outliers import OUTLIER_FACTOR, RECURRENCES, largest_and_usual, winsorized
+from lit_rl.utils.outliers import OUTLIER_FACTOR, RECURRENCES, ninth_decile, winsorized
 from lit_rl.utils.processes import ranks
 from lit_rl.utils.transfers import CPU, upload, widest_float
 
@@ -250,10 +250,14 @@ class RewardScale(Scale):
         Returns whether it has an outlier on any rank, and whether a reward in the statistics now
         turns out to be one, as the first reward of a sparse task can.
         """
-        largest, usual = map(max, ranks.gather_numbers(*largest_and_usual(rewards)))
+        sizes = rewards.flatten().abs()
+        largest = _largest_of_ranks(sizes.max() if len(sizes) else 0)
         if largest == 0:
             return False, False
-        self._largest = sorted([*(self._largest or [usual]), largest], reverse=True)[:RECURRENCES]
+        if not self._largest:  # the usual size stands in for earlier batches
+            nonzero = sizes.cpu()[sizes.cpu() != 0]
+            self._largest = [_largest_of_ranks(ninth_decile(nonzero) if len(nonzero) else 0)]
+        self._largest = sorted([*self._largest, largest], reverse=True)[:RECURRENCES]
         has_outlier, had_outlier = largest > self.limit, self._admitted > self.limit
         self._admitted = max(0 if had_outlier else self._admitted, 0 if has_outlier else largest)
         return has_outlier, had_outlier
@@ -266,3 +270,7 @@ class RewardScale(Scale):
         self._admitted, *self._largest = state["sizes"].tolist()
         self.is_unit_fixed = state["is_unit_fixed"]
         super().set_extra_state(state)
+
+
+def _largest_of_ranks(mine: Tensor | float) -> float:
+    return max(ranks.gather_numbers(float(mine))[0])

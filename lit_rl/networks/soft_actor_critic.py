@@ -42,6 +42,9 @@ class SquashedGaussian(NamedTuple):
     def mode(self) -> Tensor:
         return self.inner.mean.tanh()
 
+    def mean_std(self) -> Tensor:
+        return self.inner.mean_std()
+
 
 def squashed_gaussian(outputs: Tensor, is_uniform: Tensor) -> SquashedGaussian:
     """From the means followed by the log standard deviations, [batch, 2 * width]."""

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from filelock import FileLock, Timeout
 
 from lit_rl.envs.arguments import recorded
+from lit_rl.envs.spaces.nesting import children
 from lit_rl.utils.errors import InputError, RunError
 from lit_rl.utils.extras import import_extra
 from lit_rl.utils.files import replacing, write_atomically, writing
@@ -60,6 +62,7 @@ class DatasetWriter:
 
     def start(self, env: gym.Env, request: Mapping[str, Any], episodes: int) -> list[int]:
         """Return the numbers of the episodes to play. `request` must be as it was before a stop."""
+        self._spaces = {"observations": env.observation_space, "actions": env.action_space}
         self._metadata, self._request = self._describe(env), json.dumps(request)
         self._refuse_finished()
         shutil.rmtree(self._hidden, ignore_errors=True)
@@ -74,10 +77,14 @@ class DatasetWriter:
         return [number for number in range(wanted) if number not in self._lengths]
 
     def add(self, number: int, seed: int, fields: Mapping[str, Any]) -> None:
-        """Save an episode, given as the fields of Minari's `EpisodeData`."""
+        """Save an episode, given as a list for each field of Minari's `EpisodeData`."""
         with self._h5py.File(content := io.BytesIO(), "w") as file:
-            _store(file, "episode", fields)
-            file["episode"].attrs.update(id=number, seed=seed, total_steps=len(fields["rewards"]))
+            episode = file.create_group("episode")
+            episode.attrs.update(id=number, seed=seed, total_steps=len(fields["rewards"]))
+            episode.create_group("infos").update(fields["infos"])
+            episode.update({key: fields[key] for key in ("rewards", "terminations", "truncations")})
+            for key, space in self._spaces.items():
+                _store(episode, key, space, fields[key])
         if not self._folder.exists():
             self._create()
         write_atomically(self._data / _name(number), content.getvalue())
@@ -196,13 +203,13 @@ def _name(number: int) -> str:
     return f"{_EPISODES}/{number}.hdf5"
 
 
-def _store(parent: Any, key: str, value: Any) -> None:
-    """Lay out nested arrays and lists of text as Minari does."""
-    if isinstance(value, tuple):
-        value = {f"_index_{index}": x for index, x in enumerate(value)}
-    if isinstance(value, Mapping):
-        group = parent.create_group(key)
-        for name, part in value.items():
-            _store(group, name, part)
+def _store(parent: Any, name: str, space: Any, members: list[Any]) -> None:
+    """Lay out members of a space as Minari does, with time as the first axis of each part."""
+    if (parts := children(space)) is not None:
+        group, is_tuple = parent.create_group(name), isinstance(space, gym.spaces.Tuple)
+        for key, part in parts:
+            _store(group, f"_index_{key}" if is_tuple else key, part, [x[key] for x in members])
+    elif isinstance(space, gym.spaces.Text):
+        parent[name] = members
     else:
-        parent[key] = value
+        parent[name] = np.array(members, space.dtype).reshape(len(members), *space.shape)

@@ -22,7 +22,7 @@ from lit_rl.policy.loading import check_networks, load, policy_from
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, step_cap, summarize
 from lit_rl.policy.policies import Policies
 from lit_rl.policy.run_folder import find_checkpoint
-from lit_rl.policy.video import record
+from lit_rl.policy.video import film
 from lit_rl.utils.config_values import class_entry
 from lit_rl.utils.errors import InputError, check_range, suggestion
 from lit_rl.utils.files import output_path
@@ -75,12 +75,8 @@ def evaluate(
     data, saved_envs = checkpoint["config"]["data"], checkpoint["envs"]
     if data.get("recorded"):
         raise InputError("This run learnt from recorded episodes. Score it in your own loop.")
-    # These refuse a checkpoint before any module that it names is imported.
     agents = _recorded_agents(data, "members" in checkpoint["policy"], against, frozen)
-    settings = recorded_settings(checkpoint, env_kwargs, env_attrs)
-    check_networks(checkpoint["policy"])
-    recipe = recorded_recipe(data, env, env_kwargs, wrappers)
-    policy = policy_from(checkpoint["policy"])
+    policy, recipe, settings = policy_and_task(checkpoint, env, env_kwargs, env_attrs, wrappers)
     log.info(f"Playing {path}, saved at {checkpoint['env_steps']:,} steps.")
     num_envs = envs_to_play(episodes, data["num_envs"], saved_envs["is_batched"])
     seeds = [spawn_seed(seed, Stream.SCORING, episode) for episode in range(episodes)]
@@ -93,12 +89,7 @@ def evaluate(
     if settings and backend.name == "auto" and not backend.restarts:
         backend = replace(backend, name="in_process")  # native envs have no attributes to set
     drawing = offscreen_drawing() if video_file else nullcontext()
-    with (
-        drawing,
-        EnvGlobals(),
-        torch_threads(1),
-        _explain_missing_files(checkpoint["files"]),
-    ):
+    with drawing, EnvGlobals(), torch_threads(1), _explain_missing_files(checkpoint["files"]):
         seed_globals(spawn_seed(seed, Stream.SCORING))
         recipe = replace(recipe, agents=agents, against=against)
         with closing(backend.open(recipe, num_envs, own_cores())) as envs:
@@ -111,13 +102,28 @@ def evaluate(
             result = summarize(play(player, envs, seeds, max_steps, greedy=not is_duel))
         if video_file is not None:
             seed_globals(spawn_seed(seed, Stream.SCORING))
-            record(player, recipe, settings, seeds[0], max_steps, video_file, greedy=not is_duel)
+            film(player, recipe, settings, seeds[0], max_steps, video_file, greedy=not is_duel)
     if isinstance(policy, Policies):
         returns = {name: f"return/{name}" for name in policy.observation_space.groups}
         result["groups"] = {
             k: result["info"].pop(x) for k, x in returns.items() if x in result["info"]
         }
     return result
+
+
+def policy_and_task(
+    checkpoint: Mapping[str, Any],
+    env: EnvSource | None,
+    env_kwargs: Mapping[str, Any] | None,
+    env_attrs: Mapping[str, Any] | None,
+    wrappers: Sequence[Any] | None,
+) -> tuple[Any, EnvRecipe, list[Command]]:
+    """A checkpoint's policy, the env that it was evaluated on, and what to set in that."""
+    # These refuse a checkpoint before any module that it names is imported.
+    settings = _recorded_settings(checkpoint, env_kwargs, env_attrs)
+    check_networks(checkpoint["policy"])
+    recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
+    return policy_from(checkpoint["policy"]), recipe, settings
 
 
 def _recorded_agents(
@@ -191,10 +197,10 @@ def recorded_recipe(
     return recipe if "render_mode" in overlay else recipe.unwatched()
 
 
-def recorded_settings(
+def _recorded_settings(
     checkpoint: Mapping[str, Any],
-    env_kwargs: Mapping[str, Any] | None = None,
-    env_attrs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None,
+    env_attrs: Mapping[str, Any] | None,
 ) -> list[Command]:
     """What to set in the envs, to have the level at which the checkpoint was evaluated."""
     if env_attrs is not None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -46,8 +47,10 @@ def export(
     if is_onnx:
         import_extra("onnxscript", "export")
     acting = Acting(policy, float32).eval()
+    # torch's distributions branch on the values of their arguments, which a graph can't do.
+    unchecked = patch.object(torch.distributions.Distribution, "_validate_args", False)
     try:
-        with _quiet_exporter(), _unchecked_distributions():
+        with _quiet_exporter(), unchecked:
             exported = _to_onnx(acting) if is_onnx else _to_torch_file(acting)
     except (RuntimeError, TypeError, ValueError, AssertionError) as error:
         name = "ONNX" if is_onnx else "torch.export"
@@ -141,18 +144,6 @@ def _cause(error: BaseException) -> str:
     if "specialized" in str(error):
         return "it fixes the batch size. Write x.shape[0] in place of len(x)."
     return first_line(error)
-
-
-@contextmanager
-def _unchecked_distributions() -> Iterator[None]:
-    """torch's distributions branch on the values of their arguments, which a graph can't do."""
-    distribution = torch.distributions.Distribution
-    before = distribution._validate_args
-    distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        distribution.set_default_validate_args(before)
 
 
 @contextmanager

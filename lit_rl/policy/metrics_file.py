@@ -5,6 +5,7 @@ import io
 import math
 import mmap
 import os
+import re
 import shutil
 import time
 from collections import deque
@@ -13,16 +14,22 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.files import FileInUse, replacing, writing
 from lit_rl.utils.notices import log
 
+Mode = Literal["max", "min"]
+_LOWER_IS_BETTER = re.compile(r"(?<![a-z])(loss(es)?|errors?|costs?|mse|mae|rmse)(?![a-z])")
 _UNREADABLE = (ValueError, csv.Error)
 _END = b"\r\n"
-_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 _SECONDS_BETWEEN_TRIES = 10
+
+
+def best_mode(column: str | None, given: Mode | None) -> Mode:
+    """`given`, or else the end of the column that its name says is the better."""
+    return given or ("min" if _LOWER_IS_BETTER.search(str(column).lower()) else "max")
 
 
 def read_metrics(path: Path) -> tuple[list[str], list[dict[str, float]]]:
@@ -54,7 +61,7 @@ class MetricsFile:
         self._due: deque[Callable[[], None]] = deque()
         # If the size differs from that after our last write, another program has saved the file.
         self._next_try, self._size = 0.0, -1
-        self._do(partial(self._keep_up_to, env_steps))
+        self._do(partial(self._rewrite, up_to=env_steps))
 
     def append(self, row: Mapping[str, float | str]) -> None:
         self._do(partial(self._append, dict(row)))
@@ -94,7 +101,7 @@ class MetricsFile:
             action = self._due.popleft()
             try:
                 if self._size not in (-1, self._present_size()):
-                    self._keep_up_to(math.inf)
+                    self._rewrite()
                 action()
                 self._size = self._present_size()
             except FileInUse:
@@ -107,21 +114,25 @@ class MetricsFile:
     def _present_size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
 
-    def _keep_up_to(self, env_steps: float) -> None:
-        """Rewrite the file up to `env_steps` in our CSV format, which others may have changed."""
-        self._columns = []
-        if not self.path.exists():
+    def _rewrite(self, up_to: float = math.inf, added: Sequence[str] = ()) -> None:
+        """Write the rows up to an env step again, in our CSV format and with more columns."""
+        if not (self.path.exists() or added):
+            self._columns = []
             return
         try:
             with replacing(self.path) as file, closing(_table(self.path)) as table:
-                if columns := next(table):
+                if columns := [*next(table), *added]:
                     file.write(_line(columns))
-                    file.writelines(_lines_up_to(table, columns.index("env_steps"), env_steps))
+                for row in table:
+                    list(map(float, filter(None, row)))  # raises now, and not in the next reader
+                    if float(row[columns.index("env_steps")]) <= up_to:
+                        file.write(",".join(row + [""] * len(added)).encode() + _END)
             self._columns = columns
         except _UNREADABLE:
             with writing(self.path):
                 aside = self.path.rename(self._beside("unreadable"))
             log.warning(f"{self.path} is not a table of numbers. It is kept as {aside.name}.")
+            self._rewrite(added=[*self._columns, *added])
 
     def _append(self, row: Mapping[str, float | str]) -> None:
         self._add_columns(row)
@@ -145,16 +156,8 @@ class MetricsFile:
                 file.truncate()
 
     def _add_columns(self, names: Mapping[str, object]) -> None:
-        if not (new := [name for name in names if name not in self._columns]):
-            return
-        with replacing(self.path) as file:
-            file.write(_line(self._columns + new))
-            if self._columns:
-                with self.path.open("rb") as old:
-                    old.seek(len(_line(self._columns)))
-                    ending = b"," * len(new) + _END
-                    file.writelines(line.removesuffix(_END) + ending for line in old)
-        self._columns = self._columns + new
+        if new := [name for name in names if name not in self._columns]:
+            self._rewrite(added=new)
 
     def _sync(self) -> None:
         if self._columns:
@@ -191,18 +194,6 @@ def _table(path: Path) -> Generator[list[str], None, None]:
                 raise ValueError(f"line {rows.line_num} has more cells than the header")
             if len(row) > 1 or len(header) == 1:  # skip a row that a kill cut off in its first cell
                 yield row + [""] * (len(header) - len(row))
-
-
-def _lines_up_to(rows: Iterator[list[str]], position: int, env_steps: float) -> Iterator[bytes]:
-    checked: set[tuple[str, bool]] = set()
-    for row in rows:
-        if float(row[position]) <= env_steps:
-            line = ",".join(row)
-            # Parsing every number is slow, so check one row for each pattern of non-digits.
-            if (form := (line.translate(_WITHOUT_DIGITS), "-" in row)) not in checked:
-                checked.add(form)
-                list(map(float, filter(None, row)))  # raises now, and not in the next reader
-            yield line.encode() + _END
 
 
 def _rows_from_the_end(file: BinaryIO) -> Generator[tuple[int, list[str]], None, None]:

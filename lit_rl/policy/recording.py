@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -17,18 +18,17 @@ from lit_rl.envs.arguments import fingerprint, recorded
 from lit_rl.envs.bindings import fingerprints
 from lit_rl.envs.commands import Command
 from lit_rl.envs.many_agents import ManyAgents
-from lit_rl.envs.players import script_for
+from lit_rl.envs.players import Script, script_for
 from lit_rl.envs.recipe import EnvRecipe, EnvSource, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
-from lit_rl.envs.spaces.nesting import assemble, name_of, pick, walk
-from lit_rl.envs.spaces.observations import MASK, ObservationCodec, refuse_non_finite
+from lit_rl.envs.spaces.nesting import name_of, walk
+from lit_rl.envs.spaces.observations import MASK, refuse_non_finite
 from lit_rl.envs.spaces.parts import FIXED_SIZE
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.dataset_writer import DatasetWriter
-from lit_rl.policy.evaluation import recorded_recipe, recorded_settings
-from lit_rl.policy.loading import check_networks, policy_from
+from lit_rl.policy.evaluation import policy_and_task
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
 from lit_rl.policy.run_folder import find_checkpoint
 from lit_rl.utils.config_values import as_data
@@ -77,40 +77,50 @@ def record(
     check_range("episodes", episodes, at_least=1, at_most=MAX_EPISODES)
     check_range("seed", seed, at_least=0)
     check_range("max_steps", max_steps, at_least=1)
-    with ExitStack() as stack:
-        writer = stack.enter_context(closing(DatasetWriter(dataset)))
-        policy, recipe, settings = _source(player, env, env_kwargs, env_attrs, wrappers, sample)
+    with closing(DatasetWriter(dataset)) as writer, ExitStack() as stack:
+        if is_run(player):
+            saved = read_checkpoint(find_checkpoint(player))  # type: ignore[arg-type]
+            policy, recipe, settings = policy_and_task(saved, env, env_kwargs, env_attrs, wrappers)
+        elif env is None:
+            raise InputError("A player that is not a run needs an env. Give it as --env, or env=.")
+        elif sample:
+            raise InputError("sample is for a run. Leave it out for a function or for random.")
+        else:
+            policy, recipe = None, EnvRecipe(env, env_kwargs or {}, wrappers or ())
+            settings = [Command.setting(*item) for item in (env_attrs or {}).items()]
         stack.enter_context(EnvGlobals())
         stack.enter_context(torch_threads(1))
         seed_globals(spawn_seed(seed, Stream.RECORDING))
-        kept = stack.enter_context(closing(_KeepObservation(_made(recipe))))
-        text = [name_of(x) for x, y in walk(kept.observation_space) if isinstance(y, spaces.Text)]
-        ignored = text if policy is None else recipe.ignore_keys
-        codec, _ = codecs_for(kept.observation_space, kept.action_space, ignored)
+        made = stack.enter_context(closing(_made(recipe)))
+        text = [name_of(x) for x, y in walk(made.observation_space) if isinstance(y, spaces.Text)]
+        recorder = _Recorder(made, text if policy is None else recipe.ignore_keys)
         if policy is None:
-            play = script_for(player, codec)
+            act = script_for(player, recorder.codec)
         else:
-            check_spaces(policy, _Spaces(codec))
-            for refusal in unsaved_statistics(kept.env):
+            read = recorder.codec.space
+            check_spaces(
+                policy, SimpleNamespace(observation_space=read, action_space=made.action_space)
+            )
+            for refusal in unsaved_statistics(made):
                 raise InputError(refusal)
-            play = lambda _, seen, mask, __: policy.act(seen, mask, greedy=not sample)  # noqa: E731
-        max_steps = max_steps or max(MAX_EPISODE_STEPS, time_limit(kept.env))
-        request: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "sample": sample}
-        request["env_attrs"] = without_secrets({x.name: as_data(x.arguments[0]) for x in settings})
-        numbers = writer.start(kept.env, _hashes(player, policy, recipe, kept, request), episodes)
+            act = lambda _, seen, mask, __: policy.act(seen, mask, greedy=not sample)  # noqa: E731
+        max_steps = max_steps or max(MAX_EPISODE_STEPS, time_limit(made))
+        request = _hashes(player, policy, recipe, made)
+        attributes = without_secrets({x.name: as_data(x.arguments[0]) for x in settings})
+        request |= {"seed": seed, "max_steps": max_steps, "sample": sample, "env_attrs": attributes}
+        numbers = writer.start(made, as_data(request), episodes)
         if len(writer):
             log.info(f"{dataset} has {len(writer):,} episodes already, and goes on from those.")
-        single = SingleEnv(kept, 0, codec, codec.actions)
         for setting in settings:
-            single.command(setting)
+            recorder.checked.command(setting)
         try:
             for number in numbers:
                 if policy is not None:
                     policy.reset()
                 own_seed = spawn_seed(seed, Stream.RECORDING, number)
-                fields = _episode(single, kept, codec, play, own_seed, max_steps)
+                fields = recorder.play(act, own_seed, max_steps)
                 with _signals_deferred():
-                    writer.add(number, own_seed, _stacked(fields, kept))
+                    writer.add(number, own_seed, fields)
             while not writer.is_finished:
                 with _signals_deferred() as signals:
                     writer.finish(signals)
@@ -125,43 +135,69 @@ def record(
     return import_extra("minari", "datasets").load_dataset(dataset)
 
 
-def _source(
-    player: Any, env: Any, env_kwargs: Any, env_attrs: Any, wrappers: Any, sample: bool
-) -> tuple[Any, EnvRecipe, list[Command]]:
-    """The policy if the player is a run, its env, and what to set in that."""
-    if is_run(player):
-        checkpoint = read_checkpoint(find_checkpoint(player))
-        # These refuse a checkpoint before any module that it names is imported.
-        settings = recorded_settings(checkpoint, env_kwargs, env_attrs)
-        check_networks(checkpoint["policy"])
-        recipe = recorded_recipe(checkpoint["config"]["data"], env, env_kwargs, wrappers)
-        return policy_from(checkpoint["policy"]), recipe, settings
-    if env is None:
-        raise InputError("A player that is not a run needs an env. Give it as --env, or env=.")
-    if sample:
-        raise InputError("sample is for a run. Leave it out for a function or for random.")
-    settings = [Command.setting(*item) for item in (env_attrs or {}).items()]
-    return None, EnvRecipe(env, env_kwargs or {}, wrappers or ()), settings
+class _Recorder(gym.Wrapper):
+    """Lies between an env and its checks, to keep the observations as the env gave them."""
+
+    def __init__(self, env: gym.Env, ignore_keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self.codec, actions = codecs_for(env.observation_space, env.action_space, ignore_keys)
+        self.checked = SingleEnv(self, 0, self.codec, actions)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._observations: list[Any] = []
+        return self._kept(self.env.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        return self._kept(self.env.step(action))
+
+    def _kept(self, result: Any) -> Any:
+        if isinstance(result, tuple):  # the checks refuse anything else
+            self._observations.append(copy.deepcopy(result[0]))
+        return result
+
+    def play(self, act: Script, seed: int, max_steps: int) -> dict[str, Any]:
+        """Play an episode, and return the fields of Minari's `EpisodeData`."""
+        seed_globals(spawn_seed(seed, Stream.ENV_GLOBALS))  # or episodes would repeat after a stop
+        (env := self.checked).reset(seed)
+        # Use a different seed from the env's, or both would draw the same random numbers.
+        rng = np.random.default_rng(spawn_seed(seed, Stream.RECORDING))
+        masks, actions, rewards = [env.observation.get(MASK)], [], []
+        while True:
+            action = act("the agent", copy.deepcopy(self._observations[-1]), masks[-1], rng)
+            actions.append(copy.deepcopy(action))
+            reward, terminated, truncated, _ = env.step(action, self.codec.actions.encode(action))
+            refuse_non_finite(env.observation | {"The reward": np.array(reward)})
+            masks.append(env.observation.get(MASK))
+            rewards.append(reward)
+            if terminated or truncated or len(rewards) >= max_steps:
+                break
+        infos, free = {}, np.ones(sum(self.codec.actions.choices), bool)
+        if any(mask is not None for mask in masks):
+            infos[MASK] = [free if mask is None else mask for mask in masks]
+        earlier = [False] * (len(rewards) - 1)
+        return {
+            "observations": self._observations,
+            "actions": actions,
+            "rewards": rewards,
+            "terminations": [*earlier, terminated],
+            "truncations": [*earlier, truncated or not terminated],
+            "infos": infos,
+        }
 
 
-def _hashes(
-    player: Any, policy: Any, recipe: EnvRecipe, env: gym.Env, others: Mapping[str, Any]
-) -> dict[str, Any]:
+def _hashes(player: Any, policy: Any, recipe: EnvRecipe, env: gym.Env) -> dict[str, Any]:
     """What must stay the same, for a stopped recording to go on. A secret may have been renewed."""
+    # Code and files are left out: the user may have mended the one, and the env may write some.
+    found = fingerprints({"env": recipe.maker()})
+    values = {k: x for k, x in found.items() if not (k.endswith("code") or " file " in k)}
     request = {
         "player": _named(player) if policy is None else dict(policy.state_dict()),
         "env": [_named(recipe.env), str(env.observation_space), str(env.action_space)],
         "env_kwargs": recorded(without_secrets(dict(recipe.kwargs))),
-        "value in the env's function": _bound(recipe),
+        "value in the env's function": values,
         "wrappers": without_secrets(as_data(recipe.wrappers)),
     }
-    return {key: fingerprint(x) for key, x in request.items()} | as_data(others)
-
-
-def _bound(recipe: EnvRecipe) -> dict[str, Any]:
-    """Code and files are left out: the user may have mended the one, and the env may write some."""
-    found = fingerprints({"env": recipe.maker()})
-    return {k: x for k, x in found.items() if not (k.endswith("code") or " file " in k)}
+    return {key: fingerprint(x) for key, x in request.items()}
 
 
 def _named(function: Any) -> Any:
@@ -182,25 +218,6 @@ def _signals_deferred() -> Iterator[StopSignals]:
         signal.raise_signal(signals.received)
 
 
-class _Spaces:
-    def __init__(self, codec: ObservationCodec) -> None:
-        self.observation_space, self.action_space = codec.space, codec.actions.space
-
-
-class _KeepObservation(gym.Wrapper):
-    """Keeps the latest observation as the env gave it."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        return self._kept(self.env.reset(seed=seed))
-
-    def step(self, action: Any) -> Any:
-        return self._kept(self.env.step(action))
-
-    def _kept(self, result: Any) -> Any:
-        self.latest = copy.deepcopy(result[0]) if isinstance(result, tuple) else None
-        return result
-
-
 def _made(recipe: EnvRecipe) -> gym.Env:
     try:
         env = recipe.make()
@@ -214,57 +231,3 @@ def _made(recipe: EnvRecipe) -> gym.Env:
             f"Minari can't store {what}. For one agent, data.dataset also takes lists."
         )
     return env
-
-
-def _episode(
-    env: SingleEnv,
-    kept: _KeepObservation,
-    codec: ObservationCodec,
-    play: Callable[..., Any],
-    seed: int,
-    max_steps: int,
-) -> dict[str, Any]:
-    """The fields of Minari's `EpisodeData`, with a list of observations and one of actions."""
-    seed_globals(spawn_seed(seed, Stream.ENV_GLOBALS))  # or episodes would repeat after a stop
-    env.reset(seed)
-    # Use a different seed from the env's, or both would draw the same random numbers.
-    rng, ends = np.random.default_rng(spawn_seed(seed, Stream.RECORDING)), [False, False]
-    observations, masks, actions, rewards = [kept.latest], [env.observation.get(MASK)], [], []
-    while not any(ends):
-        action = play("the agent", copy.deepcopy(kept.latest), masks[-1], rng)
-        actions.append(copy.deepcopy(action))
-        reward, *ends, _ = env.step(action, codec.actions.encode(action))
-        refuse_non_finite(env.observation | {"The reward": np.array(reward)})
-        observations.append(kept.latest)
-        masks.append(env.observation.get(MASK))
-        rewards.append(reward)
-        ends[1] = ends[1] or (len(rewards) == max_steps and not ends[0])
-    infos, free = {}, np.ones(sum(codec.actions.choices), bool)
-    if any(mask is not None for mask in masks):
-        infos[MASK] = np.array([free if mask is None else mask for mask in masks])
-    flags = [[False] * (len(rewards) - 1) + [end] for end in ends]
-    return {
-        "observations": observations,
-        "actions": actions,
-        "rewards": rewards,
-        "terminations": flags[0],
-        "truncations": flags[1],
-        "infos": infos,
-    }
-
-
-def _stacked(fields: dict[str, Any], env: gym.Env) -> dict[str, Any]:
-    by_key = {"observations": env.observation_space, "actions": env.action_space}
-    return fields | {key: _columns(space, fields[key]) for key, space in by_key.items()}
-
-
-def _columns(space: gym.Space, members: list[Any]) -> Any:
-    """Nested as the space is, with time as the first axis of each part."""
-
-    def column(path: Any, part: Any) -> Any:
-        values = [pick(member, path) for member in members]
-        if isinstance(part, spaces.Text):
-            return values
-        return np.array(values, part.dtype).reshape(len(values), *part.shape)
-
-    return assemble(space, (column(*leaf) for leaf in walk(space)))

@@ -5,8 +5,6 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched import BatchedEnvs
@@ -17,6 +15,7 @@ from lit_rl.envs.spaces.agents import rotating
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.playing import Episode, mean_info, play, step_cap, summarize
 from lit_rl.policy.policies import AnyPolicy
+from lit_rl.utils.errors import InputError
 from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
 
@@ -35,13 +34,8 @@ class Scorer:
         """`envs` is a back end and a recipe, or the training envs, which are only borrowed."""
         self._seed, self._max_steps, self._longest_episode = seed, max_steps, 0
         seed_globals(spawn_seed(seed, Stream.CONSTRUCTION, episodes.start))
-        if isinstance(envs, EnvBatch):
-            self._envs, self._own = envs, None
-        else:
-            self._envs, self._own = (
-                envs[0].open(envs[1], num_envs, cores),
-                (envs[1], num_envs, cores),
-            )
+        self._own = None if isinstance(envs, EnvBatch) else (envs[1], num_envs, cores)
+        self._envs = envs if isinstance(envs, EnvBatch) else envs[0].open(envs[1], num_envs, cores)
         if episodes and isinstance(self._envs, BatchedEnvs):  # all of a batch are stepped anyway
             count = max(len(episodes), self._envs.num_envs)
             episodes = range(episodes.start, episodes.start + count * episodes.step, episodes.step)
@@ -68,10 +62,9 @@ class Scorer:
         return step_cap(self._max_steps, self._envs, self._longest_episode)
 
     def describe(self) -> Any:
-        envs = self._envs
-        return SimpleNamespace(
-            observation_space=envs.observation_space, action_space=envs.action_space
-        )
+        """The envs' spaces, in a form that a helper process can send."""
+        names = "observation_space", "action_space"
+        return SimpleNamespace(**{name: getattr(self._envs, name) for name in names})
 
     def play(
         self, policy: AnyPolicy, interrupted: Callable[[], bool] = lambda: False
@@ -84,8 +77,14 @@ class Scorer:
         finally:
             self._envs.load_statistics(borrowed)
 
-    def load_snapshot(self, saved: Mapping[str, Any]) -> None:
-        policy_from(saved)
+    def check_snapshot(self, snapshot: Mapping[str, Any]) -> None:
+        """Refuse a policy that this process, which has not run the user's script, can't load."""
+        self.prepare(snapshot["envs"])
+        try:
+            policy_from(snapshot["policy"])
+        except InputError as error:
+            need = "eval_process needs the network's classes in a module."
+            raise InputError(f"{need} {error}") from None
 
     def play_snapshot(self, snapshot: Mapping[str, Any], calls: Sequence[Command]) -> list[Episode]:
         self.prepare(snapshot["envs"], calls)
@@ -99,17 +98,6 @@ class Scorer:
 def is_eval_column(name: str) -> bool:
     usual = eval_columns([Episode(0.0, 0, {})], KnownKeys([]))
     return name.startswith("eval_") and (is_info_column(name) or name in usual)
-
-
-def values_of(column: str, episodes: Sequence[Episode]) -> np.ndarray | None:
-    """Each episode's value, if the column is a mean over an evaluation's episodes."""
-    rows = (
-        {"eval_return_mean": x.total_reward, "eval_length_mean": x.length}
-        | info_columns(x.info, "eval_")
-        for x in episodes
-    )
-    values = np.array([row.get(column, np.nan) for row in rows], float)
-    return None if np.isnan(values).all() else values
 
 
 def eval_columns(episodes: list[Episode], keys: KnownKeys) -> dict[str, float]:

@@ -28,14 +28,14 @@ _MOST_FPS = 50  # browsers slow down faster GIFs, so faster envs skip frames
 _SHORTEST_SIDE = 200  # a smaller picture is magnified
 
 
-def record(
+def film(
     policy: Player,
     recipe: EnvRecipe,
     settings: list[Command],
     seed: int,
     max_steps: int,
     path: Path,
-    greedy: bool = True,
+    greedy: bool,
 ) -> None:
     encode = _as_gif if path.suffix.lower() == ".gif" else _as_mp4
     try:

@@ -22,7 +22,7 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     is_new = so_far.samples == 0
     centre = _kth_smallest(samples, (len(samples) + 1) // 2) if is_new else so_far.mean
     deviation = (samples - centre).abs_()
-    usual = _ninth_decile(deviation) if is_new else so_far.std
+    usual = ninth_decile(deviation) if is_new else so_far.std
     limit = OUTLIER_FACTOR * usual
     # On a GPU this early exit would need a host sync, which costs more than it saves.
     if samples.is_cpu and (deviation.amax(0) <= limit).all():
@@ -33,20 +33,7 @@ def winsorized(samples: Tensor, so_far: Moments) -> Tensor:
     return torch.where(is_outlier, moved, samples)
 
 
-def largest_and_usual(rewards: Tensor) -> tuple[float, float]:
-    """Return the maximum and the 90th percentile of the magnitudes of the nonzero rewards."""
-    sizes = rewards.flatten().abs()
-    if sizes.is_cpu:
-        sizes = sizes[sizes != 0]
-        return (sizes.max().item(), _ninth_decile(sizes).item()) if len(sizes) else (0.0, 0.0)
-    # Filtering out the zeros would need a host sync.
-    ordered, count = sizes.sort().values, (sizes != 0).sum()
-    place = (len(sizes) - count + (count * 9 // 10).clamp(min=1) - 1).clamp(max=len(sizes) - 1)
-    largest, usual = torch.cat([ordered[-1:], ordered.gather(0, place[None])]).tolist()
-    return largest, usual
-
-
-def _ninth_decile(samples: Tensor) -> Tensor:
+def ninth_decile(samples: Tensor) -> Tensor:
     return _kth_smallest(samples, max(1, len(samples) * 9 // 10))
 
 

@@ -1,9 +1,8 @@
 """A dataset of episodes, from Minari or from Python, read one episode at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,10 @@ from gymnasium.spaces import Box, Space
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.description import describe_space, without_bounds
-from lit_rl.envs.spaces.nesting import part_names, pick, walk, without
+from lit_rl.envs.spaces.images import layout_of
+from lit_rl.envs.spaces.nesting import name_of, part_names, pick, walk, without
 from lit_rl.envs.spaces.observations import MASK, ObservationCodec, stack
-from lit_rl.envs.spaces.parts import Arrays, Leaf
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.utils.errors import InputError, first_line, suggestion
 from lit_rl.utils.extras import import_extra, require_extra
 from lit_rl.utils.notices import log
@@ -97,7 +97,7 @@ class Dataset:
         self.observation_space, self.action_space = spaces
         self.codec = ObservationCodec(self.observation_space, ActionCodec(self.action_space))
         if env_spaces is not None:
-            self._check_fits(own, env_spaces)
+            _check_fits(where, own, env_spaces)
         self._read_through(len(source.episodes if isinstance(source, Episodes) else source))
 
     def __getitem__(self, index: int) -> EncodedEpisode:
@@ -134,7 +134,7 @@ class Dataset:
     def _read_through(self, count: int) -> None:
         lengths, returns, digest = [], [], hashlib.blake2b(digest_size=8)
         self.has_masks, self._cached, size = False, list[EncodedEpisode](), 0
-        highest = dict.fromkeys(self._keys_in_jpeg(), 0)
+        highest = dict.fromkeys(self._pictures_in_jpeg(), 0)
         for episode in map(self._read, range(count)):
             highest = {key: max(x, episode.observations[key].max()) for key, x in highest.items()}
             lengths.append(len(episode.rewards))
@@ -148,55 +148,63 @@ class Dataset:
         if not lengths:
             raise InputError(f"{self._where} holds no episode")
         for key, value in highest.items():
-            self._check_jpeg(key, value)
+            self._report_jpeg(key, is_picture=value >= _DARKEST_PICTURES)
         self.lengths, self.fingerprint = np.array(lengths), digest.hexdigest()
         self.summary = (
             f"{count:,} episodes, of {sum(lengths):,} steps in all, "
             f"with a mean return of {np.mean(returns):,.4g}"
         )
 
-    def _keys_in_jpeg(self) -> list[str]:
+    def _pictures_in_jpeg(self) -> list[str]:
+        """The keys that Minari stored as JPEG. Refuse any that has not a colour picture's shape."""
         if not getattr(getattr(self._source, "storage", None), "jpeg_encoding", False):
             return []
-        is_image = import_extra("minari.dataset.minari_storage", "datasets").is_image_space
-        if any(is_image(x) for _, x in walk(self._source.action_space)):
-            self._check_jpeg("the action", 0)
-        paths = [path for path, x in walk(self._source.observation_space) if is_image(x)]
-        return [part.key for part in self.codec.parts if part.path in paths]
+        is_jpeg = import_extra("minari.dataset.minari_storage", "datasets").is_image_space
+        for path, space in walk(self._source.action_space):
+            if is_jpeg(space):
+                self._report_jpeg(name_of(("action", *path)), is_picture=False)
+        paths = [path for path, x in walk(self._source.observation_space) if is_jpeg(x)]
+        boxes = [box for box in self.codec.boxes if box.path in paths]
+        for box in boxes:
+            # Once compressed, a grey picture can't be told from a map of ids.
+            if len(box.shape) == 2 or layout_of(box.shape).is_grid:
+                self._report_jpeg(box.key, is_picture=False)
+        return [box.key for box in boxes]
 
-    def _check_jpeg(self, key: str, highest: float) -> None:
-        fact = f"{self._where} stores {key} as JPEG, which changes most of its values"
-        remedy = "Write it again with `record`, or with Minari's jpeg_encoding=False."
-        if highest < _DARKEST_PICTURES:
-            raise InputError(f"{fact}, and it is no photograph. {remedy}")
-        log.warning(f"{fact}. That suits photographs, and ruins a grid of ids or a mask. {remedy}")
+    def _report_jpeg(self, key: str, is_picture: bool) -> None:
+        message = (
+            f"{self._where} stores {key} as JPEG, which suits pictures, but ruins a grid of ids or "
+            "a mask. Write it again with `record`, or with Minari's jpeg_encoding=False."
+        )
+        if not is_picture:
+            as_it_is = "If it is a picture, give list(minari.load_dataset(ID)) from Python."
+            raise InputError(f"{message} {as_it_is}")
+        log.warning(message)
 
-    def _check_fits(self, own: tuple[Space, Space], of_env: tuple[Space, Space]) -> None:
-        for name, theirs, ours in zip(("observation", "action"), own, of_env, strict=True):
-            forms = [describe_space(theirs), describe_space(ours)]
-            # Parts are picked by key, so their order may differ.
-            if len({repr(_sorted(x)) for x in without_bounds(forms)}) > 1:
-                raise InputError(
-                    f"{self._where} has the {name} space {theirs}, but the env has {ours}"
-                )
-        self._check_actions(own[1], of_env[1])
 
-    def _check_actions(self, own: Space, of_env: Space) -> None:
-        """Refuse actions of the right shapes that would be misread."""
-        theirs: dict[Any, Any] = dict(walk(own))
-        ours: dict[Any, Any] = dict(walk(of_env))
-        boxes = [path for path, part in ours.items() if isinstance(part, Box)]
-        for a, b in ((theirs[path], ours[path]) for path in boxes):
-            if not np.allclose([a.low, a.high], [b.low, b.high]):
-                raise InputError(
-                    f"{self._where} has actions in {a}, but the env takes {b}. "
-                    "Give data.wrappers the wrappers that it was recorded with."
-                )
-        if [x for x in theirs if x not in boxes] != [x for x in ours if x not in boxes]:
-            raise InputError(  # a flat mask follows that order
-                f"{self._where} has the discrete parts of its actions in another order than the "
-                f"env: {own}. Give the env's Dict that order."
+def _check_fits(where: str, own: tuple[Space, Space], of_env: tuple[Space, Space]) -> None:
+    for name, theirs, ours in zip(("observation", "action"), own, of_env, strict=True):
+        if _shapes(theirs) != _shapes(ours):
+            raise InputError(f"{where} has the {name} space {theirs}, but the env has {ours}")
+    # Actions of the right shapes may still be misread.
+    stored, taken = dict[Any, Any](walk(own[1])), dict[Any, Any](walk(of_env[1]))
+    boxes = [path for path, part in taken.items() if isinstance(part, Box)]
+    for a, b in ((stored[path], taken[path]) for path in boxes):
+        if not np.allclose([a.low, a.high], [b.low, b.high]):
+            raise InputError(
+                f"{where} has actions in {a}, but the env takes {b}. "
+                "Give data.wrappers the wrappers that it was recorded with."
             )
+    if [x for x in stored if x not in boxes] != [x for x in taken if x not in boxes]:
+        raise InputError(  # a flat mask follows that order
+            f"{where} has the discrete parts of its actions in another order than the env: "
+            f"{own[1]}. Give the env's Dict that order."
+        )
+
+
+def _shapes(space: Space) -> dict[Any, Any]:
+    """By path, since parts are picked by key and so their order may differ."""
+    return {path: without_bounds(describe_space(part)) for path, part in walk(space)}
 
 
 def name_of_source(source: Any) -> str | None:
@@ -210,12 +218,6 @@ def with_mask(episode: EncodedEpisode, actions: ActionCodec) -> EncodedEpisode:
     """Add an all-true action mask if the episode has none, to batch it with masked episodes."""
     allowed = np.ones((len(episode.rewards) + 1, sum(actions.choices)), bool)
     return episode._replace(observations={MASK: allowed} | episode.observations)
-
-
-def _sorted(description: Any) -> Any:
-    if description["type"] == "Dict":
-        return sorted((str(key), repr(_sorted(x))) for key, x in description["members"])
-    return list(map(_sorted, description["members"])) if "members" in description else description
 
 
 def _minari_dataset(where: str, name: str) -> Any:
@@ -300,33 +302,31 @@ def _encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
     length = len(episode.rewards)
     if length == 0:
         raise InputError("step 0: the episode has no steps")
-
-    def encode(part: Any, steps: slice) -> np.ndarray:
-        values = np.asarray(pick(episode.observations, part.path)[steps])
-        return part.array(values, (len(range(length + 1)[steps]), *part.shape))
-
-    observations = {}
-    for part in codec.parts:
-        assert isinstance(part, Leaf)  # Minari stores no sets or graphs
-        observations[part.key] = _encode_or_locate_error(partial(encode, part), length + 1)
-    actions = _encode_or_locate_error(
-        lambda steps: codec.actions.encode_batch(episode.actions, steps), length
-    )
+    try:
+        observations = {
+            x.key: x.array(pick(episode.observations, x.path), (length + 1, *x.shape))
+            for x in codec.leaves
+        }
+        actions = codec.actions.encode_batch(episode.actions, slice(None))
+    except InputError:
+        for time in range(length + 1):
+            with _at_step(time):
+                codec.encode(_row(episode.observations, time))
+                codec.actions.encode(_row(episode.actions, min(time, length - 1)))
+        raise
     if len(actions) != length:
         raise InputError(f"step {min(length, len(actions))}: it lacks an action or a reward")
     masks = [episode.observations[MASK]] if codec.has_mask else []
-    masks += (
-        [episode.infos[MASK]] if codec.actions.choices and MASK in (episode.infos or {}) else []
-    )
-    for mask in masks:
-        rows = []
+    if codec.actions.choices and MASK in (episode.infos or {}):
+        masks.append(episode.infos[MASK])
+    if masks:
+        observations[MASK] = legal = np.ones((length + 1, sum(codec.actions.choices)), bool)
         for time in range(length + 1):
             with _at_step(time):
-                rows.append(codec.actions.encode_mask(_row(mask, time)))
-        observations[MASK] = np.array(rows) & observations.get(MASK, True)
-    for time in range(length if masks else 0):
-        if not codec.actions.allows(observations[MASK][time], actions[time]):
-            raise InputError(f"step {time}: its action is not legal")
+                for mask in masks:
+                    legal[time] &= codec.actions.encode_mask(_row(mask, time))
+                if time < length and not codec.actions.allows(legal[time], actions[time]):
+                    raise InputError("its action is not legal")
     for name, flags in (("terminated", episode.terminations), ("truncated", episode.truncations)):
         if (ends := np.flatnonzero(flags[:-1])).size:
             raise InputError(f"step {ends[0]}: it is {name}, but the episode goes on. {_SPLIT}")
@@ -338,16 +338,6 @@ def _row(arrays: Any, time: int) -> Any:
     if isinstance(arrays, Mapping):
         return {key: _row(x, time) for key, x in arrays.items()}
     return tuple(_row(x, time) for x in arrays) if isinstance(arrays, tuple) else arrays[time]
-
-
-def _encode_or_locate_error(encode: Callable[[slice], np.ndarray], length: int) -> np.ndarray:
-    try:
-        return encode(slice(None))
-    except InputError as error:
-        for time in range(length):
-            with _at_step(time):
-                encode(slice(time, time + 1))
-        raise InputError(f"step {length - 1}: {error}") from None
 
 
 def _finite(episode: EncodedEpisode) -> EncodedEpisode:

@@ -2,39 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from lit_rl.envs.info import KnownKeys
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.playing import Episode, envs_to_play
-from lit_rl.policy.scorer import Scorer, eval_columns
-from lit_rl.trainer.callbacks.base import EPISODES, LateScore, Row
+from lit_rl.policy.scorer import Scorer
+from lit_rl.trainer.callbacks.base import Row
 from lit_rl.trainer.callbacks.evaluation import Evaluation, beside_the_training_envs
 from lit_rl.utils.errors import InputError, RunError
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes import ranks
 from lit_rl.utils.processes.helper import Helper, close_all
-from lit_rl.utils.processes.signals import StopSignals
 
 
 class BackgroundEvaluation(Evaluation):
     """Rank 0 sends policy snapshots. While one is evaluated, only the newest other is queued."""
 
-    _process: "_ScoringProcess | None" = None
-
-    @property
-    def late_scores(self) -> list[LateScore]:
-        return [score for score in self.scores if score.env_steps != self.clock.env_steps]
+    _helper: Helper | None = None  # holds a `Scorer`
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._snapshots: list[dict[str, Any]] = []  # unscored, oldest first
-        self._is_retry = False
-
-    def connect(self, snapshot: Callable[[], dict[str, Any]], signals: StopSignals) -> None:
-        super().connect(snapshot, signals)
-        self._waits = False
+        self._is_retry = self._waits = False
 
     def wait_for_results(self, column: str) -> None:
         self._waits = True
@@ -63,15 +53,15 @@ class BackgroundEvaluation(Evaluation):
             raise InputError(
                 "eval_process needs envs of its own. Leave out data.eval_on_training_envs."
             )
+        ranks.on_first(self._check_process)
 
-        def check() -> None:
-            policy, process = self.trainer.lightning_module.policy, self._started()
-            with beside_the_training_envs():
-                spaces = process.answer()
-            check_spaces(policy, spaces)
-            process.check_can_load(self._snapshot())
-
-        ranks.on_first(check)
+    def _check_process(self) -> None:
+        helper = self._start_process()
+        with beside_the_training_envs():
+            spaces = self._answer(helper)
+        check_spaces(self.trainer.lightning_module.policy, spaces)
+        helper.send("check_snapshot", _for_scoring(self._snapshot()))
+        self._answer(helper)
 
     def _evaluate(self, saved: dict[str, Any] | None = None) -> tuple[list[Episode], Row]:
         self._checked_at = self.clock.env_steps
@@ -84,34 +74,52 @@ class BackgroundEvaluation(Evaluation):
         return [], columns
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process.close()
-            self._process = None
+        if self._helper is not None:
+            close_all([self._helper], seconds=1 if self._busy_with == "episodes" else 5)
+            self._helper = None
 
-    def _started(self) -> "_ScoringProcess":
-        if self._process is None:
-            data = self.trainer.datamodule
-            backend, recipe = data.eval_envs(self.trainer.world_size)
-            num_envs = envs_to_play(self.episodes, data.num_envs, data.is_batched)
-            envs = (backend, recipe.portable()), num_envs, 1
-            self._process = _ScoringProcess(*envs, data.seed, range(self.episodes), self.max_steps)
-        return self._process
+    def _start_process(self) -> Helper:
+        data = self.trainer.datamodule
+        backend, recipe = data.eval_envs(self.trainer.world_size)
+        envs = (backend, recipe.portable())
+        num_envs = envs_to_play(self.episodes, data.num_envs, data.is_batched)
+        self._busy_with: Literal["start", "episodes"] | None = "start"
+        self._helper = helper = Helper("The evaluation process")
+        helper.send(Scorer, envs, num_envs, 1, data.seed, range(self.episodes), self.max_steps)
+        return helper
+
+    def _poll(self, snapshot: dict[str, Any]) -> list[Episode] | None:
+        """The snapshot's episodes, or None if not ready. Pass the same snapshot until they are."""
+        helper = self._helper or self._start_process()
+        if self._busy_with == "start" and helper.is_ready():
+            self._answer(helper)
+        if self._busy_with is None:
+            calls = self.trainer.datamodule.take_evaluation_calls()
+            helper.send("play_snapshot", _for_scoring(snapshot), calls)
+            self._busy_with = "episodes"
+        return self._answer(helper) if self._busy_with == "episodes" and helper.is_ready() else None
+
+    def _answer(self, helper: Helper) -> Any:
+        result, error = helper.receive(math.inf)
+        if error is not None:
+            raise error
+        self._busy_with = None
+        return result
 
     def _collect(self, row: Row, wait: bool) -> None:
         """Take the scores that are ready, or wait for them all, and keep the process busy."""
         while self._snapshots:
             snapshot = self._snapshots[0]
             try:
-                episodes = self._started().poll(snapshot, self.trainer.datamodule)
+                episodes = self._poll(snapshot)
             except (InputError, RunError) as error:  # a failed evaluation must not end training
                 self._after_failure(error)
                 continue
             if episodes is not None:
                 self._snapshots, self._is_retry = self._snapshots[1:], False
-                columns, scored = eval_columns(episodes, self._info_keys), {EPISODES: episodes}
-                self.scores.append(LateScore(snapshot["env_steps"], columns, snapshot | scored))
+                columns = self._add_score(snapshot, episodes)
                 if snapshot["env_steps"] == self.clock.env_steps:
-                    row.update(self.scores[-1].columns)
+                    row.update(columns)
             elif not wait:
                 return
             elif self._signals.received:
@@ -134,45 +142,6 @@ class BackgroundEvaluation(Evaluation):
             if self.clock.finished and steps == self.clock.env_steps:
                 self.failure = error
         self._is_retry = not self._is_retry
-
-
-class _ScoringProcess:
-    """A `Scorer` in a helper process, made with these arguments."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._helper = Helper("The evaluation process")
-        self._is_open = self._is_scoring = False
-        self._helper.send(Scorer, *arguments)
-
-    def poll(self, snapshot: dict[str, Any], data: Any) -> list[Episode] | None:
-        """The snapshot's episodes, or None if not ready. Pass the same snapshot until they are."""
-        if not self._is_open and self._helper.is_ready():
-            self.answer()
-        if self._is_open and not self._is_scoring:
-            self._helper.send("play_snapshot", _for_scoring(snapshot), data.take_evaluation_calls())
-            self._is_scoring = True
-        return self.answer() if self._is_scoring and self._helper.is_ready() else None
-
-    def check_can_load(self, snapshot: dict[str, Any]) -> None:
-        self._helper.send("prepare", snapshot["envs"])
-        self.answer()
-        self._helper.send("load_snapshot", snapshot["policy"])
-        try:
-            self.answer()
-        except InputError as error:
-            raise InputError(
-                f"eval_process needs the network's classes in a module. {error}"
-            ) from None
-
-    def answer(self) -> Any:
-        result, error = self._helper.receive(math.inf)
-        if error is not None:
-            raise error
-        self._is_open, self._is_scoring = True, False
-        return result
-
-    def close(self) -> None:
-        close_all([self._helper], seconds=1 if self._is_scoring else 5)
 
 
 def _for_scoring(snapshot: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,36 @@
-"""Which snapshot of a run becomes `best.ckpt`."""
+"""Which snapshot of a run becomes `best.ckpt`, given that scores are noisy."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from lit_rl.envs.arguments import fingerprint
-from lit_rl.policy.playing import MAX_EPISODE_STEPS
-from lit_rl.policy.scorer import is_eval_column, values_of
+from lit_rl.envs.info import info_columns
+from lit_rl.policy.metrics_file import Mode
+from lit_rl.policy.playing import MAX_EPISODE_STEPS, Episode
+from lit_rl.policy.scorer import is_eval_column
 from lit_rl.trainer.callbacks.counters import Counters
-from lit_rl.trainer.runs.best import Mode, Score, standard_error
+
+_STANDARD_ERRORS = 2  # a smaller difference counts as noise
+
+
+@dataclass(frozen=True)
+class Score:
+    """A column's value, negated if lower is better."""
+
+    value: float
+    standard_error: float = 0.0
+    episodes: np.ndarray | None = None  # the value in each, if they have the same seeds each time
+
+    def is_clearly_above(self, other: "Score") -> bool:
+        noise = math.hypot(self.standard_error, other.standard_error)
+        ours, theirs = self.episodes, other.episodes
+        if ours is not None and theirs is not None and len(ours) == len(theirs):
+            noise = standard_error(ours - theirs)  # the luck of each seed cancels
+        return self.value - other.value > _STANDARD_ERRORS * noise
 
 
 class Best:
@@ -48,8 +67,8 @@ class Best:
             if not self._counters.covers_only(self._since):
                 return True
             score = Score(value, totals.std / math.sqrt(totals.episodes))
-        elif episodes and (values := values_of(self._monitor, episodes)) is not None:
-            score = Score(value, standard_error(values), self._sign * np.array(values))
+        elif episodes and (values := _values_of(self._monitor, episodes)) is not None:
+            score = Score(value, standard_error(values), self._sign * values)
         if self._top is None or value >= self._top.value:
             self._top = score
         return not self._top.is_clearly_above(score)
@@ -60,3 +79,19 @@ class Best:
         # Very long training episodes raise the cap on those of an evaluation.
         longest = envs["longest_episode"] * (2 * envs["longest_episode"] > MAX_EPISODE_STEPS)
         return {"settings": envs["settings"], "calls": envs["calls"], "longest": longest}
+
+
+def _values_of(column: str, episodes: Sequence[Episode]) -> np.ndarray | None:
+    """Each episode's value, if the column is a mean over an evaluation's episodes."""
+    rows = (
+        {"eval_return_mean": x.total_reward, "eval_length_mean": x.length}
+        | info_columns(x.info, "eval_")
+        for x in episodes
+    )
+    values = np.array([row.get(column, np.nan) for row in rows], float)
+    return None if np.isnan(values).all() else values
+
+
+def standard_error(values: np.ndarray) -> float:
+    known = values[np.isfinite(values)]
+    return float(known.std(ddof=1)) / math.sqrt(len(known)) if len(known) > 1 else 0.0

@@ -68,6 +68,10 @@ class Evaluation(RunCallback):
         self.scores: list[LateScore] = []  # those that arrived during this batch; on rank 0 only
         self._scorer: Scorer | None = None
 
+    @property
+    def late_scores(self) -> list[LateScore]:
+        return [score for score in self.scores if score.env_steps != self.clock.env_steps]
+
     def connect(self, snapshot: Callable[[], dict[str, Any]], signals: StopSignals) -> None:
         self._snapshot, self._signals = snapshot, signals
 
@@ -133,7 +137,6 @@ class Evaluation(RunCallback):
 
     def score_saved(self, snapshot: dict[str, Any]) -> LateScore:
         """Evaluate a snapshot outside training. All ranks call this together."""
-        self._evaluated_at = self.clock.env_steps
         _, columns = self._evaluate(snapshot)
         if self.failure is not None:
             raise self.failure
@@ -168,10 +171,11 @@ class Evaluation(RunCallback):
         policy = trainer.lightning_module.policy
         num_envs = envs_to_play(len(mine), data.num_envs, data.is_batched)
         self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
-        with data.env_globals, globals_kept(policy.device), beside_the_training_envs():
-            envs = data.envs if data.eval_on_training_envs else data.eval_envs(trainer.world_size)
-            self._scorer = Scorer(envs, num_envs, data.cores, data.seed, mine, self.max_steps)
         with data.env_globals, globals_kept(policy.device):
+            with beside_the_training_envs():
+                is_lent = data.eval_on_training_envs
+                envs = data.envs if is_lent else data.eval_envs(trainer.world_size)
+                self._scorer = Scorer(envs, num_envs, data.cores, data.seed, mine, self.max_steps)
             self._scorer.prepare(data.for_evaluation())
         check_spaces(policy, self._scorer.describe())
 
@@ -204,17 +208,23 @@ class Evaluation(RunCallback):
         episodes = [x for _, x in sorted(item for rank in played for item in rank.items())]
         if not all(are_whole):  # it stays due, for the first row after the resume
             return mine, {}
-        self._checked_at, columns = self.clock.env_steps, eval_columns(episodes, self._info_keys)
+        self._checked_at = self.clock.env_steps
+        return mine, self._add_score(saved, episodes)
+
+    def _add_score(self, saved: dict[str, Any] | None, episodes: list[Episode]) -> Row:
+        """Note the episodes of the live policy or a saved one, and return their columns."""
+        columns = eval_columns(episodes, self._info_keys)
         is_flat = columns["eval_return_min"] == columns["eval_return_max"] == 0
-        if is_flat and self._may_warn and isinstance(policy, Policies):
+        has_agents = isinstance(self.trainer.lightning_module.policy, Policies)
+        if is_flat and has_agents and self._may_warn:
             self._may_warn = False
             log.warning(
                 "Every evaluation returned 0. For a zero-sum game, set data.agents.eval_against."
             )
         if self.trainer.is_global_zero:
             snapshot = (saved or self._snapshot()) | {EPISODES: episodes}
-            self.scores.append(LateScore(self.clock.env_steps, columns, snapshot))
-        return mine, columns
+            self.scores.append(LateScore(snapshot["env_steps"], columns, snapshot))
+        return columns
 
     def _should_give_up(self) -> bool:
         """After a signal, a slow evaluation must not use up the time that saving needs."""

@@ -50,10 +50,7 @@ class Progress(RunCallback):
             return
         total, now = int(self.clock.total_steps), time.monotonic()
         steps = int(row["env_steps"])
-        fields = [
-            f"{steps:,}/{total:,} steps",
-            f"return {_outcome(row)}{self._evaluation}",
-        ]
+        fields = [f"{steps:,}/{total:,} steps", f"return {_outcome(row)}{self._evaluation}"]
         if speed := self._speed.update(now, steps):
             fields.insert(1, f"{speed:,.0f}/s")
             fields.append(f"{timedelta(seconds=round(max(0, total - steps) / speed))} left")

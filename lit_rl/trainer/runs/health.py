@@ -1,11 +1,11 @@
 """Signs that a run is going wrong, read from its rows of metrics.
 
 The limits are wide, so that a run which learns well gets no warning. A check whose columns are
-missing stays silent.
+missing stays silent. The callback is in another file, so that `report` need not import Lightning.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -66,10 +66,8 @@ class Health:
         self._remember()
         findings = []
         is_offline = self._settings.get("data.dataset") is not None
-        for name, check in CHECKS.items():
-            if is_offline and check is not Health.runaway_values:  # the others need rollouts
-                continue
-            if name not in self.history.found and (message := check(self)):
+        for name in ["runaway_values"] if is_offline else CHECKS:  # the others need rollouts
+            if name not in self.history.found and (message := getattr(self, name)()):
                 self.history.found.append(name)
                 findings.append(Finding(name, int(self._steps), message))
         return findings
@@ -296,21 +294,10 @@ class Health:
         return self._share_done >= 0.5 or self._steps >= _LONGEST_WAIT
 
 
-CHECKS: dict[str, Callable[[Health], str | None]] = {
-    check.__name__: check
-    for check in (
-        Health.large_updates,
-        Health.small_updates,
-        Health.entropy_collapse,
-        Health.useless_critic,
-        Health.saturated_actions,
-        Health.no_reward,
-        Health.endless_episodes,
-        Health.runaway_values,
-        Health.fallen_return,
-        Health.clipped_observations,
-    )
-}
+CHECKS = (
+    "large_updates", "small_updates", "entropy_collapse", "useless_critic", "saturated_actions",
+    "no_reward", "endless_episodes", "runaway_values", "fallen_return", "clipped_observations",
+)  # fmt: skip
 
 
 def findings(settings: Mapping[str, Any], rows: Iterable[Mapping[str, float]]) -> list[Finding]:
