@@ -112,7 +112,7 @@ def record(
         if len(writer):
             log.info(f"{dataset} has {len(writer):,} episodes already, and goes on from those.")
         for setting in settings:
-            recorder.checked.command(setting)
+            setting.apply(made)
         try:
             for number in numbers:
                 if policy is not None:
@@ -141,7 +141,7 @@ class _Recorder(gym.Wrapper):
     def __init__(self, env: gym.Env, ignore_keys: Sequence[str]) -> None:
         super().__init__(env)
         self.codec, actions = codecs_for(env.observation_space, env.action_space, ignore_keys)
-        self.checked = SingleEnv(self, 0, self.codec, actions)
+        self._checked = SingleEnv(self, 0, self.codec, actions)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._observations: list[Any] = []
@@ -158,7 +158,7 @@ class _Recorder(gym.Wrapper):
     def play(self, act: Script, seed: int, max_steps: int) -> dict[str, Any]:
         """Play an episode, and return the fields of Minari's `EpisodeData`."""
         seed_globals(spawn_seed(seed, Stream.ENV_GLOBALS))  # or episodes would repeat after a stop
-        (env := self.checked).reset(seed)
+        (env := self._checked).reset(seed)
         # Use a different seed from the env's, or both would draw the same random numbers.
         rng = np.random.default_rng(spawn_seed(seed, Stream.RECORDING))
         masks, actions, rewards = [env.observation.get(MASK)], [], []

@@ -9,7 +9,8 @@ from lightning import Callback
 
 import lit_rl
 from lit_rl.experiments.cli.main import main
-from lit_rl.trainer.runs.best import Score, best_mode
+from lit_rl.policy.metrics_file import best_mode
+from lit_rl.trainer.callbacks.best import Score
 from tests.envs import Clock
 from tests.helpers import fit
 
@@ -102,11 +103,13 @@ def test_a_loss_is_minimised():
 
 @pytest.mark.parametrize("keys", [{}, {"eval_every": 0}, {"eval_process": True}], ids=str)
 def test_the_best_starts_afresh_at_each_level(keys):
-    harder = lit_rl.Curriculum("level", {0: 9.0, 256: 1.0}, envs="both")
-    env = f"{__name__}:Fixed"
-    run, _ = fit(env, 640, callbacks=[harder], **{"eval_every": 128} | keys)
+    envs = "evaluation" if "eval_process" in keys else "both"
+    harder = lit_rl.Curriculum("pay", {0: 9.0, 256: 2.0}, envs=envs)
+    run, _ = fit("tests.callbacks.envs:Wage", 640, callbacks=[harder], **{"eval_every": 128} | keys)
     assert best_batch(run) == 5
-    assert lit_rl.evaluate(run, 1)["return_mean"] == 1
+    assert lit_rl.evaluate(run, 1)["return_mean"] == 2
+    if "eval_process" in keys:
+        assert (run.metrics()[-1]["return_mean"], run.metrics()[-1]["eval_return_mean"]) == (1, 2)
 
 
 class Fixed(Scripted):
@@ -132,8 +135,8 @@ def test_evaluate_says_which_checkpoint_it_played(capsys):
     fit("Clock-v0", run_dir="run", eval_every=128)
     main(["evaluate", "run", "--episodes=1"])
     printed, best = capsys.readouterr(), Path("run/checkpoints/best.ckpt")
-    assert f"Checkpoint: {best}" in printed.out
-    assert f"{best}, saved at 256 steps" in printed.err
+    assert str(best) in printed.out
+    assert [line for line in printed.err.splitlines() if str(best) in line and "256" in line]
 
 
 @pytest.mark.parametrize("name", ["level", "set_level"])

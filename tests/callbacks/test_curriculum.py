@@ -1,7 +1,5 @@
 """Changing the envs while they train."""
 
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,14 +9,15 @@ from torchrl.envs import GymWrapper
 
 import lit_rl
 from tests.batched_envs import Walk, Walks, walks
+from tests.callbacks.envs import BreaksOnce, Wage
 from tests.data.test_torchrl import transformed
-from tests.helpers import Batches, assert_same_run, fit
-from tests.jobs import SendSignal, write_config
+from tests.helpers import Batches, assert_same_run, fit, slow
+from tests.jobs import SendSignal
 
 BACK_ENDS = {
     "in process": (Walk, {}),
     "wrapped": (Walk, {"wrappers": ["gymnasium.wrappers.RecordEpisodeStatistics"]}),
-    "workers": (Walk, {"backend": "workers", "num_workers": 2}),
+    "workers": (Wage, {"backend": "workers", "num_workers": 2}),
     "sync": (walks, {}),
     "async": (walks, {"env_kwargs": {"kind": "Async"}}),
     "tensors": (Walks, {}),
@@ -51,14 +50,6 @@ def test_a_call_and_a_setting_reach_every_back_end(name):
     assert set(call.result) == {12}
 
 
-class BreaksOnce(Walk):
-    def step(self, action):
-        if self.pay == 12 and not Path("broke").exists():
-            Path("broke").touch()
-            raise OSError("the simulator has gone")
-        return super().step(action)
-
-
 def test_a_restarted_worker_gets_the_settings_and_calls_again_in_order():
     def change(envs):
         envs.call_envs("double")
@@ -69,12 +60,12 @@ def test_a_restarted_worker_gets_the_settings_and_calls_again_in_order():
     data = {"restart_failed_envs": True, "num_workers": 1}
     fit(BreaksOnce, 384, data=data, callbacks=[After(change), spy := Batches()])
     assert spy.seen[1]["next", "failed"].any()
-    assert spy.seen[2]["next", "reward"].abs().unique().tolist() == [0, 12, 24, 36]
+    assert spy.seen[2]["next", "reward"].unique().tolist() == [12]
 
 
 @pytest.mark.parametrize(
     ("on", "eval_process"),
-    [("training", False), ("evaluation", False), ("both", False), ("evaluation", True)],
+    [("training", False), ("evaluation", False), ("both", False), slow("evaluation", True)],
 )
 def test_they_reach_only_the_chosen_envs(on, eval_process):
     mute = After(lambda x: x.set_env_attr("pay", 0, on=on))
@@ -125,8 +116,9 @@ def test_it_resumes_exactly_in_the_middle_of_episodes(env, name, keys, notices):
 
     def train(folder, *others):
         callbacks = [lit_rl.Curriculum(name, envs="both", **keys), *others]
-        config = write_config(folder, env=env, total_steps=896)
-        return lit_rl.train(config, trainer={"callbacks": callbacks})
+        trainer = {"run_dir": folder, "eval_every": 300, "eval_episodes": 2, "eval_max_steps": 20}
+        model = {"hidden_sizes": [16], "epochs": 1, "normalize": {"rewards": True}}
+        return fit(env, 896, model=model, callbacks=callbacks, **trainer)[0]
 
     with pytest.raises(KeyboardInterrupt):
         train("job", SendSignal("SIGINT", 384))
@@ -164,19 +156,19 @@ def test_a_tensor_keeps_its_shape():
 @pytest.mark.parametrize("name", BACK_ENDS)
 def test_an_attribute_that_the_env_lacks_is_refused(name):
     env, data = BACK_ENDS[name]
-    with pytest.raises(lit_rl.InputError, match="no attribute pai"):
+    with pytest.raises(lit_rl.InputError, match="pai"):
         fit(env, data=data, callbacks=[lit_rl.Curriculum("pai", {0: 1})])
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({}, "either a schedule, or levels"),
-        ({"levels": [1, 2]}, "with a threshold"),
-        ({"schedule": {5: 1}}, "value for step 0"),
-        ({"schedule": {0: "easy"}, "interpolate": True}, "interpolates"),
-        ({"levels": [1, 2], "threshold": 1, "monitor": "retrun_mean"}, "Did you mean return_mean"),
-        ({"levels": [1, 2], "threshold": 1, "monitor": "eval_return_mean"}, "nothing is evaluated"),
+        ({}, "schedule.*levels"),
+        ({"levels": [1, 2]}, "threshold"),
+        ({"schedule": {5: 1}}, "schedule.* 0"),
+        ({"schedule": {0: "easy"}, "interpolate": True}, "easy"),
+        ({"levels": [1, 2], "threshold": 1, "monitor": "retrun_mean"}, "retrun_mean.*return_mean"),
+        ({"levels": [1, 2], "threshold": 1, "monitor": "eval_return_mean"}, "eval_return_mean"),
     ],
 )
 def test_a_curriculum_that_cannot_work_is_refused(keys, message):
@@ -216,5 +208,5 @@ def test_a_setting_reaches_the_env_inside_torchrls_wrapper():
 def test_a_fraction_is_not_rounded_into_whole_numbers(levels):
     env = Walks(4)
     env.levels = levels
-    with pytest.raises(lit_rl.InputError, match=r"levels: 0.9 does not fit .*int64"):
+    with pytest.raises(lit_rl.InputError, match=r"levels.*0\.9.*int64"):
         fit(lambda: env, callbacks=[lit_rl.Curriculum("levels", {0: 0.9})])

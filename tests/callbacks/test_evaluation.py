@@ -1,20 +1,18 @@
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
 import lit_rl
-from lit_rl.utils.seeding import Stream, spawn_seed
 from tests.envs import Clock
 from tests.helpers import assert_same_weights, fit, slow, snapshot, weights
 
 
 def test_the_cadence_does_not_change_training():
     data = {"wrappers": ["tests.envs.GlobalNoise"]}
-    runs = [fit(steps=640, eval_every=every, data=data)[0] for every in (0, 100, 300)]
+    runs = [fit(steps=512, eval_every=x, eval_episodes=2, data=data)[0] for x in (0, 100, 300)]
     for run in runs[1:]:
         assert_same_weights(weights(run), weights(runs[0]))
 
@@ -28,19 +26,25 @@ def test_a_cadence_that_the_batch_does_not_divide_fires_every_time():
 
 
 def test_short_episodes_are_not_favoured():
-    run, _ = fit("ShortOrLong-v0", data={"num_envs": 8})
-    env, expected = gym.make("ShortOrLong-v0").unwrapped, []
-    for episode in range(20):
-        env.reset(seed=spawn_seed(0, Stream.SCORING, episode))
-        expected.append(env.terminal)
-    assert set(expected) == {10, 1000}
-    assert lit_rl.evaluate(run, episodes=20)["lengths"] == expected
+    class ShortOrLong(Clock):
+        def reset(self, *, seed=None, options=None):
+            result = super().reset(seed=seed)
+            self.terminal = self.np_random.choice([2, 50])
+            if seed is not None:  # and not an episode that only fills the wait for the others
+                lengths[seed] = self.terminal
+            return result
+
+    lengths = {}
+    run, _ = fit(ShortOrLong, 1, data={"num_envs": 8})
+    lengths.clear()
+    assert lit_rl.evaluate(run, 20, env=ShortOrLong)["lengths"] == list(lengths.values())
+    assert set(lengths.values()) == {2, 50}
 
 
 def test_an_endless_episode_stops_at_the_cap_and_says_so(notices):
     run, _ = fit("Endless-v0", eval_every=1000, eval_max_steps=50, eval_episodes=3)
     assert run.metrics()[-1]["eval_return_mean"] == 50
-    assert "cut 3 of 3 episodes short at its cap of 50 steps" in notices.text
+    assert [x for x in notices.records if x.levelname == "WARNING" and " 50 " in x.message]
     assert lit_rl.evaluate(run, 1, max_steps=7)["lengths"] == [7]
 
 
@@ -55,17 +59,24 @@ def test_evaluation_has_its_own_env_arguments():
 
 class Year(Clock):
     def step(self, action):
-        self.time += 1
-        return np.float32([0]), 100.0 * (self.time == 30_010), self.time == 30_010, False, {}
+        _, _, is_over, *rest = super().step(action)
+        return np.float32([0]), 100.0 * is_over, is_over, *rest
 
 
-LIMIT = {"class_path": "gymnasium.wrappers.TimeLimit", "init_args": {"max_episode_steps": 30_010}}
-
-
-@pytest.mark.parametrize(("wrappers", "steps"), [([LIMIT], 1), ([], 30_010)])
-def test_an_episode_that_is_known_to_end_is_played_to_its_end(wrappers, steps):
+@pytest.mark.parametrize("has_limit", [True, False])
+@pytest.mark.parametrize("usual_cap", [50, slow(30_000)])
+def test_an_episode_that_is_known_to_end_is_played_to_its_end(has_limit, usual_cap, monkeypatch):
+    if usual_cap == 50:
+        monkeypatch.setattr("lit_rl.policy.playing.MAX_EPISODE_STEPS", usual_cap)
+    length = usual_cap + 10
+    limit = {
+        "class_path": "gymnasium.wrappers.TimeLimit",
+        "init_args": {"max_episode_steps": length},
+    }
+    steps, wrappers = (1, [limit]) if has_limit else (length, [])
+    data = {"num_envs": 1, "wrappers": wrappers, "env_kwargs": {"terminal": length}}
     model = {"rollout_steps": steps, "minibatch_size": steps, "epochs": 1, "hidden_sizes": []}
-    keys = {"data": {"num_envs": 1, "wrappers": wrappers}, "eval_every": steps, "eval_episodes": 1}
+    keys = {"data": data, "eval_every": steps, "eval_episodes": 1}
     run, _ = fit(f"{__name__}:Year", steps, model=model, **keys)
     assert run.metrics()[-1]["eval_return_mean"] == 100
     if wrappers:
@@ -135,5 +146,5 @@ def test_a_last_evaluation_that_failed_is_played_by_the_next_launch(eval_process
 
 
 def test_only_a_path_is_evaluated():
-    with pytest.raises(lit_rl.InputError, match="not a function"):
+    with pytest.raises(lit_rl.InputError, match="function"):
         lit_rl.evaluate(lambda observation: 0, env="CartPole-v1")

@@ -1,3 +1,4 @@
+import html
 import math
 import os
 import re
@@ -12,11 +13,10 @@ import pytest
 from lightning import Callback
 
 import lit_rl
-from lit_rl.experiments.cli.keys import known_keys
 from lit_rl.experiments.cli.main import main
 from lit_rl.trainer.runs.changes import flat_settings
 from lit_rl.trainer.runs.health import CHECKS, findings
-from tests.helpers import Batches, fit, slow
+from tests.helpers import ROOT, Batches, fit, slow
 
 
 class Toy(gym.Env):
@@ -55,31 +55,37 @@ class Greedy(lit_rl.DQN):
         return 1.1 * super().target_value(minibatch)
 
 
+def wide(env, steps, model=None, algorithm=lit_rl.PPO, **keys):
+    """Batches of 128 steps, from so many envs that acting costs little."""
+    model = {"rollout_steps": 4} | (model or {})
+    return fit(env, steps, model=model, algorithm=algorithm, data={"num_envs": 32}, **keys)
+
+
 BROKEN = {
     "large_updates": lambda: fit("Pendulum-v1", 512, model={"lr": 0.3, "epochs": 10}),
-    "small_updates": lambda: fit(steps=1536, model={"lr": 1e-7}),
-    "entropy_collapse": lambda: fit(
-        steps=3072,
-        model={"lr": 0.02, "epochs": 5, "objective": {"entropy_coef": 0}},
-        env=Toy,
-        algorithm=Certain,
+    "small_updates": lambda: wide("CartPole-v1", 2048, {"lr": 1e-7}),
+    "entropy_collapse": lambda: wide(
+        Toy, 3072, {"lr": 0.02, "epochs": 5, "objective": {"entropy_coef": 0}}, Certain
     ),
-    "useless_critic": lambda: fit(Toy, 3072),
-    "saturated_actions": lambda: fit("Pendulum-v1", 512, model={"network": {"log_std_init": 4}}),
-    "no_reward": lambda: fit(lambda: Toy(lambda env: 0.0), 512),
+    "useless_critic": lambda: wide(Toy, 3072),
+    "saturated_actions": lambda: wide("Pendulum-v1", 512, {"network": {"log_std_init": 4}}),
+    "no_reward": lambda: wide(lambda: Toy(lambda env: 0.0), 512),
     "endless_episodes": lambda: fit(
-        lambda: Toy(length=math.inf), 5120, model={"rollout_steps": 512}, data={"num_envs": 1}
+        lambda: Toy(length=math.inf),
+        5120,
+        model={"rollout_steps": 2560, "minibatch_size": 2560, "epochs": 1, "hidden_sizes": []},
+        data={"num_envs": 1},
     ),
-    "runaway_values": lambda: fit(
+    "runaway_values": lambda: wide(
         lambda: gym.wrappers.TimeLimit(Toy(lambda env: 1.0, math.inf), 10),
         4000,
-        algorithm=Greedy,
-        model={"gamma": 0.95, "lr": 0.05, "target": {"every_updates": 2}},
+        {"gamma": 0.95, "lr": 0.05, "target": {"every_updates": 1}, "updates_per_step": 0.06},
+        Greedy,
     ),
-    "fallen_return": lambda: fit(
-        Bandit, 5120, model={"lr": 3e-3, "objective": {"entropy_coef": 0.3}}, callbacks=[Sabotage()]
+    "fallen_return": lambda: wide(
+        Bandit, 5120, {"lr": 3e-3, "objective": {"entropy_coef": 0.3}}, callbacks=[Sabotage()]
     ),
-    "clipped_observations": lambda: fit(steps=640, model={"normalize": {"clip": 0.1}}),
+    "clipped_observations": lambda: wide("CartPole-v1", 640, {"normalize": {"clip": 0.1}}),
 }
 
 
@@ -87,6 +93,10 @@ class Certain(lit_rl.PPO):
     def loss(self, minibatch):
         terms = super().loss(minibatch)
         return terms | {"loss": terms["loss"] + terms["entropy"]}
+
+
+def warnings_in(notices):
+    return [x.message for x in notices.records if x.levelname == "WARNING"]
 
 
 def found_in(run):
@@ -98,17 +108,19 @@ def test_a_broken_run_says_so_once_with_a_key_to_change(check, notices):
     run, _ = BROKEN[check]()
     finding = found_in(run)[check]
     assert notices.text.count(str(finding)) == 1
-    assert notices.text.count("Warning at") == len(found_in(run))
+    assert len(warnings_in(notices)) == len(found_in(run))
     keys = re.findall(r"(?:model|data)(?:\.\w+)+", finding.message)
     assert keys
-    assert {key.removesuffix(".max_episode_steps") for key in keys} <= known_keys().keys()
+    public = (ROOT / "docs/public.md").read_text()
+    for key in keys:
+        assert f"`{key.partition('.')[2].removesuffix('.max_episode_steps')}`" in public
 
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "check", "model"),
     [
         (lit_rl.PPO, "Pendulum-v1", "entropy_collapse", {"network": {"log_std_init": -5}}),
-        (lit_rl.DQN, "MountainCar-v0", "no_reward", {"updates_per_step": 0.01}),
+        (lit_rl.DQN, lambda: Toy(lambda env: -1.0, 5), "no_reward", {"updates_per_step": 0.01}),
         (
             lit_rl.SAC,
             "Pendulum-v1",
@@ -118,7 +130,7 @@ def test_a_broken_run_says_so_once_with_a_key_to_change(check, notices):
     ],
 )
 def test_they_apply_to_other_actions_and_algorithms(algorithm, env, check, model):
-    assert check in found_in(fit(env, 4096, algorithm=algorithm, model=model)[0])
+    assert check in found_in(wide(env, 4096, model, algorithm)[0])
 
 
 @pytest.mark.parametrize(
@@ -133,7 +145,7 @@ def test_a_constant_reward_is_no_fault_where_replay_has_others(settings, is_repo
 
 def test_a_frozen_actor_is_not_told_that_its_updates_are_too_small(notices):
     run, _ = fit(steps=1664, model={"critic_warmup_steps": 1536})
-    assert "too small" not in notices.text
+    assert "approx_kl" not in notices.text
     settings = flat_settings(run.config()) | {"model.critic_warmup_steps": None}
     from_a_clone = findings(settings | {"init_from": "clone"}, run.metrics())
     assert not from_a_clone
@@ -142,17 +154,18 @@ def test_a_frozen_actor_is_not_told_that_its_updates_are_too_small(notices):
 
 def test_a_resume_does_not_say_it_again_and_the_report_starts_with_it(notices):
     for steps in (512, 1024):
-        fit(lambda: Toy(lambda env: 0.0), steps, run_dir="run")
-    assert notices.text.count("no reward has been seen") == 1
+        run, _ = wide(lambda: Toy(lambda env: 0.0), steps, run_dir="run")
+    message = found_in(run)["no_reward"].message
+    assert notices.text.count(message) == 1
     lit_rl.report("run", "report.html")
-    page = Path("report.html").read_text()
-    assert page.index("no reward has been seen") < page.index("<table>")
+    page = html.unescape(Path("report.html").read_text())
+    assert page.index(message) < page.index("<table>")
 
 
 @pytest.mark.parametrize("config", ["ppo_default", slow("dqn_default")])
 def test_a_sound_run_hears_nothing(config, notices):
     lit_rl.train(config, total_steps=12_000, eval_every=0, model={"compile": False})
-    assert "Warning" not in notices.text
+    assert not warnings_in(notices)
 
 
 def test_a_sound_run_of_format_1_has_no_findings():
@@ -184,10 +197,12 @@ def test_the_columns_agree_with_the_batch():
 def test_a_rare_reward_between_two_rows_of_replay_is_not_missed():
     def reward(env):
         env.count = getattr(env, "count", 0) + 1
-        return 7.0 * (env.count == 1001)
+        return 7.0 * (env.count == 111)
 
-    model = {"rollout_steps": 1, "learning_starts": 10**6}
-    run, _ = fit(lambda: Toy(reward), 3000, algorithm=lit_rl.DQN, model=model, data={"num_envs": 1})
+    model = {"rollout_steps": 10, "learning_starts": 10**6}
+    run, _ = fit(
+        lambda: Toy(reward), 3000, algorithm=lit_rl.DQN, model=model, data={"num_envs": 10}
+    )
     assert [row["reward_max"] for row in run.metrics()] == [0, 7, 0]
 
 

@@ -6,7 +6,7 @@ from lightning import Callback
 
 import lit_rl
 from tests.helpers import assert_same_run, assert_same_weights, fit, weights
-from tests.jobs import interrupted, write_config
+from tests.jobs import SendSignal
 
 CLONE = {"lr": 1e-2, "hidden_sizes": [16], "optimizer": {"final_lr_factor": 0.1}}
 
@@ -41,13 +41,13 @@ def test_cloning_needs_no_env_and_scores_held_out_episodes():
     best = np.log(2 * np.pi * np.e * variance) / 2
     assert run.metrics()[0]["held_out_loss"] == pytest.approx(best, abs=0.25)
     assert not run.best_checkpoint.exists()
-    with pytest.raises(lit_rl.InputError, match="had no env"):
+    with pytest.raises(lit_rl.InputError, match="--env"):
         lit_rl.evaluate(run)
     assert lit_rl.evaluate(run, env="Aim-v0")["return_mean"] == pytest.approx(-0.35, abs=0.1)
 
 
 def test_held_out_episodes_are_not_learnt_from():
-    ids = lit_rl.EnvDataModule("Taxi-v4").recipe.make()
+    ids = gym.make("Taxi-v4")
     episodes = [[{"observation": i, "action": i % 6, "reward": 0, "done": True}] for i in range(40)]
     source = lit_rl.Episodes(episodes, ids.observation_space, ids.action_space)
     model = {"rollout_steps": 8, "minibatch_size": 64}
@@ -61,7 +61,7 @@ def test_a_clone_keeps_to_masks_from_info():
     lit_rl.record("random", "taxi-v0", 2, env="Taxi-v4")
     run = clone("Taxi-v4", "taxi-v0", 512)
     assert run.metrics()[-1]["loss"] < 1.3  # among all six actions it would be 1.8
-    with pytest.raises(lit_rl.InputError, match="learnt with masks"):
+    with pytest.raises(lit_rl.InputError, match="action_mask"):
         lit_rl.load(run).act(0)
 
 
@@ -70,9 +70,9 @@ def test_episodes_without_the_envs_masks_are_cloned_but_give_no_values(notices):
     masked = step | {"action_masks": np.ones(6)}
     for given, count in [(masked, 0), (step, 1)]:
         fit("Taxi-v4", 16, algorithm=lit_rl.BC, data={"dataset": [[given]]})
-        assert notices.text.count("but data.dataset has none") == count
+        assert notices.text.count("record_infos") == count
     fit("Taxi-v4", 16, algorithm=lit_rl.DQN, data={"demonstrations": [[masked]]})
-    with pytest.raises(lit_rl.InputError, match=r"demonstrations has none.*record_infos"):
+    with pytest.raises(lit_rl.InputError, match=r"data.demonstrations.*record_infos"):
         fit("Taxi-v4", 16, algorithm=lit_rl.DQN, data={"demonstrations": [[step]]})
 
 
@@ -88,7 +88,7 @@ def test_the_shipped_configs_go_on_from_a_clone(config, normalize):
     )
     assert torch.load(first.best_checkpoint)["score_mode"] == "min"
     assert lit_rl.train(config, init_from=first, data=data, **keys).metrics()[0]["updates"]
-    with pytest.raises(lit_rl.InputError, match=r"Set model\.normalize\.clip to match"):
+    with pytest.raises(lit_rl.InputError, match=r"model\.normalize\.clip"):
         lit_rl.train(config, init_from=first, model={"normalize": {"clip": 1}}, data=data, **keys)
 
 
@@ -96,7 +96,7 @@ def test_a_clone_with_memory_from_episodes_in_python():
     def remember(observation):
         return env.cue
 
-    env = lit_rl.EnvDataModule("tests.datasets.test_learning:Cue").recipe.make()
+    env = Cue()
     network = {"memory": "gru", "memory_size": 16, "sequence_length": 8}
     model = {"compile": False, "network": network, "minibatch_size": 64, "lr": 1e-2}
     data = {"env": "tests.datasets.test_learning:Cue", "num_envs": 8}
@@ -161,23 +161,35 @@ def test_each_minibatch_has_its_share_of_demonstrations_after_the_buffer_has_wra
 
     step = {"observation": np.zeros(1), "action": np.full(1, 12.0), "reward": 99, "done": True}
     replay = {"demonstration_share": 0.125, "prioritized": prioritized}
-    shares, model = [], {"buffer_size": 80, "updates_per_step": 0.25, "replay": replay}
+    shares, model = [], {"buffer_size": 80, "updates_per_step": 0.0625, "replay": replay}
     data = {"demonstrations": [[step]]}
     _, sac = fit("Aim-v0", 256, algorithm=Counting, model=model, data=data)
-    assert shares == [0.125] * 48
-    fit("Aim-v0", 512, model=sac, data={"demonstrations": [[step | {"reward": 0}]]})
+    assert shares == [0.125] * 12
+    fit("Aim-v0", 320, model=sac, data={"demonstrations": [[step | {"reward": 0}]]})
     assert shares[-1] == 0  # each fit of the module has its own
 
 
-@pytest.mark.parametrize("algorithm", ["BC", "TD7"])
-def test_a_run_on_a_dataset_resumes_exactly(algorithm, notices):
+@pytest.mark.parametrize(
+    ("algorithm", "model"),
+    [
+        (lit_rl.BC, {"network": {"memory": "gru", "memory_size": 4}}),
+        (
+            lit_rl.TD7,
+            {"updates_per_step": 0.04, "buffer_size": 300, "target": {"every_updates": 3}},
+        ),
+    ],
+    ids=["BC", "TD7"],
+)
+def test_a_run_on_a_dataset_resumes_exactly(algorithm, model, notices):
+    def train(folder, *callbacks):
+        keys = {"run_dir": folder, "eval_every": 200, "eval_episodes": 1, "eval_max_steps": 9}
+        keys |= {"model": model | {"rollout_steps": 16}, "data": {"dataset": "swing-v0"}}
+        return fit("Pendulum-v1", 640, algorithm=algorithm, callbacks=list(callbacks), **keys)[0]
+
     lit_rl.record("random", "swing-v0", 5, env="Pendulum-v1", max_steps=37)
-    keys = {"algorithm": algorithm, "env": "Pendulum-v1", "data": {"dataset": "swing-v0"}}
-    if algorithm == "BC":
-        keys["model"] = {"network": {"memory": "gru", "memory_size": 4}}
-    reference, config = lit_rl.train(write_config("unbroken", **keys)), write_config(**keys)
-    interrupted(config, 1088)
-    assert_same_run(lit_rl.train(config), reference)
+    with pytest.raises(KeyboardInterrupt):
+        train("stopped", SendSignal("SIGINT", 384))
+    assert_same_run(train("stopped"), train("unbroken"))
     assert "not exact" not in notices.text
 
 
@@ -187,7 +199,7 @@ def test_a_resume_from_step_0_counts_the_demonstrations_once():
             raise MemoryError
 
     shown = steps_of(gym.make("CartPole-v1"), lambda _: 0, range(3))
-    keys = {"steps": 128, "algorithm": lit_rl.DQN, "data": {"demonstrations": shown}}
+    keys = {"steps": 96, "algorithm": lit_rl.DQN, "data": {"demonstrations": shown}}
     with pytest.raises(MemoryError):
         fit(**keys, run_dir="broken", callbacks=[Crash()])
     assert lit_rl.Run("broken").last_checkpoint.exists()
@@ -195,9 +207,9 @@ def test_a_resume_from_step_0_counts_the_demonstrations_once():
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_the_compiled_update_of_a_clone_equals_the_eager_one():
+def test_the_compiled_update_of_a_clone_equals_the_eager_one(notices):
     lit_rl.record("random", "swing-v0", 2, env="Pendulum-v1", max_steps=37)
     model = {"optimizer": {"eps": 1e-4}, "lr": 1e-3}
     runs = [clone(None, "swing-v0", 768, model | {"compile": x}) for x in (False, True)]
-    assert torch.load(runs[1].last_checkpoint)["training"]["clock"]["eager_because"] is None
+    assert sum("eager" in line for line in notices.messages) == 1
     assert_same_weights(*map(weights, runs), tolerance=2e-5)

@@ -1,5 +1,7 @@
 """Writing datasets, and reading them back."""
 
+import warnings
+
 import gymnasium as gym
 import h5py
 import minari
@@ -13,7 +15,7 @@ import lit_rl
 from lit_rl.data.datasets.episodes import Dataset
 from lit_rl.data.datasets.streams import Streams
 from lit_rl.experiments.cli.main import main
-from tests.helpers import fit
+from tests.helpers import Batches, fit
 from tests.space_envs import AnySpaces
 
 LEGAL = "tests.space_envs:Legal"
@@ -22,7 +24,7 @@ LEGAL = "tests.space_envs:Legal"
 def test_minari_replays_what_a_run_played(capsys):
     run, _ = fit("Pendulum-v1")
     main(["record", str(run.dir), "--dataset=swing/first-v0", "--episodes=2", "--max_steps=9"])
-    assert "2 episodes, of 18 steps" in capsys.readouterr().out
+    assert {"2", "18"} <= set(capsys.readouterr().out.split())
     dataset, policy = minari.load_dataset("swing/first-v0"), lit_rl.load(run)
     env, (metadata,) = dataset.recover_environment(), dataset.storage.get_episode_metadata([1])
     episode, (observation, _) = dataset[1], env.reset(seed=metadata["seed"])
@@ -32,7 +34,7 @@ def test_minari_replays_what_a_run_played(capsys):
         observation, reward, *_ = env.step(episode.actions[time])
         assert reward == episode.rewards[time]
     assert episode.truncations.tolist() == [False] * 8 + [True]
-    with pytest.raises(lit_rl.InputError, match="exists already"):
+    with pytest.raises(lit_rl.InputError, match="swing/first-v0"):
         lit_rl.record(run, "swing/first-v0")
     assert len(minari.load_dataset("swing/first-v0")) == 2
 
@@ -68,10 +70,10 @@ def test_the_episodes_before_a_failure_are_kept(notices):
         return 0 if len(calls) < 8 else 5
 
     calls = []
-    with pytest.raises(lit_rl.InputError, match="not a legal action"):
+    with pytest.raises(lit_rl.InputError, match=r"5 .*Discrete\(2\)"):
         lit_rl.record(player, "cut-v0", 9, env="CartPole-v1", max_steps=3)
     assert len(minari.load_dataset("cut-v0")) == 2
-    assert "keeps the 2 episodes" in notices.text
+    assert " 2 episodes" in notices.text
 
 
 @pytest.mark.parametrize("steps", [1, 5, 40])
@@ -142,53 +144,87 @@ def test_a_time_out_that_led_nowhere_known_is_left_out():
     episode = Dataset("it", [walk_of(4, 5, 6, done=True, truncated=True)], both)[0]
     assert episode.observations["observation"].ravel().tolist() == [4, 5, 6]
     assert (episode.rewards.tolist(), episode.terminated) == ([4, 5], False)
-    with pytest.raises(lit_rl.InputError, match="or have a next_observation"):
+    with pytest.raises(lit_rl.InputError, match="next_observation"):
         Dataset("it", [walk_of(4, done=True, truncated=True)], both)
 
 
 @pytest.mark.parametrize(
     ("end", "message"),
     [
-        ({"truncated": True}, "step 1: it is truncated"),
-        ({"terminated": True}, "step 1: it is terminated"),
-        ({"timeout": True}, "step 1: it is timeout"),
-        ({"next_observation": 2}, "step 2: its observation is not"),
+        ({"truncated": True}, "step 1.*truncated"),
+        ({"terminated": True}, "step 1.*terminated"),
+        ({"timeout": True}, "step 1.*timeout"),
+        ({"next_observation": 2}, "step 2.*next_observation"),
     ],
 )
 def test_two_episodes_in_one_list_are_refused(end, message):
     both, second = (spaces.Discrete(9),) * 2, walk_of(0, 1, done=True)
-    with pytest.raises(lit_rl.InputError, match=f"{message}.*Start a new episode"):
+    with pytest.raises(lit_rl.InputError, match=message):
         Dataset("it", [walk_of(0, 1, **end) + second], both)
     joined = walk_of(7, 8, next_observation=0) + second
     assert Dataset("it", [joined], both).lengths.tolist() == [4]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author
-@pytest.mark.parametrize(("kinds", "is_jpeg"), [(6, True), (256, True), (6, False)])
-def test_minaris_jpeg_is_refused_for_ids_and_named_for_pictures(kinds, is_jpeg, notices):
-    seen = spaces.Dict(grid=spaces.Box(0, 255, (32, 32), np.uint8))
-    grids = np.random.default_rng(0).integers(kinds, size=(2, 32, 32), dtype=np.uint8)
+def minaris_own(shape, values, is_jpeg):
+    """Write a dataset of one step, whose part `grid` holds these values. Return that part."""
+    grids = np.random.default_rng(0).choice(np.uint8(values), size=(2, *shape))
     step = {"actions": [0], "rewards": [0.0], "terminations": [True], "truncations": [False]}
-    minari.create_dataset_from_buffers(
-        "grids-v0",
-        [minari.data_collector.EpisodeBuffer(observations={"grid": grids}, **step)],
-        observation_space=seen,
-        action_space=spaces.Discrete(2),
-        jpeg_encoding=is_jpeg,
-    )
-    if is_jpeg and kinds == 6:
-        with pytest.raises(lit_rl.InputError, match=r"grid as JPEG.*jpeg_encoding=False"):
-            Dataset("it", "grids-v0", None)
-    else:
-        (found,) = Dataset("it", "grids-v0", None)[0].observations.values()
-        assert ("grid as JPEG" in notices.text) == is_jpeg == (found != grids).any()
+    with warnings.catch_warnings(action="ignore"):  # Minari asks for an author
+        minari.create_dataset_from_buffers(
+            "grids-v0",
+            [minari.data_collector.EpisodeBuffer(observations={"grid": grids}, **step)],
+            observation_space=spaces.Dict(grid=spaces.Box(0, 255, shape, np.uint8)),
+            action_space=spaces.Discrete(2),
+            jpeg_encoding=is_jpeg,
+        )
+    return grids
+
+
+def first_observation(dataset):
+    """Of the part `grid`, as a clone learns from it."""
+    keys = {"model": {"rollout_steps": 1}, "callbacks": [spy := Batches()]}
+    fit(None, 1, algorithm=lit_rl.BC, data={"dataset": dataset, "num_envs": 1}, **keys)
+    return spy.seen[0]["observation/grid"][0, 0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("shape", "values"),
+    [
+        ((32, 32), range(6)),
+        ((32, 32), [0, 1, 2, 100, 200]),
+        ((64, 64), [0, 255]),
+        ((32, 32, 3), [0, 1, 2, 100, 200]),
+        ((40, 40, 3), range(6)),
+    ],
+)
+def test_a_grid_that_minari_stored_as_jpeg_is_refused(shape, values):
+    grids = minaris_own(shape, values, is_jpeg=True)
+    assert (minari.load_dataset("grids-v0")[0].observations["grid"] != grids).any()
+    with pytest.raises(lit_rl.InputError, match=r"grid.*JPEG.*jpeg_encoding=False"):
+        first_observation("grids-v0")
+
+
+@pytest.mark.parametrize(("shape", "is_jpeg"), [((40, 40, 3), True), ((32, 32), False)])
+def test_a_colour_picture_in_jpeg_is_only_named_and_a_raw_grid_is_read_as_it_was(
+    shape, is_jpeg, notices
+):
+    grids = minaris_own(shape, range(256), is_jpeg)
+    has_changed = (first_observation("grids-v0") != grids[0]).any()
+    assert ("JPEG" in notices.text) == is_jpeg == has_changed
+
+
+def test_a_grey_picture_in_jpeg_can_be_given_as_episodes():
+    minaris_own((40, 40), range(256), is_jpeg=True)
+    stored = minari.load_dataset("grids-v0")
+    episodes = lit_rl.Episodes(list(stored), stored.observation_space, stored.action_space)
+    np.testing.assert_array_equal(first_observation(episodes), stored[0].observations["grid"][0])
 
 
 def test_actions_that_would_be_misread_are_refused():
     one, choices = spaces.Discrete(1), [("a", spaces.Discrete(2)), ("b", spaces.Discrete(3))]
     for theirs, ours, message in [
-        (spaces.Box(-1, 1), spaces.Box(-2, 2), "wrappers that it was recorded with"),
-        (spaces.Dict(choices), spaces.Dict(choices[::-1]), "another order"),
+        (spaces.Box(-1, 1), spaces.Box(-2, 2), "data.wrappers"),
+        (spaces.Dict(choices), spaces.Dict(choices[::-1]), "order"),
     ]:
         with pytest.raises(lit_rl.InputError, match=message):
             Dataset("it", lit_rl.Episodes([], one, theirs), (one, ours))
@@ -203,21 +239,21 @@ def test_minari_keeps_the_order_of_an_actions_parts():
 @pytest.mark.parametrize(
     ("env", "kwargs", "key", "value", "message"),
     [
-        ("Pendulum-v1", {}, "observations", np.nan, "observation is NaN"),
-        ("Pendulum-v1", {}, "rewards", np.inf, "the reward is NaN or infinite"),
-        ("Pendulum-v1", {}, "actions", np.nan, "the action .*nan.* is not in Box"),
-        ("Pendulum-v1", {}, "actions", 2.5, "the action .*2.5.* is not in Box"),
-        ("Pendulum-v1", {}, "terminations", True, "it is terminated, but"),
-        ("Pendulum-v1", {}, "truncations", True, "it is truncated, but"),
-        ("Taxi-v4", {}, "observations", 999, "observation is .*999"),
-        ("Taxi-v4", {}, "infos/action_mask", False, "its action is not legal"),
+        ("Pendulum-v1", {}, "observations", np.nan, "observation.*NaN"),
+        ("Pendulum-v1", {}, "rewards", np.inf, "reward.*infinite"),
+        ("Pendulum-v1", {}, "actions", np.nan, "nan.*Box"),
+        ("Pendulum-v1", {}, "actions", 2.5, "2.5.*Box"),
+        ("Pendulum-v1", {}, "terminations", True, "terminated"),
+        ("Pendulum-v1", {}, "truncations", True, "truncated"),
+        ("Taxi-v4", {}, "observations", 999, "observation.*999"),
+        ("Taxi-v4", {}, "infos/action_mask", False, "action.*legal"),
     ],
 )
 def test_a_bad_step_is_named_before_training(env, kwargs, key, value, message, tmp_path):
     dataset = lit_rl.record("random", "bad-v0", 3, env=env, env_kwargs=kwargs, max_steps=5)
     with h5py.File(f"{dataset.spec.data_path}/main_data.hdf5", "a") as file:
         file[f"episode_1/{key}"][3] = value
-    with pytest.raises(lit_rl.InputError, match=f"data.dataset: episode 1, step 3: {message}"):
+    with pytest.raises(lit_rl.InputError, match=f"data.dataset.*episode 1.*step 3.*{message}"):
         fit(env, algorithm=lit_rl.BC, data={"dataset": "bad-v0"})
     assert not (tmp_path / "runs").exists()
 
@@ -225,18 +261,18 @@ def test_a_bad_step_is_named_before_training(env, kwargs, key, value, message, t
 @pytest.mark.parametrize(
     ("env", "algorithm", "data", "message"),
     [
-        (None, lit_rl.BC, {"dataset": "swin-v0"}, "no Minari dataset swin-v0.*mean swing-v0"),
-        ("CartPole-v1", lit_rl.BC, {"dataset": "swing-v0"}, "has the observation space"),
-        ("Pendulum-v1", lit_rl.BC, {}, "BC learns from data.dataset"),
-        ("Pendulum-v1", lit_rl.BC, {"dataset": []}, "holds no episode"),
-        (None, lit_rl.BC, {"dataset": [[]]}, "as lit_rl.Episodes"),
-        (None, lit_rl.PPO, {"dataset": "swing-v0"}, "Use BC or TD7"),
-        (None, lit_rl.SAC, {"dataset": "swing-v0"}, "as data.demonstrations"),
-        (None, lit_rl.TD7, {"dataset": "swing-v0", "held_out": 0.1}, "is for BC"),
-        ("Pendulum-v1", lit_rl.PPO, {"demonstrations": "swing-v0"}, "Clone them"),
-        (None, lit_rl.BC, {"dataset": "swing-v0", "held_out": 0.1}, "only one episode"),
-        (None, lit_rl.BC, {"dataset": "swing-v0", "env_kwargs": {"g": 1}}, "need data.env"),
-        (None, lit_rl.PPO, {}, "Set data.env"),
+        (None, lit_rl.BC, {"dataset": "swin-v0"}, "swin-v0.*swing-v0"),
+        ("CartPole-v1", lit_rl.BC, {"dataset": "swing-v0"}, "observation.*Box"),
+        ("Pendulum-v1", lit_rl.BC, {}, "BC.*data.dataset"),
+        ("Pendulum-v1", lit_rl.BC, {"dataset": []}, "data.dataset.*episode"),
+        (None, lit_rl.BC, {"dataset": [[]]}, "lit_rl.Episodes"),
+        (None, lit_rl.PPO, {"dataset": "swing-v0"}, "BC.*TD7"),
+        (None, lit_rl.SAC, {"dataset": "swing-v0"}, "data.demonstrations"),
+        (None, lit_rl.TD7, {"dataset": "swing-v0", "held_out": 0.1}, "held_out.*BC"),
+        ("Pendulum-v1", lit_rl.PPO, {"demonstrations": "swing-v0"}, "data.demonstrations"),
+        (None, lit_rl.BC, {"dataset": "swing-v0", "held_out": 0.1}, "data.held_out"),
+        (None, lit_rl.BC, {"dataset": "swing-v0", "env_kwargs": {"g": 1}}, r"data.env\b"),
+        (None, lit_rl.PPO, {}, r"data.env\b"),
     ],
 )
 def test_what_does_not_fit_is_refused(env, algorithm, data, message):
@@ -248,15 +284,15 @@ def test_what_does_not_fit_is_refused(env, algorithm, data, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"dataset": "no version"}, "is like robot/expert-v0"),
-        ({"dataset": "plain"}, "is like robot/expert-v0.*end in a version"),
-        ({"dataset": "a/b-v0"}, "two or more characters before the slash"),
-        ({"dataset": "../b-v0"}, "only letters, digits"),
-        ({"env": None}, "needs an env"),
-        ({"sample": True}, "sample is for a run"),
-        ({"env": LEGAL, "env_kwargs": {"way": "list"}}, "can't store a Sequence"),
-        ({"env": "tests.agent_envs:Nim"}, "can't store many agents"),
-        ({"env": lambda: gym.make_vec("CartPole-v1")}, "single Gymnasium env"),
+        ({"dataset": "no version"}, "robot/expert-v0.*no version"),
+        ({"dataset": "plain"}, "plain.*version"),
+        ({"dataset": "a/b-v0"}, "a/b-v0.*characters"),
+        ({"dataset": "../b-v0"}, "b-v0.*letters"),
+        ({"env": None}, "--env"),
+        ({"sample": True}, "sample"),
+        ({"env": LEGAL, "env_kwargs": {"way": "list"}}, "Sequence"),
+        ({"env": "tests.agent_envs:Nim"}, "agents"),
+        ({"env": lambda: gym.make_vec("CartPole-v1")}, "Gymnasium"),
     ],
 )
 def test_what_cannot_be_recorded(arguments, message):

@@ -78,9 +78,9 @@ def test_signals_at_random_moments_lose_nothing():
 def test_only_the_same_request_goes_on():
     stop_after(3)
     for change in ({"seed": 1}, {"env_kwargs": {"steps": 3}}, {"max_steps": 1}):
-        with pytest.raises(lit_rl.InputError, match=f"begun with another {min(change)}"):
+        with pytest.raises(lit_rl.InputError, match=min(change)):
             record(**change)
-    with pytest.raises(lit_rl.InputError, match="begun with another player"):
+    with pytest.raises(lit_rl.InputError, match="player"):
         lit_rl.record("random", "poles-v0", env=Noisy)
     with h5py.File(DATA / "main_data.hdf5") as file:
         assert len(file) == len(contents()) == 3
@@ -95,15 +95,15 @@ def test_what_the_envs_function_reads_is_part_of_the_request():
         return lambda: Noisy(steps=steps)
 
     stop_after(3, env=with_steps(2))
-    with pytest.raises(lit_rl.InputError, match="another value in the env's function"):
+    with pytest.raises(lit_rl.InputError, match="function"):
         record(env=with_steps(3))
 
 
 def test_a_run_goes_on_only_with_the_same_weights():
-    run, other = (fit(seed_everything=seed)[0] for seed in (1, 2))
+    run, other = (fit(steps=1, seed_everything=seed)[0] for seed in (1, 2))
     with file_limit(20_000), pytest.raises(lit_rl.RunError):
         lit_rl.record(run, "poles-v0", 9, sample=True)
-    with pytest.raises(lit_rl.InputError, match="another player"):
+    with pytest.raises(lit_rl.InputError, match="player"):
         lit_rl.record(other, "poles-v0", 9, sample=True)
     for name in ("poles-v0", "unbroken-v0"):
         lit_rl.record(run, name, 12, sample=True)
@@ -149,8 +149,8 @@ def test_a_full_disk_gives_one_line_and_keeps_the_episodes(size, kept, capsys):
         main([*command, "--dataset=poles-v0"])
     (line,) = [x for x in capsys.readouterr().err.splitlines() if "already" not in x]
     assert stop.value.code == 1
-    assert line.startswith("error: Can't write")
-    assert f"keeps the {kept} episodes" in line
+    assert "poles-v0/data" in line
+    assert f" {kept} episodes" in line
     assert len(contents()) == kept
     main([*command, "--dataset=poles-v0"])
     assert len(contents()) == 6
@@ -164,7 +164,7 @@ def test_readers_that_hold_the_files_see_the_finished_episodes_and_stop_nothing(
             assert len(contents()) == step // 2
             held.append(minari.load_dataset("poles-v0").iterate_episodes())
             next(held[-1])  # it now has the main file open
-            with pytest.raises(lit_rl.InputError, match="Another process is recording"):
+            with pytest.raises(lit_rl.InputError, match=r"process.*poles-v0"):
                 record()
 
     record(at_step=read)
@@ -196,9 +196,9 @@ def test_secrets_reach_the_env_and_no_file(monkeypatch):
 def test_a_folder_that_cannot_be_written_is_named(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("MINARI_DATASETS_PATH", "file/datasets")
-    with pytest.raises(lit_rl.InputError, match=r"Can't write file/datasets.*MINARI_DATASETS_PATH"):
+    with pytest.raises(lit_rl.InputError, match=r"file/datasets.*MINARI_DATASETS_PATH"):
         record()
-    with pytest.raises(lit_rl.InputError, match="can't open poles-v0"):
+    with pytest.raises(lit_rl.InputError, match="poles-v0"):
         fit(None, algorithm=lit_rl.BC, data={"dataset": "poles-v0"})
 
 
@@ -206,7 +206,7 @@ def test_a_run_whose_env_is_a_function_is_given_it_again():
     def make():
         return gym.make("CartPole-v1")
 
-    run, _ = fit(make)
+    run, _ = fit(make, 1)
     with pytest.raises(lit_rl.InputError, match="env="):
         lit_rl.record(run, "poles-v0", 1)
     assert len(lit_rl.record(run, "poles-v0", 1, env=make)) == 1

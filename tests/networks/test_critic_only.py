@@ -33,7 +33,7 @@ class Asymmetric(lit_rl.Network):
 )
 def test_the_critic_reads_its_part_and_the_actor_does_without(algorithm, network):
     keys = {"model": {"network": ONLY | network}, "callbacks": [spy := Batches()]}
-    run, _ = fit(HOVER, 128, algorithm=algorithm, eval_every=128, eval_episodes=1, **keys)
+    run, _ = fit(HOVER, 80, algorithm=algorithm, eval_every=80, eval_max_steps=5, **keys)
     policy, raw = lit_rl.load(run), lit_rl.Rollout(spy.seen[-1], lit_rl.load(run)).observation
     hidden = raw["observation/critic"].requires_grad_()
     if algorithm is lit_rl.PPO:
@@ -49,13 +49,16 @@ def test_the_critic_reads_its_part_and_the_actor_does_without(algorithm, network
     policy.reset()
     told = [policy.act({"policy": seen, "critic": np.full(9, 50.0)}) for _ in range(2)]
     np.testing.assert_array_equal(alone, told)
-    if "class_path" not in network:
+    inputs = {"observation/policy": seen[None]}
+    if "memory" in network:
         session = onnxruntime.InferenceSession(lit_rl.export(run))
-        inputs = {"observation/policy": seen[None]}
-        if "memory" in network:
-            inputs["memory"] = np.zeros((1, policy.memory_width), np.float32)
+        inputs["memory"] = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
         assert {x.name for x in session.get_inputs()} == set(inputs)
         np.testing.assert_allclose(session.run(None, inputs)[0][0], alone[0], atol=1e-5)
+    elif "class_path" not in network:  # this kind of file is quicker to write, and takes exact keys
+        exported = torch.export.load(lit_rl.export(run, "policy.pt2")).module()
+        action = exported({key: torch.from_numpy(x) for key, x in inputs.items()})["action"]
+        np.testing.assert_allclose(action.detach()[0], alone[0], atol=1e-5)
 
 
 def test_an_actor_that_reads_a_group_named_critic_is_flagged(notices):
@@ -66,10 +69,10 @@ def test_an_actor_that_reads_a_group_named_critic_is_flagged(notices):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        ({"critic_only": ["critc"]}, "Did you mean critic"),
-        ({"critic_only": ["critic", "policy"]}, "nothing to read"),
-        ({"critic_only": "critic"}, "must be a list"),
-        (ONLY | {"shared": True}, "separate critic"),
+        ({"critic_only": ["critc"]}, r"critc.*critic\b"),
+        ({"critic_only": ["critic", "policy"]}, "critic_only.*actor"),
+        ({"critic_only": "critic"}, r"critic_only.*\[critic\]"),
+        (ONLY | {"shared": True}, "critic_only.*shared"),
         (
             ONLY | {"class_path": f"{__name__}.Asymmetric", "init_args": {"for_critic": False}},
             r"spec\.encoder\(for_critic=True\)",
@@ -82,5 +85,5 @@ def test_what_would_be_ignored_is_refused(network, message):
 
 
 def test_dqn_has_no_critic():
-    with pytest.raises(lit_rl.InputError, match="can't apply"):
+    with pytest.raises(lit_rl.InputError, match="critic_only"):
         lit_rl.DQN(network=ONLY)

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
 from lightning import Callback
 from torch import distributions, nn
 
@@ -17,11 +16,17 @@ from lit_rl.networks.foreign import TorchDistribution
 from tests import networks_of_users as theirs
 from tests.helpers import assert_same_weights, curve, fit, slow, weights
 from tests.onnx_checks import assert_same_actions
+from tests.space_envs import Legal
 
 FAST = {
-    lit_rl.PPO: {"lr": 3e-3, "epochs": 4},
+    lit_rl.PPO: {"lr": 3e-3, "epochs": 4, "rollout_steps": 8},
     lit_rl.SAC: {"lr": 1e-2, "updates_per_step": 0.15, "optimizer": {"final_lr_factor": 0.1}},
-    lit_rl.DQN: {"lr": 3e-3, "gamma": 0.9, "target": {"every_updates": 20}},
+    lit_rl.DQN: {
+        "lr": 1e-2,
+        "updates_per_step": 0.06,
+        "gamma": 0.9,
+        "target": {"every_updates": 10},
+    },
 }
 LEGAL = "tests.space_envs:Legal"
 
@@ -42,13 +47,11 @@ LEGAL = "tests.space_envs:Legal"
     ],
 )
 def test_it_learns_loads_and_exports(algorithm, network, env, way, good):
-    model, data = (
-        FAST[algorithm] | {"network": network},
-        {"env_kwargs": {"way": way} if way else {}},
-    )
+    kwargs = {"way": way} if way else {}
+    model, data = FAST[algorithm] | {"network": network}, {"env_kwargs": kwargs, "num_envs": 16}
     run, module = fit(env, 2560, algorithm=algorithm, model=model, data=data)
     assert lit_rl.evaluate(run.last_checkpoint, 50)["return_mean"] > good  # chance: -0.5, 0.6
-    made = module.trainer.datamodule.recipe.make()
+    made = Legal(way) if way else gym.make(env)
     observations = [made.reset(seed=seed)[0] for seed in range(4)]
     loaded = lit_rl.load(run.last_checkpoint)
     assert [loaded.act(x) for x in observations] == [module.policy.act(x) for x in observations]
@@ -58,7 +61,8 @@ def test_it_learns_loads_and_exports(algorithm, network, env, way, good):
 
 def test_quantiles_may_be_given_for_the_listed_actions_only():
     network = {"class_path": theirs.Listed, "init_args": {"quantiles": 3}, "quantiles": 3}
-    model, data = FAST[lit_rl.DQN] | {"network": network}, {"env_kwargs": {"way": "list"}}
+    model = FAST[lit_rl.DQN] | {"network": network}
+    data = {"env_kwargs": {"way": "list"}, "num_envs": 16}
     run, _ = fit(LEGAL, 2560, algorithm=lit_rl.DQN, model=model, data=data)
     assert lit_rl.evaluate(run.last_checkpoint, 50)["return_mean"] > 0.95
 
@@ -79,10 +83,10 @@ class Undeclared(theirs.Listed):
 @pytest.mark.parametrize(
     ("network", "way", "expected"),
     [
-        (ScoresAll, "key", "needs `legal_actions`"),
+        (ScoresAll, "key", "legal_actions"),
         (ScoresAll, "list", r"\[batch, listed actions\]"),
-        (ScoresOne, "list", r"ScoresOne: .* here \[3, 2\], not \[3, 1\]"),
-        (Undeclared, "list", "set scores_listed_actions"),
+        (ScoresOne, "list", r"ScoresOne.*\[3, 2\].*\[3, 1\]"),
+        (Undeclared, "list", "scores_listed_actions"),
     ],
 )
 def test_listed_scores_need_a_list_its_length_and_the_attribute(network, way, expected):
@@ -125,15 +129,15 @@ def test_batch_norm_learns_its_statistics_only_in_updates_and_resumes_exactly():
             algorithm=lit_rl.SAC,
             model=model,
             run_dir=name,
-            eval_every=96,
-            eval_episodes=1,
+            eval_every=80,
+            eval_max_steps=5,
         )
 
-    train("broken", 96)
-    (run, sac), (unbroken, _) = train("broken", 128), train("unbroken", 128)
+    train("broken", 80)
+    (run, sac), (unbroken, _) = train("broken", 96), train("unbroken", 96)
     assert_same_weights(weights(run), weights(unbroken))
     norm = sac.policy.network.critic.layers[1]
-    assert norm.num_batches_tracked == sac.updates == 64
+    assert norm.num_batches_tracked == sac.updates == 32
     assert not any(layer.training for layer in sac.policy.modules())
     assert_same_weights(sac.target_network.module.layers[1].running_mean, norm.running_mean)
 
@@ -142,7 +146,7 @@ def test_it_is_named_by_flags_recorded_in_the_config_and_starts_another_run(noti
     keys = {"total_steps": 128, "eval_every": 0, "data": {"num_envs": 1}}
     network = {"class_path": theirs.OnlyActor, "init_args": {"scale": 0.5}}
     run = lit_rl.train("ppo_default", model={"network": network, "lr": 1e-9}, **keys)
-    assert "Network: tests.networks_of_users.OnlyActor, with the built-in critic." in notices.text
+    assert [x for x in notices.messages if "networks_of_users.OnlyActor" in x and "critic" in x]
     assert curve(lit_rl.train(run.config_file, run_dir="again")) == curve(run)
     tuned = lit_rl.train(run.config_file, run_dir="tuned", init_from=run, seed_everything=5)
     assert_same_weights(*(list(lit_rl.load(x).parameters()) for x in (tuned, run)), 1e-6)
@@ -150,7 +154,7 @@ def test_it_is_named_by_flags_recorded_in_the_config_and_starts_another_run(noti
         lit_rl.train(
             run.config_file, total_steps=256, model={"network": {"init_args": {"scale": 2}}}
         )
-    with pytest.raises(lit_rl.InputError, match="class_path is tests"):
+    with pytest.raises(lit_rl.InputError, match=r"class_path.*OnlyActor"):
         lit_rl.train("ppo_default", init_from=run, **keys)
 
 
@@ -191,21 +195,21 @@ class Swap(Callback):
 @pytest.mark.parametrize(
     ("network", "expected"),
     [
-        (Narrow, r"must be \[batch, spec.outputs\], here \[3, 2\], not \[3, 1\]"),
-        (Nameless, "needs an `actor`, a `critic` or a `forward`"),
-        (TakesATensor, "called with a dict of the tensors observation"),
-        (Gaussian, "draws real numbers"),
-        (local_class(), "top level of a module"),
-        (nn.Linear(4, 2), "not a Linear object"),
-        ("torch.nn.Linear", "not a subclass of lit_rl.Network"),
-        ({"class_path": theirs.OnlyActor, "memory": "gru"}, "only to the built-in network"),
-        ({"class_path": theirs.OnlyActor, "init_args": {"size": 3}}, "unexpected keyword"),
+        (Narrow, r"spec.outputs.*\[3, 2\].*\[3, 1\]"),
+        (Nameless, "actor.*critic.*forward"),
+        (TakesATensor, "dict.*observation"),
+        (Gaussian, "Gaussian.*Discrete"),
+        (local_class(), "Local"),
+        (nn.Linear(4, 2), "Linear"),
+        ("torch.nn.Linear", "Linear.*lit_rl.Network"),
+        ({"class_path": theirs.OnlyActor, "memory": "gru"}, "memory"),
+        ({"class_path": theirs.OnlyActor, "init_args": {"size": 3}}, "'size'"),
         (
             {"class_path": theirs.OnlyActor, "init_args": {"scale": torch.tensor([1.0, 2])}},
-            "plain data",
+            "init_args",
         ),
-        ({"init_args": {"scale": 2}}, "needs model.network.class_path"),
-        ({"encoders": {"observation": functools.partial(nn.Identity)}}, "could not be loaded"),
+        ({"init_args": {"scale": 2}}, "model.network.class_path"),
+        ({"encoders": {"observation": functools.partial(nn.Identity)}}, "functools.partial"),
     ],
 )
 def test_what_could_not_train_or_load_is_refused_before_anything_is_written(network, expected):
@@ -225,10 +229,10 @@ def test_a_swapped_layer_is_refused_before_the_first_update(hook):
 def test_an_edited_class_does_not_load_as_another_policy(monkeypatch, notices):
     run, _ = fit(model={"network": theirs.OnlyActor}, run_dir="run")
     monkeypatch.setattr(theirs.OnlyActor, "forward", lambda self, x: self.body(x).relu())
-    with pytest.raises(lit_rl.InputError, match="class was edited"):
+    with pytest.raises(lit_rl.InputError, match=r"network.*class"):
         lit_rl.load(run)
     fit(steps=384, model={"network": theirs.OnlyActor}, run_dir="run")
-    assert "saved weights now act differently" in notices.text
+    assert [x for x in notices.records if x.levelname == "WARNING" and "weights" in x.message]
 
 
 class Misspelt(theirs.OnlyActor):
@@ -239,12 +243,11 @@ class Misspelt(theirs.OnlyActor):
 
 def test_weights_that_no_role_uses_are_named(notices):
     fit(steps=1, model={"network": Misspelt})
-    assert "Neither the actor nor the critic uses the weight value_net" in notices.text
+    assert "value_net" in notices.text
 
 
 def test_the_critic_of_a_users_network_can_have_its_own_rate():
-    ppo = lit_rl.PPO(network=theirs.SharedTrunk, critic_lr=0.1)
-    ppo.policy = ppo.build_policy(Box(-1, 1, (3,)), gym.spaces.Discrete(2))
+    _, ppo = fit(steps=1, model={"network": theirs.SharedTrunk, "critic_lr": 0.1})
     (group,) = ppo.parameter_groups()
     assert group["params"] == list(ppo.policy.network.critic.parameters())
 

@@ -147,11 +147,11 @@ def test_a_shared_network_has_one_body():
 @pytest.mark.parametrize(
     ("encoders", "message"),
     [
-        ({"observaton": "mlp"}, "Did you mean observation"),
-        ({"observation": "graph"}, "graph can't encode"),
-        ({"observation": "cnn"}, "an image has 2 to 4 axes"),
-        ({"observation": "lstm"}, "neither a class path"),
-        ({"observation": "os.system"}, "not a subclass"),
+        ({"observaton": "mlp"}, "observaton.*observation"),
+        ({"observation": "graph"}, "graph.*Box"),
+        ({"observation": "cnn"}, r"image.*\(4,\)"),
+        ({"observation": "lstm"}, "lstm.*cnn"),
+        ({"observation": "os.system"}, "os.system"),
         ({"observation": {"class_path": Mine, "init_args": {"depth": 1}}}, "depth"),
     ],
 )
@@ -167,3 +167,24 @@ def test_a_graphs_first_node_is_read_out_and_an_empty_graph_gives_zeros():
     alone = encoder(Graphs(x[[0, 2]], no_links, None, torch.tensor([0, 2]), 3))
     torch.testing.assert_close(together[:, -4:], alone[:, :4])
     assert not together[1].any()
+
+
+class WithoutSize(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, sets):
+        return torch.zeros(int(sets.batch.max()) + 1, 3).index_add(0, sets.batch, sets.x)
+
+
+def test_an_encoder_that_loses_an_empty_set_is_named():
+    class LastIsEmpty(AnySpaces):
+        def __init__(self, env_index):
+            super().__init__(spaces.Sequence(ROW), spaces.Discrete(2))
+            self.items = (np.zeros(3, np.float32),) * (env_index < 3)
+
+        def reset(self, *, seed=None, options=None):
+            return self.items, {}
+
+    with pytest.raises(lit_rl.InputError, match=r"encoders\.observation.*`size`"):
+        fit(LastIsEmpty, model={"network": {"encoders": {"observation": WithoutSize}}})

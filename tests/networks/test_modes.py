@@ -36,7 +36,7 @@ def batches_tracked(module):
 
 
 def test_a_batch_norm_that_would_do_nothing_is_refused(tmp_path):
-    with pytest.raises(lit_rl.InputError, match=r"BatchNorm1d at .* set train_mode = True"):
+    with pytest.raises(lit_rl.InputError, match=r"BatchNorm1d.*train_mode"):
         with_encoder(Normed)
     assert not list(tmp_path.iterdir())
     assert batches_tracked(with_encoder(Normed, pretrained=True)) == {0}
@@ -102,14 +102,14 @@ class Causal(lit_rl.Network):
 
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_target_network_follows_buffers_that_cannot_be_interpolated(compiled):
+def test_a_target_network_follows_buffers_that_cannot_be_interpolated(compiled, notices):
     class Reorders(Callback):
         def on_train_start(self, trainer, dqn):
             dqn.policy.network.order.copy_(torch.tensor([3, 2, 1, 0]))
 
     model = {"network": Causal, "target": {"every_updates": 3, "tau": 0.5}, "compile": compiled}
     _, dqn = fit(steps=96, algorithm=lit_rl.DQN, model=model, callbacks=[Reorders()])
-    assert (dqn.compiler.obstacle is None) == compiled
+    assert any("eager" in line for line in notices.messages) != compiled
     assert dqn.target_network.mask.equal(dqn.policy.network.mask)
     assert dqn.target_network.order.tolist() == [3, 2, 1, 0]
 

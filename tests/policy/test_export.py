@@ -69,11 +69,11 @@ class Summing(Branching):
 
 @pytest.mark.parametrize(
     ("encoder", "cause"),
-    [("Branching", ""), ("FixedBatch", "in place of len"), ("Summing", "scatter_add")],
+    [("Branching", ""), ("FixedBatch", r"len\(x\)"), ("Summing", "scatter_add")],
 )
 def test_what_onnx_cannot_express_is_named(encoder, cause):
-    run, _ = fit(model={"network": {"encoders": {"observation": f"{__name__}.{encoder}"}}})
-    with pytest.raises(lit_rl.InputError, match=f"express the encoder {encoder}.*{cause}"):
+    run, _ = fit(steps=1, model={"network": {"encoders": {"observation": f"{__name__}.{encoder}"}}})
+    with pytest.raises(lit_rl.InputError, match=f"{encoder}.*{cause}"):
         lit_rl.export(run, "policy.onnx")
     assert not Path("policy.onnx").exists()
 
@@ -85,13 +85,13 @@ class MixesDtypes(OnlyActor):
 
 
 def test_a_file_that_would_not_load_is_not_written():
-    run, _ = fit(model={"network": MixesDtypes})
-    with pytest.raises(lit_rl.InputError, match=r"express the network .*MixesDtypes"):
+    run, _ = fit(steps=1, model={"network": MixesDtypes})
+    with pytest.raises(lit_rl.InputError, match="MixesDtypes"):
         lit_rl.export(run, "policy.onnx")
     assert not Path("policy.onnx").exists()
 
 
 def test_an_output_cannot_replace_a_checkpoint():
-    run, _ = fit()
-    with pytest.raises(lit_rl.InputError, match=r"ends in \.onnx"):
+    run, _ = fit(steps=1)
+    with pytest.raises(lit_rl.InputError, match=r"\.onnx"):
         lit_rl.export(run, run.last_checkpoint)

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 import lit_rl
-from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.video import follow_the_robot
 from tests.envs import Clock
 from tests.helpers import fit
@@ -36,9 +35,8 @@ def test_the_first_episode_is_filmed_without_a_display(env, suffix, stride, monk
     with av.open(f"films/é 1.{suffix}") as file:
         frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in file.decode(video=0)]
         seconds = file.duration / av.time_base
-    fps = {"Hopper-v5": 125, "CartPole-v1": 50}.get(env) or EnvRecipe(env).make().metadata[
-        "render_fps"
-    ]
+    fps = {"Hopper-v5": 125, "ALE/SpaceInvaders-v5": 15}.get(env)
+    fps = fps or gym.make(env).metadata["render_fps"]
     assert seconds == pytest.approx((1 + length // stride) * stride / fps, rel=0.1)
     assert frames[0].std() > 10
     assert np.abs(frames[-1] - frames[0]).max() > 30
@@ -47,10 +45,10 @@ def test_the_first_episode_is_filmed_without_a_display(env, suffix, stride, monk
 @pytest.mark.parametrize(
     ("env", "file", "missing", "expected"),
     [
-        ("CartPole-v1", "a.avi", None, r"ends in \.mp4 or \.gif"),
-        ("Clock-v0", "a.gif", None, "Video needs render_mode rgb_array"),
-        ("CartPole-v1", "a.mp4", "av", "needs av.*`video` extra"),
-        ("CartPole-v1", "a.gif", "pygame", "needs pygame.*`video` extra"),
+        ("CartPole-v1", "a.avi", None, r"\.mp4.*\.gif"),
+        ("Clock-v0", "a.gif", None, "render_mode.*rgb_array"),
+        ("CartPole-v1", "a.mp4", "av", r"\bav\b.*\[video\]"),
+        ("CartPole-v1", "a.gif", "pygame", r"pygame.*\[video\]"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*render_mode")

@@ -177,7 +177,7 @@ class Dataset:
             "a mask. Write it again with `record`, or with Minari's jpeg_encoding=False."
         )
         if not is_picture:
-            as_it_is = "If it is a picture, give list(minari.load_dataset(ID)) from Python."
+            as_it_is = "If it is a picture, give the dataset's episodes as lit_rl.Episodes."
             raise InputError(f"{message} {as_it_is}")
         log.warning(message)
 
