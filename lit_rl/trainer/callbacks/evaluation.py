@@ -222,7 +222,7 @@ class Evaluation(RunCallback):
                 "Every evaluation returned 0. For a zero-sum game, set data.agents.eval_against."
             )
         if self.trainer.is_global_zero:
-            snapshot = (saved or self._snapshot()) | {EPISODES: episodes}
+            snapshot: dict[str, Any] = (saved or self._snapshot()) | {EPISODES: episodes}
             self.scores.append(LateScore(snapshot["env_steps"], columns, snapshot))
         return columns
 
