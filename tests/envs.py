@@ -44,16 +44,6 @@ class Endless(Clock):
 
 
 @registered()
-class ShortOrLong(Clock):
-    """Lasts 10 or 1,000 steps, at random."""
-
-    def reset(self, *, seed=None, options=None):
-        result = super().reset(seed=seed)
-        self.terminal = self.np_random.choice([10, 1000])
-        return result
-
-
-@registered()
 class Aim(gym.Env):
     """One step: hit a target that lies between uneven bounds. The best return is 0."""
 

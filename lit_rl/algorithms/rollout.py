@@ -12,7 +12,7 @@ from lit_rl.algorithms.returns import generalized_advantages
 from lit_rl.envs.spaces.batches import IS_REAL
 from lit_rl.envs.spaces.observations import is_observation_key
 from lit_rl.envs.spaces.parts import GraphPart
-from lit_rl.networks.action_std import action_std
+from lit_rl.networks.distributions import action_std
 from lit_rl.networks.memory import CONTINUES
 from lit_rl.networks.readers import Tensors
 from lit_rl.policy.policy import Policy

@@ -11,7 +11,7 @@ from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, SoftTarget
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.data.replay.settings import Replay
-from lit_rl.networks.action_std import action_std
+from lit_rl.networks.distributions import action_std
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
 from lit_rl.optim.compilation.compiler import Compile

@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lit_rl.policy.checkpoint import CorruptCheckpoint
+from lit_rl.policy.metrics_file import Mode, best_mode
 from lit_rl.policy.run_folder import Run
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.trainer import task
@@ -17,7 +18,6 @@ from lit_rl.trainer.callbacks.base import EPISODES, LateScore, Row, RunCallback
 from lit_rl.trainer.callbacks.best import Best
 from lit_rl.trainer.callbacks.counters import Counters
 from lit_rl.trainer.run_folder import RunFolder
-from lit_rl.trainer.runs.best import Mode, best_mode
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.files import FileInUse, writing
 from lit_rl.utils.notices import log
@@ -36,12 +36,12 @@ class Checkpoints(RunCallback, Checkpoint):
         self,
         store: RunFolder,
         scores: Sequence[LateScore],
-        cadences: tuple[int, float, int],
+        intervals: tuple[int, float, int],
         monitor: str | None,
         mode: Mode | None,
     ) -> None:
         self._store, self._scores = store, scores
-        self.every, self.seconds, self.keep_every = cadences
+        self.every, self.seconds, self.keep_every = intervals
         self._chosen, self.monitor, self.mode = monitor, monitor, best_mode(monitor, mode)
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None

@@ -140,14 +140,14 @@ class Trainer(lightning.Trainer):
         self.signals = session.signals
         choices = (lightning_args.get(key, "auto") for key in ("accelerator", "strategy"))
         place.chooses_device = all(choice == "auto" for choice in choices)
-        cadences = checkpoint_every, checkpoint_seconds, keep_every
+        intervals = checkpoint_every, checkpoint_seconds, keep_every
         arguments["callbacks"] = [
             *session.around(arguments["callbacks"]),
             Tuning(),
             Logs(lambda: place.config, logger, scores),
             HealthChecks(lambda: place.config),
             *([] if lightning_args.get("enable_progress_bar") is False else [Progress(scores)]),
-            Checkpoints(place, scores, cadences, best_monitor, best_mode),
+            Checkpoints(place, scores, intervals, best_monitor, best_mode),
         ]
         arguments["logger"] = has_logger and [*arguments["logger"], logger]
         try:

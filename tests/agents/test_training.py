@@ -9,7 +9,7 @@ from PIL import Image
 
 import lit_rl
 from lit_rl.experiments.cli.main import main
-from lit_rl.trainer.callbacks.league import League
+from lit_rl.trainer.callbacks.self_play import League
 from tests import agent_envs
 from tests.helpers import Batches, assert_same_weights, fit, slow, weights
 

@@ -26,8 +26,8 @@ from lit_rl.experiments.search.space import (
 from lit_rl.experiments.search.study import Study, quiet_optuna, stored_setup
 from lit_rl.experiments.studies import BEST, SUMMARY
 from lit_rl.experiments.worker import Worker, command
+from lit_rl.policy.metrics_file import best_mode
 from lit_rl.policy.run_folder import Run
-from lit_rl.trainer.runs.best import best_mode
 from lit_rl.trainer.runs.changes import changed_settings, flat_settings
 from lit_rl.utils.config_files import find_config, read_config
 from lit_rl.utils.config_values import within

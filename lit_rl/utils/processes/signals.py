@@ -46,11 +46,12 @@ class StopSignals:
         self._former: dict[int, Any] = {}  # handlers
 
     def __enter__(self) -> Self:
-        self.received, self._deferring = None, False
+        self.received, self._deferring = None, True  # `Stopped` from here would skip `__exit__`
         if threading.current_thread() is threading.main_thread():
             self._undo, self._former = ExitStack(), {}
             self._undo.callback(self._restore_handlers)
             self._take(signal.SIGINT)
+        self._deferring = False
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
