@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from lit_rl.envs.atari import AtariEnvs, is_preprocessed, preprocessed
@@ -18,7 +19,6 @@ from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.restarts import RestartingWorkers
-from lit_rl.envs.split import SplitEnvs
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import InputError, check_choice, check_range
 
@@ -51,11 +51,13 @@ class Backend:
         return replace(self, name=self.name if collector == "fast" else "auto", is_for_scoring=True)
 
     def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:
-        if self.name == "workers" or self.restarts:
+        if self.has_workers:
+            is_split = self.name == "split"
+            workers = self.num_workers or (cores - 1 if is_split else DEFAULT_WORKERS)
+            seed = int(np.random.randint(2**31))  # the caller has seeded this generator
             kind = RestartingWorkers if self.restarts else WorkerEnvs
-            return kind(recipe, num_envs, self.num_workers or DEFAULT_WORKERS, self.step_timeout)
-        if self.name == "split":
-            return SplitEnvs(recipe, num_envs, self.num_workers or cores - 1, self.step_timeout)
+            envs: Any = kind(recipe, num_envs, workers, self.step_timeout, seed, is_split)
+            return envs.wait_until_made()
         obstacle = native_obstacle(recipe) if self.name == "auto" else "data.backend is in_process"
         if obstacle is None:
             spec: Any = recipe.maker()
@@ -67,7 +69,7 @@ class Backend:
                 obstacle = str(reason)
         recipe = replace(recipe, size=num_envs)
         try:
-            envs: Any = InProcessEnvs(recipe, num_envs)
+            envs = InProcessEnvs(recipe, num_envs)
         except NotGymnasium as other:
             return _as_one_batch(recipe, other.env)
         may_move = self.name == "auto" and os.name == "posix" and not self.is_for_scoring

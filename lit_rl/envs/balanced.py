@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.split import SpareEnvs
+from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import CannotRestore, InputError, RunError, first_line
 from lit_rl.utils.notices import log
 
@@ -35,13 +35,13 @@ class BalancedEnvs(EnvBatch):
 
     def __init__(self, home: InProcessEnvs, recipe: EnvRecipe, cores: int, timeout: float) -> None:
         self._home, self._recipe, self._cores, self._timeout = home, recipe, cores, timeout
-        self._spare: SpareEnvs | None = None
-        self._away: SpareEnvs | None = None  # `_spare`, while it runs the episodes
+        self._spare: WorkerEnvs | None = None
+        self._away: WorkerEnvs | None = None  # `_spare`, while it runs the episodes
         self._can_move = is_self_contained(recipe, home.first)
         self.num_envs = home.num_envs
         self.summary = home.summary + " (in more processes when that is faster)" * self._can_move
-        vars(self).update(zip(DESCRIBED, home.describe(), strict=True))
-        self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0  # since the last check
+        vars(self).update(home.describe())
+        self._steps, self._seconds = 0, 0.0  # since the last check
         self._idle_checks, self._pause = 0, _SECONDS_BEFORE_RETRY
         self._next_check = _SECONDS_PER_CHECK if self._can_move else _SECONDS_BEFORE_HINT
 
@@ -55,8 +55,6 @@ class BalancedEnvs(EnvBatch):
         step = (self._away or self._home).step(samples)
         self._seconds += time.perf_counter() - started
         self._steps += 1
-        if self._away:
-            self._seconds_alone += self._away.seconds_alone
         return step
 
     def command(self, command: Command) -> list[Any]:
@@ -68,10 +66,13 @@ class BalancedEnvs(EnvBatch):
         return (self._away or self._home).command(command)
 
     def state(self) -> dict[str, Any]:
-        return (self._away or self._home).state()
+        if self._away is None:
+            return self._home.state()
+        return {"episodes": [x for y in self._away.state()["workers"] for x in y["episodes"]]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        (self._away or self._home).restore(state)
+        self._away = None
+        self._home.restore(state)
 
     def close(self) -> None:
         self._stop_moving()
@@ -80,9 +81,11 @@ class BalancedEnvs(EnvBatch):
     def _look(self) -> None:
         shares = int(self._seconds / self._steps / _MIN_SECONDS_PER_WORKER)
         workers = min(shares - 1, self._cores - 1, _MOST_WORKERS)
-        self._idle_checks = (self._idle_checks + 1) * (0 < self._seconds_alone < self._seconds)
-        self._steps, self._seconds, self._seconds_alone = 0, 0.0, 0.0
-        self._next_check = _SECONDS_PER_CHECK
+        if (away := self._away) is not None:
+            alone = away.own_seconds * self.num_envs / away.rows[0].stop  # had we stepped them all
+            self._idle_checks = self._idle_checks + 1 if alone < self._seconds else 0
+            away.own_seconds = 0.0
+        self._steps, self._seconds, self._next_check = 0, 0.0, _SECONDS_PER_CHECK
         if not self._can_move:
             self._next_check = math.inf
             if workers > 0:
@@ -100,11 +103,14 @@ class BalancedEnvs(EnvBatch):
     def _try_move_to_workers(self, workers: int) -> None:
         try:
             if self._spare is None:
-                self._spare = SpareEnvs(self._recipe, self.num_envs, workers, self._timeout)
-            if self._spare.is_ready():
-                self._spare.restore(self._home.state())
-                self._away = self._spare
-                log.debug(f"The envs are now {self._spare.summary}.")
+                self._spare = WorkerEnvs(
+                    self._recipe, self.num_envs, workers, self._timeout, seed=0, is_split=True
+                )
+            if (spare := self._spare).is_made():
+                episodes = self._home.state()["episodes"]
+                spare.restore({"workers": [{"episodes": episodes[rows]} for rows in spare.rows]})
+                self._away, spare.own_seconds = spare, 0.0
+                log.debug(f"The envs are now {spare.summary}.")
         except (CannotRestore, InputError, RunError, OSError) as error:
             log.info(f"The envs stay on one core: {first_line(error)}")
             self._stop_moving()
@@ -112,7 +118,7 @@ class BalancedEnvs(EnvBatch):
     def _move_back(self) -> None:
         if self._away is not None:
             with suppress(CannotRestore):  # a very long episode, say, stays in the workers
-                self._home.restore(self._away.state())
+                self._home.restore(self.state())
                 self._away = None
 
     def _stop_moving(self) -> None:

@@ -27,11 +27,6 @@ class Step(NamedTuple):
     goal_info: tuple[bytes, ...] = ()  # for a goal env, each copy's encoded `info`
 
 
-DESCRIBED = (
-    "observation_space", "action_space", "stacked_frames", "unsaved_statistics", "time_limit"
-)  # fmt: skip
-
-
 class EnvBatch(ABC):
     """Copies of one env, stepped together, with same-step autoreset."""
 

@@ -44,7 +44,10 @@ class BatchedEnvs(EnvBatch):
 
     has_reset_steps = False  # with next-step autoreset, some transitions are only resets
 
-    def __init__(self, codec: ObservationCodec, num_envs: int, device: torch.device) -> None:
+    def __init__(
+        self, codec: ObservationCodec, num_envs: int, of_env: torch.device, of_learner: str
+    ) -> None:
+        device = CPU if of_env.type == "cpu" else torch.device(of_learner)  # for the env's data
         self.observation_space, self.action_space = codec.space, codec.actions.space
         self.num_envs, self.device, self.faults = num_envs, device, Faults("Env")
         self._encoder = BatchEncoder(codec, device, self.faults)
@@ -160,19 +163,6 @@ class BatchedEnvs(EnvBatch):
         episodes = moved(state["episodes"], self.device)
         self._observation, self._totals, self._info_sums, self._lives = episodes
         self._ends.restore(moved(state["ends"], self.device))
-
-
-def check_fixed_size(codec: ObservationCodec) -> None:
-    if not codec.fixed_size:
-        raise InputError(
-            "A batched env can't have sets, graphs or lists of legal actions. "
-            "Give the single env, and lit_rl makes the copies."
-        )
-
-
-def home_device(of_env: torch.device, of_learner: Any) -> torch.device:
-    """The device for an env's data: the CPU for a CPU env, or else the learner's device."""
-    return CPU if of_env.type == "cpu" else torch.device(of_learner)
 
 
 def copied(value: Any, like: Any = None) -> Any:

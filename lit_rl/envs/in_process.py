@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from lit_rl.envs import copies
-from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.goal_info import encode_info, has_goals
 from lit_rl.envs.info import with_sums
@@ -25,6 +25,9 @@ from lit_rl.utils.limits import check_memory
 from lit_rl.utils.notices import log
 
 _SAMPLED_ENVS = 16  # the memory use of this many envs predicts that of the rest
+_DESCRIBED = (
+    "observation_space", "action_space", "stacked_frames", "unsaved_statistics", "time_limit"
+)  # fmt: skip
 
 
 class InProcessEnvs(EnvBatch):
@@ -60,9 +63,9 @@ class InProcessEnvs(EnvBatch):
     def first(self) -> gym.Env:
         return self._made[0]
 
-    def describe(self) -> tuple[Any, ...]:
-        """The values of `DESCRIBED`, for a back end that steps these envs elsewhere."""
-        return tuple(getattr(self, name) for name in DESCRIBED)
+    def describe(self) -> dict[str, Any]:
+        """The attributes that a back end takes over, if it steps these envs elsewhere."""
+        return {name: getattr(self, name) for name in _DESCRIBED}
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         for env, seed in zip(self._envs, seeds, strict=True):
@@ -71,7 +74,7 @@ class InProcessEnvs(EnvBatch):
 
     def step(self, samples: np.ndarray) -> Step:
         reached, outcomes, final_info, goal_info = [], [], {}, []
-        counts_lives = self._envs[0].lives is not None and isinstance(self._envs[0].lives, Real)
+        counts_lives = isinstance(self._envs[0].lives, Real)
         life_lost = np.zeros(self.num_envs, dtype=bool) if counts_lives else None
         turns = zip(self._envs, self._actions.decode(samples), samples, strict=True)
         for index, (env, action, sample) in enumerate(turns):

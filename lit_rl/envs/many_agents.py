@@ -17,6 +17,7 @@ from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agent_codec import AgentCodec
 from lit_rl.envs.spaces.agents import (
     BY_FUNCTION,
+    LARGEST_UNPOOLED_GROUP,
     RESULT,
     SHARED,
     SIDE,
@@ -24,11 +25,11 @@ from lit_rl.envs.spaces.agents import (
     Agents,
     Settled,
     Status,
+    feature_parts,
 )
 from lit_rl.envs.spaces.nesting import part_names, pick, without
 from lit_rl.envs.spaces.observations import MASK
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.spaces.pooling import LARGEST_UNPOOLED_GROUP, feature_parts
 from lit_rl.envs.turns import Turn, as_reward, turns_of
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.notices import warn_once
@@ -124,8 +125,6 @@ class ManyAgents(gym.Env):
         self._status = np.zeros(self._status.shape)
         turn = self._turns.step(actions) if self._acting else Turn({}, [], {}, {})
         observation = self._until_our_turn(turn)
-        if self._acting and not any(self._returns.values()) and not self._reported:
-            return observation, 0.0, False, False, {}  # as most moves of most games do
         before, self._reported = self._reported, self._mean_return(self._scored)
         if self._acting:
             return observation, self._reported - before, False, False, {}

@@ -15,7 +15,6 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.actions import BoxAction
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.utils.errors import CannotRestore, InputError, first_line
-from lit_rl.utils.processes.crowding import FreeCores
 
 _MOST_INFO_KEYS = 16
 
@@ -44,7 +43,6 @@ class MujocoEnvs(EnvBatch):
         self.observation_space, self.action_space = made.observation_space, made.action_space
         self._env = made.unwrapped
         self._task = TASKS[made.spec.entry_point](self._env, num_envs, threads)
-        self._most_threads, self._free_cores = threads, FreeCores()
         self._actions = BoxAction(made.action_space)
         self.time_limit = made.spec.max_episode_steps or 0
         self._elapsed = np.zeros(num_envs, dtype=np.int64)
@@ -56,8 +54,6 @@ class MujocoEnvs(EnvBatch):
         return {"observation": np.stack([self._reset(index) for index in range(self.num_envs)])}
 
     def step(self, samples: np.ndarray) -> Step:
-        if self._most_threads > 1 and (room := self._free_cores.look()):
-            self._use_threads(min(room, self._most_threads))
         action = self._actions.decode(samples)
         self._task.ctrl[:] = action
         self._task.batch.step(nstep=self._env.frame_skip)
@@ -90,12 +86,6 @@ class MujocoEnvs(EnvBatch):
 
     def close(self) -> None:
         self._env.close()
-
-    def _use_threads(self, count: int) -> None:
-        """A thread without a free core delays every step. The count does not affect results."""
-        if count != (former := self._task).batch.nthread:
-            self._task = task = type(former)(self._env, self.num_envs, count)
-            task.batch.state[:], task.position[:] = former.batch.state, former.position
 
     def _arrays(self) -> Arrays:
         task = self._task

@@ -52,6 +52,7 @@ class EnvRecipe:
     against: Any = None  # with many agents, what plays the sides that the policy does not
     for_evaluation: bool = False  # so that messages tell these envs from the training ones
     keeps_training_aids: bool = True  # of the wrappers that the env's own function applies
+    found: EnvSpec | Callable[..., Any] | None = None  # what `env` names, once it is portable
 
     def __post_init__(self) -> None:
         if isinstance(self.env, gym.Env) or not (isinstance(self.env, str) or callable(self.env)):
@@ -80,10 +81,10 @@ class EnvRecipe:
     def portable(self) -> "EnvRecipe":
         """Resolve names for a worker, which lacks this process's registry and notebook classes."""
         wrappers = [as_function(entry) for entry in self.wrappers]
-        return replace(self, env=_Maker(self.maker(), name_of(self.env)), wrappers=wrappers)
+        return replace(self, found=self.maker(), wrappers=wrappers)
 
     def maker(self) -> EnvSpec | Callable[..., Any]:
-        return self.env if callable(self.env) else _find(self.env)
+        return self.env if callable(self.env) else self.found or _find(self.env)
 
     def takes(self, name: str) -> bool:
         """Whether the env has a parameter of this name that has not been given a value."""
@@ -110,7 +111,8 @@ class EnvRecipe:
     def make_unwrapped(self) -> Any:
         try:
             maker = self.maker()
-            return _Maker(maker, "")(**self._supplied(maker) | dict(self.kwargs))
+            kwargs = self._supplied(maker) | dict(self.kwargs)
+            return _registered(maker, kwargs) if isinstance(maker, EnvSpec) else maker(**kwargs)
         except InputError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError, OSError) as error:
@@ -119,17 +121,9 @@ class EnvRecipe:
             raise InputError(f"Can't make the env {name_of(self.env)}: {cause}{limit}") from error
 
     def _supplied(self, maker: Any) -> dict[str, Any]:
-        """Arguments that we supply.
-
-        The defaults of `num_envs` and `device` are kept, since a single env may have those
-        parameters too.
-        """
-        supplied = {}
-        for name, value in {
-            _INDEX: self.first_index,
-            _SIZE: self.size,
-            _DEVICE: self.device,
-        }.items():
+        """A single env may have `num_envs` and `device` too, so their defaults are kept."""
+        offered, supplied = {_INDEX: self.first_index, _SIZE: self.size, _DEVICE: self.device}, {}
+        for name, value in offered.items():
             if parameter := _free_parameter(maker, name):
                 overrides = name == _INDEX or (name == _SIZE and self.overrides_size)
                 if overrides or parameter.default is parameter.empty:
@@ -137,21 +131,11 @@ class EnvRecipe:
         return supplied
 
 
-@dataclass(frozen=True)
-class _Maker:
-    source: EnvSpec | Callable[..., Any]
-    name: str
-
-    def __call__(self, **kwargs: Any) -> Any:
-        if not isinstance(self.source, EnvSpec):
-            return self.source(**kwargs)
-        spec = preprocessed(self.source) if is_preprocessed(self.source, kwargs) else self.source
-        with _mujoco_load_warnings_logged(spec), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*HumanRendering wrapper is being applied")
-            return gym.make(spec, **{"disable_env_checker": True, **kwargs})
-
-    def __str__(self) -> str:
-        return self.name
+def _registered(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    spec = preprocessed(spec) if is_preprocessed(spec, kwargs) else spec
+    with _mujoco_load_warnings_logged(spec), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*HumanRendering wrapper is being applied")
+        return gym.make(spec, **{"disable_env_checker": True, **kwargs})
 
 
 def check_trusted(env: str) -> None:
@@ -176,13 +160,11 @@ def name_of(maker: Any) -> str:
     """For messages. The `repr` of a partial would show its arguments, which may be secret."""
     if isinstance(maker, partial):
         return name_of(maker.func)
-    return str(maker) if isinstance(maker, str | _Maker) else path_of(maker)
+    return maker if isinstance(maker, str) else path_of(maker)
 
 
 def _free_parameter(source: Any, name: str) -> inspect.Parameter | None:
     """The parameter `name` of `source`, or None if it is missing or already bound."""
-    if isinstance(source, _Maker):
-        return _free_parameter(source.source, name)
     if isinstance(source, EnvSpec):
         entry = source.entry_point
         maker = load_env_creator(entry) if isinstance(entry, str) else entry

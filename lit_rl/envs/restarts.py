@@ -10,9 +10,10 @@ import numpy as np
 
 from lit_rl.envs.batch import Step, check_finite
 from lit_rl.envs.commands import Command
-from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.goal_info import has_goals
 from lit_rl.envs.spaces.observations import concatenate, stack
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.worker import WorkersShare
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import CannotRestore, InputError, RunError
 from lit_rl.utils.notices import log
@@ -25,18 +26,18 @@ _LOGGED_FAILURES = 3
 class RestartingWorkers(WorkerEnvs):
     """A failure is an exception, a death, a time-out, or a number that is not finite."""
 
-    def __init__(self, recipe: EnvRecipe, num_envs: int, count: int, timeout: float) -> None:
-        super().__init__(recipe, num_envs, count, timeout)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.summary += ", which restart if they fail"
         self._steps = self._failures = 0
-        self._failed_at = [deque[int](maxlen=MOST_FAILURES) for _ in self._rows]
+        self._failed_at = [deque[int](maxlen=MOST_FAILURES) for _ in self.rows]
         self._latest: list[Arrays] = []  # each worker's observations
         self._commands: list[Command] = []  # sent again, in order, to a restarted worker
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        replies = self._ask("reset", [(seeds[rows],) for rows in self._rows])
+        replies = self._ask("reset", [[seeds[rows]] for rows in self.rows])
         self._latest = [
-            found if error is None else self._restart(index, error, seeds[self._rows[index]])
+            found if error is None else self._restart(index, error, seeds[self.rows[index]])
             for index, (found, error) in enumerate(replies)
         ]
         return concatenate(self._latest)
@@ -46,15 +47,14 @@ class RestartingWorkers(WorkerEnvs):
         steps, failed = [], np.zeros(self.num_envs, bool)
         for index, (step, error) in enumerate(self._step_shares(samples)):
             if error := error or _non_finite(step):
-                step, failed[self._rows[index]] = self._cut_short(index, error), True
+                step, failed[self.rows[index]] = self._cut_short(index, error), True
             steps.append(step)
         self._latest = [step.observation for step in steps]
         return self._joined(steps)._replace(failed=failed)
 
     def command(self, command: Command) -> list[Any]:
-        everyone, results = [(command,)] * len(self._workers), list[Any]()
-        replies = self._ask("command", everyone, SECONDS_TO_START + self._timeout)
-        for worker, rows, (found, error) in zip(self._workers, self._rows, replies, strict=True):
+        replies, results = self._command_shares(command), list[Any]()
+        for worker, rows, (found, error) in zip(self._workers, self.rows, replies, strict=True):
             if error is not None and worker.process.poll() is None:  # a dead one gets it on restart
                 raise error
             results += found or [None] * (rows.stop - rows.start)
@@ -83,11 +83,12 @@ class RestartingWorkers(WorkerEnvs):
 
     def _cut_short(self, index: int, error: Exception) -> Step:
         """Restart the worker, and return a step with zero reward that truncates its episodes."""
-        count, before = len(range(self.num_envs)[self._rows[index]]), self._latest[index]
+        count, before = len(range(self.num_envs)[self.rows[index]]), self._latest[index]
         first = self._restart(index, error, _new_seeds(count))
         no, yes = np.zeros(count, bool), np.ones(count, bool)
         ended: dict[int, dict[str, float]] = {row: {} for row in range(count)}
-        return Step(first, before, np.zeros(count), no, yes, ended, life_lost=no)
+        goal_info = (b"",) * count if has_goals(self.observation_space) else ()
+        return Step(first, before, np.zeros(count), no, yes, ended, no, goal_info=goal_info)
 
     def _restart(self, index: int, error: Exception | None, seeds: Sequence[int]) -> Arrays:
         """Replace the worker, and return the new one's first observations."""
@@ -96,9 +97,9 @@ class RestartingWorkers(WorkerEnvs):
             self._count(index, error)
             time.sleep(next(waits, 0))  # a simulator's server may need time to come back
             close_all([self._workers[index]], seconds=1)
-            self._workers[index] = worker = self._new_worker(self._rows[index])
-            calls = [("command", command) for command in self._commands]
-            for message in (self._first_message(self._rows[index]), *calls, ("reset", seeds)):
+            self._workers[index] = worker = self._new_worker(self.rows[index])
+            start: Any = WorkersShare, self._recipe, self.rows[index], self._seed
+            for message in (start, *(("command", x) for x in self._commands), ("reset", seeds)):
                 worker.send(*message)
                 found, error = worker.receive(SECONDS_TO_START + self._timeout, "in a restart")
                 if error is not None:  # the seeds may be the cause, so try new ones

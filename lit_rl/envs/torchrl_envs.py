@@ -18,13 +18,13 @@ from torchrl.envs import (
     VecNormV2,
 )
 
-from lit_rl.envs.batched import BatchedEnvs, Transition, copied, home_device
+from lit_rl.envs.batched import BatchedEnvs, Transition, copied
 from lit_rl.envs.commands import Command, layers_of
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import OLD_API
 from lit_rl.envs.spaces.batches import Tensors
 from lit_rl.envs.torchrl_specs import Translator
-from lit_rl.envs.wrappers import has_running_statistics
+from lit_rl.envs.wrappers import FOR_OBSERVATIONS, FOR_REWARDS, has_running_statistics
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.transfers import CPU
 
@@ -48,7 +48,7 @@ class TorchRLEnvs(BatchedEnvs):
         size = num_envs if self._is_stateless else self._env.batch_size[0]
         seen = self._started(0, size)  # this also initialises lazy transforms
         of_env = next(iter(seen.values(include_nested=True, leaves_only=True))).device or CPU
-        super().__init__(self.translator.observations, size, home_device(of_env, recipe.device))
+        super().__init__(self.translator.observations, size, of_env, recipe.device)
         self._layers = list(layers_of(self._env))
         self._frozen: list[Any] = []  # the transforms that we froze, and not the user
         self._is_set_up = False
@@ -179,10 +179,10 @@ def _refusal_of(module: Any) -> str | None:
         keys = []
     if not keys:
         return None
-    settings = sorted({"rewards" if key == "reward" else "observations" for key in keys})
+    settings = sorted({FOR_REWARDS if key == "reward" else FOR_OBSERVATIONS for key in keys})
     return (
         f"The transform {name} scales by statistics that a saved policy would not have. "
-        f"Remove it, and use {' and '.join(f'model.normalize.{x}' for x in settings)}."
+        f"Remove it, and use {', and '.join(settings)}."
     )
 
 

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor, nn
 
 from lit_rl.envs import copies
-from lit_rl.envs.batched import BatchedEnvs, Transition, check_fixed_size, copied, home_device
+from lit_rl.envs.batched import BatchedEnvs, Transition, copied
 from lit_rl.envs.batched_info import FINAL_OBSERVATION, step_numbers
 from lit_rl.envs.batched_spaces import single_space
 from lit_rl.envs.commands import Command, layers_of, takes_floats
@@ -20,7 +20,7 @@ from lit_rl.envs.info import WatchedDict
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import codecs_for
 from lit_rl.envs.spaces.batches import Tensors, chosen_rows, first_part
-from lit_rl.envs.spaces.observations import MASK
+from lit_rl.envs.spaces.observations import MASK, ObservationCodec
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.utils.errors import CannotRestore, InputError
 from lit_rl.utils.transfers import CPU, moved
@@ -48,17 +48,15 @@ class VectorEnvs(BatchedEnvs):
         codec, _ = codecs_for(self._whole_space, action_space, recipe.ignore_keys)
         self._has_choices = bool(codec.actions.choices)
         self._has_mask_method = self._has_choices and self._has(_MASK_METHOD)
-        check_fixed_size(codec)
-        _check_usable(self._layers)
+        _check_usable(self._layers, codec)
         first = first_part(codec, _parts(env.reset(seed=0), "reset", 2)[0])
         self._env_device = first.device if torch.is_tensor(first) else None  # None for NumPy
-        device = home_device(self._env_device or CPU, recipe.device)
-        super().__init__(codec, int(inner.num_envs), device)
+        super().__init__(codec, int(inner.num_envs), self._env_device or CPU, recipe.device)
         self.has_reset_steps = self._mode == AutoresetMode.NEXT_STEP
         # Isaac Lab and mjlab set this flag when the time limit is a true termination.
         cfg, key = getattr(inner, "cfg", None), "is_finite_horizon"
         self._ends_at_limit = cfg.get(key) if isinstance(cfg, Mapping) else getattr(cfg, key, False)
-        self.summary = f"stepped as one batch by {type(inner).__name__}, on {device}"
+        self.summary = f"stepped as one batch by {type(inner).__name__}, on {self.device}"
         self.unsaved_statistics, self.time_limit = unsaved_statistics(env), time_limit(env)
         copies.claim(inner)
 
@@ -230,7 +228,12 @@ def _autoreset_mode(env: Any, inner: Any) -> AutoresetMode | None:
         ) from None
 
 
-def _check_usable(layers: list[Any]) -> None:
+def _check_usable(layers: list[Any], codec: ObservationCodec) -> None:
+    if not codec.fixed_size:
+        raise InputError(
+            "A batched env can't have sets, graphs or lists of legal actions. "
+            "Give the single env, and lit_rl makes the copies."
+        )
     if any(isinstance(layer, wrappers.TimeLimit) for layer in layers):
         raise InputError(
             "TimeLimit and max_episode_steps are for single envs. A batched one sets `truncated`."

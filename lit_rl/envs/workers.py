@@ -1,82 +1,103 @@
-"""The back end for slow envs: worker processes with several envs each."""
+"""The back ends `workers` and `split`: each of several processes steps a share of the envs."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 import psutil
 
-from lit_rl.envs.batch import DESCRIBED, EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
-from lit_rl.envs.packing import pack, unpack_step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.observations import concatenate
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.worker import WorkersShare
+from lit_rl.envs.worker import Share, WorkersShare, pack, unpack_step
 from lit_rl.utils.errors import CannotRestore
 from lit_rl.utils.processes.crowding import ENV_WORKERS
 from lit_rl.utils.processes.helper import SECONDS_TO_START, Helper, Reply, close_all
 
 
 class WorkerEnvs(EnvBatch):
-    name = "gymnasium workers"
-    _workers: list[Helper]
+    """The workers start in the background. Call `wait_until_made` before anything else.
 
-    def __init__(self, recipe: EnvRecipe, num_envs: int, count: int, timeout: float) -> None:
-        count = min(count, num_envs)
-        self.summary = f"stepped in {count} worker process{'es' * (count > 1)}"
-        # The trainer has seeded this generator.
-        self._start(recipe, num_envs, count, timeout, seed=int(np.random.randint(2**31)))
-        self._wait_until_made()
+    With `is_split`, this process steps the first share while the workers step theirs. They then
+    stay awake between steps, which suits fast envs.
+    """
+
+    def __init__(
+        self,
+        recipe: EnvRecipe,
+        num_envs: int,
+        workers: int,
+        timeout: float,
+        seed: int,
+        is_split: bool = False,
+    ) -> None:
+        self._recipe, self._timeout, self._seed = recipe.portable(), timeout, seed
+        self.num_envs, self._is_split, self._is_made = num_envs, is_split, False
+        shares = min(workers + is_split, num_envs)
+        edges = [index * num_envs // shares for index in range(shares + 1)]
+        self.rows = [slice(*pair) for pair in pairwise(edges)]  # of each share
+        if is_split:
+            self.name, self._rows_of_workers = "gymnasium split", self.rows[1:]
+            self.summary = "stepped in this process" + f" and {shares - 1} more" * (shares > 1)
+        else:
+            self.name, self._rows_of_workers = "gymnasium workers", self.rows
+            self.summary = f"stepped in {shares} worker process{'es' * (shares > 1)}"
+        self.own_seconds = 0.0  # the time that this process has spent in its own envs
+        self._own: Share | None = None
+        self._workers: list[Helper] = []
+        with self._closed_on_error():
+            for rows in self._rows_of_workers:
+                self._workers.append(self._new_worker(rows))
+            for worker, rows in zip(self._workers, self._rows_of_workers, strict=True):
+                worker.send(WorkersShare, self._recipe, rows, seed)
+
+    def is_made(self) -> bool:
+        """Use this in place of `wait_until_made`, to do other work while the workers start."""
+        if not self._is_made and all(worker.is_ready() for worker in self._workers):
+            self.wait_until_made()
+        return self._is_made
+
+    def wait_until_made(self) -> Self:
+        with self._closed_on_error():
+            self._own = Share(self._recipe, self.rows[0]) if self._is_split else None
+            replies = self._own_reply("describe")
+            replies += self._replies(SECONDS_TO_START + self._timeout, "while it made its envs")
+            described = _results(replies)
+            check_alike([(x["observation_space"], x["action_space"]) for x in described], "worker")
+        vars(self).update(described[0])
+        self._is_made = True
+        return self
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        return concatenate(self._call("reset", [(seeds[rows],) for rows in self._rows]))
+        return concatenate(_results(self._ask("reset", [[seeds[rows]] for rows in self.rows])))
 
     def step(self, samples: np.ndarray) -> Step:
         return self._joined(_results(self._step_shares(samples)))
 
     def command(self, command: Command) -> list[Any]:
-        everyone = [(command,)] * len(self._workers)
-        seconds = SECONDS_TO_START + self._timeout  # it may have to import
-        return [x for results in self._call("command", everyone, seconds) for x in results]
+        return [x for results in _results(self._command_shares(command)) for x in results]
 
     def state(self) -> dict[str, Any]:
-        return {"workers": self._call("state", [()] * len(self._workers))}
+        return {"workers": _results(self._ask("state", [[]] * len(self.rows)))}
 
     def restore(self, state: dict[str, Any]) -> None:
         saved = state["workers"]
-        if len(saved) != len(self._workers):
+        if len(saved) != len(self.rows):
             raise CannotRestore("the number of workers changed")
-        steps = max(episode["steps"] for worker in saved for episode in worker["episodes"])
-        self._call("restore", [(worker,) for worker in saved], self._timeout * (steps + 2))
+        steps = max(episode["steps"] for share in saved for episode in share["episodes"])
+        _results(self._ask("restore", [[share] for share in saved], self._timeout * (steps + 2)))
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
         close_all(workers)
-
-    def _start(
-        self, recipe: EnvRecipe, num_envs: int, count: int, timeout: float, seed: int
-    ) -> None:
-        self._recipe, self._seed = recipe.portable(), seed
-        self.num_envs, self._timeout = num_envs, timeout
-        self._rows = [
-            slice(i * num_envs // count, (i + 1) * num_envs // count) for i in range(count)
-        ]
-        self._workers = []
-        with self._closed_on_error():
-            for rows in self._rows:
-                self._workers.append(self._new_worker(rows))
-            for worker, rows in zip(self._workers, self._rows, strict=True):
-                worker.send(*self._first_message(rows))
-
-    def _wait_until_made(self) -> None:
-        with self._closed_on_error():
-            replies = self._replies(SECONDS_TO_START + self._timeout, "while it made its envs")
-            spaces = _results(replies)
-            check_alike([found[:2] for found in spaces], "worker")
-        vars(self).update(zip(DESCRIBED, spaces[0], strict=True))
+        if self._own is not None:
+            self._own.close()
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -86,58 +107,62 @@ class WorkerEnvs(EnvBatch):
             self.close()
             raise
 
-    def _new_worker(self, rows: slice, spins: bool = False) -> Helper:
+    def _new_worker(self, rows: slice) -> Helper:
         last = rows.stop - 1
         envs = f"env {last}" if rows.start == last else f"envs {rows.start} to {last}"
         kind = "evaluation " if self._recipe.for_evaluation else ""
-        helper = Helper(f"The worker of {kind}{envs}", spins)
+        helper = Helper(f"The worker of {kind}{envs}", spins=self._is_split)
         ENV_WORKERS[helper] = psutil.Process(helper.process.pid)
         return helper
 
-    def _first_message(self, rows: slice) -> tuple[Any, ...]:
-        return WorkersShare, self._recipe, rows, self._seed
-
     def _step_shares(self, samples: np.ndarray) -> list[Reply]:
-        self._send_actions(samples, first=0)
-        return self._receive_steps(first=0)
-
-    def _send_actions(self, samples: np.ndarray, first: int) -> None:
-        for worker, rows in zip(self._workers[first:], self._rows[first:], strict=True):
+        for worker, rows in zip(self._workers, self._rows_of_workers, strict=True):
             worker.send("packed_step", pack(samples[rows]), has_code=False)
+        own = self._own_reply("step", samples[self.rows[0]])
+        others = self._replies(self._timeout, "in step")
+        return own + [(packed and unpack_step(packed), error) for packed, error in others]
 
-    def _receive_steps(self, first: int) -> list[Reply]:
-        replies = [worker.receive(self._timeout, "in step") for worker in self._workers[first:]]
-        return [(packed and unpack_step(packed), error) for packed, error in replies]
-
-    def _joined(self, steps: list[Step]) -> Step:
-        latest, reached, reward, terminated, truncated, infos, lost, *_ = zip(*steps, strict=True)
-        final_info = {
-            rows.start + index: info
-            for rows, by_index in zip(self._rows, infos, strict=True)
-            for index, info in by_index.items()
-        }
-        flat = np.concatenate(reward), np.concatenate(terminated), np.concatenate(truncated)
-        life_lost = None if any(x is None for x in lost) else np.concatenate(lost)
-        following = concatenate(reached)
-        observation = concatenate(latest) if final_info else following
-        goal_info = []
-        if any(step.goal_info for step in steps):  # a worker that failed gives none
-            goal_info = [x for step in steps for x in step.goal_info or [b""] * len(step.reward)]
-        return Step(
-            observation, following, *flat, final_info, life_lost, goal_info=tuple(goal_info)
-        )
-
-    def _call(self, method: str, arguments: list[Any], seconds: float | None = None) -> list[Any]:
-        return _results(self._ask(method, arguments, seconds))
+    def _command_shares(self, command: Command) -> list[Reply]:
+        seconds = SECONDS_TO_START + self._timeout  # a worker may have to import what it is sent
+        return self._ask("command", [[command]] * len(self.rows), seconds)
 
     def _ask(self, method: str, arguments: list[Any], seconds: float | None = None) -> list[Reply]:
-        for worker, own in zip(self._workers, arguments, strict=True):
-            worker.send(method, *own)
-        return self._replies(seconds or self._timeout, f"in {method}")
+        """Call a method of each share, with that share's arguments."""
+        of_workers = arguments[1:] if self._is_split else arguments
+        for worker, given in zip(self._workers, of_workers, strict=True):
+            worker.send(method, *given)
+        own = self._own_reply(method, *arguments[0])
+        return own + self._replies(seconds or self._timeout, f"in {method}")
+
+    def _own_reply(self, method: str, *arguments: Any) -> list[Any]:
+        """The reply of this process's share, if it has one."""
+        if self._own is None:
+            return []
+        started = time.perf_counter()
+        try:
+            return [(getattr(self._own, method)(*arguments), None)]
+        except (Exception, SystemExit) as error:  # raised once the workers have replied
+            return [(None, error)]
+        finally:
+            self.own_seconds += time.perf_counter() - started
 
     def _replies(self, seconds: float, task: str) -> list[Reply]:
         """Wait for every worker, so that no stale reply is taken for that of a later call."""
         return [worker.receive(seconds, task) for worker in self._workers]
+
+    def _joined(self, steps: list[Step]) -> Step:
+        latest, reached, *outcome, infos, lost, _, goal_infos = zip(*steps, strict=True)
+        final_info = {
+            rows.start + index: info
+            for rows, by_index in zip(self.rows, infos, strict=True)
+            for index, info in by_index.items()
+        }
+        following = concatenate(reached)
+        observation = concatenate(latest) if final_info else following
+        reward, terminated, truncated = map(np.concatenate, outcome)
+        life_lost = None if any(x is None for x in lost) else np.concatenate(lost)
+        ends = terminated, truncated, final_info, life_lost
+        return Step(observation, following, reward, *ends, goal_info=sum(goal_infos, ()))
 
 
 def _results(replies: list[Reply]) -> list[Any]:

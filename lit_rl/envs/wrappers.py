@@ -14,6 +14,9 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from lit_rl.envs.commands import layers_of
 from lit_rl.utils.config_values import class_entry, import_class
 
+# What replaces a wrapper or transform that keeps running statistics.
+FOR_OBSERVATIONS = "model.normalize.observations"
+FOR_REWARDS = "model.normalize.rewards if the model is PPO"
 # Those of Gymnasium, Stable-Baselines3 and MiniGrid that change the score to help learning.
 _TRAINING_ONLY = {
     "ClipReward", "NormalizeReward", "ClipRewardEnv", "EpisodicLifeEnv", "ActionBonus",
@@ -117,12 +120,12 @@ def _has_word(names: Iterable[str], *words: str) -> bool:
 def _refusal(layer: Any) -> str:
     name = type(layer).__name__
     if "reward" in name.lower() or isinstance(layer, gym.RewardWrapper):
-        effect, key = "so returns would not be the env's own", "rewards, if the model is PPO"
+        effect, key = "so returns would not be the env's own", FOR_REWARDS
     else:
-        effect, key = "which no evaluation, checkpoint or export would have", "observations"
+        effect, key = "which no evaluation, checkpoint or export would have", FOR_OBSERVATIONS
     is_gymnasiums = type(layer).__module__.startswith("gymnasium.")
     other = " If they scale nothing, or stay fixed, set scales_by_statistics = False in its class."
     return (
         f"The wrapper {name} keeps running statistics, {effect}. "
-        f"Remove it, and use model.normalize.{key}.{'' if is_gymnasiums else other}"
+        f"Remove it, and use {key}.{'' if is_gymnasiums else other}"
     )

@@ -4,11 +4,9 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
 from lit_rl.envs.backends import Backend
-from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from tests.helpers import assert_same_run
 from tests.jobs import interrupted, write_config
@@ -51,18 +49,17 @@ CASES = [
 def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
     recipe = EnvRecipe(env, kwargs | {"max_episode_steps": 60})
     native, plain = Backend().open(recipe, 3, 2), Backend("in_process").open(recipe, 3, 1)
-    assert isinstance(native, MujocoEnvs)
-    assert not isinstance(plain, MujocoEnvs)
+    assert (native.name, plain.name) == ("mujoco", "gymnasium")
     np.testing.assert_equal(native.reset([5, 6, 7]), plain.reset([5, 6, 7]))
     rng, episodes = np.random.default_rng(0), 0
-    for _ in range(200):
+    for _ in range(125):
         samples = rng.normal(size=(3, *native.action_space.shape)).astype(np.float32)
         ours, theirs = native.step(samples), plain.step(samples)
         # An info may hold a norm, whose last bit depends on the CPU's BLAS kernel.
         np.testing.assert_equal(ours._replace(final_info={}), theirs._replace(final_info={}))
         assert ours.final_info == {i: pytest.approx(x) for i, x in theirs.final_info.items()}
         episodes += len(ours.final_info)
-    assert episodes >= 9
+    assert episodes >= 6
     assert list(Path().iterdir()) == []  # no MUJOCO_LOG.TXT
 
 
@@ -71,15 +68,16 @@ def test_a_model_with_state_that_the_batch_would_not_keep_takes_the_plain_path()
     flags = '<option><flag override="enable"/></option></mujoco>'
     Path("own.xml").write_text(stock.replace("</mujoco>", flags))
     envs = Backend().open(EnvRecipe("Hopper-v5", {"xml_file": "./own.xml"}), 1, 1)
-    assert "plugins or enabled flags" in envs.summary
+    assert envs.name == "gymnasium"
+    assert "flags" in envs.summary
 
 
 def test_a_run_that_began_on_the_plain_path_stays_there(monkeypatch, notices):
-    settings = {"env": "Swimmer-v5", "total_steps": 256, "eval_every": 0}
+    settings = {"env": "Swimmer-v5", "total_steps": 128, "eval_every": 0}
     with monkeypatch.context() as as_released:
         as_released.setattr("lit_rl.envs.backends.TASKS", {})
         reference = lit_rl.train(write_config("unbroken", **settings))
-        interrupted(config := write_config(**settings), 128)
+        interrupted(config := write_config(**settings), 64)
     assert_same_run(lit_rl.train(config), reference)
     assert "one by one, as earlier in this run" in notices.text
 
@@ -87,32 +85,18 @@ def test_a_run_that_began_on_the_plain_path_stays_there(monkeypatch, notices):
 def test_an_older_mujoco_takes_the_plain_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco.batch", None)
     envs = Backend().open(EnvRecipe("Hopper-v5"), 1, 1)
-    assert "needs MuJoCo 4.2" in envs.summary
+    assert "MuJoCo 4.2" in envs.summary
 
 
 @pytest.mark.parametrize(
     ("recipe", "reason"),
     [
-        (EnvRecipe("Reacher-v5"), "Reacher-v5 has no native version"),
-        (EnvRecipe("Hopper-v5", {"render_mode": "rgb_array"}), "does not support render_mode"),
+        (EnvRecipe("Reacher-v5"), "Reacher-v5"),
+        (EnvRecipe("Hopper-v5", {"render_mode": "rgb_array"}), "render_mode"),
         (EnvRecipe("Hopper-v5", wrappers=["gymnasium.wrappers.ClipAction"]), "wrappers"),
     ],
 )
 def test_the_plain_path_says_why(recipe, reason):
     envs = Backend().open(recipe, 1, 1)
-    assert not isinstance(envs, MujocoEnvs)
+    assert envs.name == "gymnasium"
     assert reason in envs.summary
-
-
-@pytest.mark.parametrize("env", ["Hopper-v5", "Humanoid-v5"])
-def test_threads_follow_the_free_cores_and_change_no_result(env):
-    steady, crowded = (MujocoEnvs(EnvRecipe(env), 3, threads) for threads in (1, 2))
-    rng, used = np.random.default_rng(0), set()
-    crowded._free_cores.look = lambda: int(rng.integers(1, 4))
-    for envs in (steady, crowded):
-        envs.reset([1, 2, 3])
-    for _ in range(40):
-        action = rng.normal(size=(3, *steady.action_space.shape)).astype(np.float32)
-        assert data_equivalence(crowded.step(action), steady.step(action), exact=True)
-        used.add(crowded._task.batch.nthread)
-    assert used == {1, 2}

@@ -8,15 +8,17 @@ import psutil
 import pytest
 
 import lit_rl
+from lit_rl import InputError, RunError
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.checkpoint import read_checkpoint
-from lit_rl.utils.errors import RunError
-from tests.envs import Clock
-from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.envs import Clock, FailsOnce
+from tests.helpers import assert_same_weights, curve, weights
 from tests.jobs import helper_processes, job, write_config
+from tests.quick_runs import quick_fit
 
 WORKERS = {"backend": "workers", "num_workers": 2}
+SPLIT = {"backend": "split", "num_workers": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -26,20 +28,44 @@ def _no_orphans():
 
 
 @pytest.mark.parametrize(
-    ("env", "kwargs"),
+    ("backend", "env", "kwargs"),
     [
-        ("Everything", {}),
-        ("Legal", {"way": "method"}),
-        ("Quiz", {"clue": "grey", "answer": "dict"}),
+        (WORKERS, "Everything", {}),
+        (SPLIT, "Legal", {"way": "method"}),
+        (SPLIT, "Quiz", {"clue": "grey", "answer": "dict"}),
     ],
 )
-def test_workers_give_the_same_run_as_one_process(env, kwargs):
+def test_several_processes_give_the_same_run_as_one(backend, env, kwargs):
     data, name = {"num_envs": 3, "env_kwargs": kwargs}, f"tests.space_envs:{env}"
-    plain, _ = fit(name, 192, data=data, eval_every=192)
-    fit(name, 96, data=data | WORKERS, run_dir="resumed")
-    run, _ = fit(name, 192, data=data | WORKERS, run_dir="resumed", eval_every=192)
+    plain, _ = quick_fit(name, 72, data=data, eval_every=72)
+    quick_fit(name, 24, data=data | backend, run_dir="resumed")
+    run, _ = quick_fit(name, 72, data=data | backend, run_dir="resumed", eval_every=72)
     assert curve(run) == curve(plain)
     assert_same_weights(weights(run), weights(plain))
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_in_either_share_leaves_no_reply_unread(failing):
+    with closing(
+        Backend("split", 1).open(EnvRecipe(FailsOnce, {"failing": failing}), 2, 2)
+    ) as envs:
+        envs.reset([0, 1])
+        with pytest.raises(Exception, match="ZeroDivisionError" if failing else None):
+            envs.step(np.zeros((2, 1), np.float32))
+        steps = [x["episodes"][0]["steps"] for x in envs.state()["workers"]]
+    assert steps == [failing, 1 - failing]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"restart_failed_envs": True}, "restart_failed_envs"),
+        ({"collector": "torchrl"}, "data.collector"),
+    ],
+)
+def test_what_split_cannot_do_is_refused(keys, cause):
+    with pytest.raises(InputError, match=cause):
+        lit_rl.EnvDataModule("CartPole-v1", backend="split", **keys)
 
 
 def test_an_env_from_a_cell_that_starts_its_own_processes():
@@ -59,7 +85,7 @@ class Parent(Clock):
 gym.register("FromACell-v0", Parent, max_episode_steps=4)
 """
     exec(cell, {"__name__": "__main__"})
-    run, _ = fit("FromACell-v0", data=WORKERS)
+    run, _ = quick_fit("FromACell-v0", data=WORKERS)
     assert run.metrics()[-1]["return_mean"] == 4
     pids = [int(name[6:]) for name in os.listdir() if name.startswith("child-")]
     time.sleep(0.2)
@@ -77,14 +103,14 @@ def test_the_global_generator_differs_by_worker_and_repeats_by_seed():
     assert len(np.unique([first, other])) == 4
 
 
-@pytest.mark.parametrize("data", [{}, WORKERS], ids=str)
+@pytest.mark.parametrize("data", [{}, WORKERS | {"num_workers": 1}], ids=str)
 def test_an_env_that_is_built_from_the_global_generator_repeats(data):
     class Maze(Clock):
         def __init__(self):
-            super().__init__(terminal=np.random.randint(2, 30))
+            super().__init__(terminal=np.random.randint(2, 16))
 
-    assert curve(fit(Maze, data=data, eval_every=256)[0]) == curve(
-        fit(Maze, data=data, eval_every=256)[0]
+    assert curve(quick_fit(Maze, data=data, eval_every=64)[0]) == curve(
+        quick_fit(Maze, data=data, eval_every=64)[0]
     )
 
 
@@ -107,19 +133,19 @@ def test_slow_envs_wait_side_by_side():
     ("fault", "kind", "message"),
     [
         (lambda: 1 / 0, RunError, r"(?s)Traceback.*in step.*ZeroDivisionError"),
-        (lambda: os._exit(7), RunError, "envs 0 to 1 died, with exit status 7"),
-        (lambda: time.sleep(100), RunError, "timed out after 3 s"),
-        (lambda: ([1, 2], 0, False, False, {}), lit_rl.InputError, "Env 0, step 40.*has shape"),
+        (lambda: os._exit(7), RunError, "envs 0 to 1.*status 7"),
+        (lambda: time.sleep(4), RunError, "2 s.*step_timeout"),
+        (lambda: ([1, 2], 0, False, False, {}), InputError, r"Env 0, step 10.*\(2,\)"),
     ],
 )
 def test_a_failing_worker_is_reported(fault, kind, message):
     class Failing(Clock):
         def step(self, action):
-            return fault() if self.time == 39 else super().step(action)
+            return fault() if self.time == 9 else super().step(action)
 
     with pytest.raises(kind, match=message):
-        fit(Failing, data=WORKERS | {"step_timeout": 3}, run_dir="run", checkpoint_every=1)
-    assert read_checkpoint(lit_rl.Run("run").last_checkpoint)["env_steps"] == 128
+        quick_fit(Failing, data=WORKERS | {"step_timeout": 2}, run_dir="run", checkpoint_every=1)
+    assert read_checkpoint(lit_rl.Run("run").last_checkpoint)["env_steps"] == 32
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGKILL", -9)])

@@ -49,21 +49,13 @@ class AgentCodec:
     def add(self, shown: list[tuple[int, Arrays]], place: int, arrays: Arrays) -> int:
         """Add an agent's observation to those of a step. Returns its row in its group, from 1."""
         shown.append((place, arrays))
-        names = self.group_names
-        return (
-            len(shown)
-            if len(self.of_group) == 1
-            else sum(names[x] == names[place] for x, _ in shown)
-        )
+        return sum(self.group_names[x] == self.group_names[place] for x, _ in shown)
 
     def rows(self, shown: Sequence[tuple[int, Arrays]]) -> Arrays:
-        if len(shown) == len(self._fillers) == 1:  # a turn of a game with one group
-            return {f"{self.group_names[0]}/{key}": x[None] for key, x in shown[0][1].items()}
         arrays: Arrays = {}
         for name, filler in self._fillers.items():
             own = [item for place, item in shown if self.group_names[place] == name] or [filler]
-            rows = stack(own) if len(own) > 1 else {key: x[None] for key, x in own[0].items()}
-            arrays |= {f"{name}/{key}": x for key, x in rows.items()}
+            arrays |= {f"{name}/{key}": x for key, x in stack(own).items()}
         return arrays
 
     def encode(self, observation: Arrays, mask: None = None) -> Arrays:

@@ -12,7 +12,7 @@ Its observation is this flat dict of arrays:
 Its action is [agents, widest action], flattened. Only the rows of agents that must act are read.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -20,13 +20,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from lit_rl.envs.spaces.nesting import Path, walk
+from lit_rl.envs.spaces.observations import CANDIDATES, MASK
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.spaces.pooling import pooled
 from lit_rl.utils.errors import InputError
 
 STATUS, SIDE, RESULT, SHARED = "status", "side", "result", "shared"
 ID_PART, SHARED_PART, OWN_PART = "agent_id", "critic_input", "observation"  # of a policy's input
 BY_FUNCTION = "<function>"
+LARGEST_UNPOOLED_GROUP = 16
 
 
 class Status(IntEnum):
@@ -78,7 +80,7 @@ class Agents(Space):
         shared_space: Space | None = None,
         is_pooled: bool = False,
     ) -> None:
-        """With `is_pooled`, the critics read `SHARED` as `pooled` gives it."""
+        """With `is_pooled`, the critics read `SHARED` with each large group summarised."""
         super().__init__()
         self.groups, self.is_turn_based = dict(groups), is_turn_based
         self.has_ids, self.shared_space, self.is_pooled = has_ids, shared_space, is_pooled
@@ -101,7 +103,7 @@ class Agents(Space):
         return f"{groups}; acting {'in turn' if self.is_turn_based else 'at once'}"
 
     def critic_input(self, shared: np.ndarray) -> np.ndarray:
-        return pooled(shared, self.groups.values()) if self.is_pooled else shared
+        return _pooled(shared, self.groups.values()) if self.is_pooled else shared
 
     def input_space(self, name: str) -> Space:
         """What a group's policy reads: its own observation, with any further parts beside it."""
@@ -118,6 +120,34 @@ class Agents(Space):
         if taken := parts.keys() & members.keys():
             raise InputError(f"The observations of {name} already have a part {min(taken)}")
         return spaces.Dict([*members.items(), *parts.items()])
+
+
+def feature_parts(space: Space) -> list[tuple[Path, Space]]:
+    return [(path, x) for path, x in walk(space) if path[:1] not in ((MASK,), (CANDIDATES,))]
+
+
+def _pooled(shared: np.ndarray, groups: Iterable[Group]) -> np.ndarray:
+    """`shared` [..., features] has each agent's features in turn, which are zero if it is absent.
+
+    A large group's become their mean and standard deviation over the agents that are present,
+    and the share that are. Every agent's sample has a copy, so the size must not grow with their
+    number.
+    """
+    pieces, start = [], 0
+    for group in groups:
+        count = len(group.agents)
+        width = sum(spaces.flatdim(x) for _, x in feature_parts(group.observation_space))
+        own, start = shared[..., start : start + count * width], start + count * width
+        if count <= LARGEST_UNPOOLED_GROUP:
+            pieces.append(own)
+            continue
+        own = own.reshape(*own.shape[:-1], count, width)
+        is_present = own.any(-1, keepdims=True)
+        present = is_present.sum(-2)
+        mean = own.sum(-2) / present.clip(1)
+        variance = (is_present * (own - mean[..., None, :]) ** 2).sum(-2) / present.clip(1)
+        pieces += [mean, np.sqrt(variance), present / count]
+    return np.concatenate(pieces, axis=-1, dtype=np.float32)
 
 
 def describe_groups(space: Agents) -> str:

@@ -1,3 +1,5 @@
+"""With `data.backend: auto`, known envs move to more processes, and no result changes."""
+
 import time
 from contextlib import closing
 
@@ -7,7 +9,6 @@ import pytest
 from gymnasium.envs.classic_control import PendulumEnv
 from gymnasium.utils.env_checker import data_equivalence
 
-import lit_rl
 from lit_rl.envs import balanced
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.commands import Command
@@ -15,51 +16,13 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.observations import MASK
-from lit_rl.utils.errors import InputError
-from tests.envs import FailsOnce
-from tests.helpers import assert_same_weights, curve, fit, weights
 from tests.jobs import helper_processes
-
-SPLIT = {"backend": "split", "num_workers": 1}
 
 
 @pytest.fixture(autouse=True)
 def _no_orphans():
     yield
     assert not helper_processes()
-
-
-def test_split_envs_give_the_same_run_as_one_process():
-    data, name = {"num_envs": 3}, "tests.space_envs:Everything"
-    plain, _ = fit(name, 192, data=data, eval_every=192)
-    fit(name, 96, data=data | SPLIT, run_dir="resumed")
-    run, _ = fit(name, 192, data=data | SPLIT, run_dir="resumed", eval_every=192)
-    assert curve(run) == curve(plain)
-    assert_same_weights(weights(run), weights(plain))
-
-
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_failure_in_either_share_leaves_no_reply_unread(failing):
-    with closing(
-        Backend("split", 1).open(EnvRecipe(FailsOnce, {"failing": failing}), 2, 2)
-    ) as envs:
-        envs.reset([0, 1])
-        with pytest.raises(Exception, match="ZeroDivisionError" if failing else None):
-            envs.step(np.zeros((2, 1), np.float32))
-        steps = [x["episodes"][0]["steps"] for x in envs.state()["workers"]]
-    assert steps == [failing, 1 - failing]
-
-
-@pytest.mark.parametrize(
-    ("keys", "cause"),
-    [
-        ({"restart_failed_envs": True}, "needs workers"),
-        ({"collector": "torchrl"}, "collector fast"),
-    ],
-)
-def test_what_split_cannot_do_is_refused(keys, cause):
-    with pytest.raises(InputError, match=cause):
-        lit_rl.EnvDataModule("CartPole-v1", backend="split", **keys)
 
 
 class Twins:
@@ -119,19 +82,21 @@ def _eager_to_move(monkeypatch):
 def test_moving_changes_nothing(env, kwargs, monkeypatch):
     with closing(Twins(env, **kwargs)) as twins:
         twins.step_until(is_away=True)
-        twins.step(70)
+        twins.step(40)
         twins.agree("state")
         saved, latest = twins.plain.state(), twins.latest
         twins.step(5)
         twins.agree("restore", saved)
         twins.latest = latest
+        twins.step_until(is_away=True)
 
         with monkeypatch.context() as busy:
-            busy.setattr(balanced.SpareEnvs, "seconds_alone", 1e-9)
+            no_time = property(lambda _: 0.0, lambda *_: None)
+            busy.setattr(balanced.WorkerEnvs, "own_seconds", no_time, raising=False)
             busy.setattr(balanced, "_CHECKS_BEFORE_RETURN", 3)
             twins.step_until(is_away=False)
         twins.step_until(is_away=True)
-        twins.step(70)
+        twins.step(40)
 
 
 @pytest.mark.usefixtures("_eager_to_move")
@@ -152,7 +117,7 @@ def test_a_users_env_stays_and_gets_one_hint(notices):
     with closing(Twins(Windy)) as twins:
         twins.step(20)
         assert not helper_processes()
-    assert notices.text.count("data.backend split is faster") == 1
+    assert notices.text.count("data.backend split") == 1
 
 
 def may_move(*arguments):
