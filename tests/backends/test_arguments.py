@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import re
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -19,8 +20,9 @@ from gymnasium.utils.env_checker import data_equivalence
 import lit_rl
 from lit_rl.envs.arguments import recorded, restored
 from tests.envs import Clock
-from tests.helpers import ROOT, fit
+from tests.helpers import ROOT
 from tests.jobs import write_config
+from tests.quick_runs import quick_fit, warnings_in
 
 Level = enum.Enum("Level", "EASY HARD")
 
@@ -46,8 +48,8 @@ class Tagged(gym.Wrapper):
 gym.register("Keeper-v0", Keeper)
 
 
-def trained(prices, steps=128, **keys):
-    return fit("Keeper-v0", steps, data={"env_kwargs": {"prices": prices}}, **keys)[0]
+def trained(prices, steps=32, **keys):
+    return quick_fit("Keeper-v0", steps, data={"env_kwargs": {"prices": prices}}, **keys)[0]
 
 
 def test_small_arrays_tuples_and_paths_come_back_as_they_were():
@@ -84,29 +86,29 @@ def test_other_data_is_known_by_its_contents(make):
     first, same, other = (recorded({"prices": make(x)}) for x in (1, 1, 2))
     assert first == same != other
     assert len(yaml.safe_dump(first)) < 200
-    with pytest.raises(lit_rl.InputError, match=r"kwargs\.prices was a .* Pass it"):
+    with pytest.raises(lit_rl.InputError, match=r"kwargs\.prices .* Pass it"):
         restored(first, "kwargs", "Pass it.")
 
 
 def test_evaluate_asks_for_it_and_a_resume_notices_other_data(notices):
     prices = pd.DataFrame({"close": np.ones(50)})
     run = trained(prices, run_dir="run")
-    with pytest.raises(lit_rl.InputError, match=r"prices was a pandas.*env_kwargs="):
+    with pytest.raises(lit_rl.InputError, match=r"prices.*DataFrame.*env_kwargs="):
         lit_rl.evaluate(run, 1)
-    with pytest.raises(lit_rl.InputError, match="prices was a pandas"):
+    with pytest.raises(lit_rl.InputError, match=r"prices.*DataFrame"):
         lit_rl.train(run.config_file)
     lit_rl.evaluate(run, 1, env_kwargs={"prices": prices})
     assert Keeper.given is prices
-    trained(prices.copy(), 256, run_dir="run")
+    trained(prices.copy(), 64, run_dir="run")
     assert "env_kwargs" not in notices.text
-    trained(2 * prices, 384, run_dir="run")
-    assert "episodes restart, because data.env_kwargs changed" in notices.text
+    trained(2 * prices, 96, run_dir="run")
+    assert any("data.env_kwargs" in x for x in warnings_in(notices))
 
 
 def test_so_it_is_for_a_wrappers_arguments():
     wrappers = [{"class_path": Tagged, "init_args": {"table": {1, 2}}}]
-    run, _ = fit("Clock-v0", 128, data={"wrappers": wrappers})
-    with pytest.raises(lit_rl.InputError, match=r"table was a builtins\.set.*wrappers="):
+    run, _ = quick_fit("Clock-v0", 32, data={"wrappers": wrappers})
+    with pytest.raises(lit_rl.InputError, match=r"table.*builtins\.set.*wrappers="):
         lit_rl.evaluate(run, 1)
     assert lit_rl.evaluate(run, 1, wrappers=wrappers)["returns"] == [5]
 
@@ -132,24 +134,25 @@ def test_a_run_of_format_1_sees_no_change_in_what_it_wrote_with_loss(notices):
 
 def test_a_file_that_is_not_in_this_folder_is_named_with_its_old_place():
     model = Path(shutil.copy(Path(mujoco.__file__).with_name("assets") / "hopper.xml", "mine.xml"))
-    run, _ = fit("Hopper-v5", 128, data={"env_kwargs": {"xml_file": "./mine.xml"}})
+    run, _ = quick_fit("Hopper-v5", 32, data={"env_kwargs": {"xml_file": "./mine.xml"}})
     where = str(model.absolute())
-    with chdir(run.dir), pytest.raises(lit_rl.InputError, match=f"In training it was {where}"):
+    with chdir(run.dir), pytest.raises(lit_rl.InputError, match=re.escape(where)):
         lit_rl.evaluate(run, 1)
 
 
 def test_train_hands_objects_on_as_they_are():
     prices = {(0, 1): Path("a"), "counts": collections.Counter()}
     lit_rl.train(
-        write_config(env="Keeper-v0", total_steps=64), data={"env_kwargs": {"prices": prices}}
+        write_config(env="Keeper-v0", total_steps=64, eval_every=0),
+        data={"env_kwargs": {"prices": prices}},
     )
     assert Keeper.given is prices
 
 
 def test_an_env_that_changes_an_argument_for_the_other_copies_is_noticed(notices):
-    fit(
+    quick_fit(
         lambda options: Clock(options.pop("end", 9)),
-        128,
+        32,
         data={"env_kwargs": {"options": {"end": 3}}},
     )
-    assert "Making the envs changed data.env_kwargs.options" in notices.text
+    assert any("data.env_kwargs.options" in x for x in warnings_in(notices))

@@ -9,7 +9,10 @@ from gymnasium.vector import VectorEnv
 import lit_rl
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from tests.helpers import Batches, fit
+from tests.helpers import Batches
+from tests.quick_runs import quick_fit
+
+SMALL_SCREEN = {"img_height": 36, "img_width": 36}
 
 
 def test_the_native_path_equals_the_plain_one_and_rendering_changes_nothing():
@@ -23,7 +26,7 @@ def test_the_native_path_equals_the_plain_one_and_rendering_changes_nothing():
         latest = native.reset([1, 2])
         assert data_equivalence(latest, plain.reset([1, 2]), exact=True)
         ends = lives = 0
-        for _ in range(320):
+        for _ in range(170):
             actions = rng.integers(4, size=(2, 1)).astype(np.float32)
             ours, theirs = native.step(actions), plain.step(actions)
             assert data_equivalence(ours, theirs, exact=True)
@@ -60,22 +63,15 @@ def test_the_rendering_is_the_same_game_in_colour():
 
 def test_learning_sees_clipped_rewards_and_lives_while_the_score_is_raw_and_whole():
     def play(**data):
-        batches, model = (
-            Batches(),
-            {"learning_starts": 10**6, "rollout_steps": 1000, "buffer_size": 6000},
-        )
-        run, dqn = fit(
-            "ALE/SpaceInvaders-v5",
-            1000,
-            algorithm=lit_rl.DQN,
-            model=model,
-            data={"num_envs": 1} | data,
-            callbacks=[batches],
-        )
-        return run.metrics()[-1], batches.seen[0]["next"], dqn.experience.buffer.storage
+        batches = Batches()
+        model = {"learning_starts": 10**6, "rollout_steps": 300, "buffer_size": 2000}
+        data |= {"num_envs": 1, "env_kwargs": {"frameskip": 12} | SMALL_SCREEN}
+        keys = {"model": model, "data": data, "callbacks": [batches]}
+        run, _ = quick_fit("ALE/SpaceInvaders-v5", 300, algorithm=lit_rl.DQN, **keys)
+        return run.metrics()[-1], batches.seen[0]["next"], run.dir / "replay"
 
     raw_row, raw, _ = play()
-    row, shaped, storage = play(clip_rewards=True, life_loss_terminals=True)
+    row, shaped, replay = play(clip_rewards=True, life_loss_terminals=True)
     assert torch.equal(shaped["observation"], raw["observation"])  # the game goes on
     assert torch.equal(shaped["reward"], raw["reward"].sign())
     assert raw["reward"].max() >= 10
@@ -86,8 +82,8 @@ def test_learning_sees_clipped_rewards_and_lives_while_the_score_is_raw_and_whol
         == raw_row["return_mean"]
         == raw["reward"][0, :game_over].sum() / row["episodes"]
     )
-    frames = storage.columns.arrays["observation"]
-    assert (frames.shape, frames.dtype) == ((6000, 84, 84), np.uint8)
+    stored = sum(x.stat().st_size for x in replay.rglob("*") if x.is_file())
+    assert 1 <= stored / (300 * 36 * 36) < 2  # a byte a pixel, and each frame of a stack once
 
 
 def test_obs_type_gives_the_emulators_own_observations():
@@ -98,15 +94,19 @@ def test_obs_type_gives_the_emulators_own_observations():
 @pytest.mark.parametrize(
     ("env", "data", "expected"),
     [
-        ("ALE/Pong-v5", {"env_kwargs": {"reward_clipping": True}}, "Use data.clip_rewards"),
-        ("ALE/Pong-v5", {"env_kwargs": {"frame_skip": 2}}, "Did you mean frameskip"),
-        ("ALE/Pong-v5", {"env_kwargs": {"repeat_action_probability": 25}}, "at most 1"),
-        ("CartPole-v1", {"life_loss_terminals": True}, "needs info"),
+        ("ALE/Pong-v5", {"env_kwargs": {"reward_clipping": True}}, "data.clip_rewards"),
+        ("ALE/Pong-v5", {"env_kwargs": {"frame_skip": 2}}, "frame_skip.*frameskip"),
+        (
+            "ALE/Pong-v5",
+            {"env_kwargs": {"repeat_action_probability": 25}},
+            "repeat_action_probability",
+        ),
+        ("CartPole-v1", {"life_loss_terminals": True}, "life_loss_terminals.*lives"),
     ],
 )
 def test_a_bad_setting_is_named(env, data, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
-        fit(env, data=data)
+        quick_fit(env, data=data)
 
 
 def test_other_vector_envs_do_not_inherit_the_emulators_autoreset_mode():

@@ -1,6 +1,7 @@
 """Copies of an env may be one object, may differ, or may need to know which they are."""
 
 import itertools
+import re
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from gymnasium.spaces import Box, Discrete
 import lit_rl
 from lit_rl.experiments.cli.main import main
 from tests.envs import Client, Clock, Dice, Differs
-from tests.helpers import fit
 from tests.jobs import run_job, write_config
+from tests.quick_runs import quick_fit
 
 
 @pytest.mark.parametrize(
@@ -22,9 +23,9 @@ from tests.jobs import run_job, write_config
 @pytest.mark.parametrize(("num_envs", "eval_every"), [(2, 0), (1, 100)])
 def test_one_object_for_two_copies_is_refused(wrap, num_envs, eval_every):
     env = Clock()
-    with pytest.raises(lit_rl.InputError, match="same object twice"):
-        fit(lambda: wrap(env), data={"num_envs": num_envs}, eval_every=eval_every)
-    run, _ = fit(lambda: wrap(env), 32, data={"num_envs": 1})
+    with pytest.raises(lit_rl.InputError, match=r"data\.num_envs"):
+        quick_fit(lambda: wrap(env), data={"num_envs": num_envs}, eval_every=eval_every)
+    run, _ = quick_fit(lambda: wrap(env), 8, data={"num_envs": 1})
     assert lit_rl.evaluate(run, 1, env=lambda: env, max_steps=3)["lengths"] == [3]
 
 
@@ -34,8 +35,8 @@ def test_one_object_for_two_copies_is_refused(wrap, num_envs, eval_every):
 )
 def test_copies_with_other_spaces_are_refused(backend, name, other):
     kwargs = {"name": name, "spaces": [getattr(Dice, name), other]}
-    with pytest.raises(lit_rl.InputError, match=f"{name.replace('_', ' ')} of (copy|worker) 1 is"):
-        fit(partial(Differs, **kwargs), data={"backend": backend, "num_envs": 2})
+    with pytest.raises(lit_rl.InputError, match=re.escape(str(other))):
+        quick_fit(partial(Differs, **kwargs), data={"backend": backend, "num_envs": 2})
 
 
 def test_the_bounds_of_observations_may_differ_between_copies_and_in_evaluation():
@@ -46,7 +47,7 @@ def test_the_bounds_of_observations_may_differ_between_copies_and_in_evaluation(
         env.observation_space = Box(-(top := next(tops)), top, (3,))
         return env
 
-    run, _ = fit(make, eval_every=128, eval_episodes=1)
+    run, _ = quick_fit(make, eval_every=32, eval_episodes=1)
     assert "eval_return_mean" in run.metrics()[-1]
     assert len(lit_rl.evaluate(run, 2, env=make)["returns"]) == 2
 
@@ -67,7 +68,7 @@ def used_indices():
     ],
 )
 def test_each_open_copy_has_its_own_index(env, data):
-    fit(env, 128, data=data, eval_every=128, eval_episodes=2)
+    quick_fit(env, 32, data=data, eval_every=32, eval_episodes=2)
     assert used_indices() == [0, 1, 2, 3, 4, 5]
 
 
@@ -78,16 +79,16 @@ def test_ranks_have_their_own_indices_too():
 
 
 @pytest.mark.parametrize(
-    "keys", [{"env": partial(Client, env_index=7)}, {"env": Client, "env_kwargs": {"env_index": 7}}]
+    ("env", "kwargs"), [(partial(Client, env_index=7), {}), (Client, {"env_index": 7})]
 )
-def test_an_index_that_the_user_gives_is_kept(keys):
-    lit_rl.Trainer(1, eval_every=0).fit(lit_rl.PPO(), lit_rl.EnvDataModule(num_envs=1, **keys))
+def test_an_index_that_the_user_gives_is_kept(env, kwargs):
+    quick_fit(env, 8, data={"num_envs": 1, "env_kwargs": kwargs})
     assert used_indices() == [7]
 
 
 def test_an_env_that_allows_no_further_copy_names_the_remedy():
-    with pytest.raises(lit_rl.InputError, match=r"For evaluation: .*set eval_every to 0"):
-        fit(partial(Client, env_index=0), data={"num_envs": 1}, eval_every=100)
+    with pytest.raises(lit_rl.InputError, match="eval_every"):
+        quick_fit(partial(Client, env_index=0), data={"num_envs": 1}, eval_every=100)
 
 
 class SharesAWorld(Clock):

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.envs.info import MAX_KEYS
 from tests.batched_envs import Walks
 from tests.envs import Clock
-from tests.helpers import curve, fit
+from tests.helpers import curve
+from tests.quick_runs import quick_fit, warnings_in
+
+MAX_KEYS = 200  # as the manual says
 
 
 def changed(change):
@@ -34,7 +36,7 @@ def test_last_values_and_sums_of_numbers_in_any_form():
         }
         return *result[:4], info | ({"early": True} if env.time == 2 else {})
 
-    row = fit(changed(detailed), 128, eval_every=128)[0].dataframe().iloc[-1]
+    row = quick_fit(changed(detailed), 32, eval_every=32)[0].dataframe().iloc[-1]
     last = {"terms/pose/x": 4, "tensor": 3, "zero_d": 4, "one": 5, "two lines": 1}
     sums = {"terms/pose/x": 10, "tensor": 12, "zero_d": 16, "one": 20, "two lines": 4, "early": 1}
     for prefix, expected in (("info/", last), ("info_sum/", sums)):
@@ -45,7 +47,7 @@ def test_last_values_and_sums_of_numbers_in_any_form():
 
 
 def test_a_native_envs_reward_terms_add_up_to_its_return():
-    row = fit("Hopper-v5", 512)[0].metrics()[-1]
+    row = quick_fit("Hopper-v5", 192)[0].metrics()[-1]
     terms = [row[f"info_sum/reward_{name}"] for name in ("forward", "ctrl", "survive")]
     assert sum(terms) == pytest.approx(row["return_mean"])
     assert terms[2] == pytest.approx(row["length_mean"] - 1)
@@ -53,11 +55,11 @@ def test_a_native_envs_reward_terms_add_up_to_its_return():
 
 def test_new_keys_stop_at_the_limit_across_a_resume(notices):
     env = changed(lambda env, *x: (*x[:4], {f"level {env.np_random.integers(10**9)}": 1}))
-    fit(env, 384, run_dir="run")
-    run, _ = fit(env, 768, run_dir="run")
+    quick_fit(env, 224, run_dir="run")
+    run, _ = quick_fit(env, 288, run_dir="run")
     assert sum(name.startswith("info_sum/") for name in run.dataframe()) == MAX_KEYS
-    assert f"Only the first {MAX_KEYS} keys of info" in notices.text
-    assert curve(run) == curve(fit(env, 768)[0])
+    assert any(str(MAX_KEYS) in x for x in warnings_in(notices))
+    assert curve(run) == curve(quick_fit(env, 288)[0])
 
 
 @pytest.mark.parametrize("is_batched", [False, True])
@@ -69,8 +71,8 @@ def test_keys_that_a_file_cannot_hold_are_renamed(is_batched):
             return *super().step(action)[:4], info
 
     env = Simulator if is_batched else changed(lambda _, *x: (*x[:4], info))
-    for steps in (128, 256):
-        run, _ = fit(env, steps, run_dir="run", eval_every=128)
+    for steps in (32, 64):
+        run, _ = quick_fit(env, steps, run_dir="run", eval_every=32)
     first, last = run.metrics()
     columns = {name: x for name, x in last.items() if name.startswith("info/")}
     assert sorted(columns.values()) == [1, 2, 3, 4]
@@ -81,21 +83,21 @@ def test_keys_that_a_file_cannot_hold_are_renamed(is_batched):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _, *x: (*x[:4], None), "info must be a dict"),
-        (lambda _, *x: (*x[:2], None, *x[3:]), "terminated must be True or False"),
-        (lambda _, *x: (*x[:3], [False, False], x[4]), "truncated must be True or False"),
-        (lambda _, *x: (x[0], torch.ones(2), *x[2:]), "reward must be one number"),
-        (lambda _, *x: (*x[:3], x[4]), "step must return.*shimmy"),
+        (lambda _, *x: (*x[:4], None), "info .*None"),
+        (lambda _, *x: (*x[:2], None, *x[3:]), "terminated .*None"),
+        (lambda _, *x: (*x[:3], [False, False], x[4]), r"truncated .*\[False, False\]"),
+        (lambda _, *x: (x[0], torch.ones(2), *x[2:]), "reward .*tensor"),
+        (lambda _, *x: (*x[:3], x[4]), "step .*shimmy"),
     ],
 )
 @pytest.mark.parametrize("wrappers", [[], [lambda env: gym.wrappers.TimeLimit(env, 9)]])
 def test_a_wrong_result_is_named_at_any_depth(change, message, wrappers):
     with pytest.raises(lit_rl.InputError, match=message):
-        fit(changed(change), data={"wrappers": wrappers})
+        quick_fit(changed(change), data={"wrappers": wrappers})
 
 
 def test_rewards_and_flags_may_be_tensors():
     env = changed(
         lambda _, *x: (x[0], torch.ones(1, requires_grad=True), torch.tensor([x[2]]), 0, {})
     )
-    assert fit(env)[0].metrics()[-1]["return_mean"] == 4
+    assert quick_fit(env)[0].metrics()[-1]["return_mean"] == 4

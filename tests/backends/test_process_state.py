@@ -10,7 +10,8 @@ import torch
 import lit_rl
 from lit_rl.utils.process_state import TorchDefaults, standard_defaults
 from tests.envs import Clock, Dice
-from tests.helpers import assert_same_weights, curve, fit
+from tests.helpers import assert_same_weights, curve
+from tests.quick_runs import quick_fit
 
 
 @pytest.fixture(autouse=True)
@@ -51,9 +52,9 @@ class Noisy(lit_rl.PPO):
     ("algorithm", "data"), [(Noisy, {}), (lit_rl.SAC, {}), (Noisy, {"collector": "torchrl"})]
 )
 def test_an_env_that_seeds_generators_and_sets_defaults_changes_nothing(algorithm, data):
-    keys = {"algorithm": algorithm, "eval_every": 128}
-    plain, first = fit("Dice-v0", data=data, **keys)
-    meddled, second = fit("Dice-v0", data=data | {"wrappers": [Meddling]}, **keys)
+    keys = {"algorithm": algorithm, "eval_every": 32}
+    plain, first = quick_fit("Dice-v0", data=data, **keys)
+    meddled, second = quick_fit("Dice-v0", data=data | {"wrappers": [Meddling]}, **keys)
     assert curve(meddled) == curve(plain)
     assert_same_weights(second.policy.state_dict(), first.policy.state_dict())
     assert lit_rl.evaluate(meddled, 2) == lit_rl.evaluate(plain, 2)
@@ -69,7 +70,11 @@ def test_a_game_loop_that_seeds_generators_changes_nothing():
                 yield [{"observation": [0.0], "action": action, "reward": action, "done": True}]
 
         source = lit_rl.RecordedEpisodes(play, Clock.observation_space, Clock.action_space)
-        return curve(lit_rl.Trainer(60, threads=1).fit(lit_rl.PPO(epochs=1), source))
+        return curve(
+            lit_rl.Trainer(40, threads=1, logger=False).fit(
+                lit_rl.PPO(epochs=1, hidden_sizes=[8]), source
+            )
+        )
 
     assert trained(meddle) == trained(lambda: None)
 
@@ -85,12 +90,12 @@ def test_the_defaults_of_a_script_reach_its_envs_alone(defaults):
             seen.add(TorchDefaults.present())
             return self.env.step(action)
 
-    keys = {"data": {"wrappers": [Looking]}, "eval_every": 256}
-    plain, _ = fit("Taxi-v4", eval_max_steps=5, **keys)
+    keys = {"data": {"wrappers": [Looking]}, "eval_every": 64}
+    plain, _ = quick_fit("Taxi-v4", eval_max_steps=5, **keys)
     action = lit_rl.load(plain).act(7, np.ones(6))
     seen.clear()
     defaults.swap_in()
-    run, _ = fit("Taxi-v4", eval_max_steps=5, **keys)
+    run, _ = quick_fit("Taxi-v4", eval_max_steps=5, **keys)
     assert curve(run) == curve(plain)
     assert lit_rl.load(run).act(7, np.ones(6)) == action
     assert seen == {defaults} == {TorchDefaults.present()}
@@ -105,11 +110,12 @@ def test_an_envs_own_draws_follow_the_seed_and_never_repeat():
                 found.extend([random.random(), np.random.rand(), torch.rand(1).item()])
                 return super().step(action)
 
-        fit(Drawing, 16, model={"rollout_steps": 2}, seed_everything=seed)
+        quick_fit(Drawing, 16, model={"rollout_steps": 2}, seed_everything=seed)
         return found
 
-    assert draws(1) == draws(1)
-    assert len({*draws(1), *draws(2)}) == 2 * 3 * 16
+    first = draws(1)
+    assert first == draws(1)
+    assert len({*first, *draws(2)}) == 2 * 3 * 16
 
 
 def test_an_envs_seeding_does_not_change_how_cudnn_picks_its_algorithms():
@@ -124,5 +130,5 @@ def test_an_envs_seeding_does_not_change_how_cudnn_picks_its_algorithms():
             return super().loss(minibatch)
 
     seen = set()
-    fit(AsInIsaacLab, algorithm=Noting, eval_every=128, eval_max_steps=2)
+    quick_fit(AsInIsaacLab, algorithm=Noting, eval_every=32, eval_max_steps=2)
     assert seen == {False}

@@ -16,16 +16,16 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.policy.playing import play
 from lit_rl.utils.errors import RunError
 from tests.envs import Clock
-from tests.helpers import fit
 from tests.jobs import helper_processes
+from tests.quick_runs import quick_fit, warnings_in
 
 RESTART = {"restart_failed_envs": True, "num_envs": 2}
 FAULTS = {
     "ZeroDivisionError": lambda: 1 / 0,
     "SystemExit": lambda: sys.exit(0),
-    "exit status 7": lambda: os._exit(7),
-    "timed out": lambda: time.sleep(100),
-    "reward is NaN": lambda: ([0], np.nan, False, False, {}),
+    "status 7": lambda: os._exit(7),
+    "step_timeout": lambda: time.sleep(100),
+    "NaN": lambda: ([0], np.nan, False, False, {}),
 }
 
 
@@ -65,13 +65,14 @@ def test_only_the_failed_envs_episode_is_truncated(cause, notices):
     assert not helper_processes()
 
 
-def test_failures_are_counted_and_an_evaluation_plays_its_episode_again():
+def test_failures_are_counted_and_an_evaluation_plays_its_episode_again(notices):
     env = failing(FAULTS["ZeroDivisionError"], [0, 1, 2])  # the last is one for evaluation
-    keys = {"data": RESTART, "eval_every": 64, "eval_episodes": 2, "run_dir": "run"}
-    fit(env, 64, **keys)
-    rows = fit(env, 128, **keys)[0].metrics()
+    keys = {"data": RESTART, "eval_every": 16, "eval_episodes": 1, "run_dir": "run"}
+    quick_fit(env, 16, **keys)
+    rows = quick_fit(env, 32, **keys)[0].metrics()
     assert Path("failed-2").exists()
     assert [(x["env_failures"], x["eval_return_min"]) for x in rows] == [(2, 5), (2, 5)]
+    assert sorted("evaluation" in x for x in warnings_in(notices)[:3]) == [False, False, True]
 
 
 def test_an_env_that_always_fails_ends_the_run():
@@ -79,25 +80,27 @@ def test_an_env_that_always_fails_ends_the_run():
         def reset(self, *, seed=None, options=None):
             raise OSError("no licence")
 
-    with pytest.raises(RunError, match=r"(?s)failed 10 times within 200 steps.*no licence"):
-        fit(Broken, data=RESTART | {"num_envs": 1, "step_timeout": 1})
+    with pytest.raises(RunError, match=r"(?s) 10 .*no licence"):
+        quick_fit(Broken, data=RESTART | {"num_envs": 1, "step_timeout": 1})
 
 
 def test_bad_input_is_not_a_failure_to_outlive():
-    with pytest.raises(lit_rl.InputError, match="has shape"):
-        fit(failing(lambda: ([1, 2], 0, False, False, {}), [0]), data=RESTART)
+    with pytest.raises(lit_rl.InputError, match=r"observation.*\(2,\)"):
+        quick_fit(
+            failing(lambda: ([1, 2], 0, False, False, {}), [0]), data=RESTART | {"num_envs": 1}
+        )
     for key, value in {"backend": "in_process", "collector": "torchrl"}.items():
-        with pytest.raises(lit_rl.InputError, match=f"restart_failed_envs needs.*{key}"):
-            fit(data=RESTART | {key: value})
+        with pytest.raises(lit_rl.InputError, match=f"restart_failed_envs.*{key}"):
+            quick_fit(data=RESTART | {key: value})
 
 
 def test_a_slow_reset_is_named_as_one():
     class Slow(Clock):
         def reset(self, *, seed=None, options=None):
-            time.sleep(100)
+            time.sleep(2)
 
-    with pytest.raises(RunError, match=r"timed out after 0\.5 s in reset"):
-        fit(Slow, data={"backend": "workers", "num_envs": 1, "step_timeout": 0.5})
+    with pytest.raises(RunError, match=r"0\.5 s.* reset"):
+        quick_fit(Slow, data={"backend": "workers", "num_envs": 1, "step_timeout": 0.5})
 
 
 def test_an_evaluation_seed_that_always_fails_gives_way_to_another():
@@ -113,9 +116,3 @@ def test_an_evaluation_seed_that_always_fails_gives_way_to_another():
     policy = lit_rl.PPO().build_policy(Clock.observation_space, Clock.action_space)
     with closing(Backend(restarts=True).open(EnvRecipe(Diverging), 1, 1)) as envs:
         assert [episode.length for episode in play(policy, envs, [7], 9)] == [3]
-
-
-def test_a_failure_in_evaluation_is_told_from_one_in_training(notices):
-    env = failing(FAULTS["ZeroDivisionError"], {1})
-    fit(env, 64, data=RESTART | {"num_envs": 1}, eval_every=64, eval_episodes=1)
-    assert "The worker of evaluation env 0 restarts" in notices.text

@@ -9,7 +9,7 @@ import lit_rl
 from lit_rl.envs.arguments import recorded
 from lit_rl.experiments.cli.main import main
 from tests.envs import Clock
-from tests.helpers import fit
+from tests.quick_runs import quick_fit
 
 SECRET = "made-up-SECRET"
 
@@ -67,13 +67,13 @@ def test_what_only_looks_like_one_is_kept():
 
 def test_secrets_reach_no_file_logger_or_message(notices):
     given = {"api_key": SECRET, "url": f"postgresql://me:{SECRET}@db.invalid/x"}
-    keys = {"run_dir": "run", "eval_every": 128, "logger": CSVLogger("theirs")}
-    run, _ = fit(Exchange, 128, data={"env_kwargs": given}, **keys)
-    fit(Exchange, 256, data={"env_kwargs": given | {"api_key": f"{SECRET}-2"}}, **keys)
+    keys = {"run_dir": "run", "eval_every": 32, "logger": CSVLogger("theirs")}
+    run, _ = quick_fit(Exchange, 32, data={"env_kwargs": given}, **keys)
+    quick_fit(Exchange, 64, data={"env_kwargs": given | {"api_key": f"{SECRET}-2"}}, **keys)
     lit_rl.report(run, "report.html")
     assert not files_with_it()
     assert SECRET not in notices.text
-    with pytest.raises(lit_rl.InputError, match="api_key was a secret"):
+    with pytest.raises(lit_rl.InputError, match=r"env_kwargs\.api_key"):
         lit_rl.evaluate(run, env=Exchange)
     assert lit_rl.evaluate(run, 1, env=Exchange, env_kwargs=given)["lengths"] == [3]
 
@@ -83,7 +83,7 @@ def test_a_flag_gives_a_secret_again_and_a_loggers_key_is_left_out(notices):
     secret, env = f"--data.env_kwargs.api_key={SECRET}", f"--data.env={__name__}:Exchange"
     first = "--config=ppo_default", "--run_dir=run", "--total_steps=1", "--model.rollout_steps=2"
     main(["fit", *first, env, secret, f"--trainer.logger={logger}"])
-    main(["fit", "--config=run/config.yaml", "--total_steps=64", secret])
-    assert lit_rl.Run("run").metrics()[-1]["env_steps"] == 64
+    main(["fit", "--config=run/config.yaml", "--total_steps=32", secret])
+    assert lit_rl.Run("run").metrics()[-1]["env_steps"] == 32
     assert "not exact" not in notices.text
     assert not files_with_it()

@@ -9,7 +9,7 @@ from gymnasium.wrappers import ClipReward, NormalizeObservation
 
 import lit_rl
 from lit_rl.experiments.cli.main import main
-from tests.helpers import fit
+from tests.quick_runs import quick_fit
 
 CLIP = {"class_path": ClipReward, "init_args": {"max_reward": 0.5}}
 
@@ -85,7 +85,7 @@ class OnlyLogs(Centres):
     ],
 )
 def test_a_score_is_not_under_a_wrapper_that_only_helps_training(data, trained, scored):
-    run, _ = fit("Clock-v0", 128, data=data, eval_every=128)
+    run, _ = quick_fit("Clock-v0", 32, data=data, eval_every=32)
     (row,) = run.metrics()
     assert (row["return_mean"], row["eval_return_mean"]) == (trained, scored)
     assert lit_rl.evaluate(run, 2)["return_mean"] == scored
@@ -95,11 +95,22 @@ def test_nor_under_one_that_the_envs_function_applies():
     def make():
         return Doubles(Shapes(ClipReward(gym.make("Clock-v0"), max_reward=0.5)))
 
-    run, _ = fit(make, 128, eval_every=128)
+    run, _ = quick_fit(make, 32, eval_every=32)
     assert (
-        run.metrics()[0]["eval_return_mean"] == lit_rl.evaluate(run, env=make)["return_mean"] == 10
+        run.metrics()[0]["eval_return_mean"]
+        == lit_rl.evaluate(run, 2, env=make)["return_mean"]
+        == 10
     )
-    assert lit_rl.evaluate(run, env=make, wrappers=[Doubles])["return_mean"] == 20
+    assert lit_rl.evaluate(run, 2, env=make, wrappers=[Doubles])["return_mean"] == 20
+
+
+def test_with_eval_wrappers_nothing_is_taken_out_of_the_envs_function():
+    def make():
+        return ClipReward(gym.make("Clock-v0"), max_reward=0.5)
+
+    run, _ = quick_fit(make, 32, data={"eval_wrappers": []}, eval_every=32)
+    assert run.metrics()[0]["eval_return_mean"] == 2.5
+    assert lit_rl.evaluate(run, 2, env=make)["returns"] == [2.5, 2.5]
 
 
 def test_such_a_wrapper_is_refused_where_evaluation_could_not_leave_it_out():
@@ -119,7 +130,7 @@ def test_such_a_wrapper_is_refused_where_evaluation_could_not_leave_it_out():
 )
 def test_running_statistics_are_refused_with_the_key_to_use(env, data, key):
     with pytest.raises(lit_rl.InputError, match=f"model.normalize.{key}"):
-        fit(env, data=data, run_dir="run")
+        quick_fit(env, data=data, run_dir="run")
     assert not Path("run").exists()
 
 
@@ -127,14 +138,16 @@ def test_check_and_a_resume_that_adds_them_refuse_them_too():
     wrappers = "--data.wrappers=[gymnasium.wrappers.NormalizeObservation]"
     with pytest.raises(SystemExit, match="2"):
         main(["check", "--config=ppo_default", wrappers])
-    fit(run_dir="run")
+    quick_fit(run_dir="run")
     with pytest.raises(lit_rl.InputError, match=r"model\.normalize\.rewards"):
-        fit(steps=512, run_dir="run", data={"wrappers": [gym.wrappers.NormalizeReward]})
+        quick_fit(steps=128, run_dir="run", data={"wrappers": [gym.wrappers.NormalizeReward]})
 
 
 def test_a_mean_that_is_fixed_or_lasts_an_episode_or_is_only_logged_is_no_fault():
     wrappers = [SmoothsEachEpisode, Standardizes, Biases, OnlyLogs]
-    assert fit("Clock-v0", 128, data={"wrappers": wrappers})[0].metrics()[-1]["return_mean"] == 5
+    assert (
+        quick_fit("Clock-v0", 32, data={"wrappers": wrappers})[0].metrics()[-1]["return_mean"] == 5
+    )
 
 
 def test_frozen_statistics_are_no_fault():
@@ -143,4 +156,4 @@ def test_frozen_statistics_are_no_fault():
         env.update_running_mean = False
         return env
 
-    assert fit(make)[0].metrics()[-1]["return_mean"] == 5
+    assert quick_fit(make)[0].metrics()[-1]["return_mean"] == 5

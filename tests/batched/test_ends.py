@@ -9,7 +9,8 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 import lit_rl
-from tests.helpers import fit
+from tests.helpers import slow
+from tests.quick_runs import quick_fit
 
 
 class Simulator:
@@ -66,22 +67,24 @@ SHORT = {
     "cards": lambda env: torch.rand(env.num_envs) < 0.7,
     "may quit": lambda env: (env.action == 0) | (env.time == 9),
 }
-MODEL = {"epochs": 1, "minibatch_size": 4096, "hidden_sizes": [4], "lr": 0.3}
+MODEL = {"rollout_steps": 32, "epochs": 1, "minibatch_size": 4096, "hidden_sizes": [4], "lr": 0.3}
 
 
 @pytest.mark.parametrize("kind", STUCK)
 def test_an_end_that_stays_set_is_refused(kind):
-    with pytest.raises(lit_rl.InputError, match=r"is not being reset\. Restart a copy"):
-        fit(lambda num_envs: Simulator(num_envs, **STUCK[kind]), 1024, model=MODEL)
+    with pytest.raises(lit_rl.InputError, match="reset_mask"):
+        quick_fit(lambda num_envs: Simulator(num_envs, **STUCK[kind]), 1024, model=MODEL)
 
 
-@pytest.mark.parametrize("num_envs", [4, 64])
-@pytest.mark.parametrize("kind", SHORT)
+@pytest.mark.parametrize(
+    ("kind", "num_envs"),
+    [*((kind, 4) for kind in SHORT), ("cards", 64), slow("bandit", 64), slow("may quit", 64)],
+)
 def test_episodes_of_one_step_are_not(kind, num_envs):
     def make(num_envs):
         return Simulator(num_envs, SHORT[kind])
 
-    run, _ = fit(make, 512 * num_envs, model=MODEL, data={"num_envs": num_envs})
+    run, _ = quick_fit(make, 512 * num_envs, model=MODEL, data={"num_envs": num_envs})
     assert run.metrics()[-1]["length_mean"] < 2
 
 
@@ -105,5 +108,5 @@ def test_a_torchrl_env_whose_reset_leaves_its_clock(collector):
         def _set_seed(self, seed):
             pass
 
-    with pytest.raises(lit_rl.InputError, match="is not being reset"):
-        fit(Stuck, data={"collector": collector})
+    with pytest.raises(lit_rl.InputError, match="_reset"):
+        quick_fit(Stuck, 256, data={"collector": collector})

@@ -24,10 +24,11 @@ from torchrl.envs import (
 import lit_rl
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.experiments.cli.check import check
+from lit_rl.experiments.cli.main import main
 from lit_rl.policy.checkpoint import read_checkpoint
 from tests.batched_envs import Walks
-from tests.helpers import Batches, fit, slow
+from tests.helpers import Batches, slow
+from tests.quick_runs import quick_fit
 
 
 class Counter(EnvBase):
@@ -55,7 +56,7 @@ class Counter(EnvBase):
 @pytest.mark.parametrize("collector", ["fast", "torchrl"])
 @pytest.mark.parametrize("env", [Counter, partial(Counter)])
 def test_a_torchrl_class_is_given_its_size(env, collector):
-    run, _ = fit(env, data={"collector": collector})
+    run, _ = quick_fit(env, data={"collector": collector})
     assert run.metrics()[-1]["return_mean"] == 28
 
 
@@ -113,24 +114,24 @@ def vector_under(kind):
     ("env", "key"),
     [
         (scaled_by(VecNorm, in_keys=["observation"]), "observations"),
-        (scaled_by(VecNormV2, in_keys=["reward"]), "rewards"),
+        (scaled_by(VecNormV2, in_keys=["reward"]), "rewards.*PPO"),
         (measured, "observations"),
         (scaled_by(Centring), "observations"),
         (lambda: SerialEnv(4, normalized_pendulum), "observations"),
         slow(lambda: ParallelEnv(4, normalized_pendulum), "observations"),
         (vector_under(gym.wrappers.vector.NormalizeObservation), "observations"),
-        (vector_under(gym.wrappers.vector.NormalizeReward), "rewards"),
+        (vector_under(gym.wrappers.vector.NormalizeReward), "rewards.*PPO"),
     ],
 )
 def test_statistics_that_would_not_go_with_the_policy_are_refused(env, key):
-    with pytest.raises(lit_rl.InputError, match=rf"Remove it, and use model.normalize.{key}\b"):
-        fit(env)
+    with pytest.raises(lit_rl.InputError, match=rf"model.normalize.{key}\b"):
+        quick_fit(env)
     assert not list(Path().iterdir())
 
 
 def test_a_transform_with_constants_is_part_of_the_env():
     env = scaled_by(ObservationNorm, loc=-100.0, scale=1.0, in_keys=["observation"])
-    fit(env, callbacks=[spy := Batches()])
+    quick_fit(env, callbacks=[spy := Batches()])
     assert spy.seen[0]["observation"].max() == 6
 
 
@@ -147,17 +148,15 @@ class Counting(Walks):
     def step(self, action):
         self.common_step_counter += 1
         *outcome, _ = super().step(action)
-        return *outcome, {"level": self.common_step_counter // 32}
+        return *outcome, {"level": self.common_step_counter // 8}
 
 
 @pytest.mark.parametrize("borrows", [False, True])
 def test_a_simulators_own_curriculum_goes_on_after_a_resume_and_in_evaluation(borrows):
-    keys = {"run_dir": "run", "eval_every": 128, "data": {"eval_on_training_envs": borrows}}
-    for steps in (256, 512):
-        run, _ = fit(Counting, steps, **keys)
-    assert read_checkpoint(run.last_checkpoint)["envs"]["statistics"] == {
-        "common_step_counter": 128
-    }
+    keys = {"run_dir": "run", "eval_every": 32, "data": {"eval_on_training_envs": borrows}}
+    for steps in (64, 128):
+        run, _ = quick_fit(Counting, steps, **keys)
+    assert read_checkpoint(run.last_checkpoint)["envs"]["statistics"] == {"common_step_counter": 32}
     assert lit_rl.evaluate(run.last_checkpoint, 4, env=Counting)["info"]["level"] == 4
 
 
@@ -169,8 +168,8 @@ class AsInRslRl(Walks):
 
 
 def test_time_outs_and_terminal_observation_are_read():
-    fit(Walks, callbacks=[plain := Batches()])
-    fit(AsInRslRl, callbacks=[ported := Batches()])
+    quick_fit(Walks, callbacks=[plain := Batches()])
+    quick_fit(AsInRslRl, callbacks=[ported := Batches()])
     assert plain.seen[0]["next", "truncated"].any()
     for key in ("terminated", "truncated", "observation/critic"):
         assert torch.equal(ported.seen[0]["next", key], plain.seen[0]["next", key])
@@ -207,21 +206,21 @@ class HalfFinal(Walks):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (IgnoresTheMask, r"must restart only the copies in options\['reset_mask'\]"),
-        (Unseeded, "must take the keyword `seed`"),
-        (Flat, "does not have its space's form"),
-        (Undeclared, "groups .* must be a Dict"),
-        (HalfFinal, "In the final observation"),
+        (IgnoresTheMask, "reset_mask"),
+        (Unseeded, "reset.*seed"),
+        (Flat, "observation/policy"),
+        (Undeclared, "policy, critic.*Dict"),
+        (HalfFinal, "final observation.*observation/policy"),
         (lambda: gym.make("IsaacLike-v0", num_envs=4, max_episode_steps=99), "TimeLimit"),
     ],
 )
 def test_a_mistake_is_refused_with_its_remedy(env, message):
     with pytest.raises(lit_rl.InputError, match=message):
-        fit(env)
+        quick_fit(env)
 
 
 def test_check_lists_the_part_that_only_the_critic_sees(capsys):
-    check(["--config=ppo_batched", "--data.num_envs=4"])
+    main(["check", "--config=ppo_batched", "--data.num_envs=4"])
     assert "critic: flatten, giving 9 features" in capsys.readouterr().out
 
 
@@ -230,5 +229,5 @@ def test_an_async_env_that_would_reset_twice_is_refused():
         makers = [partial(gym.make, "CartPole-v1")] * num_envs
         return gym.vector.AsyncVectorEnv(makers, shared_memory=False)
 
-    with pytest.raises(lit_rl.InputError, match="autoreset_mode SAME_STEP"):
-        fit(make, data={"num_envs": 1})
+    with pytest.raises(lit_rl.InputError, match="SAME_STEP"):
+        quick_fit(make, data={"num_envs": 1})

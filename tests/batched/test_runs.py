@@ -1,5 +1,6 @@
 """Learning, evaluating and resuming with batched envs."""
 
+import re
 from typing import ClassVar
 
 import pytest
@@ -21,9 +22,10 @@ from tests.jobs import (
     with_callback,
     write_config,
 )
+from tests.quick_runs import quick_fit
 
 HOVER = "lit_rl.tasks:Hover-v0"
-QUICK = {"lr": 1e-2, "hidden_sizes": [16]}
+QUICK = {"rollout_steps": 8, "lr": 1e-2, "hidden_sizes": [16]}
 
 
 def pendulum():
@@ -45,14 +47,14 @@ def as_released():
 @pytest.mark.parametrize("algorithm", [lit_rl.PPO, lit_rl.DQN])
 @pytest.mark.parametrize(("env", "kwargs"), [(Walks, {}), (walks, {"wrapped": True})])
 def test_it_learns_to_walk_uphill(env, kwargs, algorithm):
-    keys = {"model": QUICK, "data": {"env_kwargs": kwargs}, "eval_every": 1024}
-    run, _ = fit(env, 1024, algorithm=algorithm, **keys)
+    keys = {"model": QUICK, "data": {"env_kwargs": kwargs, "num_envs": 16}, "eval_every": 1024}
+    run, _ = fit(env, 1024, algorithm=algorithm, logger=False, **keys)
     assert run.metrics()[-1]["eval_return_min"] >= 5  # straight to the top
 
 
 def test_a_stateless_torchrl_env_is_one_batch_and_follows_its_own_physics(notices):
-    fit(pendulum, callbacks=[spy := Batches()])
-    assert "stepped as one batch through TorchRL" in notices.text
+    quick_fit(pendulum, 96, model={"rollout_steps": 24}, callbacks=[spy := Batches()])
+    assert "one batch" in notices.text
     single = PendulumEnv()
     for step in spy.seen[0][1]:
         state = single.reset()
@@ -74,8 +76,9 @@ def test_a_stateless_torchrl_env_is_one_batch_and_follows_its_own_physics(notice
     ids=["PPO", "SAC", "TorchRL"],
 )
 def test_a_resume_is_exact(settings, notices, as_released):
-    reference = lit_rl.train(write_config("unbroken", total_steps=768, **settings))
-    interrupted(config := write_config(total_steps=768, **settings), 448)
+    settings = settings | {"total_steps": 320, "eval_every": 150, "eval_max_steps": 10}
+    reference = lit_rl.train(write_config("unbroken", **settings))
+    interrupted(config := write_config(**settings), 192)
     as_released.undo()
     assert_same_run(lit_rl.train(config), reference)
     assert "not exact" not in notices.text
@@ -83,13 +86,14 @@ def test_a_resume_is_exact(settings, notices, as_released):
 
 @pytest.mark.parametrize("env", ["tests.batched_envs:Walks", f"{__name__}:OfModule"])
 def test_an_env_without_a_state_starts_new_episodes_and_says_so(env, notices):
-    interrupted(config := write_config(env=env, total_steps=256), 128)
-    assert lit_rl.train(config).metrics()[-1]["env_steps"] == 256
-    assert f"{env.partition(':')[2]} has no state_dict and load_state_dict" in notices.text
+    for steps in (32, 64):
+        run, _ = quick_fit(env, steps, run_dir="run")
+    assert run.metrics()[-1]["env_steps"] == 64
+    assert re.search(f"{env.partition(':')[2]}.*load_state_dict", notices.text)
 
 
 def test_evaluation_uses_the_statistics_of_the_transforms(as_released):
-    run, _ = fit(normalized_pendulum)
+    run, _ = quick_fit(normalized_pendulum, 256, model={"rollout_steps": 32})
     as_released.undo()
     statistics = read_checkpoint(run.last_checkpoint)["envs"]["statistics"]
     assert any("transform" in key for key in statistics)
@@ -101,7 +105,10 @@ def test_evaluation_uses_the_statistics_of_the_transforms(as_released):
 
 def test_evaluation_on_the_training_envs_leaves_the_statistics_alone(as_released):
     def count(**keys):
-        run, _ = fit(normalized_pendulum, data={"eval_on_training_envs": True}, **keys)
+        model = {"rollout_steps": 24}  # a batch holds a whole episode
+        run, _ = quick_fit(
+            normalized_pendulum, 192, model=model, data={"eval_on_training_envs": True}, **keys
+        )
         statistics = read_checkpoint(run.last_checkpoint)["envs"]["statistics"]
         return next(x for path, x in tree_flatten_with_path(statistics)[0] if "count" in str(path))
 
@@ -115,7 +122,7 @@ def test_evaluation_uses_a_smaller_copy():
         return Walks(num_envs)
 
     sizes = []
-    run, _ = fit(make, data={"num_envs": 64}, eval_every=128, eval_episodes=40)
+    run, _ = quick_fit(make, data={"num_envs": 64}, eval_every=128, eval_episodes=40)
     lit_rl.evaluate(run, 50, env=make)
     assert sizes == [64, 40, 50]
 
@@ -137,10 +144,9 @@ class Forgetful(Walks):
 
 
 def test_a_resume_seeds_the_simulator_as_its_run_did():
-    config = write_config(env=f"{__name__}:Forgetful", total_steps=256, eval_every=0)
-    interrupted(config, 128)
+    quick_fit(Forgetful, 32, run_dir="run")
     of_the_run = Forgetful.seeds[-1]
-    lit_rl.train(config)
+    quick_fit(Forgetful, 64, run_dir="run")
     assert Forgetful.seeds[-1] == of_the_run != 0
 
 
@@ -160,7 +166,7 @@ def test_a_scheduler_is_not_stepped_past_its_plan_by_reset_steps():
             self.cycle = torch.optim.lr_scheduler.OneCycleLR(adam, 1e-2, total_steps=total)
             return [adam], [{"scheduler": self.cycle, "interval": "step"}]
 
-    _, ppo = fit(walks, 512, algorithm=OneCycle, data={"env_kwargs": {"wrapped": True}})
+    _, ppo = quick_fit(walks, 128, algorithm=OneCycle, data={"env_kwargs": {"wrapped": True}})
     assert ppo.updates > ppo.cycle.total_steps == ppo.cycle.last_epoch + 1
 
 
@@ -169,15 +175,17 @@ def test_a_ppo_that_chooses_its_own_samples_must_say_that_it_skips_reset_steps()
         def improve(self, rollout):
             return super().improve(rollout)
 
-    with pytest.raises(lit_rl.InputError, match="set skips_reset_steps = True"):
-        fit(walks, algorithm=Own, data={"env_kwargs": {"wrapped": True}})
+    with pytest.raises(lit_rl.InputError, match="skips_reset_steps"):
+        quick_fit(walks, algorithm=Own, data={"env_kwargs": {"wrapped": True}})
 
 
 def test_a_simulator_that_can_be_made_once_is_evaluated_on_itself():
     with pytest.raises(RuntimeError, match=r"data\.eval_on_training_envs"):
-        fit(OnlyOne, eval_every=128)
+        quick_fit(OnlyOne, eval_every=32)
     spy = Batches()
-    run, _ = fit(OnlyOne, eval_every=128, data={"eval_on_training_envs": True}, callbacks=[spy])
+    run, _ = quick_fit(
+        OnlyOne, eval_every=32, data={"eval_on_training_envs": True}, callbacks=[spy]
+    )
     assert all("eval_return_mean" in row for row in run.metrics())
     assert (spy.seen[1]["observation/critic"][:, 0, 0] == 0).all()
 
@@ -193,7 +201,7 @@ def test_two_ranks_agree_though_their_real_steps_differ():
 
 
 def test_a_simulator_that_fails_loses_no_whole_batch():
-    config = write_config(env=HOVER, total_steps=512)
+    config = write_config(env=HOVER, total_steps=256, eval_every=150, eval_max_steps=10)
     reference = lit_rl.train(config, run_dir="unbroken")
 
     class Break(SendSignal):
@@ -204,8 +212,8 @@ def test_a_simulator_that_fails_loses_no_whole_batch():
                 env.step = lambda action: step(action * torch.nan)
 
     with pytest.raises(lit_rl.InputError, match="NaN"):
-        lit_rl.train(config, trainer={"callbacks": [Break("", 192)]})
-    assert read_checkpoint(lit_rl.Run("job").last_checkpoint)["env_steps"] == 192
+        lit_rl.train(config, trainer={"callbacks": [Break("", 128)]})
+    assert read_checkpoint(lit_rl.Run("job").last_checkpoint)["env_steps"] == 128
     assert_same_run(lit_rl.train(config), reference)
 
 
@@ -216,7 +224,7 @@ class Broker(Walks):
 
     def step(self, action):
         Broker.orders += 1
-        if Broker.orders == 100:
+        if Broker.orders == 28:
             raise ConnectionError
         return super().step(action)
 
@@ -230,8 +238,8 @@ class Broker(Walks):
 def test_a_resume_after_a_failure_takes_no_action_again(notices):
     Broker.orders = 0
     with pytest.raises(ConnectionError):
-        fit(Broker, 512, run_dir="run")
-    run, _ = fit(Broker, 512, run_dir="run")
-    assert Broker.orders == 100 + 32
+        quick_fit(Broker, 128, run_dir="run", logger=True)
+    run, _ = quick_fit(Broker, 128, run_dir="run", logger=True)
+    assert Broker.orders == 28 + 8
     assert "not exact" not in notices.text
-    assert_same_run(run, fit(Broker, 512)[0])
+    assert_same_run(run, quick_fit(Broker, 128)[0])

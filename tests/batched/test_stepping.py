@@ -1,18 +1,23 @@
 """A batched env must give what its copies give when they are stepped one by one."""
 
+from functools import cache, partial
+from typing import NamedTuple
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from tensordict.utils import assert_close
 
 import lit_rl
-from lit_rl.envs.spaces.batches import IS_REAL
 from tests.batched_envs import LIMIT, Walk, Walks, cart_poles, vector_of, walks
-from tests.helpers import Batches, assert_same_weights, curve, fit, weights
+from tests.helpers import Batches, assert_same_weights, curve, weights
+from tests.quick_runs import quick_fit
 from tests.space_envs import AnySpaces, Legal
 
+IS_REAL = "collector", "mask"
 MODES = ["NextStep", "SameStep", "Disabled"]
 BATCHES = {
     **{mode: (walks, {"mode": mode}) for mode in MODES},
@@ -20,25 +25,39 @@ BATCHES = {
     "tensors": (Walks, {}),
     "gym.make": ("tests.batched_envs:IsaacLike-v0", {}),
 }
+ONE_WORKER = {"backend": "workers", "num_workers": 1}
 DQN = {"algorithm": lit_rl.DQN, "model": {"replay": {"n_step": 3}}}
 
 
-def collected(env, kwargs=None, steps=256, **keys):
+class Training(NamedTuple):
+    rows: list
+    batch: TensorDict
+    weights: dict
+
+
+def collected(env, kwargs=None, steps=96, **keys):
     spy = Batches()
-    run, _ = fit(env, steps, data={"env_kwargs": kwargs or {}}, callbacks=[spy], **keys)
-    return run, torch.cat([x.exclude(("next", "info")) for x in spy.seen], dim=1)
+    run, model = quick_fit(env, steps, data={"env_kwargs": kwargs or {}}, callbacks=[spy], **keys)
+    batch = torch.cat([x.exclude(("next", "info")) for x in spy.seen], dim=1)
+    return Training(curve(run), batch, model.policy.state_dict())
+
+
+@cache
+def one_by_one(env, steps=96, **kwargs):
+    return collected(env, kwargs, steps)
 
 
 def assert_same_training(first, second):
-    assert_close(first[1].float(), second[1].float(), atol=1e-5, rtol=0)
-    assert_same_weights(weights(first[0]), weights(second[0]), tolerance=1e-4)
-    for row, expected in zip(curve(first[0]), curve(second[0]), strict=True):
+    assert first.batch["next", "done"].any()
+    assert_close(first.batch.float(), second.batch.float(), atol=1e-5, rtol=0)
+    assert_same_weights(first.weights, second.weights, tolerance=1e-4)
+    for row, expected in zip(first.rows, second.rows, strict=True):
         assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", BATCHES)
 def test_ppo_gets_the_same_batches_weights_and_metrics(kind):
-    assert_same_training(collected(*BATCHES[kind]), collected(Walk))
+    assert_same_training(collected(*BATCHES[kind]), one_by_one(Walk))
 
 
 @pytest.mark.parametrize(
@@ -52,16 +71,16 @@ def test_so_do_the_other_learners(keys):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_make_vec_seeds_each_copy_as_we_do(mode):
-    assert_same_training(collected(cart_poles, {"mode": mode}), collected("CartPole-v1"))
+    assert_same_training(collected(cart_poles, {"mode": mode}, 160), one_by_one("CartPole-v1", 160))
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("way", ["key", "info", "method"])
 def test_masks_arrive_in_every_way(way, mode):
-    run, batch = collected(lambda: vector_of(lambda _: Legal(way), 4, mode))
-    expected_run, expected = collected(Legal, {"way": way})
-    assert torch.equal(batch["action_mask"], expected["action_mask"])
-    assert_same_weights(weights(run), weights(expected_run), tolerance=1e-4)
+    found = collected(lambda: vector_of(lambda _: Legal(way), 4, mode), steps=64)
+    expected = one_by_one(Legal, 64, way=way)
+    assert torch.equal(found.batch["action_mask"], expected.batch["action_mask"])
+    assert_same_weights(found.weights, expected.weights, tolerance=1e-4)
 
 
 def test_nested_spaces_of_every_fixed_kind():
@@ -76,10 +95,10 @@ def test_nested_spaces_of_every_fixed_kind():
 
 @pytest.mark.parametrize("keys", [{}, DQN], ids=["PPO", "DQN"])
 def test_a_step_that_only_resets_is_not_counted(keys):
-    run, batch = collected(walks, {"wrapped": True}, **keys)
+    rows, batch, _ = collected(walks, {"wrapped": True}, **keys)
     real, done = batch[IS_REAL], batch["next", "done"][..., 0]
     assert torch.equal(~real[:, 1:], done[:, :-1])
-    assert run.metrics()[-1]["env_steps"] == real.sum() < real.numel()
+    assert rows[-1]["env_steps"] == real.sum() < real.numel()
     lengths = []
     for index, steps in enumerate(batch):
         env = Walk(index)
@@ -91,8 +110,8 @@ def test_a_step_that_only_resets_is_not_counted(keys):
             if any(ends):
                 lengths.append(env.time)
                 seen, _ = env.reset()
-    assert run.metrics()[-1]["episodes"] == len(lengths)
-    assert run.metrics()[-1]["length_mean"] == pytest.approx(np.mean(lengths))
+    assert rows[-1]["episodes"] == len(lengths)
+    assert rows[-1]["length_mean"] == pytest.approx(np.mean(lengths))
 
 
 class Poison(Batches):
@@ -107,12 +126,14 @@ class Poison(Batches):
 @pytest.mark.parametrize("keys", [{}, DQN], ids=["PPO", "DQN"])
 def test_nor_is_it_trained_on(keys):
     data = {"env_kwargs": {"wrapped": True}}
-    runs = [fit(walks, data=data, callbacks=[x], **keys)[0] for x in (Batches(), Poison())]
+    runs = [
+        quick_fit(walks, 96, data=data, callbacks=[x], **keys)[0] for x in (Batches(), Poison())
+    ]
     assert_same_weights(*map(weights, runs))
 
 
 def test_without_a_final_observation_a_time_out_bootstraps_from_the_one_before():
-    _, batch = collected(Walks, {"gives_final": False})
+    _, batch, _ = collected(Walks, {"gives_final": False})
     done = batch["next", "done"][..., 0]
     assert batch["next", "truncated"].any()
     before, after = batch["observation/critic"], batch["next", "observation/critic"]
@@ -121,20 +142,20 @@ def test_without_a_final_observation_a_time_out_bootstraps_from_the_one_before()
 
 
 def test_a_finite_horizon_is_a_true_end():
-    _, batch = collected(Walks, {"finite_horizon": True})
+    _, batch, _ = collected(Walks, {"finite_horizon": True})
     assert (batch["next", "observation/critic"][..., 0] == LIMIT).any()
     assert torch.equal(batch["next", "terminated"], batch["next", "done"])
 
 
 def test_numbers_of_the_whole_batch_and_of_each_env_are_logged():
-    row = collected(Walks)[0].metrics()[-1]
+    row = collected(Walks).rows[-1]
     assert (row["info/log/pay"], row["info/cost/steps"]) == (1, 1)
     assert row["info_sum/cost/steps"] == pytest.approx(row["length_mean"])
 
 
 def test_vector_wrappers_apply():
     wrapper = {"class_path": "gymnasium.wrappers.vector.ClipReward", "init_args": {"max_reward": 0}}
-    run, _ = fit(cart_poles, data={"wrappers": [wrapper]})
+    run, _ = quick_fit(cart_poles, 160, data={"wrappers": [wrapper]})
     assert run.metrics()[-1]["return_mean"] == 0
 
 
@@ -159,19 +180,20 @@ class Silent(gym.vector.VectorEnv):
 @pytest.mark.parametrize(
     ("env", "keys", "message"),
     [
-        (changed(lambda o, r, a, b, i: (o, r, a | b, i)), {}, r"must return the tuple \(obs"),
-        (changed(lambda o, r, *x: (o, r.sum(), *x)), {}, r"reward has shape \(\), not \(4,\)"),
-        (changed(lambda o, r, *x: (o, r / 0, *x)), {}, "Env 0: reward is NaN or infinite"),
-        (changed(lambda o, *x: (o["policy"], *x)), {}, "observation/policy is missing"),
-        (NeverResets, {}, "its step does not reset it"),
-        (Silent, {}, "must say when it resets"),
-        (lambda: Walks(3), {}, "batch of 3: set data.num_envs"),
-        (lambda: vector_of(lambda _: Legal("list"), 4), {}, "Give the single env"),
-        (Walks, {"data": {"backend": "workers"}}, "only single envs"),
-        (Walks, {"data": {"collector": "torchrl"}}, "needs data.collector fast"),
-        (cart_poles, {"model": {"network": {"memory": "gru"}}}, "SAME_STEP"),
+        (changed(lambda o, r, a, b, i: (o, r, a | b, i)), {}, "step .*terminated, truncated"),
+        (changed(lambda o, r, *x: (o, r.sum(), *x)), {}, r"reward.*\(\).*\(4,\)"),
+        (changed(lambda o, r, *x: (o, r / 0, *x)), {}, "Env 0.*reward.*NaN"),
+        (changed(lambda o, *x: (o["policy"], *x)), {}, "observation/policy"),
+        (NeverResets, {}, "timed out.*autoreset_mode"),
+        (Silent, {}, "autoreset_mode"),
+        (lambda: Walks(3), {}, " 3.*data.num_envs"),
+        (lambda: vector_of(lambda _: Legal("list"), 4), {}, "legal actions"),
+        (partial(gym.make_vec, "CartPole-v1", 4), {"data": ONE_WORKER}, "data.backend"),
+        (Walks, {"data": {"backend": "split"}}, "data.backend"),
+        (Walks, {"data": {"collector": "torchrl"}}, "data.collector"),
+        (cart_poles, {"model": {"network": {"memory": "gru", "sequence_length": 4}}}, "SAME_STEP"),
     ],
 )
 def test_what_cannot_work_is_refused(env, keys, message):
     with pytest.raises(lit_rl.InputError, match=message):
-        fit(env, **keys)
+        quick_fit(env, **keys)

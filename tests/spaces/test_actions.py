@@ -8,15 +8,16 @@ from gymnasium import spaces
 
 import lit_rl
 from lit_rl.envs.spaces.actions import ActionCodec
-from tests.helpers import Batches, Watched, fit
+from tests.helpers import Batches, Watched
+from tests.quick_runs import quick_fit
 from tests.space_envs import AnySpaces, Legal
 
 BOX = spaces.Box(0, 1, (2,))
 
 
-def actions_sent(space, **options):
+def actions_sent(space, steps=64, **options):
     env = AnySpaces(BOX, space)
-    _, ppo = fit(lambda: env, 512, data={"num_envs": 1}, **options)
+    _, ppo = quick_fit(lambda: env, steps, data={"num_envs": 1}, **options)
     return np.array(env.actions), ppo
 
 
@@ -27,7 +28,9 @@ def test_a_discrete_that_starts_below_zero():
 def test_uneven_bounds_are_spanned_and_the_unclipped_sample_is_scored():
     low, high = np.float32([1000, -1e-3, 5, -np.inf]), np.float32([1010, 3e-3, np.inf, np.inf])
     spy, model = Batches(), {"lr": 1e-9, "rollout_steps": 512}
-    sent, ppo = actions_sent(spaces.Box(low, high), model=model, callbacks=[spy], algorithm=Watched)
+    sent, ppo = actions_sent(
+        spaces.Box(low, high), 512, model=model, callbacks=[spy], algorithm=Watched
+    )
     assert np.median(sent, 0) == pytest.approx([1005, 1e-3, 6, 0], abs=0.5)
     assert sent.min(0)[:3].tolist() == low[:3].tolist()
     assert sent.max(0)[:2].tolist() == high[:2].tolist()
@@ -67,7 +70,7 @@ def test_a_mask_may_be_flat_or_mirror_the_space(mask):
 def test_2000_actions_with_changing_masks(way):
     data = {"env_kwargs": {"way": way, "size": 2000}}
     model = {"objective": {"entropy_coef": 0.1}}
-    run, _ = fit("tests.space_envs:Legal", data=data, model=model, eval_every=128)
+    run, _ = quick_fit("tests.space_envs:Legal", data=data, model=model, eval_every=32)
     for row in run.metrics():  # the env raises on an illegal action, in evaluation too
         assert 0 < row["entropy"] < math.log(4)
         assert math.isfinite(row["grad_norm"])
@@ -90,12 +93,12 @@ def test_one_mask_for_each_head_of_a_multi_discrete():
             assert (action != self.banned).all()
             return np.zeros(2, np.float32), 0.0, True, False, {}
 
-    run, _ = fit(Heads, eval_every=128)
+    run, _ = quick_fit(Heads, eval_every=32)
     assert run.metrics()[0]["entropy"] == pytest.approx(math.log(4), abs=1e-3)
 
 
 def test_a_loaded_policy_asks_for_the_mask_that_it_learnt_with():
-    policy = lit_rl.load(fit(lambda: Legal("info"))[0].last_checkpoint)
+    policy = lit_rl.load(quick_fit(lambda: Legal("info"))[0].last_checkpoint)
     assert policy.act(0, np.arange(12) == 6) == 7
     with pytest.raises(lit_rl.InputError, match="action_mask"):
         policy.act(0)
@@ -151,7 +154,7 @@ def test_the_compiled_path_obeys_masks_as_the_eager_one_does(way):
             return observation, info
 
     runs = [
-        fit(lambda: Sometimes("info"), model={"compile": mode, "hidden_sizes": [8]})
+        quick_fit(lambda: Sometimes("info"), model={"compile": mode, "hidden_sizes": [8]})
         for mode in (True, False)
     ]
     assert runs[0][1].compiler.obstacle is None

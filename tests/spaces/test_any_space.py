@@ -8,7 +8,8 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from tests.helpers import fit, slow
+from tests.helpers import slow
+from tests.quick_runs import quick_fit
 from tests.space_envs import AnySpaces, assert_member
 
 KEYS = ["a", "b", "a/b", "a.b", "", "next", "reward", "keys", "training", "é", "a:present", "0"]
@@ -59,13 +60,13 @@ def observation_leaf(rng):
     return fixed_space(rng, images=True)
 
 
-@pytest.mark.parametrize("seed", [*range(20), *map(slow, range(20, 40))])
+@pytest.mark.parametrize("seed", [*range(10), *map(slow, range(10, 40))])
 def test_a_random_pair_of_spaces(seed):
     rng = np.random.default_rng(seed)
     observation_space = nested(rng, lambda: observation_leaf(rng), depth=3)
     action_space = nested(rng, lambda: fixed_space(rng, images=False), depth=2)
     model = {"rollout_steps": 6, "hidden_sizes": [8], "network": {"shared": seed % 2 == 0}}
-    run, ppo = fit(
+    run, ppo = quick_fit(
         lambda: AnySpaces(observation_space, action_space), 24, model=model, data={"num_envs": 2}
     )
     assert all(math.isfinite(row["loss"]) and not row["skipped_updates"] for row in run.metrics())
@@ -77,7 +78,7 @@ def test_a_random_pair_of_spaces(seed):
         assert_member(policy.act(observation, greedy=False), action_space)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 12))])
 def test_off_policy_algorithms_take_a_random_observation_space(seed):
     rng = np.random.default_rng(seed)
     space, actions = (
@@ -93,7 +94,7 @@ def test_off_policy_algorithms_take_a_random_observation_space(seed):
         "buffer_size": 30,
         "replay": {"n_step": 2},
     }
-    run, _ = fit(
+    run, _ = quick_fit(
         lambda: AnySpaces(space, actions),
         32,
         algorithm=algorithm,

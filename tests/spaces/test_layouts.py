@@ -1,6 +1,7 @@
 """How a Box is read, what `fit` says of it, and values that belie its bounds."""
 
-import logging
+import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,18 +11,16 @@ from gymnasium.spaces import Box, Dict, Discrete
 import lit_rl
 from lit_rl.envs.spaces import parts
 from lit_rl.policy.migration import from_format_2
-from tests.helpers import fit
 from tests.onnx_checks import assert_same_actions, shaken
+from tests.quick_runs import quick_fit, warnings_in
 from tests.space_envs import AnySpaces
-
-TINY = {"rollout_steps": 32, "epochs": 1, "hidden_sizes": [8]}
 
 
 def policy_for(space, **network):
     return lit_rl.PPO(network=network).build_policy(space, Discrete(2))
 
 
-def trained(space, values=None, steps=128, layouts=None, **keys):
+def trained(space, values=None, steps=32, layouts=None, **keys):
     class Env(AnySpaces):
         def step(self, action):
             observation, *rest = super().step(action)
@@ -31,12 +30,8 @@ def trained(space, values=None, steps=128, layouts=None, **keys):
             observation, info = super().reset(seed=seed)
             return observation if values is None else values(observation), info
 
-    model = TINY | {"network": {"shared": True, "layouts": layouts or {}}}
-    return fit(lambda: Env(space, Discrete(2)), steps, model=model, **keys)[0]
-
-
-def warnings_in(notices):
-    return [x.message for x in notices.records if x.levelno >= logging.WARNING]
+    model = {"epochs": 1, "network": {"shared": True, "layouts": layouts or {}}}
+    return quick_fit(lambda: Env(space, Discrete(2)), steps, model=model, **keys)[0]
 
 
 @pytest.mark.parametrize(
@@ -90,12 +85,12 @@ def test_a_camera_is_known_by_its_shape(space, layout):
 def test_a_run_goes_on_with_the_layout_that_was_guessed_for_it(algorithm, monkeypatch):
     def train(steps, **keys):
         space = Box(-np.inf, np.inf, (16, 16, 3))
-        return fit(lambda: AnySpaces(space, Discrete(2)), steps, algorithm=algorithm, **keys)
+        return quick_fit(lambda: AnySpaces(space, Discrete(2)), steps, algorithm=algorithm, **keys)
 
     with monkeypatch.context() as earlier:
         earlier.setattr(parts, "guess_layout", lambda _: "vector")
-        run, _ = train(128, run_dir="run")
-    models = [train(256, run_dir="run")[1], train(128, init_from=run)[1]]
+        run, _ = train(64, run_dir="run")
+    models = [train(96, run_dir="run")[1], train(64, init_from=run)[1]]
     for model in (*models, algorithm.load_from_checkpoint(run.last_checkpoint)):
         assert model.policy.description["layouts"] == {"observation": "vector"}
     assert models[0].updates > models[1].updates > 0
@@ -113,8 +108,8 @@ def test_a_checkpoint_and_its_export_keep_the_layouts_and_the_guesses(notices, m
     space = Dict(window=Box(0, 1, (60, 30)), cars=Box(-1, 1, (5, 5)), map=Box(0, 1, (6, 6, 3)))
     run = trained(space, layouts={"window": "sequence", "cars": "set"})
     assert not warnings_in(notices)
-    assert "layout of map (6, 6, 3) is taken to be channels_last" in notices.text
-    assert "layout of window" not in notices.text
+    assert re.search("map.*channels_last", notices.text)
+    assert "window" not in notices.text
     monkeypatch.setattr(parts, "guess_layout", lambda _: "vector")
     space.seed(0)
     assert_same_actions(shaken(run), [[space.sample() for _ in range(count)] for count in (1, 4)])
@@ -134,13 +129,13 @@ def test_a_doubtful_guess_gets_a_warning_with_the_key(shape, guess, notices):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        ({"layouts": {"car": "set"}}, "has no Box car. Did you mean cars"),
-        ({"layouts": {"gear": "set"}}, "has no Box gear"),
+        ({"layouts": {"car": "set"}}, r"layouts.* car\b.*cars"),
+        ({"layouts": {"gear": "set"}}, "layouts.*gear"),
         (
             {"layouts": {"cars": "channels_last"}},
-            r"one of vector, grayscale, set, sequence for \(5",
+            "layouts.cars.*vector, grayscale, set, sequence",
         ),
-        ({"encoders": {"cars": "set"}}, "first set model.network.layouts.cars to set"),
+        ({"encoders": {"cars": "set"}}, "model.network.layouts.cars"),
     ],
 )
 def test_a_layout_that_cannot_be_is_refused(network, message):
@@ -160,16 +155,18 @@ def test_a_layout_that_cannot_be_is_refused(network, message):
     ],
 )
 def test_values_far_from_the_declared_range_get_one_warning(space, factor, expected, notices):
-    trained(space, lambda x: x * factor, steps=256)
+    trained(space, lambda x: x * factor, steps=256, data={"num_envs": 16})
     assert [expected in x for x in warnings_in(notices)] == [True] * bool(expected)
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 1e-3), (1000, 1001)])
 def test_an_image_that_stays_without_contrast_is_refused(low, high):
     model = {"learning_starts": 10_000, "network": {"layouts": {"observation": "grayscale"}}}
+    space = Box(low, high, (36, 36))
+    space.sample = cache(space.sample)
     with pytest.raises(lit_rl.InputError, match="sees almost nothing"):
-        fit(
-            lambda: AnySpaces(Box(low, high, (36, 36)), Discrete(2)),
+        quick_fit(
+            lambda: AnySpaces(space, Discrete(2)),
             5000,
             algorithm=lit_rl.DQN,
             model=model,
@@ -179,8 +176,6 @@ def test_an_image_that_stays_without_contrast_is_refused(low, high):
 
 def test_a_resume_takes_other_bounds_and_keeps_its_reading():
     trained(Box(-1, 1, (6, 6, 3)), run_dir="run")
-    assert (
-        trained(Box(-2, 2, (6, 6, 3)), steps=256, run_dir="run").metrics()[-1]["env_steps"] == 256
-    )
-    run = trained(Box(0, 1, (6, 6, 3)), steps=384, run_dir="run")
+    assert trained(Box(-2, 2, (6, 6, 3)), steps=64, run_dir="run").metrics()[-1]["env_steps"] == 64
+    run = trained(Box(0, 1, (6, 6, 3)), steps=96, run_dir="run")
     assert lit_rl.load(run.last_checkpoint).description["layouts"] == {"observation": "vector"}

@@ -13,8 +13,8 @@ QUICK = {"lr": 2e-3, "epochs": 4, "hidden_sizes": [32], "gamma": 0.5}
 def score(env, steps, **kwargs):
     # Once a task is solved, advantages are noise, on which a rate this high can wreck a policy.
     solved = EarlyStopping("return_mean", mode="max", patience=steps, stopping_threshold=0.97)
-    data = {"env_kwargs": kwargs}
-    run, _ = fit(f"tests.space_envs:{env}", steps, model=QUICK, data=data, callbacks=[solved])
+    keys = {"data": {"env_kwargs": kwargs}, "callbacks": [solved], "logger": False}
+    run, _ = fit(f"tests.space_envs:{env}", steps, model=QUICK, **keys)
     return lit_rl.evaluate(run.last_checkpoint, episodes=100)["return_mean"]
 
 

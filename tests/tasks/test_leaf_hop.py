@@ -6,7 +6,7 @@ import pytest
 from benchmarks.scripted import hop_at_random, hop_by_rule
 from lit_rl.tasks.leaf_hop import ACTIONS, LeafHop
 from lit_rl.tasks.leaf_world import Stem
-from tests.helpers import fit
+from tests.quick_runs import quick_fit
 
 NOTHING, JUMP, GRAB = (ACTIONS.index(x) for x in ((0, 0, 0), (0, 1, 0), (0, 0, 1)))
 
@@ -76,5 +76,5 @@ def test_only_one_training_env_is_watched(monkeypatch):
     shown, flip = [], pygame.display.flip
     monkeypatch.setattr(pygame.display, "flip", lambda: shown.append(flip()))
     data = {"env_kwargs": {"render_mode": "human"}}
-    fit("lit_rl.tasks:LeafHop-v0", 8, model={"rollout_steps": 2}, data=data, eval_every=8)
+    quick_fit("lit_rl.tasks:LeafHop-v0", 8, model={"rollout_steps": 2}, data=data, eval_every=8)
     assert len(shown) == 3  # the reset and two steps

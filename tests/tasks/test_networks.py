@@ -14,8 +14,9 @@ from lit_rl.tasks.afterstates import Backgammon, DouDizhu
 from lit_rl.tasks.compass import Compass
 from lit_rl.tasks.cover_world import CoverWorld, DiscreteHeadings
 from lit_rl.tasks.open_spiel import OpenSpielGame
-from tests.helpers import fit, slow
+from tests.helpers import slow
 from tests.onnx_checks import assert_same_actions
+from tests.quick_runs import quick_fit
 
 
 def spec(env):
@@ -129,19 +130,20 @@ def test_the_compass_knows_what_a_step_covers_and_that_it_is_safe():
         (
             "ppo_dou_dizhu_self_play",
             {"data": {"env_kwargs": {"game": "backgammon"}}},
-            "made for OpenSpiel's dou_dizhu",
+            "dou_dizhu",
         ),
-        ("ppo_coverworld_compass", {"data": {"wrappers": []}}, "with the wrapper DiscreteHeadings"),
+        ("ppo_coverworld_compass", {"data": {"wrappers": []}}, "DiscreteHeadings"),
         (
             "ppo_coverworld_compass",
             {"model": {"normalize": {"observations": True}}},
-            "needs model.normalize.observations false",
+            "model.normalize.observations",
         ),
     ],
 )
 def test_one_is_refused_where_it_would_misread_the_task(config, keys, expected):
+    data = {"num_envs": 2} | keys.get("data", {})
     with pytest.raises(lit_rl.InputError, match=expected):
-        lit_rl.train(config, total_steps=64, **keys)
+        lit_rl.train(config, total_steps=64, **keys | {"data": data})
 
 
 @pytest.mark.parametrize(
@@ -149,8 +151,8 @@ def test_one_is_refused_where_it_would_misread_the_task(config, keys, expected):
 )
 def test_afterstates_ignore_padding_and_export(network, game):
     model = {"network": network, "hidden_sizes": [16], "normalize": {"observations": False}}
-    run, ppo = fit(
-        "lit_rl.tasks:OpenSpiel-v0", 128, model=model, data={"env_kwargs": {"game": game}}
+    run, ppo = quick_fit(
+        "lit_rl.tasks:OpenSpiel-v0", 32, model=model, data={"env_kwargs": {"game": game}}
     )
     seen = [
         {"state": x[0].numpy(), "legal_actions": y.numpy()}

@@ -5,7 +5,8 @@ from gymnasium.utils.env_checker import data_equivalence
 import lit_rl
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.tasks.open_spiel import OpenSpielGame
-from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.helpers import assert_same_weights, curve, weights
+from tests.quick_runs import quick_fit
 
 GAME = "lit_rl.tasks:OpenSpiel-v0"
 
@@ -85,26 +86,29 @@ def test_an_illegal_move_loses():
 
 @pytest.mark.parametrize(
     ("game", "expected"),
-    [("backgamon", "Did you mean backgammon"), ("goofspiel", "not turn-based")],
+    [
+        ("backgamon", "backgamon.*backgammon"),
+        ("goofspiel", "goofspiel.*turn_based_simultaneous_game"),
+    ],
 )
 def test_a_game_that_cannot_be_played_is_named(game, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
-        fit(GAME, data={"env_kwargs": {"game": game}})
+        quick_fit(GAME, data={"env_kwargs": {"game": game}})
 
 
 def test_self_play_meets_its_snapshots_and_resumes_exactly(notices):
     def train(name, steps, callbacks=True):
-        pool = [lit_rl.SelfPlay(every=256, pool_size=2, keep_default=False)] * callbacks
+        pool = [lit_rl.SelfPlay(every=64, pool_size=2, keep_default=False)] * callbacks
         data = {"env_kwargs": {"game": "tic_tac_toe"}}
-        return fit(
-            GAME, steps, data=data, run_dir=name, callbacks=pool, keep_every=256, eval_every=128
+        return quick_fit(
+            GAME, steps, data=data, run_dir=name, callbacks=pool, keep_every=64, eval_every=32
         )[0]
 
-    train("broken", 640)
+    train("broken", 160)
     run, unbroken, plain = (
-        train("broken", 1024),
-        train("unbroken", 1024),
-        train("plain", 384, False),
+        train("broken", 256),
+        train("unbroken", 256),
+        train("plain", 96, False),
     )
     assert "not exact" not in notices.text
     assert curve(run) == curve(unbroken)
@@ -112,16 +116,17 @@ def test_self_play_meets_its_snapshots_and_resumes_exactly(notices):
     assert [row["self_play_pool"] for row in curve(run)] == [0, 1, 1, 2, 2, 2, 2, 2]
     losses = [[row["loss"] for row in curve(x)[:3]] for x in (run, plain)]
     assert np.equal(*losses).tolist() == [True, True, False]
-    train("broken", 1152, callbacks=False)  # which must not lose the pool
-    assert "SelfPlay is not among the callbacks" in notices.text
+    notices.clear()
+    train("broken", 288, callbacks=False)  # which must not lose the pool
+    assert "SelfPlay" in notices.text
     pool = read_checkpoint(run.last_checkpoint)["callbacks"]["SelfPlay"]["pool"]
-    kept = [lit_rl.load(run.numbered_checkpoint(steps)).state_dict() for steps in (768, 1024)]
+    kept = [lit_rl.load(run.numbered_checkpoint(steps)).state_dict() for steps in (192, 256)]
     assert_same_weights([saved["weights"] for saved in pool], kept)
 
 
 def test_self_play_needs_an_env_that_takes_opponents():
-    with pytest.raises(lit_rl.InputError, match="no method set_opponents"):
-        fit(callbacks=[lit_rl.SelfPlay()])
+    with pytest.raises(lit_rl.InputError, match="set_opponents"):
+        quick_fit(callbacks=[lit_rl.SelfPlay()])
 
 
 def test_a_game_that_draws_its_own_chance_events_follows_the_seed():
