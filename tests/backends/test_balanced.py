@@ -16,6 +16,7 @@ from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.observations import MASK
+from tests.helpers import slow
 from tests.jobs import helper_processes
 
 
@@ -73,9 +74,9 @@ def _eager_to_move(monkeypatch):
     [
         ("CartPole-v1", {}),
         ("Taxi-v4", {"max_episode_steps": 30}),
-        ("Reacher-v5", {}),
+        slow("Reacher-v5", {}),
         ("lit_rl.tasks:CoverWorld-v0", {}),
-        ("lit_rl.tasks:LeafHop-v0", {"max_episode_steps": 30}),
+        slow("lit_rl.tasks:LeafHop-v0", {"max_episode_steps": 30}),
     ],
 )
 @pytest.mark.usefixtures("_eager_to_move")

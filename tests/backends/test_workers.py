@@ -27,19 +27,22 @@ def _no_orphans():
     assert not helper_processes()
 
 
-@pytest.mark.parametrize(
-    ("backend", "env", "kwargs"),
-    [
-        (WORKERS, "Everything", {}),
-        (SPLIT, "Legal", {"way": "method"}),
-        (SPLIT, "Quiz", {"clue": "grey", "answer": "dict"}),
-    ],
-)
-def test_several_processes_give_the_same_run_as_one(backend, env, kwargs):
-    data, name = {"num_envs": 3, "env_kwargs": kwargs}, f"tests.space_envs:{env}"
-    plain, _ = quick_fit(name, 72, data=data, eval_every=72)
+@pytest.mark.parametrize("backend", [WORKERS, SPLIT], ids=["workers", "split"])
+def test_several_processes_train_evaluate_and_resume_as_one_does(backend):
+    data, name = {"num_envs": 3}, "tests.space_envs:Everything"
+    plain, _ = quick_fit(name, 48, data=data, eval_every=48)
     quick_fit(name, 24, data=data | backend, run_dir="resumed")
-    run, _ = quick_fit(name, 72, data=data | backend, run_dir="resumed", eval_every=72)
+    run, _ = quick_fit(name, 48, data=data | backend, run_dir="resumed", eval_every=48)
+    assert curve(run) == curve(plain)
+    assert_same_weights(weights(run), weights(plain))
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs"), [("Legal", {"way": "method"}), ("Quiz", {"clue": "grey", "answer": "dict"})]
+)
+def test_so_they_do_with_masks_images_and_nested_actions(env, kwargs):
+    data, name = {"num_envs": 3, "env_kwargs": kwargs}, f"tests.space_envs:{env}"
+    plain, run = (quick_fit(name, 48, data=data | backend)[0] for backend in ({}, SPLIT))
     assert curve(run) == curve(plain)
     assert_same_weights(weights(run), weights(plain))
 

@@ -60,7 +60,7 @@ def observation_leaf(rng):
     return fixed_space(rng, images=True)
 
 
-@pytest.mark.parametrize("seed", [*range(10), *map(slow, range(10, 40))])
+@pytest.mark.parametrize("seed", [*range(7), *map(slow, range(7, 40))])
 def test_a_random_pair_of_spaces(seed):
     rng = np.random.default_rng(seed)
     observation_space = nested(rng, lambda: observation_leaf(rng), depth=3)
@@ -78,7 +78,7 @@ def test_a_random_pair_of_spaces(seed):
         assert_member(policy.act(observation, greedy=False), action_space)
 
 
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 12))])
+@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 12))])
 def test_off_policy_algorithms_take_a_random_observation_space(seed):
     rng = np.random.default_rng(seed)
     space, actions = (
