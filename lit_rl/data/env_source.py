@@ -185,7 +185,8 @@ class EnvBatchSource(BatchSource):
     def eval_recipe(self) -> EnvRecipe:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
         wrappers = for_evaluation(recipe.wrappers, self.eval_wrappers)
-        recipe = replace(recipe, wrappers=wrappers, keeps_training_aids=False)
+        keeps_aids = self.eval_wrappers is not None
+        recipe = replace(recipe, wrappers=wrappers, keeps_training_aids=keeps_aids)
         return replace(recipe, against=self.agents.eval_against)
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:

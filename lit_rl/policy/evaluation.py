@@ -191,8 +191,9 @@ def recorded_recipe(
             )
         wrappers = for_evaluation(data["wrappers"], given)
         wrappers = restored_wrappers(wrappers, remedy.format("wrappers"))
+    keeps_aids = data["eval_wrappers"] is not None
     recipe = EnvRecipe(
-        env or data["env"], kwargs, wrappers, data["ignore_keys"], keeps_training_aids=False
+        env or data["env"], kwargs, wrappers, data["ignore_keys"], keeps_training_aids=keeps_aids
     )
     return recipe if "render_mode" in overlay else recipe.unwatched()
 
