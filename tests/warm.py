@@ -11,17 +11,20 @@ import signal
 import subprocess
 import sys
 import traceback
+from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
+from lit_rl.utils.processes import helper, launcher
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "lit_rl.experiments.cli.fit",
-        "lit_rl.experiments.worker",
+        "lit_rl.experiments.runner",
+        "lit_rl.experiments.search.setup",
         "torch.distributed.run",
         "tests.jobs",
     ]
@@ -31,9 +34,9 @@ CONTEXT.set_forkserver_preload(
 class WarmProcess:
     """A real process in a group of its own, with the parts of `Popen` that the tests use."""
 
-    def __init__(self, command, environment, folder, log=None, stdin=None, ranks=1):
+    def __init__(self, command, environment, folder, log=None, connection=None, ranks=1):
         place = os.path.abspath(folder), log and os.path.abspath(log)
-        arguments = command, dict(environment), *place, stdin, ranks
+        arguments = command, dict(environment), *place, connection, ranks
         self._process = CONTEXT.Process(target=_start, args=arguments)
         self._process.start()
         self.pid, self.returncode, self.kill = self._process.pid, None, self._process.kill
@@ -42,26 +45,26 @@ class WarmProcess:
         self.returncode = self._process.exitcode
         return self.returncode
 
-    def wait(self):
-        self._process.join()
+    def wait(self, timeout=None):
+        self._process.join(timeout)
         return self.poll()
 
     def send_signal(self, number):
         os.kill(self.pid, number)
 
 
-class WarmWorker(WarmProcess):
-    """For the `Popen` of a search's or a sweep's worker, which reads its tasks from a pipe."""
+def warm_worker(command, env, pass_fds, **_):
+    with Connection(os.dup(*pass_fds)) as connection:
+        return WarmProcess(command, env, ".", connection=connection)
 
-    def __init__(self, command, env, **_):
-        reader, writer = CONTEXT.Pipe(duplex=False)
-        with reader, writer:
-            super().__init__(command, env, ".", stdin=reader)
-            self.stdin = os.fdopen(os.dup(writer.fileno()), "w")
 
-    def communicate(self, timeout):
-        self.stdin.close()
-        self._process.join(timeout)
+def for_runs(popen=warm_worker):
+    """A stand-in for the helpers' `subprocess`, which starts those that train in this way."""
+
+    def start(command, **options):
+        return (popen if command[-1] == "1" else subprocess.Popen)(command, **options)
+
+    return _with_popen(start)
 
 
 class _SpareRank(subprocess.Popen):
@@ -99,7 +102,8 @@ class _Forked(subprocess.Popen):
         for stream, name in enumerate(("p2cread", "c2pwrite", "errwrite")):
             if given[name] != -1:
                 os.dup2(given[name], stream)
-        os.closerange(3, 4096)
+        for descriptor in set(range(3, 4096)) - set(given["pass_fds"]):
+            os.closerange(descriptor, descriptor + 1)
         atexit._clear()
         for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
@@ -124,29 +128,28 @@ def _run_and_exit(receive):
     os._exit(status)
 
 
-def _start(command, environment, folder, log, stdin, ranks):
+def _start(command, environment, folder, log, connection, ranks):
     gc.freeze()
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     os.chdir(folder)
     for stream in (1, 2) if log else ():
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    if stdin:
-        os.dup2(stdin.fileno(), 0)
+    if connection:
+        command[3] = str(os.dup(connection.fileno()))
+        connection.close()
     if spares := [_SpareRank() for _ in range(ranks - 1)]:
         launching = sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]
-        launching.subprocess = with_popen(lambda *x, **y: spares.pop().launch(*x, **y))
+        launching.subprocess = _with_popen(lambda *x, **y: spares.pop().launch(*x, **y))
     subprocess_handler.Popen = _Forked
-    sys.modules["lit_rl.experiments.worker"].subprocess = with_popen(_Forked)
+    helper.subprocess = for_runs(_Forked)
     _run(command, environment)
 
 
 def _run(command, environment):
     os.environ.clear()
     os.environ.update(environment)
-    launcher = importlib.reload(
-        sys.modules["lit_rl.utils.processes.launcher"]
-    )  # it reads them on import
+    importlib.reload(launcher)  # it reads them on import
     for name in ("lit_rl.trainer.devices", "lit_rl.trainer.slurm"):
         sys.modules[name].UNDER_TORCHRUN = launcher.UNDER_TORCHRUN
     try:
@@ -161,6 +164,6 @@ def _run(command, environment):
         atexit._run_exitfuncs()
 
 
-def with_popen(popen):
+def _with_popen(popen):
     """A stand-in for the module `subprocess`, for one importer."""
     return SimpleNamespace(**vars(subprocess) | {"Popen": popen})

@@ -6,31 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from lit_rl.trainer.runs.changes import flat_settings
-from lit_rl.utils.config_files import read_config
+from lit_rl.utils.config_files import flag_key, read_config
 from lit_rl.utils.config_values import within
 from lit_rl.utils.errors import InputError
-from lit_rl.utils.secrets import public_part
+from lit_rl.utils.secrets import masked
 
 _OR_VARY = "To score each run on a task of its own, add --vary_task, or vary_task=True."
-
-
-def masked(value: Any, name: Any = None) -> Any:
-    """Plain data with `***` for each secret, whether it is given or recorded by a hash."""
-    if isinstance(value, dict) and {"<object>", "public"} <= value.keys():
-        return value["public"]
-    if (public := public_part(name, value)) is not None:
-        return public
-    if isinstance(value, dict):
-        return {key: masked(item, key) for key, item in value.items()}
-    return list(map(masked, value)) if isinstance(value, list) else value
 
 
 def own_keys(config: str | os.PathLike[str], overrides: Mapping[str, Any]) -> set[str]:
     """The keys that the user sets, or a shipped config's name. A release may change the others."""
     path = Path(config).expanduser()
     keys = flat_settings(read_config(path), whole=()) if path.is_file() else [f"config {config}"]
-    keys = [*keys, *flat_settings(overrides, whole=())]
-    return {key.replace("model.init_args.", "model.") for key in keys}
+    return set(map(flag_key, [*keys, *flat_settings(overrides, whole=())]))
 
 
 def scored_task(config: Mapping[str, Any], is_evaluated: bool) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""Finding runs, and grouping those that differ only in their seed."""
+"""Finding runs and studies, and grouping the runs that differ only in their seed."""
 
 import json
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from lit_rl.envs.spaces.description import rebuild_space
-from lit_rl.experiments.comparing import differing, level_columns, masked, scored_task
-from lit_rl.experiments.jobs import is_finished
+from lit_rl.experiments.comparing import differing, level_columns, scored_task
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
-from lit_rl.experiments.studies import TEST_RUNS, is_study
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.migration import with_new_keys
 from lit_rl.policy.run_folder import Run
@@ -25,7 +24,9 @@ from lit_rl.utils.config_values import within
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.extras import import_extra
 from lit_rl.utils.notices import log
+from lit_rl.utils.secrets import masked
 
+SUMMARY, BEST, TEST_RUNS = "study.json", "best.yaml", "test"  # in a study's folder
 _DEEPEST = 4  # folders below the one given
 # These do not change what a run learns.
 _IGNORED = (
@@ -149,7 +150,7 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
 
 def differing_keys(groups: list[Group]) -> list[str]:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
-    return [key for key in keys if len({text(group.settings.get(key)) for group in groups}) > 1]
+    return differing({key: text(group.settings.get(key)) for key in keys} for group in groups)
 
 
 def text(value: Any) -> str:
@@ -160,12 +161,10 @@ def text(value: Any) -> str:
 
 def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     """The settings to group runs by. Changes made on a resume count as settings too."""
-    earlier = sorted(run.dir.glob("config-until-*.yaml"))
     settings = flat_settings(config, whole=())
-    others = [masked(with_new_keys(yaml.safe_load(path.read_bytes()))) for path in earlier]
-    others = [flat_settings(other, whole=()) for other in others]
     settings = {key: x for key, x in settings.items() if not within(key, *_IGNORED)}
-    for path, old in zip(earlier, others, strict=True):
+    for path in sorted(run.dir.glob("config-until-*.yaml")):
+        old = flat_settings(masked(with_new_keys(yaml.safe_load(path.read_bytes()))), whole=())
         changed = [x for x in settings if within(x, "model", "data") and old.get(x) != settings[x]]
         if changed:
             until = path.stem.removeprefix("config-").replace("-", " step ")
@@ -212,3 +211,26 @@ def _found_in(folder: Path, depth: int) -> Iterator[Run | Path]:
     if depth:
         for child in sorted(folder.glob("[!.]*/")):
             yield from _found_in(child, depth - 1)
+
+
+def is_study(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file() and (folder / BEST).is_file()
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Can't read {folder / SUMMARY}: {first_line(error)}. Run tune again to rewrite it."
+        ) from None
+
+
+def is_finished(run: Run, steps: float, total_steps: float) -> bool:
+    """Whether a run with these steps has spent its budget, or EarlyStopping has ended it."""
+    with suppress(InputError, KeyError):
+        return (
+            steps >= total_steps
+            or read_checkpoint(run.last_checkpoint)["training"]["stopped_early"]
+        )
+    return False

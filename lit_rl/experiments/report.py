@@ -10,19 +10,19 @@ from typing import Any
 
 import jinja2
 
-from lit_rl.experiments import study_plots
 from lit_rl.experiments.groups import (
+    SUMMARY,
     Group,
     Member,
     NoRunYet,
     differing_keys,
     find,
     groups_by_env,
+    read_summary,
     text,
 )
-from lit_rl.experiments.plots import plot, style
+from lit_rl.experiments.plots import effect, history, plot, style
 from lit_rl.experiments.statistics import ENOUGH_SEEDS
-from lit_rl.experiments.studies import SUMMARY, read_summary
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.extras import import_extra
 from lit_rl.utils.files import output_path, write_atomically
@@ -93,10 +93,9 @@ def _write_page(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     templates.filters |= {"number": short_number, "text": text, "percent": _percent}
+    members = [x for groups in by_env.values() for group in groups for x in group.members]
     page = templates.get_template("report.html").render(
-        faults=_faults(
-            [x for groups in by_env.values() for group in groups for x in group.members]
-        ),
+        faults=_faults(members),
         studies=map(_study, studies),
         sections=[_section(env, groups) for env, groups in by_env.items()],
         enough=ENOUGH_SEEDS,
@@ -124,12 +123,8 @@ def _faults(members: list[Member]) -> list[dict[str, Any]]:
 def _study(folder: Path) -> dict[str, Any]:
     study = read_summary(folder)
     keys = sorted(study["scales"], key=lambda key: -study["importance"].get(key, 0))
-    effects = [(key, study_plots.effect(study, key)) for key in keys]
-    return study | {
-        "folder": folder.name,
-        "history": study_plots.history(study),
-        "effects": effects,
-    }
+    effects = [(key, effect(study, key)) for key in keys]
+    return study | {"folder": folder.name, "history": history(study), "effects": effects}
 
 
 def _section(env: str, groups: list[Group]) -> dict[str, Any]:

@@ -9,24 +9,32 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import yaml
 
-from lit_rl.experiments.comparing import check_one_task, masked, own_keys
-from lit_rl.experiments.jobs import Job, as_flags, gpus_for_a_run, run_all
-from lit_rl.experiments.studies import is_study
-from lit_rl.experiments.worker import Worker, command
+from lit_rl.experiments.comparing import check_one_task, own_keys
+from lit_rl.experiments.groups import is_finished, is_study
+from lit_rl.experiments.pool import (
+    Command,
+    Pool,
+    Worker,
+    as_flags,
+    gpus_for_a_run,
+    log_of,
+    say,
+    steps_so_far,
+)
 from lit_rl.policy.run_folder import Run
-from lit_rl.trainer.runs.lock import lock_run
+from lit_rl.trainer.runs.lock import is_locked, lock_run
 from lit_rl.utils.config_files import as_yaml, find_config, read_config
 from lit_rl.utils.config_values import as_data
 from lit_rl.utils.errors import InputError, RunError, check_range
-from lit_rl.utils.files import write_atomically
+from lit_rl.utils.files import write_atomically, writing
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes.cores import own_cores
-from lit_rl.utils.secrets import without_secrets
+from lit_rl.utils.secrets import masked, without_secrets
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
@@ -85,19 +93,90 @@ def sweep(
         configs = [read_config(earlier), contents] if goes_on and earlier else [contents]
         shown = {key: _masked(key, x) for key, x in keys.items() if key != "threads"}
         request, gpus = public + "\n".join(as_flags(shown)), gpus_for_a_run(contents, keys)
-        planned.append(Job(run, command(*configs, flags=as_flags(keys)), request, gpus))
+        planned.append(_Planned(run, [*configs, *as_flags(keys)], request.encode(), gpus))
     lock = lock_run(root)
     try:
         write_atomically(snapshot, public.encode())
         write_atomically(keys_file, "\n".join(sorted(former | own)).encode())
         log.info(f"{len(planned)} runs, {at_once} at a time, with their logs under {root.dir}")
-        run_all(planned, at_once)
+        (pool := _Sweep(planned, at_once)).run()
     finally:
         lock.release()
-    if failed := [job for job in planned if job.status]:
-        kind = InputError if all(job.status == 2 for job in planned) else RunError
-        raise kind(f"{len(failed)} of {len(planned)} runs failed. The first: {failed[0].outcome()}")
+    if failures := pool.failures:
+        is_input = len(failures) == len(planned) and all(x == 2 for x, _ in failures)
+        message = f"{len(failures)} of {len(planned)} runs failed. The first: {failures[0][1]}"
+        raise (InputError if is_input else RunError)(message)
     return [job.run for job in planned]
+
+
+class _Planned(NamedTuple):
+    run: Run
+    command: Command
+    request: bytes  # tells a changed command from the same one, and has no secrets
+    gpus: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.run.dir.parent.name}/{self.run.dir.name}"
+
+    @property
+    def receipt(self) -> Path:
+        """Holds the request of a finished run, since starting `fit` to find out takes seconds."""
+        return self.run.dir / ".done"
+
+    def is_done(self) -> bool:
+        return self.receipt.is_file() and self.receipt.read_bytes() == self.request
+
+    def total_steps(self) -> float:
+        with suppress(ValueError, OSError, LookupError):  # it has no config yet
+            return self.run.config()["total_steps"]
+        return math.inf
+
+
+class _Sweep(Pool[_Planned]):
+    """Each run has a new process, in which a logger such as W&B's starts afresh."""
+
+    seconds_to_close = 24 * 3600  # a logger may still have much to upload
+
+    def __init__(self, planned: list[_Planned], at_once: int) -> None:
+        super().__init__(at_once)
+        self._total, self._waiting = len(planned), [job for job in planned if not job.is_done()]
+        self.failures: list[tuple[int, str]] = []  # exit statuses and messages
+
+    def is_finished(self) -> bool:
+        return not self._waiting
+
+    def start_on(self, worker: Worker) -> _Planned | None:
+        # A run of a sweep that was killed may still be saving.
+        if job := next((x for x in self._waiting if not is_locked(x.run)), None):
+            self._waiting.remove(job)
+            with writing(job.receipt):
+                job.receipt.unlink(missing_ok=True)
+            self.give_gpus(worker, job.gpus)
+            worker.submit("train", job.command, log_of(job.run))
+        return job
+
+    def poll(self, job: _Planned, worker: Worker) -> bool:
+        if (reply := worker.reply()) is None:
+            return False
+        worker.close(self.seconds_to_close)
+        if reply.status:
+            say(message := f"{job.name} failed: {reply.error[:300]} (see {log_of(job.run)})")
+            self.failures.append((reply.status, message))
+        elif is_finished(job.run, steps_so_far(job.run), job.total_steps()):
+            write_atomically(job.receipt, job.request)
+            say(f"{job.name} is done.")
+        else:  # by `max_time` or a callback
+            say(f"{job.name} is paused. Run it again to go on.")
+        return True
+
+    def status(self) -> tuple[float, str]:
+        shares = [min(1, steps_so_far(x.run) / x.total_steps()) for x in self.running.values()]
+        ended = self._total - len(self._waiting) - len(shares)
+        fields = [f"{ended} of {self._total} runs have ended", *(f"{x:.0%}" for x in shares)]
+        if self._waiting and not shares and is_locked(self._waiting[0].run):
+            fields.append(f"another job is using {self._waiting[0].name}")
+        return (ended + sum(shares)) / self._total, " | ".join(fields)
 
 
 def _begun(root: Run, name: str) -> Path | None:
@@ -116,17 +195,16 @@ def _try_each_value(
     groups, proven = defaultdict(list), set()
     for setting in settings:
         for flag in as_flags(setting) or [""]:
-            groups[flag].append(as_flags({**overrides, **setting, "run_dir": None}))
+            groups[flag].append([contents, *as_flags({**overrides, **setting, "run_dir": None})])
             if _begun(root, _folder_name(setting)):
                 proven.add(flag)
     if proven >= groups.keys():
         return
     samples = [group[:: math.ceil(len(group) / _SETTINGS_TRIED)] for group in groups.values()]
-    commands = [[command(contents, flags=flags) for flags in group] for group in samples]
     # If the check itself dies, the runs will say why.
     with closing(Worker()) as worker, suppress(RunError):
         by_env = defaultdict(list)  # a report never compares envs
-        for config in worker.call("check", commands):
+        for config in worker.call("check", samples):
             by_env[config["data"]["env"]].append(config)
         for configs in by_env.values():
             if len(configs) > 1 and len(settings) > 1 and not vary_task:
@@ -153,7 +231,7 @@ def _check(seeds: Sequence[int], grid: Mapping[str, Any], overrides: Mapping[str
         texts = [as_flags({key: x})[0].partition("=")[2].casefold() for x in values]
         if len(set(texts)) < len(texts):
             raise InputError(f"{key} has a value twice: {mode(texts)}")
-        if key.replace("init_args.", "") in [name.replace("init_args.", "") for name in overrides]:
+        if key.replace("init_args.", "") in [x.replace("init_args.", "") for x in overrides]:
             raise InputError(f"{key} is both in the grid and fixed")
     if (count := len(seeds) * math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise InputError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}")

@@ -1,13 +1,14 @@
-"""Finding and reading config files, with checks for common mistakes."""
+"""Finding, reading and changing configs, with checks for common mistakes."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lit_rl.utils.config_values import as_data
 from lit_rl.utils.errors import InputError, first_line, suggestion
 
 MAX_BYTES = 100_000
@@ -69,11 +70,32 @@ def read_config(path: Path) -> dict[str, Any]:
     for section in ("model", "data", "trainer"):
         if contents.get(section, {}) is None:
             raise InputError(f"{path}: `{section}:` is empty. Fill it in, or remove the line.")
-    spellings = [key.replace("model.init_args.", "model.") for key in _dotted_keys(contents)]
-    for key, count in Counter(spellings).items():
+    for key, count in Counter(map(flag_key, _dotted_keys(contents))).items():
         if count > 1:
             raise InputError(f"{path} sets {key} twice")
     return contents
+
+
+def flag_key(key: str) -> str:
+    """A dotted key as a flag names it, without the `init_args` of the model."""
+    return key.replace("model.init_args.", "model.")
+
+
+def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a config, with these keys set. They are named as flags name them."""
+    config = as_data(config)
+    for key, value in settings.items():
+        *groups, name = path = key.split(".")
+        if groups[:1] == ["model"] and path[1] not in ("class_path", "dict_kwargs"):
+            groups.insert(1, "init_args")
+        section: Any = config
+        for group in groups:
+            if not isinstance(section.get(group) or {}, dict):
+                raise InputError(f"Can't set {key}, because {group} is not a group of keys")
+            section[group] = section = dict(section.get(group) or {})
+        is_group = isinstance(section.get(name), dict) and isinstance(value, dict)
+        section[name] = section[name] | value if is_group else value
+    return dict(config)
 
 
 def _dotted_keys(section: dict[Any, Any], prefix: str = "") -> Iterator[str]:

@@ -60,6 +60,19 @@ def without_secrets(settings: Any) -> Any:
     return settings
 
 
+def masked(value: Any, name: Any = None) -> Any:
+    """A copy of plain data with `***` for each secret, whether given or recorded by a hash."""
+    if isinstance(value, dict) and {"<object>", "public"} <= value.keys():
+        return value["public"]
+    if (public := public_part(name, value)) is not None:
+        return public
+    if isinstance(value, dict):
+        return {key: masked(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [masked(item, flag) for flag, item in named_items(value)]
+    return value
+
+
 def _holds_text(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_holds_text, value.values() if isinstance(value, dict) else value))

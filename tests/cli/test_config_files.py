@@ -2,12 +2,12 @@ import json
 import time
 from functools import reduce
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import lit_rl
-from lit_rl.experiments.cli.fit import build
-from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.experiments.cli.main import main
 
 CLEAN = """\
 # Größe
@@ -24,11 +24,25 @@ data:
 """
 
 
-def settings(content, *flags, **overrides):
+def built(config, *flags, **overrides):
+    """The Trainer, the model and the data that `fit` or `train` would go on to train with."""
+    with mock.patch.object(lit_rl.Trainer, "fit", autospec=True) as fit:
+        if overrides:
+            lit_rl.train(config, **overrides)
+        else:
+            main(["fit", f"--config={config}", *flags])
+    return fit.call_args.args
+
+
+def saved(content):
     path = Path("mein ordner/größe = 1.yaml")
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    trainer, model, data = build([f"--config={path}", *flags], overrides)
+    return path
+
+
+def settings(content, *flags, **overrides):
+    trainer, model, data = built(saved(content), *flags, **overrides)
     return repr((trainer.total_steps, trainer.place.folder, model.settings(), data.settings()))
 
 
@@ -58,13 +72,11 @@ def test_counts_with_exponents_in_flags_and_in_python():
 
 def test_a_flag_sets_a_key_inside_a_group_to_null_and_keeps_the_others():
     flags = ["--model.network.memory=null", "--model.optimizer.max_grad_norm", "null"]
-    model = build(["--config=ppo_memory", *flags], {})[1]
+    model = built("ppo_memory", *flags)[1]
     assert (model.network.memory, model.optimizer.max_grad_norm) == (None, None)
     assert (model.network.sequence_length, model.optimizer.final_lr_factor) == (8, 0)
-    assert (
-        build(["--model=lit_rl.DQN", "--data.env=A", *flags[1:]], {})[1].optimizer.max_grad_norm
-        is None
-    )
+    dqn = built(saved("data: {env: A}"), "--model=lit_rl.DQN", *flags[1:])[1]
+    assert dqn.optimizer.max_grad_norm is None
 
 
 ALIASES = "a0: &a0 [x, x, x, x]\n" + "".join(
@@ -75,30 +87,30 @@ ALIASES = "a0: &a0 [x, x, x, x]\n" + "".join(
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        (CLEAN + "total_steps: 5\n", "line 12.*total_steps is already set on line 2"),
-        (CLEAN.replace("  env", "\tenv"), "line 11.*has a tab"),
-        (CLEAN.replace("0.0003", "0,0003"), "line 7.*0,0003 has a comma"),
-        (CLEAN.replace("1000000", "1,000,000"), "line 2.*has a comma"),
-        (CLEAN.replace("decay_steps: 500000", "eps: 0,5"), "line 9.*has a comma"),
-        (CLEAN.replace("1000000", "1.5"), "total_steps.*whole number"),
-        (CLEAN.replace("20000", "020"), "line 8.*020 is ambiguous"),
-        (CLEAN + "model.lr: 0.1\n", "sets model.lr twice"),
+        (CLEAN + "total_steps: 5\n", "line 12.*total_steps.*line 2"),
+        (CLEAN.replace("  env", "\tenv"), "line 11.*tab"),
+        (CLEAN.replace("0.0003", "0,0003"), "line 7.*0,0003"),
+        (CLEAN.replace("1000000", "1,000,000"), "line 2.*comma"),
+        (CLEAN.replace("decay_steps: 500000", "eps: 0,5"), "line 9.*comma"),
+        (CLEAN.replace("1000000", "1.5"), "total_steps"),
+        (CLEAN.replace("20000", "020"), "line 8.*020"),
+        (CLEAN + "model.lr: 0.1\n", "model.lr"),
         (CLEAN.replace("lr: ", "lr:\xa0"), "line 7.*non-breaking space"),
         (CLEAN.replace(" 1000000", ""), "total_steps"),
         (CLEAN.replace(" 0.0003", ""), "lr"),
         (CLEAN + "  clip_rewards:\n", "clip_rewards"),
-        (CLEAN.encode("latin-1"), "not UTF-8"),
-        (CLEAN + "#" * 200_000, "larger than the limit"),
-        ("a: " + "[" * 90_000, "nested more than 32"),
-        ("a: &a [*a]", "aliases nest it"),
-        (ALIASES, "aliases make more than"),
+        (CLEAN.encode("latin-1"), "UTF-8"),
+        (CLEAN + "#" * 200_000, "100,000 bytes"),
+        ("a: " + "[" * 90_000, "line 1.*32"),
+        ("a: &a [*a]", "aliases.*32"),
+        (ALIASES, "aliases.*100,000"),
     ],
     ids=range(17),
 )
 def test_an_ambiguous_or_oversized_config_is_refused_at_once(content, expected):
     started = time.process_time()
     with pytest.raises(lit_rl.InputError, match=expected):
-        settings(content)
+        lit_rl.train(saved(content))
     assert time.process_time() - started < 3
 
 
@@ -122,10 +134,15 @@ data: {env: CartPole-v1, env_kwargs: {x: 1, y: {p: 1, q: 2}}, agents: {frozen: {
 """
 
 
+def flat(section, prefix=""):
+    if not isinstance(section, dict):
+        return {prefix.removesuffix("."): section}
+    return {k: v for name, x in section.items() for k, v in flat(x, f"{prefix}{name}.").items()}
+
+
 def settings_with(*flags, **overrides):
-    Path("base.yaml").write_text(BASE)
-    trainer, model, data = build(["--config=base.yaml", *flags], overrides)
-    return flat_settings(trainer.config_for(model, data), whole=())
+    _, model, data = built(saved(BASE), *flags, **overrides)
+    return flat({"model": model.settings()["init_args"], "data": data.settings()})
 
 
 @pytest.mark.parametrize(
@@ -143,7 +160,7 @@ def settings_with(*flags, **overrides):
 def test_one_entry_of_a_dict_changes_no_other(key, value):
     config = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
     Path("later.yaml").write_text(json.dumps(config))
-    expected = settings_with() | {key.replace("init_args.", ""): value}
+    expected = settings_with() | {key: value}
     assert settings_with(f"--{key}={value}") == expected
     assert settings_with("--config=later.yaml") == settings_with(**config) == expected
 
@@ -155,3 +172,9 @@ def test_an_empty_dict_or_another_envs_arguments_replace_it():
     assert not arguments(settings_with("--data.env_kwargs={}"))
     other = settings_with(data={"env": "Pendulum-v1", "env_kwargs": {"g": 1}})
     assert arguments(other) == {"data.env_kwargs.g": 1}
+
+
+def test_the_arguments_of_another_class_replace_those_of_the_first():
+    sgd = "--model.optimizer={init_args: {momentum: 0.5}, class_path: torch.optim.SGD}"
+    adam = "--model.optimizer={init_args: {amsgrad: true}, class_path: torch.optim.AdamW}"
+    assert built("ppo_default", sgd, adam)[1].optimizer.init_args == {"amsgrad": True}

@@ -5,9 +5,9 @@ import pytest
 import stable_baselines3 as sb3
 
 import lit_rl
-from lit_rl.experiments.cli.fit import build
 from lit_rl.experiments.cli.keys import keys_of, known_keys
 from lit_rl.utils.sb3_names import sb3_hint
+from tests.cli.test_commands import refusal
 
 INTERNAL = (
     "rollout_buffer_class",
@@ -44,21 +44,20 @@ def test_each_of_its_arguments_is_ours_too_or_leads_to_a_key_that_exists(name):
         ("ppo_default", "--data.n_envs=1", "data.num_envs"),
     ],
 )
-def test_a_flag_gets_its_hint(config, flag, expected):
-    with pytest.raises(lit_rl.InputError, match=f"Use {expected}"):
-        build([f"--config={config}", flag], {})
+def test_a_flag_gets_its_hint(config, flag, expected, capsys):
+    assert expected in refusal(capsys, "fit", f"--config={config}", flag)
 
 
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
-        (lambda: lit_rl.DQN(learning_rate=1), "Use lr"),
-        (lambda: lit_rl.PPO("MlpPolicy", "CartPole-v1"), "chosen from the env's spaces"),
-        (lambda: lit_rl.EnvDataModule("CartPole-v1", n_envs=2), "Use num_envs"),
-        (lambda: lit_rl.EnvDataModule(env_id="CartPole-v1"), "Use env"),
-        (lambda: lit_rl.Trainer(total_timesteps=1), "Use total_steps"),
-        (lambda: lit_rl.train("ppo_default", model={"n_epochs": 1}), "Use model.epochs"),
-        (lambda: lit_rl.train("ppo_default", seed=1), "Use seed_everything"),
+        (lambda: lit_rl.DQN(learning_rate=1), r"\blr\b"),
+        (lambda: lit_rl.PPO("MlpPolicy", "CartPole-v1"), "policy.*spaces"),
+        (lambda: lit_rl.EnvDataModule("CartPole-v1", n_envs=2), "num_envs"),
+        (lambda: lit_rl.EnvDataModule(env_id="CartPole-v1"), r"env_id.*\benv\b"),
+        (lambda: lit_rl.Trainer(total_timesteps=1), "total_steps"),
+        (lambda: lit_rl.train("ppo_default", model={"n_epochs": 1}), "model.epochs"),
+        (lambda: lit_rl.train("ppo_default", seed=1), "seed_everything"),
     ],
 )
 def test_so_does_an_argument(call, expected):

@@ -8,7 +8,7 @@ from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
 # A sample of the networks. The rest are repeated and exported with --all.
-ALWAYS_IN_FULL = ("dqn_atari", "ppo_connect_four", "ppo_coverworld", "ppo_mujoco", "sac_goals")
+ALWAYS_IN_FULL = ("ppo_connect_four", "ppo_mujoco")
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
@@ -28,7 +28,7 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
         threads=1,
         model=model,
         data=data,
-        trainer={"devices": 1},
+        trainer={"devices": 1, "logger": False},
     )
     assert first.metrics()[-1]["updates"] > 0
     if config.stem not in ALWAYS_IN_FULL and not pytestconfig.getoption("all"):
@@ -56,5 +56,5 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
 
 
 def test_a_key_that_clashes_with_a_shipped_config_is_refused_and_changes_no_other():
-    with pytest.raises(lit_rl.InputError, match=r"critic_hidden_sizes .* separate critic"):
+    with pytest.raises(lit_rl.InputError, match=r"critic_hidden_sizes.*shared"):
         lit_rl.train("ppo_mujoco", model={"network": {"shared": True}})

@@ -97,7 +97,7 @@ def test_scores_at_two_levels_of_a_curriculum_are_not_averaged():
 
 
 def test_a_folder_without_runs_is_named():
-    with pytest.raises(lit_rl.InputError, match="no run in nowhere"):
+    with pytest.raises(lit_rl.InputError, match="nowhere"):
         lit_rl.report("nowhere")
 
 

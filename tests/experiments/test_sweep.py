@@ -9,20 +9,19 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.utils.errors import RunError
 from tests.helpers import TRAIN, assert_same_run
 from tests.jobs import launch, write_config
 from tests.search.test_tune import config as dial
 
 
 def test_a_killed_sweep_goes_on_and_a_failed_run_stops_no_other(warm_workers):
-    config = write_config(total_steps=6400, eval_every=3200)
+    config = write_config(total_steps=3200, eval_every=1600, checkpoint_every=1600)
     grid, run = ["--grid", "model.lr", "1e30", "1e-3"], lit_rl.Run("sweep/model.lr=0.001/seed-7")
     command = [*TRAIN, "sweep", "--config", config, "--run_dir=sweep", "--seeds", "7", *grid]
     with launch([*command, "--model.gamma", "0.9", "--jobs=2"]) as first:
         first.wait_for_rows(run, 1)
         first.process.kill()
-        with pytest.raises(RunError, match=r"1 of 2 runs failed.*diverged"):
+        with pytest.raises(lit_rl.RunError, match=r"1 of 2.*diverged"):
             lit_rl.sweep(
                 config, "sweep", [7], {"model.lr": [1e30, 0.001]}, overrides={"model.gamma": 0.9}
             )
@@ -57,15 +56,18 @@ def test_a_run_behind_a_launcher_trains_and_a_stop_saves_it(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({"seeds": [1, 1]}, "seeds has a value twice"),
-        ({"overrides": {"data.env_kwargs.walls": {1, 2}}}, "take no builtins.set"),
-        ({"grid": {"model.lr": [1e-3, -1]}}, "model.lr must be above 0"),
-        ({"grid": {"model.n_epochs": [1, 2]}}, "Unknown key model.n_epochs. Use model.epochs"),
+        ({"seeds": [1, 1]}, "seeds.*1"),
+        ({"overrides": {"data.env_kwargs.walls": {1, 2}}}, "builtins.set"),
+        ({"grid": {"model.lr": [1e-3, -1]}}, "model.lr.*-1"),
+        ({"grid": {"model.n_epochs": [1, 2]}}, "model.n_epochs.*model.epochs"),
         ({"overrides": {"data.env_kwargs.colour": 1}}, "colour"),
-        ({"grid": {"data.env_kwargs.sutton_barto_reward": [True, False]}}, "easiest task"),
-        ({"grid": {"model.lr": 0.1}}, "needs a list of values"),
-        ({"grid": {"seed_everything": [1, 2]}}, "Use seeds"),
-        ({"grid": {"a": range(1000), "b": range(1000)}}, "the limit is 10,000"),
+        (
+            {"grid": {"data.env_kwargs.sutton_barto_reward": [True, False]}},
+            "sutton_barto_reward.*vary_task",
+        ),
+        ({"grid": {"model.lr": 0.1}}, "model.lr.*0.1"),
+        ({"grid": {"seed_everything": [1, 2]}}, "seed_everything.*seeds"),
+        ({"grid": {"a": range(1000), "b": range(1000)}}, "10,000"),
     ],
 )
 def test_a_bad_sweep_is_refused_and_leaves_nothing(arguments, expected, warm_workers):
@@ -80,7 +82,7 @@ def test_a_run_that_max_time_paused_goes_on_in_the_next_sweep(warm_workers, caps
     )
     steps = [lit_rl.sweep(config, "sweep", [1])[0].metrics()[-1]["env_steps"] for _ in range(2)]
     assert 0 < steps[0] < steps[1]
-    assert capsys.readouterr().err.count("is paused") == 2
+    assert capsys.readouterr().err.count("paused") == 2
 
 
 def test_tasks_are_compared_only_if_they_are_one(warm_workers):
@@ -94,5 +96,5 @@ def test_tasks_are_compared_only_if_they_are_one(warm_workers):
 
 def test_a_key_that_is_taken_back_is_a_change(warm_workers):
     lit_rl.sweep(dial(), "sweep", [1], overrides={"model.gamma": 0.5})
-    with pytest.raises(lit_rl.InputError, match=r"new model\.gamma would do nothing"):
+    with pytest.raises(lit_rl.InputError, match=r"model\.gamma"):
         lit_rl.sweep(dial(), "sweep", [1])

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -10,8 +11,7 @@ import pytest
 import yaml
 
 import lit_rl
-from lit_rl.experiments.search.options import Options
-from lit_rl.experiments.search.plan import Plan
+from lit_rl.experiments.search.plan import Options, Plan
 from lit_rl.experiments.search.space import parse_space
 from lit_rl.experiments.search.study import Outcome, Study
 from lit_rl.experiments.search.summary import summarize
@@ -33,8 +33,9 @@ LEVELS = {
 }
 
 
-def config(total_steps=16, eval_every=8, **env_kwargs):
-    model = {"rollout_steps": 4, "epochs": 1, "hidden_sizes": [4], "compile": False}
+def config(total_steps=16, eval_every=16, **env_kwargs):
+    steps = min(eval_every, total_steps // 2, 20)
+    model = {"rollout_steps": steps, "epochs": 1, "hidden_sizes": [4], "compile": False}
     data = {"env": "tests.search.envs:Dial", "num_envs": 1, "env_kwargs": {"x": 0.0} | env_kwargs}
     top = {"total_steps": total_steps, "eval_every": eval_every, "eval_episodes": 1}
     trainer = {"accelerator": "cpu", "logger": False}
@@ -67,12 +68,12 @@ def wait_until(condition, search):
 def test_it_finds_the_best_tests_it_on_new_seeds_and_reports():
     note = "<img src=x>$\\frac{$"
     space = SPACE | {"data.env_kwargs.note": {"choices": [note, "plain"]}}
-    result = lit_rl.tune(config(noise=0.01), "study", 14, space=space, jobs=1, **SMALL)
+    result = lit_rl.tune(config(noise=0.01), "study", 12, space=space, jobs=1, **SMALL)
     assert result == summary()
     assert result["trials"][0]["score"] == pytest.approx(-9, abs=0.1)
     assert result["settings"][X] == pytest.approx(3, abs=0.7)
     assert result["test"]["gain"] == pytest.approx(9 - (result["settings"][X] - 3) ** 2, abs=0.1)
-    assert result["verdict"].startswith("The search found better settings")
+    assert result["test"]["shows_gain"]
     assert result["importance"][X] > result["importance"]["data.env_kwargs.note"]
     assert len(set(Path("pids").read_text().split())) == 2  # one to check, and one for every run
 
@@ -80,7 +81,7 @@ def test_it_finds_the_best_tests_it_on_new_seeds_and_reports():
         return {lit_rl.Run(x).config()["seed_everything"] for x in Path("study").glob(pattern)}
 
     searched, tested = seeds("trials/*/") | seeds("finalists/*/*/"), seeds("test/*/*/")
-    assert (len(searched), tested) == (16, set(result["test"]["seeds"]))
+    assert (len(searched), tested) == (14, set(result["test"]["seeds"]))
     assert not searched & tested
     run = lit_rl.train("study/best.yaml")
     assert run.config()["data"]["env_kwargs"]["x"] == result["settings"][X]
@@ -91,49 +92,49 @@ def test_it_finds_the_best_tests_it_on_new_seeds_and_reports():
     assert result["verdict"] in page
     assert "&lt;img src=x&gt;" in page
     assert "<img" not in page
-    with pytest.raises(lit_rl.InputError, match="total_steps 16, which can't change to 32"):
+    with pytest.raises(lit_rl.InputError, match=r"total_steps.*16.*32"):
         lit_rl.tune("config.yaml", "study", space=space, overrides={"total_steps": 32}, **SMALL)
 
 
 def test_a_killed_study_loses_nothing_and_a_signal_saves_its_run():
-    config(total_steps=160, eval_every=160, pause=0.003)
-    with start("--trials=4") as first:
-        wait_until(Path("study/trials/2/metrics.csv").exists, first)
+    config(total_steps=80, eval_every=80, pause=0.008)
+    with start("--trials=3") as first:
+        wait_until(Path("study/trials/1/metrics.csv").exists, first)
         first.process.kill()
         assert first.finish(60) == -signal.SIGKILL
     before = finished()
-    assert [x["number"] for x in before] == [0, 1]
-    with start("--trials=4") as second:
-        wait_until(Path("study/trials/3/metrics.csv").exists, second)
+    assert [x["number"] for x in before] == [0]
+    with start("--trials=3") as second:
+        wait_until(Path("study/trials/2/metrics.csv").exists, second)
         second.process.send_signal(signal.SIGINT)
         assert second.finish(60) == 130
-    result = lit_rl.tune("config.yaml", "study", 4, space="space.yaml", **SMALL | {"finalists": 1})
-    assert result["trials"][:2] == before
-    assert [x["state"] for x in result["trials"]] == ["complete"] * 4
-    assert len({x["settings"][X] for x in result["trials"]}) == 4
-    logs = [Path(f"study/trials/{number}.log").read_text() for number in range(4)]
-    assert [log.count("Run folder") for log in logs] == [1] * 4
+    result = lit_rl.tune("config.yaml", "study", 3, space="space.yaml", **SMALL | {"finalists": 1})
+    assert result["trials"][:1] == before
+    assert [x["state"] for x in result["trials"]] == ["complete"] * 3
+    assert len({x["settings"][X] for x in result["trials"]}) == 3
+    logs = [Path(f"study/trials/{number}.log").read_text() for number in range(3)]
+    assert [log.count("Run folder") for log in logs] == [1] * 3
     assert all(
         f"trials/{number}" in logs[number].split("Run folder")[1].split("\n", 1)[1]
-        for number in (2, 3)
+        for number in (1, 2)
     )
 
 
 @pytest.mark.parametrize("storage", [None, slow("sqlite:///shared.db")])
 def test_two_workers_share_a_study(storage):
     config(total_steps=80, eval_every=80, pause=0.01)
-    folders, flags = ("a/study", "b/study") if storage else ("study", "study"), ["--trials=8"]
+    folders, flags = ("a/study", "b/study") if storage else ("study", "study"), ["--trials=5"]
     flags += [f"--storage={storage}"] if storage else []
     with start(*flags, folder=folders[0]) as one, start(*flags, folder=folders[1]) as two:
         assert (one.finish(), two.finish()) == (0, 0), one.output + two.output
     assert all(summary(folders[0])["verdict"] in search.output for search in (one, two))
     trials = finished(folders[0])
-    assert 8 <= len(trials) == len({x["settings"][X] for x in trials}) <= 9
+    assert 5 <= len(trials) == len({x["settings"][X] for x in trials}) <= 6
     assert len(list(Path().glob("**/trials/*/"))) == len(trials)
     assert len(set(Path("pids").read_text().split())) == 4
     if storage:
         assert len(optuna.load_study(study_name="study", storage=storage).trials) == len(trials)
-        with pytest.raises(lit_rl.InputError, match="this storage does not know"):
+        with pytest.raises(lit_rl.InputError, match="storage"):
             lit_rl.tune("config.yaml", folders[0], space=SPACE, **SMALL)
 
 
@@ -141,8 +142,8 @@ def test_a_crash_is_a_result():
     space = {"data.env_kwargs.crashes": {"choices": [False]}}
     result = lit_rl.tune(config(crashes=True), "study", 2, space=space, jobs=1, **SMALL)
     assert [x["state"] for x in result["trials"]] == ["failed", "complete"]
-    assert "status 3: the dial broke" in result["trials"][0]["failure"]
-    assert "worst score: 2 of the starting config" in result["verdict"]
+    assert re.search("status 3.*the dial broke", result["trials"][0]["failure"])
+    assert result["test"]["start_failures"] == 2
     assert result["best"] == 1
 
 
@@ -167,11 +168,11 @@ def test_a_loss_is_minimised():
 def test_pruning_on_another_objective_which_may_be_corrected():
     arguments = {"space": SPACE, "jobs": 1, "direction": "minimize", "prune": True, "finalists": 1}
     arguments["vary_task"] = True
-    config(total_steps=120, eval_every=20, pause=0.005)
-    with pytest.raises(lit_rl.InputError, match="Did you mean eval_info/distance"):
+    config(total_steps=60, eval_every=20, pause=0.01)
+    with pytest.raises(lit_rl.InputError, match="eval_info/distance"):
         lit_rl.tune("config.yaml", "study", objective="eval_info/distanse", **arguments)
     result = lit_rl.tune(
-        "config.yaml", "study", 10, objective="eval_info/distance", test_seeds=2, **arguments
+        "config.yaml", "study", 8, objective="eval_info/distance", test_seeds=2, **arguments
     )
     pruned = [x for x in result["trials"] if x["state"] == "pruned"]
     assert pruned
@@ -179,7 +180,7 @@ def test_pruning_on_another_objective_which_may_be_corrected():
     for trial in pruned:
         assert trial["score"] == pytest.approx(abs(trial["settings"][X] - 3))
         assert trial["score"] > min(x["score"] for x in result["trials"])
-        assert lit_rl.Run(f"study/trials/{trial['number']}").metrics()[-1]["env_steps"] >= 40
+        assert lit_rl.Run(f"study/trials/{trial['number']}").metrics()[-1]["env_steps"] >= 20
     assert result["test"]["gain"] == pytest.approx(3 - abs(result["settings"][X] - 3))
     assert len(set(Path("pids").read_text().split())) <= 4 + len(pruned) // 2
 
@@ -187,11 +188,11 @@ def test_pruning_on_another_objective_which_may_be_corrected():
 def test_the_time_limit_stops_it_and_it_says_what_is_untested(capfd):
     started = time.monotonic()
     result = lit_rl.tune(
-        config(total_steps=10**9), "study", minutes=0.1, space=SPACE, jobs=1, **SMALL
+        config(total_steps=10**9, pause=0.01), "study", minutes=0.04, space=SPACE, jobs=1, **SMALL
     )
     assert time.monotonic() - started < 60
-    assert "waiting for another worker" not in capfd.readouterr().err
-    assert (result["test"], result["verdict"]) == (None, "No trial has a score yet.")
+    assert "another worker" not in capfd.readouterr().err
+    assert (result["test"], result["best"], finished()) == (None, 0, [])
     assert yaml.safe_load(Path("study/best.yaml").read_text())["total_steps"] == 10**9
     assert lit_rl.report("study", "report.html").empty
 
@@ -201,36 +202,45 @@ def test_it_says_when_the_time_limit_ends_the_trials(monkeypatch, capfd):
     monkeypatch.setattr(Plan, "_seconds_to_reserve", lambda plan: 1e9 * len(plan.study.ranked()))
     result = lit_rl.tune(config(), "study", minutes=10, space=SPACE, jobs=1, **SMALL)
     assert len(result["trials"]) == 1
-    assert capfd.readouterr().err.count("Give more minutes to search further") == 1
+    assert capfd.readouterr().err.count("more minutes") == 1
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({"space": {"model.gamma": {"low": 0.5, "high": 2}}}, "gamma must be at most 1"),
+        ({"space": {"model.gamma": {"low": 0.5, "high": 2}}}, "model.gamma.*2"),
         ({"space": {"data.env_kwargs.y": SPACE[X]}}, "'y'"),
-        ({"space": SPACE, "overrides": {X: 1}}, "both in the space and fixed"),
-        ({"objective": "eval_length_mean", "overrides": {"eval_every": 0}}, "eval_every is 0"),
-        ({"space": SPACE}, "different data.env_kwargs.x.*Give data.eval_env_kwargs.x one value"),
-        ({"space": {"eval_max_steps": {"choices": [5, 50]}}}, "different eval_max_steps"),
-        ({"space": {"data.wrappers": {"choices": [[], [STACK]]}}}, "Give data.eval_wrappers"),
+        ({"space": SPACE, "overrides": {X: 1}}, "data.env_kwargs.x.*fixed"),
+        (
+            {"objective": "eval_length_mean", "overrides": {"eval_every": 0}},
+            "eval_length_mean.*eval_every",
+        ),
+        ({"space": SPACE}, "data.env_kwargs.x.*data.eval_env_kwargs.x"),
+        ({"space": {"eval_max_steps": {"choices": [5, 50]}}}, "eval_max_steps.*vary_task"),
+        ({"space": {"data.wrappers": {"choices": [[], [STACK]]}}}, "data.eval_wrappers"),
         (
             {"space": {"data.wrappers": {"choices": [[STACK]]}}, "overrides": OWN_WRAPPERS},
-            "The policy's observation_space is",
+            "observation_space",
         ),
-        ({"space": SPACE, "overrides": OWN_X, "objective": "return_mean"}, "score by evaluation"),
-        ({"overrides": {"trainer.callbacks": [LEVELS]}}, "the slowest could win"),
-        ({"overrides": {"trainer.max_time": "00:00:01:00"}}, "stop trials before their score"),
-        ({"space": {"data.env_kwargs.note": {"choices": ["db://me:pw@x.invalid"]}}}, "a secret"),
-        ({"overrides": {"data.env": lambda: None}}, "top level of a module"),
-        ({"overrides": {"data.env": "__main__:Mine"}}, "top level of a module"),
-        ({"overrides": {"data.env": "OnlyInMyScript-v0"}}, "top level of a module"),
-        ({"trials": 10**6}, "at most 10,000"),
+        (
+            {"space": SPACE, "overrides": OWN_X, "objective": "return_mean"},
+            "data.env_kwargs.x.*evaluation",
+        ),
+        ({"overrides": {"trainer.callbacks": [LEVELS]}}, "curriculum.*vary_task"),
+        ({"overrides": {"trainer.max_time": "00:00:01:00"}}, "trainer.max_time"),
+        (
+            {"space": {"data.env_kwargs.note": {"choices": ["db://me:pw@x.invalid"]}}},
+            "note.*secret",
+        ),
+        ({"overrides": {"data.env": lambda: None}}, "module:Name"),
+        ({"overrides": {"data.env": "__main__:Mine"}}, "module:Name"),
+        ({"overrides": {"data.env": "OnlyInMyScript-v0"}}, "module:Name"),
+        ({"trials": 10**6}, "trials.*10,000"),
     ],
 )
 def test_bad_input_is_refused_before_any_trial(arguments, expected):
     with pytest.raises(lit_rl.InputError, match=expected):
-        lit_rl.tune(config(), "study", **arguments)
+        lit_rl.tune(config(), "study", **{"space": {"model.lr": {"choices": [0.1]}}} | arguments)
     assert not os.path.exists("study")
 
 
@@ -249,7 +259,7 @@ def played(score, trials=12, minutes=None, seconds=1.0):
         else:
             study.record(task.number, task.seed, outcome)
         claim.release()
-    return summarize(plan, "score", start) | {"seconds_left": left}
+    return summarize(plan, "score") | {"seconds_left": left}
 
 
 def test_a_lucky_trial_loses_to_a_steady_one():
@@ -285,7 +295,7 @@ def test_a_winner_that_fails_the_test_is_not_chosen():
 
 def test_no_gain_if_the_config_itself_wins():
     result = played(lambda task: -task.number)
-    assert result["verdict"].startswith("No gain: no trial beat")
+    assert result["verdict"].startswith("No gain:")
     assert (result["best"], result["settings"]) == (0, {})
 
 

@@ -1,74 +1,160 @@
-"""Preprocessing and checks of `fit`'s arguments, outside the parser."""
+"""`fit`'s configs, flags and Python arguments, in the form that the parser needs."""
 
 import re
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lit_rl.experiments.cli.class_keys import ClassKeys
-from lit_rl.experiments.cli.dict_keys import DictKeys, nested
-from lit_rl.experiments.cli.keys import as_meant
-from lit_rl.policy.run_folder import Run
-from lit_rl.utils.config_files import as_yaml, find_config, read_config
+import yaml
+from jsonargparse import get_loader
+
+from lit_rl.experiments.cli.keys import as_meant, is_group
+from lit_rl.utils.config_files import as_yaml, find_config, flag_key, read_config, with_settings
+from lit_rl.utils.config_values import as_data, path_of, within
 from lit_rl.utils.errors import InputError
+from lit_rl.utils.trees import tree_leaves
+
+ENV_ARGUMENTS = ("data.env_kwargs", "data.eval_env_kwargs")
+# The parser mistakes a group with only `class_path` and `init_args` for a subclass of the group's
+# dataclass. So it gets those two once, together with the key and default given here.
+_GROUPS_WITH_A_CLASS: dict[str, tuple[str, Any]] = {
+    "model.network": ("model.network.encoders", {}),
+    "model.optimizer": ("model.optimizer.lr_scheduler", None),
+}
+# The parser would replace these dicts whole. We merge them at every depth.
+_MERGED = (
+    *ENV_ARGUMENTS, "data.agents.groups", "data.agents.frozen", "model.network.encoders",
+    "model.network.layouts", "model.network.class_path", "model.network.init_args",
+    "model.optimizer.lr_scheduler", "model.optimizer.class_path", "model.optimizer.init_args",
+)  # fmt: skip
 
 
-def normalized(
-    arguments: Sequence[str], classes: ClassKeys, dicts: DictKeys
-) -> tuple[list[str], dict[Path, dict[str, Any]]]:
-    """Inline each config as YAML and write counts as integers. Also return the configs."""
+class Arguments:
+    """Reads configs and flags in their order, and then the overrides.
+
+    Attributes:
+        flags: For the parser, with each config inlined as YAML.
+        last: The overrides, and the final values of the keys that are merged here.
+        files: The config files.
+        algorithms: The names given for the model's class.
+    """
+
+    def __init__(self, arguments: Sequence[str], overrides: Mapping[str, Any]) -> None:
+        self.flags: list[str] = []
+        self.files: list[Path] = []
+        self.algorithms: list[str] = []
+        self.names_run_dir = "run_dir" in overrides  # other than in a file
+        self._merged: dict[str, Any] = {}
+        self._env: Any = None
+        self._of_another_env: set[str] = set()  # a whole dict replaces these
+        for pair in _pairs(arguments):
+            self.flags += pair if len(pair) == 1 else self._read_flag(*pair)
+        self.last = self._read(overrides) | self._merged_settings()
+
+    def _read_flag(self, flag: str, text: str) -> list[str]:
+        key = flag_key(flag.lstrip("-"))
+        self.names_run_dir |= key == "run_dir"
+        # Inside a group of the model, the parser would turn null into the string "None".
+        is_null = text == "null" and key.startswith("model.")
+        is_dict = text.startswith("{") and is_group(key)
+        if flag in ("--config", "-c"):
+            self.files.append(find_config(text))
+            settings = self._read(read_config(self.files[-1]))
+        elif is_null or is_dict or key in _GROUPS_WITH_A_CLASS or within(key, *_MERGED):
+            settings = self._read({key: _value_of(text)})
+        else:
+            return [f"{flag}={value}" for value in self._read({key: text}).values()]
+        return [config_flag(settings)] if settings else []
+
+    def _read(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Merge the keys that are merged here, and return the others by dotted keys."""
+        entries, others = dict(_entries(config, "")), {}
+        if entries.get("data.env", self._env) != self._env:
+            self._env, self._of_another_env = entries["data.env"], set(ENV_ARGUMENTS)
+        for group in _GROUPS_WITH_A_CLASS:
+            if (key := f"{group}.class_path") in entries:
+                self._name_class(group, entries.pop(key))
+        for key, value in entries.items():
+            if owner := next((x for x in _MERGED if within(key, x)), None):
+                is_replaced = key in self._of_another_env
+                self._of_another_env.discard(owner)
+                for name in reversed(key.removeprefix(owner).split(".")[1:]):
+                    value = {name: value}
+                self._merged[owner] = _merge(
+                    None if is_replaced else self._merged.get(owner), value
+                )
+            else:
+                others[key] = as_meant(key, value)
+                if key == "model.class_path" and isinstance(value, str):
+                    self.algorithms.append(value)
+        return others
+
+    def _name_class(self, group: str, named: Any) -> None:
+        named = path_of(named) if isinstance(named, type) else named
+        if self._merged.get(f"{group}.class_path") not in (None, named):
+            self._merged.pop(f"{group}.init_args", None)  # they were another class's
+        self._merged[f"{group}.class_path"] = named
+
+    def _merged_settings(self) -> dict[str, Any]:
+        settings = dict(self._merged)
+        for group, (filler, default) in _GROUPS_WITH_A_CLASS.items():
+            keys = f"{group}.class_path", f"{group}.init_args"
+            named, arguments = (as_data(settings.pop(key, None)) for key in keys)
+            if not isinstance(arguments := arguments or {}, dict):
+                raise InputError(f"{group}.init_args must be a dict, not {arguments!r:.60}")
+            for value in tree_leaves([named, arguments]):
+                if isinstance(value, str) and value.startswith("<"):
+                    raise InputError(f"{group} takes a class and plain data, not an object {value}")
+            if named or arguments:
+                settings = {keys[0]: named, keys[1]: arguments, filler: default} | settings
+        return {key: x if key in ENV_ARGUMENTS else as_meant(key, x) for key, x in settings.items()}
+
+
+def config_flag(settings: Mapping[str, Any]) -> str:
+    return f"--config={as_yaml(with_settings({}, settings))}"
+
+
+def _pairs(arguments: Sequence[str]) -> list[list[str]]:
+    """Each flag with its value, if it has one."""
     pairs: list[list[str]] = []
     for argument in arguments:
         if pairs and len(pairs[-1]) == 1 and not argument.startswith("--"):
             pairs[-1].append(argument)
         else:
             pairs.append(argument.split("=", 1))
-    configs = {}
-    for pair in pairs:
-        if len(pair) == 2 and pair[0] in ("--config", "-c"):
-            path = find_config(pair[1])
-            configs[path] = as_meant("", read_config(path))
-            classes.take_from(configs[path])
-            pair[:] = "--config", as_yaml(dicts.complete(configs[path]))
-        elif len(pair) == 2 and (rest := classes.take_flag(*pair)) is not None:
-            pair[:] = ("--config", as_yaml(dicts.complete(as_meant("", rest)))) if rest else ()
-        elif len(pair) == 2 and (entry := dicts.as_config(*pair)) is not None:
-            pair[:] = "--config", as_yaml(as_meant("", dicts.complete(entry)))
-        elif pair[1:] == ["null"] and pair[0].startswith("--model."):
-            # Inside a nested model group, the parser would turn null into the string "None".
-            keys = pair[0].replace("model.init_args.", "model.").split(".")[1:]
-            config = nested(["model", "init_args", *keys], None)
-            pair[:] = "--config", as_yaml(as_meant("", config))
-        elif len(pair) == 2:
-            pair[1] = str(as_meant(pair[0].lstrip("-"), pair[1]))
-    return ["=".join(pair) for pair in pairs if pair], configs
+    return pairs
 
 
-def first_algorithm(arguments: Sequence[str], configs: list[Mapping[str, Any]]) -> str:
-    """The algorithm to take defaults from. Another's groups of settings would clash with it."""
-    sections = [config.get("model") for config in configs]
-    named = [x.get("class_path") if isinstance(x, Mapping) else x for x in sections]
-    named += _values_of(arguments, "--model", "--model.class_path")
-    paths = [name for name in named if isinstance(name, str) and re.fullmatch(r"[\w.]+", name)]
-    return paths[0] if paths else "lit_rl.PPO"
+def _entries(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """The keys of a config and of its groups, as flags name them, with their values."""
+    for name, value in config.items():
+        key = flag_key(f"{prefix}{name}.").removesuffix(".")
+        is_a_name = isinstance(value, str) and re.fullmatch(r"(?!.*\.ya?ml$)[\w.]+", value)
+        if isinstance(value, Mapping) and is_group(key):
+            yield from _entries(value, f"{key}.")
+        elif (key == "model" and is_a_name) or (key in _GROUPS_WITH_A_CLASS and value is not None):
+            yield f"{key}.class_path", value
+        else:
+            yield key, value
 
 
-def _values_of(arguments: Sequence[str], *flags: str) -> list[str]:
-    words = [word for argument in arguments for word in argument.split("=", 1)]
-    return [value for flag, value in pairwise(words) if flag in flags]
+def _merge(old: Any, new: Any) -> Any:
+    """Merge dicts at every depth. An empty one, or one that names another class, replaces."""
+    if not (isinstance(old, dict) and isinstance(new, dict) and new):
+        return new
+    is_one_value = any(str(key).startswith("<") for key in old | new)  # a recorded tuple, say
+    if is_one_value or new.get("class_path", old.get("class_path")) != old.get("class_path"):
+        return new
+    return old | {key: _merge(old.get(key), value) for key, value in new.items()}
 
 
-def refuse_stale_run_dir(
-    configs: list[Path], run_dir: Any, arguments: Sequence[str], overrides: Mapping[str, Any]
-) -> None:
-    """The config in a copied or moved run folder still names the original."""
-    if not run_dir or "run_dir" in overrides or any(x.startswith("--run_dir") for x in arguments):
-        return
-    for config in configs:
-        run = Run(config.resolve().parent)
-        in_a_run = config.name == run.config_file.name and run.last_checkpoint.exists()
-        if in_a_run and run.dir != Path(run_dir).resolve():
-            raise InputError(
-                f"{config} lies in {run.dir}, but names {run_dir}. Choose with run_dir."
-            )
+def _value_of(text: str) -> Any:
+    """Text stays text, unless it is plainly a number, a flag, null, a list or a dict."""
+    if text.isdecimal() and str(int(text)) != text:  # a code with leading zeros
+        return text
+    with suppress(yaml.YAMLError):
+        value = get_loader("yaml")(text)
+        if isinstance(value, int | float) or text == "null" or text.startswith(tuple("{['\"")):
+            return value
+    return text

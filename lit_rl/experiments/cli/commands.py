@@ -1,11 +1,12 @@
 """The commands that read runs, `sweep` and `tune`: each prints its function's result."""
 
 import argparse
-import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
+from json import dumps
 from statistics import fmean
 from typing import Any
 
@@ -18,14 +19,12 @@ from lit_rl.utils.config_files import parse_yaml
 from lit_rl.utils.errors import InputError
 
 
-def evaluate(options: argparse.Namespace) -> None:
-    names = ["episodes", "seed", "env", "env_kwargs", "env_attrs", "max_steps", "video"]
-    names += ["against", "frozen"]
-    drawing = offscreen_drawing() if options.video else nullcontext()  # before MuJoCo is imported
+def evaluate(run: str, json: bool = False, video: str | None = None, **keys: Any) -> None:
+    drawing = offscreen_drawing() if video else nullcontext()  # before MuJoCo is imported
     with drawing, redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
-        result = lit_rl.evaluate(options.run, **{name: vars(options)[name] for name in names})
-    if options.json:
-        print(json.dumps(result))
+        result = lit_rl.evaluate(run, video=video, **keys)
+    if json:
+        print(dumps(result))
         return
     returns, lengths = result["returns"], result["lengths"]
     plural = "s" * (len(returns) > 1)
@@ -38,13 +37,13 @@ def evaluate(options: argparse.Namespace) -> None:
         print(f"Return of {name}: {mean:,.2f}")
     for key, mean in result["info"].items():
         print(f"Mean final {key}: {mean:.4g}")
-    print(f"Checkpoint: {find_checkpoint(options.run)}")
-    if options.video:
-        print(f"Wrote {options.video}")
+    print(f"Checkpoint: {find_checkpoint(run)}")
+    if video:
+        print(f"Wrote {video}")
 
 
-def export(options: argparse.Namespace) -> None:
-    path = lit_rl.export(options.run, options.output, float32=options.float32, group=options.group)
+def export(run: str, **keys: Any) -> None:
+    path = lit_rl.export(run, **keys)
     print(f"Wrote {path}")
     from lit_rl.policy.signature import signature
 
@@ -52,10 +51,8 @@ def export(options: argparse.Namespace) -> None:
         print(f"  {side:3} {name}: {dtype} [{', '.join(shape)}]")
 
 
-def record(options: argparse.Namespace) -> None:
-    names = ("dataset", "episodes", "seed", "env", "env_kwargs", "env_attrs", "max_steps", "sample")
-    given = {name: vars(options)[name] for name in names if vars(options)[name] is not None}
-    dataset = lit_rl.record(options.player, **given)
+def record(player: str, **keys: Any) -> None:
+    dataset = lit_rl.record(player, **keys)
     mean = fmean(episode.rewards.sum() for episode in dataset)
     print(
         f"Wrote {dataset.total_episodes:,} episodes, of {dataset.total_steps:,} steps in all and "
@@ -63,49 +60,32 @@ def record(options: argparse.Namespace) -> None:
     )
 
 
-def sweep(options: argparse.Namespace) -> None:
-    grid = {key: [_value(text) for text in texts] for key, *texts in options.grid}
-    if len(options.config) > 1:
-        raise InputError("A sweep takes one --config")
-    if len(grid) < len(options.grid):
+def sweep(config: list[str], others: list[str], grid: Sequence[Any] = (), **keys: Any) -> None:
+    values = {key: [_value(text) for text in texts] for key, *texts in grid}
+    if len(values) < len(grid):
         raise InputError("--grid names a key twice")
-    for key in grid:
-        if "=" in key:
-            raise InputError(
-                f"--grid {key}: put spaces between them, as in --grid model.lr 1e-3 3e-4"
-            )
-    lit_rl.sweep(
-        options.config[0],
-        options.run_dir,
-        options.seeds,
-        grid,
-        overrides=_overrides(options.others, "use --grid KEY A B"),
-        jobs=options.jobs,
-        vary_task=options.vary_task,
-    )
-    print(f"All runs have ended. Compare them with `lit-rl report {shlex.quote(options.run_dir)}`.")
+    if key := next((x for x in values if "=" in x), None):
+        raise InputError(f"--grid {key}: put spaces between them, as in --grid model.lr 1e-3 3e-4")
+    overrides = _overrides(others, "use --grid KEY A B")
+    lit_rl.sweep(_only(config), grid=values, overrides=overrides, **keys)
+    print(f"All runs have ended. Compare them with `lit-rl report {shlex.quote(keys['run_dir'])}`.")
 
 
-def tune(options: argparse.Namespace) -> None:
-    if len(options.config) > 1:
-        raise InputError("tune takes one --config")
-    own = {k: x for k, x in vars(options).items() if k not in ("command", "config", "others")}
-    overrides = _overrides(options.others, "give --space a file")
-    result = lit_rl.tune(options.config[0], **own, overrides=overrides)
+def tune(config: list[str], run_dir: str, others: list[str], **keys: Any) -> None:
+    overrides = _overrides(others, "give --space a file")
+    result = lit_rl.tune(_only(config), run_dir, overrides=overrides, **keys)
     print(result["verdict"])
     for key, value in result["settings"].items():
         print(f"  {key}: {value}")
-    folder, best = map(shlex.quote, (options.run_dir, os.path.join(options.run_dir, "best.yaml")))
+    folder, best = map(shlex.quote, (run_dir, os.path.join(run_dir, "best.yaml")))
     print(f"Train with `lit-rl fit --config {best}`. `lit-rl report {folder}` shows the search.")
 
 
-def report(options: argparse.Namespace) -> None:
-    table = lit_rl.report(options.runs, options.output, watch=options.watch)
-    # Imported here to keep `--help` fast.
-    from lit_rl.experiments.groups import find
-    from lit_rl.experiments.studies import read_summary
+def report(runs: list[str], output: str = "report.html", watch: bool = False) -> None:
+    from lit_rl.experiments.groups import find, read_summary  # not sooner, to keep `--help` fast
 
-    for study in map(read_summary, find(options.runs)[1]):
+    table = lit_rl.report(runs, output, watch=watch)
+    for study in map(read_summary, find(runs)[1]):
         print(f"Tuned for {study['objective']}. {study['verdict']}")
     if len(table):  # a study has no rows until its test begins
         hidden = ["enough_seeds"] + ["success"] * table["success"].isna().all().item()
@@ -113,7 +93,13 @@ def report(options: argparse.Namespace) -> None:
         print(shown.to_string(index=False, na_rep="-", float_format="{:.4g}".format))
         if not table["enough_seeds"].all():
             print("There are too few seeds to conclude anything.")
-    print(f"Wrote {options.output}")
+    print(f"Wrote {output}")
+
+
+def _only(configs: list[str]) -> str:
+    if len(configs) > 1:
+        raise InputError("sweep and tune take one --config")
+    return configs[0]
 
 
 def _overrides(others: list[str], for_several: str) -> dict[str, str]:

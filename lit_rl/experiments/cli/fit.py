@@ -1,36 +1,32 @@
-"""`fit` and `lit_rl.train`: a config, through LightningCLI, to a finished run."""
+"""`fit` and `lit_rl.train`: a config, through Lightning's parser, to a finished run."""
 
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import lightning
 import torch
-from jsonargparse import ArgumentError, set_parsing_settings
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from jsonargparse import ArgumentError, Namespace, set_parsing_settings
+from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.data.datamodule import EnvDataModule
-from lit_rl.data.datasets.episodes import name_of_source
-from lit_rl.envs.arguments import restored
-from lit_rl.experiments.cli.arguments import first_algorithm, normalized, refuse_stale_run_dir
-from lit_rl.experiments.cli.class_keys import ClassKeys
-from lit_rl.experiments.cli.dict_keys import ENV_ARGUMENTS, DictKeys
-from lit_rl.experiments.cli.keys import ALGORITHMS, as_meant
+from lit_rl.experiments.cli.arguments import ENV_ARGUMENTS, Arguments, config_flag
+from lit_rl.experiments.cli.keys import ALGORITHMS
 from lit_rl.experiments.cli.parse_errors import explain
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.lightning_setup import SUPPORTED
 from lit_rl.trainer.trainer import Trainer
-from lit_rl.utils.config_values import as_data, import_class, is_data
+from lit_rl.utils.config_files import with_settings
+from lit_rl.utils.config_values import as_data, import_class
 from lit_rl.utils.errors import InputError, check_range
 from lit_rl.utils.random_state import callers_generators_kept
 from lit_rl.utils.seeding import Stream, spawn_seed
 
 _RUN_KEYS = list(inspect.signature(Trainer).parameters)[:-1]
 _interrupted: dict[str, Any] = {}
-
-_DATASETS = ("dataset", "demonstrations")
 
 
 @callers_generators_kept(torch.device("cpu"))
@@ -64,120 +60,85 @@ def fit(arguments: Sequence[str]) -> None:
 def build(
     arguments: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
-    arguments, contents = normalized(arguments, classes := ClassKeys(), dicts := DictKeys())
-    overrides, objects = _without_env_objects(dicts.complete(overrides))
-    configs, overrides = list(contents), as_meant("", overrides)
-    classes.take_from(cast(dict, overrides))
-    algorithm = first_algorithm(arguments, [*contents.values(), overrides])
-    # The parser does not validate a default class.
-    ours = {x.__name__: x for x in ALGORITHMS}
-    kind = (
-        import_class(algorithm, Algorithm) if "." in algorithm else ours.get(algorithm, Algorithm)
-    )
-    # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
-    set_parsing_settings(instantiate_subclass_spec_in_any=False)
+    given = Arguments(arguments, overrides)
+    unparsed = {key: x for key, x in given.last.items() if _bypasses_parser(key, x)}
+    own = with_settings({"data": {}, "trainer": {}}, unparsed)
+    # Defaults come from the first algorithm, since another's groups of settings would clash.
+    name, ours = [*given.algorithms, "lit_rl.PPO"][0], {x.__name__: x for x in ALGORITHMS}
+    kind = import_class(name, Algorithm) if "." in name else ours.get(name, Algorithm)
+    parser = _parser(name)
     try:
-        cli = _FitCLI([*classes.as_arguments(), *arguments], overrides, algorithm)
+        if overrides:
+            last = with_settings({}, {k: x for k, x in given.last.items() if k not in unparsed})
+            config = parser.parse_args(given.flags, _skip_validation=True)
+            config = parser.parse_object(last, config)
+        else:  # --print_config shows only what is among the flags
+            config = parser.parse_args([*given.flags, config_flag(given.last)])
     except ArgumentError as error:
         raise InputError(explain(error, kind.reuses_data)) from None
-    trainer: Any = cli.trainer
-    refuse_stale_run_dir(configs, trainer.place.folder, arguments, overrides)
-    trainer.place.name = configs[0].stem if configs else "run"
-    # The parser reads text as YAML once more, and would make a number of the ticker "0700".
-    kwargs, eval_kwargs = (restored(dicts.value(key), key, "") for key in ENV_ARGUMENTS)
-    cli.datamodule.recipe = cli.datamodule.recipe.overlaid(kwargs)
-    cli.datamodule.eval_env_kwargs |= eval_kwargs
-    for key in _DATASETS:
-        if objects[key] is not None:
-            setattr(cli.datamodule, key, objects[key])
-    trainer.parsed = cli.parsed_sections()
-    return trainer, cli.model, cli.datamodule
+    trainer, model, datamodule = _instantiate(parser, config, own)
+    if trainer.place.folder and not given.names_run_dir:
+        _refuse_stale_run_dir(given.files, trainer.place.folder)
+    trainer.place.name = given.files[0].stem if given.files else "run"
+    # The parsed sections keep class paths, which objects lose.
+    trainer.parsed = {
+        "model": config.model.as_dict() | {"class_path": model.settings()["class_path"]},
+        "trainer": config.trainer.as_dict() | own["trainer"],
+    }
+    return trainer, model, datamodule
 
 
-def _without_env_objects(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Set aside episodes, and env arguments that are not data, which the parser would convert."""
-    data = overrides.get("data")
-    objects: dict[str, Any] = {}
-    for key in ("env_kwargs", "eval_env_kwargs"):
-        if isinstance(data, Mapping) and isinstance(given := data.get(key), Mapping):
-            data = {**data, key: {name: x if is_data(x) else None for name, x in given.items()}}
-    for key in _DATASETS:
-        given = data.get(key) if isinstance(data, Mapping) else None
-        objects[key] = None if isinstance(given, str) else given
-        if objects[key] is not None:
-            data = {**cast(Mapping, data), key: name_of_source(given)}
-    return dict(overrides) | ({} if data is None else {"data": data}), objects
+def _parser(algorithm: str) -> LightningArgumentParser:
+    # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
+    set_parsing_settings(instantiate_subclass_spec_in_any=False)
+    parser = LightningArgumentParser(prog="fit", exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="config")
+    of_lightning = set(inspect.signature(lightning.Trainer).parameters)
+    parser.add_class_arguments(Trainer, skip=of_lightning, instantiate=False)
+    parser.add_subclass_arguments(Algorithm, "model", default={"class_path": algorithm})
+    parser.add_class_arguments(EnvDataModule, "data", instantiate=False)
+    unused = of_lightning - set(SUPPORTED) | {"precision"}  # which may also be `auto`
+    parser.add_class_arguments(lightning.Trainer, "trainer", skip=unused, instantiate=False)
+    parser.add_argument("--trainer.precision", type=str | int | None, default=None)
+    return parser
 
 
-def _holds_objects(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(not isinstance(item, str | int | float | Mapping | None) for item in items)
+def _bypasses_parser(key: str, value: Any) -> bool:
+    """The parser would copy a callback or episodes, and make a number of the ticker "0700"."""
+    if key.startswith("trainer."):
+        items = value if isinstance(value, list | tuple) else [value]
+        has_objects = any(not isinstance(x, str | int | float | Mapping | None) for x in items)
+        if has_objects and any(isinstance(x, Mapping) for x in items):
+            raise InputError(f"{key} mixes objects with dicts. Give only one kind.")
+        return has_objects
+    if key in ENV_ARGUMENTS:
+        return isinstance(value, Mapping)
+    return key in ("data.dataset", "data.demonstrations") and not isinstance(value, str)
 
 
-class _FitCLI(LightningCLI):
-    """Builds the trainer, the algorithm and the data module, and leaves running them to us."""
+def _instantiate(
+    parser: LightningArgumentParser, config: Namespace, own: dict[str, Any]
+) -> tuple[Trainer, Algorithm, EnvDataModule]:
+    # Seed the layers that a subclass's constructor makes. Each rank is reseeded later.
+    check_range("seed_everything", config.seed_everything, at_least=0)
+    torch.manual_seed(spawn_seed(config.seed_everything, Stream.WEIGHTS, 1))
+    try:
+        made = parser.instantiate(config)
+        datamodule = EnvDataModule(**vars(made.data) | own["data"])
+        keys = {key: made[key] for key in _RUN_KEYS}
+        return Trainer(**keys, **vars(made.trainer) | own["trainer"]), made.model, datamodule
+    except InputError:
+        raise
+    except (ValueError, ImportError) as error:  # such as a logger whose package is missing
+        raise InputError(explain(error)) from None
 
-    def __init__(self, arguments: list[str], overrides: Mapping[str, Any], algorithm: str) -> None:
-        self._arguments, self._overrides, self._algorithm = arguments, dict(overrides), algorithm
-        # The parser would copy a callback or logger object, but the caller expects the original.
-        trainer = overrides.get("trainer") or {}
-        self._objects = {key: x for key, x in trainer.items() if _holds_objects(x)}
-        for key, given in self._objects.items():
-            if isinstance(given, list | tuple) and any(isinstance(x, Mapping) for x in given):
-                raise InputError(f"trainer.{key} mixes objects with dicts. Give only one kind.")
-        if self._objects:
-            self._overrides["trainer"] = {
-                k: x for k, x in trainer.items() if k not in self._objects
-            }
-        super().__init__(
-            Algorithm,
-            EnvDataModule,
-            trainer_class=Trainer,
-            subclass_mode_model=True,
-            run=False,
-            save_config_callback=None,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            parser_kwargs={"exit_on_error": False, "prog": "fit", "allow_abbrev": False},
-        )
 
-    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        """The trainer's own arguments are the config's top-level keys."""
-        others = set(inspect.signature(lightning.Trainer).parameters)
-        parser.add_class_arguments(Trainer, skip=others, instantiate=False)
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_subclass_arguments(Algorithm, "model", default={"class_path": self._algorithm})
-        parser.add_class_arguments(EnvDataModule, "data")
-        unused = set(inspect.signature(lightning.Trainer).parameters) - set(SUPPORTED)
-        unused.add("precision")  # which may also be `auto`
-        parser.add_class_arguments(lightning.Trainer, "trainer", skip=unused, instantiate=False)
-        parser.add_argument("--trainer.precision", type=str | int | None, default=None)
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(self._arguments, _skip_validation=bool(self._overrides))
-        if self._overrides:
-            self.config = parser.parse_object(self._overrides, self.config)
-
-    def _set_seed(self) -> None:
-        """Seed the layers that a subclass's constructor makes. Each rank is reseeded later."""
-        check_range("seed_everything", self.config.seed_everything, at_least=0)
-        torch.manual_seed(spawn_seed(self.config.seed_everything, Stream.WEIGHTS, 1))
-
-    def instantiate_classes(self) -> None:
-        try:
-            super().instantiate_classes()
-        except InputError:
-            raise
-        except (ValueError, ImportError) as error:  # such as a logger whose package is missing
-            raise InputError(explain(error)) from None
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        run_settings = {key: self.config_init[key] for key in _RUN_KEYS}
-        return Trainer(**run_settings, **vars(self.config_init.trainer) | self._objects)
-
-    def parsed_sections(self) -> dict[str, Any]:
-        """The parsed `model` and `trainer` sections, which keep class paths that objects lose."""
-        model = self.config.model.as_dict()
-        model["class_path"] = self.model.settings()["class_path"]
-        return {"model": model, "trainer": self.config.trainer.as_dict() | self._objects}
+def _refuse_stale_run_dir(configs: list[Path], run_dir: Any) -> None:
+    """The config in a copied or moved run folder still names the original."""
+    for config in configs:
+        run = Run(config.resolve().parent)
+        in_a_run = config.name == run.config_file.name and run.last_checkpoint.exists()
+        if in_a_run and run.dir != Path(run_dir).resolve():
+            raise InputError(
+                f"{config} lies in {run.dir}, but names {run_dir}. Choose with run_dir."
+            )

@@ -27,37 +27,23 @@ def known_keys() -> dict[str, Any]:
     return {key: kind for owner, prefix in _OWNERS for key, kind in keys_of(owner, prefix).items()}
 
 
-def algorithms_with(key: str) -> list[str]:
-    return [owner.__name__ for owner, prefix in _OWNERS if key in keys_of(owner, prefix)]
+def is_group(key: str) -> bool:
+    return key == "trainer" or any(x.startswith(f"{key}.") for x in known_keys())
 
 
 def as_meant(key: str, value: Any) -> Any:
-    """The value of this key or section, with `1e6` as an integer where a count is meant.
+    """The key's value, with `1e6` as an integer where a count is meant, and paths as text.
 
     It refuses an empty value where one is needed, which the parser would let through.
     """
-    key = key.replace("model.init_args.", "model.")
     if isinstance(value, Mapping):
-        value = _with_init_args(value) if key == "model" else value
-        return {name: as_meant(f"{key}.{name}".lstrip("."), x) for name, x in value.items()}
+        return {name: as_meant(f"{key}.{name}", x) for name, x in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    kind, is_group = known_keys().get(key), any(x.startswith(f"{key}.") for x in known_keys())
-    if value is None and (
-        is_group or (kind not in (None, Any) and type(None) not in get_args(kind))
-    ):
+    kind = known_keys().get(key, Any)
+    if value is None and (is_group(key) or (kind is not Any and type(None) not in get_args(kind))):
         raise InputError(f"{key} is empty. Give it a value, or remove it.")
     return whole(value) if kind in (int, int | None) else value
-
-
-def _with_init_args(model: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The parser wants the keys of a model that names its class under `init_args`."""
-    beside = {k: x for k, x in model.items() if k not in ("class_path", "init_args", "dict_kwargs")}
-    if "class_path" not in model or not beside:
-        return model
-    kept = {key: x for key, x in model.items() if key not in beside}
-    dotted = {key.removeprefix("init_args."): x for key, x in beside.items()}
-    return kept | {"init_args": dict(model.get("init_args") or {}) | dotted}
 
 
 def keys_of(kind: type, prefix: str = "") -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -13,16 +13,82 @@ from lit_rl.utils.garbage_collection import paused_gc
 from lit_rl.utils.notices import launch_rank
 from lit_rl.utils.processes.launcher import end_with_launcher
 
-_CONFIG_HELP = "a YAML file, or a shipped one's name"
-_RUN_HELP = "a checkpoint, or a run folder for its best one"
-_VARY_HELP = "let the settings change the task on which runs are scored"
+_PLAYING = "--episodes --seed --max_steps --env --env_kwargs --env_attrs"
+_COMMANDS = {
+    "fit": ("train a policy", "--config"),
+    "check": ("try a config's env, without training", "--config"),
+    "evaluate": (
+        "play episodes with a trained policy",
+        f"run {_PLAYING} --json --video --against --frozen",
+    ),
+    "export": ("write a policy as one ONNX or torch.export file", "run --output --float32 --group"),
+    "record": (
+        "write played episodes as a Minari dataset",
+        f"player --dataset {_PLAYING} --sample",
+    ),
+    "sweep": (
+        "train several settings on several seeds",
+        "--config --run_dir --seeds --grid --jobs --vary_task",
+    ),
+    "tune": (
+        "search for better settings",
+        "--config --run_dir --trials --minutes --space --objective --direction --sampler --prune "
+        "--finalists --test_seeds --jobs --storage --vary_task",
+    ),
+    "report": ("compare runs in one HTML file", "runs --output --watch"),
+}
+_TEXT: dict[str, Any] = {}
+_COUNT, _MAPPING, _SWITCH = {"type": int}, {"type": commands.mapping}, {"action": "store_true"}
+# A flag that is left out gets the default of the command's function.
+_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
+    "run": (_TEXT, "a checkpoint, or a run folder for its best one"),
+    "runs": ({"nargs": "+"}, "run folders, or folders that hold them"),
+    "player": (_TEXT, "a run or checkpoint; or, with --env, module:function or random"),
+    "--config": ({"required": True, "action": "append"}, "a YAML file, or a shipped one's name"),
+    "--episodes": (_COUNT, "default: 20"),
+    "--seed": (_COUNT, "chooses the episodes"),
+    "--max_steps": (_COUNT, "cap on an episode; default: the run's, or at least 30,000"),
+    "--env": (_TEXT, "replaces a run's recorded env"),
+    "--env_kwargs": (_MAPPING, "such as '{width: 20}'"),
+    "--env_attrs": (_MAPPING, "replace a curriculum's: '{wind: 2}', or '{}'"),
+    "--json": (_SWITCH, "print one JSON object"),
+    "--video": (_TEXT, "an .mp4 or .gif file for the first episode"),
+    "--against": (_TEXT, "with many agents: a run, random, or module:function"),
+    "--frozen": (_MAPPING, "such as '{red: module:function}'"),
+    "export --output": (_TEXT, ".onnx or .pt2; default: policy.onnx"),
+    "--float32": (_SWITCH, "use no float64 in the file"),
+    "--group": (_TEXT, "with many agents, whose policy to write"),
+    "--dataset": ({"required": True}, "an id, such as robot/expert-v0"),
+    "--sample": (_SWITCH, "a run explores as in training"),
+    "sweep --run_dir": ({"required": True}, "a sweep in this folder is resumed"),
+    "--seeds": ({"nargs": "+", "type": int}, "default: 1 2 3"),
+    "--grid": (
+        {"nargs": "+", "action": "append", "metavar": ("KEY", "VALUE")},
+        "values to try, such as: --grid model.lr 1e-3 3e-4",
+    ),
+    "--jobs": (_COUNT, "runs at a time; default: one for each core"),
+    "--vary_task": (_SWITCH, "let the settings change the task on which runs are scored"),
+    "tune --run_dir": ({"required": True}, "gets best.yaml; a study in it is resumed, or joined"),
+    "--trials": (_COUNT, "default: 50, or no limit with --minutes"),
+    "--minutes": ({"type": float}, "the most time, the final test included"),
+    "--space": (_TEXT, "a YAML file with a range for each key; default: one for the algorithm"),
+    "--objective": (_TEXT, "a column of metrics.csv; default: the evaluation return"),
+    "--direction": (_TEXT, "maximize or minimize; default: minimize for a loss or an error"),
+    "--sampler": (_TEXT, "tpe or random; default: tpe"),
+    "--prune": (_SWITCH, "stop trials that are behind the median"),
+    "--finalists": (_COUNT, "best trials, which get more seeds; default: 3"),
+    "--test_seeds": (_COUNT, "new seeds, to test the winner on; default: 5"),
+    "--storage": (_TEXT, "a database's URL, for workers that share no folder"),
+    "report --output": (_TEXT, "default: report.html"),
+    "--watch": (_SWITCH, "keep it up to date, until Ctrl-C"),
+}
 _FIT_HELP = """\
 common keys (each is also a key of the config file):
   --total_steps N        budget in env steps, summed over ranks
   --seed_everything N    the one seed
   --run_dir DIR          default: a new runs/<config>-<time>; a run in DIR is resumed
   --init_from RUN        start a new run from these weights
-  --eval_every N         evaluation cadence in env steps; 0 turns it off
+  --eval_every N         evaluation interval in env steps; 0 turns it off
   --eval_episodes N      episodes in each evaluation
   --data.env ID          a Gymnasium id, or module:Id
   --data.num_envs N      copies of the env on each rank
@@ -33,24 +99,19 @@ common keys (each is also a key of the config file):
 
 `--print_config` shows every key with its value, and `--model.help lit_rl.PPO` explains the model's.
 """
+_EPILOGS = {
+    "fit": _FIT_HELP,
+    "check": _FIT_HELP,
+    "sweep": "Any other --key=value goes to every run, as it would to fit.",
+    "tune": "Any other --key=value goes to every run, as it would to fit, and is not searched.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    argv = list(sys.argv[1:] if argv is None else argv)
     end_with_launcher()
     sys.path.append(os.getcwd())  # for the user's own envs, wrappers and classes
     try:
-        if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
-            _load_command(argv[0])(argv[1:])
-        elif argv[:1] == ["_worker"]:  # started by `tune` and `sweep`
-            _load_command("worker")(argv[1:])
-        else:
-            options, others = _parser().parse_known_args(argv)
-            if options.command in (commands.sweep, commands.tune):
-                options.others = others
-            elif others:
-                raise InputError(f"{argv[0]} does not take {others[0]}. See {argv[0]} --help.")
-            options.command(options)
+        _run(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError) as error:
         where = f" on rank {launch_rank()}" if launch_rank() else ""
         print(f"error{where}: {error}", file=sys.stderr)
@@ -59,119 +120,34 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _load_command(name: str) -> Callable[[Sequence[str]], None]:
-    with paused_gc(freeze=True):
-        return getattr(import_module(f"lit_rl.experiments.cli.{name}"), name)
+def _run(argv: list[str]) -> None:
+    if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
+        with paused_gc(freeze=True):
+            module = import_module(f"lit_rl.experiments.cli.{argv[0]}")
+        getattr(module, argv[0])(argv[1:])
+        return
+    options, others = _parser().parse_known_args(argv)
+    name = vars(options).pop("command")
+    if name in ("sweep", "tune"):
+        options.others = others
+    elif others:
+        raise InputError(f"{name} does not take {others[0]}. See {name} --help.")
+    getattr(commands, name)(**vars(options))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Reinforcement learning on Gymnasium envs.")
-    choices = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, purpose in (
-        ("fit", "train a policy"),
-        ("check", "try a config's env, without training"),
-    ):
+    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (purpose, flags) in _COMMANDS.items():
         command = choices.add_parser(
             name,
             help=purpose,
-            usage="%(prog)s --config FILE [--key=value ...]",
-            epilog=_FIT_HELP,
+            epilog=_EPILOGS.get(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=name not in _EPILOGS,  # or a config key might be taken for a flag
         )
-        command.add_argument("--config", required=True, help=_CONFIG_HELP)
-
-    evaluate = choices.add_parser("evaluate", help="play episodes with a trained policy")
-    evaluate.set_defaults(command=commands.evaluate)
-    evaluate.add_argument("run", help=_RUN_HELP)
-    evaluate.add_argument("--episodes", type=int, default=20, help="default: %(default)s")
-    evaluate.add_argument("--seed", type=int, default=0, help="chooses the episodes")
-    evaluate.add_argument("--max_steps", type=int, help="cap on an episode; default: the run's")
-    evaluate.add_argument("--env", help="replaces the recorded env")
-    evaluate.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
-    evaluate.add_argument(
-        "--env_attrs", type=commands.mapping, help="replace a curriculum's: '{wind: 2}', or '{}'"
-    )
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    evaluate.add_argument("--video", help="an .mp4 or .gif file for the first episode")
-    evaluate.add_argument("--against", help="with many agents: a run, random, or module:function")
-    evaluate.add_argument(
-        "--frozen", type=commands.mapping, help="such as '{red: module:function}'"
-    )
-
-    export = choices.add_parser("export", help="write a policy as one ONNX or torch.export file")
-    export.set_defaults(command=commands.export)
-    export.add_argument("run", help=_RUN_HELP)
-    export.add_argument(
-        "--output", default="policy.onnx", help=".onnx or .pt2; default: %(default)s"
-    )
-    export.add_argument("--float32", action="store_true", help="use no float64 in the file")
-    export.add_argument("--group", help="with many agents, whose policy to write")
-
-    record = choices.add_parser("record", help="write played episodes as a Minari dataset")
-    record.set_defaults(command=commands.record)
-    record.add_argument(
-        "player", help="a run or checkpoint; or, with --env, module:function or random"
-    )
-    record.add_argument("--dataset", required=True, help="an id, such as robot/expert-v0")
-    record.add_argument("--episodes", type=int, default=20, help="default: %(default)s")
-    record.add_argument("--seed", type=int, default=0, help="chooses the episodes")
-    record.add_argument("--max_steps", type=int, help="cap on an episode; default: 30,000 or more")
-    record.add_argument("--env", help="for a run, replaces the recorded env")
-    record.add_argument("--env_kwargs", type=commands.mapping, help="such as '{width: 20}'")
-    record.add_argument("--env_attrs", type=commands.mapping, help="as for evaluate")
-    record.add_argument("--sample", action="store_true", help="a run explores as in training")
-
-    sweep = choices.add_parser(
-        "sweep",
-        help="train several settings on several seeds",
-        epilog="Any other --key=value goes to every run, as it would to fit.",
-        allow_abbrev=False,
-    )
-    sweep.set_defaults(command=commands.sweep)
-    sweep.add_argument("--config", required=True, action="append", help=_CONFIG_HELP)
-    sweep.add_argument("--run_dir", required=True, help="a sweep in this folder is resumed")
-    sweep.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="default: 1 2 3")
-    sweep.add_argument(
-        "--grid",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="values to try, such as: --grid model.lr 1e-3 3e-4",
-    )
-    sweep.add_argument("--jobs", type=int, help="runs at a time; default: one for each core")
-    sweep.add_argument("--vary_task", action="store_true", help=_VARY_HELP)
-
-    _add_tune(choices)
-
-    report = choices.add_parser("report", help="compare runs in one HTML file")
-    report.set_defaults(command=commands.report)
-    report.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
-    report.add_argument("--output", default="report.html", help="default: %(default)s")
-    report.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
+        for flag in flags.split():
+            kind, explanation = _FLAGS.get(f"{name} {flag}") or _FLAGS[flag]
+            command.add_argument(flag, help=explanation, **kind)
     return parser
-
-
-def _add_tune(choices: Any) -> None:
-    tune = choices.add_parser(
-        "tune",
-        help="search for better settings",
-        epilog="Any other --key=value goes to every run, as it would to fit, and is not searched.",
-        allow_abbrev=False,
-    )
-    tune.set_defaults(command=commands.tune)
-    add, usual = tune.add_argument, "; default: %(default)s"
-    add("--config", required=True, action="append", help=_CONFIG_HELP)
-    add("--run_dir", required=True, help="gets best.yaml; a study in it is resumed, or joined")
-    add("--trials", type=int, help="default: 50, or no limit with --minutes")
-    add("--minutes", type=float, help="the most time, the final test included")
-    add("--space", help="a YAML file with a range for each key; default: one for the algorithm")
-    add("--objective", help="a column of metrics.csv; default: the evaluation return")
-    add("--direction", help="maximize or minimize; default: minimize for a loss or an error")
-    add("--sampler", default="tpe", help=f"tpe or random{usual}")
-    add("--prune", action="store_true", help="stop trials that are behind the median")
-    add("--finalists", type=int, default=3, help=f"best trials, which get more seeds{usual}")
-    add("--test_seeds", type=int, default=5, help=f"new seeds, to test the winner on{usual}")
-    add("--jobs", type=int, help="runs at a time; default: one for each core")
-    add("--storage", help="a database's URL, for workers that share no folder")
-    add("--vary_task", action="store_true", help=_VARY_HELP)

@@ -2,7 +2,7 @@
 
 import re
 
-from lit_rl.experiments.cli.keys import algorithms_with, known_keys
+from lit_rl.experiments.cli.keys import ALGORITHMS, keys_of, known_keys
 from lit_rl.trainer.lightning_setup import REPLACED, SUPPORTED
 from lit_rl.utils.errors import suggestion
 from lit_rl.utils.sb3_names import sb3_hint
@@ -11,6 +11,10 @@ _UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: -+(?P<flag>[^= \n]+)"
     r"|Option '(?P<option>.+)' is not accepted"
     r"|Group '(?P<group>.+)' does not accept option '(?P<member>.+)'"
+)
+_NOISE = re.compile(
+    r"^(Parser key|Problem with|Does not|Subtypes|Errors|Given value type)|Not a valid subclass"
+    r"|types expect|a class path|a dict with|NoneType|Expected a path|abc.Iterable|Namespace\("
 )
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
@@ -25,20 +29,8 @@ def explain(error: Exception, reuses_data: bool = False) -> str:
         hint = sb3_hint(key, reuses_data)
         is_ours = hint == f" Use {key}."  # the key exists, but for another algorithm
         return f"Unknown key {key}.{hint if hint and not is_ours else _nearest(key)}"
-    skipped = ("Parser key", "Problem with", "Does not", "Subtypes", "Errors", "Given value type")
     lines = [line.strip(" -") for line in report.splitlines()]
-    causes = [line for line in lines if line and not line.startswith(skipped)]
-    noise = (
-        "Not a valid subclass",
-        "types expect",
-        "a class path",
-        "a dict with",
-        "NoneType",
-        "Expected a path",
-        "abc.Iterable",
-        "Namespace(",
-    )
-    causes = [line for line in causes if not any(word in line for word in noise)]
+    causes = [line for line in lines if line and not _NOISE.search(line)]
     cause = re.sub(
         r"a <class '(.+?)'>", lambda m: _TYPE_NAMES.get(m[1], f"a {m[1]}"), "; ".join(causes)
     )
@@ -51,7 +43,8 @@ def _nearest(key: str) -> str:
     """Prefers a key of the same name in another group, such as `model.objective.clip`."""
     known = [*known_keys(), *(f"trainer.{name}" for name in SUPPORTED)]
     if key in known:
-        return f" It belongs to another algorithm: {' or '.join(algorithms_with(key))}."
+        owners = [x.__name__ for x in ALGORITHMS if key in keys_of(x, "model.")]
+        return f" It belongs to another algorithm: {' or '.join(owners)}."
     endings = key.split(".")[-1], f"{key}.class_path"
     namesakes = [x for x in known if f".{x}".endswith(tuple(f".{end}" for end in endings))]
     return f" Did you mean {namesakes[0]}?" if namesakes else suggestion(key, known)

@@ -13,15 +13,27 @@ from typing import Any, NamedTuple
 from filelock import BaseFileLock, FileLock, Timeout
 from optuna.trial import TrialState
 
-from lit_rl.experiments.search.options import Options
+from lit_rl.experiments.groups import TEST_RUNS
+from lit_rl.experiments.pool import log_of
 from lit_rl.experiments.search.study import Study, outcome_of
-from lit_rl.experiments.studies import TEST_RUNS
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.runs.lock import is_locked
 
-FURTHER_SEEDS = 2  # of each finalist
+_FURTHER_SEEDS = 2  # of each finalist
 # Offsets from the config's seed. A trial's offset is its number, so the three ranges are disjoint.
 _FINALIST_SEEDS, _TEST_SEEDS = 100_000, 200_000
+
+
+class Options(NamedTuple):
+    """The arguments of `tune` that may change when it is run again."""
+
+    trials: int
+    minutes: float | None
+    jobs: int  # 0 until it is known how many fit on the cores
+    sampler: str
+    prune: bool
+    finalists: int
+    test_seeds: int
 
 
 class Task(NamedTuple):
@@ -34,17 +46,14 @@ class Task(NamedTuple):
     def name(self) -> str:
         return f"Trial {self.number}" + f" on seed {self.seed}" * (not self.is_trial)
 
-    def beside(self, suffix: str) -> Path:
-        return self.run.dir.with_suffix(suffix)
-
 
 class Plan:
     """`start` has the config's own settings, by dotted keys."""
 
     def __init__(self, study: Study, folder: Path, options: Options, start: dict[str, Any]) -> None:
-        self.study, self.options, self._folder, self._start = study, options, folder, start
+        self.study, self.options, self.folder, self.start = study, options, folder, start
         self._seed = seed = start["seed_everything"]
-        self.finalist_seeds = [seed + _FINALIST_SEEDS + x for x in range(FURTHER_SEEDS)]
+        self.finalist_seeds = [seed + _FINALIST_SEEDS + x for x in range(_FURTHER_SEEDS)]
         self.test_seeds = [seed + _TEST_SEEDS + x for x in range(options.test_seeds)]
         self._limits = [options.trials, options.minutes]
         self.postponed: set[Task] = set()  # until the next launch
@@ -63,7 +72,7 @@ class Plan:
                 claim.release()
                 continue
             if task.is_trial:
-                self.study.choose(task.number, self.options.sampler, self._seed, self._start)
+                self.study.choose(task.number, self.options.sampler, self._seed, self.start)
             return task, claim
         return None
 
@@ -111,10 +120,21 @@ class Plan:
             return True
         return (winner := self.winner()) is not None and not any(self._test_tasks(0, winner))
 
+    def share_done(self) -> float:
+        if self.is_finished:
+            return 1.0
+        options, study = self.options, self.study
+        ended = sum(trial.state.is_finished() for trial in study.trials())
+        ended += sum(len(study.outcomes(x, self.finalist_seeds)) for x in self.finalists() or [])
+        ended += sum(len(study.outcomes(x, self.test_seeds)) for x in {0, self.winner() or 0})
+        return ended / (
+            options.trials + _FURTHER_SEEDS * options.finalists + 2 * options.test_seeds
+        )
+
     def _tasks(self, seconds_left: float) -> Iterator[Task]:
         for trial in self.study.trials(TrialState.RUNNING):
             task = self._trial_task(trial.number)
-            if task.beside(".log").exists() or self.study.is_abandoned(trial):
+            if log_of(task.run).exists() or self.study.is_abandoned(trial):
                 yield task
         if self.is_searching and seconds_left < self._seconds_to_reserve():
             self.study.close_search(self._limits)
@@ -127,7 +147,7 @@ class Plan:
                 yield from random.Random().sample(tasks, len(tasks))
 
     def _trial_task(self, number: int) -> Task:
-        return Task(number, self._seed + number, Run(self._folder / "trials" / str(number)), True)
+        return Task(number, self._seed + number, Run(self.folder / "trials" / str(number)), True)
 
     def _finalist_tasks(self, finalists: list[int]) -> Iterator[Task]:
         for number in finalists if len(finalists) > 1 else []:
@@ -138,7 +158,7 @@ class Plan:
             yield from self._missing(TEST_RUNS, number, self.test_seeds)
 
     def _missing(self, stage: str, number: int, seeds: list[int]) -> Iterator[Task]:
-        done, folder = self.study.outcomes(number, seeds), self._folder / stage / f"trial-{number}"
+        done, folder = self.study.outcomes(number, seeds), self.folder / stage / f"trial-{number}"
         return (Task(number, x, Run(folder / f"seed-{x}"), False) for x in seeds if x not in done)
 
     def _is_over(self, task: Task) -> bool:
@@ -155,7 +175,7 @@ class Plan:
         start = outcome_of(self.study.trials()[0]).seconds
         stages = [
             (1, max(outcome_of(x).seconds for x in ranked)),
-            (FURTHER_SEEDS * len(finalists), fmean(finalists)),
+            (_FURTHER_SEEDS * len(finalists), fmean(finalists)),
             (2 * options.test_seeds, (start + max(finalists)) / 2),
         ]
         needed = sum(math.ceil(runs / options.jobs) * seconds for runs, seconds in stages)

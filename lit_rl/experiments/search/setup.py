@@ -2,102 +2,82 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from itertools import cycle, islice
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock
 
-from lit_rl.experiments.comparing import check_one_task, masked, own_keys
-from lit_rl.experiments.jobs import as_flags, gpus_for_a_run, visible_gpus
-from lit_rl.experiments.search.faults import is_disk_fault
-from lit_rl.experiments.search.options import Options
-from lit_rl.experiments.search.plan import Plan
+from lit_rl.experiments.comparing import check_one_task, own_keys
+from lit_rl.experiments.groups import BEST, SUMMARY
+from lit_rl.experiments.pool import Worker, as_flags
+from lit_rl.experiments.search.attempt import is_disk_fault
+from lit_rl.experiments.search.plan import Options, Plan
 from lit_rl.experiments.search.search import Search
-from lit_rl.experiments.search.space import (
-    Space,
-    default_space,
-    parse_space,
-    read_space,
-    with_settings,
-)
-from lit_rl.experiments.search.study import Study, quiet_optuna, stored_setup
-from lit_rl.experiments.studies import BEST, SUMMARY
-from lit_rl.experiments.worker import Worker, command
+from lit_rl.experiments.search.space import Space, default_space, parse_space, read_space
+from lit_rl.experiments.search.study import SUMMARY_LOCK, Study, quiet_optuna, stored_setup
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.runs.best import best_mode
 from lit_rl.trainer.runs.changes import changed_settings, flat_settings
-from lit_rl.utils.config_files import find_config, read_config
+from lit_rl.utils.config_files import find_config, flag_key, read_config, with_settings
 from lit_rl.utils.config_values import within
 from lit_rl.utils.errors import InputError, RunError
 from lit_rl.utils.files import writing
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes.cores import own_cores
-
-
-class Request(NamedTuple):
-    """The arguments of `tune` that make a study what it is."""
-
-    config: str | os.PathLike[str]
-    overrides: Mapping[str, Any]
-    space: str | os.PathLike[str] | Mapping[str, Any] | None
-    objective: str | None
-    direction: str | None
-    folder: Path
-    storage: str | None
-    vary_task: bool
+from lit_rl.utils.secrets import masked
 
 
 @quiet_optuna()
-def search(request: Request, options: Options, deadline: float) -> dict[str, Any]:
-    _check_folder(folder := request.folder)
-    given = None if request.space is None else read_space(request.space)
+def search(
+    name: str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    ranges: str | os.PathLike[str] | Mapping[str, Any] | None,
+    objective: str | None,
+    direction: str | None,
+    folder: Path,
+    storage: str | None,
+    vary_task: bool,
+    options: Options,
+    deadline: float,
+) -> dict[str, Any]:
+    _check_folder(folder)
+    given = None if ranges is None else read_space(ranges)
     if given is not None:  # refuse a malformed space without waiting for the worker's imports
         parse_space(given, dict.fromkeys(given, 0.0))
-    contents = read_config(find_config(os.fspath(request.config)))
-    own = own_keys(request.config, request.overrides) | ({"space"} if given else set())
+    contents = read_config(find_config(os.fspath(name)))
+    own = own_keys(name, overrides) | ({"space"} if given else set())
     with _using(folder):
-        known = stored_setup(folder, request.storage)
+        known = stored_setup(folder, storage)
     # Use a separate worker, because some simulators can't be opened twice in a process.
     with closing(Worker()) as checker:
-        description = _describe(checker, contents, request.overrides)
-        entries = _entries_to_search(given, description, request.overrides)
+        command = [contents, *as_flags(overrides), "--run_dir=null"]
+        resolved = checker.call("resolve", command)
+        if resolved["ranks"] > 1 and resolved["config"]["trainer"]["devices"] == "auto":
+            resolved = checker.call("resolve", [*command, "--trainer.devices=1"])  # a GPU a trial
+        entries = _entries_to_search(given, resolved, overrides)
         # Unless the user has taken a key back, what they leave open stays as the study began.
         if known and set(known.get("keys", [])) <= own:
-            description["config"] = _as_begun(known["config"], description["config"], own)
+            resolved["config"] = _as_begun(known["config"], resolved["config"], own)
             entries = known["space"] if given is None else entries
-        config = description["config"]
-        start = flat_settings(config, whole=())
-        objective = _checked_objective(request.objective, start, options.prune)
+        start = flat_settings(config := resolved["config"], whole=())
+        objective = _checked_objective(objective, start, options.prune)
         space = parse_space(entries, start)
-        extremes = _try_extremes(checker, with_settings(config, description["secrets"]), space)
-    if not request.vary_task:
+        extremes = _try_extremes(checker, with_settings(config, resolved["secrets"]), space)
+    if not vary_task:
         check_one_task([config, *extremes], objective.startswith("eval_"))
     setup = {"config": config, "space": entries, "objective": objective, "keys": sorted(own)}
     mode = best_mode(objective, start["best_mode"] if objective == start["best_monitor"] else None)
-    study = _open_study(request, space, request.direction or f"{mode}imize", setup)
-    jobs = options.jobs or max(1, own_cores() // description["ranks"])
-    plan = Plan(study, folder, replace(options, jobs=jobs), start)
+    with _using(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / SUMMARY_LOCK):
+            study = Study(folder, storage, space, direction or f"{mode}imize")
+            study.agree_on(setup, folder)
+    jobs = options.jobs or max(1, own_cores() // resolved["ranks"])
+    plan = Plan(study, folder, options._replace(jobs=jobs), start)
     log.info(f"Searching {', '.join(entries)}, {jobs} at a time, with logs under {folder}")
-    with writing(folder), ExitStack() as stack:
-        workers = _workers(jobs, gpus_for_a_run(config, {}))
-        for worker in workers:
-            stack.callback(worker.close)
-        return Search(plan, folder, description, objective).run(workers, deadline)
-
-
-def _describe(
-    checker: Worker, contents: dict[str, Any], overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    flags = [*as_flags(overrides), "--run_dir=null"]
-    description = checker.call("describe", command(contents, flags=flags))
-    if description["ranks"] > 1 and description["config"]["trainer"]["devices"] == "auto":
-        # Each trial gets one GPU, so describe the config for one device.
-        flags.append("--trainer.devices=1")
-        description = checker.call("describe", command(contents, flags=flags))
-    return description
+    with writing(folder):
+        return Search(plan, resolved, objective, deadline).result()
 
 
 def _as_begun(begun: dict[str, Any], config: dict[str, Any], own: set[str]) -> dict[str, Any]:
@@ -122,15 +102,13 @@ def _check_folder(folder: Path) -> None:
 
 
 def _entries_to_search(
-    given: dict[str, Any] | None, description: Mapping[str, Any], overrides: Mapping[str, Any]
+    given: dict[str, Any] | None, resolved: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Keys that the user has overridden are dropped from the default space."""
-    fixed = [
-        key.replace("model.init_args.", "model.") for key in flat_settings(overrides, whole=())
-    ]
+    fixed = list(map(flag_key, flat_settings(overrides, whole=())))
     if "run_dir" in fixed:
         raise InputError("tune sets each run's run_dir itself. Use the study's own run_dir.")
-    entries = default_space(description) if given is None else given
+    entries = default_space(resolved) if given is None else given
     free = {key: entry for key, entry in entries.items() if not within(key, *fixed)}
     if given is not None and (both := given.keys() - free.keys()):
         raise InputError(f"{min(both)} is both in the space and fixed")
@@ -161,7 +139,7 @@ def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> l
     extremes = {key: x.extremes() for key, x in space.ranges.items()}
     others = [{}, *({key: values[end] for key, values in extremes.items()} for end in (0, -1))]
     groups = [
-        [command(with_settings(config, rest | {key: value})) for rest in others]
+        [[with_settings(config, rest | {key: value})] for rest in others]
         for key, values in extremes.items()
         for value in values
     ]
@@ -171,21 +149,6 @@ def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> l
         raise InputError(f"In the space: {error}") from None
 
 
-def _open_study(request: Request, space: Space, direction: str, setup: dict[str, Any]) -> Study:
-    with _using(folder := request.folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".summary.lock"):
-            numbers = [int(x.stem) for x in folder.glob("trials/*.log") if x.stem.isdigit()]
-            study = Study(folder, request.storage, space, direction)
-            if max(numbers, default=-1) >= len(study.trials()):
-                raise InputError(
-                    f"{folder} holds trials that this storage does not know. "
-                    "Give the storage that they were run with, or a new run_dir."
-                )
-            study.agree_on(setup, folder)
-    return study
-
-
 @contextmanager
 def _using(folder: Path) -> Iterator[None]:
     try:
@@ -193,9 +156,3 @@ def _using(folder: Path) -> Iterator[None]:
     except OSError as error:
         kind = RunError if is_disk_fault(str(error)) else InputError
         raise kind(f"Can't use {folder} as run_dir: {error.strerror}") from None
-
-
-def _workers(jobs: int, gpus_each: int) -> list[Worker]:
-    gpus = visible_gpus() if gpus_each else []
-    in_turn = cycle(gpus)
-    return [Worker(list(islice(in_turn, min(gpus_each, len(gpus))))) for _ in range(jobs)]

@@ -9,19 +9,14 @@ from statistics import mode
 from typing import Any
 
 import yaml
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from lit_rl.experiments.comparing import masked
-from lit_rl.experiments.jobs import flag_value
+from lit_rl.experiments.pool import flag_value
 from lit_rl.trainer.runs.changes import flat_settings
-from lit_rl.utils.config_files import read_config
+from lit_rl.utils.config_files import flag_key, read_config
 from lit_rl.utils.config_values import as_data, whole, within
 from lit_rl.utils.errors import InputError, check_choice, check_range, suggestion
+from lit_rl.utils.secrets import masked
 
 MAX_KEYS, MAX_CHOICES = 100, 100
 _FIELDS = ("low", "high", "log", "step", "type", "choices")
@@ -81,7 +76,7 @@ class Space:
     ranges: dict[str, Range]
 
     @property
-    def distributions(self) -> dict[str, BaseDistribution]:
+    def distributions(self) -> dict[str, Any]:
         return {x.name(key): x.distribution for key, x in self.ranges.items()}
 
     def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,9 +125,9 @@ def parse_space(entries: Mapping[str, Any], settings: Mapping[str, Any]) -> Spac
     return Space({key: _range(key, entry, settings.get(key)) for key, entry in entries.items()})
 
 
-def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
+def default_space(resolved: Mapping[str, Any]) -> dict[str, Any]:
     """Nearly all these keys are inputs of the compiled update, so trials can share its graph."""
-    settings, algorithm = flat_settings(description["config"]), description["algorithm"]
+    settings, algorithm = flat_settings(resolved["config"]), resolved["algorithm"]
     is_built_in = settings.get("model.network.class_path") is None
     entries: dict[str, Any] = {
         "model.lr": {"low": 3e-5, "high": 3e-3, "log": True},
@@ -147,25 +142,21 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
             "model.epochs": {"low": max(1, epochs // 3), "high": 2 * epochs},
         }
         steps = settings.get("model.rollout_steps", 1)
-        batch = steps * settings["data.num_envs"] * description["ranks"]
+        batch = steps * settings["data.num_envs"] * resolved["ranks"]
         if 4 * batch * _MIN_BATCHES <= settings["total_steps"]:
             entries["model.rollout_steps"] = {"choices": [steps, 4 * steps]}
-        if description["has_box_actions"] and is_built_in:
+        if resolved["has_box_actions"] and is_built_in:
             entries["model.network.log_std_init"] = {"low": -2.0, "high": 0.5}
-    elif description["is_off_policy"]:
+    elif resolved["is_off_policy"]:
         entries["model.gamma"]["high"] = 0.999
         entries["model.replay.n_step"] = {"low": 1, "high": 10, "log": True}
     if algorithm == "DQN":
         total = max(50, settings["total_steps"])
+        steps = {"low": total // 50, "high": total // 2, "log": True}
         entries |= {
             "model.target.every_updates": {"low": 20, "high": 5000, "log": True},
             "model.epsilon_end": {"low": 0.005, "high": 0.2, "log": True},
-            "model.epsilon_steps": {
-                "low": total // 50,
-                "high": total // 2,
-                "log": True,
-                "type": "int",
-            },
+            "model.epsilon_steps": steps | {"type": "int"},
         }
     if algorithm == "SAC":
         entries["model.target.tau"] = {"low": 1e-3, "high": 0.05, "log": True}
@@ -174,39 +165,21 @@ def default_space(description: Mapping[str, Any]) -> dict[str, Any]:
         entries["model.target.every_updates"] = {"low": 20, "high": 1000, "log": True}
         entries["model.exploration.noise"] = {"low": 0.05, "high": 0.5, "log": True}
     # A subclass may lack some of its base's keys.
-    usable = settings.keys() - description["unused_keys"]
+    usable = settings.keys() - resolved["unused_keys"]
     return {key: _widened(x, settings[key]) for key, x in entries.items() if key in usable}
-
-
-def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a whole config, with these dotted keys set."""
-    config = as_data(config)
-    for key, value in settings.items():
-        *groups, name = key.replace("model.", "model.init_args.", key.startswith("model.")).split(
-            "."
-        )
-        section: Any = config
-        for group in groups:
-            if not isinstance(section.get(group) or {}, dict):
-                raise InputError(f"Can't set {key}, because {group} is not a group of keys")
-            section[group] = section = section.get(group) or {}
-        is_group = isinstance(section.get(name), dict) and isinstance(value, dict)
-        section[name] = section[name] | value if is_group else value
-    return dict(config)
 
 
 def _entries(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, entry in section.items():
         key = f"{prefix}{name}"
         is_section = key in ("model", "model.init_args", "data", "trainer")
-        if isinstance(entry, Mapping) and (is_section or any(map(_is_dict, entry.values()))):
+        has_dicts = isinstance(entry, Mapping) and any(
+            isinstance(x, Mapping) for x in entry.values()
+        )
+        if has_dicts or (is_section and isinstance(entry, Mapping)):
             yield from _entries(entry, f"{key}.")
         else:
-            yield key.replace("model.init_args.", "model."), entry
-
-
-def _is_dict(value: Any) -> bool:
-    return isinstance(value, Mapping)
+            yield flag_key(key), entry
 
 
 def _widened(entry: dict[str, Any], value: Any) -> dict[str, Any]:

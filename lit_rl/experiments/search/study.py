@@ -15,15 +15,16 @@ from optuna.storages.journal import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from lit_rl.experiments.comparing import masked
 from lit_rl.experiments.search.journal import Journal
 from lit_rl.experiments.search.space import Space
+from lit_rl.policy.migration import with_new_keys
 from lit_rl.trainer.runs.changes import changed_settings
 from lit_rl.utils.config_files import as_yaml
 from lit_rl.utils.errors import InputError, first_line
+from lit_rl.utils.secrets import masked
 from lit_rl.utils.seeding import Stream, spawn_seed
 
-JOURNAL = "study.log"
+JOURNAL, SUMMARY_LOCK = "study.log", ".summary.lock"
 SECONDS_BETWEEN_HEARTBEATS = 30
 _SECONDS_TILL_ABANDONED = 180
 _STARTUP_TRIALS, _TRIALS_BEFORE_PRUNING = 10, 5
@@ -69,6 +70,12 @@ class Study:
 
     def agree_on(self, setup: dict[str, Any], folder: Path) -> None:
         """Refuse a changed config, space or objective, since trials would not be comparable."""
+        numbers = [int(x.stem) for x in folder.glob("trials/*.log") if x.stem.isdigit()]
+        if max(numbers, default=-1) >= len(self.trials()):
+            raise InputError(
+                f"{folder} holds trials that this storage does not know. "
+                "Give the storage that they were run with, or a new run_dir."
+            )
         known = _setup_of(self._study) or setup
         changes = changed_settings(masked(known["config"]), masked(setup["config"]))
         for key in known["space"].keys() | setup["space"].keys():
@@ -215,8 +222,6 @@ def stored_setup(folder: Path, url: str | None) -> dict[str, Any] | None:
 def _setup_of(study: optuna.Study) -> dict[str, Any] | None:
     if "setup" not in study.user_attrs:
         return None
-    from lit_rl.policy.migration import with_new_keys  # imports torch, which takes seconds
-
     setup = yaml.safe_load(study.user_attrs["setup"])
     return setup | {"config": with_new_keys(setup["config"])}
 

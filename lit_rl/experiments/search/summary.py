@@ -1,28 +1,43 @@
 """What a search has found so far, as plain data and in a sentence."""
 
+import json
 from statistics import fmean
 from typing import Any
 
+from filelock import FileLock
 from optuna.trial import FrozenTrial, TrialState
 
+from lit_rl.experiments.groups import BEST, SUMMARY
 from lit_rl.experiments.search.plan import Plan
-from lit_rl.experiments.search.study import outcome_of
+from lit_rl.experiments.search.study import SUMMARY_LOCK, outcome_of
 from lit_rl.experiments.statistics import difference_interval
+from lit_rl.utils.config_files import as_yaml, with_settings
+from lit_rl.utils.files import write_atomically
 from lit_rl.utils.notices import short_number
 
 
-def summarize(plan: Plan, objective: str, start: dict[str, Any]) -> dict[str, Any]:
+def publish(plan: Plan, objective: str, config: dict[str, Any]) -> dict[str, Any]:
+    """Write the summary and the best config into the study's folder."""
+    with FileLock(plan.folder / SUMMARY_LOCK):
+        summary = summarize(plan, objective)
+        write_atomically(plan.folder / SUMMARY, json.dumps(summary, indent=1).encode())
+        changes = "".join(f"#   {key}: {x!r}\n" for key, x in summary["settings"].items())
+        best = as_yaml(with_settings(config, summary["settings"]))
+        write_atomically(plan.folder / BEST, f"# {summary['verdict']}\n{changes}{best}".encode())
+    return summary
+
+
+def summarize(plan: Plan, objective: str) -> dict[str, Any]:
     """`best` is the trial to use. It is the config's own, unless another did better in the test."""
     study, ranked = plan.study, plan.study.ranked()
-    finalists = plan.finalists() or []
-    winner = plan.winner()
+    finalists, winner = plan.finalists() or [], plan.winner()
     test = _test(plan, winner) if winner is not None and plan.is_finished else None
     best = winner if winner is not None else ranked[0].number if ranked else 0
     if test and (test["start_failures"] - test["winner_failures"], test["gain"]) <= (0, 0):
         best = 0
-    own = {key: start.get(key) for key in study.space.ranges}
+    own = {key: plan.start.get(key) for key in study.space.ranges}
     return {
-        "env": str(start["data.env"]),
+        "env": str(plan.start["data.env"]),
         "objective": objective,
         "direction": "maximize" if study.sign > 0 else "minimize",
         "scales": {key: x.scale for key, x in study.space.ranges.items()},

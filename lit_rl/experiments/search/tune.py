@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from lit_rl.experiments.search.options import MAX_TRIALS, Options
 from lit_rl.utils.config_values import whole
 from lit_rl.utils.errors import InputError, check_choice, check_range
 from lit_rl.utils.extras import require_extra
 
-DEFAULT_TRIALS = 50
+DEFAULT_TRIALS, MAX_TRIALS = 50, 10_000
 
 
 def tune(
@@ -68,10 +67,13 @@ def tune(
     with require_extra("tune"):  # not sooner, or `from lit_rl import *` would need Optuna
         import scipy  # noqa: F401  (used only at the end, but fail early if it is missing)
 
-        from lit_rl.experiments.search.setup import Request, search
+        from lit_rl.experiments.search.plan import Options
+        from lit_rl.experiments.search.setup import search
 
     jobs, trials = whole(jobs) or 0, whole(trials) or (MAX_TRIALS if minutes else DEFAULT_TRIALS)
     options = Options(trials, minutes, jobs, sampler, prune, whole(finalists), whole(test_seeds))
     folder, keys = Path(run_dir).expanduser().absolute(), overrides or {}
-    request = Request(config, keys, space, objective, direction, folder, storage, vary_task)
-    return search(request, options, deadline=started + 60 * (minutes or math.inf))
+    deadline = started + 60 * (minutes or math.inf)
+    return search(
+        config, keys, space, objective, direction, folder, storage, vary_task, options, deadline
+    )

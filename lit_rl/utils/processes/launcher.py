@@ -2,24 +2,17 @@
 
 import atexit
 import os
-import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 from functools import cache
 from typing import Any
-
-import psutil
 
 # Read on import: Lightning sets these variables in the first rank too, when it starts the others.
 UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
 _STARTED_BY_LIGHTNING = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ
 _PARENT = os.getppid()
-SWEEP_PID, STOP_FILE = "LIT_RL_SWEEP_PID", "LIT_RL_STOP_FILE"
-# These are removed from the environment so that our children don't inherit them.
-_SWEEP, _STOP_FILE = int(os.environ.pop(SWEEP_PID, 0)), os.environ.pop(STOP_FILE, "")
 
 
 def torchrun_hosts_the_store() -> bool:
@@ -33,30 +26,15 @@ def child_environment() -> dict[str, str]:
 
 @cache
 def end_with_launcher() -> None:
-    """Exit if the launching process dies. A rank exits at once, and a sweep's run saves first."""
-    if _SWEEP or UNDER_TORCHRUN or _STARTED_BY_LIGHTNING:
-        threading.Thread(target=_watch_sweep if _SWEEP else _watch_parent, daemon=True).start()
+    """Make a rank exit at once if the process that launched it dies."""
+    if UNDER_TORCHRUN or _STARTED_BY_LIGHTNING:
+        threading.Thread(target=_watch_parent, daemon=True).start()
 
 
 def _watch_parent() -> None:
     while os.getppid() == _PARENT:
         time.sleep(0.5)
     os._exit(1)
-
-
-def _watch_sweep() -> None:
-    """Poll the sweep's pid and stop file.
-
-    On Windows the sweep can't send a signal, and our parent is a venv's launcher, not the sweep.
-    """
-    with suppress(psutil.NoSuchProcess):
-        sweep = psutil.Process(_SWEEP)
-        while sweep.is_running() and sweep.status() != psutil.STATUS_ZOMBIE:
-            with suppress(FileNotFoundError):  # a reused worker may be stopped again in a later run
-                os.remove(_STOP_FILE)
-                signal.raise_signal(signal.SIGTERM)
-            time.sleep(0.25)
-    signal.raise_signal(signal.SIGTERM)
 
 
 def reap_ranks(launcher: Any, *, now: bool) -> list[int | None]:
