@@ -98,3 +98,9 @@ def test_a_key_that_is_taken_back_is_a_change(warm_workers):
     lit_rl.sweep(dial(), "sweep", [1], overrides={"model.gamma": 0.5})
     with pytest.raises(lit_rl.InputError, match=r"model\.gamma"):
         lit_rl.sweep(dial(), "sweep", [1])
+
+
+@pytest.mark.slow
+def test_a_run_of_a_sweep_starts_its_further_ranks():
+    (run,) = lit_rl.sweep(dial(), "sweep", [1], overrides={"trainer.devices": 2})
+    assert run.metrics()[-1]["world_size"] == 2

@@ -58,6 +58,8 @@ class Arguments:
         # Inside a group of the model, the parser would turn null into the string "None".
         is_null = text == "null" and key.startswith("model.")
         is_dict = text.startswith("{") and is_group(key)
+        if is_null and key in _GROUPS_WITH_A_CLASS:
+            key += ".class_path"
         if flag in ("--config", "-c"):
             self.files.append(find_config(text))
             settings = self._read(read_config(self.files[-1]))

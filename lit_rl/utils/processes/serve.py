@@ -35,7 +35,7 @@ def has_message(connection: Connection, seconds: float | None, spins: bool = Fal
     """
     if sys.platform == "win32":
         return connection.poll(seconds)
-    poller = select.poll()  # `connection.poll` takes several times as long
+    poller = select.poll()  # `connection.poll` takes over twice as long
     poller.register(connection, select.POLLIN)
     deadline = time.perf_counter() + _SPIN_SECONDS
     while spins and not poller.poll(0) and time.perf_counter() < deadline:
