@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lit_rl.optim.compilation import kernels
 from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.trainer.callbacks.cpu_setup import reuse_freed_memory
 from lit_rl.utils.processes.cores import torch_threads
-from lit_rl.utils.processes.performance import reuse_freed_memory
 
 _LAYERS = 8
 

@@ -13,7 +13,7 @@ from lit_rl.utils.notices import log
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
 from tests.jobs import COLD_LAUNCHERS  # noqa: E402
-from tests.warm import WarmWorker, with_popen  # noqa: E402
+from tests.warm import for_runs  # noqa: E402
 
 # Or pytest would give it a handler, for which torch would print every graph that it compiles.
 logging.getLogger("torch.__trace").propagate = True
@@ -83,7 +83,7 @@ def inductor_only_with_all(request):
 @pytest.fixture
 def warm_workers(monkeypatch):
     """The workers of this process's searches and sweeps skip their imports."""
-    monkeypatch.setattr("lit_rl.experiments.worker.subprocess", with_popen(WarmWorker))
+    monkeypatch.setattr("lit_rl.utils.processes.helper.subprocess", for_runs())
 
 
 @pytest.fixture

@@ -18,12 +18,12 @@ from lit_rl.policy.playing import MAX_EPISODES
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.callbacks.background_evaluation import BackgroundEvaluation
 from lit_rl.trainer.callbacks.base import LateScore, RunCallback
+from lit_rl.trainer.callbacks.cpu_setup import CpuSetup
 from lit_rl.trainer.callbacks.evaluation import Evaluation
 from lit_rl.trainer.callbacks.health import HealthChecks
 from lit_rl.trainer.callbacks.logs import Logs
 from lit_rl.trainer.callbacks.progress import Progress
 from lit_rl.trainer.callbacks.run_logger import RunLogger
-from lit_rl.trainer.callbacks.tuning import Tuning
 from lit_rl.trainer.checkpoint_io import SafeCheckpointIO
 from lit_rl.trainer.checkpoints import Checkpoints
 from lit_rl.trainer.elastic import Attempt
@@ -143,7 +143,7 @@ class Trainer(lightning.Trainer):
         intervals = checkpoint_every, checkpoint_seconds, keep_every
         arguments["callbacks"] = [
             *session.around(arguments["callbacks"]),
-            Tuning(),
+            CpuSetup(),
             Logs(lambda: place.config, logger, scores),
             HealthChecks(lambda: place.config),
             *([] if lightning_args.get("enable_progress_bar") is False else [Progress(scores)]),
