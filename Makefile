@@ -2,7 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install browser run docs test bench
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The maths, each algorithm, replay, an exact resume, and the public surface.
+QUICK := tests/functional tests/algorithms tests/replay/test_buffer.py tests/resume/test_exact.py \
+	tests/test_public.py tests/test_docs.py tests/test_imports.py
+
+.PHONY: install browser run docs lint types bytecode pytest quick test bench
 
 install: $(INSTALLED)
 
@@ -23,12 +28,26 @@ browser:
 docs: install
 	$(BIN)/mkdocs build --quiet
 
-test: install browser docs
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2
+
+types: install
+	$(BIN)/mypy
+
+# Spares each process that a test starts from compiling the package again.
+bytecode: install
 	$(BIN)/python -m compileall -q lit_rl tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 20 $(ARGS)
+
+pytest: bytecode browser
+	$(PYTEST) --durations 20 $(ARGS)
+
+quick: lint bytecode
+	$(PYTEST) --quick $(QUICK) $(ARGS)
+
+# The tests leave a core idle while they wait for their jobs, so the other checks run beside them.
+test: lint
+	$(MAKE) --no-print-directory --jobs 3 pytest types docs
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)

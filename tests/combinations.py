@@ -19,8 +19,7 @@ from lightning import Callback
 from torchrl.envs import GymEnv
 
 import lit_rl
-from lit_rl.policy.checkpoint import read_checkpoint
-from tests.helpers import ROOT, assert_same_weights, weights
+from tests.helpers import ROOT, assert_same_weights, saved_steps, weights
 from tests.onnx_checks import assert_same_actions, shaken
 from tests.space_envs import CLUES, AnySpaces
 
@@ -200,8 +199,7 @@ class Cell:
                 fit(folder / "refused")
             assert not lit_rl.Run(folder / "refused").last_checkpoint.exists()
             return
-        stopped = fit(folder / "resumed", stop=True).last_checkpoint
-        assert read_checkpoint(stopped)["env_steps"] < 128 * devices
+        assert saved_steps(fit(folder / "resumed", stop=True)) < 128 * devices
         resumed = fit(folder / "resumed")
         last = resumed.metrics()[-1]
         assert last["updates"] > 0

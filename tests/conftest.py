@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_rl.utils.notices import log
-
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
-from tests.jobs import COLD_LAUNCHERS  # noqa: E402
+from tests.jobs import COLD_LAUNCHERS, NO_JOBS  # noqa: E402
 from tests.warm import WarmWorker, with_popen  # noqa: E402
 
 # Or pytest would give it a handler, for which torch would print every graph that it compiles.
@@ -26,13 +24,18 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the tests marked slow and the whole support table, and compile as users do",
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="skip tests that launch a job, and build no graph but in those marked quick",
+    )
 
 
 def pytest_configure(config):
     if config.getoption("all"):
         os.environ[COLD_LAUNCHERS] = "1"
     elif sys.platform == "linux" and shutil.which("g++"):
-        os.environ.setdefault("CXX", str(Path(__file__).with_name("quick-cxx")))
+        os.environ.setdefault("CXX", str(Path(__file__).with_name("quick-g++")))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,8 +45,18 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would visit all that has been imported
+def pytest_runtest_setup():
+    # Each fit starts with a full collection. Unless what has been imported and cached so far is
+    # frozen, that takes longer than a small fit does.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _quick(request, monkeypatch):
+    if request.config.getoption("quick") and not request.node.get_closest_marker("quick"):
+        monkeypatch.setenv(NO_JOBS, "1")
+        request.getfixturevalue("without_inductor")
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +102,7 @@ def warm_workers(monkeypatch):
 @pytest.fixture
 def notices(caplog):
     """What lit_rl has told the user so far, as `notices.text`."""
+    log = logging.getLogger("lit_rl")
     log.addHandler(caplog.handler)
     yield caplog
     log.removeHandler(caplog.handler)

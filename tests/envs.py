@@ -1,4 +1,7 @@
-"""Tiny envs. Other processes reach them as `tests.envs:Name-v0`."""
+"""Tiny envs. Other processes reach them as `tests.envs:Name-v0`.
+
+An env for a worker process belongs here. In a test file, it would make each worker import torch.
+"""
 
 import os
 import time
@@ -173,3 +176,38 @@ class FailsOnce(Clock):
             self.fails = False
             raise ZeroDivisionError
         return super().step(action)
+
+
+class Broker(Clock):
+    """Each step places an order. Its prices are those of the day from step `live_from` on."""
+
+    def __init__(self, live_from=0, in_reward=False):
+        super().__init__()
+        self.live_from, self.in_reward = live_from, in_reward
+
+    def price(self):
+        return float(Path("day").read_text()) * (self.time >= self.live_from)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([self.price() * (not self.in_reward)]), {}
+
+    def step(self, action):
+        if Path("outage").exists() and orders() == 150:
+            raise ConnectionError
+        self.time += 1
+        with open("orders", "a") as file:
+            file.write("x")
+        seen, reward = (0, self.price()) if self.in_reward else (self.price(), 0)
+        return np.float32([seen]), reward, False, False, {}
+
+
+def orders():
+    return Path("orders").stat().st_size if Path("orders").exists() else 0
+
+
+def in_frames(env):
+    """Wide observations, four to a stack."""
+    wide = spaces.Box(-np.inf, np.inf, (400,))
+    env = gym.wrappers.TransformObservation(env, lambda x: x.repeat(100), wide)
+    return gym.wrappers.FrameStackObservation(env, 4)

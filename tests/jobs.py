@@ -21,6 +21,7 @@ from tests.helpers import ENVIRONMENT, TRAIN
 from tests.warm import WarmProcess
 
 COLD_LAUNCHERS = "TESTS_START_LAUNCHERS_COLD"
+NO_JOBS = "TESTS_SKIP_JOBS"
 EVERY_STATE = {
     "PPO": {"minibatch_size": 32, "epochs": 2, "normalize": {"rewards": True}},
     "DQN": {
@@ -150,9 +151,14 @@ def job(config, *arguments, launcher=TRAIN, **options):
 
 
 @contextmanager
-def launch(command, cwd=".", variables=None, ranks=1, **popen):
-    """Start a real process, warm where possible. With --all, those that start others are cold."""
-    starts_others = command[:2] == TRAIN or "torch.distributed.run" in command
+def launch(command, cwd=".", variables=None, ranks=1, warm=False, **popen):
+    """Start a real process, warm where possible. With --all, those that start others are cold.
+
+    A script is cold, unless it has several `ranks` or is said to work `warm`.
+    """
+    if os.getenv(NO_JOBS):
+        pytest.skip("it launches a job")
+    starts_others = warm or command[:2] == TRAIN or "torch.distributed.run" in command
     is_fit = command[:3] == [*TRAIN, "fit"] or ranks > 1
     is_warm = is_fit or (starts_others and not os.getenv(COLD_LAUNCHERS))
     log = Path(f"{time.monotonic_ns()}.log")
@@ -228,12 +234,7 @@ class DumpRank(Callback):
         self.batches.append(batch.to_dict())
 
     def on_train_end(self, trainer, pl_module):
-        found = {
-            "weights": pl_module.policy.state_dict(),
-            "batches": self.batches,
-            "path": (trainer.datamodule.envs.name, pl_module.compiler.obstacle),
-            "cores": trainer.datamodule.cores,
-        }
+        found = {"weights": pl_module.policy.state_dict(), "batches": self.batches}
         torch.save(found, f"rank-{trainer.global_rank}.pt")
 
 

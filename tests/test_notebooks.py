@@ -36,7 +36,7 @@ assert model.env_steps == 512 and model.policy.act([0, 0, 0, 0]) in (0, 1)
 assert curve(run := cell(model)) == curve(cell(unbroken))
 assert run.metrics()[-1]["world_size"] == 2 and "MASTER_PORT" not in os.environ
 assert_same_weights(model.policy.state_dict(), unbroken.policy.state_dict())
-with pytest.raises(lit_rl.InputError, match="Unknown env"):
+with pytest.raises(lit_rl.InputError, match="Nowhere-v0"):
     cell(lit_rl.PPO(), env="Nowhere-v0")
 """
 

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -16,28 +17,23 @@ EXTRAS = "ale_py av onnx onnxscript pandas pygame pyspiel torch_geometric"
 def test_the_wheel_trains_and_evaluates_away_from_the_checkout_with_no_extra(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory="dist", versions=["standard"])
     zipfile.ZipFile(wheel).extractall("site")
-    for name in (
-        "py.typed",
-        "compilation/kernels.cpp",
-        "experiments/report.html",
-        "configs/dqn_atari.yaml",
-    ):
-        assert Path("site/lit_rl", name).exists()
-    (entry_points,) = Path("site").glob("*.dist-info/entry_points.txt")
-    assert "lit-rl = lit_rl.experiments.cli.main:main" in entry_points.read_text()
+    sources = [*ROOT.glob("lit_rl/**/*.*"), *ROOT.glob("configs/*")]
+    for path in (x.relative_to(ROOT) for x in sources if x.suffix != ".pyc"):
+        assert Path("site", path).exists() or Path("site/lit_rl", path).exists()
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({EXTRAS.split()}))
-from lit_rl.experiments.cli import main
-assert main.__file__.startswith({str(tmp_path)!r})
+from importlib.metadata import distributions
+(wheel,) = distributions(path=["site"])
+main = wheel.entry_points["lit-rl"].load()
+assert sys.modules["lit_rl"].__file__.startswith({str(tmp_path)!r})
 small = "--total_steps 1 --model.rollout_steps 8 --model.compile false --eval_every 0"
-main.main(("fit --config ppo_mujoco --run_dir run " + small).split())
-main.main("evaluate run --episodes 1".split())
+main(("fit --config ppo_mujoco --run_dir run " + small).split())
+main("evaluate run --episodes 1 --json".split())
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    assert b"Return over 1" in subprocess.check_output(
-        [sys.executable, "-c", script], env=environment
-    )
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment)
+    assert len(json.loads(output)["returns"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -54,5 +50,5 @@ main.main("evaluate run --episodes 1".split())
 def test_a_missing_extra_is_named(module, extra, use, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "lit_rl.tasks.open_spiel", raising=False)
-    with pytest.raises(lit_rl.InputError, match=f"`{extra}` extra"):
+    with pytest.raises(lit_rl.InputError, match=f"`{extra}`"):
         use()

@@ -30,11 +30,11 @@ class Noting(lit_rl.PPO):
     def on_train_start(self):
         self.advantages_by_number = defaultdict(list)
 
-    def optimize(self, samples, minibatches):
+    def optimize(self, samples, minibatches, **keywords):
         for row in minibatches.unique():
             number = samples.observation["observation"][row, 1].item()
             self.advantages_by_number[number].append(samples.advantage[row].item())
-        return super().optimize(samples, minibatches)
+        return super().optimize(samples, minibatches, **keywords)
 
 
 def transitions(events):

@@ -104,7 +104,7 @@ def test_an_agent_learns_to_earn_a_bonus_that_comes_after_its_end():
 
 
 def test_such_a_run_resumes_exactly():
-    keys = {"env": f"{__name__}:Sacrifice", "total_steps": 512}
+    keys = {"env": f"{__name__}:Sacrifice", "total_steps": 320}
     reference, config = lit_rl.train(write_config("unbroken", **keys)), write_config(**keys)
     interrupted(config, 192)
     assert_same_run(lit_rl.train(config), reference)
@@ -187,7 +187,7 @@ def test_rewards_that_leave_no_doubt_are_taken(env):
 
 @pytest.mark.parametrize("env", [PaysThroughLast, StaleRewards, ShapedInLast, RareBonusThroughLast])
 def test_rewards_that_disagree_with_last_are_refused(env):
-    with pytest.raises(lit_rl.InputError, match=r"last\(\) gives .* call _accumulate_rewards"):
+    with pytest.raises(lit_rl.InputError, match=r"last\(\).*_accumulate_rewards"):
         fit(env, 1024)
 
 

@@ -7,7 +7,7 @@ from pettingzoo import ParallelEnv
 
 import lit_rl
 from lit_rl.envs import many_agents
-from tests.helpers import Batches, fit
+from tests.helpers import Batches, fit, says_inexact
 
 KEY = "observation/critic_input"
 
@@ -63,6 +63,6 @@ def test_a_run_that_read_a_large_group_whole_goes_on_so(monkeypatch, notices):
         earlier.setattr(many_agents, "LARGEST_UNPOOLED_GROUP", 100)
         run, before = train(8, run_dir="run")
     assert len(train(16, run_dir="run", eval_every=8)[1]) == len(before) == 51
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
     assert lit_rl.evaluate(run, 1)["lengths"] == [3]
     assert lit_rl.PPO.load_from_checkpoint(run.last_checkpoint).env_steps == 16

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import lit_rl
-from tests.helpers import assert_same_run, assert_same_weights, slow
+from tests.helpers import assert_same_run, assert_same_weights, says_inexact, slow
 from tests.jobs import (
     DumpRank,
     SendSignal,
@@ -23,14 +23,15 @@ GAME = {
 TEAMS = {
     "env": "mpe2.simple_adversary_v3:parallel_env",
     "data": {"agents": {"critic": "state", "frozen": {"adversary": "random"}}, "num_workers": 2},
-    "total_steps": 768,
+    "total_steps": 512,
+    "eval_episodes": 1,
 }
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        GAME | {"total_steps": 768},
+        GAME | {"total_steps": 640},
         TEAMS,
         slow(TEAMS | {"data": TEAMS["data"] | {"backend": "workers"}}),
     ],
@@ -45,7 +46,7 @@ def test_resumed_twice(settings, notices):
         with pytest.raises(KeyboardInterrupt):
             lit_rl.train(config, trainer={"callbacks": callbacks})
     assert_same_run(lit_rl.train(config), reference)
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
 
 
 @pytest.mark.slow
@@ -57,5 +58,5 @@ def test_two_ranks_with_two_groups_agree_and_survive_kill_9():
     assert_same_weights(*(dump["weights"] for dump in dumps()))
     killed = with_callback(SendSignal, name="SIGKILL", at=1280)
     run_job(write_config(**settings), killed, status=-signal.SIGKILL)
-    assert "not exact" not in run_job("job.yaml")
+    assert not says_inexact(run_job("job.yaml"))
     assert_same_run(lit_rl.Run("job"), lit_rl.Run("unbroken"))

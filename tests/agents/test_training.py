@@ -8,10 +8,21 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from PIL import Image
 
 import lit_rl
-from lit_rl.experiments.cli.main import main
 from lit_rl.trainer.callbacks.league import League
 from tests import agent_envs
-from tests.helpers import Batches, assert_same_weights, fit, slow, weights
+from tests.helpers import (
+    RAW,
+    Batches,
+    Watched,
+    assert_compiled_equals_eager,
+    assert_same_weights,
+    cli,
+    fit,
+    saved_steps,
+    slow,
+    warnings_in,
+    weights,
+)
 
 SIGNAL, NIM = "tests.agent_envs:Signal", "tests.agent_envs:Nim"
 QUICK = {"lr": 1e-2, "hidden_sizes": [16], "minibatch_size": 128, "epochs": 4}
@@ -32,7 +43,7 @@ def test_two_groups_with_different_spaces_learn_to_talk(critic):
     assert {"entropy/speaker", "entropy/listener", "entropy"} < run.metrics()[-1].keys()
     policies = lit_rl.load(run)
     assert policies.act({"speaker": 2}).keys() == {"speaker"}
-    reads = {part.name for part in policies["listener"].observations.parts}
+    reads = str(policies["listener"].observation_space)
     assert ("critic_input" in reads) == (critic != "own")
 
 
@@ -48,7 +59,7 @@ def test_the_critic_is_given_the_state_or_every_observation():
 def test_a_listener_with_memory_learns_from_a_scripted_speaker_and_acts_alone():
     agents = {"frozen": {"speaker": "tests.agent_envs:honest_speaker"}, "critic": "state"}
     run = train(SIGNAL, 3000, agents, {"network": MEMORY}, {"env_kwargs": {"hidden": True}})
-    with pytest.raises(lit_rl.InputError, match=r"can't name a function to run.*--frozen"):
+    with pytest.raises(lit_rl.InputError, match=r"honest_speaker.*--frozen"):
         lit_rl.evaluate(run)
     frozen = {"speaker": agent_envs.honest_speaker}
     assert lit_rl.evaluate(run.last_checkpoint, frozen=frozen)["return_mean"] == 1
@@ -60,18 +71,23 @@ def test_a_listener_with_memory_learns_from_a_scripted_speaker_and_acts_alone():
 
 
 def test_with_memory_the_update_starts_from_the_policy_that_acted():
-    class Checking(lit_rl.PPO):
-        def loss(self, minibatch):
-            if self.policy.current not in checked:
-                checked.append(self.policy.current)
-                stepwise = {k: x for k, x in minibatch.observation.items() if k != "continues"}
-                values = map(self.policy.network.value, (stepwise, minibatch.observation))
-                torch.testing.assert_close(*values)
-            return super().loss(minibatch)
+    def values(sequence_length):
+        """Of the first batch, by the number that only one observation has."""
+        network = MEMORY | {"sequence_length": sequence_length}
+        model = RAW | {"network": network, "minibatch_size": 128, "epochs": 1}
+        _, ppo = fit(agent_envs.TurnChaos, 128, algorithm=Watched, model=model)
+        assert len(ppo.seen) == 2  # groups
+        found = {}
+        for samples, _ in ppo.seen:
+            numbers = samples.observation["observation"][:, 1].tolist()
+            for number, value in zip(numbers, samples.old_value.tolist(), strict=True):
+                found.setdefault(number, value)  # a repeat pads its sequence
+        return found
 
-    checked, model = [], {"network": MEMORY, "normalize": {"observations": False}}
-    fit(agent_envs.TurnChaos, 128, algorithm=Checking, model=model | {"minibatch_size": 128})
-    assert len(checked) == 2
+    # Sequences of one step start each from the state that was stored while acting.
+    stepwise = values(1)
+    assert len(stepwise) > 100
+    assert values(4) == pytest.approx(stepwise, abs=1e-5)
 
 
 @pytest.mark.parametrize(("ids", "best"), [(True, 1), (False, 0)])
@@ -121,15 +137,7 @@ def test_self_play_learns_a_game_and_its_rating_rises(nim):
 def test_runs_play_each_other_from_every_side(nim, capsys):
     groups = {"first": ["player_0"], "second": ["*_1"]}
     novice = train(NIM, 128, {"groups": groups}, {"lr": 1e-6, "network": MEMORY})
-    main(
-        [
-            "evaluate",
-            str(nim.last_checkpoint),
-            f"--against={novice.dir}",
-            "--episodes=100",
-            "--json",
-        ]
-    )
+    cli("evaluate", nim.last_checkpoint, f"--against={novice.dir}", "--episodes=100", "--json")
     assert json.loads(capsys.readouterr().out)["info"]["win"] > 0.7
     reverse = lit_rl.evaluate(novice, 100, against=nim.last_checkpoint)
     assert reverse["info"]["win"] < 0.3
@@ -158,17 +166,14 @@ def test_the_league_by_hand():
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_the_compiled_update_equals_the_eager_one():
+def test_the_compiled_update_equals_the_eager_one(notices):
     model = {"optimizer": {"eps": 1e-4}, "lr": 1e-3, "critic_lr": 2e-3, "minibatch_size": 32}
-    eager, _ = fit(agent_envs.TurnChaos, 384, model=model)
-    compiled, ppo = fit(agent_envs.TurnChaos, 384, model=model | {"compile": True})
-    assert ppo.compiler.obstacle is None
-    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    assert_compiled_equals_eager(notices, agent_envs.TurnChaos, 384, model=model)
 
 
 def test_each_group_is_exported_filmed_and_checked(capsys):
     run = train(SIGNAL, 128, {"critic": "observations"})
-    with pytest.raises(lit_rl.InputError, match="--group: speaker, listener"):
+    with pytest.raises(lit_rl.InputError, match=r"--group.*speaker.*listener"):
         lit_rl.export(run)
     session = onnxruntime.InferenceSession(lit_rl.export(run, group="listener"))
     words = np.eye(4, dtype=np.float32)
@@ -176,8 +181,8 @@ def test_each_group_is_exported_filmed_and_checked(capsys):
     assert session.run(None, {"observation/observation": words})[0].tolist() == expected
     lit_rl.evaluate(run, 1, video="film.gif")
     assert Image.open("film.gif").n_frames == 3
-    main(["check", "--config=ppo_multi_agent", f"--data.env={SIGNAL}"])
-    assert "Group listener:" in capsys.readouterr().out
+    cli("check", "--config=ppo_multi_agent", f"--data.env={SIGNAL}")
+    assert "listener:" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -205,8 +210,8 @@ def test_a_run_on_one_seat_of_openspiel_starts_and_opposes_one_on_all():
 
 def test_of_equal_scores_the_latest_is_the_best(notices):
     run = train(NIM, 384, eval_every=128, eval_episodes=2)
-    assert torch.load(run.best_checkpoint)["env_steps"] == 384
-    assert notices.text.count("set data.agents.eval_against") == 1
+    assert saved_steps(run.best_checkpoint) == 384
+    assert notices.text.count("data.agents.eval_against") == 1
 
 
 def test_a_tied_best_has_the_averaged_weights_that_were_scored():
@@ -239,7 +244,7 @@ def test_each_group_has_its_own_reward_scale_and_rate():
 def test_a_group_that_init_from_lacks_starts_afresh(notices):
     first = train(SIGNAL, 128, {"frozen": {"speaker": "random"}})
     train(SIGNAL, 128, {"frozen": {"listener": first.dir}}, init_from=first)
-    assert "no policy for speaker" in notices.text
+    assert warnings_in(notices, "init_from", "speaker")
 
 
 def test_clipping_reaches_each_agents_reward_and_not_the_score():

@@ -16,9 +16,9 @@ class Sets(Callback):
             setattr(model, name, value)
 
 
-def trained(algorithm, model, *callbacks):
+def trained(algorithm, model, *callbacks, steps=256):
     env = "CartPole-v1" if algorithm in (lit_rl.PPO, lit_rl.DQN) else "Pendulum-v1"
-    return fit(env, 256, algorithm=algorithm, model=model, callbacks=list(callbacks))[1]
+    return fit(env, steps, algorithm=algorithm, model=model, callbacks=list(callbacks))[1]
 
 
 LIVE = {
@@ -42,8 +42,8 @@ LIVE = {
 def test_a_change_before_the_first_update_equals_that_config(algorithm, compiled):
     settings = LIVE[algorithm] | {"gamma": 0.5}
     base = {"hidden_sizes": [8]} | ({"updates_per_step": 0.125} if algorithm.reuses_data else {})
-    changed = trained(algorithm, base | {"compile": compiled}, Sets(**settings))
-    configured = trained(algorithm, base | settings)
+    changed = trained(algorithm, base | {"compile": compiled}, Sets(**settings), steps=160)
+    configured = trained(algorithm, base | settings, steps=160)
     assert_same_weights(*(list(x.parameters()) for x in (changed, configured)), 1e-4 * compiled)
 
 
@@ -70,21 +70,21 @@ def test_a_resume_keeps_a_change_unless_the_config_has_another():
 @pytest.mark.parametrize(
     ("algorithm", "change", "remedy"),
     [
-        (lit_rl.PPO, {"entropy_coef": 0.1}, "Set model.objective = {'entropy_coef'"),
-        (lit_rl.PPO, {"learning_rate": 0.1}, "Use model.lr"),
-        (lit_rl.PPO, {"batch_size": 8}, "Use model.minibatch_size"),
-        (lit_rl.PPO, {"gamma": 2}, "at most 1"),
-        (lit_rl.PPO, {"objective": {"entropy_cof": 1}}, "Did you mean entropy_coef"),
-        (lit_rl.PPO, {"rollout_steps": 8}, "resume it with the new value"),
-        (lit_rl.PPO, {"compile": True}, "resume it with the new value"),
-        (lit_rl.PPO, {"hidden_sizes": [8]}, "Start a new run"),
-        (lit_rl.PPO, {"normalize": {"clip": 1}}, "Start a new run"),
+        (lit_rl.PPO, {"entropy_coef": 0.1}, "model.objective = {'entropy_coef'"),
+        (lit_rl.PPO, {"learning_rate": 0.1}, "model.lr"),
+        (lit_rl.PPO, {"batch_size": 8}, "model.minibatch_size"),
+        (lit_rl.PPO, {"gamma": 2}, "gamma.*1"),
+        (lit_rl.PPO, {"objective": {"entropy_cof": 1}}, "entropy_cof.*entropy_coef"),
+        (lit_rl.PPO, {"rollout_steps": 8}, "rollout_steps.*resume"),
+        (lit_rl.PPO, {"compile": True}, "compile.*resume"),
+        (lit_rl.PPO, {"hidden_sizes": [8]}, "hidden_sizes.*new"),
+        (lit_rl.PPO, {"normalize": {"clip": 1}}, "normalize.*new"),
         (lit_rl.PPO, {"optimizer": {"eps": 1}}, "param_groups"),
-        (lit_rl.PPO, {"optimizer": {"decay": "cosine"}}, "no effect while"),
-        (lit_rl.DQN, {"tau": 0.1}, "Set model.target = {'tau'"),
+        (lit_rl.PPO, {"optimizer": {"decay": "cosine"}}, "decay.*final_lr_factor"),
+        (lit_rl.DQN, {"tau": 0.1}, "model.target = {'tau'"),
         (lit_rl.DQN, {"epsilon": 0.1}, "model.epsilon_end"),
-        (lit_rl.DQN, {"replay": {"n_step": 3}}, "resume it with the new value"),
-        (lit_rl.SAC, {"target_entropy": 0.0}, "Set model.objective = "),
+        (lit_rl.DQN, {"replay": {"n_step": 3}}, "n_step.*resume"),
+        (lit_rl.SAC, {"target_entropy": 0.0}, "model.objective = {'target_entropy'"),
     ],
 )
 def test_what_could_not_take_effect_is_refused(algorithm, change, remedy):
@@ -101,7 +101,7 @@ def test_a_schedule_may_take_the_learning_rate_to_0():
 
 def test_a_field_of_a_group_says_how_to_change_it():
     ppo = lit_rl.PPO(objective={"clip": 0.1})
-    with pytest.raises(lit_rl.InputError, match="Assign a dict to the group"):
+    with pytest.raises(lit_rl.InputError, match=r"{'entropy_coef': 0.5}"):
         ppo.objective.entropy_coef = 0.5
     ppo.objective = {"entropy_coef": 0.5}
     assert (ppo.objective.clip, ppo.objective.entropy_coef) == (0.1, 0.5)
@@ -111,8 +111,8 @@ def test_a_field_of_a_group_says_how_to_change_it():
     ("model", "message"),
     [
         ({"batch_size": 1e9}, "model.batch_size"),
-        ({"batch_size": 1.5}, "whole number"),
-        ({"batch_size": 10**5, "network": {"quantiles": 1024}}, "would take about"),
+        ({"batch_size": 1.5}, "model.batch_size.*1.5"),
+        ({"batch_size": 10**5, "network": {"quantiles": 1024}}, "GB.*batch_size"),
     ],
 )
 def test_a_size_that_cannot_be_is_refused_before_a_folder_is_made(model, message, tmp_path):

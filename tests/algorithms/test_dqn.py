@@ -1,4 +1,3 @@
-import copy
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,9 +11,23 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss
 
 import lit_rl
-from lit_rl.algorithms.off_policy import Transitions
-from lit_rl.envs.spaces.observations import stack
-from tests.helpers import assert_same_weights, curve, fit, slow, weights
+from tests.envs import in_frames
+from tests.helpers import (
+    RAW,
+    Batches,
+    WatchedDQN,
+    assert_compiled_equals_eager,
+    assert_same_weights,
+    curve,
+    fit,
+    slow,
+    transitions,
+    untrained,
+    warnings_in,
+    weights,
+)
+
+LEGAL = "tests.space_envs:Legal"
 
 
 def fit_dqn(env="CartPole-v1", steps=256, **options):
@@ -22,18 +35,33 @@ def fit_dqn(env="CartPole-v1", steps=256, **options):
 
 
 def random_dqn(**settings):
-    dqn = lit_rl.DQN(hidden_sizes=[8], **settings)
-    dqn.policy = dqn.build_policy(spaces.Box(-1, 1, (3,)), spaces.Discrete(4))
-    dqn.target_network = copy.deepcopy(dqn.policy.network)
+    settings = {"hidden_sizes": [8]} | settings
+    dqn = untrained(lit_rl.DQN, spaces.Box(-1, 1, (3,)), spaces.Discrete(4), **settings)
     for weight in dqn.parameters():
         torch.nn.init.normal_(weight)
     return dqn
 
 
 def random_transitions(size=64):
-    before, after = ({"observation": torch.randn(size, 3)} for _ in range(2))
     action, discount = torch.randint(4, (size, 1)).float(), 0.9 * (torch.rand(size) < 0.7)
-    return Transitions(before, action, torch.randn(size), discount, after, torch.ones(size))
+    before, after = torch.randn(2, size, 3)
+    return transitions(before, action, torch.randn(size), discount, after)
+
+
+def offering(*offers, listed):
+    """A network's input for one state of `Legal`, in a row for each offer of legal actions."""
+    state = {"observation/state": torch.ones(len(offers), dtype=torch.long)}
+    if not listed:
+        return state | {
+            "action_mask": torch.tensor(np.array([np.isin(range(4), x) for x in offers]))
+        }
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, offers)), True, -1)
+    return state | {"legal_actions": padded.clamp(min=0), "legal_actions:present": padded >= 0}
+
+
+def network_for_offers(listed, **network):
+    data = {"env_kwargs": {"way": "list" if listed else "key", "size": 4}}
+    return fit_dqn(LEGAL, 1, model={"network": network}, data=data)[1].policy.network
 
 
 class Values(torch.nn.Module):
@@ -94,18 +122,15 @@ def test_targets_equal_brute_force_and_ignore_illegal_actions(double):
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_dueling_values_average_to_the_states_whichever_actions_are_legal(listed):
-    legal = {"legal_actions": spaces.Sequence(spaces.Discrete(4))} if listed else {}
-    space = spaces.Dict({"x": spaces.Box(-1, 1, (3,))} | legal)
-    policy, x = lit_rl.DQN().build_policy(space, spaces.Discrete(4)), np.float32([1, 0, -1])
+    network = network_for_offers(listed)
+    network.value_head.register_forward_hook(lambda _, __, value: state_values.append(value))
 
     def values(*actions):
-        given = {"x": x, "legal_actions": actions}, None if listed else np.isin(range(4), actions)
-        arrays = stack([policy.observations.encode(*given)])
-        q = policy.network({key: torch.tensor(array) for key, array in arrays.items()})
+        q = network(offering(actions, listed=listed))
         return torch.cat([q.of(torch.tensor([[action]])) for action in actions])
 
-    value = policy.network.value_head(policy.network.hidden(torch.tensor(x)))[0]
-    torch.testing.assert_close(values(0, 1, 2, 3).mean(), value)
+    state_values = []
+    torch.testing.assert_close(values(0, 1, 2, 3).mean(), state_values[0].squeeze())
     torch.testing.assert_close(values(0, 2), values(0, 1, 2, 3)[::2])
 
 
@@ -117,37 +142,40 @@ def test_half_precision_keeps_the_gaps_between_large_values():
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_a_target_that_reads_the_count_of_steps_is_not_compiled():
+def test_a_target_that_reads_the_count_of_steps_learns_as_it_does_eagerly():
     class Timid(lit_rl.DQN):
         def target_value(self, minibatch):
-            return super().target_value(minibatch) - 1 / self.env_steps
+            return super().target_value(minibatch) - 1000 / self.env_steps
 
         def on_train_batch_end(self, *_):
-            self.trainer.should_stop = self.updates > 0
+            self.trainer.should_stop = self.env_steps == 96
 
-    settings = {"compile": "auto", "learning_starts": 32}
-    _, dqn = fit(steps=10**6, algorithm=Timid, model=settings)
-    assert "the count of steps" in dqn.compiler.obstacle
+    model = {"learning_starts": 32, "optimizer": {"eps": 1e-4}}
+    # A budget that repays a compile.
+    auto, eager = (
+        fit(steps=10**6, algorithm=Timid, model=model | {"compile": x})[0] for x in ("auto", False)
+    )
+    assert_same_weights(weights(auto), weights(eager), tolerance=2e-5)
 
 
 def test_a_run_that_ends_before_it_learns_says_so(notices):
     fit_dqn(steps=64, model={"learning_starts": 100})
-    assert "Nothing will be learnt" in notices.text
+    assert warnings_in(notices, "total_steps", "model.learning_starts")
 
 
 def test_importance_weights_scale_the_loss_but_not_the_priority():
     dqn, batch = random_dqn(), random_transitions()
-    whole, halved = dqn.loss(batch), dqn.loss(batch._replace(weight=batch.weight / 2))
-    torch.testing.assert_close(halved, whole | {"loss": whole["loss"] / 2})
+    whole = dqn.loss(batch)
+    batch.weight /= 2
+    torch.testing.assert_close(dqn.loss(batch), whole | {"loss": whole["loss"] / 2})
 
 
 def test_exploration_is_uniform_over_the_legal_actions():
-    network = random_dqn().policy.network
-    network.epsilon.fill_(0.3)
-    mask = torch.tensor([True, True, False, True]).expand(30_000, 4)
-    values = network({"observation": torch.zeros(30_000, 3), "action_mask": mask})
-    expected = 0.1 * mask[0] + 0.7 * (torch.arange(4) == values.mode()[0])
-    found = values.sample()[:, 0].long().bincount() / 30_000
+    exploring = {"epsilon_start": 0.3, "epsilon_end": 0.3, "learning_starts": 0}
+    policy = random_dqn(**exploring).policy
+    seen, mask = torch.zeros(30_000, 3), torch.tensor([True, True, False, True]).expand(30_000, 4)
+    expected = 0.1 * mask[0] + 0.7 * (torch.arange(4) == policy.act_batch(seen, mask)[0])
+    found = policy.act_batch(seen, mask, greedy=False).bincount() / 30_000
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
 
 
@@ -183,7 +211,7 @@ def test_the_target_follows_at_its_cadence(every, tau):
             seen.append(dqn.policy.network.value_head.weight.detach().clone())
 
     seen, target = [], {"every_updates": every, "tau": tau}
-    _, dqn = fit_dqn(model={"target": target, "lr": 0.01}, callbacks=[History()])
+    _, dqn = fit_dqn(steps=128, model={"target": target, "lr": 0.01}, callbacks=[History()])
     expected, *after_each = [*seen, dqn.policy.network.value_head.weight]
     for weight in after_each[every - 1 :: every]:
         expected = (1 - tau) * expected + tau * weight
@@ -191,13 +219,10 @@ def test_the_target_follows_at_its_cadence(every, tau):
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_the_compiled_update_equals_the_eager_one():
+def test_the_compiled_update_equals_the_eager_one(notices):
     model = {"replay": {"prioritized": True, "n_step": 2}, "target": {"every_updates": 5}}
-    data = {"env_kwargs": {"way": "key"}}
-    eager, _ = fit_dqn("tests.space_envs:Legal", model=model, data=data)
-    compiled, dqn = fit_dqn("tests.space_envs:Legal", model=model | {"compile": True}, data=data)
-    assert dqn.compiler.obstacle is None
-    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    keys = {"algorithm": lit_rl.DQN, "model": model, "data": {"env_kwargs": {"way": "key"}}}
+    (eager, _), (compiled, _) = assert_compiled_equals_eager(notices, LEGAL, 160, **keys)
     assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)
 
 
@@ -216,11 +241,12 @@ def test_observations_are_stored_raw_and_scaled_by_the_present_statistics():
 
 @pytest.mark.parametrize(("terminal", "discounts"), [(None, [0.25, 0.5]), (5, [0, 0])])
 def test_a_time_out_bootstraps_and_a_terminal_does_not(terminal, discounts):
-    model = {"gamma": 0.5, "replay": {"n_step": 2}}
-    _, dqn = fit_dqn("Clock-v0", 80, model=model, data={"env_kwargs": {"terminal": terminal}})
-    drawn = dqn.experience.buffer.sample(500)
-    before, after = (drawn[x]["observation"][:, 0] for x in ("observation", "next_observation"))
-    found = sorted(set(zip(before, after, drawn["reward"], drawn["discount"], strict=True)))
+    # Each batch is a whole episode, so that no return is cut at the newest step.
+    model = RAW | {"gamma": 0.5, "replay": {"n_step": 2}, "rollout_steps": 5}
+    data = {"env_kwargs": {"terminal": terminal}}
+    drawn = fit("Clock-v0", 100, algorithm=WatchedDQN, model=model, data=data)[1].drawn()
+    columns = drawn.observation[:, 0], drawn.next_observation[:, 0], drawn.reward, drawn.discount
+    found = sorted(set(zip(*(x.tolist() for x in columns), strict=True)))
     early = [(time, time + 2, 1.5, 0.25) for time in range(3)]
     assert found == [*early, (3, 5, 1.5, discounts[0]), (4, 5, 1, discounts[1])]
 
@@ -230,8 +256,8 @@ def test_a_time_out_bootstraps_and_a_terminal_does_not(terminal, discounts):
     [
         ("Corridor-v0", {}, {}),
         ("Corridor-v0", {}, {"precision": "bf16-mixed"}),
-        ("tests.space_envs:Legal", {"way": "info"}, {}),
-        ("tests.space_envs:Legal", {"way": "list"}, {}),
+        (LEGAL, {"way": "info"}, {}),
+        (LEGAL, {"way": "list"}, {}),
         slow("tests.space_envs:Quiz", {"clue": "set"}, {}),
         slow("tests.space_envs:Quiz", {"clue": "grey"}, {}),
     ],
@@ -240,37 +266,42 @@ def test_a_time_out_bootstraps_and_a_terminal_does_not(terminal, discounts):
 def test_it_learns(env, kwargs, options):
     model = {"lr": 3e-3, "gamma": 0.9, "target": {"every_updates": 20}, "epsilon_steps": 1500}
     model |= {"replay": {"prioritized": True, "n_step": 2}, "updates_per_step": 0.125}
+    model |= {"rollout_steps": 16}
     run, _ = fit_dqn(env, 2000, model=model, data={"env_kwargs": kwargs}, **options)
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > 0.95
 
 
-@pytest.mark.parametrize("backend", ["auto", "workers"])
-def test_a_frame_stack_wrappers_frames_are_stored_once(backend):
-    stacked = {
-        "class_path": "gymnasium.wrappers.FrameStackObservation",
-        "init_args": {"stack_size": 3},
+def stacks_in_replay(*wrappers, **data):
+    """Check that replay gives what was collected. Returns the stacks that it saves for a step."""
+    data |= {"wrappers": list(wrappers)}
+    run, dqn = fit(algorithm=WatchedDQN, model=RAW, data=data, callbacks=[spy := Batches()])
+    collected = torch.cat(spy.seen)["observation"].flatten(0, 1)
+    assert {x.numpy().tobytes() for x in dqn.drawn().observation} <= {
+        x.numpy().tobytes() for x in collected
     }
-    _, dqn = fit_dqn(data={"wrappers": [stacked], "backend": backend, "num_workers": 1})
-    assert dqn.experience.buffer.storage.columns.arrays["observation"].shape == (2000, 4)
+    return sum(x.stat().st_size for x in run.dir.glob("replay/*/*")) / collected.nbytes
+
+
+@pytest.mark.parametrize("data", [{}, {"backend": "workers", "num_workers": 1}], ids=str)
+def test_a_frame_stack_wrappers_frames_are_stored_once(data):
+    assert 1 / 4 < stacks_in_replay(in_frames, **data) < 2 / 4
 
 
 def test_a_stack_that_a_later_wrapper_changes_is_stored_whole():
-    def make():
-        stacked = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 3)
-        return gym.wrappers.TransformObservation(stacked, lambda x: x[::-1], None)
+    def backwards(env):
+        return gym.wrappers.TransformObservation(env, lambda x: x[::-1], None)
 
-    storage = fit_dqn(make)[1].experience.buffer.storage
-    assert storage.columns.arrays["observation"].shape == (2000, 3, 4)
+    assert stacks_in_replay(in_frames, backwards) > 1
 
 
 @pytest.mark.parametrize(
     ("env", "model", "expected"),
     [
-        ("Pendulum-v1", {}, "DQN takes one Discrete action"),
-        ("CartPole-v1", {"buffer_size": 10}, "buffer_size must be at least 40"),
-        ("CartPole-v1", {"replay": {"folder": __file__}}, "is not a folder"),
-        ("ALE/Pong-v5", {"buffer_size": 10**9}, "would take about 7,092.1 GB"),
-        ("CartPole-v1", {"buffer_size": 10**14, "replay": {"folder": "a"}}, "a has .* GB free"),
+        ("Pendulum-v1", {}, "DQN.*Discrete"),
+        ("CartPole-v1", {"buffer_size": 10}, r"model\.buffer_size.* 40\b"),
+        ("CartPole-v1", {"replay": {"folder": __file__}}, r"model\.replay\.folder"),
+        ("ALE/Pong-v5", {"buffer_size": 10**9}, r"7,09\d\.\d GB"),
+        ("CartPole-v1", {"buffer_size": 10**14, "replay": {"folder": "mapped"}}, "mapped.*GB"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(env, model, expected):
@@ -280,10 +311,7 @@ def test_what_cannot_work_is_refused_at_the_start(env, model, expected):
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_compiled_convolutions_equal_eager_ones():
+def test_compiled_convolutions_equal_eager_ones(notices):
     cnn = {"class_path": "cnn", "init_args": {"convolutions": [[4, 8, 8, 0]], "width": 16}}
     model = {"network": {"encoders": {"observation": cnn}}, "optimizer": {"eps": 1e-4}}
-    eager, _ = fit_dqn("ALE/Pong-v5", 112, model=model)
-    compiled, dqn = fit_dqn("ALE/Pong-v5", 112, model=model | {"compile": True})
-    assert dqn.compiler.obstacle is None
-    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    assert_compiled_equals_eager(notices, "ALE/Pong-v5", 112, algorithm=lit_rl.DQN, model=model)

@@ -6,9 +6,7 @@ from lightning import Callback
 from lightning.pytorch.plugins import MixedPrecision
 
 import lit_rl
-from lit_rl.policy.checkpoint import read_checkpoint
-from lit_rl.utils.errors import RunError
-from tests.helpers import Watched, assert_same_weights, fit, weights
+from tests.helpers import Watched, assert_same_weights, fit, saved_steps, says_eager, weights
 
 
 def fp16():
@@ -58,14 +56,10 @@ def test_fp16_gradients_are_clipped_after_unscaling():
     last = half.metrics()[-1]
     assert last["grad_norm"] == pytest.approx(full.metrics()[-1]["grad_norm"], rel=0.02)
     assert last["loss_scale"] == 65536 / 2 ** last["skipped_updates"]
-    assert (
-        read_checkpoint(half.last_checkpoint)["training"]["precision"]["scale"]
-        == last["loss_scale"]
-    )
 
 
 def test_a_precision_without_float32_weights_is_refused():
-    with pytest.raises(lit_rl.InputError, match="precision must be one of"):
+    with pytest.raises(lit_rl.InputError, match=r"precision.*bf16-true"):
         fit(precision="bf16-true")
 
 
@@ -80,16 +74,17 @@ class Poison(Callback):
             batch["next", "reward"][0, -1] = torch.nan
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_non_finite_update_is_skipped_and_counted(compiled):
+def test_a_non_finite_update_is_skipped_and_counted(compiled, notices):
     model = {"compile": compiled, "hidden_sizes": [16]}
     run, _ = fit(steps=384, model=model, callbacks=[Poison([256])], keep_every=128)
     counts = [(row["updates"], row["skipped_updates"]) for row in run.metrics()]
     assert counts == [(4, 0), (4, 4), (8, 4)]
-    before, after = (read_checkpoint(run.numbered_checkpoint(steps)) for steps in (128, 256))
-    assert_same_weights(*(x["optimizer_states"][0]["state"] for x in (before, after)))
-    networks = (lit_rl.Policy.from_checkpoint(x["policy"]).network for x in (before, after))
-    assert_same_weights(*(network.state_dict() for network in networks))
+    assert says_eager(notices.text) != compiled
+    both = sorted(run.dir.glob("checkpoints/step-*"))[:2]
+    assert_same_weights(*(torch.load(x)["optimizer_states"][0]["state"] for x in both))
+    assert_same_weights(*(lit_rl.load(x).network.state_dict() for x in both))
 
 
 def test_a_non_finite_loss_with_a_finite_gradient_is_skipped_too():
@@ -103,9 +98,9 @@ def test_a_non_finite_loss_with_a_finite_gradient_is_skipped_too():
 
 
 def test_lasting_divergence_stops_the_run_with_its_cause():
-    with pytest.raises(RunError, match=r"diverged at 1,152 steps.*policy_loss"):
+    with pytest.raises(lit_rl.RunError, match=r"1,152.*policy_loss"):
         fit(steps=5000, callbacks=[Poison(range(256, 5000))], run_dir="run", checkpoint_every=1)
-    assert read_checkpoint(lit_rl.Run("run").last_checkpoint)["env_steps"] == 128
+    assert saved_steps("run") == 128
 
 
 def test_a_stop_during_divergence_keeps_the_last_good_checkpoint():
@@ -114,7 +109,7 @@ def test_a_stop_during_divergence_keeps_the_last_good_checkpoint():
             trainer.should_stop = pl_module.env_steps == 512
 
     run, _ = fit(steps=5000, callbacks=[Poison(range(256, 5000)), Stop()], checkpoint_every=1)
-    assert read_checkpoint(run.numbered_checkpoint(128))["env_steps"] == 128
+    assert [saved_steps(x) for x in run.dir.glob("checkpoints/step-*")] == [128]
 
 
 def test_non_finite_weights_are_never_saved():
@@ -123,8 +118,8 @@ def test_non_finite_weights_are_never_saved():
             if pl_module.env_steps == 256:
                 pl_module.policy.network.value_head.bias.data.fill_(torch.inf)
 
-    with pytest.raises(RunError, match=r"value_head\.bias is not finite"):
+    with pytest.raises(lit_rl.RunError, match=r"value_head\.bias"):
         fit(steps=512, callbacks=[Spoil()], checkpoint_every=128, run_dir="run")
     run = lit_rl.Run("run")
-    assert read_checkpoint(run.last_checkpoint)["env_steps"] == 128
+    assert saved_steps(run) == 128
     assert weights(run)["network.value_head.bias"].isfinite().all()

@@ -61,11 +61,12 @@ def test_ppo_learns_after_an_outlier_in_every_env(wild, at, unpaid_steps):
 def test_the_unit_of_the_rewards_changes_no_weight(unpaid_steps, normalize):
     def trained(unit):
         data = {"env_kwargs": {"unit": unit, "unpaid_steps": unpaid_steps}}
-        return fit(Sign, 640, model={"normalize": normalize}, data=data)[1].policy.network
+        return fit(Sign, 512, model={"normalize": normalize}, data=data)[1].policy.network
 
     # Powers of two scale without rounding.
+    expected = trained(1.0).state_dict()
     for unit in (2.0**-40, 2.0**30):
-        assert_same_weights(trained(unit).state_dict(), trained(1.0).state_dict())
+        assert_same_weights(trained(unit).state_dict(), expected)
 
 
 @pytest.mark.parametrize("size", [1, 8, 100])
@@ -110,14 +111,10 @@ class Prize(Sign):
 
 
 def test_a_rare_prize_is_learnt_as_it_is_and_leaves_the_scale_as_it_was():
-    class Scales(Watched):
-        def on_train_batch_end(self, *_):
-            units.append(self.value_unit)
-
-    units = []
-    run, ppo = fit(Prize, 384, algorithm=Scales, model={"epochs": 1})
+    run, ppo = fit(Prize, 384, algorithm=Watched, model={"epochs": 1}, keep_every=128)
     assert [row["reward_max"] for row in run.metrics()] == pytest.approx([-0.01, 100, -0.01])
     assert run.metrics()[1]["advantage_max"] == pytest.approx(100, abs=0.5)
     samples, _ = ppo.seen[1]
     assert 1 < samples.value_target.max() < 10
+    units = [lit_rl.load(x).value_scale.std for x in sorted(run.dir.glob("checkpoints/step-*"))]
     assert units[0] == units[1] == pytest.approx(units[2], rel=0.5)

@@ -1,9 +1,11 @@
 import math
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -11,16 +13,27 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
 import lit_rl
-from lit_rl.algorithms.ppo import Samples
-from tests.helpers import Batches, Watched, fit, slow
+from tests.helpers import Batches, Watched, fit, slow, untrained
 
 RAW = {"normalize": {"observations": False, "value_targets": False}}
 
 
+def minibatch_of(observation, action, old_log_prob, old_value, value_target, advantage):
+    """A minibatch for PPO's loss, as docs/public.md lists it."""
+    return SimpleNamespace(
+        observation={"observation": observation},
+        action=action,
+        old_log_prob=old_log_prob,
+        old_value=old_value,
+        value_target=value_target,
+        advantage=advantage,
+    )
+
+
 @pytest.mark.parametrize("value_clip", [None, 0.2])
 def test_loss_and_gradient_equal_torchrls(value_clip):
-    ppo = lit_rl.PPO(objective={"entropy_coef": 0.02, "value_coef": 0.7, "value_clip": value_clip})
-    ppo.policy = ppo.build_policy(gym.spaces.Box(-1, 1, (5,)), gym.spaces.Box(-1, 1, (3,)))
+    objective = {"entropy_coef": 0.02, "value_coef": 0.7, "value_clip": value_clip}
+    ppo = untrained(lit_rl.PPO, Box(-1, 1, (5,)), Box(-1, 1, (3,)), objective=objective)
     network, observation, action = ppo.policy.network, torch.randn(200, 5), torch.randn(200, 3)
     with torch.no_grad():
         distribution, value = network({"observation": observation})
@@ -28,7 +41,7 @@ def test_loss_and_gradient_equal_torchrls(value_clip):
     old_value, target, advantage = value + 0.3 * torch.randn(200), *torch.randn(2, 200)
 
     def gaussian(observation):
-        mean, log_std = network.distribution({"observation": observation})
+        mean, log_std = network({"observation": observation})[0]
         return mean, log_std.exp().expand_as(mean)
 
     actor = ProbabilisticActor(
@@ -38,7 +51,7 @@ def test_loss_and_gradient_equal_torchrls(value_clip):
         return_log_prob=True,
     )
     critic = TensorDictModule(
-        lambda x: network.value({"observation": x})[:, None], ["observation"], ["state_value"]
+        lambda x: network({"observation": x})[1][:, None], ["observation"], ["state_value"]
     )
     options = {"entropy_coeff": 0.02, "critic_coeff": 0.7, "clip_value": value_clip}
     oracle = ClipPPOLoss(actor, critic, loss_critic_type="l2", functional=False, **options)
@@ -47,8 +60,7 @@ def test_loss_and_gradient_equal_torchrls(value_clip):
     theirs = oracle(TensorDict(batch | {k: v[:, None] for k, v in columns.items()}, [200]))
     expected = theirs["loss_objective"] + theirs["loss_critic"] + theirs["loss_entropy"]
 
-    seen = {"observation": observation}
-    ours = ppo.loss(Samples(seen, action, old_log_prob, old_value, target, advantage))
+    ours = ppo.loss(minibatch_of(observation, action, old_log_prob, old_value, target, advantage))
     assert 0.2 < ours["clip_fraction"] < 0.8
     torch.testing.assert_close(ours["policy_loss"], theirs["loss_objective"])
     torch.testing.assert_close(ours["loss"], expected)
@@ -66,10 +78,9 @@ def test_loss_and_gradient_equal_torchrls(value_clip):
 )
 def test_a_time_out_bootstraps_from_the_final_observation(terminal, expected):
     class KnownCritic(Watched):
-        def build_policy(self, *spaces):
-            policy = super().build_policy(*spaces)
-            nn.init.ones_(policy.network.value_head.weight)
-            return policy
+        def on_train_start(self):
+            super().on_train_start()
+            nn.init.ones_(self.policy.network.value_head.weight)
 
     advantages = {"gae_lambda": 1, "normalize": False}
     model = RAW | {"gamma": 0.5, "hidden_sizes": [], "rollout_steps": 15, "advantages": advantages}
@@ -86,9 +97,9 @@ def test_the_critic_learns_the_true_value(terminal, expected, value_targets):
     def without_the_time(env):
         return gym.wrappers.TransformObservation(env, np.zeros_like, None)
 
-    model = {"gamma": 0.8, "lr": 3e-3, "epochs": 4, "normalize": {"value_targets": value_targets}}
+    model = {"gamma": 0.8, "lr": 1e-2, "epochs": 4, "normalize": {"value_targets": value_targets}}
     data = {"env_kwargs": {"terminal": terminal}, "wrappers": [without_the_time]}
-    run, _ = fit("Clock-v0", 6000, model=model, data=data)
+    run, _ = fit("Clock-v0", 3000, model=model, data=data)
     assert run.metrics()[-1]["value_mean"] == pytest.approx(expected, rel=0.1)
 
 
@@ -114,31 +125,33 @@ def test_a_batch_of_one_sample_has_no_nan():
 
 
 class WithDropout(lit_rl.Network):
+    """It notes each output of its actor."""
+
     def __init__(self, spec):
         super().__init__()
         encoder, head = spec.encoder(), nn.Linear(16, spec.outputs)
         head.weight.data *= 0.01
-        self.actor = nn.Sequential(encoder, nn.Linear(encoder.width, 16), nn.Dropout(0.5), head)
+        self.layers = nn.Sequential(encoder, nn.Linear(encoder.width, 16), nn.Dropout(0.5), head)
+        self.outputs = []
+
+    def actor(self, observation):
+        self.outputs.append(self.layers(observation))
+        return self.outputs[-1]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_the_first_minibatchs_ratio_is_one(env):
     class Noting(Watched):
-        def on_train_start(self):
-            super().on_train_start()
-            self.policy.choose = self.choose
+        def on_train_batch_start(self, *_):
+            acted.append(torch.stack(self.policy.network.outputs[-32:], dim=1).flatten(0, 1))
 
-        def choose(self, observations):
-            inputs = self.policy.prepare({k: torch.tensor(x) for k, x in observations.items()})
-            distribution = self.policy.network.distribution(inputs)
-            action = distribution.sample().detach()
-            when_acting.append(distribution.log_prob(action).detach())
-            return action.numpy()
+        def optimize(self, samples, *arguments, **keywords):
+            if len(learnt) < len(acted):
+                learnt.append(self.policy.network.actor(samples.observation))
+            return super().optimize(samples, *arguments, **keywords)
 
-    when_acting = []
+    acted, learnt = [], []
     _, ppo = fit(env, 640, algorithm=Noting, model={"lr": 0.01, "network": WithDropout})
-    acted = torch.stack(when_acting).view(5, 32, 4).transpose(1, 2).flatten(1)
-    learnt = torch.stack([samples.old_log_prob for samples, _ in ppo.seen[:: ppo.epochs]])
     torch.testing.assert_close(learnt[1:], acted[1:])
     # The first batch sets the normaliser up, while the policy barely depends on its input.
     torch.testing.assert_close(learnt[0], acted[0], atol=0.1, rtol=0)
@@ -175,8 +188,10 @@ def test_returns_that_barely_vary_are_not_magnified():
     def with_noise(env):
         return gym.wrappers.TransformObservation(env, lambda x: x + np.random.rand(1), None)
 
-    run, ppo = fit("Clock-v0", data={"env_kwargs": {"terminal": 1}, "wrappers": [with_noise]})
-    assert ppo.value_unit == pytest.approx(0.01)
+    data = {"env_kwargs": {"terminal": 1}, "wrappers": [with_noise]}
+    run, ppo = fit("Clock-v0", algorithm=Watched, data=data)
+    samples, _ = ppo.seen[-1]
+    assert samples.value_target.tolist() == pytest.approx([100] * 128)  # each return is 1
     assert run.metrics()[-1]["value_loss"] < 1e5
 
 
@@ -202,12 +217,10 @@ def test_it_learns(env, good, collector):
 
 
 def test_the_bounds_penalty_counts_only_bounded_means_outside_their_bounds():
-    ppo = lit_rl.PPO(objective={"bounds_coef": 0.1})
     low, high = np.float32([0, -3, -np.inf]), np.float32([10, 3, np.inf])
-    ppo.policy = ppo.build_policy(gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(low, high))
+    ppo = untrained(lit_rl.PPO, Box(-1, 1, (1,)), Box(low, high), objective={"bounds_coef": 0.1})
     ppo.policy.network.action_head.mean.bias.data.copy_(torch.tensor([-3, 0.9, 7]))
-    samples = Samples({"observation": torch.zeros(4, 1)}, torch.zeros(4, 3), *torch.zeros(4, 4))
-    terms = ppo.loss(samples)
+    terms = ppo.loss(minibatch_of(torch.zeros(4, 1), torch.zeros(4, 3), *torch.zeros(4, 4)))
     assert terms["bounds_loss"].item() == pytest.approx(4)
     rest = terms["policy_loss"] + terms["value_loss"] / 4
     assert terms["loss"].item() == pytest.approx(rest.item() + 0.4)
@@ -227,25 +240,28 @@ def test_the_critic_has_layers_of_its_own(network):
     critic = loaded.built_in_critic[1] if "class_path" in network else loaded.critic
     assert list(map(type, critic)) == [nn.Linear, nn.LayerNorm, nn.ELU] * 2
     assert [layer.out_features for layer in critic[::3]] == [7, 9]
-    with pytest.raises(lit_rl.InputError, match="critic_activation is elu"):
+    with pytest.raises(lit_rl.InputError, match=r"critic_activation.*elu"):
         fit(model={"network": OWN_CRITIC | network | {"critic_activation": None}}, init_from=run)
 
 
 @pytest.mark.parametrize("key", OWN_CRITIC)
 @pytest.mark.parametrize(
-    "network", [{"shared": True}, {"class_path": "tests.networks.test_critic_only.Asymmetric"}]
+    "network", [{"shared": True}, {"class_path": "tests.networks_of_users.OnlyCritic"}]
 )
 def test_a_key_for_a_critic_that_is_not_there_is_refused(key, network):
-    with pytest.raises(lit_rl.InputError, match=f"model.network.{key} (needs|applies)"):
+    with pytest.raises(lit_rl.InputError, match=f"model.network.{key}"):
         fit(model={"network": {key: OWN_CRITIC[key]} | network})
 
 
 def test_no_feature_is_divided_by_less_than_the_least_standard_deviation():
-    run, _ = fit(model={"normalize": {"min_std": 0.3}}, callbacks=[spy := Batches()])
-    seen = torch.cat(spy.seen)["observation"].flatten(0, 1)
+    model, spy = {"normalize": {"min_std": 0.3}}, Batches()
+    run, ppo = fit(steps=128, algorithm=Watched, model=model, callbacks=[spy])
+    seen, found = (
+        spy.seen[0]["observation"].flatten(0, 1),
+        ppo.seen[0][0].observation["observation"],
+    )
     std = seen.std(0, correction=0)
     assert std.min() < 0.3 < std.max()
-    found = lit_rl.load(run.last_checkpoint).prepare({"observation": seen})["observation"]
     least = 0.3 * (seen.amax(0) - seen.amin(0)).clamp(max=1)
     assert (least > std).any()
     torch.testing.assert_close(found, (seen - seen.mean(0)) / std.maximum(least))

@@ -1,7 +1,4 @@
-import copy
-
 import gymnasium as gym
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -9,12 +6,16 @@ from torch import nn
 
 import lit_rl
 from lit_rl.algorithms.losses import quantile_loss
-from lit_rl.algorithms.off_policy import Transitions
-from lit_rl.envs.spaces.observations import stack
-from tests.helpers import assert_same_weights, fit, weights
+from tests.algorithms.test_dqn import (
+    LEGAL,
+    network_for_offers,
+    offering,
+    random_dqn,
+    random_transitions,
+)
+from tests.helpers import assert_compiled_equals_eager, fit
 from tests.onnx_checks import assert_same_actions, shaken
-
-LEGAL = "tests.space_envs:Legal"
+from tests.space_envs import Legal
 
 
 class Own(lit_rl.Network):
@@ -41,15 +42,11 @@ def test_the_loss_by_hand():
 
 @pytest.mark.parametrize("double", [True, False])
 def test_targets_equal_brute_force_and_ignore_illegal_actions(double):
-    dqn = lit_rl.DQN(hidden_sizes=[8], objective={"double": double}, network={"quantiles": 3})
-    dqn.policy = dqn.build_policy(spaces.Box(-1, 1, (3,)), spaces.Discrete(4))
-    dqn.target_network = copy.deepcopy(dqn.policy.network)
-    for weight in dqn.parameters():
-        nn.init.normal_(weight)
-    after, mask = {"observation": torch.randn(64, 3)}, torch.rand(64, 4) < 0.4
+    dqn = random_dqn(objective={"double": double}, network={"quantiles": 3})
+    batch, mask = random_transitions(), torch.rand(64, 4) < 0.4
+    after, reward, discount = batch.next_observation, batch.reward, torch.rand(64)
     online, lagging = (x(after).quantiles for x in (dqn.policy.network, dqn.target_network))
-    reward, discount = torch.randn(64), torch.rand(64)
-    batch = Transitions({}, None, reward, discount, after | {"action_mask": mask}, None)
+    after["action_mask"], batch.discount = mask, discount
     means, found = (online if double else lagging).mean(2), dqn.target_quantiles(batch)
     for row in range(64):
         legal = mask[row].nonzero()[:, 0].tolist()
@@ -61,23 +58,19 @@ def test_targets_equal_brute_force_and_ignore_illegal_actions(double):
 @pytest.mark.parametrize("network", [{}, {"class_path": Own}], ids=["built in", "own"])
 @pytest.mark.parametrize("listed", [False, True])
 def test_an_actions_quantiles_do_not_depend_on_which_others_are_legal(listed, network):
-    legal = {"legal_actions": spaces.Sequence(spaces.Discrete(4))} if listed else {}
-    space = spaces.Dict({"x": spaces.Box(-1, 1, (3,))} | legal)
-    dqn = lit_rl.DQN(network={"quantiles": 5} | network)
-    policy, x = dqn.build_policy(space, spaces.Discrete(4)), np.float32([1, 0, -1])
+    built = network_for_offers(listed, quantiles=5, **network)
+    if not network:
+        value_head, state_values = built.action_head.value_head, []
+        value_head.register_forward_hook(lambda _, __, value: state_values.append(value[0]))
     offers = [(0, 1, 2, 3), (2, 0), (3,)]
-    masks = [None if listed else np.isin(range(4), actions) for actions in offers]
-    rows = [{"x": x, "legal_actions": actions} for actions in offers]
-    arrays = stack(list(map(policy.observations.encode, rows, masks)))
-    q = policy.network({key: torch.tensor(array) for key, array in arrays.items()})
+    q = built(offering(*offers, listed=listed))
     for row, actions in enumerate(offers):
         for action in actions:
             found = q.quantiles_of(torch.full((3, 1), action))[row]
             torch.testing.assert_close(found, q.quantiles[0, action])
         assert q.mode()[row].item() in actions
     if not network:
-        value = policy.network.action_head.value_head(policy.network.hidden(torch.tensor(x)))
-        torch.testing.assert_close(q.quantiles[0].mean(0), value)
+        torch.testing.assert_close(q.quantiles[0].mean(0), state_values[0])
 
 
 class Lottery(gym.Env):
@@ -92,7 +85,12 @@ class Lottery(gym.Env):
 
 
 def test_it_learns_the_quantiles_of_a_random_reward():
-    model = {"lr": 5e-3, "objective": {"huber_delta": None}, "epsilon_end": 1.0}
+    model = {
+        "lr": 5e-3,
+        "objective": {"huber_delta": None},
+        "epsilon_end": 1.0,
+        "rollout_steps": 16,
+    }
     _, dqn = fit_dqn(Lottery, 2400, model=model | {"optimizer": {"final_lr_factor": 0.0}})
     found = dqn.policy.network({"observation": torch.zeros(1, dtype=torch.long)}).quantiles[0]
     expected = torch.tensor([[0.5] * 4, [0.25, 0.75, 1.25, 1.75]])
@@ -103,19 +101,18 @@ def test_it_learns_the_quantiles_of_a_random_reward():
 def test_it_learns_with_every_other_switch_and_exports(way, network):
     model = {"lr": 3e-3, "gamma": 0.9, "target": {"every_updates": 20}, "epsilon_steps": 1500}
     model |= {"replay": {"prioritized": True, "n_step": 2}, "updates_per_step": 0.125}
+    model |= {"rollout_steps": 16}
     run, _ = fit_dqn(LEGAL, 2000, network, model, data={"env_kwargs": {"way": way}})
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > 0.95
-    env = lit_rl.EnvDataModule(LEGAL, env_kwargs={"way": way}).recipe.make()
+    env = Legal(way)
     assert_same_actions(shaken(run), [[env.reset(seed=seed)[0] for seed in range(8)]])
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_the_compiled_update_equals_the_eager_one():
-    data, model = {"env_kwargs": {"way": "key"}}, {"optimizer": {"eps": 1e-4}}
-    eager, _ = fit_dqn(LEGAL, 128, model=model, data=data)
-    compiled, dqn = fit_dqn(LEGAL, 128, model=model | {"compile": True}, data=data)
-    assert dqn.compiler.obstacle is None
-    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+def test_the_compiled_update_equals_the_eager_one(notices):
+    model = {"network": {"quantiles": 4}, "optimizer": {"eps": 1e-4}}
+    data = {"env_kwargs": {"way": "key"}}
+    assert_compiled_equals_eager(notices, LEGAL, 128, algorithm=lit_rl.DQN, model=model, data=data)
 
 
 def test_a_changed_target_is_not_passed_over():
@@ -123,5 +120,5 @@ def test_a_changed_target_is_not_passed_over():
         def target_value(self, minibatch):
             return super().target_value(minibatch) - 1
 
-    with pytest.raises(lit_rl.InputError, match="must override target_quantiles"):
+    with pytest.raises(lit_rl.InputError, match="target_quantiles"):
         Timid(network={"quantiles": 8})

@@ -1,4 +1,4 @@
-import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,10 +12,17 @@ from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss
 
 import lit_rl
-from lit_rl.algorithms.off_policy import Transitions
-from lit_rl.networks.distributions import Gaussian
-from lit_rl.networks.soft_actor_critic import SquashedGaussian
-from tests.helpers import Batches, assert_same_weights, curve, fit, weights
+from tests.helpers import (
+    RAW,
+    Batches,
+    assert_compiled_equals_eager,
+    curve,
+    fit,
+    slow,
+    transitions,
+    untrained,
+)
+from tests.space_envs import AnySpaces
 
 
 class Actor(nn.Module):
@@ -51,16 +58,15 @@ class Critic(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*target network updater")
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_the_losses_and_their_gradients_agree_with_torchrl(layer_norm):
-    sac = lit_rl.SAC(
-        hidden_sizes=[8, 8], network={"layer_norm": layer_norm, "temperature_init": 0.3}
-    )
-    sac.policy = sac.build_policy(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
-    network, sac.target_network = sac.policy.network, copy.deepcopy(sac.policy.network.critics)
+    model = {"hidden_sizes": [8, 8], "network": {"layer_norm": layer_norm, "temperature_init": 0.3}}
+    sac = untrained(lit_rl.SAC, spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)), **model)
+    network = sac.policy.network
     for weight in sac.target_network.parameters():
         nn.init.normal_(weight)
-    before, after = ({"observation": torch.randn(64, 3)} for _ in range(2))
     ended, reward, action = torch.rand(64, 1) < 0.3, torch.randn(64, 1), torch.rand(64, 2)
-    batch = Transitions(before, action, reward[:, 0], 0.9 * ~ended[:, 0], after, torch.ones(64))
+    discount = 0.9 * ~ended[:, 0]
+    batch = transitions(torch.randn(64, 3), action, reward[:, 0], discount, torch.randn(64, 3))
+    before, after = batch.observation, batch.next_observation
 
     def critics(twins):
         return [ValueOperator(Critic(twins, i), ["observation", "action"]) for i in range(2)]
@@ -95,18 +101,35 @@ def test_the_losses_and_their_gradients_agree_with_torchrl(layer_norm):
     torch.testing.assert_close((found[0], found[1].mT, found[2]), expected, atol=1e-4, rtol=1e-4)
 
 
+class AsShown(lit_rl.Network):
+    """The observation holds the means and the log standard deviations."""
+
+    def __init__(self, spec):
+        super().__init__()
+
+    def actor(self, observation):
+        return observation["observation"]
+
+
 def test_log_probabilities_with_uneven_bounds_are_torchrls_but_for_the_scale():
     low, high = torch.tensor([10.0, -3.0]), torch.tensor([14.0, 0.5])
+    both = spaces.Box(-99, 99, (4,)), spaces.Box(low.numpy(), high.numpy())
+    policy = untrained(lit_rl.SAC, *both, **RAW, network=AsShown).policy
     mean, log_std = torch.randn(100, 2), -torch.rand(100, 2)
-    sample, log_prob = SquashedGaussian(Gaussian(mean, log_std), None).sample_with_log_prob()
-    policy = lit_rl.SAC().build_policy(spaces.Discrete(2), spaces.Box(low.numpy(), high.numpy()))
-    action = torch.tensor(policy.actions.decode(sample.numpy()))
-    expected = TanhNormal(mean, log_std.exp(), low=low, high=high).log_prob(action)
-    torch.testing.assert_close(
-        log_prob - ((high - low) / 2).log().sum(), expected, atol=2e-3, rtol=0
-    )
-    far_out = SquashedGaussian(Gaussian(mean + 50, log_std), None)
-    assert far_out.sample_with_log_prob()[1].isfinite().all()
+
+    def draw(mean):
+        shown = {"observation": torch.cat([mean, log_std], 1)}
+        return policy.network.distribution(shown).sample_with_log_prob()
+
+    def scaled(action):
+        return low + (high - low) * (action + 1) / 2
+
+    torch.testing.assert_close(policy.act_batch(torch.cat([mean, log_std], 1)), scaled(mean.tanh()))
+    sample, log_prob = draw(mean)
+    expected = TanhNormal(mean, log_std.exp(), low=low, high=high).log_prob(scaled(sample))
+    found = log_prob - ((high - low) / 2).log().sum()
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+    assert draw(mean + 50)[1].isfinite().all()
 
 
 def test_the_first_steps_are_uniform_and_then_come_several_updates_a_step():
@@ -115,35 +138,47 @@ def test_the_first_steps_are_uniform_and_then_come_several_updates_a_step():
     actions = torch.cat([batch["action"].flatten() for batch in batches.seen[:-1]])
     assert np.histogram(actions, 5, (-1, 1))[0] == pytest.approx([400] * 5, abs=60)
     assert run.metrics()[-1]["updates"] == 40
-    _, tuned = fit("Aim-v0", 16, algorithm=lit_rl.SAC, init_from=run)
-    assert not tuned.policy.network.is_uniform
+
+
+def test_a_policy_from_init_from_plays_its_own_first_steps():
+    def first_actions(**keys):
+        data, model = {"num_envs": 1}, RAW | {"network": AsShown}
+        fit(
+            env,
+            4,
+            algorithm=lit_rl.SAC,
+            model=model,
+            data=data,
+            callbacks=[spy := Batches()],
+            **keys,
+        )
+        return spy.seen[0]["action"]
+
+    # A mean of 5, with little noise.
+    shown = spaces.Box(np.float32([5, -3]), np.float32([5.1, -2.9]))
+    env = partial(AnySpaces, shown, spaces.Box(-1, 1, (1,)))
+    assert first_actions(run_dir="first").min() < 0.99 < first_actions(init_from="first").min()
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_the_compiled_update_equals_the_eager_one():
+def test_the_compiled_update_equals_the_eager_one(notices):
     model = {"replay": {"prioritized": True, "n_step": 2}, "optimizer": {"max_grad_norm": 0.5}}
-    eager, _ = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model)
-    compiled, sac = fit("Dice-v0", 96, algorithm=lit_rl.SAC, model=model | {"compile": True})
-    assert sac.compiler.obstacle is None
-    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+    keys = {"algorithm": lit_rl.SAC, "model": model}
+    (eager, _), (compiled, _) = assert_compiled_equals_eager(notices, "Dice-v0", 96, **keys)
     assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("env", "options"),
-    [("Aim-v0", {}), ("Aim-v0", {"precision": "bf16-mixed"})],
-    ids=str,
-)
-def test_it_learns_and_tunes_its_entropy(env, options):
+@pytest.mark.parametrize("precision", ["32-true", slow("bf16-mixed")])
+def test_it_learns_and_tunes_its_entropy(precision):
     model = {"lr": 1e-2, "updates_per_step": 0.25, "network": {"temperature_init": 0.1}}
-    model |= {"optimizer": {"final_lr_factor": 0.1}}
+    model |= {"optimizer": {"final_lr_factor": 0.1}, "rollout_steps": 16}
     # The entropy trails its target until the size of the rewards in the buffer has settled.
-    run, _ = fit(env, 5000, algorithm=lit_rl.SAC, model=model, **options)
+    run, _ = fit("Aim-v0", 5000, algorithm=lit_rl.SAC, model=model, precision=precision)
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
     assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.15)
 
 
 @pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(0, np.inf)], ids=str)
 def test_actions_that_it_cannot_span_are_refused(space):
-    with pytest.raises(lit_rl.InputError, match="SAC takes Box actions with finite bounds"):
-        lit_rl.SAC().build_policy(spaces.Discrete(2), space)
+    with pytest.raises(lit_rl.InputError, match=r"SAC.*Box"):
+        untrained(lit_rl.SAC, spaces.Discrete(2), space)

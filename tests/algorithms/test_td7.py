@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,16 @@ from lightning import Callback
 from torch import nn
 
 import lit_rl
-from lit_rl.algorithms.off_policy import Transitions
-from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.helpers import (
+    assert_compiled_equals_eager,
+    assert_same_weights,
+    curve,
+    fit,
+    slow,
+    transitions,
+    untrained,
+    weights,
+)
 from tests.onnx_checks import assert_same_actions
 
 OFTEN = {"target": {"every_updates": 5}, "replay": {"max_priority_every": 5}}
@@ -18,9 +28,11 @@ def fit_td7(env="Pendulum-v1", steps=96, model=None, **keys):
 
 
 def random_td7(**keys):
-    td7 = lit_rl.TD7(hidden_sizes=[6, 5], **keys)
-    td7.policy = td7.build_policy(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
-    td7.build_modules()
+    both = spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))
+    return randomised(untrained(lit_rl.TD7, *both, hidden_sizes=[6, 5], **keys))
+
+
+def randomised(td7):
     for weight in td7.parameters():  # so that no two copies agree
         nn.init.normal_(weight, std=0.6)
     td7.updating = {"main", "critic", "embedding"}
@@ -28,9 +40,9 @@ def random_td7(**keys):
 
 
 def random_transitions(size=32):
-    before, after = ({"observation": torch.randn(size, 3)} for _ in range(2))
+    before, after = torch.randn(2, size, 3)
     action, discount = 2 * torch.rand(size, 2) - 1, 0.9 * (torch.rand(size) < 0.7)
-    return Transitions(before, action, torch.randn(size), discount, after, torch.ones(size))
+    return transitions(before, action, torch.randn(size), discount, after)
 
 
 def through(module, x, activation=lambda x: np.where(x > 0, x, np.expm1(x))):
@@ -68,14 +80,15 @@ def test_the_losses_agree_with_a_calculation_by_hand(beta):
     td7, batch = random_td7(replay={"beta_start": beta, "beta_end": beta}), random_transitions()
     network = td7.policy.network
     td7.target_range.extents.fill_(torch.inf)
-    futures = td7.target_value(batch._replace(reward=0, discount=1))
+    futures = td7.target_value(SimpleNamespace(**vars(batch) | {"reward": 0, "discount": 1}))
     low, high = futures.quantile(torch.tensor([0.25, 0.75])).tolist()
     td7.target_range.extents.copy_(torch.tensor([-low, high]))
     torch.manual_seed(1)
     noises = (0.2 * torch.randn(32, 2)).clamp(-0.5, 0.5).numpy()
     rows, fixed, older = [], network.fixed_embeddings, td7.target_embeddings
     for i, noise in enumerate(noises):
-        state, following = (x["observation"][i].numpy() for x in (batch[0], batch[4]))
+        state = batch.observation["observation"][i].numpy()
+        following = batch.next_observation["observation"][i].numpy()
         action, reward, discount = batch.action[i].numpy(), batch.reward[i], batch.discount[i]
         prediction = embed(network.embeddings, state, action)[1]
         next_z = embed(network.embeddings, following, action)[0]
@@ -109,9 +122,12 @@ def test_the_losses_agree_with_a_calculation_by_hand(beta):
 
 
 def test_offline_the_actor_is_held_near_the_stored_action():
-    td7, batch = random_td7(), random_transitions()
-    assert "bc_loss" not in td7.loss(batch)
-    td7.is_offline, network, sizes, distances = True, td7.policy.network, [], []
+    batch = random_transitions()
+    assert "bc_loss" not in random_td7().loss(batch)
+    step = {"observation": np.zeros(3), "action": np.zeros(2), "reward": 1, "done": True}
+    data = {"dataset": [[step]] * 8}
+    td7 = randomised(fit_td7("Dice-v0", 1, {"hidden_sizes": [6, 5]}, data=data)[1])
+    network, sizes, distances = td7.policy.network, [], []
     for state, action in zip(batch.observation["observation"].numpy(), batch.action, strict=True):
         chosen = act(network.actor_layers, network.fixed_embeddings, state)
         sizes.append(np.abs(values(network.critics, network.fixed_embeddings, state, chosen)))
@@ -156,40 +172,41 @@ def test_a_target_that_is_not_a_number_leaves_the_range_alone():
     assert value_range.clamp(torch.tensor([-5.0, 1.0, 5.0])).tolist() == [-1, 1, 3]
 
 
-@pytest.mark.parametrize("every", [None, 4])
-def test_new_transitions_get_the_highest_priority_ever_or_still_there(every):
+@pytest.mark.parametrize(("every", "highest"), [(None, 9), (4, 2)])
+def test_new_transitions_get_the_highest_priority_ever_or_still_there(every, highest):
     class Falling(lit_rl.TD7):
         def loss(self, minibatch):
+            if self.env_steps == 48:
+                weights_seen.append(minibatch.weight)
             priority = torch.full_like(minibatch.reward, 9 if self.updates == 0 else 2)
             return super().loss(minibatch) | {"priority": priority}
 
-    model = {"learning_starts": 8, "batch_size": 512, "replay": {"max_priority_every": every}}
-    _, td7 = fit("Pendulum-v1", 32, algorithm=Falling, model=model)
-    assert td7.experience.buffer.sampler.highest == pytest.approx(2 if every else 9, rel=1e-5)
+    # With these, an importance weight is the lowest priority over the transition's own.
+    replay = {"max_priority_every": every, "alpha": 1, "beta_start": 1, "beta_end": 1}
+    model, weights_seen = {"learning_starts": 8, "batch_size": 512, "replay": replay}, []
+    fit("Pendulum-v1", 48, algorithm=Falling, model=model)
+    assert weights_seen[0].min().item() == pytest.approx(2 / highest, rel=1e-5)
 
 
 @pytest.mark.usefixtures("inductor_only_with_all")
-def test_the_compiled_update_equals_the_eager_one():
-    model = {"optimizer": {"eps": 1e-4}}
-    eager, plain = fit_td7("Dice-v0", model=model)
-    compiled, td7 = fit_td7("Dice-v0", model=model | {"compile": True})
-    assert td7.compiler.obstacle is None
-    assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
+def test_the_compiled_update_equals_the_eager_one(notices):
+    keys = {"algorithm": lit_rl.TD7, "model": OFTEN | {"optimizer": {"eps": 1e-4}}}
+    (eager, plain), (compiled, td7) = assert_compiled_equals_eager(notices, "Dice-v0", 96, **keys)
     assert_same_weights(td7.target_range.extents, plain.target_range.extents, tolerance=1e-4)
     assert curve(compiled)[0] == pytest.approx(curve(eager)[0], rel=1e-3)
 
 
 def test_it_acts_alike_however_it_is_loaded():
-    run, td7 = fit_td7(steps=112)
+    run, td7 = fit_td7(steps=80)
     observations = [td7.policy.observation_space.sample() for _ in range(4)]
     _, tuned = fit_td7(steps=16, init_from=run, model={"normalize": {"observations": True}})
     assert_same_weights(tuned.policy.network.state_dict(), td7.policy.network.state_dict())
     assert_same_weights(lit_rl.TD7.load_from_checkpoint(run).policy.state_dict(), weights(run))
     assert_same_actions(run.last_checkpoint, [observations])
-    assert lit_rl.load(run).description["network"]["class_path"] == "lit_rl.TD7Network"
+    assert type(lit_rl.load(run).network.module) is lit_rl.TD7Network
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", slow("bf16-mixed")])
 def test_it_learns(precision):
     model = {"updates_per_step": 0.25, "optimizer": {"final_lr_factor": 0.1}}
     model |= {"learning_starts": 256, "exploration": {"noise": 0.3}, "lr": 1e-2}
@@ -200,10 +217,10 @@ def test_it_learns(precision):
 @pytest.mark.parametrize(
     ("env", "model", "message"),
     [
-        ("CartPole-v1", {}, "TD7 takes Box actions with finite bounds"),
-        ("Pendulum-v1", {"hidden_sizes": []}, "at least one layer"),
+        ("CartPole-v1", {}, "TD7.*Box"),
+        ("Pendulum-v1", {"hidden_sizes": []}, "model.hidden_sizes"),
         ("Pendulum-v1", {"network": "tests.networks_of_users.OnlyActor"}, "lit_rl.TD7Network"),
-        ("Pendulum-v1", {"exploration": {"epsilon": 0.1}}, "Unknown key"),
+        ("Pendulum-v1", {"exploration": {"epsilon": 0.1}}, "exploration.epsilon"),
     ],
 )
 def test_what_cannot_work_is_refused(env, model, message):

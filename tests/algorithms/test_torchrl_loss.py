@@ -12,9 +12,8 @@ from torch import nn
 from torchrl import modules, objectives
 
 import lit_rl
-from lit_rl.algorithms.off_policy import Transitions
 from tests import networks_of_users as theirs
-from tests.helpers import assert_same_weights, fit
+from tests.helpers import RAW, assert_same_weights, fit, transitions, untrained
 
 
 @pytest.mark.parametrize(
@@ -51,15 +50,15 @@ def test_a_torchrl_loss_learns(algorithm, env, model, good):
 def test_a_torchrl_loss_gets_n_step_targets_as_by_hand():
     model = {"gamma": 0.5, "replay": {"n_step": 3, "prioritized": True}}
     _, dqn = fit(steps=80, algorithm=theirs.TorchRLDQN, model=model)
-    before, after = ({"observation": torch.randn(4, 4)} for _ in range(2))
     action, reward, discount = torch.ones(4, 1), torch.randn(4), torch.tensor([0, 0.5, 0.25, 0.125])
-    weight = torch.ones(4)
+    batch = transitions(torch.randn(4, 4), action, reward, discount, torch.randn(4, 4))
+    before, after = batch.observation, batch.next_observation
     with dqn.loss_module.target_value_network_params.to_module(
         dqn.policy.network.actor, preserve_module_state=False
     ):
         best = dqn.policy.network.distribution(after).values.amax(1)
     error = dqn.policy.network.distribution(before).of(action) - reward - discount * best
-    terms = dqn.loss(Transitions(before, action, reward, discount, after, weight))
+    terms = dqn.loss(batch)
     torch.testing.assert_close(terms["loss"], error.square().mean())
     torch.testing.assert_close(terms["priority"], error.abs())
 
@@ -122,18 +121,18 @@ def test_the_loss_sees_the_policy_that_acted(env, kind):
 @pytest.mark.parametrize("kind", ["Delta", "TanhDelta"])
 def test_a_deterministic_actor_gets_the_exploration_noise(kind):
     space = gym.spaces.Box(-1, 1, (2,))
-    network = lit_rl.OffPolicy(**drawing(kind)).build_policy(space, space).network
-    network.noise.fill_(0.05)
-    actions = network.distribution({"observation": torch.zeros(20_000, 2)}).sample()
+    # Few enough steps that the loss is never called.
+    model = drawing(kind) | RAW | {"exploration": {"noise": 0.05}, "learning_starts": 1}
+    policy = untrained(lit_rl.OffPolicy, space, space, **model).policy
+    actions = policy.act_batch(torch.zeros(20_000, 2), greedy=False)
     assert actions.std(0).tolist() == pytest.approx([0.05, 0.05], rel=0.03)
 
 
 def test_an_absolute_error_is_the_priority_as_it_is():
     model = {"replay": {"prioritized": True}}
     _, sac = fit("Aim-v0", 80, algorithm=theirs.TorchRLSAC, model=model)
-    observation = {"observation": torch.zeros(2, *sac.policy.observation_space.shape)}
-    action, reward = torch.zeros(2, sac.policy.actions.width), torch.tensor([100.0, 200.0])
-    terms = sac.loss(Transitions(observation, action, reward, 0 * reward, observation, reward**0))
+    zeros, reward = torch.zeros(2, 1), torch.tensor([100.0, 200.0])
+    terms = sac.loss(transitions(zeros, zeros, reward, 0 * reward, zeros))
     assert terms["priority"].diff().item() == pytest.approx(100, abs=1e-3)
 
 
@@ -152,10 +151,10 @@ class WithoutTargetEntropy(theirs.TorchRLSAC):
 @pytest.mark.parametrize(
     ("algorithm", "env", "model", "expected"),
     [
-        (theirs.TorchRLSAC, "Aim-v0", drawing("TanhNormal", bound=2.0), "must have those bounds"),
-        (theirs.TorchRLPPO, Masked, drawing("OneHotCategorical"), "would count illegal actions"),
-        (OwnCritic, "Aim-v0", drawing("TanhNormal"), "would not train the critic"),
-        (WithoutTargetEntropy, "Aim-v0", {}, "Give the loss a target_entropy"),
+        (theirs.TorchRLSAC, "Aim-v0", drawing("TanhNormal", bound=2.0), "TanhNormal"),
+        (theirs.TorchRLPPO, Masked, drawing("OneHotCategorical"), "action_mask"),
+        (OwnCritic, "Aim-v0", drawing("TanhNormal"), "critic"),
+        (WithoutTargetEntropy, "Aim-v0", {}, "target_entropy"),
     ],
 )
 def test_a_loss_that_would_learn_something_else_is_refused(algorithm, env, model, expected):

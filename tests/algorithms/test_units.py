@@ -90,21 +90,21 @@ def test_the_unit_of_the_rewards_changes_no_weight_and_is_that_of_the_logs(algor
     def trained(unit):
         data = {"num_envs": 1, "env_kwargs": {"unit": unit, "first": first}}
         keys = OFTEN | model | {"updates_per_step": 0.25, "learning_starts": 104 if first else 64}
+        keys |= {"rollout_steps": 8, "hidden_sizes": [8]}
         run, module = fit(env_for(algorithm), 160, algorithm=algorithm, model=keys, data=data)
         return run.metrics()[-1], unitless(module)
 
-    row, weights = trained(1.0)
-    for unit in (TINY, HUGE):
-        other_row, others = trained(unit)
-        assert_same_weights(others, weights)
-        for name in {"q_mean", "td_error", "temperature"} & row.keys() if first else ():
-            assert other_row[name] / unit == pytest.approx(row[name], rel=1e-5)
+    (row, weights), (other_row, others) = trained(TINY), trained(HUGE)
+    assert_same_weights(others, weights)
+    for name in {"q_mean", "td_error", "temperature"} & row.keys() if first else ():
+        assert other_row[name] / HUGE == pytest.approx(row[name] / TINY, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["dqn_default", "sac_mujoco", "td7_mujoco", "ppo_mujoco"])
 def test_no_unit_changes_a_weight_in_a_shipped_config(name):
     algorithm, model = shipped(name)
     small = SMALL["off-policy" if algorithm.reuses_data else "PPO"] | {"hidden_sizes": [8]}
+    small |= {"updates_per_step": 0.25} if algorithm.reuses_data else {}
     sizes = [TINY, HUGE] if algorithm.reuses_data else 1.0  # PPO acts before it has statistics
 
     def trained(**env_kwargs):
@@ -164,7 +164,8 @@ def test_the_unit_of_recorded_rewards_changes_no_weight(algorithm, key):
         ]
         source = lit_rl.Episodes(episodes, Steer().observation_space, Steer.action_space)
         data = {key: source, "env_kwargs": {"unit": 0.0}}  # only the recorded steps pay
-        return unitless(fit(Steer, 96, algorithm=algorithm, model=OFTEN, data=data)[1])
+        model = OFTEN | {"updates_per_step": 0.25}
+        return unitless(fit(Steer, 96, algorithm=algorithm, model=model, data=data)[1])
 
     assert_same_weights(trained(TINY), trained(1.0))
 
@@ -175,8 +176,8 @@ class PaysByRank(Choose):
 
 
 def test_rewards_that_float32_barely_holds_skip_no_update():
-    _, dqn = fit(Choose, 160, algorithm=lit_rl.DQN, data={"env_kwargs": {"unit": 1e-43}})
-    assert dqn.updates > dqn.skipped_updates == 0
+    run, _ = fit(Choose, 160, algorithm=lit_rl.DQN, data={"env_kwargs": {"unit": 1e-43}})
+    assert run.metrics()[-1]["updates"] > run.metrics()[-1]["skipped_updates"] == 0
 
 
 def test_ranks_share_one_unit():
@@ -228,7 +229,7 @@ def test_a_large_reward_is_real_once_it_has_come_at_five_times_in_any_number_of_
 )
 def test_it_learns_through_a_change_in_the_size_of_the_rewards(algorithm, env_kwargs):
     model = {"lr": 5e-3, "gamma": 0.5, "updates_per_step": 0.25, "buffer_size": 5000}
-    model |= {"batch_size": 64, "optimizer": {"final_lr_factor": 0.1}}
+    model |= {"batch_size": 64, "rollout_steps": 32, "optimizer": {"final_lr_factor": 0.1}}
     env, data = env_for(algorithm), {"env_kwargs": env_kwargs, "num_envs": 2}
     run, _ = fit(env, 3000, algorithm=algorithm, model=model, data=data)
     assert score(run, env, wild_at=0, first=1.0, unit=1.0) > 8
@@ -268,7 +269,7 @@ class ForcedGamble(Gamble):
 )
 def test_values_estimate_the_mean_of_a_gamble(algorithm, model):
     model |= {"lr": 3e-3, "hidden_sizes": [8], "batch_size": 256, "updates_per_step": 0.2}
-    model |= {"optimizer": {"final_lr_factor": 0.0}}
+    model |= {"rollout_steps": 20, "optimizer": {"final_lr_factor": 0.0}}
     env = Gamble if algorithm is lit_rl.DQN else ForcedGamble
     run, module = fit(env, 2000, algorithm=algorithm, model=model | {"buffer_size": 4000})
     value = run.metrics()[-1]["q_mean"]

@@ -10,10 +10,17 @@ from lightning import Callback
 from tensordict import TensorDict
 
 import lit_rl
-from lit_rl.optim.compilation.compiler import CHANGED
 from lit_rl.trainer.devices import within_gpus
 from lit_rl.utils.processes.cores import own_cores
-from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.helpers import (
+    assert_same_weights,
+    curve,
+    fit,
+    says_eager,
+    says_inexact,
+    warnings_in,
+    weights,
+)
 from tests.jobs import (
     DumpRank,
     WithoutInductor,
@@ -35,9 +42,13 @@ class Replay(Callback):
     def __init__(self, by_rank):
         self.batches = zip(*(rank["batches"] for rank in by_rank), strict=True)
 
-    def on_fit_start(self, trainer, pl_module):
-        joined = (torch.cat([TensorDict(x, [4, 16]) for x in parts]) for parts in self.batches)
-        trainer.datamodule.batches = lambda: joined
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        batch.update_(torch.cat([TensorDict(x, [4, 16]) for x in next(self.batches)]))
+
+
+class NoteCores(Callback):
+    def on_train_start(self, trainer, pl_module):
+        Path(f"cores-{trainer.global_rank}").write_text(str(trainer.datamodule.cores))
 
 
 def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch(pytestconfig):
@@ -45,10 +56,10 @@ def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch(pytest
     keys = {"env": "tests.envs:Dice-v0", "total_steps": 512, "eval_every": 0}
     config = write_config(model=model | {"compile": True}, trainer=TWO, threads=None, **keys)
     quicker = [] if pytestconfig.getoption("all") else [with_callback(WithoutInductor)]
-    run_job(config, with_callback(DumpRank), *quicker)
+    output = run_job(config, with_callback(DumpRank), with_callback(NoteCores), *quicker)
     first, second = by_rank = dumps()
-    assert first["path"][1] is None  # compiled
-    assert first["cores"] == max(1, own_cores() // 2)
+    assert not says_eager(output)
+    assert int(Path("cores-0").read_text()) == max(1, own_cores() // 2)
     assert not torch.equal(*(rank["batches"][0]["observation"] for rank in by_rank))
     assert not torch.allclose(*(rank["batches"][0]["action"] for rank in by_rank), atol=0.5)
     assert_same_weights(first["weights"], second["weights"])
@@ -67,22 +78,18 @@ def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch(pytest
 class Poisoned(lit_rl.PPO):
     """Only the second rank sees a NaN, in its second batch."""
 
-    def improve(self, rollout):
+    def optimize(self, samples, *arguments, **keywords):
         if self.global_rank == 1 and self.env_steps == 256:
-            log_probs, values = rollout.log_probs_and_values()
-            rollout.log_probs_and_values = lambda: (log_probs * torch.nan, values)
-        return super().improve(rollout)
+            samples.old_log_prob.fill_(torch.nan)
+        return super().optimize(samples, *arguments, **keywords)
 
 
 class Hooked(Poisoned):
     """Before the last batch, only the second rank gets a hook, which a graph can't call."""
 
-    def improve(self, rollout):
-        is_fused = [x.includes_optimizer for x in self.update._graphs.values()] == [True]
-        assert is_fused or self.env_steps == 128
+    def on_train_batch_start(self, *_):
         if self.global_rank == 1 and self.env_steps == 512:
-            self.policy.network.actor.register_forward_hook(lambda *_: None)
-        return super().improve(rollout)
+            self.policy.network.actor.register_forward_hook(lambda *_: Path("hooked").touch())
 
 
 class Lopsided(Poisoned):
@@ -100,7 +107,7 @@ def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
     config = write_config(env="tests.envs:ByRank-v0", model={"target_kl": 0.1}, trainer=TWO)
     run, seen = lit_rl.Run("job"), []
     for steps in (384, 512):  # the second is a resume
-        run_job(config, model, f"--total_steps={steps}", with_callback(DumpRank), cold=True)
+        run_job(config, model, f"--total_steps={steps}", with_callback(DumpRank), cold=steps == 512)
         first, second = dumps()
         assert_same_weights(first["weights"], second["weights"])
         seen += [batch["observation"].flatten() for batch in first["batches"] + second["batches"]]
@@ -115,7 +122,7 @@ def test_ranks_that_see_different_things_stay_together_and_resume_on_one():
     torch.testing.assert_close((mean[0], variance[0]), (seen.mean(), seen.var(correction=0)))
 
     output = run_job(config, model, "--total_steps=576", "--trainer.devices=1")
-    assert "not exact: episodes restart, because the number of ranks changed" in output
+    assert any(says_inexact(line) and "ranks" in line for line in output.splitlines())
     assert [row["world_size"] for row in run.metrics()] == [2, 2, 2, 2, 1]
 
 
@@ -125,7 +132,7 @@ def test_compiled_ranks_stay_together_through_a_nan_and_a_hook_on_one():
     config = write_config(env="tests.envs:Dice-v0", model=model, trainer=TWO, total_steps=512)
     run_job(config, "--model=tests.ranks.test_agreement.Hooked", with_callback(DumpRank))
     first, second = dumps()
-    assert first["path"][1] == second["path"][1] == CHANGED
+    assert Path("hooked").exists()
     assert_same_weights(first["weights"], second["weights"])
     assert [row["skipped_updates"] for row in lit_rl.Run("job").metrics()] == [0, 4, 4, 4]
 
@@ -145,11 +152,11 @@ def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():
             job(*arguments, launcher=torchrun(*options, "--node-rank=1"), cwd="1") as second,
         ):
             assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
-    assert "Resuming" in first.output
-    assert "not exact" not in first.output
+    assert "2,048" in first.output  # where it resumed
+    assert not says_inexact(first.output)
+    assert "mujoco.batch" in first.output
     assert os.listdir("1") == ["rank-1.pt"]
     one, other = dumps("0", "1")
-    assert one["path"][0] == other["path"][0] == "mujoco"
     assert_same_weights(one["weights"], other["weights"])
     assert lit_rl.evaluate("0/job/checkpoints/last.ckpt", max_steps=1000)["return_mean"] > 100
 
@@ -157,7 +164,7 @@ def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_gpus_that_do_not_exist_warns_and_trains(notices):
     run, _ = fit(accelerator="cuda", devices=4)
-    assert "Asked for 4 GPUs, but this machine has 0" in notices.text
+    assert warnings_in(notices, "4", "GPU", "CPU")
     assert run.metrics()[-1]["world_size"] == 1
 
 
@@ -184,8 +191,8 @@ def test_two_ranks_resume_exactly_on_a_dict_of_a_graph_a_set_and_candidates():
     first, second = dumps()
     assert_same_weights(first["weights"], second["weights"])
     expected = curve(run)
-    run.numbered_checkpoint(256).replace(run.last_checkpoint)
-    assert "not exact" not in run_job(config, *arguments)
+    min(run.dir.glob("checkpoints/step-*")).replace(run.last_checkpoint)
+    assert not says_inexact(run_job(config, *arguments))
     assert curve(run) == expected
     assert_same_weights(weights(run), first["weights"])
 

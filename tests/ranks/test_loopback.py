@@ -44,7 +44,7 @@ def listeners(ranks):
 @pytest.mark.parametrize("under_torchrun", [False, slow(True)])
 def test_a_job_listens_on_loopback(under_torchrun):
     config = write_config(total_steps=128, trainer={"devices": 2})
-    note = with_callback(NoteListeners).replace(__name__, "tests.ranks.test_loopback")
+    note = with_callback(NoteListeners)
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     launcher = {"launcher": torchrun(*options)} if under_torchrun else {}
     run_job(config, note, variables=NETWORK, **launcher)
@@ -54,12 +54,12 @@ def test_a_job_listens_on_loopback(under_torchrun):
 @pytest.mark.parametrize("name", ["notebook.py", slow("lightnings_trainer.py")])
 def test_a_script_listens_on_loopback(name):
     Path(name).write_text(SCRIPT)
-    run_job("unused", launcher=[sys.executable, name], variables=NETWORK)
+    run_job("unused", launcher=[sys.executable, name], variables=NETWORK, warm=True)
     assert listeners(2) == {"127.0.0.1"}
 
 
 def test_a_port_that_is_taken_is_named(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as other:
         monkeypatch.setenv("MASTER_PORT", str(other.getsockname()[1]))
-        with pytest.raises(lit_rl.RunError, match="Set MASTER_PORT"):
+        with pytest.raises(lit_rl.RunError, match="MASTER_PORT"):
             fit(strategy="ddp", devices=1)

@@ -1,17 +1,16 @@
 """Real jobs whose terminal, pipe or scheduler is not the usual one."""
 
 import os
+import re
 import signal
 import subprocess
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import torch
 from lightning import Callback
 
 import lit_rl
-from tests.helpers import ENVIRONMENT, TRAIN, assert_same_weights
+from tests.helpers import ENVIRONMENT, TRAIN, assert_same_weights, fit, saved_steps, says_inexact
 from tests.jobs import (
     DumpRank,
     SendSignal,
@@ -30,17 +29,18 @@ def task(number):
     return whole | {"SLURM_PROCID": number, "SLURM_LOCALID": number}
 
 
-def saved_steps():
-    return torch.load(lit_rl.Run("job").last_checkpoint)["env_steps"]
+def test_a_hang_up_saves_and_stops():
+    run_job(write_config(), with_callback(SendSignal, name="SIGHUP", at=192), status=143)
+    assert saved_steps("job") == 192
 
 
-@pytest.mark.parametrize(
-    ("launcher", "status", "steps"), [(TRAIN, 143, 192), (["nohup", *TRAIN], 0, 384)]
-)
-def test_a_hang_up_saves_and_stops_except_under_nohup(launcher, status, steps):
-    hang_up = with_callback(SendSignal, name="SIGHUP", at=192)
-    run_job(write_config(total_steps=384), hang_up, launcher=launcher, status=status)
-    assert saved_steps() == steps
+def test_a_hang_up_that_is_ignored_as_under_nohup_stays_so():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        run, _ = fit(steps=384, callbacks=[SendSignal("SIGHUP", 128)])
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert saved_steps(run) == 384
 
 
 def test_a_closed_pipe_stops_neither_the_run_nor_its_save():
@@ -50,7 +50,7 @@ def test_a_closed_pipe_stops_neither_the_run_nor_its_save():
     with subprocess.Popen(command, env=ENVIRONMENT, **output) as process:
         process.stdout.close()
         assert process.wait(200) == 130
-    assert saved_steps() == 192
+    assert saved_steps("job") == 192
 
 
 def test_a_batch_script_starts_its_own_ranks():
@@ -59,13 +59,19 @@ def test_a_batch_script_starts_its_own_ranks():
     assert_same_weights(*(rank["weights"] for rank in dumps()))
 
 
-def test_the_tasks_of_srun_are_one_job():
-    config = write_config(total_steps=128)
+def test_the_tasks_of_srun_are_one_job_and_may_differ_in_their_envs_and_folders():
+    config = write_config(algorithm="DQN", total_steps=128)
     step = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
-    with ExitStack() as stack:
-        dump = with_callback(DumpRank)
-        tasks = [stack.enter_context(job(config, dump, variables=step | task(x))) for x in (0, 1)]
-        assert [running.finish() for running in tasks] == [0, 0], tasks[0].output
+
+    def start(rank):
+        own = (
+            f"--model.replay.folder=disk-{rank}",
+            f"--data.env_kwargs.max_episode_steps={9 + rank}",
+        )
+        return job(config, with_callback(DumpRank), *own, variables=step | task(rank))
+
+    with start(0) as one, start(1) as other:
+        assert (one.finish(), other.finish()) == (0, 0), one.output
     first, second = dumps()
     assert_same_weights(first["weights"], second["weights"])
     assert len(first["batches"]) == 1
@@ -79,7 +85,7 @@ def test_a_rank_with_other_settings_is_refused():
         job(config, "--model.gamma=0.5", variables=step | task(1)) as second,
     ):
         assert (first.finish(), second.finish()) == (2, 2), first.output
-    assert "model.gamma is 0.99 on rank 0, but 0.5 on rank 1" in first.output
+    assert re.search(r"model\.gamma.*0\.99.*0\.5", first.output)
     assert not Path("job").exists()
 
 
@@ -94,9 +100,9 @@ class DieOnce(Callback):
 def test_ranks_that_torchrun_restarts_find_each_other_and_their_run():
     config = write_config(total_steps=512, run_dir=None)
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    death = with_callback(DieOnce).replace(__name__, "tests.ranks.test_surroundings")
+    death = with_callback(DieOnce)
     output = run_job(config, death, launcher=torchrun(*options, "--max-restarts=1"))
     (run,) = map(lit_rl.Run, Path("runs").iterdir())
-    assert f"Resuming {run.dir.absolute()} at 256 steps" in output
-    assert "not exact" not in output
+    assert re.search(f"{run.dir.absolute()}.* 256 ", output)
+    assert not says_inexact(output)
     assert [row["env_steps"] for row in run.metrics()] == [128, 256, 384, 512]

@@ -1,7 +1,9 @@
 """However a run ends, its last whole batch is saved, and a resume goes on exactly."""
 
 import ctypes
+import errno
 import os
+import re
 import signal
 import sys
 import threading
@@ -11,14 +13,22 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.experiments.cli.main import main
-from lit_rl.utils.errors import InputError, RunError
+from lit_rl import InputError, RunError
 from tests.envs import Clock
-from tests.helpers import assert_same_run, assert_same_weights, fit, slow, weights
+from tests.helpers import (
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    fit,
+    saved_steps,
+    says_inexact,
+    slow,
+    warnings_in,
+    weights,
+)
 from tests.jobs import job, run_job, write_config
 
 FAULTS = {
@@ -48,10 +58,6 @@ def on_the_second_rank(env_index):
     return failing_env(FAULTS["exit"], 5, 40)(env_index)
 
 
-def saved_steps(folder="run"):
-    return torch.load(lit_rl.Run(folder).last_checkpoint)["env_steps"]
-
-
 @pytest.mark.parametrize(
     ("fault", "raised", "algorithm", "backend", "at"),
     [
@@ -69,18 +75,18 @@ def test_an_env_that_fails(fault, raised, algorithm, backend, at, notices):
     Path("armed").touch()
     with pytest.raises(raised):
         fit(env, steps, run_dir="run", **keys)
-    assert saved_steps() == at // 32 * 64
+    assert saved_steps("run") == at // 32 * 64
     Path("armed").unlink()
     assert_same_run(fit(env, steps, run_dir="run", **keys)[0], unbroken)
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
 
 
 def test_an_env_that_exits_as_it_is_made_is_an_error_and_one_that_cannot_close_is_not(notices):
     for command in ("fit", "check"):
         with pytest.raises(SystemExit, match="1"):
-            main([command, "--config=ppo_default", "--data.env=sys:exit"])
+            cli(command, "--config=ppo_default", "--data.env=sys:exit")
     fit(type("Stubborn", (Clock,), {"close": FAULTS["raise"]}), 128)
-    assert "An env failed to close" in notices.text
+    assert warnings_in(notices, "close")
 
 
 def test_an_env_that_fails_on_another_rank():
@@ -89,7 +95,7 @@ def test_an_env_that_fails_on_another_rank():
     run_job(config, "--run_dir=unbroken")
     Path("armed").touch()
     output = run_job(config, status=1)
-    assert "error on rank 1: An env called sys.exit(0)" in output
+    assert re.search(r"rank 1.*sys\.exit\(0\)", output)
     assert saved_steps("job") == 256
     Path("armed").unlink()
     run_job(config)
@@ -102,7 +108,7 @@ def test_an_evaluation_env_that_fails_is_tried_again_after_the_resume():
     Path("armed").touch()
     with pytest.raises(RunError, match=r"sys\.exit"):
         fit(env, 512, run_dir="run", **keys)
-    assert saved_steps() == 256
+    assert saved_steps("run") == 256
     Path("armed").unlink()
     run, _ = fit(env, 512, run_dir="run", **keys)
     assert [x["env_steps"] for x in run.metrics() if "eval_return_mean" in x] == [384, 512]
@@ -121,10 +127,10 @@ def test_a_callback_that_fails_saves_unless_an_update_was_under_way(hook, saved,
     setattr(callback := Callback(), hook, fail)
     with pytest.raises(ConnectionError):
         fit(steps=512, run_dir="run", callbacks=[callback])
-    assert saved_steps() == saved
+    assert saved_steps("run") == saved
     assert_same_run(fit(steps=512, run_dir="run")[0], fit(steps=512)[0])
-    assert lit_rl.Run("run").numbered_checkpoint(0).exists() == bool(saved)
-    assert ("may not be exact" in notices.text) == bool(saved)
+    assert [saved_steps(x) for x in Path("run").glob("checkpoints/step-*")] == [0] * bool(saved)
+    assert bool(warnings_in(notices, "exact", "hook")) == bool(saved)
 
 
 def test_signals_to_a_process_that_an_env_forks_are_its_own():
@@ -159,7 +165,7 @@ def test_a_hung_env_is_named_and_a_second_signal_ends_it(how, saved):
     with job(write_config(env=env, data={"env_kwargs": {"how": how}})) as running:
         running.wait_for(Path("hung").exists)
         running.process.send_signal(signal.SIGTERM)
-        running.wait_for(lambda: f"in hang at {__file__}:" in running.output, 30)
+        running.wait_for(lambda: f"{__file__}:" in running.output, 30)
         running.process.send_signal(signal.SIGTERM)
         assert running.finish(30) == 143, running.output
     assert saved_steps("job") == saved
@@ -173,6 +179,6 @@ def test_a_disk_that_fills_under_tensorboards_thread_gets_one_line(monkeypatch):
             events._general_file_writer.filename = "/dev/full"
 
     monkeypatch.setattr(threading, "excepthook", (tracebacks := []).append)
-    with pytest.raises(RunError, match=r"Can't write .*events.* No space left"):
+    with pytest.raises(RunError, match=f"events.*{os.strerror(errno.ENOSPC)}"):
         fit(steps=1024, callbacks=[Fill()])
     assert (tracebacks, threading.excepthook) == ([], tracebacks.append)

@@ -1,20 +1,21 @@
 """Resuming with other settings, and starting from another run's weights."""
 
+import re
+
 import gymnasium as gym
 import pytest
 from lightning import Callback
 
 import lit_rl
-from lit_rl.experiments.cli.main import main
-from lit_rl.trainer.runs.changes import check_ranks_agree
-from tests.helpers import assert_same_weights, fit, snapshot, weights
+from tests.helpers import assert_same_weights, cli, fit, says_inexact, snapshot, weights
 
 
 def test_a_finished_run_says_so_and_changes_nothing(notices):
     run, _ = fit(run_dir="run")
     before = snapshot(run)
-    main(["fit", "--config", str(run.config_file)])
-    assert "is done" in notices.text
+    notices.clear()
+    cli("fit", "--config", run.config_file)
+    assert "total_steps" in notices.text  # the way to go on
     assert snapshot(run) == before
 
 
@@ -22,7 +23,7 @@ def test_the_command_line_wins():
     run, _ = fit(run_dir="run")
     changes = ["--total_steps=384", "--model.lr=0.01", "--model.optimizer.eps=1e9"]
     before = {name: x for name, x in weights(run).items() if name.startswith("network")}
-    main(["fit", "--config", str(run.config_file), *changes])
+    cli("fit", "--config", run.config_file, *changes)
     assert [row["lr"] for row in run.metrics()] == [3e-4, 3e-4, 0.01]
     assert_same_weights({name: weights(run)[name] for name in before}, before, tolerance=1e-9)
     assert run.config()["model"]["init_args"]["lr"] == 0.01
@@ -37,7 +38,7 @@ def test_the_command_line_wins():
         ({"steps": 512, "seed_everything": 5}, "seed_everything"),
         ({"steps": 512, "env": "Acrobot-v1"}, "data.env"),
         ({"steps": 512, "data": {"wrappers": [gym.wrappers.TimeAwareObservation]}}, "space"),
-        ({"model": {"lr": 0.1}}, "finished, so the new model.lr"),
+        ({"model": {"lr": 0.1}}, "model.lr.*total_steps"),
     ],
 )
 def test_a_change_that_cannot_apply_is_refused_by_name(change, named):
@@ -51,18 +52,18 @@ def test_a_change_that_cannot_apply_is_refused_by_name(change, named):
 @pytest.mark.parametrize(
     ("env", "first", "second", "reason"),
     [
-        ("Unrepeatable-v0", {}, {}, "led to a different state"),
-        ("CartPole-v1", {}, {"num_envs": 2}, "data.num_envs changed"),
-        ("CartPole-v1", {}, {"restore_episodes": False}, "data.restore_episodes is false"),
-        ("CartPole-v1", {"collector": "torchrl"}, {"collector": "torchrl"}, "don't save"),
-        ("Hopper-v5", {}, {"backend": "in_process"}, "another back end"),
+        ("Unrepeatable-v0", {}, {}, "state"),
+        ("CartPole-v1", {}, {"num_envs": 2}, "data.num_envs"),
+        ("CartPole-v1", {}, {"restore_episodes": False}, "data.restore_episodes"),
+        ("CartPole-v1", {"collector": "torchrl"}, {"collector": "torchrl"}, "TorchRL"),
+        ("Hopper-v5", {}, {"backend": "in_process"}, "back.?end"),
     ],
 )
 def test_episodes_that_cannot_go_on_restart_with_a_notice(env, first, second, reason, notices):
     fit(env, 256, run_dir="run", data=first, model={"normalize": {"rewards": True}})
     run, _ = fit(env, 512, run_dir="run", data=second, model={"normalize": {"rewards": True}})
-    (line,) = [line for line in notices.messages if "not exact" in line]
-    assert reason in line
+    (line,) = [line for line in notices.messages if says_inexact(line)]
+    assert re.search(reason, line)
     assert run.metrics()[-1]["env_steps"] == 512
     assert lit_rl.load(run.last_checkpoint).normalizers[0].moments.samples == 512
 
@@ -100,7 +101,7 @@ def test_init_from_takes_the_weights_and_nothing_else():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model": {"hidden_sizes": [64, 32]}}, r"layer network.actor.*\[64, 64\].*\[32, 64\]"),
+        ({"model": {"hidden_sizes": [64, 32]}}, r"network.actor.*\[64, 64\].*\[32, 64\]"),
         ({"model": {"network": {"activation": "relu"}}}, "activation"),
         ({"env": "Acrobot-v1"}, "observation_space"),
     ],
@@ -122,7 +123,7 @@ def test_turning_evaluation_off_keeps_the_best_that_it_chose():
 def test_a_change_of_precision_is_announced(notices):
     fit(run_dir="run")
     fit(steps=384, run_dir="run", precision="bf16-mixed")
-    assert "trainer.precision changes from 32-true to bf16-mixed" in notices.text
+    assert re.search("trainer.precision.*32-true.*bf16-mixed", notices.text)
 
 
 def test_adams_state_follows_its_weights_into_other_groups():
@@ -132,23 +133,12 @@ def test_adams_state_follows_its_weights_into_other_groups():
     assert_same_weights(weights(run), weights(fit(model=unclipped)[0]))
 
 
-def test_ranks_may_differ_in_their_folders_and_envs_but_not_in_the_model():
-    def config(port, lr=1):
-        return {
-            "data": {"env_kwargs": {"port": port}},
-            "model": {"lr": lr, "replay": {"folder": port}},
-        }
-
-    check_ranks_agree([config("1"), config("2")])
-    with pytest.raises(lit_rl.InputError, match=r"model\.lr"):
-        check_ranks_agree([config("1"), config("2", lr=2)])
-
-
 def test_the_same_devices_as_text_are_no_change(notices):
     fit(run_dir="run", devices=1)
-    fit(steps=384, run_dir="run", devices="1")
-    assert "Resuming" in notices.text
-    assert "trainer.devices changes" not in notices.text
+    run, _ = fit(steps=384, run_dir="run", devices="1")
+    assert len(run.metrics()) == 3
+    assert "total_steps" in notices.text  # the only change
+    assert "trainer.devices" not in notices.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Run folders of every released format must go on opening whole."""
 
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -11,11 +10,11 @@ from gymnasium.spaces import Box, Graph, Sequence
 
 import lit_rl
 from lit_rl.networks.observation_encoder import BUILT_IN
-from lit_rl.policy.checkpoint import FORMAT_VERSION, read_checkpoint, unpack
+from lit_rl.policy.checkpoint import FORMAT_VERSION, unpack
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.migration import migrated
 from tests.fixtures.write import KINDS, first_outputs, record_dataset
-from tests.helpers import ROOT
+from tests.helpers import ROOT, says_inexact, warnings_in
 from tests.jobs import run_job
 
 FOLDERS = sorted(ROOT.glob("tests/fixtures/format-*/*/"))
@@ -44,19 +43,18 @@ def test_a_released_run_acts_evaluates_and_resumes(folder, notices):
     if before[-1]["world_size"] == 1:
         lit_rl.train(run.config_file, run_dir=run.dir, total_steps=384)
     else:
-        assert "not exact" not in run_job(run.config_file, "--run_dir=run", "--total_steps=384")
+        assert not says_inexact(run_job(run.config_file, "--run_dir=run", "--total_steps=384"))
     *_, last = rows = run.metrics()
     assert rows[: len(before)] == before
     assert last["env_steps"] == 384
     assert last["updates"] > before[-1]["updates"] > 0
     assert last["episodes"] >= before[-1]["episodes"]
-    (adam,) = read_checkpoint(run.last_checkpoint)["optimizer_states"]
+    (adam,) = torch.load(run.last_checkpoint)["optimizer_states"]
     updates = last["updates"]
     # TD7's actor takes every second update, and two groups of agents divide them.
     steps = {"td7": {updates, updates // 2}, "ppo-agents": {updates / 4, updates * 3 / 4}}
     assert {x["step"].item() for x in adam["state"].values()} == steps.get(folder.name, {updates})
-    warned = [x.message for x in notices.records if x.levelno >= logging.WARNING]
-    assert not [message for message in warned if not message.startswith("Evaluation cut")]
+    assert warnings_in(notices) == warnings_in(notices, "Evaluation", "50")  # its cap
 
 
 def test_a_first_release_run_that_had_no_reward_yet_does_not_divide_by_0():

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import torch
 from lightning import Callback
 
 import lit_rl
 from lit_rl.policy.metrics_file import MetricsFile, latest_env_steps, read_metrics
 from lit_rl.utils import files
-from tests.helpers import curve, fit
+from tests.helpers import curve, fit, saved_steps, warnings_in
 
 PATH = Path("metrics.csv")
 
@@ -44,7 +43,7 @@ def test_files_that_cannot_be_read_are_named_and_each_set_aside(notices):
     texts = "env_steps;x\n128;1\n", "env_steps,note\n128,good\n", "env_steps,x\n64,-1\n128,-\n"
     for number, content in enumerate([*map(str.encode, texts), "env_steps".encode("utf-16")], 1):
         PATH.write_bytes(content)
-        with pytest.raises(lit_rl.InputError, match=r"metrics\.csv is not a table of numbers"):
+        with pytest.raises(lit_rl.InputError, match=r"metrics\.csv"):
             rows()
         MetricsFile(PATH, 128).append({"env_steps": 256})
         assert rows() == [(256,)]
@@ -63,7 +62,7 @@ def test_a_file_may_be_saved_again_while_the_run_goes_on(text):
 def test_a_report_names_the_file():
     run, _ = fit()
     run.metrics_file.write_text(run.metrics_file.read_text().replace(",", ";"))
-    with pytest.raises(lit_rl.InputError, match=f"{run.metrics_file} is not a table"):
+    with pytest.raises(lit_rl.InputError, match=str(run.metrics_file)):
         lit_rl.report(run)
 
 
@@ -115,9 +114,9 @@ def test_the_run_goes_on_while_another_program_holds_a_file(name, monkeypatch, n
                 holding.__exit__(None, None, None)
 
     run, _ = fit(steps=512, callbacks=[Reader()], checkpoint_every=1)
-    assert "another program holds" in notices.text.lower()
+    assert warnings_in(notices, name)
     assert curve(run) == curve(fit(steps=512)[0])
-    assert torch.load(run.last_checkpoint)["env_steps"] == 512
+    assert saved_steps(run) == 512
     assert run.best_checkpoint.exists()
 
 

@@ -4,11 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import minari
 import numpy as np
 import pytest
 
 import lit_rl
-from lit_rl.data.datasets.episodes import Dataset
 from tests.fixtures import write_experiments as released
 from tests.helpers import ROOT, fit, snapshot
 
@@ -54,12 +54,13 @@ def test_a_sweep_reports_goes_on_and_takes_another_seed(warm_workers):
 
 def test_a_dataset_is_kept_and_learnt_from():
     files = snapshot(lit_rl.Run("datasets/taxi/random-v0"))
-    with pytest.raises(lit_rl.InputError, match="exists already"):
+    with pytest.raises(lit_rl.InputError, match="taxi/random-v0"):
         released.record(3)
     assert snapshot(lit_rl.Run("datasets/taxi/random-v0")) == files
     lit_rl.record("random", "again-v0", 2, env="Taxi-v4", max_steps=5)
-    old, new = (Dataset("it", name, None) for name in ("taxi/random-v0", "again-v0"))
-    assert (old.lengths.tolist(), old.has_masks) == ([5, 5], True)
-    np.testing.assert_equal([old[0], old[1]], [new[0], new[1]])
+    old, new = (list(minari.load_dataset(name)) for name in ("taxi/random-v0", "again-v0"))
+    assert [len(episode) for episode in old] == [5, 5]
+    assert "action_mask" in old[0].infos
+    np.testing.assert_equal(*([vars(episode) for episode in each] for each in (old, new)))
     run, _ = fit("Taxi-v4", algorithm=lit_rl.BC, data={"dataset": "taxi/random-v0"})
     assert run.metrics()[-1]["updates"] > 0

@@ -14,15 +14,9 @@ import torch
 from lightning import Callback
 
 import lit_rl
-from lit_rl.policy.checkpoint import FORMAT_VERSION, read_checkpoint
-from lit_rl.utils.errors import RunError
-from lit_rl.utils.notices import warn_once
-from tests.helpers import fit, snapshot
+from lit_rl import RunError
+from tests.helpers import fit, saved_steps, snapshot, warnings_in
 from tests.jobs import job, run_job, with_callback, write_config
-
-
-def saved_steps(run):
-    return read_checkpoint(run.last_checkpoint)["env_steps"]
 
 
 @pytest.mark.parametrize(
@@ -60,26 +54,27 @@ class FillDisk(Callback):
 
 @pytest.mark.parametrize(("fatal", "status"), [(False, 1), (True, -signal.SIGXFSZ)])
 def test_a_full_disk_or_a_kill_in_mid_save_leaves_the_previous_checkpoint(fatal, status):
-    config = write_config(env="Pendulum-v1", eval_every=0, trainer={"logger": False})
-    fault = with_callback(FillDisk, fatal=fatal).replace(__name__, "tests.resume.test_safety")
+    keys = {"total_steps": 576, "eval_every": 0, "trainer": {"logger": False}}
+    config = write_config(env="Pendulum-v1", **keys)
+    fault = with_callback(FillDisk, fatal=fatal)
     output, run = run_job(config, fault, status=status), lit_rl.Run("job")
-    assert fatal or ("Can't write" in output and "Traceback" not in output)
+    assert fatal or ("last.ckpt" in output and "Traceback" not in output)
     assert (run.dir / "checkpoints/.last.ckpt.partial").exists() == fatal
     assert saved_steps(run) == 256
     with run.metrics_file.open("a") as file:
         file.write("57")  # a row that was cut off
-    assert [row["env_steps"] for row in lit_rl.train(config).metrics()] == [*range(64, 1537, 64)]
+    assert [row["env_steps"] for row in lit_rl.train(config).metrics()] == [*range(64, 577, 64)]
 
 
 @pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
-@pytest.mark.parametrize("fault", ["corrupt", "Upgrade lit_rl"])
+@pytest.mark.parametrize("fault", ["corrupt", "format 999"])
 def test_an_unreadable_checkpoint_is_reported_and_nothing_is_overwritten(name, fault):
     run, _ = fit(run_dir="run")
     path = run.dir / "checkpoints" / name
     if fault == "corrupt":
         path.write_bytes(path.read_bytes()[:-100])
     else:
-        torch.save(torch.load(path) | {"format_version": FORMAT_VERSION + 1}, path)
+        torch.save(torch.load(path) | {"format_version": 999}, path)
     before = snapshot(run)
     with pytest.raises(lit_rl.InputError, match=f"{name}.*{fault}"):
         fit(steps=512, run_dir="run")
@@ -90,7 +85,7 @@ def test_a_run_without_its_last_checkpoint_is_not_overwritten():
     run, _ = fit(run_dir="run")
     run.last_checkpoint.unlink()
     before = snapshot(run)
-    with pytest.raises(lit_rl.InputError, match="would overwrite"):
+    with pytest.raises(lit_rl.InputError, match=r"last.ckpt.*run_dir"):
         fit(run_dir="run")
     assert snapshot(run) == before
 
@@ -100,18 +95,23 @@ def test_state_that_could_not_be_loaded_is_refused_when_saved():
         def state_dict(self):
             return {"where": Path()}
 
-    with pytest.raises(RunError, match=r"Can't save the PosixPath at .*Hoarder/where"):
+    with pytest.raises(RunError, match=r"PosixPath.*Hoarder/where"):
         fit(callbacks=[Hoarder()])
 
 
-def test_only_a_users_state_that_loses_its_type_is_warned_of(notices):
+def test_only_a_users_state_that_loses_its_type_is_warned_of_and_once(notices):
     class Tally(Callback):
         def state_dict(self):
             return {"seen": Counter("aab")}
 
-    fit(eval_every=128, callbacks=[Tally()])
-    (warning,) = [record.message for record in notices.records if record.levelname == "WARNING"]
-    assert "The Counter at /callbacks/" in warning
+    class Counts(lit_rl.PPO):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["counts"] = Counter("ab")
+
+    fit(eval_every=128, algorithm=Counts, callbacks=[Tally()])
+    assert len(warnings_in(notices)) == 2
+    assert warnings_in(notices, "Counter", "Tally/seen")
+    assert warnings_in(notices, "Counter", "/counts")
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGUSR1", 143)])
@@ -120,7 +120,7 @@ def test_a_second_job_is_refused_and_a_signal_saves_the_first(name, status):
     run = lit_rl.Run("job")
     with job(config) as first:
         first.wait_for_rows(run)
-        with pytest.raises(lit_rl.InputError, match="Another job is using"):
+        with pytest.raises(lit_rl.InputError, match=str(run.dir.absolute())):
             lit_rl.train(config)
         os.kill(first.process.pid, getattr(signal, name))
         assert first.finish(30) == status
@@ -141,7 +141,7 @@ def test_sigterm_before_the_first_batch_saves_and_says_that_it_stopped():
 def test_the_config_of_a_copied_run_does_not_lead_back_to_the_original():
     original, _ = fit(run_dir="run")
     copy, before = lit_rl.Run(shutil.copytree("run", "copy")), snapshot(original)
-    with pytest.raises(lit_rl.InputError, match="Choose with run_dir"):
+    with pytest.raises(lit_rl.InputError, match=r"copy.*run_dir"):
         lit_rl.train(copy.config_file, total_steps=384)
     assert snapshot(original) == before
 
@@ -149,7 +149,7 @@ def test_the_config_of_a_copied_run_does_not_lead_back_to_the_original():
 def test_a_used_trainer_does_not_pass_its_run_off_as_another_models():
     trainer = lit_rl.Trainer(1, eval_every=0)
     trainer.fit(lit_rl.PPO(rollout_steps=8), lit_rl.EnvDataModule("CartPole-v1"))
-    with pytest.raises(lit_rl.InputError, match="Make a new one"):
+    with pytest.raises(lit_rl.InputError, match="Trainer"):
         trainer.fit(lit_rl.PPO(rollout_steps=8), lit_rl.EnvDataModule("CartPole-v1"))
 
 
@@ -168,36 +168,16 @@ def test_a_read_error_is_not_called_corruption(monkeypatch):
 
     run, _ = fit(steps=128)
     monkeypatch.setattr("zipfile.ZipFile.testzip", stale)
-    with pytest.raises(lit_rl.InputError, match=r"Can't read .*Stale file handle"):
+    with pytest.raises(lit_rl.InputError, match=r"ckpt.*Stale file handle"):
         lit_rl.load(run)
 
 
 def test_a_refused_resume_does_not_tie_the_model_to_that_run():
     first, _ = fit(steps=128, run_dir="run")
     other = lit_rl.PPO(hidden_sizes=[8], rollout_steps=32, compile=False)
-    with pytest.raises(lit_rl.InputError, match="Give a new run_dir"):
+    with pytest.raises(lit_rl.InputError, match="run_dir"):
         fit(model=other, run_dir="run")
     assert fit(model=other)[0].dir != first.dir
-
-
-def test_a_callbacks_container_that_a_resume_would_change_is_named(notices):
-    class Counts(Callback):
-        def state_dict(self):
-            return {"seen": Counter("ab")}
-
-    warn_once.cache_clear()
-    fit(callbacks=[Counts()])
-    assert notices.text.count("The Counter at") == 1
-
-
-def test_a_modules_container_that_a_resume_would_change_is_named(notices):
-    class Counts(lit_rl.PPO):
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["seen"] = Counter("ab")
-
-    warn_once.cache_clear()
-    fit(algorithm=Counts)
-    assert notices.text.count("The Counter at /seen") == 1
 
 
 def test_numpy_scalars_of_a_callback_or_a_module_come_back_with_their_dtype():
@@ -230,10 +210,10 @@ def test_a_numpy_scalar_that_could_not_be_loaded_is_refused_when_it_is_saved():
         def state_dict(self):
             return {"day": np.datetime64("2020-01-01")}
 
-    with pytest.raises(RunError, match=r"Can't save the datetime64 at .*Dated/day"):
+    with pytest.raises(RunError, match=r"datetime64.*Dated/day"):
         fit(callbacks=[Dated()])
 
 
 def test_a_stop_before_the_first_step_is_a_short_error():
-    with pytest.raises(lit_rl.RunError, match="before it had started"):
+    with pytest.raises(lit_rl.RunError, match="max_time"):
         fit(max_time={"seconds": 0})

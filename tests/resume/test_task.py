@@ -17,7 +17,15 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import lit_rl
 from lit_rl.envs.arguments import fingerprint
 from tests.envs import Clock
-from tests.helpers import SMALL, assert_same_run, assert_same_weights, fit, snapshot
+from tests.helpers import (
+    SMALL,
+    WatchedDQN,
+    assert_same_run,
+    assert_same_weights,
+    fit,
+    says_inexact,
+    snapshot,
+)
 
 PAY = 1
 
@@ -98,12 +106,13 @@ MAKERS = {
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_what_is_bound_into_an_envs_function_is_part_of_the_task(make, notices):
-    fit(make(1), 128, run_dir="run")
-    fit(make(1), 256, run_dir="run")
-    assert "not exact" not in notices.text
-    with pytest.raises(lit_rl.InputError, match=r"finished, so the new data\.env's"):
-        fit(make(2), 256, run_dir="run")
-    run, _ = fit(make(2), 384, run_dir="run")
+    train = partial(fit, run_dir="run", model={"rollout_steps": 4})
+    train(make(1), 16)
+    train(make(1), 32)
+    assert not says_inexact(notices.text)
+    with pytest.raises(lit_rl.InputError, match=r"data\.env.*total_steps"):
+        train(make(2), 32)
+    run, _ = train(make(2), 48)
     assert run.metrics()[-1]["return_mean"] == 8
 
 
@@ -117,7 +126,7 @@ def test_what_the_env_does_not_read_or_only_writes_is_not(notices):
         fit(make, steps, run_dir="a")
         fit(by_settings(1, steps), steps, run_dir="b")
         fit(Paid, steps, run_dir="c", data={"env_kwargs": {"log": "log.txt"}})
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
 
 
 def test_nor_is_a_namesake_of_an_attribute_or_a_file_written_at_the_end(notices, monkeypatch):
@@ -130,7 +139,7 @@ def test_nor_is_a_namesake_of_an_attribute_or_a_file_written_at_the_end(notices,
         monkeypatch.setitem(globals(), "summary", steps)
         fit(make, steps, run_dir="run")
         Path("summary.txt").write_text("done")
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
 
 
 def test_the_order_of_a_set_of_names_is_not():
@@ -141,11 +150,12 @@ def test_the_order_of_a_set_of_names_is_not():
 
 
 def dqn(steps, model=None, run_dir="run", **data):
-    return fit(Paid, steps, algorithm=lit_rl.DQN, model=model, data=data, run_dir=run_dir)
+    model = model or {"rollout_steps": 32, "updates_per_step": 0.125}
+    return fit(Paid, steps, algorithm=WatchedDQN, model=model, data=data, run_dir=run_dir)
 
 
 def rewards_in(model):
-    return set(model.experience.buffer.sample(500)["reward"].tolist())
+    return set(model.drawn().reward.tolist())
 
 
 @pytest.mark.parametrize(
@@ -210,9 +220,10 @@ def test_demonstrations_of_the_old_task_are_refused():
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
-def test_under_lightnings_trainer_the_buffer_is_in_the_checkpoint(prioritized):
+def test_under_lightnings_trainer_the_buffer_is_in_the_checkpoint(prioritized, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "1")
+
     def train(epochs, path=None):
-        lightning.seed_everything(1)
         keys = {"compile": False, "epsilon_steps": 100}
         keys["replay"] = {"prioritized": prioritized}
         model = lit_rl.DQN(**SMALL["off-policy"] | keys | {"buffer_size": 200})
@@ -226,7 +237,6 @@ def test_under_lightnings_trainer_the_buffer_is_in_the_checkpoint(prioritized):
     assert_same_weights(resumed.policy.state_dict(), unbroken.policy.state_dict())
     first.save_checkpoint("after.ckpt")
     assert train(3, "after.ckpt")[1].updates == unbroken.updates
-    del os.environ["PL_GLOBAL_SEED"]
 
 
 class At(Callback):
@@ -243,7 +253,9 @@ def test_a_folder_that_is_moved_stays_whole(algorithm):
     def train(folder, steps, *callbacks):
         keys = {"eval_every": 128, "eval_episodes": 1, "checkpoint_every": 128}
         callbacks = [*callbacks, ModelCheckpoint()]
-        model = {"epsilon_steps": 100} if algorithm is lit_rl.DQN else {}
+        model = (
+            {"epsilon_steps": 100, "updates_per_step": 0.0625} if algorithm is lit_rl.DQN else {}
+        )
         return fit(
             steps=steps,
             algorithm=algorithm,
@@ -261,6 +273,6 @@ def test_a_folder_that_is_moved_stays_whole(algorithm):
 
 
 def test_a_folder_that_is_gone_is_not_made_again():
-    with pytest.raises(lit_rl.RunError, match="deleted, or moved"):
+    with pytest.raises(lit_rl.RunError, match=os.path.abspath("run")):
         fit(steps=512, run_dir="run", callbacks=[At(128, lambda: shutil.rmtree("run"))])
     assert not Path("run").exists()

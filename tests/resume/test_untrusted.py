@@ -25,8 +25,13 @@ Alias = Mine
 """
 
 
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return fit(steps=1, run_dir=tmp_path_factory.mktemp("run"))[0].last_checkpoint
+
+
 @pytest.fixture
-def naming(monkeypatch):
+def naming(checkpoint, monkeypatch):
     """Gives a checkpoint with one entry replaced, beside a package that has not been imported."""
     Path("theirs").mkdir()
     Path("theirs/__init__.py").write_text("open('ran', 'w').close()")
@@ -38,7 +43,7 @@ def naming(monkeypatch):
         "import gymnasium\ngymnasium.register('Theirs-v0', 'theirs.envs:Mine')"
     )
     monkeypatch.syspath_prepend(Path.cwd())
-    saved = torch.load(fit(steps=1)[0].last_checkpoint)
+    saved = torch.load(checkpoint)
 
     def edited(**entries):
         for path, value in entries.items():

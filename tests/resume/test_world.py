@@ -7,42 +7,13 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl.experiments.cli.main import main
-from tests.envs import Clock
-from tests.helpers import assert_same_weights, fit, weights
-
-
-class Broker(Clock):
-    """Each step places an order. Its prices are those of the day from step `live_from` on."""
-
-    def __init__(self, live_from=0, in_reward=False):
-        super().__init__()
-        self.live_from, self.in_reward = live_from, in_reward
-
-    def price(self):
-        return float(Path("day").read_text()) * (self.time >= self.live_from)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return np.float32([self.price() * (not self.in_reward)]), {}
-
-    def step(self, action):
-        if Path("outage").exists() and orders() == 150:
-            raise ConnectionError
-        self.time += 1
-        with open("orders", "a") as file:
-            file.write("x")
-        seen, reward = (0, self.price()) if self.in_reward else (self.price(), 0)
-        return np.float32([seen]), reward, False, False, {}
+from tests.envs import Broker, Clock, orders
+from tests.helpers import assert_same_weights, cli, fit, says_inexact, weights
 
 
 class Live(Broker):
     def price(self):
         return np.random.default_rng().random() * (self.time >= self.live_from)
-
-
-def orders():
-    return Path("orders").stat().st_size if Path("orders").exists() else 0
 
 
 def trade(day, steps, env=Broker, backend="auto", **kwargs):
@@ -64,7 +35,7 @@ def test_a_replay_ends_at_the_first_answer_that_differs(keys, replayed, notices)
     trade(1, 128, **keys)
     trade(2, 160, **keys)
     assert orders() == 160 + replayed
-    assert "episodes restart" in notices.text
+    assert says_inexact(notices.text)
 
 
 def test_so_does_the_replay_after_an_envs_failure():
@@ -111,5 +82,5 @@ def test_a_reward_for_each_agent_points_to_pettingzoo():
 
 def test_an_unknown_id_says_how_to_name_its_module(capsys):
     with pytest.raises(SystemExit):
-        main(["check", "--config=ppo_default", "--data.env=highway-fast-v0"])
+        cli("check", "--config=ppo_default", "--data.env=highway-fast-v0")
     assert "MODULE:highway-fast-v0" in capsys.readouterr().err

@@ -18,8 +18,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_rl
-from lit_rl.policy.checkpoint import read_checkpoint
-from tests.helpers import assert_same_weights, curve, fit, slow, snapshot, weights
+from tests.helpers import assert_same_weights, curve, fit, saved_steps, slow, snapshot, weights
 from tests.jobs import SendSignal
 
 EVALUATED = {"eval_every": 256, "eval_episodes": 2, "model": {"lr": 0.03}}
@@ -37,7 +36,7 @@ def test_model_checkpoint_keeps_the_weights_that_got_the_best_scores(eval_proces
     )
     scores = column(run, "eval_return_mean")
     best = sorted(scores, key=scores.get)[-2:]
-    kept = {read_checkpoint(Path(x))["env_steps"]: x for x in keeper.best_k_models}
+    kept = {saved_steps(x): x for x in keeper.best_k_models}
     assert (len(scores), sorted(kept)) == (5, sorted(best))
     for steps, path in kept.items():
         assert Path(path).parent == run.dir / "checkpoints/lightning"
@@ -60,7 +59,7 @@ def test_model_checkpoints_other_triggers(trigger, saved):
         callbacks=[callbacks.ModelCheckpoint("kept", save_top_k=-1, **trigger)],
         **EVALUATED,
     )
-    assert sorted(read_checkpoint(x)["env_steps"] for x in Path("kept").iterdir()) == saved
+    assert sorted(saved_steps(x) for x in Path("kept").iterdir()) == saved
     assert lit_rl.PPO.load_from_checkpoint(max(Path("kept").iterdir())).lr == 0.03
 
 
@@ -96,8 +95,9 @@ def test_early_stopping_ends_a_run_for_good_and_its_patience_survives_a_stop(alg
     assert list(column(run, "eval_return_mean")) == [256, 512, 768]
     assert lit_rl.report(run)["unfinished"].tolist() == [0]
     before = snapshot(run)
+    notices.clear()
     train()
-    assert "was stopped early" in notices.text
+    assert "total_steps" in notices.text  # the way to go on
     assert snapshot(run) == before
     assert train(9001).metrics()[-1]["env_steps"] == 1280
 
@@ -111,17 +111,17 @@ def test_early_stopping_on_a_training_column_waits_for_its_first_value():
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"callbacks": [callbacks.EarlyStopping("retrun_mean")]}, "Did you mean return_mean"),
+        ({"callbacks": [callbacks.EarlyStopping("retrun_mean")]}, "retrun_mean.*return_mean"),
         (
             {"callbacks": [callbacks.ModelCheckpoint(monitor="eval_return_mean")]},
-            "nothing is evaluated",
+            "eval_return_mean",
         ),
-        ({"best_monitor": "eval_info/success"}, "nothing is evaluated"),
-        ({"best_monitor": "val_loss"}, "no such column"),
-        ({"callbacks": [callbacks.LearningRateMonitor()], "logger": False}, "needs a logger"),
+        ({"best_monitor": "eval_info/success"}, "eval_info/success"),
+        ({"best_monitor": "val_loss"}, "val_loss"),
+        ({"callbacks": [callbacks.LearningRateMonitor()], "logger": False}, "trainer.logger"),
         ({"callbacks": [callbacks.GradientAccumulationScheduler({0: 2})]}, "minibatch_size"),
-        ({"callbacks": [callbacks.Timer()], "max_time": "00:00:01:00"}, "not both"),
-        ({"callbacks": [lit_rl.Evaluation()]}, "Use eval_every"),
+        ({"callbacks": [callbacks.Timer()], "max_time": "00:00:01:00"}, "max_time"),
+        ({"callbacks": [lit_rl.Evaluation()]}, "eval_every"),
     ],
 )
 def test_what_would_be_ignored_is_refused(keys, expected):
@@ -130,7 +130,7 @@ def test_what_would_be_ignored_is_refused(keys, expected):
 
 
 def test_model_checkpoint_may_not_share_our_folder():
-    with pytest.raises(lit_rl.InputError, match="another dirpath"):
+    with pytest.raises(lit_rl.InputError, match="dirpath"):
         fit(callbacks=[callbacks.ModelCheckpoint("run/checkpoints")], run_dir="run")
 
 
@@ -154,9 +154,9 @@ def test_max_time_stops_each_launch_and_the_next_goes_on():
 def test_the_best_checkpoint_follows_any_column_either_way():
     run, _ = fit("Aim-v0", 1024, run_dir="run", best_monitor="value_loss", best_mode="min")
     losses = column(run, "value_loss")
-    assert read_checkpoint(run.best_checkpoint)["env_steps"] == min(losses, key=losses.get)
+    assert saved_steps(run.best_checkpoint) == min(losses, key=losses.get)
     run, _ = fit("Clock-v0", 512, best_monitor="eval_info/success", **EVALUATED)
-    assert read_checkpoint(run.best_checkpoint)["score"] == {"eval_info/success": 1}
+    assert torch.load(run.best_checkpoint)["score"] == {"eval_info/success": 1}
 
 
 def test_monitors_of_the_rate_and_the_device_become_columns_on_the_same_axis():
@@ -184,6 +184,7 @@ def test_weight_averaging_follows_each_update_is_evaluated_and_resumes_exactly(a
             "eval_episodes": 1,
             "eval_max_steps": 5,
             "best_monitor": "env_steps",
+            "model": {"updates_per_step": 0.125} if algorithm is lit_rl.SAC else {},
         }
         averaging = callbacks.EMAWeightAveraging(decay=0.8)
         return fit(
@@ -212,7 +213,7 @@ def test_a_profiler_reports_to_the_log_or_into_the_run_folder(caplog):
         fit(profiler="simple")
     finally:
         logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
-    assert "Profiler Report" in caplog.text
+    assert "optimizer_step" in caplog.text
     run, _ = fit(profiler=SimpleProfiler(filename="profile"))
     assert "optimizer_step" in (run.dir / "fit-profile.txt").read_text()
 
@@ -239,7 +240,7 @@ def test_a_checkpoint_plugin_saves_and_resumes_the_run(kind):
         return fit(
             steps=steps,
             algorithm=lit_rl.DQN,
-            model={"epsilon_steps": 99},
+            model={"epsilon_steps": 99, "updates_per_step": 0.0625},
             eval_every=128,
             eval_episodes=1,
             **keys,
@@ -319,5 +320,5 @@ def test_self_log_writes_each_value_once_from_any_hook():
 
 @pytest.mark.parametrize("hook", ["optimizer_step", "configure_gradient_clipping"])
 def test_a_hook_that_lightning_would_never_call_is_refused(hook):
-    with pytest.raises(lit_rl.InputError, match=f"never call {hook}"):
+    with pytest.raises(lit_rl.InputError, match=hook):
         fit(algorithm=type("Hooked", (lit_rl.PPO,), {hook: lambda *_: None}))

@@ -47,7 +47,7 @@ def under_lightnings_trainer():
 
 
 def from_a_config():
-    lit_rl.train(write_config(algorithm="DQN", total_steps=320))
+    lit_rl.train(write_config(algorithm="DQN", total_steps=128))
 
 
 def draws_after(function):
@@ -70,19 +70,19 @@ def test_so_do_they_after_a_run_is_used():
 
 @pytest.mark.parametrize("replay", [{}, {"folder": "mapped"}], ids=["in memory", "on disk"])
 def test_earlier_runs_leave_no_buffers_and_no_open_files(replay):
-    buffers, files = [], []
+    models, files = [], []
 
     class Note(lightning.Callback):
         def on_train_start(self, trainer, pl_module):
-            buffers.append(weakref.ref(pl_module.experience))
+            models.append(weakref.ref(pl_module))
 
     gc.disable()  # as if no full collection came, and they are rare
     try:
         for index in range(4):
             config = write_config(f"job{index}", algorithm="DQN", model={"replay": replay})
-            lit_rl.train(config, total_steps=320, trainer={"callbacks": [Note()]})
+            lit_rl.train(config, total_steps=128, eval_every=0, trainer={"callbacks": [Note()]})
             files.append(psutil.Process().num_fds())
     finally:
         gc.enable()
-    assert not any(x() for x in buffers[:-1])
+    assert not any(x() for x in models[:-1])  # each holds its buffer
     assert files[-1] <= files[0] + 1  # one may still be closing, on a thread

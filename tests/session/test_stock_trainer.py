@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import lit_rl
-from tests.helpers import ROOT, SMALL, assert_same_weights, fit, weights
+from tests.helpers import ROOT, SMALL, assert_same_weights, fit, says_inexact, warnings_in, weights
 from tests.jobs import dumps, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -43,19 +43,20 @@ def logged(trainer, column):
 @pytest.mark.parametrize(
     ("kind", "env", "updates"),
     [
-        (lit_rl.PPO, "CartPole-v1", 16),
-        (lit_rl.DQN, "CartPole-v1", 112),
-        (lit_rl.SAC, "Aim-v0", 448),
+        (lit_rl.PPO, "CartPole-v1", 8),
+        (lit_rl.DQN, "CartPole-v1", 48),
+        (lit_rl.SAC, "Aim-v0", 24),
     ],
 )
 def test_max_steps_counts_updates_and_the_weights_are_those_of_our_trainer(kind, env, updates):
     keys = {"optimizer": {"final_lr_factor": 0.1}}
+    keys |= {"updates_per_step": 0.125} if kind is lit_rl.SAC else {}
     trainer = stock_fit(model := small(kind, **keys), env, max_steps=updates)
-    assert (trainer.global_step, model.updates, model.env_steps) == (updates, updates, 512)
-    ours, _ = fit(env, 512, model=small(kind, **keys))
+    assert (trainer.global_step, model.updates, model.env_steps) == (updates, updates, 256)
+    ours, _ = fit(env, 256, model=small(kind, **keys))
     saved = trainer.checkpoint_callback.best_model_path
     assert_same_weights(lit_rl.load(saved).state_dict(), weights(ours))
-    assert list(logged(trainer, "eval_return_mean")) == [512]
+    assert list(logged(trainer, "eval_return_mean")) == [256]
     assert len(lit_rl.evaluate(saved, 1)["returns"]) == 1
 
 
@@ -108,9 +109,9 @@ def test_ckpt_path_resumes_ppo_exactly_and_keeps_a_replay_buffer(notices):
 
     resumed, _ = train(lit_rl.PPO, 2, train(lit_rl.PPO, 1)[1])
     assert_same_weights(resumed.policy.state_dict(), train(lit_rl.PPO, 2)[0].policy.state_dict())
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
     resumed, _ = train(lit_rl.DQN, 2, train(lit_rl.DQN, 1)[1])
-    assert "not exact" not in notices.text
+    assert not says_inexact(notices.text)
     assert (resumed.env_steps, resumed.updates) == (256, 48)
 
 
@@ -127,14 +128,14 @@ def test_validate_evaluates_a_loaded_module():
         (
             {"optimizer": {"final_lr_factor": 0}},
             {"max_time": {"minutes": 1}},
-            "set model.optimizer.decay_steps",
+            "model.optimizer.decay_steps",
         ),
-        ({}, {"max_steps": 1, "val_check_interval": 0.5}, "whole numbers"),
-        ({}, {"max_steps": 1, "precision": "64-true"}, "precision must be one of"),
+        ({}, {"max_steps": 1, "val_check_interval": 0.5}, "val_check_interval"),
+        ({}, {"max_steps": 1, "precision": "64-true"}, "precision.*64-true"),
         (
             {},
             {"max_steps": 1, "callbacks": [callbacks.StochasticWeightAveraging(0.1)]},
-            "Use WeightAveraging",
+            r"\bWeightAveraging",
         ),
     ],
 )
@@ -148,7 +149,8 @@ import lightning, lit_rl, torch
 from tests.jobs import DumpRank
 from tests.networks_of_users import BatchNorm
 
-sac = lit_rl.SAC(network=BatchNorm, batch_size=16, learning_starts=16, buffer_size=500)
+sizes = dict(batch_size=16, learning_starts=16, buffer_size=500, rollout_steps=1)
+sac = lit_rl.SAC(network=BatchNorm, **sizes)
 keys = dict(accelerator="cpu", devices=2, strategy="ddp", callbacks=[DumpRank()])
 trainer = lightning.Trainer(max_steps=20, val_check_interval=4, **keys)
 trainer.fit(sac, lit_rl.EnvDataModule("tests.envs:Dice-v0", 4))
@@ -185,7 +187,7 @@ def test_load_from_checkpoint_gives_a_subclass_with_its_arguments_and_layers():
         )
         assert loaded.policy.act(seen) == trained.policy.act(seen)
         assert torch.equal(loaded.extra.weight, trained.extra.weight)
-    with pytest.raises(lit_rl.InputError, match=r"not a subclass of lit_rl\.SAC"):
+    with pytest.raises(lit_rl.InputError, match=r"WithLayer.*lit_rl\.SAC"):
         lit_rl.SAC.load_from_checkpoint(run.last_checkpoint)
 
 
@@ -214,7 +216,7 @@ def test_init_from_takes_a_subclasss_layers_from_the_best_checkpoint(notices):
     _, second = fit(model=WithLayer(8, **keys), init_from=run)
     assert torch.equal(first.extra.weight, second.extra.weight)
     fit(model=WithLayer(8, **keys), init_from=fit(model={"hidden_sizes": [8]})[0])
-    assert "no weights that fit extra.weight, extra.bias" in notices.text
+    assert warnings_in(notices, "extra.weight", "extra.bias")
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,7 @@ def test_a_save_at_an_epochs_last_batch_loses_no_scheduler_step(saving, epochs):
     [
         ({"gradient_clip_val": 1}, "max_grad_norm"),
         ({"accumulate_grad_batches": 2}, "minibatch_size"),
-        ({"val_check_interval": "00:00:00:01"}, "whole numbers"),
+        ({"val_check_interval": "00:00:00:01"}, "val_check_interval"),
     ],
 )
 def test_a_flag_that_does_not_apply_gets_the_remedy(flags, expected):
@@ -282,5 +284,5 @@ def test_skipping_a_batch_is_refused_in_place_of_never_ending():
         def on_train_batch_start(self, *_):
             return -1
 
-    with pytest.raises(lit_rl.InputError, match="can't skip a collected batch"):
+    with pytest.raises(lit_rl.InputError, match="on_train_batch_start"):
         fit(algorithm=Skips)

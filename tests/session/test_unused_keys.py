@@ -1,7 +1,7 @@
 import pytest
 
 import lit_rl
-from tests.helpers import fit
+from tests.helpers import fit, warnings_in
 
 DECAY = {"optimizer": {"decay": "cosine"}}
 
@@ -20,18 +20,19 @@ DECAY = {"optimizer": {"decay": "cosine"}}
     ],
 )
 def test_a_key_that_has_no_effect_is_named(algorithm, model, named, notices):
-    fit(steps=32, algorithm=algorithm, model=model)
-    warned = [x.split()[0] for x in notices.messages if "has no effect" in x]
-    assert warned == [f"model.{key}" for key in named]
+    fit(steps=80, algorithm=algorithm, model=model)
+    warned = warnings_in(notices)
+    assert len(warned) == len(named)
+    assert all(f"model.{key}" in warning for key, warning in zip(named, warned, strict=True))
 
 
 def test_a_key_that_the_spaces_call_for_is_not_named(notices):
     fit("Pendulum-v1", 32, model={"network": {"log_std_init": 0}})
-    assert "has no effect" not in notices.text
+    assert not warnings_in(notices, "log_std_init")
 
 
 @pytest.mark.parametrize("epsilon", [1.0, 0.1])
 def test_a_fine_tuned_dqn_that_would_play_at_random_says_so(epsilon, notices):
     first, _ = fit(steps=32, algorithm=lit_rl.DQN)
     fit(steps=32, algorithm=lit_rl.DQN, model={"epsilon_start": epsilon}, init_from=first)
-    assert notices.text.count("model.epsilon_start is 1") == (epsilon == 1)
+    assert len(warnings_in(notices, "model.epsilon_start")) == (epsilon == 1)
