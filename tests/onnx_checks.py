@@ -8,16 +8,15 @@ from gymnasium import spaces
 import lit_rl
 from lit_rl.envs.spaces.nesting import assemble, name_of, pick, walk
 from lit_rl.envs.spaces.observations import stack
-from lit_rl.policy.checkpoint import read_checkpoint, write_checkpoint
 
 
 def shaken(run):
     """A checkpoint with louder heads: a barely trained policy would hardly look at its input."""
-    saved = read_checkpoint(run.last_checkpoint)
+    saved = torch.load(run.last_checkpoint)
     for name, weight in saved["policy"]["weights"].items():
         if "action_head" in name:
             weight.copy_(torch.randn_like(weight) / weight.shape[-1] ** 0.5)
-    write_checkpoint(path := run.dir / "shaken.ckpt", saved)
+    torch.save(saved, path := run.dir / "shaken.ckpt")
     return path
 
 
@@ -49,8 +48,8 @@ def assert_same_actions(checkpoint, batches):
                 inputs[leaf.key] += leaf.space.start
         if "legal_actions" in inputs:
             inputs["legal_actions"] += policy.action_space.start
-        if policy.memory_width:
-            inputs["memory"] = np.zeros((len(observations), policy.memory_width), np.float32)
+        for memory in (x for x in session.get_inputs() if x.name == "memory"):
+            inputs["memory"] = np.zeros((len(observations), memory.shape[1]), np.float32)
         outputs = dict(zip(names, session.run(None, inputs), strict=True))
         expected = [policy.reset() or policy.act(observation) for observation in observations]
         for path, _ in walk(policy.action_space):

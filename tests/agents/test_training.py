@@ -34,7 +34,7 @@ def train(env, steps, agents=None, model=None, data=None, **keys):
     return fit(env, steps, model=QUICK | (model or {}), data=data, **keys)[0]
 
 
-@pytest.mark.parametrize("critic", [slow("own"), "state", "observations"])
+@pytest.mark.parametrize("critic", [slow("own"), "state", slow("observations")])
 def test_two_groups_with_different_spaces_learn_to_talk(critic):
     run = train(SIGNAL, 3000, {"critic": critic}, {"objective": {"entropy_coef": 0.05}})
     result = lit_rl.evaluate(run.last_checkpoint, 30)

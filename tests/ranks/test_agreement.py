@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
@@ -51,6 +52,22 @@ class NoteCores(Callback):
         Path(f"cores-{trainer.global_rank}").write_text(str(trainer.datamodule.cores))
 
 
+def episode_columns(by_rank):
+    """Those of the first row, by hand."""
+    returns, lengths = [], []
+    for after in (rank["batches"][0]["next"] for rank in by_rank):
+        for rewards, done in zip(after["reward"][..., 0], after["done"][..., 0], strict=True):
+            *ended, _ = rewards.tensor_split(done.nonzero()[:, 0] + 1)
+            returns += [episode.sum().item() for episode in ended]
+            lengths += map(len, ended)
+    return {
+        "episodes": len(returns),
+        "return_mean": np.mean(returns),
+        "return_std": np.std(returns),
+        "length_mean": np.mean(lengths),
+    }
+
+
 def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch(pytestconfig):
     model = {"minibatch_size": 128, "epochs": 4, "lr": 3e-3, "advantages": {"recompute": True}}
     keys = {"env": "tests.envs:Dice-v0", "total_steps": 512, "eval_every": 0}
@@ -70,9 +87,13 @@ def test_a_two_rank_update_equals_the_one_rank_update_on_the_joined_batch(pytest
     for each in found:  # the rewards' usual size is the higher of the ranks' own percentiles
         each["reward_scale._extra_state"]["sizes"][-1] = 0
     assert_same_weights(*found, tolerance=1e-5)
-    for ours, expected in zip(curve(lit_rl.Run("job")), curve(joined), strict=True):
-        for column in expected.keys() - {"world_size"}:
+    rows = curve(lit_rl.Run("job"))
+    # Episodes are counted as they are collected, so the joined run has its own.
+    episodes = episode_columns(by_rank)
+    for ours, expected in zip(rows, curve(joined), strict=True):
+        for column in expected.keys() - {"world_size", *episodes}:
             assert ours[column] == pytest.approx(expected[column], rel=1e-3, abs=1e-5), column
+    assert {column: rows[0][column] for column in episodes} == pytest.approx(episodes, rel=1e-3)
 
 
 class Poisoned(lit_rl.PPO):
@@ -154,7 +175,7 @@ def test_two_torchrun_nodes_without_a_shared_disk_learn_and_resume():
             assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
     assert "2,048" in first.output  # where it resumed
     assert not says_inexact(first.output)
-    assert "mujoco.batch" in first.output
+    assert "natively" in first.output  # the envs' back end
     assert os.listdir("1") == ["rank-1.pt"]
     one, other = dumps("0", "1")
     assert_same_weights(one["weights"], other["weights"])

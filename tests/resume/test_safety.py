@@ -28,11 +28,11 @@ from tests.jobs import job, run_job, with_callback, write_config
 )
 def test_there_is_a_checkpoint_from_the_start_and_then_on_cadence(cadence, expected):
     class Look(Callback):
-        def on_train_batch_start(self, trainer, *_):
-            found.append(saved_steps(trainer.run))
+        def on_train_batch_start(self, *_):
+            found.append(saved_steps("run"))
 
     found = []
-    run, _ = fit(steps=768, keep_every=500, callbacks=[Look()], **cadence)
+    run, _ = fit(steps=768, run_dir="run", keep_every=500, callbacks=[Look()], **cadence)
     assert found == expected
     assert saved_steps(run) == 768
     (numbered,) = run.dir.glob("checkpoints/step-*")
