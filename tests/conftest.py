@@ -10,6 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
+from tests.helpers import ENVIRONMENT  # noqa: E402
 from tests.jobs import COLD_LAUNCHERS, NO_JOBS  # noqa: E402
 from tests.warm import WarmWorker, with_popen  # noqa: E402
 
@@ -35,7 +36,9 @@ def pytest_configure(config):
     if config.getoption("all"):
         os.environ[COLD_LAUNCHERS] = "1"
     elif sys.platform == "linux" and shutil.which("g++"):
-        os.environ.setdefault("CXX", str(Path(__file__).with_name("quick-g++")))
+        quicker = str(Path(__file__).with_name("quick-g++"))
+        # Jobs use it too, or they would build each graph again.
+        ENVIRONMENT["CXX"] = os.environ.setdefault("CXX", quicker)
 
 
 def pytest_collection_modifyitems(config, items):
