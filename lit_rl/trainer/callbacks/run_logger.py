@@ -56,12 +56,9 @@ class RunLogger(Logger):
 
     def _open_events(self, run: Run, env_steps: int) -> None:
         if self._tensorboard:
-            # TensorBoard reads files in name order, and names have one-second timestamps.
-            while any(run.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
-                time.sleep(0.05)
             # The purge drops what a killed job logged after its last checkpoint.
             with writing(run.dir):
-                self._writer = SummaryWriter(run.dir, purge_step=env_steps + 1, flush_secs=5)
+                self._writer = _open_last_in_order(run.dir, purge_step=env_steps + 1)
             self._thread_hook, threading.excepthook = threading.excepthook, self._on_thread_error
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -121,3 +118,16 @@ class RunLogger(Logger):
             ]
             with self._writing_events():
                 events.add_summary(Summary(value=values), step)
+
+
+def _open_last_in_order(folder: Path, purge_step: int) -> SummaryWriter:
+    """TensorBoard reads files in name order, and names have one-second timestamps."""
+    before = set(folder.glob("events.out.*"))
+    writer = SummaryWriter(folder, purge_step=purge_step, flush_secs=5)
+    if max(folder.glob("events.out.*")) not in before:
+        return writer
+    writer.close()
+    for own in set(folder.glob("events.out.*")) - before:
+        own.unlink()
+    time.sleep(1)
+    return SummaryWriter(folder, purge_step=purge_step, flush_secs=5)
