@@ -21,6 +21,10 @@ def keys_of(kind: type) -> tuple[type, list[str]]:
     return base, list(inspect.signature(base).parameters)
 
 
+def _has_declared_constructor(kind: Any) -> bool:
+    return kind.__init__ is vars(keys_of(kind)[0])["__init__"]
+
+
 class KeepsArguments:
     """Records the constructor's arguments. On `Algorithm`, `__new__` would hide its signature."""
 
@@ -29,11 +33,8 @@ class KeepsArguments:
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         made = super().__new__(cls)
-        is_sb3_call = (
-            cls.__init__ is keys_of(cls)[0].__init__
-            and any(  # type: ignore[misc]
-                isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
-            )
+        is_sb3_call = cls.__init__ is keys_of(cls)[0].__init__ and any(
+            isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
         )
         refuse_sb3_names(cls, "model", ["policy"] if is_sb3_call else keywords)
         names = list(inspect.signature(cls.__init__).parameters)[1:]
@@ -53,6 +54,6 @@ class KeepsArguments:
 
     def constructor_arguments(self) -> dict[str, Any]:
         """The arguments that rebuild this module. A subclass may hard-code some of its base's."""
-        if type(self).__init__ is keys_of(type(self))[0].__init__:  # type: ignore[misc]
+        if _has_declared_constructor(type(self)):
             return self.settings()["init_args"]
         return as_data(self._arguments)

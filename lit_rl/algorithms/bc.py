@@ -120,5 +120,5 @@ class BC(Algorithm):
         return batch.clone(recurse=False).update(stored)
 
 
-def _observation(steps: TensorDictBase) -> Tensors:
+def _observation(steps: Any) -> Tensors:
     return {key: x for key, x in steps.items() if is_observation_key(key)}

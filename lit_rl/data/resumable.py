@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 from tensordict import TensorDict
-from torch import Tensor
 from torchrl.collectors import BaseCollector
 
 from lit_rl.envs.batch import EnvBatch
@@ -167,11 +166,12 @@ class ResumableCollector(BaseCollector):
         batch, taken, states = self._roll_out(choose)
         self._taken_since += taken
         if states:
-            _add_memory(batch, *map(torch.as_tensor, first), states)
+            _add_memory(batch, first, states)
         return batch
 
 
-def _add_memory(batch: Any, first: Tensor, is_first: Tensor, states: list[Any]) -> None:
+def _add_memory(batch: Any, start: tuple[Any, Any], states: list[Any]) -> None:
+    first, is_first = map(torch.as_tensor, start)
     after = torch.stack(list(map(torch.as_tensor, states)), dim=1)
     before = torch.cat([first[:, None], after[:, :-1]], dim=1)
     starts = torch.cat([is_first[:, None, None], batch["next"]["done"][:, :-1]], dim=1)

@@ -70,7 +70,8 @@ class ReplayBuffer:
         self.record_bytes = record_bytes(observations, frames)
         self.reward_sizes = RewardSizes()
         self.files: ReplayFiles | None = None
-        self._hindsight = goals and Hindsight(self.storage, goals, settings.hindsight_share)
+        share = settings.hindsight_share
+        self._hindsight = None if goals is None else Hindsight(self.storage, goals, share)
         self._sequences = Sequences(self.storage, sequence_length) if sequence_length > 1 else None
         self._demonstrations: ReplayBuffer | None = None
 

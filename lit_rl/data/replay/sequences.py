@@ -35,7 +35,7 @@ class Sequences:
         while len(columns) < self._length:
             columns.append(slots := storage.following[columns[-1]])
             flags.append(slots != NO_RECORD)
-            if ended := count - np.count_nonzero(flags[-1]):
+            if ended := count - int(flags[-1].sum()):
                 slots[~flags[-1]] = self._first_steps(sampler, ended)
         slots, continues = np.stack(columns, 1).ravel(), np.stack(flags, 1).ravel()
         drawn, last = storage.get(slots), storage.last_steps(slots)
