@@ -1,160 +1,143 @@
-"""A minibatch's gradient, or its whole update, as one compiled graph."""
+"""A whole update as one compiled graph: gather, loss, gradient, clipping, Adam and Polyak."""
 
 import copy
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import chain, compress
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lit_rl.networks.readers import Tensors
 from lit_rl.optim import fused_adam
 from lit_rl.optim.averaging import spread_non_finite
-from lit_rl.optim.compilation.compiler import Compiler
+from lit_rl.optim.compilation.compiler import CHANGED, Compiler
 from lit_rl.optim.compilation.cuda_graphs import CudaGraph
-from lit_rl.optim.compilation.graph import Traced, compile_graph
-from lit_rl.optim.compilation.guard import input_fields
+from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.optim.compilation.recording import Recording, form_of
 from lit_rl.optim.compilation.varying_sizes import (
     fixed_shape,
     labels_of,
     lengths_agree,
     never_empty,
 )
-from lit_rl.optim.layout import Layout, param_groups
-from lit_rl.optim.polyak import follow
+from lit_rl.optim.eager_step import EagerStep, Loss, Request, follow
+from lit_rl.optim.layout import param_groups
+from lit_rl.optim.settings import GRAPH_INPUT
 from lit_rl.optim.terms import Terms, split_terms
+from lit_rl.utils import internals
 from lit_rl.utils.transfers import upload
-from lit_rl.utils.trees import tree_flatten, tree_leaves, tree_unflatten
+from lit_rl.utils.trees import tree_flatten, tree_unflatten
+
+
+class _State(NamedTuple):
+    """The tensors that a graph works on in place."""
+
+    inputs: list[Tensor]  # of the recording
+    adam: list[list[Tensor]]  # for each slot of the layout
+    scaler: list[Tensor]  # for fp16
+
+    def flat(self) -> list[Tensor]:
+        return [*self.inputs, *chain.from_iterable(self.adam), *self.scaler]
 
 
 class CompiledStep:
-    """A compiled update, in place on the module's own tensors and the optimisers' own state.
+    """Takes the updates of requests like the example. Call `prepare` before each `take`.
+
+    With several ranks there are two graphs, with one all-reduce between them.
 
     Args:
-        module: Owns every tensor that the loss reads.
-        optimizers: All the optimisers if the graph includes their step, and otherwise empty.
-        targets: For a Polyak update after that step, each target tensor with its source.
-        scaler: For fp16, the `GradScaler`.
+        fused: Whether the graph steps the optimisers. If not, it ends at the gradient, and `eager`
+            does the rest, so that hooks, DDP and any optimiser see an ordinary backward pass.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        loss: Callable[[Any], Tensors],
-        layout: Layout,
-        optimizers: Sequence[Optimizer],
-        targets: Sequence[tuple[Tensor, Tensor]],
-        samples: Any,
-        indices: Tensor,
-        compiler: Compiler,
-        scaler: Any,
-        world_size: int,
-    ) -> None:
-        self.includes_optimizer = bool(optimizers)
-        self._module, self._layout = module, layout
-        self._optimizers, self._targets = optimizers, targets
-        self._loss = Traced(module, loss, forced=compiler.forced)
-        self._scaler, self._device = scaler, indices.device
-        self._records = compiler.uses_cuda_graphs and self.includes_optimizer
+    def __init__(self, eager: EagerStep, example: Request, fused: bool, compiler: Compiler) -> None:
+        self._eager, self._layout, self._fused = eager, example.layout, fused
+        module, indices = eager.module, example.minibatches[0]
+        self._trainer, self._scaler, self._device = module.trainer, eager.scaler, indices.device
+        self._optimizers = self._trainer.optimizers if fused else []
         kind = self._device.type
         self._half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._coefficients = _Coefficients(module, self._device)
         self._latest_numbers: tuple[Any, Any] = None, None
-        self._coefficients = [
-            (k, name) for k, x in vars(module).items() for name in input_fields(x)
-        ]
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
         self._has_gradient: list[bool] = []  # per weight of the layout, learnt while tracing
-        self._labels = labels_of(samples, compiler.padded)
-        leaves, self._form = self._flattened(samples, indices)
-        if self._form is None:
+        self._labels = labels_of(example.samples, compiler.padded)
+        self._samples, self._sample_form = self._flattened(example)
+        if self._sample_form is None:
             raise RuntimeError("the arrays of a set or graph differ in length")
-        varying = {x: label for x, label in zip(leaves, self._labels, strict=True) if label}
-        self._hold()
-        self._world_size = world_size
-        self._finish: Any = None  # with several ranks, the graph that follows the all-reduce
-        trace = self._trace_step if world_size == 1 else self._trace_flat_gradient
-        trace = trace if optimizers else self._trace_gradient
-        inputs = [self._held[: len(self._tensors)], self._states, leaves, indices.clone()]
-        numbers = self._numbers([0], None)[0].clone()
+        self._weights = list(dict.fromkeys(chain(module.parameters(), *eager.targets)))
+
+        numbers = self._numbers(example)[0].clone()
+        with self._coefficients.as_tensors():
+            self._recording = Recording(example.loss, [example.minibatch(indices)], self._weights)
+            state = self._present_state()
+            pairs = zip(self._samples, self._labels, strict=True)
+            varying = {x: label for x, label in pairs if label}
+            with self._without_autocast():
+                inputs = [state, self._samples, indices.clone(), numbers]
+                self._graph = compile_graph(partial(self._trace, example.loss), inputs, varying)
+            self.digest = self._recording.confirm(example.loss, self._sample_form)
+        self._state_form = list(map(form_of, state.flat()))
+        self._finish, self._recorded = None, None
         with self._without_autocast():
-            self._graph = compile_graph(trace, [*inputs, numbers], varying)
-            if optimizers and world_size > 1:
+            if fused and self._trainer.world_size > 1:
                 flat = torch.cat([x.detach().flatten() for x in self._used_weights()])
-                logged = torch.zeros(sum(x.numel() for x in self._shapes.values()))
-                parts = [*inputs[:2], logged, flat, numbers]
-                self._finish = compile_graph(self._trace_averaged_step, parts)
-            self._record([indices, numbers, *leaves])
-        self._loss.guard.arm()
+                terms = torch.zeros(sum(x.numel() for x in self._shapes.values()))
+                self._finish = compile_graph(self._trace_finish, [state, terms, flat, numbers])
+            elif fused and compiler.uses_cuda_graphs:
+                inputs = [*state.flat(), *self._samples, indices, numbers]
+                self._recorded = CudaGraph(self._graph, inputs)
 
-    def is_current(self) -> bool:
-        """Whether the graph still does what the eager path would."""
-        if not self._loss.guard.holds():
-            return False
-        addresses = list(map(Tensor.data_ptr, self._tensors))
-        states = list(chain.from_iterable(self._present_states()))
-        if addresses == self._addresses and all(map(is_, states, self._held[len(addresses) :])):
-            return True
-        before = _form_of(self._held)
-        self._hold()  # a weight's data or the optimiser's state was replaced
-        return _form_of(self._held) == before
+    def prepare(self, request: Request, is_checked: bool) -> str | None:
+        """Find the graph's inputs. Return why it would not do what the eager step does, or None."""
+        self._samples, form = self._flattened(request)
+        if form != self._sample_form:
+            return "its batches vary in shape"
+        if is_checked:
+            return None
+        with self._coefficients.as_tensors():
+            if not self._recording.matches(request.loss):
+                return CHANGED
+        self._state = self._present_state().flat()
+        return None if list(map(form_of, self._state)) == self._state_form else CHANGED
 
-    def users_values_hold(self) -> bool:
-        return self._loss.guard.users_values_hold()
-
-    def inputs_for(self, samples: Any, indices: Tensor) -> list[Tensor] | None:
-        """Return the inputs for `steps` and `gradient`, or None if the graph needs other shapes."""
-        leaves, form = self._flattened(samples, indices)
-        return self._held + leaves if form == self._form else None
-
-    def steps(
-        self,
-        inputs: list[Tensor],
-        minibatches: Tensor,
-        taus: Sequence[float],
-        max_norm: float | None,
-    ) -> Terms:
-        numbers = self._numbers(taus, max_norm)
-        rows = zip(minibatches.contiguous().unbind(), numbers, strict=True)
+    def take(self, request: Request) -> Terms:
+        inputs, self._samples = [*self._state, *self._samples], []
+        graph = self._recorded.bind(*inputs) if self._recorded else partial(self._graph, *inputs)
+        numbers = self._numbers(request)
+        if not self._fused:
+            return self._eager.take(request, partial(self._evaluate, graph, numbers[0]))
+        rows = []
         with torch.no_grad(), self._without_autocast():
-            if self._records:
-                first = [minibatches[0], numbers[0], *inputs[len(self._held) :]]
-                recorded = self._recorded or self._record(first)
-                recorded.load(first)
-                outputs = [recorded(*row)[0] for row in rows]
-            elif self._finish:
-                outputs = [self._distributed_step(inputs, *row) for row in rows]
-            else:
-                outputs = [self._graph(*inputs, *row)[0] for row in rows]
-        return Terms(torch.stack(outputs), self._shapes | {"grad_norm": torch.Size()})
+            for indices, own in zip(request.minibatches.contiguous(), numbers, strict=True):
+                outputs = graph(indices, own)
+                if self._finish:
+                    dist.all_reduce(outputs[1])
+                    outputs = self._finish(*self._state, *outputs, own)
+                rows.append(outputs[0])
+        internals.count_steps(self._trainer, len(rows))
+        return Terms(torch.stack(rows), self._shapes | {"grad_norm": torch.Size()})
 
-    def gradient(self, inputs: list[Tensor], indices: Tensor) -> tuple[Tensors, dict[Any, Tensor]]:
-        """The loss's terms, and the gradient of each of the layout's weights that it uses."""
+    def _evaluate(self, graph: Any, numbers: Tensor, indices: Tensor) -> tuple[Tensors, Tensor]:
         with torch.no_grad(), self._without_autocast():
-            logged, *found = self._graph(*inputs, indices.contiguous(), self._numbers([0], None)[0])
-        return split_terms(logged, self._shapes), dict(
-            zip(self._used_weights(), found, strict=True)
-        )
-
-    def _distributed_step(self, inputs: list[Tensor], indices: Tensor, numbers: Tensor) -> Tensor:
-        logged, flat = self._graph(*inputs, indices, numbers)
-        dist.all_reduce(flat)
-        return self._finish(*self._held, logged, flat, numbers)[0]
+            joined, *gradients = graph(indices.contiguous(), numbers)
+        terms = split_terms(joined, self._shapes)
+        return terms, _WithGradient.apply(terms["loss"], gradients, *self._used_weights())
 
     def _used_weights(self) -> list[Tensor]:
         return list(compress(self._layout.weights, self._has_gradient))
 
-    def _flattened(self, samples: Any, indices: Tensor) -> tuple[list[Tensor], Any]:
+    def _flattened(self, request: Request) -> tuple[list[Tensor], Any]:
         """Return the samples' tensors, and the structure, shapes and dtypes the graph assumes."""
-        leaves, layout = tree_flatten(samples)
+        (leaves, structure), indices = tree_flatten(request.samples), request.minibatches
         shapes = map(fixed_shape, leaves, self._labels)
-        form = [layout, indices.shape, *shapes, *(x.dtype for x in (indices, *leaves))]
+        form = [structure, indices.shape[1:], *shapes, *(x.dtype for x in (indices, *leaves))]
         if any(self._labels) and len(leaves) == len(self._labels):
             pairs = zip(leaves, self._labels, strict=True)
             leaves = [never_empty(x) if label else x for x, label in pairs]
@@ -162,146 +145,117 @@ class CompiledStep:
                 return leaves, None
         return [leaf.contiguous() for leaf in leaves], form
 
-    def _hold(self) -> None:
-        self._tensors = list(self._loss.tensors.values())
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._states = self._present_states()
-        self._held = [x.detach() for x in self._tensors] + tree_leaves(self._states)
-        self._recorded: Any = None  # a CUDA graph would still use the old addresses
+    def _present_state(self) -> _State:
+        slots = self._layout.slots if self._fused else []
+        adam = [fused_adam.state_of(slot.optimizer, slot.weight) for slot in slots]
+        scaler = fused_adam.scale_state(self._scaler, self._device) if self._scaler else []
+        return _State(self._recording.inputs, adam, scaler)
 
-    def _record(self, changing: list[Tensor]) -> Any:
-        """Capture a CUDA graph. `changing` holds the indices, the scalars, and then the samples."""
-        if self._records:
-            held = self._held
-            self._recorded = CudaGraph(
-                lambda *x: self._graph(*held, *x[2:], *x[:2]), changing, held
-            )
-        return self._recorded
+    def _numbers(self, request: Request) -> Sequence[Tensor]:
+        """A row for each update: tau, the clipping norm, and Adam's settings for each group."""
+        settings = map(fused_adam.settings_of, param_groups(self._optimizers))
+        taus, shared = [*request.taus], [request.max_norm or math.inf, *chain(*settings)]
+        if (taus, shared) != self._latest_numbers[0]:  # on a GPU, this usually saves a transfer
+            table = torch.tensor([[tau, *shared] for tau in taus], dtype=torch.float64)
+            self._latest_numbers = (taus, shared), upload(table, self._device).unbind()
+        return self._latest_numbers[1]
 
     def _without_autocast(self) -> AbstractContextManager:
         """Disable autocast, because the graph already contains all its casts."""
         return torch.autocast(self._device.type, enabled=False) if self._half else nullcontext()
 
-    def _present_states(self) -> list[list[Tensor]]:
-        slots = self._layout.slots if self.includes_optimizer else []
-        states = [fused_adam.state_of(slot.optimizer, slot.weight) for slot in slots]
-        return (
-            [*states, fused_adam.scale_state(self._scaler, self._device)]
-            if self._scaler
-            else states
-        )
-
-    def _numbers(self, taus: Sequence[float], max_norm: float | None) -> Sequence[Tensor]:
-        """A row for each step: tau, the clipping norm, the loss's coefficients, Adam's settings."""
-        groups = vars(self._module)
-        row = [max_norm or math.inf, *(getattr(groups[x], name) for x, name in self._coefficients)]
-        row += chain.from_iterable(map(fused_adam.settings_of, param_groups(self._optimizers)))
-        rows = [[tau, *row] for tau in taus]
-        if rows != self._latest_numbers[0]:  # on a GPU, this usually saves a transfer
-            table = upload(torch.from_numpy(np.array(rows, np.float64)), self._device)
-            self._latest_numbers = rows, table.unbind()
-        return self._latest_numbers[1]
-
-    @contextmanager
-    def _coefficients_from(self, values: Tensor) -> Iterator[None]:
-        """Replace the loss's coefficients with tensors, so the trace does not bake them in."""
-        attributes = vars(self._module)
-        before = {owner: attributes[owner] for owner, _ in self._coefficients}
-        attributes.update({owner: copy.copy(settings) for owner, settings in before.items()})
-        for place, (owner, name) in enumerate(self._coefficients):
-            vars(attributes[owner])[name] = values[place].float()
-        try:
-            yield
-        finally:
-            attributes.update(before)
+    def _trace(
+        self, loss: Loss, state: _State, samples: list[Tensor], indices: Tensor, numbers: Tensor
+    ) -> list[Tensor]:
+        terms, *gradients = self._trace_gradient(loss, state, samples, indices)
+        if not self._fused:
+            return [terms, *gradients]
+        if (ranks := self._trainer.world_size) > 1:
+            return [terms, torch.cat([x.flatten() for x in gradients]) / ranks]
+        return self._trace_optimizer(state, terms, gradients, numbers)
 
     def _trace_gradient(
-        self,
-        tensors: list[Tensor],
-        states: list[list[Tensor]],
-        leaves: list[Tensor],
-        indices: Tensor,
-        numbers: Tensor,
+        self, loss: Loss, state: _State, samples: list[Tensor], indices: Tensor
     ) -> list[Tensor]:
-        minibatch = tree_unflatten([_gathered(leaf, indices) for leaf in leaves], self._form[0])
-        traced = dict(zip(self._tensors, tensors, strict=True))
-        weights = {x: traced[x].detach().requires_grad_() for x in self._layout.weights}
-        with torch.enable_grad(), self._coefficients_from(numbers[2:]):
-            with torch.autocast(
-                self._device.type, self._half, bool(self._half), cache_enabled=False
-            ):
-                terms = self._loss.call(list((traced | weights).values()), minibatch)
-            loss = spread_non_finite(terms["loss"])
-            loss = loss * states[-1][0] if self._scaler else loss
-            gradients: Any = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-        if self._scaler:
-            gradients = [None if x is None else x / states[-1][0] for x in gradients]
+        minibatch = tree_unflatten([_gathered(x, indices) for x in samples], self._sample_form[0])
+        traced = dict(zip(self._weights, state.inputs, strict=False))
+        trained = {x: traced[x].detach().requires_grad_() for x in self._layout.weights}
+        inputs = [*(traced | trained).values(), *state.inputs[len(traced) :]]
+        kind, half = self._device.type, self._half
+        with torch.enable_grad():
+            with torch.autocast(kind, half, enabled=bool(half), cache_enabled=False):
+                terms = self._recording.trace(loss, [minibatch], inputs)
+            total = spread_non_finite(terms["loss"])
+            total = total * state.scaler[0] if self._scaler else total
+            found: Any = torch.autograd.grad(total, list(trained.values()), allow_unused=True)
         self._shapes = {name: term.shape for name, term in terms.items()}
-        self._has_gradient = [gradient is not None for gradient in gradients]
-        logged = torch.cat([term.detach().float().flatten() for term in terms.values()])
-        return [logged, *(gradient for gradient in gradients if gradient is not None)]
+        self._has_gradient = [gradient is not None for gradient in found]
+        gradients = [x / state.scaler[0] if self._scaler else x for x in found if x is not None]
+        return [torch.cat([x.detach().float().flatten() for x in terms.values()]), *gradients]
 
-    def _trace_step(
-        self,
-        tensors: list[Tensor],
-        states: list[list[Tensor]],
-        leaves: list[Tensor],
-        indices: Tensor,
-        numbers: Tensor,
-    ) -> list[Tensor]:
-        logged, *gradients = self._trace_gradient(tensors, states, leaves, indices, numbers)
-        return self._trace_optimizer(tensors, states, logged, gradients, numbers)
-
-    def _trace_flat_gradient(self, *inputs: Any) -> list[Tensor]:
-        logged, *gradients = self._trace_gradient(*inputs)
-        return [logged, torch.cat([x.flatten() for x in gradients]) / self._world_size]
-
-    def _trace_averaged_step(
-        self,
-        tensors: list[Tensor],
-        states: list[list[Tensor]],
-        logged: Tensor,
-        flat: Tensor,
-        numbers: Tensor,
+    def _trace_finish(
+        self, state: _State, terms: Tensor, flat: Tensor, numbers: Tensor
     ) -> list[Tensor]:
         used = self._used_weights()
         parts = zip(flat.split([x.numel() for x in used]), used, strict=True)
         gradients = [part.view(x.shape).to(x.dtype) for part, x in parts]
-        return self._trace_optimizer(tensors, states, logged, gradients, numbers)
+        return self._trace_optimizer(state, terms, gradients, numbers)
 
     def _trace_optimizer(
-        self,
-        tensors: list[Tensor],
-        states: list[list[Tensor]],
-        logged: Tensor,
-        gradients: list[Tensor],
-        numbers: Tensor,
+        self, state: _State, terms: Tensor, gradients: list[Tensor], numbers: Tensor
     ) -> list[Tensor]:
-        traced = dict(zip(self._tensors, tensors, strict=True))
+        traced = dict(zip(self._weights, state.inputs, strict=False))
         groups = param_groups(self._optimizers)
-        settings = numbers[2 + len(self._coefficients) :].view(len(groups), -1)
-        slots = zip(
-            self._layout.slots, states[: len(self._layout.slots)], self._has_gradient, strict=True
-        )
-        stepped = [(slot, state) for slot, state, has_gradient in slots if has_gradient]
+        stepped = compress(zip(self._layout.slots, state.adam, strict=True), self._has_gradient)
         weights = [
             fused_adam.AdamWeight(
                 traced[slot.weight],
                 gradient,
-                state,
+                moments,
                 slot.clip_group,
                 slot.group,
                 fused_adam.decay_of(groups[slot.group]),
             )
-            for (slot, state), gradient in zip(stepped, gradients, strict=True)
+            for (slot, moments), gradient in zip(stepped, gradients, strict=True)
         ]
+        settings = numbers[2:].view(len(groups), -1)
         norm = fused_adam.clip_and_step(weights, settings, max_norm=numbers[1])
         if self._scaler:
-            fused_adam.update_scale(self._scaler, states[-1], norm)
-        for target, source in self._targets:
+            fused_adam.update_scale(self._scaler, state.scaler, norm)
+        for target, source in self._eager.targets:
             is_weight = isinstance(source, nn.Parameter)
             follow(traced[target], traced[source], numbers[0].float(), is_weight)
-        return [torch.cat([logged, norm[None]])]
+        return [torch.cat([terms, norm[None]])]
+
+
+class _Coefficients:
+    """The module's settings that are marked `GRAPH_INPUT`. As tensors, they are free to change."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._attributes, self._device = vars(module), device
+        self._groups = {name: None for name, x in self._attributes.items() if _input_fields(x)}
+        self._copies: dict[str, Any] = {}
+
+    @contextmanager
+    def as_tensors(self) -> Iterator[None]:
+        present = {name: self._attributes[name] for name in self._groups}
+        for name, group in present.items():
+            if group is not self._groups[name]:  # a group is frozen, so a change replaces it
+                self._groups[name], self._copies[name] = group, copy.copy(group)
+                for key in _input_fields(group):
+                    value = torch.tensor(getattr(group, key), dtype=torch.float32)
+                    vars(self._copies[name])[key] = upload(value, self._device)
+        self._attributes.update(self._copies)
+        try:
+            yield
+        finally:
+            self._attributes.update(present)
+
+
+def _input_fields(value: Any) -> list[str]:
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return []
+    return [field.name for field in dataclasses.fields(value) if field.metadata == GRAPH_INPUT]
 
 
 def _gathered(leaf: Tensor, indices: Tensor) -> Tensor:
@@ -310,5 +264,17 @@ def _gathered(leaf: Tensor, indices: Tensor) -> Tensor:
     return rows.as_strided(rows.shape, rows.stride()) if rows.ndim > 1 else rows
 
 
-def _form_of(tensors: list[Tensor]) -> list[Any]:
-    return [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+class _WithGradient(torch.autograd.Function):
+    """A loss whose gradient is given."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (scale,) = upstream  # 1, unless a `backward` of the user's scales the loss
+        if scale.is_cpu and scale == 1:
+            return None, None, *ctx.gradients
+        return None, None, *(x * scale for x in ctx.gradients)

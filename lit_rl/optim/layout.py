@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 MAIN = "main"  # the group of all weights that are in no other group
@@ -21,6 +21,7 @@ class Layout:
 
     def __init__(
         self,
+        module: nn.Module,
         optimizers: Sequence[Optimizer],
         groups: Mapping[str, Collection[Tensor]],
         chosen: Collection[str],
@@ -36,6 +37,9 @@ class Layout:
         ]
         clip_group_of = {slot.weight: slot.clip_group for slot in self.slots}
         self.weights = list(clip_group_of)
+        self.others = [x for x in module.parameters() if x not in clip_group_of]
+        # The same in every process.
+        self.description = sorted(chosen), [x in clip_group_of for x in module.parameters()]
         self.optimizers = list(dict.fromkeys(slot.optimizer for slot in self.slots))
         self.clip_groups = [
             [weight for weight, its in clip_group_of.items() if its == group]

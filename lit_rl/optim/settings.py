@@ -13,6 +13,9 @@ from lit_rl.utils.config_values import class_entry, import_class, name_the_class
 from lit_rl.utils.errors import InputError, check_choice, check_range, first_line
 from lit_rl.utils.schedules import ramp
 
+# Marks a field of a group of settings that a graph takes as an input, and that may so change.
+GRAPH_INPUT = {"graph_input": True}
+
 _DEFAULT_EPS = 1e-8
 _SCHEDULER_KEYS = ("interval", "frequency", "monitor")
 

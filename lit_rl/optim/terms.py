@@ -1,7 +1,7 @@
-"""The loss terms of a round of updates. They stay on the device until they are read."""
+"""The loss terms of a series of updates. They stay on the device until they are read."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -30,15 +30,8 @@ class Terms(Mapping[str, np.ndarray]):
         return cls(torch.cat([x.reshape(len(updates), -1) for x in columns], dim=1), shapes)
 
     @classmethod
-    def joined(cls, rounds: Sequence[Self]) -> Self:
-        return cls(torch.cat([terms.table for terms in rounds]), rounds[0]._shapes)
-
-    @classmethod
-    def runs(cls, rounds: Sequence[Self]) -> Iterator[Self]:
-        """Join consecutive rounds that are on the CPU and have the same terms."""
-        for (_, on_cpu), alike in groupby(rounds, lambda x: ([*x._shapes.items()], x.table.is_cpu)):
-            run = list(alike)
-            yield from [cls.joined(run)] if on_cpu and len(run) > 1 else run
+    def joined(cls, series: Sequence[Self]) -> Self:
+        return cls(torch.cat([terms.table for terms in series]), series[0]._shapes)
 
     def arrays(self) -> Arrays:
         """Return the terms as arrays. On a GPU, the first call syncs with the host."""
@@ -47,9 +40,9 @@ class Terms(Mapping[str, np.ndarray]):
         return self._arrays
 
     @staticmethod
-    def download_all(rounds: Sequence["Terms"]) -> None:
-        """Fill every round's `arrays` with a single host sync."""
-        waiting = [terms for terms in rounds if terms._arrays is None and not terms.table.is_cpu]
+    def download_all(series: Sequence["Terms"]) -> None:
+        """Fill everyone's `arrays` with a single host sync."""
+        waiting = [terms for terms in series if terms._arrays is None and not terms.table.is_cpu]
         tables = download({index: terms.table for index, terms in enumerate(waiting)})
         for terms, table in zip(waiting, tables.values(), strict=True):
             terms._arrays = split_terms(table.numpy(), terms._shapes)

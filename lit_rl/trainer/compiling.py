@@ -7,7 +7,6 @@ from tensordict.nn import TensorDictModuleBase
 from lit_rl.data.base import BatchSource
 from lit_rl.networks.cost import multiply_adds
 from lit_rl.optim.compilation import kernels
-from lit_rl.optim.compilation.compiler import CHANGED
 from lit_rl.trainer.learner import Learner
 from lit_rl.utils import internals
 from lit_rl.utils.transfers import CPU
@@ -21,7 +20,7 @@ _LONGEST_SEQUENCE = 32
 _SECONDS_WORTH_COMPILING = 5  # longer than loading cached graphs, shorter than building them
 
 
-def obstacle_to_compiling(
+def fallback_reason(
     module: Learner, data: BatchSource, trainer: Any, updates: float, minibatch_size: int
 ) -> str | None:
     """Why a run of this many updates should be eager, or None."""
@@ -36,8 +35,8 @@ def obstacle_to_compiling(
     is_fixed = all(policy.observations.fixed_size for policy in module.policy.learners)
     if not (data.has_fixed_batches and (is_fixed or kernels.suit(device))):
         return "its batches vary in shape"
-    if clock.eager_because == CHANGED:
-        return CHANGED
+    if clock.traces and clock.eager_because:  # it began compiled, and fell back
+        return clock.eager_because
     if module.compile_mode in (True, "cuda_graphs"):
         return None
     for layer in module.modules():

@@ -10,8 +10,8 @@ import torch
 from torch._inductor import codecache
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from lit_rl.optim.compilation.cache import use_private_cache
 from lit_rl.optim.compilation.graph import compile_graph
-from lit_rl.optim.compilation.private_cache import use_private_cache
 from tests.helpers import fit
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -69,7 +69,7 @@ def test_without_a_private_folder_the_run_is_eager(usual):
     usual.chmod(0o777)
     Path("home").touch()
     _, ppo = fit(steps=128, model={"compile": True})
-    assert "is not yours alone" in ppo.compiler.obstacle
+    assert "TORCHINDUCTOR_CACHE_DIR" in ppo.compiler.fallback_reason
     assert not list(usual.iterdir())
 
 

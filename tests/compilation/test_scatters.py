@@ -1,10 +1,12 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import functional
 
 from lit_rl.optim.compilation import kernels
 from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.optim.compilation.side_effects import Untraceable
 from lit_rl.utils.transfers import CPU
 
 pytestmark = pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
@@ -65,13 +67,13 @@ def test_one_graph_equals_torch_at_every_length_and_always_rounds_alike():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: x.sum() if x.shape[1] > 3 else x.mean(), "data-dependent"),
-        (lambda x: x + torch.ones(5), "only for some numbers"),
-        (lambda x: x @ torch.ones(5, 4), "only for some numbers"),
-        (lambda x: x[x > 0] + torch.ones(10), "only for some numbers"),
+        (lambda x: x.sum() if x.shape[1] > 3 else x.mean(), GuardOnDataDependentSymNode),
+        (lambda x: x + torch.ones(5), Untraceable),
+        (lambda x: x @ torch.ones(5, 4), Untraceable),
+        (lambda x: x[x > 0] + torch.ones(10), Untraceable),
     ],
 )
 def test_code_that_depends_on_a_length_is_not_compiled(function, cause):
     x = torch.ones(2, 5)
-    with pytest.raises(RuntimeError, match=cause):
+    with pytest.raises(cause):
         compile_graph(lambda x: [function(x)], [x], {x: "items"})

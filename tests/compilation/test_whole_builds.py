@@ -7,7 +7,7 @@ import pytest
 from torch._inductor import cpp_builder
 from torch._inductor.codecache import CppCodeCache
 
-from lit_rl.optim.compilation.whole_builds import only_whole_builds
+from lit_rl.optim.compilation.cache import only_whole_builds
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 

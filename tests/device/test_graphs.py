@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from lightning import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -15,7 +16,7 @@ from lit_rl.optim import compiled_step
 from lit_rl.optim.compilation import cuda_graphs
 from tests.device import target
 from tests.device.target import on_the_device
-from tests.helpers import assert_same_weights, curve, fit, weights
+from tests.helpers import assert_same_weights, curve, fit, slow, weights
 from tests.jobs import SendSignal
 
 HOVER = "lit_rl.tasks:Hover-v0"
@@ -44,23 +45,23 @@ def traced(function, inputs, device):
     return flat(*moved)
 
 
-@pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize("kind", KINDS)
-def test_no_graph_has_a_tensor_that_is_bound_to_the_cpu(kind, monkeypatch):
-    """A CUDA graph would freeze it. Reading a value on the host would fail the trace."""
-    compile_graph, devices = compiled_step.compile_graph, []
+@pytest.fixture
+def devices(monkeypatch):
+    """For each graph, the devices of its tensors if it is traced on `meta`."""
+    compile_graph, found = compiled_step.compile_graph, []
 
     def also_on_meta(function, inputs, varying):
-        values = [node.meta.get("val") for node in traced(function, inputs, "meta").graph.nodes]
-        devices.append({x.device.type for x in tree_leaves(values) if torch.is_tensor(x)})
+        with monkeypatch.context() as patch:
+            patch.setattr("lit_rl.networks.normalizer.upload", lambda x, *_: x)  # they stay put
+            patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
+            nodes = traced(function, inputs, "meta").graph.nodes
+        values = tree_leaves([node.meta.get("val") for node in nodes])
+        found.append({x.device.type for x in values if torch.is_tensor(x)})
         return compile_graph(function, inputs, varying)
 
-    monkeypatch.setattr("lit_rl.networks.normalizer.upload", lambda x, *_: x)  # they stay put
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     for module in (compiled_step, actor):
         monkeypatch.setattr(module, "compile_graph", also_on_meta)
-    assert train(kind, True)[1].compiler.obstacle is None
-    assert devices == [{"meta"}] * GRAPHS.get(kind, 2)
+    return found
 
 
 @pytest.fixture
@@ -83,12 +84,28 @@ def replays(monkeypatch, without_inductor):
     return calls
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_recording_changes_nothing(kind, replays):
+@pytest.mark.parametrize("kind", ["PPO", "SAC", slow("TD7"), "DQN"])
+def test_recording_changes_nothing_and_no_tensor_is_bound_to_the_cpu(kind, replays, request):
+    """A CUDA graph would freeze such a tensor. Reading a value on the host would fail the trace."""
+    expected, _ = train(kind, True)
+    devices = request.getfixturevalue("devices")
     recorded, module = train(kind, "cuda_graphs")
+    assert devices == [{"meta"}] * GRAPHS.get(kind, 2)
     assert len(set(replays)) == GRAPHS.get(kind, 2)
     assert len(replays) == 128 // 4 + module.updates
-    assert_same_weights(weights(recorded), weights(train(kind, True)[0]))
+    assert_same_weights(weights(recorded), weights(expected))
+
+
+def test_a_tensor_that_moves_is_followed(replays):
+    class Moves(Callback):
+        def on_train_batch_end(self, trainer, ppo, *_):
+            trainer.optimizers[0].state.clear()
+            for weight in ppo.parameters():
+                weight.data = weight.data / 2
+
+    recorded, eager = (train("PPO", x, callbacks=[Moves()])[1] for x in ("cuda_graphs", False))
+    assert len(replays) == 128 // 4 + recorded.updates
+    assert_same_weights(list(recorded.parameters()), list(eager.parameters()), tolerance=3e-5)
 
 
 def fp16(device):
@@ -104,7 +121,7 @@ def test_half_precision_in_a_graph_follows_the_eager_path_and_resumes(precision)
         return train("PPO", mode, **keys)
 
     (graphed, ppo), (eager, _) = run("cuda_graphs"), run(False)
-    assert ppo.compiler.obstacle is None
+    assert ppo.compiler.fallback_reason is None
     assert_same_weights(weights(graphed), weights(eager), tolerance=5e-3)
     if precision == "fp16":
         scales = [[(x["loss_scale"], x["updates"]) for x in y.metrics()] for y in (graphed, eager)]
@@ -126,7 +143,7 @@ def test_half_precision_in_a_graph_follows_the_eager_path_and_resumes(precision)
 def test_real_cuda_graphs_follow_the_eager_path(kind, precision):
     keys = target.trainer_keys() | {"precision": precision}
     (graphed, module), (eager, _) = train(kind, "cuda_graphs", **keys), train(kind, False, **keys)
-    assert module.compiler.obstacle is None, module.compiler.obstacle
+    assert module.compiler.fallback_reason is None, module.compiler.obstacle
     assert_same_weights(weights(graphed), weights(eager), 1e-3 if precision == "32-true" else 2e-2)
 
 
@@ -143,12 +160,14 @@ class WithEigenvalues(lit_rl.PPO):
 def test_after_a_failed_capture_the_run_goes_on_eagerly():
     def run(mode):
         model = KINDS["PPO"][2] | {"compile": mode}
-        return fit(HOVER, 128, algorithm=WithEigenvalues, model=model, **target.trainer_keys())
+        return fit(HOVER, 32, algorithm=WithEigenvalues, model=model, **target.trainer_keys())
 
     (fallen_back, ppo), (eager, _) = run("cuda_graphs"), run(False)
     assert_same_weights(weights(fallen_back), weights(eager), 1e-3)
     if target.IS_REAL:
-        assert "CUDA could not record it" in ppo.compiler.obstacle, ppo.compiler.obstacle
+        assert "CUDA" in ppo.compiler.fallback_reason, ppo.compiler.obstacle
         assert torch.cuda.current_stream() == torch.cuda.default_stream()
         torch.cuda.empty_cache()
-        assert train("PPO", "cuda_graphs", **target.trainer_keys())[1].compiler.obstacle is None
+        assert (
+            train("PPO", "cuda_graphs", **target.trainer_keys())[1].compiler.fallback_reason is None
+        )

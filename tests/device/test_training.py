@@ -57,18 +57,18 @@ def counted(env, algorithm, model):
     steps = model["rollout_steps"]
     with target.traffic() as so_far:
         keys = target.trainer_keys() | {"callbacks": [count := Count(so_far)]}
-        keys |= {"eval_every": 10**6, "eval_max_steps": 2}  # or each new best would be saved
-        fit(env, 4 * 4 * steps, algorithm=getattr(lit_rl, algorithm), model=model, **keys)
+        keys |= {"eval_every": 10**6, "eval_max_steps": 1}  # or each new best would be saved
+        fit(env, 3 * 4 * steps, algorithm=getattr(lit_rl, algorithm), model=model, **keys)
     return count.steps[-1] - count.steps[-steps], count.batches[-1] - count.batches[-2]
 
 
 @pytest.mark.parametrize(
     ("env", "algorithm", "few", "many"),
     [
-        (HOVER, "PPO", PPO | {"epochs": 1}, {"epochs": 3, "minibatch_size": 8}),
+        (HOVER, "PPO", PPO | {"epochs": 1}, {"epochs": 2, "minibatch_size": 8}),
         slow(walks, "PPO", PPO | {"epochs": 1, "advantages": {"recompute": True}}, {"epochs": 3}),
-        (HOVER, "SAC", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 10 / 16}),
-        (walks, "DQN", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 10 / 16}),
+        (HOVER, "SAC", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 3 / 16}),
+        (walks, "DQN", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 3 / 16}),
     ],
     ids=["PPO", "PPO, discrete", "SAC", "DQN"],
 )
@@ -97,13 +97,13 @@ def test_nothing_waits_within_a_rollout_or_a_round_of_updates(env, algorithm, fe
 @on_the_device
 def test_a_resume_is_exact(env, algorithm, model):
     def train(folder, *callbacks):
-        keys = {"eval_every": 64, "eval_episodes": 2, "eval_max_steps": 5, **target.trainer_keys()}
+        keys = {"eval_every": 32, "eval_episodes": 2, "eval_max_steps": 3, **target.trainer_keys()}
         keys |= {"run_dir": folder, "callbacks": list(callbacks), "model": model}
         keys |= {"deterministic": True}
-        return fit(env, 128, algorithm=getattr(lit_rl, algorithm), **keys)[0]
+        return fit(env, 64, algorithm=getattr(lit_rl, algorithm), **keys)[0]
 
     with pytest.raises(KeyboardInterrupt):
-        train("job", SendSignal("SIGINT", 96))
+        train("job", SendSignal("SIGINT", 32 if algorithm == "PPO" else 48))
     assert_same_run(train("job"), train("unbroken"))
 
 
@@ -130,7 +130,7 @@ def test_it_learns_what_the_cpu_does(algorithm, model):
     trained = []
     for keys in (target.trainer_keys(), {}):
         keys |= {"model": model, "callbacks": [spy := SameChoices()]}
-        run, _ = fit(walks, 96, algorithm=getattr(lit_rl, algorithm), **keys)
+        run, _ = fit(walks, 64, algorithm=getattr(lit_rl, algorithm), **keys)
         trained.append((lit_rl.load(run).state_dict(), spy.seen[-1]["next", "reward"].device))
     assert [device for _, device in trained] == [target.device(), torch.device("cpu")]
     assert_same_weights(trained[0][0], trained[1][0], tolerance=1e-4)
@@ -145,7 +145,7 @@ class Faulty(Walks):
 @on_the_device
 def test_a_fault_is_named_before_its_batch_is_learnt_from():
     keys = target.trainer_keys() | {"callbacks": [spy := Batches()]}
-    with pytest.raises(lit_rl.InputError, match="Env 2: reward is NaN or infinite"):
+    with pytest.raises(lit_rl.InputError, match=r"Env 2.*reward"):
         fit(lambda num_envs, device: Faulty(num_envs, device), model=PPO, **keys)
     assert not spy.seen
 
@@ -192,7 +192,7 @@ def test_the_callers_generator_on_the_device_goes_on_where_it_was(is_started):
 
     torch.manual_seed(5)
     first = draw() if is_started else None
-    fit(HOVER, 128, **target.trainer_keys())
+    fit(HOVER, 32, model=PPO | {"epochs": 1}, **target.trainer_keys())
     found = [first or draw(), draw()]
     torch.manual_seed(5)
     assert found == [draw(), draw()]

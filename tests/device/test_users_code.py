@@ -52,4 +52,4 @@ def test_minibatches_may_be_drawn_on_the_cpu(mode):
     model = {"rollout_steps": 8, "minibatch_size": 16, "compile": mode}
     _, ppo = fit(HOVER, 64, algorithm=Shuffling, model=model, **target.trainer_keys())
     assert (ppo.updates, ppo.skipped_updates) == (8, 0)
-    assert (ppo.compiler.obstacle is None) == (target.IS_REAL and bool(mode))
+    assert (ppo.compiler.fallback_reason is None) == (target.IS_REAL and bool(mode))

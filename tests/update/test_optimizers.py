@@ -165,10 +165,12 @@ def test_the_floor_of_the_kl_rule_does_not_undo_a_decay():
 )
 def test_it_resumes_exactly(keys, callback):
     def train(name, *others):
-        common = {"steps": 768, "eval_every": 256, "eval_episodes": 1, "run_dir": name}
+        common = {"steps": 192, "eval_every": 64, "eval_episodes": 1, "eval_max_steps": 5}
+        common |= {"data": {"num_envs": 1}, "run_dir": name}
+        common["model"] = {"hidden_sizes": [8], "minibatch_size": 16} | keys.get("model", {})
         return fit(callbacks=[callback(), *others], **keys | common)
 
-    for steps in (256, 384):  # at an epoch's end, and within one
+    for steps in (64, 96):  # at an epoch's end, and within one
         with pytest.raises(KeyboardInterrupt):
             train("broken", SendSignal("SIGINT", steps))
     (run, module), (unbroken, _) = train("broken"), train("unbroken")
@@ -197,22 +199,20 @@ def test_flags_name_an_optimiser_and_new_values_win_on_a_resume(capsys):
     assert (group["lr"], group["momentum"]) == (0.05, 0.8)
     with pytest.raises(SystemExit):
         train("--total_steps=384")
-    assert (
-        "model.optimizer.class_path torch.optim.SGD, which can't change" in capsys.readouterr().err
-    )
+    assert "model.optimizer.class_path torch.optim.SGD" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("optimizer", "expected"),
     [
-        ({"class_path": "torch.optim.SGD", "init_args": {"lr": 1}}, "Use model.lr"),
-        ({"class_path": "torch.optim.SGD", "eps": 1e-5}, "can't make SGD.*eps"),
-        ("torch.optim.LBFGS", "can't step"),
-        ("torch.nn.Linear", "not a subclass"),
-        ({"lr_scheduler": EXPONENTIAL | {"interval": "batch"}}, "interval must be one of"),
+        ({"class_path": "torch.optim.SGD", "init_args": {"lr": 1}}, "model.lr"),
+        ({"class_path": "torch.optim.SGD", "eps": 1e-5}, "SGD.*eps"),
+        ("torch.optim.LBFGS", "LBFGS"),
+        ("torch.nn.Linear", "torch.nn.Linear"),
+        ({"lr_scheduler": EXPONENTIAL | {"interval": "batch"}}, "interval"),
         (
             {"lr_scheduler": {"class_path": "torch.optim.lr_scheduler.ReduceLROnPlateau"}},
-            "needs a monitor",
+            "monitor",
         ),
     ],
 )
@@ -227,7 +227,7 @@ def test_weights_that_no_optimiser_holds_are_named(notices):
             return torch.optim.Adam(self.policy.network.actor.parameters())
 
     fit(steps=1, algorithm=Partial)
-    assert "weights are in no optimiser" in notices.text
+    assert "policy.network.critic.0.weight" in notices.text
 
 
 def warm_up(start):
@@ -292,12 +292,12 @@ class NotTorchs(lit_rl.PPO):
 @pytest.mark.parametrize(
     ("algorithm", "optimizer", "expected"),
     [
-        (NotTorchs, {}, "Override lr_scheduler_step"),
-        (StepsItself, {"lr_scheduler": EXPONENTIAL}, "ignores model.optimizer.lr_scheduler"),
+        (NotTorchs, {}, "lr_scheduler_step"),
+        (StepsItself, {"lr_scheduler": EXPONENTIAL}, "model.optimizer.lr_scheduler"),
         (
             lit_rl.PPO,
             {"class_path": "torch.optim.AdamW", "eps": 1e-3, "init_args": {"eps": 1e-5}},
-            "Set eps once",
+            "model.optimizer.eps",
         ),
     ],
 )

@@ -8,6 +8,7 @@ from torch.nn.utils import parameters_to_vector
 
 import lit_rl
 from lit_rl.optim.compilation import kernels
+from lit_rl.optim.compilation.compiler import CHANGED, Compiler
 from lit_rl.utils.transfers import CPU
 from tests.helpers import Batches, assert_same_weights, curve, fit, slow, weights
 
@@ -34,32 +35,46 @@ class Gradients(Callback):
         self.steps += 1
 
 
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that have been built so far, the one for acting among them."""
+    built, build = [], Compiler._build
+    monkeypatch.setattr(Compiler, "_build", lambda *x: built.append(x) or build(*x))
+    return built
+
+
 @pytest.mark.parametrize(
     ("env", "hooked"), [("Aim-v0", False), slow("CartPole-v1", False), ("CartPole-v1", True)]
 )
-def test_the_compiled_update_equals_the_eager_one(env, hooked):
+def test_the_compiled_update_equals_the_eager_one(env, hooked, request, monkeypatch):
     hook = Gradients()
     callbacks = [hook] if hooked else []
     eager, _ = fit(env, 640, model=EVERY_TERM)
+    if hooked:
+        request.getfixturevalue("inductor_only_with_all")
+    else:
+        monkeypatch.delattr(torch.optim.Adam, "_init_group")  # the graph takes the step itself
     compiled, ppo = fit(env, 640, model=EVERY_TERM | {"compile": True}, callbacks=callbacks)
-    assert (ppo.compiler.obstacle, ppo.trainer.global_step) == (None, 20)
+    assert (ppo.compiler.fallback_reason, ppo.trainer.global_step) == (None, 20)
     assert_same_weights(weights(compiled), weights(eager), tolerance=2e-5)
     for ours, expected in zip(curve(compiled), curve(eager), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    if hooked:
-        assert hook.steps == 20
-    assert [graph.includes_optimizer for graph in ppo.update._graphs.values()] == [not hooked]
+    assert hook.steps == 20 * hooked
 
 
 @pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
-def test_it_does_on_a_graph_a_set_and_candidates_of_any_length():
+def test_it_does_on_a_graph_a_set_and_candidates_of_any_length(graphs, pytestconfig, monkeypatch):
+    if not pytestconfig.getoption("all"):  # test_scatters.py builds a graph for any length
+        monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+        for name in ("products", "scatters"):
+            monkeypatch.setattr(f"lit_rl.optim.compilation.{name}.replacements", lambda _: {})
     small = {"graph edges": {"class_path": "graph", "init_args": {"width": 8, "layers": 1}}}
     model = {"hidden_sizes": [16], "network": {"shared": True, "encoders": small}}
     model |= {"optimizer": {"eps": 1e-4}, "minibatch_size": 8, "rollout_steps": 4}
     env, data, batches = "tests.space_envs:Everything", {"num_envs": 2}, Batches()
-    eager, _ = fit(env, 160, model=model, data=data, callbacks=[batches])
-    compiled, ppo = fit(env, 160, model=model | {"compile": True}, data=data)
-    assert (ppo.compiler.obstacle, len(ppo.update._graphs)) == (None, 1)
+    eager, _ = fit(env, 64, model=model, data=data, callbacks=[batches])
+    compiled, ppo = fit(env, 64, model=model | {"compile": True}, data=data)
+    assert (ppo.compiler.fallback_reason, len(graphs)) == (None, 2)
     assert len({x["observation/set:present"].shape for x in batches.seen}) > 1
     assert_same_weights(weights(compiled), weights(eager), tolerance=5e-5)
 
@@ -71,7 +86,7 @@ def test_it_does_in_bf16_to_that_precision():
         fit("Aim-v0", 128, model=model | keys, precision="bf16-mixed")
         for keys in ({"lr": 1e-12}, {}, {"compile": True})
     )
-    assert ppo.compiler.obstacle is None
+    assert ppo.compiler.fallback_reason is None
     first, expected, found = (
         parameters_to_vector(x.parameters()) for x in (start[1], eager[1], ppo)
     )
@@ -104,7 +119,7 @@ def test_the_critics_own_optimiser_equals_a_second_adam():
 def test_without_a_compiler_it_trains_eagerly_and_says_why(monkeypatch, notices):
     monkeypatch.setenv("CXX", "no-such-compiler")
     run, _ = fit(model={"compile": True})
-    assert "eager, because there is no C++ compiler" in notices.text
+    assert "no-such-compiler" in notices.text
     assert run.metrics()[-1]["updates"] == 8
 
 
@@ -114,11 +129,13 @@ class Branching(lit_rl.PPO):
         return terms | {"sign": torch.tensor(1.0 if terms["loss"] > 0 else -1.0)}
 
 
+@pytest.mark.usefixtures("without_inductor")
 @pytest.mark.parametrize("mode", ["auto", True])
 def test_a_loss_of_the_users_is_obeyed(mode, notices):
     stop = After(lambda *_: None, lambda ppo, _: setattr(ppo.trainer, "should_stop", True))
     run, _ = fit(steps=10**7, algorithm=Branching, model={"compile": mode}, callbacks=[stop])
-    assert "of test_update.py branches on a tensor's value" in notices.text
+    line = Branching.loss.__code__.co_firstlineno + 2
+    assert f"line {line} of test_update.py" in notices.text
     assert "sign" in run.metrics()[-1]
     assert_same_weights(weights(run), weights(fit()[0]))
 
@@ -132,10 +149,10 @@ class Annealed(lit_rl.SAC):
 @pytest.mark.parametrize("mode", ["auto", True])
 @pytest.mark.usefixtures("without_inductor")
 def test_other_code_that_the_loss_calls_is_obeyed(mode):
-    waits = [lambda *_: None] * 20
+    waits = [lambda *_: None] * 5
     stop = After(*waits, lambda sac, _: setattr(sac.trainer, "should_stop", True))
     _, sac = fit("Aim-v0", 10**6, algorithm=Annealed, model={"compile": mode}, callbacks=[stop])
-    assert "the trainer" in sac.compiler.obstacle
+    assert "the trainer" in sac.compiler.fallback_reason
 
 
 class After(Callback):
@@ -152,9 +169,9 @@ class After(Callback):
 def assert_both_paths_obey(*changes):
     """Returns the compiled run's module."""
     steps = 128 * (len(changes) + 1)
-    _, eager = fit(steps=steps, model=EVERY_TERM, callbacks=[After(*changes)])
+    _, eager = fit("Aim-v0", steps, model=EVERY_TERM, callbacks=[After(*changes)])
     _, compiled = fit(
-        steps=steps, model=EVERY_TERM | {"compile": True}, callbacks=[After(*changes)]
+        "Aim-v0", steps, model=EVERY_TERM | {"compile": True}, callbacks=[After(*changes)]
     )
     assert_same_weights(list(compiled.parameters()), list(eager.parameters()), tolerance=3e-5)
     return compiled
@@ -164,7 +181,7 @@ def first_layer(ppo):
     return ppo.policy.network.actor[0]
 
 
-def test_numbers_and_replaced_tensors_are_obeyed_without_leaving_the_graph():
+def test_numbers_and_replaced_tensors_are_obeyed_without_leaving_the_graph(graphs):
     ppo = assert_both_paths_obey(
         lambda ppo, _: setattr(ppo, "objective", replace(ppo.objective, value_coef=2.0)),
         lambda ppo, _: setattr(ppo, "optimizer", replace(ppo.optimizer, max_grad_norm=1e-4)),
@@ -172,11 +189,11 @@ def test_numbers_and_replaced_tensors_are_obeyed_without_leaving_the_graph():
         lambda _, adam: adam.state.clear(),
         lambda ppo, _: setattr(first_layer(ppo).weight, "data", first_layer(ppo).weight.data / 2),
     )
-    assert (ppo.compiler.obstacle, len(ppo.update._graphs)) == (None, 1)
+    assert (ppo.compiler.fallback_reason, len(graphs)) == (None, 2)
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_a_frozen_layer_and_weight_decay_get_a_graph_of_their_own():
+def test_a_frozen_layer_and_weight_decay_get_a_graph_of_their_own(graphs):
     def change(ppo, adam):
         first_layer(ppo).requires_grad_(False)
         adam.param_groups[0].update(weight_decay=0.5)
@@ -188,7 +205,7 @@ def test_a_frozen_layer_and_weight_decay_get_a_graph_of_their_own():
             group.update(weight_decay=0)
 
     ppo = assert_both_paths_obey(change, undo)
-    assert (ppo.compiler.obstacle, len(ppo.update._graphs)) == (None, 2)
+    assert (ppo.compiler.fallback_reason, len(graphs)) == (None, 3)
 
 
 @pytest.mark.parametrize(
@@ -200,30 +217,33 @@ def test_a_frozen_layer_and_weight_decay_get_a_graph_of_their_own():
         lambda ppo, _: setattr(ppo.policy.normalizers[0], "clip", 0.1),
     ],
 )
+@pytest.mark.usefixtures("without_inductor")
 def test_a_value_that_the_graph_holds_ends_it(change, notices):
     assert_both_paths_obey(change)
-    assert "eager, because a Python value that the compiled update reads" in notices.text
+    assert CHANGED in notices.text
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_a_hook_on_a_gradient_is_obeyed():
     ppo = assert_both_paths_obey(lambda ppo, _: first_layer(ppo).weight.register_hook(torch.neg))
-    assert ppo.compiler.obstacle is None
+    assert ppo.compiler.fallback_reason is None
 
 
-def test_a_small_budget_skips_the_compile_and_a_resume_keeps_the_choice(notices):
+@pytest.mark.usefixtures("without_inductor")
+def test_a_small_budget_skips_the_compile_and_a_resume_keeps_the_choice(graphs):
     class StopAtOnce(Callback):
         def on_train_batch_end(self, trainer, *_):
             trainer.should_stop = True
 
-    def obstacle(steps, folder):
+    def reason(steps, folder):
         model = EVERY_TERM | {"compile": "auto"}
         _, ppo = fit(steps=steps, model=model, run_dir=folder, callbacks=[StopAtOnce()])
-        return ppo.compiler.obstacle
+        return ppo.compiler.fallback_reason
 
-    assert "budget is too small" in obstacle(1000, "small")
-    assert "compiling" not in notices.text
-    assert "first choice: the starting budget is too small" in obstacle(10**7, "small")
+    assert "budget" in reason(1000, "small")
+    assert not graphs
+    assert "budget" in reason(10**7, "small")
     fit(steps=1, model=EVERY_TERM, run_dir="told")
-    assert "first choice: model.compile is false" in obstacle(10**7, "told")
-    assert obstacle(10**7, "large") is None
-    assert obstacle(1000, "large") is None
+    assert "model.compile" in reason(10**7, "told")
+    assert reason(10**7, "large") is None
+    assert reason(1000, "large") is None

@@ -2,15 +2,15 @@
 
 import os
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lit_rl.optim.compilation import cuda_graphs
 from lit_rl.optim.compilation.graph import missing_toolchain
+from lit_rl.optim.compilation.recording import digest_of
 from lit_rl.optim.compilation.side_effects import Untraceable
 from lit_rl.utils.clock import Clock
 from lit_rl.utils.errors import first_line
@@ -18,79 +18,89 @@ from lit_rl.utils.notices import log
 from lit_rl.utils.processes import ranks
 from lit_rl.utils.processes.signals import Stopped, StopSignals
 
-T = TypeVar("T")
 Compile = bool | Literal["auto", "cuda_graphs"]
 CHANGED = "a Python value that the compiled update reads has changed"
+_MAX_GRAPHS = 9  # eight for updates, and one for acting
+
+
+class Compiled(Protocol):
+    digest: str  # of what it was traced from
+
+
+T = TypeVar("T", bound=Compiled)
 
 
 class Compiler:
     """Tries to compile, and falls back to eager mode.
 
-    Compiled graphs round differently from eager code, so all ranks take the same path.
+    Compiled graphs round differently from eager code, so all ranks take the same path, and so does
+    a run that was resumed.
 
     Args:
-        obstacle: Why the run is eager, or None to try compiling.
+        fallback_reason: Why the run is eager, or None to try compiling.
         mode: The key `model.compile`.
         padded: For each observation key whose length varies, the key that marks its padding.
     """
 
     def __init__(
         self,
-        obstacle: str | None,
+        fallback_reason: str | None,
         mode: Compile,
         device: torch.device,
         clock: Clock,
         signals: StopSignals,
         padded: Mapping[str, str] = {},
     ) -> None:
-        self.obstacle, self.padded = obstacle, padded
-        # When forced, even code that a guard can't watch is compiled.
-        self.forced = mode in (True, "cuda_graphs")
+        self.fallback_reason, self.padded = fallback_reason, padded
         self.uses_cuda_graphs = mode == "cuda_graphs" and cuda_graphs.can_record(device)
-        if mode == "cuda_graphs" and not (self.uses_cuda_graphs or obstacle):
+        if mode == "cuda_graphs" and not (self.uses_cuda_graphs or fallback_reason):
             log.info(f"There are no CUDA graphs on {device.type}, so the step is only compiled.")
         self._device, self._clock, self._signals = device, clock, signals
         self._said = ""
-        self.are_modules_unchanged = False
-        # Caches the checks that have passed inside `modules_unchanged`.
-        self.checked: dict[Any, Any] = {}
         if clock.env_steps == 0:
-            clock.eager_because = obstacle
+            clock.eager_because, clock.traces = fallback_reason, {}
 
-    def attempt(self, build: Callable[[], T]) -> T | None:
-        """Return what `build` compiles, or None for the eager path. All ranks must call this."""
-        built, self.obstacle = None, ranks.first_of(self.obstacle)
-        if self.obstacle is None:
-            built, failure = self._build(build)
-            # A signal to the process group also kills the C++ compiler. That failure must not make
-            # the run permanently eager.
-            if signal := ranks.first_of(failure and self._signals.received):
-                raise Stopped(signal)
-            self.obstacle = ranks.first_of(failure)
-            if self._clock.updates == 0 or self.obstacle is None:
-                self._clock.eager_because = self.obstacle
-            else:
+    def attempt(self, purpose: Any, build: Callable[[], T]) -> T | None:
+        """Return what `build` compiles, or None for the eager path. All ranks must call this.
+
+        `purpose` tells this graph from the run's others, in any process. The clock keeps a digest
+        of each trace, so a value that changes just as the run is resumed is noticed too.
+        """
+        clock, name = self._clock, digest_of([purpose, self._device.type, torch.__version__])
+        if name not in clock.traces and len(clock.traces) >= _MAX_GRAPHS:
+            self.give_up("the set of trainable weights keeps changing")
+        if self.ranks_fall_back():
+            return None
+        built, failure = self._build(build)
+        # A signal to the process group also kills the C++ compiler. That failure must not make the
+        # run permanently eager.
+        if signal := ranks.first_of(failure and self._signals.received):
+            raise Stopped(signal)
+        if failure := ranks.first_of(failure):
+            if clock.updates:  # the cause may pass, so a resume tries again
                 log.warning("The run goes on without compiling, so it will round differently.")
-        if self.obstacle is None:
-            return built
-        self._say(f"eager, because {self.obstacle}")
-        return None
+                self.fallback_reason = failure
+            self.give_up(failure)
+        if self.ranks_fall_back() or built is None:
+            return None
+        clock.eager_because = None
+        clock.traces = {name: ranks.gather(built.digest)} | clock.traces
+        if built.digest not in clock.traces[name]:
+            self.give_up(CHANGED)
+        return built
 
     def give_up(self, reason: str) -> None:
         """Take the eager path for the rest of the run, resumes included."""
-        if self.obstacle is None:
-            self.obstacle = self._clock.eager_because = reason
-            self._say(f"eager, because {reason}")
+        if self.fallback_reason is None:
+            self.fallback_reason = self._clock.eager_because = reason
 
-    @contextmanager
-    def modules_unchanged(self) -> Iterator[None]:
-        """Promise that no hook changes a module or optimiser here, so each is checked only once."""
-        self.are_modules_unchanged = True
-        try:
-            yield
-        finally:
-            self.are_modules_unchanged = False
-            self.checked.clear()
+    def ranks_fall_back(self) -> bool:
+        """Whether any rank has given up, in which case all now do. All ranks must call this."""
+        if not any(ranks.gather_numbers(self.fallback_reason is not None)[0]):
+            return False
+        self.give_up(reason := str(ranks.first_of(self.fallback_reason)))
+        self._say(f"eager, because {reason}")
+        return True
 
     def _say(self, path: str) -> None:
         if path != self._said:
@@ -98,18 +108,21 @@ class Compiler:
             log.info(f"Update: {path}.")
 
     def _build(self, build: Callable[[], T]) -> tuple[T | None, str | None]:
+        """Return what was built, or a failure that may be the machine's and not the code's."""
         if missing := missing_toolchain(self._device):
             return None, missing
         self._say("compiling, which takes up to a minute or two unless it is cached")
         try:
             return build(), None
         except Untraceable as error:
-            return None, f"{error} (see model.compile)"
+            self.give_up(str(error))
         except GuardOnDataDependentSymNode as error:
-            cause = "branches on a tensor's value, or on a number of items"
-            return None, f"compiling failed: {_place_of(error)} {cause}"
+            self.give_up(
+                f"{_place_of(error)} branches on a tensor's value, or on a number of items"
+            )
         except Exception as error:
             return None, f"compiling failed: {first_line(error)}"
+        return None, None
 
 
 def _place_of(error: Exception) -> str:

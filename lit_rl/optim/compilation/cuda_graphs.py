@@ -14,37 +14,46 @@ _WARM_UPS = 2  # calls before capture, in which kernels are autotuned and librar
 
 
 class CudaGraph:
-    """A captured CUDA graph. Tensors that it uses, other than inputs, must keep their addresses.
+    """A compiled graph as a CUDA graph, which uses tensors at fixed addresses.
 
-    Args:
-        inputs: Example inputs. The graph has buffers of their shapes, which `load` fills.
-        written: What the function changes in place. Recording leaves these as they were.
+    The inputs that it only reads are copied to buffers of its own. It works on the others in place,
+    and is recorded again if one of them moves. Recording leaves the inputs as they were.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., list[Tensor]],
-        inputs: Sequence[Tensor],
-        written: Sequence[Tensor] = (),
-    ) -> None:
-        self._inputs = [tensor.clone() for tensor in inputs]
-        before = [tensor.clone() for tensor in written]
-        try:
-            with torch.no_grad(), globals_kept(inputs[0].device):
-                self._replay, self._outputs = record(lambda: function(*self._inputs))
-        finally:
-            for tensor, value in zip(written, before, strict=True):
-                tensor.copy_(value)
+    def __init__(self, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> None:
+        self._function, self._buffers = function, [x.detach().clone() for x in inputs]
+        versions = [x._version for x in self._buffers]
+        with torch.no_grad(), globals_kept(inputs[0].device):
+            function(*self._buffers)
+        self._written = {i for i, x in enumerate(self._buffers) if x._version != versions[i]}
+        self._record(inputs)
 
-    def load(self, inputs: Sequence[Tensor]) -> None:
-        """Replace the first inputs. The others keep their values."""
-        for buffer, tensor in zip(self._inputs, inputs, strict=False):
+    def bind(self, *first: Tensor) -> Callable[..., list[Tensor]]:
+        """Load the first inputs, and return a function of the others."""
+        in_place = [i for i in self._written if i < len(first)]
+        if any(first[i].data_ptr() != self._buffers[i].data_ptr() for i in in_place):
+            self._record(first)
+        for index, tensor in enumerate(first):
+            if index not in self._written:
+                self._buffers[index].copy_(tensor.detach())
+        return self._call
+
+    def _call(self, *last: Tensor) -> list[Tensor]:
+        for buffer, tensor in zip(self._buffers[-len(last) :], last, strict=True):
             buffer.copy_(tensor)
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        self.load(inputs)
         self._replay()
         return [tensor.clone() for tensor in self._outputs]  # the next replay overwrites them
+
+    def _record(self, inputs: Sequence[Tensor]) -> None:
+        before = {i: x.detach().clone() for i, x in enumerate(inputs) if i in self._written}
+        buffers = [inputs[i].detach() if i in before else x for i, x in enumerate(self._buffers)]
+        self._buffers = buffers
+        try:
+            with torch.no_grad(), globals_kept(inputs[0].device):
+                self._replay, self._outputs = record(lambda: self._function(*buffers))
+        finally:
+            for index, value in before.items():
+                buffers[index].copy_(value)
 
 
 def can_record(device: torch.device) -> bool:

@@ -15,54 +15,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.distributions import Distribution
 
 from lit_rl.optim.compilation import kernels, products, scatters
+from lit_rl.optim.compilation.cache import only_whole_builds, use_private_cache
 from lit_rl.optim.compilation.direct_call import DirectCall
-from lit_rl.optim.compilation.guard import Guard, has_hooks
-from lit_rl.optim.compilation.private_cache import use_private_cache
+from lit_rl.optim.compilation.side_effects import Untraceable
 from lit_rl.optim.compilation.varying_sizes import refuse_assumptions, stand_ins
-from lit_rl.optim.compilation.whole_builds import only_whole_builds
 from lit_rl.utils.random_state import globals_kept
 from lit_rl.utils.trees import tree_flatten, tree_unflatten
-
-
-class Traced(nn.Module):
-    """A function that reads a module, to be traced with fake tensors in place of `tensors`."""
-
-    def __init__(
-        self, owner: nn.Module, function: Callable[..., Any], *inputs: str, forced: bool
-    ) -> None:
-        """`inputs` names tensor attributes, apart from parameters and buffers, that may change.
-
-        Unless `forced`, a user's code is refused if a change to what it reads could go unnoticed.
-        """
-        super().__init__()
-        if has_hooks(owner):
-            raise RuntimeError("a module has a hook, which a graph would not call")
-        self.owner, self.function, self.guard = owner, function, Guard(inputs, not forced)
-        self.tensors: dict[str, Tensor] = dict(self.named_parameters()) | dict(self.named_buffers())
-
-    def call(self, tensors: list[Tensor], *arguments: Any) -> Any:
-        named = dict(zip(self.tensors, tensors, strict=True))
-        return torch.func.functional_call(self, named, arguments)
-
-    def forward(self, *arguments: Any) -> Any:
-        with self.guard.recording(self.owner, self.function), _without_validation():
-            return self.function(*arguments)
-
-
-@contextmanager
-def _without_validation() -> Iterator[None]:
-    """Turn off argument validation in torch's distributions: fake tensors have no values."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)
 
 
 def is_being_traced(value: Any) -> bool:
@@ -98,17 +60,19 @@ def compile_graph(
     if kernels.suit(device):
         options |= kernels.load()
         replacements = products.replacements(threads) | scatters.replacements(threads)
+    leaves = [x.detach() if x.requires_grad else x for x in leaves]
     examples: Any = stand_ins(leaves, varying) if varying else leaves
     with globals_kept(device), _quietly():
         graph = make_fx(
             lambda *flat: function(*tree_unflatten(flat, layout)),
             decomposition_table=replacements,
             tracing_mode="fake",
-            _allow_non_fake_inputs=True,  # other tensors become constants
+            _allow_non_fake_inputs=True,  # so that they can be named below
         )(*examples)
-        for node in graph.graph.find_nodes(op="get_attr"):
-            if getattr(getattr(graph, node.target), "requires_grad", False):
-                raise RuntimeError("it reads a weight that is not a parameter of the model")
+        for constant in graph.graph.find_nodes(op="get_attr"):
+            # Only a literal, as from `torch.tensor`, may be part of the graph.
+            if any(x.target is not torch.ops.aten.lift_fresh_copy.default for x in constant.users):
+                raise Untraceable("your code reads a tensor in a way that can't be recorded")
         if varying:
             refuse_assumptions(examples[0])
         products.absorb_relus(graph)

@@ -1,63 +1,214 @@
-"""Refusing traced code that changes anything but the graph's inputs, and undoing the change."""
+"""Finding out whether a function changes anything but tensors, and undoing what it changed.
 
-from collections.abc import Iterable, Iterator
+A graph repeats a function's tensor operations and nothing else, so a counter, a list of results or
+a generator of its own would stand still. The function is therefore run while Python reports each
+call that it makes. What those calls can reach is copied, and compared afterwards.
+"""
+
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+import numpy as np
+from lightning import Trainer
+from torch import Tensor
 
-from lit_rl.utils.trees import tree_leaves
+from lit_rl.utils.clock import Clock
 
-CHILDREN = ("_parameters", "_buffers", "_modules")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
+# Functions in C whose effects can't be undone. They are refused before they run.
+_IRREVERSIBLE = {"print", "write", "writelines", "send", "sendall", "manual_seed", "set_state"}
+# Attributes that torch uses on behalf of any code that calls a module.
+_OF_A_MODULE = frozenset({"_modules", "_parameters", "_buffers", "forward"})
 
 
-class Untraceable(RuntimeError):
-    """Raised when a graph might not behave as the traced code does."""
+class Untraceable(BaseException):
+    """Says why a graph would not do what the code does. `except Exception` must not hide it."""
 
 
-class NoWritesToConstants(TorchDispatchMode):
-    """Refuses writes to real tensors. Tracing fakes only the parameters and buffers."""
+class SideEffects:
+    """The objects that the watched calls could reach, each with the contents it first had."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._views: dict[int, Tensor] = {}  # of constants
+        self._reached: dict[int, tuple[Any, str, list[Any]]] = {}
+        self._searched: set[tuple[int, frozenset[str]]] = set()
+        self._has_iterator = False
+        self._ignored: FrameType | None = None  # nothing is watched until this frame returns
+        self._refusal: Untraceable | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            parameters = func._schema.arguments
-            given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
-            written = [given.get(x.name) for x in parameters if x.is_write]
-            if any(map(self._is_constant, tree_leaves(written))):
-                raise Untraceable("your code changes a tensor that is not a buffer of the model")
-        result = func(*args, **kwargs)
-        is_new = func is torch.ops.aten.lift_fresh.default  # as from `torch.tensor`
-        if func.is_view and not is_new and self._is_constant(args[0]):
-            self._views |= {id(x): x for x in tree_leaves(result)}
-        return result
+    def rehearse(self, run: Callable[[], None], function: Any) -> None:
+        """Call `run`, which calls `function`, twice. Refuse it if the second call changes anything.
 
-    def _is_constant(self, value: Any) -> bool:
-        is_real = isinstance(value, Tensor) and not isinstance(value, FakeTensor)
-        return is_real or id(value) in self._views
+        The first call may fill caches. The objects that it made for itself play no part in the
+        second, so they don't count as changed.
+        """
+        self._reach(function, "its function")
+        for generator in (random.random, np.random.random):
+            self._reach(generator.__self__, "a random generator")  # type: ignore[union-attr]
+        self._watch(run)
+        before = [(value, name, _contents(value)) for value, name, _ in self._reached.values()]
+        self._watch(run)
+        for value, name, contents in before:
+            if not _holds(value, contents):
+                raise Untraceable(f"your code changes {name}, which a graph would not repeat")
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            for value, _, contents in self._reached.values():
+                if not _holds(value, contents):
+                    _restore(value, contents)
+            raise
+
+    def _watch(self, run: Callable[[], None]) -> None:
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            run()
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):  # cProfile's
+                profiler.enable()
+        if self._refusal is not None:  # a bare `except` caught it
+            raise self._refusal
+
+    def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
+        module = frame.f_globals.get("__name__", "")
+        if self._ignored is not None:
+            if event == "return" and frame is self._ignored:
+                self._ignored = None
+        elif event == "c_call":
+            advances = called is next and self._has_iterator and not _is_library(module)
+            if advances or called.__name__ in _IRREVERSIBLE:
+                self._refuse(f"calls {called.__name__}, which a graph would not repeat")
+        elif event == "call":
+            if module.startswith(("importlib", "warnings", "_py_warnings")):  # once in a process
+                self._ignored = frame
+            elif not module.startswith(("torch.", "lit_rl.optim.")):
+                names = _OF_A_MODULE.union(frame.f_code.co_names)
+                for name, argument in frame.f_locals.items():
+                    self._reach(argument, name, names)
+                if not _is_library(module):
+                    self._reach(frame.f_globals, "a global", names, is_namespace=True)
+
+    def _refuse(self, what: str) -> None:
+        self._refusal = Untraceable(f"your code {what}")
+        raise self._refusal
+
+    def _reach(
+        self,
+        value: Any,
+        name: str,
+        names: frozenset[str] = _OF_A_MODULE,
+        is_namespace: bool = False,
+    ) -> None:
+        """Note this value, and all that code which uses these names can get from it."""
+        if isinstance(value, Tensor | str | int | float) or (id(value), names) in self._searched:
+            return
+        if isinstance(value, Clock | Trainer):
+            self._refuse("reads the count of steps or the trainer, which a graph would freeze")
+        self._searched.add((id(value), names))
+        # A context manager's generator, `gen`, is made anew for each use.
+        self._has_iterator |= hasattr(type(value), "__next__") and name in names - {"gen"}
+        if id(value) not in self._reached:
+            self._reached[id(value)] = value, name, _contents(value)
+        if is_namespace or isinstance(value, type):
+            attributes = value if is_namespace else vars(value)
+            for key in sorted(names & attributes.keys()):
+                self._reach(attributes[key], key, names)
+            return
+        for part in _parts_of(value):
+            self._reach(part, name, names)
+        for slot in names.intersection(_slots_of(value)):
+            self._reach(getattr(value, slot, None), slot, names)
+        is_librarys = isinstance(value, ModuleType) and _is_library(value.__name__)
+        if type(value).__dictoffset__ and not is_librarys:
+            self._reach(vars(value), f"an attribute of {name}", names, is_namespace=True)
 
 
-@contextmanager
-def modules_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo and refuse changes that bypass our `__setattr__` check: `register_buffer` and `eval`."""
-    saved = [(x, x["training"], [x[key].copy() for key in CHILDREN]) for x in map(vars, modules)]
-    changed = False
-    try:
-        yield
-    finally:
-        for attributes, training, children in saved:
-            changed |= attributes["training"] != training
-            attributes["training"] = training
-            for key, before in zip(CHILDREN, children, strict=True):
-                changed |= [*map(id, attributes[key].values())] != [*map(id, before.values())]
-                attributes[key].clear()
-                attributes[key].update(before)
-    if changed:
-        raise Untraceable("your code changes a module's mode, or replaces one of its buffers")
+def _is_library(module: str) -> bool:
+    """Whether it is part of torch or Python, whose own globals are only caches and settings."""
+    package = module.partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
+
+
+def _slots_of(value: Any) -> list[str]:
+    return [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    match value:
+        case dict() | list() | set() | deque() | CellType():
+            return _contents(value)
+        case tuple():
+            return value
+        case MethodType():
+            return value.__func__, value.__self__
+        case partial():
+            return value.func, value.args, value.keywords
+        case FunctionType():
+            return value.__closure__ or ()
+        case np.random.Generator():
+            return [value.bit_generator]
+    return [kind for kind in type(value).__mro__ if not _is_library(kind.__module__)]
+
+
+def _contents(value: Any) -> list[Any]:
+    """What can change in the value itself. An object's attributes are in its dict."""
+    match value:
+        case dict():
+            return [*value, *value.values()]
+        case type():
+            return [*vars(value), *vars(value).values()]
+        case list() | set() | deque():
+            return [*value]
+        case CellType():
+            return [] if value == CellType() else [value.cell_contents]
+        case np.ndarray():
+            return [] if value.dtype.hasobject else [value.tobytes()]
+    if isinstance(value, _GENERATORS):
+        return [pickle.dumps(value.__getstate__())]
+    return [getattr(value, slot, None) for slot in _slots_of(value)]
+
+
+def _holds(value: Any, contents: list[Any]) -> bool:
+    present = _contents(value)
+    return len(present) == len(contents) and all(
+        new is old or (type(new) is type(old) is bytes and new == old)
+        for new, old in zip(present, contents, strict=True)
+    )
+
+
+def _restore(value: Any, contents: list[Any]) -> None:
+    half = len(contents) // 2
+    items = zip(contents[:half], contents[half:], strict=False)
+    match value:
+        case dict():
+            value.clear()
+            for key, item in items:
+                value[key] = item
+        case type():
+            for key, item in items:
+                if vars(value).get(key) is not item:
+                    setattr(value, key, item)
+        case list() | set() | deque():
+            value.clear()
+            (value.update if isinstance(value, set) else value.extend)(contents)
+        case CellType():
+            value.cell_contents = contents[0] if contents else None
+        case np.ndarray():
+            value[...] = np.frombuffer(contents[0], value.dtype).reshape(value.shape)
+        case _ if isinstance(value, _GENERATORS):
+            value.__setstate__(pickle.loads(contents[0]))  # type: ignore[union-attr]
+        case _:
+            for slot, item in zip(_slots_of(value), contents, strict=True):
+                if getattr(value, slot, None) is not item:
+                    object.__setattr__(value, slot, item)
