@@ -32,7 +32,7 @@ from lit_rl.optim.settings import GRAPH_INPUT
 from lit_rl.optim.terms import Terms, split_terms
 from lit_rl.utils import internals
 from lit_rl.utils.transfers import upload
-from lit_rl.utils.trees import tree_flatten, tree_unflatten
+from lit_rl.utils.trees import tree_flatten, tree_leaves, tree_unflatten
 
 
 class _State(NamedTuple):
@@ -65,6 +65,7 @@ class CompiledStep:
         self._half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._coefficients = _Coefficients(module, self._device)
         self._latest_numbers: tuple[Any, Any] = None, None
+        self._env_steps = -1  # at the latest request
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
         self._has_gradient: list[bool] = []  # per weight of the layout, learnt while tracing
         self._labels = labels_of(example.samples, compiler.padded)
@@ -91,18 +92,16 @@ class CompiledStep:
                 terms = torch.zeros(sum(x.numel() for x in self._shapes.values()))
                 self._finish = compile_graph(self._trace_finish, [state, terms, flat, numbers])
             elif fused and compiler.uses_cuda_graphs:
-                inputs = [*state.flat(), *self._samples, indices, numbers]
-                self._recorded = CudaGraph(self._graph, inputs)
+                self._recorded = CudaGraph(self._graph, tree_leaves(inputs))
 
-    def prepare(self, request: Request, is_checked: bool) -> str | None:
+    def prepare(self, request: Request, env_steps: int) -> str | None:
         """Find the graph's inputs. Return why it would not do what the eager step does, or None."""
         self._samples, form = self._flattened(request)
         if form != self._sample_form:
             return "its batches vary in shape"
-        if is_checked:
-            return None
+        is_new_batch, self._env_steps = env_steps != self._env_steps, env_steps
         with self._coefficients.as_tensors():
-            if not self._recording.matches(request.loss):
+            if not self._recording.matches(request.loss, always_replay=is_new_batch):
                 return CHANGED
         self._state = self._present_state().flat()
         return None if list(map(form_of, self._state)) == self._state_form else CHANGED

@@ -1,6 +1,5 @@
 """Updates through Lightning's backward pass and optimiser step, with all their hooks."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -131,9 +130,9 @@ class EagerStep:
         elif not total.isfinite():
             _drop_gradients(layout.weights)  # optimisers ignore a weight without a gradient
             return total
-        for group, norm in zip(layout.clip_groups, norms, strict=True) if max_norm else ():
-            if on_device or norm + 1e-6 > max_norm:  # avoids a pass that would multiply by 1
-                torch.nn.utils.clip_grads_with_norm_(group, max_norm or math.inf, norm)
+        for group, norm in zip(layout.clip_groups, norms, strict=True):
+            if max_norm and (on_device or norm + 1e-6 > max_norm):  # or it would multiply by 1
+                torch.nn.utils.clip_grads_with_norm_(group, max_norm, norm)
         return total
 
 

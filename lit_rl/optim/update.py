@@ -1,7 +1,6 @@
 """Gradient steps on a loss: compiled where that works, eager otherwise."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -48,7 +47,6 @@ class Update:
         self._eager = EagerStep(module, targets)
         self._compiled: dict[tuple, CompiledStep | None] = {}
         self._has_fallen_back = False  # on every rank
-        self._checked: set[CompiledStep] | None = None  # within `checking_once`
         self._layouts: dict[tuple, Layout] = {}
         self._is_plain = _only_steps(module) and not self._eager.has_hooks
 
@@ -71,24 +69,15 @@ class Update:
         """
         if not (self.after_each or self._eager.has_hooks):
             request = Request(loss, samples, minibatches, self._layout(groups), max_norm, taus)
-            return self._take(request, self._checked)
-        # Other code runs between the updates, so each is checked on its own.
+            return self._take(request)
+        # Other code runs between the updates, so the graph is checked for each.
         series = []
         for indices, tau in zip(minibatches.split(1), taus, strict=True):
             request = Request(loss, samples, indices, self._layout(groups), max_norm, [tau])
-            series.append(self._take(request, None))
+            series.append(self._take(request))
             for listener in self.after_each:
                 listener()
         return Terms.joined(series)
-
-    @contextmanager
-    def checking_once(self) -> Iterator[None]:
-        """For calls of `steps` between which nothing changes. Each graph is checked only once."""
-        self._checked = set()
-        try:
-            yield
-        finally:
-            self._checked = None
 
     def count_skipped(self, terms: Arrays) -> None:
         if skipped := len(terms["grad_norm"]) - int(np.isfinite(terms["grad_norm"]).sum()):
@@ -97,16 +86,14 @@ class Update:
             faulty = [name for name, values in terms.items() if not np.isfinite(values).all()]
             self._clock.non_finite_terms = [name for name in faulty if name != "grad_norm"]
 
-    def _take(self, request: Request, checked: set[CompiledStep] | None) -> Terms:
-        step = None if self._has_fallen_back else self._compiled_step(request, checked)
+    def _take(self, request: Request) -> Terms:
+        step = None if self._has_fallen_back else self._compiled_step(request)
         self._has_fallen_back = step is None
         terms = (step or self._eager).take(request)
         self._clock.updates += len(request.taus)
         return terms
 
-    def _compiled_step(
-        self, request: Request, checked: set[CompiledStep] | None
-    ) -> CompiledStep | None:
+    def _compiled_step(self, request: Request) -> CompiledStep | None:
         """The step that fits the request, or None if there is none on some rank."""
         compiler, layout = self._compiler, request.layout
         # A fused step's all-reduce does not match DDP's, so all ranks must fuse or none.
@@ -119,11 +106,8 @@ class Update:
                 lambda: CompiledStep(self._eager, request, fused, compiler),
             )
         step = self._compiled[key]
-        if step is not None and compiler.fallback_reason is None:
-            if reason := step.prepare(request, is_checked=step in (checked or ())):
-                compiler.give_up(reason)
-            elif checked is not None:
-                checked.add(step)
+        if step and (reason := step.prepare(request, self._clock.env_steps)):
+            compiler.give_up(reason)
         return None if compiler.ranks_fall_back() else step
 
     def _can_fuse(self, layout: Layout) -> bool:

@@ -288,11 +288,29 @@ def test_a_change_is_noticed(case, monkeypatch):
     assert torch.is_grad_enabled()
 
 
+@pytest.mark.parametrize("case", ["global", "nested", "class", "object", "shadowed", "property"])
+def test_a_change_to_a_variable_is_noticed_within_a_batch(case, monkeypatch):
+    function, change = CHANGES[case]
+    recording, _, bound = recorded(function)
+    assert recording.matches(bound, always_replay=False)
+    change(monkeypatch, recorded.model)
+    assert not recording.matches(bound, always_replay=False)
+
+
+def test_side_effects_that_begin_later_are_noticed():
+    recording, _, bound = recorded(lambda self, x: (self.is_new or self.recent.append(1), x)[1])
+    recorded.model.is_new = False
+    assert not recording.matches(bound)
+    recording, _, bound = recorded(lambda self, x: self.layers(x))
+    recorded.model.layers[0].register_forward_hook(lambda *_: None)
+    assert not recording.matches(bound)
+
+
 def test_a_change_to_a_closure_is_noticed():
     scale = 2.0
     recording, _, bound = recorded(lambda _, x: scale * x)
     scale = 3.0
-    assert not recording.matches(bound)
+    assert not recording.matches(bound, always_replay=False)
 
 
 @pytest.mark.parametrize(

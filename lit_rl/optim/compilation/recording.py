@@ -23,7 +23,7 @@ from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from lit_rl.optim.compilation.side_effects import SideEffects, Untraceable
+from lit_rl.optim.compilation.side_effects import SideEffects, Untraceable, are_same
 from lit_rl.utils.random_state import globals_kept
 from lit_rl.utils.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -52,7 +52,10 @@ class Recording:
         self, function: Callable[..., Any], arguments: Sequence[Any], weights: Sequence[Tensor] = ()
     ) -> None:
         self._weights, self._device = weights, tree_leaves(arguments)[0].device
-        self._effects, rehearsals = SideEffects(), []
+        self._function = function
+        self._known: list[Any] = []  # the variables at the latest replay
+        self._effects = SideEffects()
+        rehearsals: list[tuple[list[Any], list[Tensor]]] = []
 
         def rehearse() -> None:
             copies = tree_map_only(Tensor, Tensor.clone, arguments)
@@ -83,22 +86,32 @@ class Recording:
                 raise Untraceable("your code writes to a tensor whose making can't be recorded")
         return self._traced.result
 
-    def matches(self, function: Callable[..., Any]) -> bool:
-        """Whether the function still makes the traced calls. This also renews `inputs`."""
+    def matches(self, function: Callable[..., Any], always_replay: bool = True) -> bool:
+        """Whether the function still makes the traced calls. This also renews `inputs`.
+
+        Unless `always_replay`, that is assumed while the variables that it names are unchanged.
+        """
+        variables = self._effects.variables()
+        if not always_replay and function == self._function and are_same(variables, self._known):
+            return True
+        self._function, self._known = function, variables
         replay = _Replay(self._device, self._traced)
         try:
             replay.run(function)
         except (Exception, Untraceable):  # if it is a real error, the eager path will raise it
             return False
         self.inputs = replay.inputs
-        return replay.has_matched
+        # Side effects may begin later, behind a flag or in a hook that was not rehearsed.
+        is_pure = are_same(variables, self._effects.variables())
+        return replay.has_matched and is_pure and self._effects.count_hooks() == self._hooks
 
     def confirm(self, function: Callable[..., Any], form: Any) -> str:
         """Check a new trace. Return a digest of it and of the arguments' form, for a checkpoint."""
-        self._effects = SideEffects()  # frees its copies
+        self._effects.forget_copies()
+        self._hooks = self._effects.count_hooks()
         if not self.matches(function):
             raise Untraceable("your code does something else each time, or can't be recorded")
-        return digest_of([self._traced.descriptions(), form])
+        return digest_of([self._traced.descriptions(), form, self._hooks])
 
 
 def digest_of(value: Any) -> str:

@@ -9,23 +9,31 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from itertools import chain
+from operator import call, is_
+from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from lightning import Trainer
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from lit_rl.utils.clock import Clock
 
+_IMMUTABLE = (int, float, str, bytes, frozenset)
+_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, property)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 # Functions in C whose effects can't be undone. They are refused before they run.
 _IRREVERSIBLE = {"print", "write", "writelines", "send", "sendall", "manual_seed", "set_state"}
-# Attributes that torch uses on behalf of any code that calls a module.
-_OF_A_MODULE = frozenset({"_modules", "_parameters", "_buffers", "forward"})
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Attributes that code uses without naming them, by calling a module or a closure.
+_IMPLIED = frozenset(
+    ["_modules", "_parameters", "_buffers", "forward", "training", "cell_contents"]
+)
 
 
 class Untraceable(BaseException):
@@ -38,6 +46,10 @@ class SideEffects:
     def __init__(self) -> None:
         self._reached: dict[int, tuple[Any, str, list[Any]]] = {}
         self._searched: set[tuple[int, frozenset[str]]] = set()
+        # Live views of the variables that the calls name, and of the containers in them.
+        self._variables: dict[tuple[int, str], Callable[[], Any]] = {}
+        self._containers: dict[int, Collection[Any]] = {}
+        self._hooks = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
         self._has_iterator = False
         self._ignored: FrameType | None = None  # nothing is watched until this frame returns
         self._refusal: Untraceable | None = None
@@ -48,15 +60,27 @@ class SideEffects:
         The first call may fill caches. The objects that it made for itself play no part in the
         second, so they don't count as changed.
         """
-        self._reach(function, "its function")
-        for generator in (random.random, np.random.random):
-            self._reach(generator.__self__, "a random generator")  # type: ignore[union-attr]
-        self._watch(run)
+        self._watch(run, function)
         before = [(value, name, _contents(value)) for value, name, _ in self._reached.values()]
-        self._watch(run)
+        variables, containers = self._variables, self._containers
+        self._watch(run, function)
         for value, name, contents in before:
-            if not _holds(value, contents):
+            if not are_same(_contents(value), contents):
                 raise Untraceable(f"your code changes {name}, which a graph would not repeat")
+        self._variables = {key: x for key, x in variables.items() if key in self._variables}
+        self._containers = {key: x for key, x in containers.items() if key in self._containers}
+        modules = (value for value, _, _ in before if isinstance(value, nn.Module))
+        self._hooks += (vars(module)[name] for module in modules for name in _HOOKS)
+
+    def variables(self) -> list[Any]:
+        """The present value of each variable that the calls named, and what containers hold."""
+        return [*map(call, self._variables.values()), *chain(*self._containers.values())]
+
+    def count_hooks(self) -> int:
+        return sum(map(len, self._hooks))
+
+    def forget_copies(self) -> None:
+        self._reached, self._searched = {}, set()
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -64,11 +88,15 @@ class SideEffects:
             yield
         except BaseException:
             for value, _, contents in self._reached.values():
-                if not _holds(value, contents):
+                if not are_same(_contents(value), contents):
                     _restore(value, contents)
             raise
 
-    def _watch(self, run: Callable[[], None]) -> None:
+    def _watch(self, run: Callable[[], None], function: Any) -> None:
+        self._searched, self._variables, self._containers = set(), {}, {}
+        self._reach(function, "its function")
+        for generator in (random.random, np.random.random):
+            self._reach(generator.__self__, "a random generator")  # type: ignore[attr-defined]
         profiler: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
@@ -93,7 +121,7 @@ class SideEffects:
             if module.startswith(("importlib", "warnings", "_py_warnings")):  # once in a process
                 self._ignored = frame
             elif not module.startswith(("torch.", "lit_rl.optim.")):
-                names = _OF_A_MODULE.union(frame.f_code.co_names)
+                names = _IMPLIED.union(frame.f_code.co_names)
                 for name, argument in frame.f_locals.items():
                     self._reach(argument, name, names)
                 if not _is_library(module):
@@ -107,7 +135,7 @@ class SideEffects:
         self,
         value: Any,
         name: str,
-        names: frozenset[str] = _OF_A_MODULE,
+        names: frozenset[str] = _IMPLIED,
         is_namespace: bool = False,
     ) -> None:
         """Note this value, and all that code which uses these names can get from it."""
@@ -123,15 +151,33 @@ class SideEffects:
         if is_namespace or isinstance(value, type):
             attributes = value if is_namespace else vars(value)
             for key in sorted(names & attributes.keys()):
+                if key not in _IMPLIED and not isinstance(attributes[key], _CODE):
+                    self._variables[id(value), key] = partial(attributes.get, key)
                 self._reach(attributes[key], key, names)
             return
+        if isinstance(value, dict | list | set | deque):
+            self._containers[id(value)] = value.values() if isinstance(value, dict) else value
         for part in _parts_of(value):
             self._reach(part, name, names)
         for slot in names.intersection(_slots_of(value)):
+            self._variables[id(value), slot] = partial(getattr, value, slot, None)
             self._reach(getattr(value, slot, None), slot, names)
         is_librarys = isinstance(value, ModuleType) and _is_library(value.__name__)
         if type(value).__dictoffset__ and not is_librarys:
+            for key in names:  # in place of its class's value, the object may later get its own
+                if not isinstance(getattr(type(value), key, type), _CODE):
+                    self._variables[id(vars(value)), key] = partial(vars(value).get, key)
             self._reach(vars(value), f"an attribute of {name}", names, is_namespace=True)
+
+
+def are_same(first: list[Any], second: list[Any]) -> bool:
+    """Whether these hold the same objects, or equal ones that can't change."""
+    if len(first) != len(second):
+        return False
+    return all(map(is_, first, second)) or all(
+        x is y or (type(x) is type(y) and type(x) in _IMMUTABLE and x == y)
+        for x, y in zip(first, second, strict=True)
+    )
 
 
 def _is_library(module: str) -> bool:
@@ -141,12 +187,14 @@ def _is_library(module: str) -> bool:
 
 
 def _slots_of(value: Any) -> list[str]:
+    if isinstance(value, CellType):
+        return ["cell_contents"] if value != CellType() else []
     return [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
     match value:
-        case dict() | list() | set() | deque() | CellType():
+        case dict() | list() | set() | deque():
             return _contents(value)
         case tuple():
             return value
@@ -170,21 +218,11 @@ def _contents(value: Any) -> list[Any]:
             return [*vars(value), *vars(value).values()]
         case list() | set() | deque():
             return [*value]
-        case CellType():
-            return [] if value == CellType() else [value.cell_contents]
         case np.ndarray():
             return [] if value.dtype.hasobject else [value.tobytes()]
     if isinstance(value, _GENERATORS):
         return [pickle.dumps(value.__getstate__())]
     return [getattr(value, slot, None) for slot in _slots_of(value)]
-
-
-def _holds(value: Any, contents: list[Any]) -> bool:
-    present = _contents(value)
-    return len(present) == len(contents) and all(
-        new is old or (type(new) is type(old) is bytes and new == old)
-        for new, old in zip(present, contents, strict=True)
-    )
 
 
 def _restore(value: Any, contents: list[Any]) -> None:
@@ -202,13 +240,11 @@ def _restore(value: Any, contents: list[Any]) -> None:
         case list() | set() | deque():
             value.clear()
             (value.update if isinstance(value, set) else value.extend)(contents)
-        case CellType():
-            value.cell_contents = contents[0] if contents else None
         case np.ndarray():
             value[...] = np.frombuffer(contents[0], value.dtype).reshape(value.shape)
         case _ if isinstance(value, _GENERATORS):
             value.__setstate__(pickle.loads(contents[0]))  # type: ignore[union-attr]
         case _:
-            for slot, item in zip(_slots_of(value), contents, strict=True):
+            for slot, item in zip(_slots_of(value), contents, strict=False):
                 if getattr(value, slot, None) is not item:
                     object.__setattr__(value, slot, item)
