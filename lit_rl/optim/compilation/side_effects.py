@@ -29,11 +29,10 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, property)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 # Functions in C whose effects can't be undone. They are refused before they run.
 _IRREVERSIBLE = {"print", "write", "writelines", "send", "sendall", "manual_seed", "set_state"}
+_CHILDREN = ("_modules", "_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Attributes that code uses without naming them, by calling a module or a closure.
-_IMPLIED = frozenset(
-    ["_modules", "_parameters", "_buffers", "forward", "training", "cell_contents"]
-)
+_IMPLIED = frozenset([*_CHILDREN, "forward", "training", "cell_contents"])
 
 
 class Untraceable(BaseException):
@@ -151,7 +150,7 @@ class SideEffects:
         if is_namespace or isinstance(value, type):
             attributes = value if is_namespace else vars(value)
             for key in sorted(names & attributes.keys()):
-                if key not in _IMPLIED and not isinstance(attributes[key], _CODE):
+                if key not in _CHILDREN and not isinstance(attributes[key], _CODE):
                     self._variables[id(value), key] = partial(attributes.get, key)
                 self._reach(attributes[key], key, names)
             return
