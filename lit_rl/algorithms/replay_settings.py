@@ -3,8 +3,7 @@
 from dataclasses import field
 
 from lit_rl.data.replay.settings import Replay
-from lit_rl.optim.compilation.guard import GRAPH_INPUT
-from lit_rl.optim.settings import Optimizer
+from lit_rl.optim.settings import GRAPH_INPUT, Optimizer
 from lit_rl.utils.config_values import settings_group
 from lit_rl.utils.errors import check_range
 

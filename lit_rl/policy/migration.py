@@ -27,7 +27,7 @@ _DATA_KEYS: dict[str, Any] = {
 }
 # Evaluation was under these wrappers, so its scores don't compare with today's.
 _LEFT_OUT = "ClipReward|NormalizeReward|EpisodicLifeEnv|ActionBonus|PositionBonus"
-_CLOCK = {"has_new_critic": False, "longest_episode": 0}
+_CLOCK = {"has_new_critic": False, "longest_episode": 0, "traces": {}}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {

@@ -28,7 +28,7 @@ from lit_rl.trainer.callbacks.counters import Counters
 from lit_rl.trainer.callbacks.divergence import Divergence
 from lit_rl.trainer.callbacks.evaluation import Evaluation
 from lit_rl.trainer.callbacks.observations import ObservationNotices
-from lit_rl.trainer.compiling import obstacle_to_compiling
+from lit_rl.trainer.compiling import fallback_reason
 from lit_rl.trainer.monitors import Monitors
 from lit_rl.trainer.plan import Plan
 from lit_rl.trainer.runs.changes import check_ranks_agree
@@ -141,10 +141,12 @@ class Session(RunCallback):
     def _start_update(self, pl_module: Any) -> None:
         module, trainer = self.module, self.trainer
         size, updates = module.minibatch_size or self.batch_size, self.planned_length()[1]
-        obstacle = obstacle_to_compiling(module, self.data, trainer, updates, size)
+        if any(x.startswith(("model.", "data.", "trainer.precision")) for x in self.state.changes):
+            self.clock.traces = {}  # or the new settings would count as a change in mid-run
+        reason = fallback_reason(module, self.data, trainer, updates, size)
         padded = {k: x for y in module.policy.learners for k, x in y.observations.padded.items()}
         module.compiler = Compiler(
-            obstacle, module.compile_mode, module.device, self.clock, self.signals, padded
+            reason, module.compile_mode, module.device, self.clock, self.signals, padded
         )
         groups = {x["name"]: list(x["params"]) for x in module.parameter_groups()}
         module.update = Update(

@@ -8,7 +8,7 @@ from lit_rl.utils.errors import InputError
 
 _SAVED = (
     "env_steps", "updates", "skipped_updates", "epochs", "filling_since", "eager_because",
-    "has_new_critic", "longest_episode",
+    "has_new_critic", "longest_episode", "traces",
 )  # fmt: skip
 
 
@@ -22,6 +22,7 @@ class Clock:
     epochs: int = 0
     filling_since: int = 0  # the env step at which the replay buffers were last empty
     eager_because: str | None = None  # why the run does not compile; a resume keeps the choice
+    traces: dict[str, list[str]] = field(default_factory=dict)  # each graph's digest on each rank
     has_new_critic: bool = False  # whether `init_from` gave a policy without a trained critic
     longest_episode: int = 0  # of those that have ended in training
 

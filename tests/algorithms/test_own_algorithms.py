@@ -55,7 +55,7 @@ def test_a_group_that_is_left_out_keeps_its_weights_and_state_on_both_paths():
     assert module.trainer.global_step == module.updates == 48
     assert not any("target" in name for name in module.state_dict())
     compiled, twin = fit("Dice-v0", 112, algorithm=Imitates, model={"compile": True})
-    assert twin.compiler.obstacle is None
+    assert twin.compiler.fallback_reason is None
     assert step_counts(twin) == step_counts(module)
     assert_same_weights(list(twin.parameters()), list(module.parameters()), 2e-5)
     assert compiled.metrics()[0]["guess_error"] == pytest.approx(

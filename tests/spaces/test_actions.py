@@ -157,5 +157,5 @@ def test_the_compiled_path_obeys_masks_as_the_eager_one_does(way):
         quick_fit(lambda: Sometimes("info"), model={"compile": mode, "hidden_sizes": [8]})
         for mode in (True, False)
     ]
-    assert runs[0][1].compiler.obstacle is None
+    assert runs[0][1].compiler.fallback_reason is None
     torch.testing.assert_close(*(ppo.policy.state_dict() for _, ppo in runs), atol=1e-5, rtol=0)
