@@ -40,4 +40,5 @@ nav:
       - Metrics: metrics.md
       - Python API: public.md
       - Architecture: architecture.md
+      - Compilation: compilation.md
       - Benchmarks: benchmarks.md

@@ -159,7 +159,7 @@ class Cell:
         kind, name = self.kind, self.column.replace("memory", "PPO")
         algorithm = getattr(lit_rl, "BC" if self.entry == "as BC" else name)
         model = {"hidden_sizes": [8], "rollout_steps": 8, "compile": False}
-        if algorithm.reuses_data:
+        if algorithm.is_off_policy:
             model |= {"buffer_size": 200, "batch_size": 8, "learning_starts": 32}
             model |= {"updates_per_step": 0.125}
         network = dict(MEMORY) if self.column == "memory" else {}

@@ -41,10 +41,10 @@ def slow(*values):
 def fit(env="CartPole-v1", steps=256, *, model=None, data=None, algorithm=lit_rl.PPO, **trainer):
     """A small eager run. Returns the run and the trained algorithm."""
     if not isinstance(model, LightningModule):
-        small = SMALL["off-policy" if algorithm.reuses_data else "PPO"]
+        small = SMALL["off-policy" if algorithm.is_off_policy else "PPO"]
         small = (
             small
-            if algorithm.reuses_data or issubclass(algorithm, lit_rl.PPO)
+            if algorithm.is_off_policy or issubclass(algorithm, lit_rl.PPO)
             else {"rollout_steps": 32}
         )
         model = algorithm(**small | {"compile": False} | (model or {}))

@@ -75,9 +75,9 @@ class Algorithm(RLModule, KeepsArguments):
     trains_critic = True  # if not, a run that starts from its weights first warms up a critic
     is_offline = False  # whether this fit learns from a dataset alone
     is_fitting = False  # from when a fit has read the settings, to its end
-    reuses_data = False  # whether it is off-policy
+    is_off_policy = False
     needs_sequences = False  # whether it samples them from replay even without memory
-    steps_per_row = 1  # env steps between two rows of metrics
+    log_interval = 1  # env steps between two rows of metrics
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Any  # a `Policy` or, with many agents, `Policies`
@@ -206,7 +206,7 @@ class Algorithm(RLModule, KeepsArguments):
             self.normalized_at = self.env_steps
             # Measure while the normalisers still have the statistics that the update used.
             is_first = self.policy.normalizers.is_new
-            if not (self.reuses_data or is_first):
+            if not (self.is_off_policy or is_first):
                 self._step_statistics = self._measure(batch)
             if normalizers := self.policy.normalizers:
                 real = real_steps(batch)
@@ -214,7 +214,7 @@ class Algorithm(RLModule, KeepsArguments):
                     key: select_valid(real, item) for key, item in raw_observations(batch).items()
                 }
                 normalizers.update(seen, self.episode_state, self._shares_statistics())
-            if is_first and not self.reuses_data:
+            if is_first and not self.is_off_policy:
                 self._step_statistics = self._measure(batch)
 
     def make_encoder(self) -> ObservationEncoder:
@@ -246,7 +246,7 @@ class Algorithm(RLModule, KeepsArguments):
         self.update_normalizers(batch)
         self.set_exploration()
 
-    def row_metrics(self) -> dict[str, float]:
+    def collect_metrics(self) -> dict[str, float]:
         """The algorithm's columns for a row, over all ranks."""
         self.count_updates()
         return self.take_step_statistics() | self.mean_metrics.take()

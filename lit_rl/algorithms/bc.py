@@ -46,7 +46,7 @@ class BC(Algorithm):
     minibatch_size: int
     takes_datasets = needs_dataset = True
     trains_critic = False
-    steps_per_row = 20_000
+    log_interval = 20_000
 
     def __init__(
         self,
@@ -84,8 +84,8 @@ class BC(Algorithm):
         self.optimize(samples, rollout.minibatches(self.minibatch_size))
         return {"metrics": {}}
 
-    def row_metrics(self) -> dict[str, float]:
-        row, batch = super().row_metrics(), self.trainer.datamodule.held_out_batch  # type: ignore[attr-defined]
+    def collect_metrics(self) -> dict[str, float]:
+        row, batch = super().collect_metrics(), self.trainer.datamodule.held_out_batch  # type: ignore[attr-defined]
         if batch is not None:
             row["held_out_loss"] = -self._log_probs(self._with_memory(batch, {})).mean().item()
         return row

@@ -86,9 +86,9 @@ def refuse_misplaced(model: Any, name: str) -> None:
     homes = [f"model.{x} = {{{name!r}: ...}}" for x in groups if name in vars(vars(model)[x])]
     if name == "epsilon" and hasattr(model, "epsilon_end"):
         homes = ["model.epsilon_start and model.epsilon_end"]
-    if name == "minibatch_size" and model.reuses_data:
+    if name == "minibatch_size" and model.is_off_policy:
         homes = ["model.batch_size"]
-    hint = f" Set {homes[0]}." if homes else sb3_hint(name, model.reuses_data)
+    hint = f" Set {homes[0]}." if homes else sb3_hint(name, model.is_off_policy)
     if hint and (homes or hint.startswith(" Use model.")):
         raise InputError(f"{type(model).__name__} has no setting {name}.{hint}")
 

@@ -32,10 +32,10 @@ def check_fits(module: Any, envs: Any, num_envs: int, copies: int = 1) -> int:
     else:
         layouts = getattr(module.network, "layouts", {})
         needed = _bytes_for(module, space, envs.action_space, batch_size, layouts)
-    minibatch = "batch_size" if module.reuses_data else "minibatch_size"
+    minibatch = "batch_size" if module.is_off_policy else "minibatch_size"
     remedy = f"Lower data.num_envs, model.rollout_steps, model.hidden_sizes or model.{minibatch}."
     check_memory(f"The network and a batch of {batch_size:,} steps", copies * needed, remedy)
-    if not module.reuses_data or isinstance(space, Agents):
+    if not module.is_off_policy or isinstance(space, Agents):
         return needed
     observations = ObservationCodec(space, ActionCodec(envs.action_space))
     buffer = module.replay, module.buffer_size, observations, envs.stacked_frames
@@ -48,7 +48,7 @@ def _bytes_for(
     observations = ObservationCodec(observed, actions := ActionCodec(action_space))
     observations.set_layouts(layouts or {})
     minibatch_size = module.minibatch_size or samples
-    if module.reuses_data:  # minibatches are drawn from replay
+    if module.is_off_policy:  # minibatches are drawn from replay
         samples = max(samples, minibatch_size)
     sizes = module.hidden_sizes, samples, minibatch_size
     return _estimate_bytes(observations, actions, *sizes, module.network)

@@ -94,9 +94,9 @@ class OffPolicy(Algorithm):
     """
 
     has_all_keys = True
-    reuses_data = takes_datasets = True
+    is_off_policy = takes_datasets = True
     skips_reset_steps = True
-    steps_per_row = 1000
+    log_interval = 1000
     minibatch_size: int
     replay_buffer: ReplayBuffer
     is_pretrained = False  # set by `init_from`
@@ -259,8 +259,8 @@ class OffPolicy(Algorithm):
         if self.learning_starts >= clock.total_steps:
             log.warning("Nothing will be learnt: total_steps ends before model.learning_starts.")
 
-    def row_metrics(self) -> dict[str, float]:
-        row = self._measure_latest() | super().row_metrics() | self.set_exploration()
+    def collect_metrics(self) -> dict[str, float]:
+        row = self._measure_latest() | super().collect_metrics() | self.set_exploration()
         row["buffer_size"] = sum(ranks.gather_numbers(self.replay_buffer.transitions)[0])
         return row | {"beta": self._beta()} if self.replay.prioritized else row
 
@@ -299,7 +299,7 @@ class OffPolicy(Algorithm):
 
     def _measure_latest(self) -> dict[str, float]:
         """Statistics of recent steps in the buffer, since the latest batch may be one step."""
-        steps = self.steps_per_row + self.env_steps - self.run_clock.steps_before_batch
+        steps = self.log_interval + self.env_steps - self.run_clock.steps_before_batch
         rewards, recent = self.replay_buffer.latest(steps, OBSERVATIONS_A_ROW)
         observations = {key: torch.as_tensor(x) for key, x in recent["observation"].items()}
         action, reward = torch.as_tensor(recent["action"]), torch.as_tensor(rewards)
@@ -309,7 +309,7 @@ class OffPolicy(Algorithm):
         """Merge once per row, but on every batch early on, while the statistics change quickly."""
         if self.trainer.world_size == 1 or self.policy.normalizers.is_new:
             return True
-        return self.env_steps < self.steps_per_row or self.run_clock.crossed(self.steps_per_row)
+        return self.env_steps < self.log_interval or self.run_clock.crossed(self.log_interval)
 
     def _taus(self, updates: int) -> list[float]:
         every, first = self.target.every_updates, self.run_clock.attempted_updates + 1

@@ -195,7 +195,7 @@ class PPO(Algorithm):
                 break
         if untrained := [name for name in stream_targets if f"{name}_value_loss" not in terms]:
             raise InputError(f"The loss must train the critic of {untrained[0]}. Call PPO's own.")
-        return self.row_metrics() | metrics | {"epochs": epoch + 1}
+        return self.collect_metrics() | metrics | {"epochs": epoch + 1}
 
     def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
         """From the critic's output, each sample's value and advantage in the rewards' units."""

@@ -16,17 +16,17 @@ def check_source(module: Any, data: Any) -> None:
             f"{name} learns from data.dataset. Set that to the id of a Minari dataset."
         )
     if is_offline and not module.takes_datasets:
-        beside = ", or mix it into replay as data.demonstrations" * module.reuses_data
+        beside = ", or mix it into replay as data.demonstrations" * module.is_off_policy
         raise InputError(f"{name} can't learn from data.dataset alone. Use BC or TD7{beside}.")
     if getattr(data, "held_out", 0) and not module.needs_dataset:
         raise InputError(f"data.held_out is for BC, and {name} would only lose those episodes")
     has_demonstrations = getattr(data, "demonstrations", None) is not None
-    if has_demonstrations and not module.reuses_data:
+    if has_demonstrations and not module.is_off_policy:
         raise InputError(
             f"data.demonstrations go into replay, which {name} has none of. "
             "Clone them with bc_default, and go on from that run with init_from."
         )
-    replay = module.replay if module.reuses_data else Replay()
+    replay = module.replay if module.is_off_policy else Replay()
     if replay.demonstration_share != Replay.demonstration_share and not has_demonstrations:
         raise InputError("model.replay.demonstration_share needs data.demonstrations")
 
@@ -50,7 +50,7 @@ def sequence_length(module: Any) -> int:
 
 def check_sequences(module: Any) -> None:
     length = sequence_length(module)
-    for key in ["batch_size"] if module.reuses_data else ["rollout_steps", "minibatch_size"]:
+    for key in ["batch_size"] if module.is_off_policy else ["rollout_steps", "minibatch_size"]:
         if (size := getattr(module, key)) and size % length:
             raise InputError(
                 f"model.{key} ({size}) must be a multiple of network.sequence_length, {length}"
@@ -61,7 +61,7 @@ def check_built(module: Any, data: BatchSource) -> None:
     """Refuse what depends on the envs or on the network."""
     check_sequences(module)
     has_sequences = sequence_length(module) > 1 or module.policy.learners[0].memory_width
-    if has_sequences and module.reuses_data:
+    if has_sequences and module.is_off_policy:
         for key, is_set in {
             "model.replay.prioritized": module.replay.prioritized,
             "model.replay.hindsight": module.replay.hindsight,

@@ -10,7 +10,7 @@ from lit_rl.data.layout import tensordict
 from lit_rl.envs.spaces.agents import RESULT, SIDE, STATUS, Settled, Status
 from lit_rl.envs.spaces.observations import MEMORY, concatenate
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.policy.lineup import Lineup, Role
+from lit_rl.policy.multi_agent_actor import MultiAgentActor, Role
 from lit_rl.utils.trees import tree_map
 
 _ENV_LEVEL_KEYS = ("reward", "terminated", "truncated", "done", "failed", "info")
@@ -23,7 +23,7 @@ def has_late_rewards(collected: dict[str, Any]) -> bool:
 
 
 def agent_batch(
-    collected: dict[str, Any], lineup: Lineup, waiting: Waiting, pays_late: bool
+    collected: dict[str, Any], actor: MultiAgentActor, waiting: Waiting, pays_late: bool
 ) -> tuple[TensorDict, Waiting]:
     """A batch [envs, steps] with an entry [envs, steps, agents] for each group that learns.
 
@@ -40,19 +40,19 @@ def agent_batch(
     shape, still_waiting = collected["action"].shape[:2], {}
     outcomes = {key: x for key, x in collected["next"].items() if key in _ENV_LEVEL_KEYS}
     batch = TensorDict({"next": outcomes}, shape)
-    for role in lineup.roles:
-        if role.player == 0 and (name := role.group) in lineup.space.learning:
-            now, following, still_waiting[name] = _of_group(arrays, lineup, role, waiting.get(name))
+    for role in actor.roles:
+        if role.player == 0 and (name := role.group) in actor.space.learning:
+            now, following, still_waiting[name] = _of_group(arrays, actor, role, waiting.get(name))
             batch[name] = tensordict(now, now["mask"].shape)
             batch["next", name] = tensordict(following, now["mask"].shape)
     return batch, still_waiting
 
 
 def _of_group(
-    arrays: dict[str, Any], lineup: Lineup, role: Role, waiting: Arrays | None
+    arrays: dict[str, Any], actor: MultiAgentActor, role: Role, waiting: Arrays | None
 ) -> tuple[Arrays, Arrays, Arrays]:
-    following, places = arrays["next"], lineup.space.places[role.group]
-    taken = _actions_taken(arrays, lineup, role)
+    following, places = arrays["next"], actor.space.places[role.group]
+    taken = _actions_taken(arrays, actor, role)
     if waiting is not None:
         taken = concatenate([taken, waiting | {"step": np.zeros_like(waiting["env"])}])
     envs, steps, agents = (taken.pop(key) for key in ("env", "step", "agent"))
@@ -69,7 +69,7 @@ def _of_group(
 
     settled_at = np.minimum(settled_at, length - 1)
     outcome = status[envs, settled_at, agents]
-    reached = lineup.inputs(role, following, (envs, settled_at), agents, Status.REACHED_ROW)
+    reached = actor.inputs(role, following, (envs, settled_at), agents, Status.REACHED_ROW)
     # If the env gave no final observation, a truncation bootstraps from the previous one.
     either = concatenate([reached, {key: taken[key] for key in reached}])
     source = np.arange(len(envs)) + len(envs) * (outcome[:, Status.REACHED_ROW] == 0)
@@ -87,15 +87,15 @@ def _of_group(
     return {key: x[index] for key, x in taken.items()} | {"mask": mask}, after, left
 
 
-def _actions_taken(arrays: dict[str, Any], lineup: Lineup, role: Role) -> Arrays:
+def _actions_taken(arrays: dict[str, Any], actor: MultiAgentActor, role: Role) -> Arrays:
     """One row for each action, after a dummy first row that pads the masked-out positions."""
-    is_ours = lineup.players(arrays[SIDE], arrays["next"][MEMORY]) == 0
+    is_ours = actor.players(arrays[SIDE], arrays["next"][MEMORY]) == 0
     acts = (arrays[STATUS][..., Status.ACTING_ROW] > 0) & is_ours & (role.ids >= 0)
-    filler = 0, 0, lineup.space.places[role.group][0]
+    filler = 0, 0, actor.space.places[role.group][0]
     envs, steps, agents = np.concatenate([[filler], np.argwhere(acts)]).T
     actions = arrays["action"].reshape(*acts.shape, -1)[envs, steps, agents]
     where = {"env": envs, "step": steps, "agent": agents}
-    inputs = lineup.inputs(role, arrays, (envs, steps), agents, Status.ACTING_ROW)
+    inputs = actor.inputs(role, arrays, (envs, steps), agents, Status.ACTING_ROW)
     return inputs | where | {"action": actions[:, : role.policy.actions.width]}
 
 

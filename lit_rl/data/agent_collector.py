@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from lit_rl.data.agent_batches import agent_batch, games_against_opponents, has_late_rewards
 from lit_rl.data.collector import FastCollector
 from lit_rl.envs.batch import EnvBatch
-from lit_rl.policy.lineup import Lineup
+from lit_rl.policy.multi_agent_actor import MultiAgentActor
 from lit_rl.utils.process_state import EnvGlobals
 
 _WAITING, _PAYS_LATE = "unsettled actions", "pays late"  # keys of `episode_state`
@@ -26,13 +26,13 @@ class AgentCollector(FastCollector):
     def __init__(
         self,
         envs: EnvBatch,
-        lineup: Lineup,
+        actor: MultiAgentActor,
         steps: int,
         env_globals: EnvGlobals,
         episode_state: dict[str, Any],
     ) -> None:
-        super().__init__(envs, lambda *_: lineup.choose, lineup.memory_width, steps, env_globals)
-        self.lineup, self._episode_state = lineup, episode_state
+        super().__init__(envs, lambda *_: actor.choose, actor.memory_width, steps, env_globals)
+        self.actor, self._episode_state = actor, episode_state
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
@@ -41,7 +41,7 @@ class AgentCollector(FastCollector):
             waiting = self._episode_state.get(_WAITING, {})
             # Waiting makes an action stale, so do it only in an env that has shown the need.
             pays_late = self._episode_state.get(_PAYS_LATE) or has_late_rewards(collected)
-            batch, waiting = agent_batch(collected, self.lineup, waiting, pays_late)
+            batch, waiting = agent_batch(collected, self.actor, waiting, pays_late)
             self._after_batch = {_WAITING: waiting, _PAYS_LATE: pays_late}
             yield batch
 

@@ -44,7 +44,7 @@ class EnvDataModule(EnvBatchSource):
         step_timeout: Seconds that a worker may take over a step.
         restart_failed_envs: Step the envs in workers, and replace one whose env raises, dies,
             times out or gives a NaN. Its episodes count as truncated.
-        collector: `fast` is ours; `torchrl` is TorchRL's stock one, multi-process with `workers`.
+        collector: `fast` is ours; `torchrl` is TorchRL's own one, multi-process with `workers`.
         restore_episodes: On resuming, replay the episodes in progress, for as long as the env gives
             what it gave the first time.
         keep_replay: When a resume changes the env, whether the steps in the replay buffer are still

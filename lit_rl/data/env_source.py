@@ -17,8 +17,8 @@ from lit_rl.data.datasets.episodes import Dataset
 from lit_rl.data.env_changes import EnvChanges, Which, as_saved
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import Choose, ResumableCollector
-from lit_rl.data.stock import StockCollector
 from lit_rl.data.tensor_collector import TensorCollector
+from lit_rl.data.torchrl_collector import TorchRLCollector
 from lit_rl.envs import arguments
 from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.backends import Backend
@@ -31,7 +31,7 @@ from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.agents import Agents, describe_groups
 from lit_rl.envs.wrappers import for_evaluation
-from lit_rl.policy.lineup import Lineup
+from lit_rl.policy.multi_agent_actor import MultiAgentActor
 from lit_rl.policy.policies import Policies
 from lit_rl.utils.errors import CannotRestore, InputError
 from lit_rl.utils.notices import log
@@ -62,7 +62,7 @@ class EnvBatchSource(BatchSource):
     _of_datasets: Fingerprints
 
     has_fixed_batches = True
-    collector: ResumableCollector | StockCollector | DatasetCollector  # known after `connect`
+    collector: ResumableCollector | TorchRLCollector | DatasetCollector  # known after `connect`
     held_out_batch: TensorDictBase | None = None
     _copy_for_methods: Any = None
 
@@ -86,7 +86,7 @@ class EnvBatchSource(BatchSource):
                 self.envs = NoEnvs(self._dataset, self.num_envs)
             elif self.collector_kind == "fast":
                 self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
-            else:  # only for its spaces: the stock collector makes envs of its own
+            else:  # only for its spaces: TorchRL's collector makes envs of its own
                 self.envs = Backend("in_process").open(self._own_recipe, 1, 1)
                 self.envs.close()
                 if self.envs.name == "vector":
@@ -268,7 +268,7 @@ class EnvBatchSource(BatchSource):
         super().connect(policy, actor, steps, threads)
         if isinstance(policy, Policies):
             self.collector = AgentCollector(
-                self.envs, Lineup(policy), steps, self.env_globals, self.episode_state
+                self.envs, MultiAgentActor(policy), steps, self.env_globals, self.episode_state
             )
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             log.info(describe_groups(policy.observation_space))
@@ -291,7 +291,7 @@ class EnvBatchSource(BatchSource):
             )
         # Each of TorchRL's workers loads torch, so by default there are few.
         workers = self.backend.num_workers or (1 if self.num_envs % 2 else 2)
-        self.collector = StockCollector(
+        self.collector = TorchRLCollector(
             self._own_recipe,
             getattr(self.envs, "translator", None),
             policy,
@@ -337,7 +337,7 @@ class EnvBatchSource(BatchSource):
                 outcomes[name] = outcomes[name] | outcomes["life_lost"]
 
     def episodes_in_progress(self) -> dict[str, Any]:
-        if isinstance(self.collector, StockCollector):
+        if isinstance(self.collector, TorchRLCollector):
             return {}
         collector = self.collector
         state = collector.state_before_batch() if self.is_rewound else collector.state_dict()
@@ -356,7 +356,7 @@ class EnvBatchSource(BatchSource):
         self.envs.load_statistics(state["statistics"])
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        if isinstance(self.collector, StockCollector):
+        if isinstance(self.collector, TorchRLCollector):
             return "TorchRL's collectors don't save their envs"
         if not self.restore_episodes:
             return "data.restore_episodes is false"

@@ -47,7 +47,7 @@ class Backend:
         return self.name in ("split", "workers") or self.restarts
 
     def for_scoring(self, collector: str) -> "Backend":
-        """The back end for evaluation, which does not use a stock TorchRL collector's workers."""
+        """The back end for evaluation, which does not use a TorchRL collector's workers."""
         return replace(self, name=self.name if collector == "fast" else "auto", is_for_scoring=True)
 
     def open(self, recipe: EnvRecipe, num_envs: int, cores: int) -> EnvBatch:

@@ -86,7 +86,7 @@ class Runner:
             "config": config,
             "secrets": _secrets(config, trainer, data),
             "algorithm": next((x.__name__ for x in ALGORITHMS if isinstance(model, x)), None),
-            "is_off_policy": model.reuses_data,
+            "is_off_policy": model.is_off_policy,
             "has_box_actions": any(x.actions.continuous for x in policy.learners),
             "unused_keys": [f"model.{key}" for key in model.unused_keys()],
             "ranks": trainer.world_size,

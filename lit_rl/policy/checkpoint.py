@@ -32,10 +32,6 @@ class CorruptCheckpoint(InputError):
     pass
 
 
-def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
-    write_packed(path, packed(contents))
-
-
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read a checkpoint, and migrate it to the current format."""
     return opened(read_packed(path), path)
@@ -47,6 +43,7 @@ def packed(contents: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_packed(path: Path, contents: dict[str, Any]) -> None:
+    """The one writer of checkpoint files. It is atomic."""
     buffer = io.BytesIO()
     torch.save(contents, buffer)
     write_atomically(path, buffer.getvalue())

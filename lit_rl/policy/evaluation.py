@@ -17,8 +17,8 @@ from lit_rl.envs.wrappers import for_evaluation
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.headless import offscreen_drawing
-from lit_rl.policy.lineup import Lineup, as_player
 from lit_rl.policy.loading import check_networks, load, policy_from
+from lit_rl.policy.multi_agent_actor import MultiAgentActor, as_player
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, step_cap, summarize
 from lit_rl.policy.policies import Policies
 from lit_rl.policy.run_folder import find_checkpoint
@@ -162,9 +162,9 @@ def _recorded_agents(
     return replace(recorded, frozen={**recorded.frozen, **frozen, **unused})
 
 
-def _duel(policy: Policies, other_run: Any) -> Lineup:
+def _duel(policy: Policies, other_run: Any) -> MultiAgentActor:
     try:
-        return Lineup(policy, [load(other_run)], replaces_functions=True)
+        return MultiAgentActor(policy, [load(other_run)], replaces_functions=True)
     except InputError as error:
         raise InputError(f"Can't play against {other_run}. {error}") from None
 

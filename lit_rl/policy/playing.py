@@ -10,7 +10,7 @@ import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, check_finite
 from lit_rl.envs.info import last_values
-from lit_rl.policy.lineup import Lineup, as_player
+from lit_rl.policy.multi_agent_actor import MultiAgentActor, as_player
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.utils.errors import RunError
 from lit_rl.utils.notices import log
@@ -31,7 +31,7 @@ class Episode(NamedTuple):
 
 
 def play(
-    policy: AnyPolicy | Lineup,
+    policy: AnyPolicy | MultiAgentActor,
     envs: EnvBatch,
     seeds: Sequence[int],
     max_steps: int,

@@ -17,7 +17,7 @@ from lit_rl.envs.commands import Command
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.single import SingleEnv, codecs_for
 from lit_rl.policy.headless import GL_REMEDY, has_no_display
-from lit_rl.policy.lineup import Player
+from lit_rl.policy.multi_agent_actor import Player
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.extras import import_extra, install_hint
 from lit_rl.utils.files import write_atomically

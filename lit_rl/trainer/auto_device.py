@@ -16,7 +16,7 @@ def use_cpu_if_faster(session: Session, saved: dict[str, Any] | None) -> None:
     is_free = trainer.world_size == 1 and trainer.precision == "32-true"
     if device.type == "cpu" or not is_free or data.device.type != "cpu":
         return
-    if module.compile_mode == "cuda_graphs" or (module.reuses_data and module.replay.on_device):
+    if module.compile_mode == "cuda_graphs" or (module.is_off_policy and module.replay.on_device):
         return
     if saved and any(device.type in rank["random"] for rank in saved["training"]["ranks"]):
         return  # a run stays on the device that it has trained on

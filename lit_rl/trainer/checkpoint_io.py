@@ -26,10 +26,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 def reads_plain_files(plugin: Any) -> bool:
-    """Whether the plugin is a stock one that reads ordinary files."""
+    """Whether the plugin is ours or Lightning's, and so reads ordinary files."""
     inner = getattr(plugin, "checkpoint_io", None)
-    is_stock_wrapper = inner is not None and type(plugin).__module__.startswith("lightning.")
-    return type(inner if is_stock_wrapper else plugin) in (SafeCheckpointIO, TorchCheckpointIO)
+    is_lightnings = inner is not None and type(plugin).__module__.startswith("lightning.")
+    return type(inner if is_lightnings else plugin) in (SafeCheckpointIO, TorchCheckpointIO)
 
 
 def load_with(plugin: Any, path: str | os.PathLike[str]) -> Any:

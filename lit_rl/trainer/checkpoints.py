@@ -75,7 +75,7 @@ class Checkpoints(RunCallback, Checkpoint):
         assert run is not None
         if trainer.is_global_zero:
             self._look_for_a_best(row)
-        overdue = any(trainer.datamodule.polls.answers(self, now=clock.row_due))
+        overdue = any(trainer.datamodule.polls.answers(self, now=clock.is_log_due))
         due = trainer.should_stop or (
             (overdue or clock.crossed(self.every)) and not clock.diverging
         )

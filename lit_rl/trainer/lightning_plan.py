@@ -88,7 +88,7 @@ class LightningPlan(Plan):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         module = pl_module
-        if module.reuses_data and module.replay.save and trainer.checkpoint_callbacks:
+        if module.is_off_policy and module.replay.save and trainer.checkpoint_callbacks:
             records = min(module.buffer_size * trainer.world_size, self.clock.total_steps)
             # Each rank has its own buffer, those of all ranks, and their copy in the file.
             size = 3 * trainer.num_devices * records * module.replay_buffer.record_bytes
@@ -108,12 +108,12 @@ class LightningPlan(Plan):
         if self.trainer.should_stop and not clock.ends_epoch:
             clock.finished = clock.ends_epoch = True
             clock.epochs += 1
-            late = [self.session.evaluation] if clock.row_due else self.trainer.callbacks
-            clock.row_due = True
+            late = [self.session.evaluation] if clock.is_log_due else self.trainer.callbacks
+            clock.is_log_due = True
             for callback in late:
                 if isinstance(callback, RunCallback):
-                    callback.on_row(row)
-        if clock.row_due:  # a batch may take more or fewer updates than were planned
+                    callback.on_log(row)
+        if clock.is_log_due:  # a batch may take more or fewer updates than were planned
             clock.total_steps = min(self._end_of_epochs, self._end_of_updates())
 
     def _set_budget(self) -> None:

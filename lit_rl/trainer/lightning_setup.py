@@ -73,7 +73,7 @@ def lightning_arguments(given: Mapping[str, Any], own: Iterable[str]) -> dict[st
         if name in REPLACED:
             raise InputError(f"trainer.{name} does not apply here. Use {REPLACED[name]}.")
         if name not in SUPPORTED:
-            hint = sb3_hint(name, reuses_data=False) or suggestion(name, [*SUPPORTED, *own])
+            hint = sb3_hint(name, is_off_policy=False) or suggestion(name, [*SUPPORTED, *own])
             raise InputError(f"Unknown key trainer.{name}.{hint}")
     logger, callbacks = given.get("logger"), _as_list(given.get("callbacks") or [])
     check_callbacks(callbacks, _UNSUITABLE_CALLBACKS)

@@ -74,7 +74,7 @@ class Monitors:
             steps, seconds = internals.triggers_of(callback)
             due = crossed(steps, step_before_batch, self._trainer.global_step)
             if math.isfinite(seconds):
-                due = any(self._polls.answers(callback, now=self._clock.row_due))
+                due = any(self._polls.answers(callback, now=self._clock.is_log_due))
             if due and callback.monitor in (None, *self._trainer.callback_metrics):
                 internals.save_with(callback, self._trainer)
                 self._saved_at[callback] = time.monotonic()

@@ -141,7 +141,7 @@ class RunFolder(Plan):
         name = self.run.replay_folder(self.trainer.global_rank).relative_to(self.run.dir)
         return Inside(self._watched(self.run), name)
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         self._follow_folder()
 
     def after_hooks(self, row: Row) -> None:
@@ -208,7 +208,7 @@ class RunFolder(Plan):
     def _check_room_for_replay(self) -> None:
         """Check disk space for a new run. A resumed one already occupies much of what it needs."""
         module, trainer = self.session.module, self.trainer
-        if module.reuses_data and module.replay.save:
+        if module.is_off_policy and module.replay.save:
             records = min(module.buffer_size, self.clock.total_steps // trainer.world_size)
             size = trainer.num_devices * records * module.replay_buffer.record_bytes
             remedy = "Lower model.buffer_size, or set model.replay.save to false."

@@ -219,7 +219,7 @@ class Session(RunCallback):
     ) -> None:
         module, clock, epoch_steps = self.module, self.clock, self.plan.epoch_steps
         steps = trainer.global_step - self._counts_before[0]
-        if "loss" in outputs and not (steps or module.reuses_data):
+        if "loss" in outputs and not (steps or module.is_off_policy):
             raise InputError(
                 "training_step returned a loss, but took no update. Call self.optimize."
             )
@@ -231,24 +231,24 @@ class Session(RunCallback):
         self._row = outputs.setdefault("metrics", {})
         clock.finished = self.plan.is_finished()
         clock.ends_epoch = clock.finished or clock.crossed(epoch_steps) or trainer.is_last_batch
-        is_due = clock.crossed(module.steps_per_row) or clock.crossed(clock.eval_every)
-        clock.row_due = bool(self._row) or clock.ends_epoch or is_due
-        clock.ends_epoch |= clock.row_due and not epoch_steps
+        is_due = clock.crossed(module.log_interval) or clock.crossed(clock.eval_every)
+        clock.is_log_due = bool(self._row) or clock.ends_epoch or is_due
+        clock.ends_epoch |= clock.is_log_due and not epoch_steps
         clock.epochs += clock.ends_epoch
-        if clock.row_due:
-            self.on_row(self._row)
+        if clock.is_log_due:
+            self.on_log(self._row)
         self._awaiting = (x for x in trainer.callbacks if isinstance(x, RunCallback))
         self._is_between_updates = True
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         own = dict(row)
         row.clear()  # so that the algorithm's usual columns come first
-        row.update(self.module.row_metrics() | own)
+        row.update(self.module.collect_metrics() | own)
 
     def end_batch(self) -> bool:
         """Runs after every `on_train_batch_end`. Returns whether the epoch ends here."""
         self.plan.before_batch_ends(self._row)
-        if self.clock.row_due:
+        if self.clock.is_log_due:
             publish(self.trainer, self._row)
         return self.clock.ends_epoch
 
@@ -281,7 +281,7 @@ class Session(RunCallback):
 
     @property
     def _epoch_steps(self) -> int:
-        return self.plan.epoch_steps or self.module.steps_per_row
+        return self.plan.epoch_steps or self.module.log_interval
 
     def _step_schedulers(self) -> None:
         step, limit = self.trainer.global_step, self.trainer.max_steps
@@ -297,7 +297,7 @@ class Session(RunCallback):
 
     def agree_on_stopping(self) -> None:
         self._wants_to_stop |= self.trainer.should_stop
-        wishes = self.data.polls.answers("stop", now=self.clock.row_due)
+        wishes = self.data.polls.answers("stop", now=self.clock.is_log_due)
         self.stop_signal = next((int(wish) for wish in wishes if wish > 0), None)
         self.trainer.should_stop = any(wishes)
 
@@ -344,5 +344,5 @@ class _AfterOthers(Callback):
         module = self._session.module
         module.set_exploration()  # WeightAveraging has averaged its buffers too
         clock = module.run_clock
-        if clock.finished and clock.env_steps and not (clock.updates or module.reuses_data):
+        if clock.finished and clock.env_steps and not (clock.updates or module.is_off_policy):
             log.warning("Nothing was learnt: training_step never called self.optimize.")

@@ -167,7 +167,7 @@ class RunState:
     def past(self) -> Past:
         """What the algorithm may go on from. Steps of another task are refused or dropped."""
         module, data, earlier, keeps = self._module, self._data, self.resumed, False
-        if module.reuses_data:
+        if module.is_off_policy:
             if earlier is None and (earlier := _EARLIER_FITS.get(module)):
                 self.changes = self.changes_since(earlier)
             self._fingerprints = data.fingerprints()  # now with the demonstrations

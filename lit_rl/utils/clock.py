@@ -29,7 +29,7 @@ class Clock:
     total_steps: float = math.inf
     eval_every: int = 0
     steps_before_batch: int = 0
-    row_due: bool = False
+    is_log_due: bool = False
     ends_epoch: bool = False
     finished: bool = False
     diverging: bool = False  # while true, the last good checkpoint is not replaced

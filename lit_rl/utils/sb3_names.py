@@ -79,11 +79,11 @@ _WITHOUT_A_KEY = {
 }
 
 
-def sb3_hint(key: str, reuses_data: bool) -> str:
+def sb3_hint(key: str, is_off_policy: bool) -> str:
     """A hint that names our equivalent of an SB3 argument in the dotted key, or "" if none."""
     names = key.replace("-", "_").split(".")
     for name in reversed(names if "policy_kwargs" in names else names[-1:]):
-        ours = _BY_ALGORITHM[name][not reuses_data] if name in _BY_ALGORITHM else _KEYS.get(name)
+        ours = _BY_ALGORITHM[name][not is_off_policy] if name in _BY_ALGORITHM else _KEYS.get(name)
         if ours or name in _WITHOUT_A_KEY:
             return f" Use {ours}." if ours else f" {_WITHOUT_A_KEY[name]}"
     return ""
@@ -98,6 +98,8 @@ def refuse_sb3_names(kind: type, section: str, keywords: Iterable[str]) -> None:
     if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         return
     for name in keywords:
-        if name not in parameters and (hint := sb3_hint(name, getattr(kind, "reuses_data", False))):
+        if name not in parameters and (
+            hint := sb3_hint(name, getattr(kind, "is_off_policy", False))
+        ):
             remedy = hint.replace(f" {section}.", " ")
             raise TypeError(f"{kind.__name__} has no argument {name}.{remedy}")

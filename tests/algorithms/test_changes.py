@@ -41,7 +41,7 @@ LIVE = {
 )
 def test_a_change_before_the_first_update_equals_that_config(algorithm, compiled):
     settings = LIVE[algorithm] | {"gamma": 0.5}
-    base = {"hidden_sizes": [8]} | ({"updates_per_step": 0.125} if algorithm.reuses_data else {})
+    base = {"hidden_sizes": [8]} | ({"updates_per_step": 0.125} if algorithm.is_off_policy else {})
     changed = trained(algorithm, base | {"compile": compiled}, Sets(**settings), steps=160)
     configured = trained(algorithm, base | settings, steps=160)
     assert_same_weights(*(list(x.parameters()) for x in (changed, configured)), 1e-4 * compiled)

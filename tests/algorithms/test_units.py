@@ -103,9 +103,9 @@ def test_the_unit_of_the_rewards_changes_no_weight_and_is_that_of_the_logs(algor
 @pytest.mark.parametrize("name", ["dqn_default", "sac_mujoco", "td7_mujoco", "ppo_mujoco"])
 def test_no_unit_changes_a_weight_in_a_shipped_config(name):
     algorithm, model = shipped(name)
-    small = SMALL["off-policy" if algorithm.reuses_data else "PPO"] | {"hidden_sizes": [8]}
-    small |= {"updates_per_step": 0.25} if algorithm.reuses_data else {}
-    sizes = [TINY, HUGE] if algorithm.reuses_data else 1.0  # PPO acts before it has statistics
+    small = SMALL["off-policy" if algorithm.is_off_policy else "PPO"] | {"hidden_sizes": [8]}
+    small |= {"updates_per_step": 0.25} if algorithm.is_off_policy else {}
+    sizes = [TINY, HUGE] if algorithm.is_off_policy else 1.0  # PPO acts before it has statistics
 
     def trained(**env_kwargs):
         keys = {"algorithm": algorithm, "model": model | small, "data": {"env_kwargs": env_kwargs}}

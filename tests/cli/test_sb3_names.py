@@ -22,7 +22,7 @@ def test_each_of_its_arguments_is_ours_too_or_leads_to_a_key_that_exists(name):
     ours = getattr(lit_rl, name)
     for argument in inspect.signature(getattr(sb3, name)).parameters:
         if argument not in (*keys_of(ours), *INTERNAL):
-            hint = sb3_hint(f"model.{argument}", ours.reuses_data)
+            hint = sb3_hint(f"model.{argument}", ours.is_off_policy)
             assert hint, argument
             for key in re.findall(r"(?:model|data)(?:\.\w+)+", hint):
                 keys = keys_of(ours, "model.") if argument != "action_noise" else [key]

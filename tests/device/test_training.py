@@ -111,10 +111,10 @@ class SameChoices(Batches):
     """Takes chance out of a run, since each device has its own generator."""
 
     def on_train_start(self, trainer, pl_module):
-        def choose(observations):
-            return (observations["observation/critic"].sum(1, keepdim=True) % 3 > 0).float()
+        def choose(observations, state, is_first):
+            return (observations["observation/critic"].sum(1, keepdim=True) % 3 > 0).float(), None
 
-        trainer.datamodule.collector.actor = lambda _: choose
+        trainer.datamodule.collector.actor = lambda *_: choose
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_auto_takes_the_cpu_for_a_small_network_with_envs_on_the_cpu(hidden, is_
 
     keys = target.trainer_keys() | {"callbacks": [where := Where()], "eval_every": 0}
     trainer = lit_rl.Trainer(64, **keys)
-    trainer.session.chooses_device = True  # which naming a device has turned off
+    trainer.place.chooses_device = True  # which naming a device has turned off
     ppo = lit_rl.PPO(rollout_steps=16, epochs=1, hidden_sizes=hidden, compile=False)
     trainer.fit(ppo, lit_rl.EnvDataModule("CartPole-v1", 4))
     assert (where.device.type == "cpu") == is_on_cpu

@@ -69,7 +69,7 @@ def on_the_second_rank(env_index):
 )
 def test_an_env_that_fails(fault, raised, algorithm, backend, at, notices):
     env, steps = failing_env(FAULTS[fault], 1, at), 2 * (at + 60)
-    model = {"rollout_steps": 32} | ({"updates_per_step": 0.1} if algorithm.reuses_data else {})
+    model = {"rollout_steps": 32} | ({"updates_per_step": 0.1} if algorithm.is_off_policy else {})
     keys = {"algorithm": algorithm, "model": model, "data": {"num_envs": 2, "backend": backend}}
     unbroken, _ = fit(env, steps, **keys)
     Path("armed").touch()

@@ -26,7 +26,7 @@ from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.experiments.cli.fit import build
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
 from lit_rl.networks.readers import ImageReader
-from lit_rl.policy.lineup import Lineup, Player
+from lit_rl.policy.multi_agent_actor import MultiAgentActor, Player
 from lit_rl.policy.policy import Policy
 from lit_rl.utils.process_state import EnvGlobals, standard_defaults
 from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
@@ -91,7 +91,7 @@ def _check_agents(model: Algorithm, envs: EnvBatch, seed: int, memory: int) -> N
         )
         print(f"Group {name}:", *spaces, *_describe(policy), sep="\n  ")
     print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the networks")
-    print(*_try_out(envs, Lineup(policies), seed, False), sep="\n")
+    print(*_try_out(envs, MultiAgentActor(policies), seed, False), sep="\n")
 
 
 def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:

@@ -75,7 +75,7 @@ def build(
         else:  # --print_config shows only what is among the flags
             config = parser.parse_args([*given.flags, config_flag(given.last)])
     except ArgumentError as error:
-        raise InputError(explain(error, kind.reuses_data)) from None
+        raise InputError(explain(error, kind.is_off_policy)) from None
     trainer, model, datamodule = _instantiate(parser, config, own)
     if trainer.place.folder and not given.names_run_dir:
         _refuse_stale_run_dir(given.files, trainer.place.folder)

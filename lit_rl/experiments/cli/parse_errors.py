@@ -19,14 +19,14 @@ _NOISE = re.compile(
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
 
-def explain(error: Exception, reuses_data: bool = False) -> str:
+def explain(error: Exception, is_off_policy: bool = False) -> str:
     report = str(error)
     path = re.findall(r'Parser key "(.+?)":', report)
     if unknown := _UNKNOWN_KEY.search(report):
         key = ".".join([*path, *filter(None, unknown.groups())]).replace("init_args.", "")
         if replacement := REPLACED.get(key.removeprefix("trainer.")):
             return f"{key} does not apply here. Use {replacement}."
-        hint = sb3_hint(key, reuses_data)
+        hint = sb3_hint(key, is_off_policy)
         is_ours = hint == f" Use {key}."  # the key exists, but for another algorithm
         return f"Unknown key {key}.{hint if hint and not is_ours else _nearest(key)}"
     lines = [line.strip(" -") for line in report.splitlines()]

@@ -37,10 +37,10 @@ class RunCallback(Callback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self.clock.row_due:
-            self.on_row(outputs["metrics"])
+        if self.clock.is_log_due:
+            self.on_log(outputs["metrics"])
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         """Read or add to the row."""
 
     def after_hooks(self, row: Row) -> None:

@@ -93,7 +93,7 @@ class Counters(RunCallback):
             if summary.failed_envs is not None:
                 self._failures = (self._failures or 0) + summary.failed_envs
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         self._share()
         trainer, clock = self.trainer, self.clock
         before, self._time = self._time, time.perf_counter()

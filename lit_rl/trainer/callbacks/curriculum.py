@@ -96,7 +96,7 @@ class Curriculum(RunCallback):
         self._set(state_dict["value"])
         self._is_postponed = state_dict["is_postponed"]
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         shown = self.value if isinstance(self.value, Real) else self.level
         row[f"curriculum{'_eval' * (self.envs == 'evaluation')}/{self.name}"] = float(shown)
         if not self._steps and self.level + 1 < len(self._values) and self._is_mastered(row):

@@ -21,7 +21,7 @@ class Divergence(RunCallback):
         self._bad_rows = self._skipped_in_them = 0
         self.clock.diverging = False
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         clock = self.clock
         before, self._counts = self._counts, (clock.updates, clock.skipped_updates)
         taken, skipped = (now - then for now, then in zip(self._counts, before, strict=True))

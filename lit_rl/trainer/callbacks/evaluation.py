@@ -106,7 +106,7 @@ class Evaluation(RunCallback):
         self._checked_at, self._restarted_at = state_dict["checked_at"], state_dict["restarted_at"]
         self._info_keys = KnownKeys(state_dict["info_keys"])
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         clock = self.clock
         due = clock.finished or crossed(clock.eval_every, self._checked_at or 0, clock.env_steps)
         if not (due and self._is_on):

@@ -26,7 +26,7 @@ class HealthChecks(RunCallback):
 
     def after_hooks(self, row: Row) -> None:
         self._settings["model.gamma"] = self._module.gamma  # a callback may change it
-        for finding in self._health.see(row) if self.clock.row_due else []:
+        for finding in self._health.see(row) if self.clock.is_log_due else []:
             log.warning(f"Warning {finding}")
 
     def state_dict(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class LiveCurve(RunCallback):
         self._drawn_at = -math.inf
         self._rows: list[Row] = []
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         self._rows.append(row)  # not a copy, so that it gets the columns that later callbacks add
         if time.monotonic() - self._drawn_at >= self.seconds:
             self._draw()

@@ -39,7 +39,7 @@ class Logs(RunCallback):
         for env_steps, columns, _ in self._scores:
             if env_steps != row.get("env_steps"):
                 self._amend(env_steps, columns)
-        if not self.clock.row_due:
+        if not self.clock.is_log_due:
             self._early |= row
             self._let_others_log(False)
             return

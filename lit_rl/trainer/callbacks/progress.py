@@ -46,7 +46,7 @@ class Progress(RunCallback):
     def after_hooks(self, row: Row) -> None:
         for score in self._scores:
             self._evaluation = f" | eval {_outcome(score.columns, 'eval_')}"
-        if not (self.clock.row_due and self.trainer.is_global_zero):
+        if not (self.clock.is_log_due and self.trainer.is_global_zero):
             return
         total, now = int(self.clock.total_steps), time.monotonic()
         steps = int(row["env_steps"])

@@ -94,7 +94,7 @@ class SelfPlay(RunCallback):
             trainer.datamodule.start_episodes(self.clock.env_steps)
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
-    def on_row(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         row["self_play_pool"] = len(self.pool)
         if self._has_agents:
             row["self_play_rating"] = self._league.rating
@@ -105,13 +105,13 @@ class SelfPlay(RunCallback):
         self.pool = [*self.pool[:place], policies.to_checkpoint(), *self.pool[place + 1 :]]
 
     def _line_up(self) -> None:
-        lineup = self.trainer.datamodule.collector.lineup
-        lineup.set_opponents([policy_from(saved).to(lineup.own.device) for saved in self.pool])
+        actor = self.trainer.datamodule.collector.actor
+        actor.set_opponents([policy_from(saved).to(actor.own.device) for saved in self.pool])
         self._set_odds()
 
     def _set_odds(self) -> None:
         odds = [float(self.keep_default), *self._league.odds()]
-        self.trainer.datamodule.collector.lineup.odds = torch.tensor(odds)
+        self.trainer.datamodule.collector.actor.odds = torch.tensor(odds)
 
     def _hand_over(self, pool: list[dict[str, Any]]) -> None:
         self.pool = pool[-self.pool_size :]

@@ -1,4 +1,4 @@
-"""TorchRL's stock collectors in place of ours."""
+"""TorchRL's own collectors in place of ours."""
 
 import copy
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ from lit_rl.utils.seeding import Stream, spawn_seed
 from lit_rl.utils.transfers import CPU
 
 
-class StockCollector:
+class TorchRLCollector:
     """A `Collector`, or with workers a `MultiSyncCollector`, giving batches in our layout.
 
     `translator` is that of a TorchRL env, and None for a Gymnasium env.

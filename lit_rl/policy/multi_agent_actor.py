@@ -35,7 +35,7 @@ class Role(NamedTuple):
     further: set[str]  # the parts that it reads beside an agent's own observation
 
 
-class Lineup:
+class MultiAgentActor:
     """Acts as a `Policy` with a state does, so rollouts, evaluation and resuming can use it.
 
     An env's state holds the episode's opponent, counted from 1, and then each agent's recurrent
@@ -130,11 +130,11 @@ class Lineup:
         return 1 + agents[:, None] * self._widest_memory + np.arange(role.policy.memory_width)
 
 
-Player = Policy | Lineup
+Player = Policy | MultiAgentActor
 
 
-def as_player(policy: AnyPolicy | Lineup) -> Player:
-    return Lineup(policy) if isinstance(policy, Policies) else policy
+def as_player(policy: AnyPolicy | MultiAgentActor) -> Player:
+    return MultiAgentActor(policy) if isinstance(policy, Policies) else policy
 
 
 def _roles(number: int, player: AnyPolicy, name: str, space: Agents) -> list[Role]:
