@@ -167,7 +167,7 @@ def test_it_resumes_exactly(keys, callback):
     def train(name, *others):
         common = {"steps": 192, "eval_every": 64, "eval_episodes": 1, "eval_max_steps": 5}
         common |= {"data": {"num_envs": 1}, "run_dir": name}
-        common["model"] = {"hidden_sizes": [8], "minibatch_size": 16} | keys.get("model", {})
+        common["model"] = {"hidden_sizes": [8, 8], "minibatch_size": 16} | keys.get("model", {})
         return fit(callbacks=[callback(), *others], **keys | common)
 
     for steps in (64, 96):  # at an epoch's end, and within one
