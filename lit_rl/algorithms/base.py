@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lit_rl.algorithms import changes, refusals, weights
 from lit_rl.algorithms.agent_groups import build_policies, idle_parameter_groups
-from lit_rl.algorithms.arguments import KeepsArguments, declares_all_keys
+from lit_rl.algorithms.arguments import KeepsArguments, declares_all_keys, keys_of
 from lit_rl.algorithms.diagnostics import OBSERVATIONS_A_ROW, MeanMetrics, step_statistics
 from lit_rl.algorithms.footprint import check_fits
 from lit_rl.algorithms.module import RLModule
@@ -39,6 +39,9 @@ from lit_rl.utils.config_values import as_count, as_group
 from lit_rl.utils.errors import InputError, check_choice, check_range
 from lit_rl.utils.transfers import CPU, upload
 from lit_rl.utils.trees import tree_leaves
+
+# The methods that run between two of a batch's calls to `optimize`.
+_AROUND_UPDATES = ("training_step", "optimize", "improve", "estimate", "learn")
 
 
 class Past(NamedTuple):
@@ -237,6 +240,11 @@ class Algorithm(RLModule, KeepsArguments):
 
     def start(self, data: BatchSource, seed: int, past: Past) -> None:
         """Get ready for the first batch of a fit. All ranks call this together."""
+        declared = keys_of(type(self))[0]  # type: ignore[arg-type]
+        self.update.is_interleaved |= any(
+            getattr(type(self), name, None) is not getattr(declared, name, None)
+            for name in _AROUND_UPDATES
+        )
         self.mean_metrics.load_state_dict((past.saved or {}).get("tally", {}))
         self._keep_normalizers_on(self.device if self.compiler.uses_cuda_graphs else data.device)
 

@@ -221,7 +221,8 @@ class OffPolicy(Algorithm):
         samples = self._prepared(drawn)
         minibatches = torch.arange(len(slots), device=samples.reward.device).view(at_once, -1)
         first, results = self.run_clock.attempted_updates + 1, []
-        for groups, run in groupby(range(updates), lambda x: self.groups_to_update(first + x)):
+        chosen = [self.groups_to_update(first + x) for x in range(updates)]
+        for groups, run in groupby(range(updates), chosen.__getitem__):
             rows = list(run)
             results.append(
                 self.optimize(samples, minibatches[rows[0] : rows[-1] + 1], groups=groups)

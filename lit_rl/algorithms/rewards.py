@@ -26,7 +26,7 @@ class RewardStream(nn.Module):
     rewards are divided by the running standard deviation of their discounted sums.
 
     Args:
-        reward: From a `Rollout` to a reward for each sample. It runs once a batch, without grad.
+        reward: From a `Rollout` to a reward for each sample. It runs once a batch.
         critic: A module from normalised observations to one value each.
         gamma: The discount.
         weight: Of its advantage, where that of the env's rewards has 1. It may change at any time.
@@ -46,6 +46,15 @@ class RewardStream(nn.Module):
         check_range("A RewardStream's gamma", gamma, at_least=0, at_most=1 if episodic else 0.9999)
         self.reward, self.critic, self.scale = reward, critic, Scale()
         self.gamma, self.weight, self.episodic = gamma, weight, episodic
+        self._first_weight = float(weight)
+
+    def get_extra_state(self) -> list[float]:
+        return [self._first_weight, float(self.weight)]
+
+    def set_extra_state(self, state: list[float]) -> None:
+        """A resume keeps a change of `weight`, unless the stream is now made with another."""
+        if state[0] == self._first_weight:
+            self.weight = state[1]
 
     def value(self, observation: Tensors) -> Tensor:
         value = self.critic(observation).float()
@@ -60,7 +69,9 @@ class RewardStream(nn.Module):
             raise InputError(
                 f"{name} is not episodic, so it needs one agent, and envs that reset within a step"
             )
+        learnt, rollout.reward = rollout.reward, rollout.given_reward
         raw = as_rewards(self.reward(rollout), rollout, f"The reward of {name}")
+        rollout.reward = learnt
         terminated, done = (x & self.episodic for x in (rollout.terminated, rollout.done))
         sums = model.episode_state, f"{name}/{REWARD_SUMS}"
         reward = _scaled_by_sums(raw, done, rollout.real, self.scale, self.gamma, *sums)

@@ -68,7 +68,7 @@ class Rollout:
             ended = following.get("episode_ended", following["done"])  # a lost life is not an end
             self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
         self.action = upload(batch["action"].flatten(0, 1), device)
-        self.reward = upload(reward, device, torch.float32)
+        self.reward = self.given_reward = upload(reward, device, torch.float32)
         self.terminated = upload(following["terminated"][..., 0], device)
         self.done = upload(following["done"][..., 0], device)
         # Except at episode ends and the last step, the next observation is the next step's.

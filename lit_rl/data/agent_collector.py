@@ -32,7 +32,7 @@ class AgentCollector(FastCollector):
         episode_state: dict[str, Any],
     ) -> None:
         super().__init__(envs, lambda *_: actor.choose, actor.memory_width, steps, env_globals)
-        self.actor, self._episode_state = actor, episode_state
+        self.agents, self._episode_state = actor, episode_state
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
@@ -41,7 +41,7 @@ class AgentCollector(FastCollector):
             waiting = self._episode_state.get(_WAITING, {})
             # Waiting makes an action stale, so do it only in an env that has shown the need.
             pays_late = self._episode_state.get(_PAYS_LATE) or has_late_rewards(collected)
-            batch, waiting = agent_batch(collected, self.actor, waiting, pays_late)
+            batch, waiting = agent_batch(collected, self.agents, waiting, pays_late)
             self._after_batch = {_WAITING: waiting, _PAYS_LATE: pays_late}
             yield batch
 

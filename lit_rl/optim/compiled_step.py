@@ -65,7 +65,7 @@ class CompiledStep:
         self._half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._coefficients = _Coefficients(module, self._device)
         self._latest_numbers: tuple[Any, Any] = None, None
-        self._env_steps = -1  # at the latest request
+        self._batch = -1  # at the latest request
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
         self._has_gradient: list[bool] = []  # per weight of the layout, learnt while tracing
         self._labels = labels_of(example.samples, compiler.padded)
@@ -94,12 +94,15 @@ class CompiledStep:
             elif fused and compiler.uses_cuda_graphs:
                 self._recorded = CudaGraph(self._graph, tree_leaves(inputs))
 
-    def prepare(self, request: Request, env_steps: int) -> str | None:
-        """Find the graph's inputs. Return why it would not do what the eager step does, or None."""
+    def prepare(self, request: Request, batch: int | None) -> str | None:
+        """Find the graph's inputs. Return why it would not do what the eager step does, or None.
+
+        The loss is replayed once for each value of `batch`, and with None always.
+        """
         self._samples, form = self._flattened(request)
         if form != self._sample_form:
             return "its batches vary in shape"
-        is_new_batch, self._env_steps = env_steps != self._env_steps, env_steps
+        is_new_batch, self._batch = batch is None or batch != self._batch, batch
         with self._coefficients.as_tensors():
             if not self._recording.matches(request.loss, always_replay=is_new_batch):
                 return CHANGED

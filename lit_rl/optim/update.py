@@ -45,6 +45,8 @@ class Update:
         self.group_names = frozenset([MAIN, *groups])
         self.after_each: list[Callable[[], None]] = []  # called after every update
         self._eager = EagerStep(module, targets)
+        # Whether a user's code may run between two series of one batch, and change the loss.
+        self.is_interleaved = self._eager.has_hooks
         self._compiled: dict[tuple, CompiledStep | None] = {}
         self._has_fallen_back = False  # on every rank
         self._layouts: dict[tuple, Layout] = {}
@@ -106,7 +108,8 @@ class Update:
                 lambda: CompiledStep(self._eager, request, fused, compiler),
             )
         step = self._compiled[key]
-        if step and (reason := step.prepare(request, self._clock.env_steps)):
+        batch = None if self.is_interleaved else self._clock.env_steps
+        if step and (reason := step.prepare(request, batch)):
             compiler.give_up(reason)
         return None if compiler.ranks_fall_back() else step
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lit_rl
-from tests.helpers import Batches, Watched, fit
+from tests.helpers import Batches, Watched, curve, fit
 
 RAW = {"normalize": {"observations": False}, "epochs": 1, "lr": 1e-30}
 
@@ -90,6 +90,29 @@ def test_the_policy_learns_what_only_the_added_reward_teaches(algorithm, best):
     run, ppo = fit(Unpaid, 1024, algorithm=algorithm, model=model)
     assert np.mean([ppo.policy.act([0], greedy=False) == best for _ in range(100)]) > 0.9
     assert run.metrics()[-1]["return_mean"] == 0
+
+
+class Tightens(lit_rl.PPO):
+    """Its stream repeats the env's reward, with a weight that doubles after each batch."""
+
+    def build_modules(self):
+        self.again = lit_rl.RewardStream(lambda rollout: rollout.reward, Tenth(), weight=0.1)
+
+    def shaped_reward(self, rollout):
+        return 7 * rollout.reward
+
+    def on_train_batch_end(self, *_):
+        self.again.weight *= 2
+
+
+def test_a_stream_sees_the_envs_own_reward_and_a_resume_keeps_its_weight():
+    keys = {"algorithm": Tightens, "model": {"normalize": {"rewards": True}}}
+    unbroken, _ = fit("Clock-v0", 384, **keys)
+    fit("Clock-v0", 256, run_dir="run", **keys)
+    resumed, ppo = fit("Clock-v0", 384, run_dir="run", **keys)
+    assert ppo.again.weight == 0.8
+    assert curve(resumed) == curve(unbroken)
+    assert [row["again_reward_mean"] for row in resumed.metrics()] == [1, 1, 1]
 
 
 class Misshapen(lit_rl.PPO):

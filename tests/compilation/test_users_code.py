@@ -1,7 +1,9 @@
 """A user's loss and network are compiled, and the run still does what their Python says."""
 
 import sys
+from itertools import cycle, islice
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
@@ -120,7 +122,54 @@ class Recomputed(Cautious):
         return self.policy.network.value_head.in_features
 
 
-@pytest.mark.parametrize("algorithm", [ByEpoch, ByHook, ByCount, Counting, Recomputed])
+class InAnArray(Cautious):
+    def build_modules(self):
+        self.weights = np.zeros(1)
+
+    def optimize(self, samples, minibatches):
+        self.weights[0] = 500.0 * (self.updates % 4 > 0)
+        return super().optimize(samples, minibatches)
+
+    def penalty(self):
+        return float(self.weights[0])
+
+
+class ByName(ByEpoch):
+    def penalty(self):
+        return getattr(self, "".join(["wei", "ght"]))
+
+
+class Cycling(Cautious):
+    def build_modules(self):
+        self.gen = cycle(torch.tensor([0.0, 500.0, 50.0]))
+
+    def penalty(self):
+        return sum(islice(self.gen, 1))
+
+
+class KeepsAView(Cautious):
+    def penalty(self):
+        if not hasattr(self, "view"):
+            self.view = self.policy.network.value_head.bias.detach()
+        return 1e5 * self.view[0].abs()
+
+
+class CountsLater(Cautious):
+    calls, is_counting = 0, False
+
+    def on_train_batch_end(self, *_):
+        self.is_counting = True
+
+    def penalty(self):
+        if self.is_counting:
+            self.calls += 1
+        return 2.0
+
+
+WITHIN_A_BATCH = [ByEpoch, ByHook, ByCount, Counting, Recomputed, InAnArray, ByName, Cycling]
+
+
+@pytest.mark.parametrize("algorithm", [*WITHIN_A_BATCH, KeepsAView, CountsLater])
 def test_python_that_differs_within_a_batch_is_obeyed(algorithm):
     ppo, eager = (train(algorithm, mode, Batches(2)) for mode in (True, False))
     assert ppo.compiler.fallback_reason

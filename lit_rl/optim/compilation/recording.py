@@ -23,7 +23,7 @@ from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from lit_rl.optim.compilation.side_effects import SideEffects, Untraceable, are_same
+from lit_rl.optim.compilation.side_effects import SideEffects, Untraceable, are_same, undo_since
 from lit_rl.utils.random_state import globals_kept
 from lit_rl.utils.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -55,19 +55,21 @@ class Recording:
         self._function = function
         self._known: list[Any] = []  # the variables at the latest replay
         self._effects = SideEffects()
-        rehearsals: list[tuple[list[Any], list[Tensor]]] = []
+        rehearsals: list[_Recorder] = []
 
         def rehearse() -> None:
             copies = tree_map_only(Tensor, Tensor.clone, arguments)
             recorder = _Recorder(self._device, weights, _copy_of).run(function, copies)
             self.inputs: list[Tensor] = recorder.inputs
-            rehearsals.append((recorder.descriptions(), recorder.written()))
+            rehearsals.append(recorder)
 
         with globals_kept(self._device), self._effects.undone_on_error():
             self._effects.rehearse(rehearse, function)
-            (first, written), (second, _) = rehearsals
-            if written and first != second:
+            first, second = rehearsals
+            if first.written() and first.descriptions() != second.descriptions():
                 raise Untraceable("your code sets a tensor only the first time that it runs")
+            if first.has_a_view_in(second.inputs):
+                raise Untraceable("your code keeps a view of a tensor from one call to the next")
 
     def trace(
         self, function: Callable[..., Any], arguments: Sequence[Any], inputs: Sequence[Tensor]
@@ -95,14 +97,16 @@ class Recording:
         if not always_replay and function == self._function and are_same(variables, self._known):
             return True
         self._function, self._known = function, variables
-        replay = _Replay(self._device, self._traced)
+        replay, snapshot = _Replay(self._device, self._traced), self._effects.snapshot()
         try:
             replay.run(function)
         except (Exception, Untraceable):  # if it is a real error, the eager path will raise it
-            return False
+            replay.has_matched = False
         self.inputs = replay.inputs
         # Side effects may begin later, behind a flag or in a hook that was not rehearsed.
         is_pure = are_same(variables, self._effects.variables())
+        if not is_pure:
+            undo_since(snapshot)  # the eager path will have them again, with real tensors
         return replay.has_matched and is_pure and self._effects.count_hooks() == self._hooks
 
     def confirm(self, function: Callable[..., Any], form: Any) -> str:
@@ -245,6 +249,11 @@ class _Recorder(_Describer):
         pairs = zip(self.inputs, self._stand_ins.values(), strict=True)
         return [x for x, (stand_in, version) in pairs if stand_in._version != version]
 
+    def has_a_view_in(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether any of these shares memory with a stand-in, and so would miss later updates."""
+        own = {_storage_of(stand_in) for stand_in, _ in self._stand_ins.values()}
+        return any(_storage_of(x) in own for x in tensors)
+
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor.grad_fn, BackwardCFunction):
             raise Untraceable("your code has a backward pass in Python, which can't be checked")
@@ -287,6 +296,10 @@ class _Replay(_Describer):
 
 
 _NO_CALL = _Call([None], None, None)
+
+
+def _storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else id(tensor)
 
 
 def _copy_of(tensor: Tensor, index: int) -> Tensor:

@@ -49,7 +49,7 @@ class SideEffects:
         self._variables: dict[tuple[int, str], Callable[[], Any]] = {}
         self._containers: dict[int, Collection[Any]] = {}
         self._hooks = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
-        self._has_iterator = False
+        self._owners: list[Any] = []  # of those variables and containers
         self._ignored: FrameType | None = None  # nothing is watched until this frame returns
         self._refusal: Untraceable | None = None
 
@@ -68,12 +68,18 @@ class SideEffects:
                 raise Untraceable(f"your code changes {name}, which a graph would not repeat")
         self._variables = {key: x for key, x in variables.items() if key in self._variables}
         self._containers = {key: x for key, x in containers.items() if key in self._containers}
+        owners = {owner for owner, _ in self._variables} | self._containers.keys()
+        self._owners = [value for value, _, _ in before if id(value) in owners]
         modules = (value for value, _, _ in before if isinstance(value, nn.Module))
         self._hooks += (vars(module)[name] for module in modules for name in _HOOKS)
 
     def variables(self) -> list[Any]:
         """The present value of each variable that the calls named, and what containers hold."""
         return [*map(call, self._variables.values()), *chain(*self._containers.values())]
+
+    def snapshot(self) -> list[tuple[Any, list[Any]]]:
+        """A copy of all that holds those variables, for `undo_since`."""
+        return [(owner, _contents(owner)) for owner in self._owners]
 
     def count_hooks(self) -> int:
         return sum(map(len, self._hooks))
@@ -86,9 +92,7 @@ class SideEffects:
         try:
             yield
         except BaseException:
-            for value, _, contents in self._reached.values():
-                if not are_same(_contents(value), contents):
-                    _restore(value, contents)
+            undo_since((value, contents) for value, _, contents in self._reached.values())
             raise
 
     def _watch(self, run: Callable[[], None], function: Any) -> None:
@@ -113,14 +117,15 @@ class SideEffects:
             if event == "return" and frame is self._ignored:
                 self._ignored = None
         elif event == "c_call":
-            advances = called is next and self._has_iterator and not _is_library(module)
-            if advances or called.__name__ in _IRREVERSIBLE:
+            if called.__name__ in _IRREVERSIBLE:
                 self._refuse(f"calls {called.__name__}, which a graph would not repeat")
         elif event == "call":
             if module.startswith(("importlib", "warnings", "_py_warnings")):  # once in a process
                 self._ignored = frame
             elif not module.startswith(("torch.", "lit_rl.optim.")):
                 names = _IMPLIED.union(frame.f_code.co_names)
+                if module == "contextlib":  # its generator is made anew for each use
+                    names -= {"gen"}
                 for name, argument in frame.f_locals.items():
                     self._reach(argument, name, names)
                 if not _is_library(module):
@@ -143,8 +148,8 @@ class SideEffects:
         if isinstance(value, Clock | Trainer):
             self._refuse("reads the count of steps or the trainer, which a graph would freeze")
         self._searched.add((id(value), names))
-        # A context manager's generator, `gen`, is made anew for each use.
-        self._has_iterator |= hasattr(type(value), "__next__") and name in names - {"gen"}
+        if isinstance(value, Iterator) and name in names:  # its advance could not be undone
+            self._refuse(f"uses the iterator or file {name}, which a graph would not advance")
         if id(value) not in self._reached:
             self._reached[id(value)] = value, name, _contents(value)
         if is_namespace or isinstance(value, type):
@@ -167,6 +172,12 @@ class SideEffects:
                 if not isinstance(getattr(type(value), key, type), _CODE):
                     self._variables[id(vars(value)), key] = partial(vars(value).get, key)
             self._reach(vars(value), f"an attribute of {name}", names, is_namespace=True)
+
+
+def undo_since(snapshot: Iterable[tuple[Any, list[Any]]]) -> None:
+    for value, contents in snapshot:
+        if not are_same(_contents(value), contents):
+            _restore(value, contents)
 
 
 def are_same(first: list[Any], second: list[Any]) -> bool:

@@ -105,13 +105,13 @@ class SelfPlay(RunCallback):
         self.pool = [*self.pool[:place], policies.to_checkpoint(), *self.pool[place + 1 :]]
 
     def _line_up(self) -> None:
-        actor = self.trainer.datamodule.collector.actor
+        actor = self.trainer.datamodule.collector.agents
         actor.set_opponents([policy_from(saved).to(actor.own.device) for saved in self.pool])
         self._set_odds()
 
     def _set_odds(self) -> None:
         odds = [float(self.keep_default), *self._league.odds()]
-        self.trainer.datamodule.collector.actor.odds = torch.tensor(odds)
+        self.trainer.datamodule.collector.agents.odds = torch.tensor(odds)
 
     def _hand_over(self, pool: list[dict[str, Any]]) -> None:
         self.pool = pool[-self.pool_size :]
