@@ -24,6 +24,7 @@ from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.data.base import BatchSource
 from lit_rl.data.replay.buffer import ReplayBuffer
 from lit_rl.envs.spaces.agents import Agents
+from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings, NetworkSettings
@@ -195,9 +196,14 @@ class Algorithm(RLModule, KeepsArguments):
         self.updating = frozenset(names)
         limit, taus = self.optimizer.max_grad_norm, self._taus(len(minibatches))
         with self.policy.learning():
-            terms = self.update.steps(
-                loss or self.loss, samples, minibatches, limit, taus, self.updating
-            )
+            try:
+                terms = self.update.steps(
+                    loss or self.loss, samples, minibatches, limit, taus, self.updating
+                )
+            except KeyError as error:
+                if error.args != (NEXT_MEMORY,):
+                    raise
+                raise InputError("In a loss, call network.with_memory on an observation") from error
         self._uncounted.append(terms)
         if terms.table.is_cpu:
             self.count_updates()

@@ -1,6 +1,6 @@
 """What PPO does with rewards before it learns from them: scaling, and further streams."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,6 +90,13 @@ def estimate_streams(model: Any, rollout: Rollout) -> tuple[Any, Tensors, dict[s
     """For all the model's streams: their summed advantages, each one's targets, and metrics."""
     total: Any = 0.0
     targets, metrics = {}, {}
+    for name, value in vars(model).items():
+        held = value.values() if isinstance(value, dict) and name != "_modules" else value
+        is_plain = isinstance(held, list | tuple | ValuesView)
+        if is_plain and any(isinstance(x, RewardStream) for x in held):
+            raise InputError(
+                f"Make {name} an nn.ModuleList or nn.ModuleDict, so that it is trained"
+            )
     for name, stream in model.named_modules():
         if isinstance(stream, RewardStream):
             advantage, targets[name], mean = stream.estimate(name, rollout, model)
@@ -103,6 +110,8 @@ def as_rewards(given: Any, rollout: Rollout, source: str) -> Tensor:
     if not torch.is_tensor(given) or given.shape not in (steps, (*steps, 1), (count,), (count, 1)):
         found = list(given.shape) if torch.is_tensor(given) else f"a {type(given).__name__}"
         raise InputError(f"{source} must be a tensor {list(steps)} or [{count}], not {found}")
+    if given is not rollout.given_reward and not given.isfinite().all():
+        raise InputError(f"{source} is NaN or infinite")
     return upload(given.detach().reshape(steps), rollout.done.device, torch.float32)
 
 

@@ -48,7 +48,7 @@ class CustomActorCritic(CustomNetwork):
             if getattr(settings, key):
                 raise InputError(f"model.network.{key} applies only to the built-in network")
         self._add_built_in_actor(spec)
-        self._shared = type(output := self.actor_output(example)) is tuple
+        self._shared = type(output := self.actor_output(self._remembered(example))) is tuple
         self.output_head.adapt_to(without_value(output))
         if not self._shared and not hasattr(self.module, "critic"):
             if self.memory_width:

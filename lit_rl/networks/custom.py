@@ -18,6 +18,7 @@ from lit_rl.envs.spaces.observations import (
 )
 from lit_rl.networks.foreign import call
 from lit_rl.networks.layers import linear, mlp
+from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import OutputHead
 from lit_rl.networks.readers import Tensors
@@ -97,7 +98,7 @@ class CustomNetwork(nn.Module):
 
     def distribution_and_memory(self, observation: Tensors) -> tuple[Any, Tensor]:
         observation = self._remembered(observation)
-        return self._distribution(observation), observation[MEMORY].float()
+        return self._distribution(observation), observation[NEXT_MEMORY].float()
 
     def _distribution(self, observation: Tensors) -> Any:
         raise NotImplementedError
@@ -117,8 +118,10 @@ class CustomNetwork(nn.Module):
         self.memory_width = as_count("its memory_size", getattr(self.module, "memory_size", None))
         self.module._sequence_length, self.module._critic_keys = sequence_length, self._critic_keys
         example[MEMORY] = torch.zeros(EXAMPLES, self.memory_width)
-        if self._remembered(example)[MEMORY].shape != example[MEMORY].shape:
-            raise InputError("`next_memory` must give [batch, memory_size]")
+        if getattr(self._remembered(example)[NEXT_MEMORY], "shape", None) != example[MEMORY].shape:
+            raise InputError(
+                "`next_memory` must give one tensor [batch, memory_size]. Concatenate any parts."
+            )
 
     def critic_weights(self) -> list[nn.Parameter]:
         """The parameters that only the critic uses."""

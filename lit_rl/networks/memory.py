@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from lit_rl.utils.trees import tree_flatten, tree_unflatten
 
 CONTINUES = "continues"  # in a batch of sequences, False where a row does not follow the last
+# Not the stored state's key, so that an actor which is given that by mistake fails at once.
+NEXT_MEMORY = "next_memory"
 
 
 def unroll(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.observations import MEMORY, ObservationCodec
-from lit_rl.networks.memory import CONTINUES, unroll
+from lit_rl.networks.memory import CONTINUES, NEXT_MEMORY, unroll
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, NetworkSettings
@@ -36,7 +36,7 @@ class Network(nn.Module):
     def next_memory(self, observation: Tensors, memory: Tensor) -> Tensor:
         """The memory [batch, memory_size] after an observation. It starts an episode as zeros.
 
-        The actor and the critic then find the result in `observation["memory"]`.
+        The actor and the critic then find the result in `observation["next_memory"]`.
         """
         raise NotImplementedError
 
@@ -48,7 +48,7 @@ class Network(nn.Module):
         rest = {key: x for key, x in observation.items() if key not in (MEMORY, CONTINUES)}
         seen = {key: x for key, x in rest.items() if key not in self._critic_keys}
         sequences = observation.get(CONTINUES), self._sequence_length
-        return rest | {MEMORY: unroll(self.next_memory, seen, observation[MEMORY], *sequences)}
+        return rest | {NEXT_MEMORY: unroll(self.next_memory, seen, observation[MEMORY], *sequences)}
 
 
 class NetworkSpec:

@@ -25,7 +25,7 @@ class Remembers(lit_rl.Network):
         return self.cell(self.encoder(observation), memory)
 
     def actor(self, observation):
-        return self.head(observation["memory"])
+        return self.head(observation["next_memory"])
 
 
 class WithCritic(Remembers):
@@ -34,7 +34,7 @@ class WithCritic(Remembers):
         self.value = nn.Linear(self.memory_size, 1)
 
     def critic(self, observation):
-        return self.value(observation["memory"])
+        return self.value(observation["next_memory"])
 
 
 def network(kind):
@@ -62,14 +62,14 @@ class Counts(lit_rl.Network):
         return memory + 1
 
     def actor(self, observation):
-        return self.head(observation["memory"])
+        return self.head(observation["next_memory"])
 
 
 class Checks(lit_rl.OffPolicy):
     def loss(self, minibatch):
         network, wrong = self.policy.network, 0
         for seen in (minibatch.observation, minibatch.next_observation):
-            wrong += (network.with_memory(seen)["memory"] != seen["observation"] + 1).sum()
+            wrong += (network.with_memory(seen)["next_memory"] != seen["observation"] + 1).sum()
         loss = network.actor(network.with_memory(minibatch.observation)).square().mean()
         follows = minibatch.observation["continues"].float().mean()
         return {"loss": loss, "wrong": wrong, "follows": follows}
@@ -98,6 +98,16 @@ def test_dqn_resumes_exactly_and_acts_alike_in_act_act_batch_and_onnx():
         actions.append(one.act(seen[0]))
         assert actions[-1] == batch.act_batch(seen)[0] == exported[0]
     assert set(actions) == {0, 1}
+
+
+class Forgets(lit_rl.OffPolicy):
+    def loss(self, minibatch):
+        return {"loss": self.policy.network.actor(minibatch.observation).square().mean()}
+
+
+def test_a_loss_that_would_leave_the_memory_untrained_is_refused():
+    with pytest.raises(lit_rl.InputError, match="with_memory"):
+        fit(algorithm=Forgets, model=network(Remembers))
 
 
 class WrongSize(WithCritic):

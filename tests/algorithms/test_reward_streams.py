@@ -131,8 +131,25 @@ class TwoValues(lit_rl.PPO):
         self.cost = lit_rl.RewardStream(lambda rollout: torch.ones(len(rollout)), critic)
 
 
+class InAList(lit_rl.PPO):
+    def build_modules(self):
+        self.costs = [lit_rl.RewardStream(lambda rollout: rollout.reward, Tenth())]
+
+
+class NotFinite(lit_rl.PPO):
+    def build_modules(self):
+        self.cost = lit_rl.RewardStream(lambda rollout: rollout.reward / 0, Tenth())
+
+
 @pytest.mark.parametrize(
-    ("algorithm", "named"), [(Misshapen, "shaped_reward"), (Forgets, "cost"), (TwoValues, "critic")]
+    ("algorithm", "named"),
+    [
+        (Misshapen, "shaped_reward"),
+        (Forgets, "cost"),
+        (TwoValues, "critic"),
+        (InAList, "costs"),
+        (NotFinite, "cost is NaN"),
+    ],
 )
 def test_what_would_learn_the_wrong_thing_is_refused(algorithm, named):
     with pytest.raises(lit_rl.InputError, match=named):
