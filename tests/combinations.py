@@ -117,7 +117,7 @@ ROWS = {
         "batched": Kind("tests.combinations:as_batch", exact=False),
     },
     "Many agents": {"agents": Kind("tests.agent_envs:Nim")},
-    "TorchRL's stock": {"stock": Kind(data={"collector": "torchrl"}, exact=False)},
+    "TorchRL's own": {"stock": Kind(data={"collector": "torchrl"}, exact=False)},
     "Recorded episodes": {"recorded": Kind(episodes_as="recorded", exact=False)},
     "Self-play": {"self-play": Kind(self_play=True)},
     "A dataset alone": {"dataset": Kind(episodes_as="dataset")},

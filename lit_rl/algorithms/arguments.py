@@ -33,7 +33,7 @@ class KeepsArguments:
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         made = super().__new__(cls)
-        is_sb3_call = cls.__init__ is keys_of(cls)[0].__init__ and any(
+        is_sb3_call = _has_declared_constructor(cls) and any(
             isinstance(x, str) and x.endswith("Policy") for x in arguments[:1]
         )
         refuse_sb3_names(cls, "model", ["policy"] if is_sb3_call else keywords)

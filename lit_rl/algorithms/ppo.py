@@ -142,7 +142,7 @@ class PPO(Algorithm):
             mean = distribution.mode()
             terms["bounds_loss"] = bounds_loss(torch.cat([mean[:, x] for x in spans], dim=1))
             terms["loss"] = terms["loss"] + objective.bounds_coef * terms["bounds_loss"]
-        for name, target in minibatch.stream_targets.items():
+        for name, target in getattr(minibatch, "stream_targets", {}).items():
             error = self.get_submodule(name).value(minibatch.observation) - target  # type: ignore[operator]
             terms[f"{name}_value_loss"] = error.square().mean()
             terms["loss"] = terms["loss"] + objective.value_coef * terms[f"{name}_value_loss"]

@@ -65,7 +65,7 @@ class CompiledStep:
         self._half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._coefficients = _Coefficients(module, self._device)
         self._latest_numbers: tuple[Any, Any] = None, None
-        self._batch = -1  # at the latest request
+        self._batch: int | None = None  # at the latest request
         self._shapes: dict[str, torch.Size] = {}  # of the loss's terms, learnt while tracing
         self._has_gradient: list[bool] = []  # per weight of the layout, learnt while tracing
         self._labels = labels_of(example.samples, compiler.padded)

@@ -178,7 +178,7 @@ class RunState:
         if self.resumed is None:
             return Past(keeps_steps=keeps and module.replay_buffer is not None)
         mine = self._ranks[data.rank] if data.rank < len(self._ranks) else {}
-        return Past(mine, keeps, self._session.plan.replay_folder())
+        return Past(mine, keeps, self._session.plan.replay_folder() if keeps else None)
 
     def start_episodes(self) -> None:
         """Go on with the saved episodes where that can be done, and otherwise start new ones."""

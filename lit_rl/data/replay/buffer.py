@@ -260,8 +260,9 @@ class ReplayBuffer:
         slots = storage.slots(storage.written, storage.written + len(records["previous"]))
         touched = np.concatenate([slots, storage.dependents_of(slots)])
         storage.set(slots, records)
-        for index in filter(None, (self._hindsight, self._sequences)):
-            index.note(slots, records)
+        for index in (self._hindsight, self._sequences):
+            if index is not None:
+                index.note(slots, records)
         self.sampler.admit(touched, storage.is_whole(touched))
 
 
