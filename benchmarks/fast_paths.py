@@ -16,7 +16,7 @@ import lit_rl
 
 _BATCHES = 24
 _PENDULUM = {"env": "Pendulum-v1"}
-_SAC = {"hidden_sizes": [64, 64], "batch_size": 100, "rollout_steps": 64, "learning_starts": 64}
+_SAC = {"hidden_sizes": [64, 64], "batch_size": 100, "learning_starts": 256}
 # By name: a config, its model keys and its data keys.
 WORKLOADS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "sac-small": ("sac_mujoco", _SAC, _PENDULUM | {"num_envs": 1}),

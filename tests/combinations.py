@@ -230,7 +230,7 @@ def cells():
     found = {}
     for title, *entries in (line.split(" | ") for line in lines):
         if title.startswith(EVERY_RUN):
-            assert entries.count("no") == title.startswith("Your own")  # with memory
+            assert "no" not in entries
             continue
         (kinds,) = (kinds for start, kinds in ROWS.items() if title.startswith(start))
         for name, kind in kinds.items():

@@ -46,9 +46,8 @@ from lit_rl.utils.transfers import upload, upload_together
 
 M = TypeVar("M", bound=nn.Module)
 
-# With this many updates in a batch, Lightning's cost for each batch hardly counts.
-_UPDATES_PER_BATCH = 64
-_MOST_BATCH_STEPS = 256  # so that the policy that acts is never much out of date
+# With this many env steps or updates in a batch, Lightning's cost for each batch hardly counts.
+_BATCH_STEPS = 256
 _LEAST_BATCHES_IN_BUFFER = 20
 # A key of the episode state, so that restarted episodes don't link to older records.
 _LATEST = "latest_records"
@@ -82,7 +81,7 @@ class OffPolicy(Algorithm):
         buffer_size: Observations in each rank's replay buffer.
         batch_size: Transitions in one gradient step, on each rank.
         learning_starts: Env steps of random play before the first update.
-        rollout_steps: Steps that each env takes for one batch; null for about 64 updates a batch.
+        rollout_steps: Steps that each env takes for one batch; null for 256 steps of them all.
         updates_per_step: Gradient steps for each env step of one rank.
         exploration: How actions are perturbed in training.
         replay: How transitions are kept and drawn.
@@ -137,7 +136,7 @@ class OffPolicy(Algorithm):
         self.updates_per_step = updates_per_step
         self.rollout_steps: Any = rollout_steps and self.rollout_steps
         # Not a property, or a later change of `updates_per_step` would make a resume inexact.
-        self._usual_batch_steps = min(_MOST_BATCH_STEPS, _UPDATES_PER_BATCH / updates_per_step)
+        self._usual_batch_steps = _BATCH_STEPS / max(1, updates_per_step)
         self.exploration = as_group("exploration", Exploration, exploration, ActionNoise)
         self.replay = as_group("replay", Replay, replay)
         self.target = as_group("target", SoftTarget, target, Target)

@@ -40,7 +40,7 @@ class TD7(OffPolicy):
         buffer_size: Observations in each rank's replay buffer.
         batch_size: Transitions in one gradient step, on each rank.
         learning_starts: Env steps of random play before the first update.
-        rollout_steps: Steps that each env takes for one batch; null for about 64 updates a batch.
+        rollout_steps: Steps that each env takes for one batch; null for 256 steps of them all.
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
         exploration: How actions are perturbed in training.

@@ -136,10 +136,10 @@ def test_what_a_memory_cannot_work_with_is_refused_before_a_run_is_made(algorith
 @pytest.mark.parametrize(
     ("model", "envs", "steps"),
     [
-        ({"updates_per_step": 1}, 4, 16),
+        ({"updates_per_step": 2}, 4, 32),
         ({"updates_per_step": 0.01}, 4, 64),
         ({"updates_per_step": 0.25, "buffer_size": 400}, 4, 5),
-        ({"updates_per_step": 32}, 8, 1),
+        ({"updates_per_step": 40}, 8, 1),
         ({"updates_per_step": 0.5, "rollout_steps": 1}, 1, 1),
     ],
 )
