@@ -1,4 +1,4 @@
-"""The CPU time of a batch on one thread, with each fast path of the update turned off in turn."""
+"""The CPU time of a batch on one thread, with each fast path turned off in turn."""
 
 import argparse
 import tempfile
@@ -14,7 +14,7 @@ from lightning import Callback
 
 import lit_rl
 
-_BATCHES = 24
+_BATCHES = 12
 _PENDULUM = {"env": "Pendulum-v1"}
 _SAC = {"hidden_sizes": [64, 64], "batch_size": 100, "learning_starts": 256}
 # By name: a config, its model keys and its data keys.
@@ -25,12 +25,14 @@ WORKLOADS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         {"hidden_sizes": [64, 64], "rollout_steps": 64, "minibatch_size": 256, "epochs": 10},
         _PENDULUM | {"num_envs": 16},
     ),
+    "mujoco": ("ppo_mujoco", {}, {}),
     "graph": ("ppo_coverworld", {}, {"num_envs": 16}),
 }
 _OPTIM = "lit_rl.optim"
 WITHOUT: dict[str, Callable[[], Any]] = {
     "nothing": nullcontext,
     "compiling": nullcontext,  # for graphs and sets, this is what varying sizes gain
+    "native envs": nullcontext,
     "fused Adam": lambda: patch(f"{_OPTIM}.fused_adam.can_fuse", lambda _: False),
     "compiled acting": lambda: patch(f"{_OPTIM}.compiled_actor._MAX_ENVS", 0),
     "direct calls": lambda: patch(f"{_OPTIM}.compilation.graph.DirectCall", lambda graph: graph),
@@ -57,7 +59,7 @@ def milliseconds(workload: str, without: str) -> float:
             threads=1,
             eval_every=0,
             model=model | {"compile": without != "compiling"},
-            data=data,
+            data=data | ({"backend": "in_process"} if without == "native envs" else {}),
             trainer={"accelerator": "cpu", "enable_progress_bar": False, "callbacks": [times]},
         )
     return 1000 * median(end - start for start, end in pairwise(times.ends))

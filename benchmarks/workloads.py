@@ -132,6 +132,9 @@ WORKLOADS = {
 # Timed in the same turns as a workload, against the same peers.
 VARIANTS = {
     "dqn-atari": {"dueling, double and prioritised": _FULL_DQN},
+    "ppo-python": {
+        "one process": replace(_PYTHON, ours=_PYTHON.ours | {"data.backend": "in_process"})
+    },
     "sac-small": {
         "one step a batch": replace(_SMALL_SAC, ours=_SMALL_SAC.ours | {"model.rollout_steps": 1})
     },
