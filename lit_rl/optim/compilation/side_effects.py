@@ -124,8 +124,8 @@ class SideEffects:
                 self._ignored = frame
             elif not module.startswith(("torch.", "lit_rl.optim.")):
                 names = _IMPLIED.union(frame.f_code.co_names)
-                if module == "contextlib":  # its generator is made anew for each use
-                    names -= {"gen"}
+                if module == "contextlib":  # these are made anew for each use
+                    names -= {"gen", "args", "kwds"}
                 for name, argument in frame.f_locals.items():
                     self._reach(argument, name, names)
                 if not _is_library(module):
