@@ -35,7 +35,8 @@ WITHOUT: dict[str, Callable[[], Any]] = {
     "native envs": nullcontext,
     "fused Adam": lambda: patch(f"{_OPTIM}.fused_adam.can_fuse", lambda _: False),
     "compiled acting": lambda: patch(f"{_OPTIM}.compiled_actor._MAX_ENVS", 0),
-    "direct calls": lambda: patch(f"{_OPTIM}.compilation.graph.DirectCall", lambda graph: graph),
+    "tapes": lambda: patch(f"{_OPTIM}.compilation.program._taped", lambda *_: None),
+    "our Adam": lambda: patch(f"{_OPTIM}.native_adam.suits", lambda _: False),
     "our products": lambda: patch(f"{_OPTIM}.compilation.products.replacements", lambda _: {}),
     "our scatters": lambda: patch(f"{_OPTIM}.compilation.scatters.replacements", lambda _: {}),
 }

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain, compress
@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_rl.networks.readers import Tensors
-from lit_rl.optim import fused_adam
+from lit_rl.optim import fused_adam, native_adam
 from lit_rl.optim.averaging import spread_non_finite
 from lit_rl.optim.compilation.compiler import CHANGED, Compiler
 from lit_rl.optim.compilation.cuda_graphs import CudaGraph
 from lit_rl.optim.compilation.graph import compile_graph
+from lit_rl.optim.compilation.program import Program, Series
 from lit_rl.optim.compilation.recording import Recording, form_of
 from lit_rl.optim.compilation.varying_sizes import (
     fixed_shape,
@@ -49,7 +50,8 @@ class _State(NamedTuple):
 class CompiledStep:
     """Takes the updates of requests like the example. Call `prepare` before each `take`.
 
-    With several ranks there are two graphs, with one all-reduce between them.
+    On x86 Linux the graph ends at the gradient, and `native_adam` follows it. Elsewhere that is a
+    second graph if there are several ranks, since an all-reduce comes between the two.
 
     Args:
         fused: Whether the graph steps the optimisers. If not, it ends at the gradient, and `eager`
@@ -73,11 +75,15 @@ class CompiledStep:
         if self._sample_form is None:
             raise RuntimeError("the arrays of a set or graph differ in length")
         self._weights = list(dict.fromkeys(chain(module.parameters(), *eager.targets)))
+        self._target_weights = [x for x in eager.targets if isinstance(x[1], nn.Parameter)]
 
         numbers = self._numbers(example)[0].clone()
         with self._coefficients.as_tensors():
             self._recording = Recording(example.loss, [example.minibatch(indices)], self._weights)
             state = self._present_state()
+            stepped = chain(self._layout.weights, *state.adam, *self._target_weights)
+            self._is_native = fused and not self._scaler and native_adam.suits([*stepped])
+            self._is_native &= not compiler.uses_cuda_graphs
             pairs = zip(self._samples, self._labels, strict=True)
             varying = {x: label for x, label in pairs if label}
             with self._without_autocast():
@@ -87,7 +93,7 @@ class CompiledStep:
         self._state_form = list(map(form_of, state.flat()))
         self._finish, self._recorded = None, None
         with self._without_autocast():
-            if fused and self._trainer.world_size > 1:
+            if fused and self._trainer.world_size > 1 and not self._is_native:
                 flat = torch.cat([x.detach().flatten() for x in self._used_weights()])
                 terms = torch.zeros(sum(x.numel() for x in self._shapes.values()))
                 self._finish = compile_graph(self._trace_finish, [state, terms, flat, numbers])
@@ -106,25 +112,42 @@ class CompiledStep:
         with self._coefficients.as_tensors():
             if not self._recording.matches(request.loss, always_replay=is_new_batch):
                 return CHANGED
-        self._state = self._present_state().flat()
-        return None if list(map(form_of, self._state)) == self._state_form else CHANGED
+        self._state = self._present_state()
+        return None if list(map(form_of, self._state.flat())) == self._state_form else CHANGED
 
     def take(self, request: Request) -> Terms:
-        inputs, self._samples = [*self._state, *self._samples], []
-        graph = self._recorded.bind(*inputs) if self._recorded else partial(self._graph, *inputs)
+        state, samples, self._samples = self._state.flat(), self._samples, []
         numbers = self._numbers(request)
         if not self._fused:
+            graph = partial(self._graph, *state, *samples)
             return self._eager.take(request, partial(self._evaluate, graph, numbers[0]))
-        rows = []
+        series = self._series([*state, *samples], [request.minibatches.contiguous(), numbers])
+        shapes, rows = self._shapes | {"grad_norm": torch.Size()}, []
+        if self._is_native:
+            table = torch.empty(len(numbers), sum(x.numel() for x in shapes.values()))
+            weights = self._adam_weights(self._state)
+            step = native_adam.series(weights, self._target_weights, numbers, table)
+        is_shared = self._trainer.world_size > 1
         with torch.no_grad(), self._without_autocast():
-            for indices, own in zip(request.minibatches.contiguous(), numbers, strict=True):
-                outputs = graph(indices, own)
-                if self._finish:
+            for index in range(len(numbers)):
+                outputs = series(index)
+                if is_shared:
                     dist.all_reduce(outputs[1])
-                    outputs = self._finish(*self._state, *outputs, own)
-                rows.append(outputs[0])
-        internals.count_steps(self._trainer, len(rows))
-        return Terms(torch.stack(rows), self._shapes | {"grad_norm": torch.Size()})
+                if self._is_native:
+                    step(index, *outputs)
+                elif self._finish:
+                    rows += self._finish(*state, *outputs, numbers[index])
+                else:
+                    rows.append(outputs[0].clone() if outputs[0].is_cpu else outputs[0])
+        internals.count_steps(self._trainer, len(numbers))
+        return Terms(table if self._is_native else torch.stack(rows), shapes)
+
+    def _series(self, first: list[Tensor], tables: list[Tensor]) -> Series:
+        if isinstance(self._graph, Program) and not self._recorded:
+            return self._graph.series(first, tables)
+        graph = self._recorded.bind(*first) if self._recorded else partial(self._graph, *first)
+        rows = list(zip(*tables, strict=True))
+        return lambda index: graph(*rows[index])
 
     def _evaluate(self, graph: Any, numbers: Tensor, indices: Tensor) -> tuple[Tensors, Tensor]:
         with torch.no_grad(), self._without_autocast():
@@ -153,13 +176,13 @@ class CompiledStep:
         scaler = fused_adam.scale_state(self._scaler, self._device) if self._scaler else []
         return _State(self._recording.inputs, adam, scaler)
 
-    def _numbers(self, request: Request) -> Sequence[Tensor]:
+    def _numbers(self, request: Request) -> Tensor:
         """A row for each update: tau, the clipping norm, and Adam's settings for each group."""
         settings = map(fused_adam.settings_of, param_groups(self._optimizers))
         taus, shared = [*request.taus], [request.max_norm or math.inf, *chain(*settings)]
         if (taus, shared) != self._latest_numbers[0]:  # on a GPU, this usually saves a transfer
             table = torch.tensor([[tau, *shared] for tau in taus], dtype=torch.float64)
-            self._latest_numbers = (taus, shared), upload(table, self._device).unbind()
+            self._latest_numbers = (taus, shared), upload(table, self._device)
         return self._latest_numbers[1]
 
     def _without_autocast(self) -> AbstractContextManager:
@@ -172,7 +195,11 @@ class CompiledStep:
         terms, *gradients = self._trace_gradient(loss, state, samples, indices)
         if not self._fused:
             return [terms, *gradients]
-        if (ranks := self._trainer.world_size) > 1:
+        traced = dict(zip(self._weights, state.inputs, strict=False))
+        for target, source in self._eager.targets:
+            if not isinstance(source, nn.Parameter):
+                follow(traced[target], traced[source], numbers[0].float(), is_weight=False)
+        if (ranks := self._trainer.world_size) > 1 or self._is_native:
             return [terms, torch.cat([x.flatten() for x in gradients]) / ranks]
         return self._trace_optimizer(state, terms, gradients, numbers)
 
@@ -206,28 +233,25 @@ class CompiledStep:
     def _trace_optimizer(
         self, state: _State, terms: Tensor, gradients: list[Tensor], numbers: Tensor
     ) -> list[Tensor]:
-        traced = dict(zip(self._weights, state.inputs, strict=False))
-        groups = param_groups(self._optimizers)
-        stepped = compress(zip(self._layout.slots, state.adam, strict=True), self._has_gradient)
-        weights = [
-            fused_adam.AdamWeight(
-                traced[slot.weight],
-                gradient,
-                moments,
-                slot.clip_group,
-                slot.group,
-                fused_adam.decay_of(groups[slot.group]),
-            )
-            for (slot, moments), gradient in zip(stepped, gradients, strict=True)
-        ]
-        settings = numbers[2:].view(len(groups), -1)
-        norm = fused_adam.clip_and_step(weights, settings, max_norm=numbers[1])
+        settings = numbers[2:].view(len(param_groups(self._optimizers)), -1)
+        weights = self._adam_weights(state)
+        norm = fused_adam.clip_and_step(weights, gradients, settings, max_norm=numbers[1])
         if self._scaler:
             fused_adam.update_scale(self._scaler, state.scaler, norm)
-        for target, source in self._eager.targets:
-            is_weight = isinstance(source, nn.Parameter)
-            follow(traced[target], traced[source], numbers[0].float(), is_weight)
+        traced = dict(zip(self._weights, state.inputs, strict=False))
+        for target, source in self._target_weights:
+            follow(traced[target], traced[source], numbers[0].float(), is_weight=True)
         return [torch.cat([terms, norm[None]])]
+
+    def _adam_weights(self, state: _State) -> list[fused_adam.AdamWeight]:
+        """Those that have a gradient, as the tensors in `state`."""
+        given = dict(zip(self._weights, state.inputs, strict=False))
+        decays = list(map(fused_adam.decay_of, param_groups(self._optimizers)))
+        stepped = compress(zip(self._layout.slots, state.adam, strict=True), self._has_gradient)
+        return [
+            fused_adam.AdamWeight(given[x.weight], moments, x.clip_group, x.group, decays[x.group])
+            for x, moments in stepped
+        ]
 
 
 class _Coefficients:

@@ -11,7 +11,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 class AdamWeight(NamedTuple):
     weight: Tensor
-    gradient: Tensor
     state: list[Tensor]  # the step count and the two moments
     clip_group: int
     group: int
@@ -82,18 +81,16 @@ def state_of(optimizer: Optimizer, weight: Tensor) -> list[Tensor]:
     return [state["step"], state["exp_avg"], state["exp_avg_sq"]]
 
 
-def clip_and_step(weights: Sequence[AdamWeight], settings: Tensor, max_norm: Tensor) -> Tensor:
+def clip_and_step(
+    weights: Sequence[AdamWeight], gradients: Sequence[Tensor], settings: Tensor, max_norm: Tensor
+) -> Tensor:
     """Update the weights and states in place if the gradient is finite, and return its norm.
 
     `settings` has a row of `settings_of` for each parameter group.
     """
     groups = sorted({item.clip_group for item in weights})
-    squares = torch.stack(
-        [
-            torch.stack([x.gradient.square().sum() for x in weights if x.clip_group == group]).sum()
-            for group in groups
-        ]
-    )
+    sums = [(x.clip_group, y.square().sum()) for x, y in zip(weights, gradients, strict=True)]
+    squares = torch.stack([torch.stack([y for x, y in sums if x == own]).sum() for own in groups])
     norm = squares.sum().sqrt()
     finite, scales = norm.isfinite(), (max_norm.float() / (squares.sqrt() + 1e-6)).clamp(max=1)
 
@@ -103,10 +100,10 @@ def clip_and_step(weights: Sequence[AdamWeight], settings: Tensor, max_norm: Ten
     columns = [lr / (1 - beta1**counts), (1 - beta2**counts).sqrt(), 1 - beta1, 1 - beta2, eps]
     # Stacked so that Inductor computes them once, and not again for each element of a weight.
     table = torch.stack([x.float() for x in (*columns, decay, 1 - lr * decay)], dim=1)
-    for item, row in zip(weights, table, strict=True):
+    for item, unclipped, row in zip(weights, gradients, table, strict=True):
         step_size, second_bias, first_rate, second_rate, eps, decay, shrink = row
         weight, (count, first, second) = item.weight, item.state
-        gradient = item.gradient * scales[groups.index(item.clip_group)]
+        gradient = unclipped * scales[groups.index(item.clip_group)]
         if item.decay == "L2":
             gradient = gradient + decay * weight
         new_first = first + first_rate * (gradient - first)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
 from lit_rl.optim.compilation import kernels
 from lit_rl.optim.compilation.graph import compile_graph
@@ -32,6 +31,9 @@ def layers(*cases):
         multiply = torch.mm if a.ndim == 2 else torch.bmm
         hidden = (multiply(a, b) + bias).relu()
         results += [hidden, torch.ops.aten.threshold_backward(multiply(a, b), hidden, 0)]
+        if a.shape[-1] < 64:  # a longer sum would saturate it
+            hidden = (multiply(a, b) + bias).tanh()
+            results += [hidden, torch.ops.aten.tanh_backward(multiply(a, b), hidden)]
     return [*results, multiply(a, b)]
 
 
@@ -50,12 +52,23 @@ def test_the_kernel_equals_torchs_products():
     )
 
 
-def test_a_graph_calls_the_kernel_and_is_found_in_the_cache_the_second_time():
+def test_a_graph_calls_the_kernel_and_is_found_in_the_cache_the_second_time(monkeypatch):
     case = [torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)]
     compile_graph(layers, [case])
-    hits = counters["inductor"]["fxgraph_cache_hit"]
+    monkeypatch.delattr("torch._inductor.compile_fx.compile_fx")
     graph = compile_graph(layers, [case])
-    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
     with torch.profiler.profile() as profile:
         graph(*case)
     assert not [event.name for event in profile.events() if event.name.endswith("mm")]
+
+
+def test_the_kernels_tanh_is_exact_to_a_few_units_in_the_last_place():
+    def squashed(x, identity, zeros):
+        return [torch.addmm(zeros, x, identity).tanh()]
+
+    sizes = torch.logspace(-30, 3, 11 * 5000).view(-1, 11)
+    inputs = [torch.cat([sizes, -sizes, 0 * sizes]), torch.eye(11), torch.zeros(11)]
+    inputs[0][-1, 0] = torch.nan
+    (found,) = compile_graph(squashed, inputs)(*inputs)
+    (expected,) = squashed(*(x.double() for x in inputs))
+    torch.testing.assert_close(found.double(), expected, atol=0, rtol=4e-7, equal_nan=True)

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import functional
 
@@ -56,8 +55,6 @@ def test_one_graph_equals_torch_at_every_length_and_always_rounds_alike():
         torch.testing.assert_close(found[:-1], expected[:-1], atol=2e-4, rtol=0, equal_nan=True)
         for _ in range(5):
             torch.testing.assert_close(graph(*inputs), found, atol=0, rtol=0, equal_nan=True)
-    assert graph.inner is not None, "torch no longer calls a graph through CompiledFxGraph"
-    assert not counters["inductor"]["fxgraph_cache_bypass"]
 
     inputs[1][0, 0], inputs[2][0, 0] = 10**9, True
     with pytest.raises(RuntimeError):

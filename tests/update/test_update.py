@@ -65,7 +65,7 @@ def test_the_compiled_update_equals_the_eager_one(env, hooked, request, monkeypa
 @pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
 def test_it_does_on_a_graph_a_set_and_candidates_of_any_length(graphs, pytestconfig, monkeypatch):
     if not pytestconfig.getoption("all"):  # test_scatters.py builds a graph for any length
-        monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+        monkeypatch.setattr("lit_rl.optim.compilation.graph.Program", lambda graph, *_: graph)
         for name in ("products", "scatters"):
             monkeypatch.setattr(f"lit_rl.optim.compilation.{name}.replacements", lambda _: {})
     small = {"graph edges": {"class_path": "graph", "init_args": {"width": 8, "layers": 1}}}

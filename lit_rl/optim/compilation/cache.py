@@ -7,7 +7,7 @@ library, which makes every later run eager, or a truncated one, which crashes it
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,23 @@ from unittest.mock import patch
 from lit_rl.utils.notices import warn_once
 
 
+def private_folder() -> Path:
+    """Inductor's folder, unless another user could write to it."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    usual = default_cache_dir()
+    given = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or usual
+    cache = _first_private(given, "~/.cache/lit_rl")
+    if given == usual:  # torch may have made it already, for all to read
+        cache.chmod(0o700)
+    return cache
+
+
 def use_private_cache() -> None:
     """Point Inductor, its precompiled headers and Triton at private folders, for this process."""
     from torch._inductor import codecache
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    given = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()
-    cache = _first_private(given, "~/.cache/lit_rl")
-    if given == default_cache_dir():  # torch may have made it already, for all to read
-        cache.chmod(0o700)
+    cache = private_folder()
     triton = _first_private(
         os.environ.get("TRITON_CACHE_DIR") or cache / "triton", cache / "triton"
     )
@@ -55,32 +63,43 @@ def _is_private(folder: Path) -> bool:
     return link.st_uid == found.st_uid == os.geteuid() and not (is_shared or can_be_replaced)
 
 
+def publish(target: Path, write: Callable[[Path], object]) -> None:
+    """Write a file under a temporary name, record its size, and then give it its own name."""
+    write(partial := target.with_name(f"partial-{os.getpid()}-{target.name}"))
+    _size_file(target, partial.stat().st_size).touch()
+    partial.replace(target)
+
+
+def is_whole(target: Path) -> bool:
+    return target.exists() and _size_file(target, target.stat().st_size).exists()
+
+
 @contextmanager
 def only_whole_builds() -> Iterator[None]:
-    """Build each file under a temporary name, and trust a cached one only at its recorded size."""
+    """Make Inductor's own builds use `publish` and `is_whole`."""
     from torch._inductor.cpp_builder import CppBuilder
 
     build, path_of = CppBuilder.build, CppBuilder.get_target_file_path
 
     def checked_path(builder: Any) -> str:
-        with suppress(FileNotFoundError):
-            target = Path(path_of(builder))
-            if not _size_file(target, target.stat().st_size).exists():
-                target.unlink()
+        if (target := Path(path_of(builder))).exists() and not is_whole(target):
+            target.unlink(missing_ok=True)
         return path_of(builder)
 
     def build_then_rename(builder: Any) -> None:
         target, output = Path(path_of(builder)), builder._output
-        partial = target.with_name(f"partial-{os.getpid()}-{target.name}")
-        if os.name == "posix":  # on Windows the name is written into the library
-            builder._output = str(partial.name).join(output.rsplit(target.name, 1))
-        try:
-            build(builder)
-        finally:
-            builder._output = output
-        built = partial if os.name == "posix" else target
-        _size_file(target, built.stat().st_size).touch()
-        built.replace(target)
+
+        def write(partial: Path) -> None:
+            if os.name == "posix":  # on Windows the name is written into the library
+                builder._output = partial.name.join(output.rsplit(target.name, 1))
+            try:
+                build(builder)
+            finally:
+                builder._output = output
+            if os.name != "posix":
+                target.replace(partial)
+
+        publish(target, write)
 
     with patch.multiple(CppBuilder, build=build_then_rename, get_target_file_path=checked_path):
         yield

@@ -6,9 +6,7 @@ also spares the guards of `torch.compile`.
 """
 
 import logging
-import os
 import shutil
-import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,9 +16,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from lit_rl.optim.compilation import kernels, products, scatters
+from lit_rl.optim.compilation import draws, kernels, products, scatters
 from lit_rl.optim.compilation.cache import only_whole_builds, use_private_cache
-from lit_rl.optim.compilation.direct_call import DirectCall
+from lit_rl.optim.compilation.program import Program
 from lit_rl.optim.compilation.side_effects import Untraceable
 from lit_rl.optim.compilation.varying_sizes import refuse_assumptions, stand_ins
 from lit_rl.utils.random_state import globals_kept
@@ -31,7 +29,6 @@ def is_being_traced(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
-@only_whole_builds()
 def compile_graph(
     function: Callable[..., list[Tensor]],
     inputs: list[Any],
@@ -42,29 +39,29 @@ def compile_graph(
     The result does not check the shapes that it is given. The caller must. The second axis of
     each tensor in `varying` may have any length, if those with equal labels agree on it.
     """
-    from torch._inductor import compile as inductor_compile
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    use_private_cache()
     leaves, layout = tree_flatten(inputs)
     device, threads = leaves[0].device, torch.get_num_threads()
     options = {
-        "cpp_wrapper": device.type == "cpu",
         "cpp.threads": threads,
         "cpp.use_decompose_tanh": True,  # through exp, which is several times faster
         "compile_threads": 1,  # a pool of workers would each import torch
         "fallback_random": True,  # draw the same random numbers as the eager path
         "size_asserts": False,
+        "alignment_asserts": False,
     }
     replacements = None
-    if kernels.suit(device):
-        options |= kernels.load()
+    if is_ours := kernels.suit(device):
+        kernels.start_header()
         replacements = products.replacements(threads) | scatters.replacements(threads)
+        replacements[torch.ops.aten.multinomial.default] = draws.multinomial
     leaves = [x.detach() if x.requires_grad else x for x in leaves]
     examples: Any = stand_ins(leaves, varying) if varying else leaves
     with globals_kept(device), _quietly():
         graph = make_fx(
-            lambda *flat: function(*tree_unflatten(flat, layout)),
+            # Each output is memory of its own. Inductor drops the copies that it does not need.
+            lambda *flat: [x.clone() for x in function(*tree_unflatten(flat, layout))],
             decomposition_table=replacements,
             tracing_mode="fake",
             _allow_non_fake_inputs=True,  # so that they can be named below
@@ -75,10 +72,17 @@ def compile_graph(
                 raise Untraceable("your code reads a tensor in a way that can't be recorded")
         if varying:
             refuse_assumptions(examples[0])
-        products.absorb_relus(graph)
+        products.absorb_activations(graph)
         with torch.no_grad():
-            compiled = inductor_compile(graph, examples, options)
-    return DirectCall(compiled) if device.type == "cpu" else compiled
+            return (Program if is_ours else _by_inductor)(graph, examples, options)
+
+
+def _by_inductor(graph: Any, examples: Any, options: dict[str, Any]) -> Any:
+    from torch._inductor import compile as inductor_compile
+
+    use_private_cache()
+    with only_whole_builds():
+        return inductor_compile(graph, examples, options | {"cpp_wrapper": examples[0].is_cpu})
 
 
 @contextmanager
@@ -96,6 +100,5 @@ def _quietly() -> Iterator[None]:
 def missing_toolchain(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
         return f"the device is {device.type}"
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    compiler = os.environ.get("CXX", usual)
+    compiler = kernels.compiler()
     return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"

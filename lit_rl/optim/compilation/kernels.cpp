@@ -1,11 +1,13 @@
-// Float32 kernels for a compiled graph. products.py and scatters.py say why, and how they are called.
-
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+// What a compiled update does besides Inductor's loops. Each kernel takes an array of 64-bit words.
+// products.py, scatters.py, tape.py and native_adam.py say why, and what the words are.
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <stdexcept>
+#include <string>
+#include <vector>
 
 namespace {
 
@@ -21,9 +23,10 @@ constexpr int64_t kWorkForThreads = 200'000;  // multiply-adds
 constexpr int64_t kTermsForThreads = 30'000;
 
 using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
 // What is done to each sum, with the same entry of `extra`, before it is stored.
-enum Finish { kNothing = 0, kAddThenRelu = 1, kKeepWherePositive = 2 };
+enum Finish { kNothing, kAddThenRelu, kKeepWherePositive, kAddThenTanh, kTimesTanhSlope };
 
 struct Matrix {
   float* data;
@@ -37,26 +40,10 @@ struct Matrix {
   }
 };
 
-// A tensor of up to three axes, as a batch of matrices. One of length 1 is broadcast.
 struct Batch {
+  int64_t stride;
   Matrix first;
-  int64_t count, rows, columns, stride;
-  bool has_batch_axis;
 
-  explicit Batch(AtenTensorHandle tensor) {
-    int64_t axes, *sizes, *strides;
-    aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&first.data));
-    aoti_torch_get_dim(tensor, &axes);
-    aoti_torch_get_sizes(tensor, &sizes);
-    aoti_torch_get_strides(tensor, &strides);
-    has_batch_axis = axes == 3;
-    const auto read = [&](int64_t axis, int64_t& size, int64_t& step) {
-      size = axis < 0 ? 1 : sizes[axis], step = size == 1 ? 0 : strides[axis];
-    };
-    read(axes - 3, count, stride);
-    read(axes - 2, rows, first.row_stride);
-    columns = sizes[axes - 1], first.column_stride = strides[axes - 1];
-  }
   Matrix operator[](int64_t index) const {
     return {first.data + index * stride, first.row_stride, first.column_stride};
   }
@@ -84,6 +71,33 @@ void store(float* target, Vector values, int64_t count) {
     std::memcpy(target, &values, count * sizeof(float));
 }
 
+// tanh(x) = m / (m + 2), where m = exp(2x) - 1 = 2^n (exp(r) - 1) + 2^n - 1 for a small r.
+// It is within three units in the last place, also near 0. A NaN stays.
+inline Vector tanh(Vector x) {
+  constexpr float kRounder = 0x1.8p23f;  // a sum with this has a whole number in its lowest bits
+  x = x > 10 ? 10 : x, x = x < -10 ? -10 : x;
+  const Vector shifted = x * float(2 / M_LN2) + kRounder, n = shifted - kRounder;
+  const Vector r = 2 * x - n * float(M_LN2);
+  const Vector power = (Vector)(((Integers)shifted + 127) << 23);
+  Vector series = r * (1.f / 5040) + 1.f / 720;
+  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2}) series = series * r + term;
+  const Vector m = power * (series * (r * r) + r) + (power - 1);
+  return m / (m + 2);
+}
+
+// A pass of its own, while the rows are in the cache. In a tile it would run out of registers.
+void add_then_tanh(Matrix out, Matrix extra, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    float *sums = &out.at(row, 0), *biases = &extra.at(row, 0);
+    const auto finish = [=](int64_t i, int64_t count) {
+      store(sums + i, tanh(load(sums + i, count) + load(biases + i, count)), count);
+    };
+    int64_t i = 0;
+    for (; i + kLanes <= columns; i += kLanes) finish(i, kLanes);
+    if (i < columns) finish(i, columns - i);
+  }
+}
+
 template <int rows, int vectors>
 void multiply_tile(const Panel& panel, int64_t first_row) {
   const Matrix a = panel.a.from(first_row, 0), b = panel.b;
@@ -108,8 +122,10 @@ void multiply_tile(const Panel& panel, int64_t first_row) {
         const Vector extra = load(&panel.extra.at(first_row + row, 0) + column, count);
         if (panel.finish == kAddThenRelu)
           sum = sum + extra < 0 ? 0 : sum + extra;  // a NaN stays
-        else
+        else if (panel.finish == kKeepWherePositive)
           sum = extra <= 0 ? 0 : sum;
+        else
+          sum *= 1 - extra * extra;
       }
       store(target, sum, count);
     }
@@ -132,7 +148,7 @@ void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64
     for (int64_t column = 0; column < columns; column += kWidth) {
       Panel panel{a.from(0, k), b.from(k, column), extra.from(0, column), out.from(0, column),
                   std::min(kDepth, depth - k), std::min<int64_t>(kWidth, columns - column),
-                  k > 0, k + kDepth >= depth ? finish : kNothing};
+                  k > 0, k + kDepth >= depth && finish != kAddThenTanh ? finish : kNothing};
       if (b.column_stride != 1 || panel.width % kLanes) {  // tiles read b in whole vectors
         for (int64_t row = 0; row < panel.depth; ++row) {
           std::memset(packed[row], 0, sizeof packed[row]);
@@ -142,12 +158,7 @@ void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64
       }
       multiply_panel<kVectors>(panel, rows);
     }
-}
-
-AOTITorchError allocate(int64_t axes, const int64_t* sizes, const int64_t* strides,
-                        AtenTensorHandle* result) {
-  return aoti_torch_empty_strided(axes, sizes, strides, aoti_torch_dtype_float32(),
-                                  aoti_torch_device_type_cpu(), 0, result);
+  if (finish == kAddThenTanh) add_then_tanh(out, extra, rows, columns);
 }
 
 // Threads share the rows as Inductor's own loops do, so each finds its rows in its own cache.
@@ -159,55 +170,134 @@ void share_rows(int64_t rows, int64_t threads, const Work& work) {
     work(rows * share / threads, rows * (share + 1) / threads);
 }
 
+// Calls `work` with where each vector starts, and how many of its lanes exist.
+template <typename Work>
+void for_each_vector(int64_t size, int64_t threads, const Work& work) {
+  share_rows(size / kLanes, threads, [&work](int64_t first, int64_t end) {
+    const Work own = work;  // a copy, which no store can alias
+    for (int64_t i = first; i < end; ++i) own(i * kLanes, kLanes);
+  });
+  if (size % kLanes) work(size - size % kLanes, size % kLanes);
+}
+
+Vector root(Vector values) {
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = std::sqrt(values[lane]);
+  return values;
+}
+
+// A weight, with its state in torch's Adam.
+struct Weight {
+  float *values, *count, *first, *second;
+  int64_t size, clip_group, group;
+  enum : int64_t { kNoDecay, kL2, kDecoupled } decay;
+};
+
+struct Settings {
+  double rate, beta1, beta2, eps, decay;
+};
+
+// What a step is given that is the same for all weights.
+struct Numbers {
+  double tau, max_norm;
+  Settings groups[];
+};
+
+struct Target {
+  float *values, *source;
+  int64_t size;
+};
+
+double sum_of_squares(const float* values, int64_t size, int64_t threads) {
+  constexpr int64_t kBlock = 1024;  // few enough to add up in single precision
+  std::vector<double> sums(threads);
+  share_rows(threads, threads, [&](int64_t share, int64_t) {
+    const int64_t end = size * (share + 1) / threads;
+    for (int64_t start = size * share / threads; start < end; start += kBlock) {
+      const int64_t stop = std::min(end, start + kBlock);
+      float sum = 0;
+#pragma omp simd reduction(+ : sum) simdlen(4 * kLanes)
+      for (int64_t i = start; i < stop; ++i) sum += values[i] * values[i];
+      sums[share] += sum;
+    }
+  });
+  for (int64_t share = 1; share < threads; ++share) sums[0] += sums[share];
+  return sums[0];
+}
+
+void step(const Weight& weight, const float* gradients, float scale, const Settings& settings,
+          int64_t threads) {
+  const double count = *weight.count += 1;
+  const float step_size = settings.rate / (1 - std::pow(settings.beta1, count));
+  const float unbias = 1 / std::sqrt(1 - std::pow(settings.beta2, count)), eps = settings.eps;
+  const float first_rate = 1 - settings.beta1, second_rate = 1 - settings.beta2;
+  const float l2 = weight.decay == Weight::kL2 ? settings.decay : 0;
+  const float shrink = weight.decay == Weight::kDecoupled ? 1 - settings.rate * settings.decay : 1;
+  for_each_vector(weight.size, threads, [=](int64_t i, int64_t count) {
+    const Vector values = load(weight.values + i, count);
+    const Vector gradient = load(gradients + i, count) * scale + l2 * values;
+    Vector mean = load(weight.first + i, count), square = load(weight.second + i, count);
+    mean += first_rate * (gradient - mean);
+    square += second_rate * (gradient * gradient - square);
+    store(weight.first + i, mean, count), store(weight.second + i, square, count);
+    const Vector change = step_size * mean / (root(square) * unbias + eps);
+    store(weight.values + i, values * shrink - change, count);
+  });
+}
+
+// As torch's lerp, which is exact at both ends.
+void follow(const Target& target, float tau, int64_t threads) {
+  for_each_vector(target.size, threads, [=](int64_t i, int64_t count) {
+    const Vector old = load(target.values + i, count), goal = load(target.source + i, count);
+    const Vector moved = tau < 0.5f ? old + tau * (goal - old) : goal - (1 - tau) * (goal - old);
+    store(target.values + i, moved, count);
+  });
+}
+
+using Kernel = void (*)(const int64_t*);
+
 }  // namespace
 
-extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right,
-                                                 AtenTensorHandle extras, int64_t finish,
-                                                 int64_t threads, AtenTensorHandle* result) {
-  const Batch a(left), b(right);
-  if (a.count != b.count || a.columns != b.rows) return AOTI_TORCH_FAILURE;
-  const int64_t sizes[] = {a.count, a.rows, b.columns};
-  const int64_t strides[] = {a.rows * b.columns, b.columns, 1}, skip = !a.has_batch_axis;
-  if (allocate(3 - skip, sizes + skip, strides + skip, result)) return AOTI_TORCH_FAILURE;
-  const Batch out(*result), extra = finish == kNothing ? out : Batch(extras);
-  if (b.columns > 1 && extra.first.column_stride != 1) return AOTI_TORCH_FAILURE;
+struct Product {
+  Batch a, b, extra, out;
+  int64_t count, rows, depth, columns, finish, threads;
+};
 
+extern "C" void product(const Product& p) {
   const auto multiply_rows = [&](int64_t first, int64_t end) {
     while (first < end) {
-      const int64_t i = first / a.rows, row = first % a.rows;
-      const int64_t rows = std::min(a.rows - row, end - first);
-      multiply(a[i].from(row, 0), b[i], extra[i].from(row, 0), out[i].from(row, 0), Finish(finish),
-               rows, a.columns, b.columns);
+      const int64_t i = first / p.rows, row = first % p.rows;
+      const int64_t rows = std::min(p.rows - row, end - first);
+      multiply(p.a[i].from(row, 0), p.b[i], p.extra[i].from(row, 0), p.out[i].from(row, 0),
+               Finish(p.finish), rows, p.depth, p.columns);
       first += rows;
     }
   };
-  const int64_t rows = a.count * a.rows;
-  share_rows(rows, rows * a.columns * b.columns < kWorkForThreads ? 1 : threads, multiply_rows);
-  return AOTI_TORCH_SUCCESS;
+  const int64_t rows = p.count * p.rows;
+  share_rows(rows, rows * p.depth * p.columns < kWorkForThreads ? 1 : p.threads, multiply_rows);
 }
 
-extern "C" AOTITorchError aoti_torch_cpu_reduce_rows(AtenTensorHandle terms,
-                                                     AtenTensorHandle places, int64_t rows,
-                                                     int64_t takes_maximum, int64_t threads,
-                                                     AtenTensorHandle* result) {
-  const Batch source(terms), index(places);
-  const int64_t* first_place = reinterpret_cast<const int64_t*>(index.first.data);
-  const auto place = [&](int64_t i) { return first_place[i * index.first.column_stride]; };
-  const int64_t width = source.columns, sizes[] = {rows, width}, strides[] = {width, 1};
-  if (index.columns != source.rows) return AOTI_TORCH_FAILURE;
-  for (int64_t i = 0; i < source.rows; ++i)
-    if (place(i) < 0 || place(i) >= rows) return AOTI_TORCH_FAILURE;
-  if (allocate(2, sizes, strides, result)) return AOTI_TORCH_FAILURE;
-  float* out = Batch(*result).first.data;
+struct Reduction {
+  Matrix terms;
+  const int64_t* places;
+  int64_t place_stride;
+  float* out;
+  int64_t count, width, rows, takes_maximum, threads;
+};
+
+extern "C" void reduce_rows(const Reduction& r) {
+  const auto place = [&](int64_t i) { return r.places[i * r.place_stride]; };
+  const int64_t width = r.width;
+  for (int64_t i = 0; i < r.count; ++i)
+    if (place(i) < 0 || place(i) >= r.rows) throw std::out_of_range("an index is out of range");
 
   // One thread takes all the terms of a row, in their order, so that rounding never varies.
   const auto reduce = [&](float start, auto combine) {
-    share_rows(rows, source.rows * width < kTermsForThreads ? 1 : threads, [&](auto first, auto end) {
-      std::fill(out + first * width, out + end * width, start);
-      for (int64_t i = 0; i < source.rows; ++i) {
+    share_rows(r.rows, r.count * width < kTermsForThreads ? 1 : r.threads, [&](auto first, auto end) {
+      std::fill(r.out + first * width, r.out + end * width, start);
+      for (int64_t i = 0; i < r.count; ++i) {
         if (place(i) < first || place(i) >= end) continue;
-        float* row = out + place(i) * width;
-        const Matrix term = source.first.from(i, 0);
+        float* row = r.out + place(i) * width;
+        const Matrix term = r.terms.from(i, 0);
         if (term.column_stride == 1) {
 #pragma omp simd
           for (int64_t k = 0; k < width; ++k) row[k] = combine(row[k], term.data[k]);
@@ -217,9 +307,70 @@ extern "C" AOTITorchError aoti_torch_cpu_reduce_rows(AtenTensorHandle terms,
       }
     });
   };
-  if (takes_maximum)
+  if (r.takes_maximum)
     reduce(-INFINITY, [](float a, float b) { return (b > a) | (b != b) ? b : a; });  // a NaN stays
   else
     reduce(0, [](float a, float b) { return a + b; });
-  return AOTI_TORCH_SUCCESS;
+}
+
+struct Update {
+  int64_t index;
+  const float *terms, *gradients;
+  const double* numbers;
+  int64_t numbers_width;
+  float* table;
+  int64_t table_width, threads, weight_count, target_count;
+  Weight weights[];  // and after them, the targets
+};
+
+extern "C" void adam(const Update& u) {
+  const auto& numbers = *reinterpret_cast<const Numbers*>(u.numbers + u.index * u.numbers_width);
+  const auto threads = [&](int64_t size) { return size < kTermsForThreads ? 1 : u.threads; };
+  const auto for_each_weight = [&](auto work) {
+    const float* gradients = u.gradients;
+    for (int64_t i = 0; i < u.weight_count; gradients += u.weights[i++].size)
+      work(u.weights[i], gradients);
+  };
+  int64_t groups = 1;
+  for_each_weight([&](auto& weight, auto) { groups = std::max(groups, weight.clip_group + 1); });
+  std::vector<double> squares(groups);
+  double total = 0;
+  for_each_weight([&](auto& weight, auto gradients) {
+    const double sum = sum_of_squares(gradients, weight.size, threads(weight.size));
+    squares[weight.clip_group] += sum, total += sum;
+  });
+  float* row = u.table + u.index * u.table_width;
+  std::copy_n(u.terms, u.table_width - 1, row);
+  if (std::isfinite(row[u.table_width - 1] = std::sqrt(total)))
+    for_each_weight([&](auto& weight, auto gradients) {
+      const double scale = numbers.max_norm / (std::sqrt(squares[weight.clip_group]) + 1e-6);
+      step(weight, gradients, std::min(scale, 1.0), numbers.groups[weight.group],
+           threads(weight.size));
+    });
+  const auto* targets = reinterpret_cast<const Target*>(u.weights + u.weight_count);
+  for (int64_t i = 0; numbers.tau && i < u.target_count; ++i)
+    follow(targets[i], numbers.tau, threads(targets[i].size));
+}
+
+// Returns the text of an error, or null. An exception must not reach Python's C code.
+extern "C" const char* run_one(Kernel kernel, const int64_t* words) {
+  thread_local std::string message;
+  try {
+    kernel(words);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+// Plays a tape, after moving each of its words on by `index` strides.
+extern "C" const char* run(const int64_t* words, const int64_t* strides, int64_t length,
+                           int64_t index) {
+  for (int64_t start = 0; start < length; start += 2 + words[start + 1]) {
+    int64_t arguments[words[start + 1]];
+    for (int64_t i = 0; i < words[start + 1]; ++i)
+      arguments[i] = words[start + 2 + i] + index * strides[start + 2 + i];
+    if (const char* error = run_one(Kernel(words[start]), arguments)) return error;
+  }
+  return nullptr;
 }

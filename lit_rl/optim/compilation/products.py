@@ -15,7 +15,15 @@ from torch.fx.experimental.symbolic_shapes import sym_eq
 aten = torch.ops.aten
 
 # `finish` selects the epilogue: how the kernel combines each entry of a @ b with that of `extra`.
-_NOTHING, _ADD_THEN_RELU, _KEEP_WHERE_POSITIVE = range(3)
+_NOTHING, _ADD_THEN_RELU, _KEEP_WHERE_POSITIVE, _ADD_THEN_TANH, _TIMES_TANH_SLOPE = range(5)
+_AFTER_A_BIAS: dict[Any, int] = {
+    aten.relu.default: _ADD_THEN_RELU,
+    aten.tanh.default: _ADD_THEN_TANH,
+}
+_SLOPES: dict[Any, int] = {
+    aten.threshold_backward.default: _KEEP_WHERE_POSITIVE,
+    aten.tanh_backward.default: _TIMES_TANH_SLOPE,
+}
 torch.library.define(
     "lit_rl::product", "(Tensor a, Tensor b, Tensor extra, int finish, int threads) -> Tensor"
 )
@@ -36,6 +44,11 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
         torch._check(a.shape[-1] == b.shape[-2], lambda: f"can't multiply {a.shape} by {b.shape}")
         if surely(a.shape[-1] == 1) or surely(b.shape[-1] == 1):  # Inductor fuses this
             return (a[..., None] * b[..., None, :, :]).sum(-2)
+        is_narrow = surely(b.shape[-1] * _FEW_ROWS_FACTOR <= a.shape[-2]) and surely(
+            b.shape[-1] < 8
+        )
+        if is_narrow and surely(a.stride(-2) == 1):  # its rows would not fill a vector
+            return _PRODUCT(b.mT, a.mT, a, _NOTHING, threads).mT.contiguous()
         if not surely(b.stride(-1) == 1):  # Inductor transposes faster than the kernel does
             if surely(a.shape[-2] == 1):
                 return multiply(b.mT, a.mT).mT
@@ -54,18 +67,39 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
     }
 
 
-def absorb_relus(module: fx.GraphModule) -> None:
-    """Fuse each matmul with the ReLU or ReLU derivative after it, which saves a memory pass."""
+def launch(kernel: Callable[..., None], empty: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the kernel for our operator. The tensors may be a tape's stand-ins."""
+    a, b, extra, finish, threads = arguments
+    *batch, rows, depth = a.shape
+    columns = b.shape[-1]
+    strides = (rows * columns, columns, 1)[-len(a.shape) :]
+    out = empty((*batch, rows, columns), strides, torch.float32)
+    if finish != _NOTHING and columns > 1 and extra.stride()[-1] != 1:
+        raise RuntimeError("a product's bias or mask is not contiguous")
+    operands = (*_described(a), *_described(b), *_described(extra), *_described(out))
+    kernel(*operands, batch[0] if batch else 1, rows, depth, columns, finish, threads)
+    return out
+
+
+def _described(tensor: Any) -> tuple:
+    """As a batch of matrices, in which an axis that is missing or of length 1 is broadcast."""
+    count, rows, _ = (1, 1, *tensor.shape)[-3:]
+    batch_stride, row_stride, column_stride = (0, 0, *tensor.stride())[-3:]
+    return batch_stride * (count > 1), tensor, row_stride * (rows > 1), column_stride
+
+
+def absorb_activations(module: fx.GraphModule) -> None:
+    """Fuse each matmul with the ReLU or tanh after it, or its slope, which saves a memory pass."""
     graph = module.graph
     for product in graph.find_nodes(op="call_function", target=_PRODUCT):
-        after = _only_user(product, aten.add.Tensor, aten.threshold_backward.default)
+        after = _only_user(product, aten.add.Tensor, *_SLOPES)
         if after is None or after.kwargs or not isinstance(after.args[1], fx.Node):
             continue
         extra, shape = after.args[1], product.meta["val"].shape
         if after.target is aten.add.Tensor:
-            last, finish = _only_user(after, aten.relu.default), _ADD_THEN_RELU
-        else:
-            last, finish = after if after.args[2] == 0 else None, _KEEP_WHERE_POSITIVE
+            last, finishes = _only_user(after, *_AFTER_A_BIAS), _AFTER_A_BIAS
+        else:  # a threshold other than 0 is not a ReLU's
+            last, finishes = None if any(after.args[2:]) else after, _SLOPES
         like = extra.meta["val"]
         suits = like.dtype == torch.float32 and surely(sym_eq(like.shape[-1:], shape[-1:]))
         if last is None or not (suits and surely(like.stride(-1) == 1)):
@@ -74,7 +108,7 @@ def absorb_relus(module: fx.GraphModule) -> None:
             continue
         with graph.inserting_before(after):
             a, b, *_, threads = product.args
-            fused = graph.call_function(_PRODUCT, (a, b, extra, finish, threads))
+            fused = graph.call_function(_PRODUCT, (a, b, extra, finishes[last.target], threads))
         fused.meta = last.meta
         last.replace_all_uses_with(fused)
         for node in dict.fromkeys([last, after, product]):

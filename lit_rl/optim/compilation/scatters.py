@@ -110,6 +110,17 @@ def replacements(threads: int) -> dict[Any, Callable[..., Any]]:
     }
 
 
+def launch(kernel: Callable[..., None], empty: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the kernel for our operator. The tensors may be a tape's stand-ins."""
+    terms, places, rows, takes_maximum, threads = arguments
+    out = empty((rows, width := terms.shape[1]), (width, 1), torch.float32)
+    if places.shape[0] != terms.shape[0]:
+        raise RuntimeError("each row needs one index")
+    operands = terms, *terms.stride(), places, *places.stride(), out
+    kernel(*operands, *terms.shape, rows, takes_maximum, threads)
+    return out
+
+
 def _row_indices(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor | None:
     """Reduce a scatter's index to one entry per row, or return None unless whole rows move."""
     if not _suits(base) or base.ndim == 0 or dim % base.ndim:

@@ -1,0 +1,131 @@
+"""A graph as a library of loops, and the Python that calls them in turn.
+
+If that Python does nothing else, it is run only once, to make a `Tape`.
+"""
+
+import ast
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib.resources import files
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.graph import increment_version
+
+from lit_rl.optim.compilation import draws, kernels, products, scatters
+from lit_rl.optim.compilation.cache import is_whole, publish
+from lit_rl.optim.compilation.lowering import Lowered, lower
+from lit_rl.optim.compilation.tape import Tape, TapeRecorder
+
+Series = Callable[..., list[Tensor]]
+_OPERATORS: dict[str, Any] = {"product": products.launch, "reduce_rows": scatters.launch}
+
+
+class Program:
+    """A graph for x86 Linux, from the cache if it is there. Inductor is then not even imported."""
+
+    def __init__(
+        self, graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
+    ) -> None:
+        lifted = draws.lift(graph)
+        self._lifted = [x.tensor for x in lifted]
+        self._fills = [partial(x.fill, x.tensor) for x in lifted if x.fill]
+        if mode := getattr(examples[0], "fake_mode", None):
+            examples = [*examples, *map(mode.from_tensor, self._lifted)]
+        else:
+            examples = [*examples, *self._lifted]
+        lowered, library = _built(graph, examples, options)
+        self._written = lowered.written
+        addresses = {name: kernels.address_of(library, name) for name in lowered.formats}
+        addresses |= {name: kernels.address_of(kernels.library(), name) for name in _OPERATORS}
+        self.tape = _taped(lowered, addresses, examples)
+        self._call = None if self.tape else _interpreted(lowered, addresses)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        outputs = self.series(inputs, [])(0)
+        return [x.clone() for x in outputs] if self.tape else outputs
+
+    def series(self, first: Sequence[Tensor], tables: Sequence[Tensor]) -> Series:
+        """A function of `index`, which calls the graph on `first` and that row of each table.
+
+        A call may overwrite the outputs of the one before. If there is a tape, all random numbers
+        come from the keyword `generator`.
+        """
+        # So that autograd still detects changes in place.
+        increment_version([first[index] for index in self._written if index < len(first)])
+        fills, lifted, interpreted = self._fills, self._lifted, self._call
+        play = self.tape and self.tape.bind(first, tables, lifted)
+
+        def call(index: int, generator: torch.Generator | None = None) -> list[Tensor]:
+            for fill in fills:
+                fill(generator=generator)
+            if play:
+                return play(index)
+            return list(interpreted([*first, *(x[index] for x in tables), *lifted]))  # type: ignore[misc]
+
+        return call
+
+
+def _built(
+    graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
+) -> tuple[Lowered, ctypes.CDLL]:
+    storages: dict[Any, int] = {}
+    forms = [
+        (x.shape, x.stride(), x.dtype, storages.setdefault(x.untyped_storage(), len(storages)))
+        for x in examples
+    ]
+    modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    path = kernels.path_for([graph.code, forms, options, modes, _lowering_code()])
+    library, record = path.with_suffix(".so"), path.with_suffix(".pt")
+    if not (is_whole(library) and is_whole(record)):
+        lowered, source = lower(graph, examples, options)
+        kernels.build_loops(library, source)
+        publish(record, partial(torch.save, tuple(lowered)))
+    return Lowered(*torch.load(record, weights_only=True)), ctypes.CDLL(str(library))
+
+
+@cache
+def _lowering_code() -> str:
+    return files(__package__).joinpath("lowering.py").read_text()
+
+
+def _taped(lowered: Lowered, addresses: dict[str, int], examples: list[Tensor]) -> Tape | None:
+    """None if the sizes vary, or if torch has a part in the graph."""
+    if not all(type(size) is int for x in examples for size in x.shape):
+        return None
+    recorder = TapeRecorder()
+    names = _launchers(recorder.record, recorder.empty, addresses)
+    names |= {"empty_strided_cpu": recorder.empty, "reinterpret_tensor": recorder.reinterpret}
+    (call,) = (x for x in ast.parse(lowered.python).body if getattr(x, "name", "") == "call")
+    scope: dict[str, Any] = names | {"torch": torch}
+    exec(ast.unparse(call), scope)
+    dtypes = (name for name, x in vars(torch).items() if isinstance(x, torch.dtype))
+    if not {*scope, *dtypes, "clear"}.issuperset(scope["call"].__code__.co_names):
+        return None
+    return recorder.finish(scope["call"](recorder.inputs(examples)))
+
+
+def _interpreted(lowered: Lowered, addresses: dict[str, int]) -> Callable[..., Any]:
+    run = kernels.library().run_one
+    formats = {addresses[name]: form for name, form in lowered.formats.items()}
+
+    def launch(address: int, *arguments: Any) -> None:
+        words = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
+        if error := run(address, struct.pack(formats.get(address) or f"{len(words)}q", *words)):
+            raise RuntimeError(error.decode())
+
+    scope: dict[str, Any] = {"__name__": "graph"}
+    exec(lowered.python, scope)
+    scope |= lowered.constants | _launchers(launch, scope["empty_strided_cpu"], addresses)
+    return scope["call"]
+
+
+def _launchers(
+    launch: Callable[..., None], empty: Callable[..., Any], addresses: dict[str, int]
+) -> dict[str, Any]:
+    """The functions that Inductor's Python calls."""
+    found = {name: partial(launch, address) for name, address in addresses.items()}
+    return found | {name: partial(x, found[name], empty) for name, x in _OPERATORS.items()}
