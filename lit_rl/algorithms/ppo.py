@@ -177,7 +177,10 @@ class PPO(Algorithm):
         if self.normalize.value_targets:
             scale.update(select_valid(rollout.real, value + advantage))
         unit = self.value_unit
-        for epoch in range(self.epochs):
+        # Epochs are taken in one call, unless something is to be done between them.
+        pauses = self.advantages.recompute or self.target_kl or self.optimizer.desired_kl
+        at_once = 1 if pauses or self.update.is_interleaved else self.epochs
+        for epoch in range(0, self.epochs, at_once):
             if epoch > 0 and self.advantages.recompute:
                 value, advantage = self.estimate(rollout, rollout.values())
             samples = Samples(
@@ -190,12 +193,13 @@ class PPO(Algorithm):
                 next_observation=rollout.next_observation if self.needs_next_observation else {},
                 stream_targets=stream_targets,
             )
-            terms = self.optimize(samples, rollout.minibatches(self.minibatch_size))
+            minibatches = [rollout.minibatches(self.minibatch_size) for _ in range(at_once)]
+            terms = self.optimize(samples, torch.cat(minibatches))
             if react_to_kl(self, terms):
                 break
         if untrained := [name for name in stream_targets if f"{name}_value_loss" not in terms]:
             raise InputError(f"The loss must train the critic of {untrained[0]}. Call PPO's own.")
-        return self.collect_metrics() | metrics | {"epochs": epoch + 1}
+        return self.collect_metrics() | metrics | {"epochs": epoch + at_once}
 
     def estimate(self, rollout: Rollout, output: Tensor) -> tuple[Tensor, Tensor]:
         """From the critic's output, each sample's value and advantage in the rewards' units."""

@@ -31,7 +31,8 @@ class AgentCollector(FastCollector):
         env_globals: EnvGlobals,
         episode_state: dict[str, Any],
     ) -> None:
-        super().__init__(envs, lambda *_: actor.choose, actor.memory_width, steps, env_globals)
+        choose = env_globals.torch_stream.swapped_for(actor.choose)
+        super().__init__(envs, lambda *_: choose, actor.memory_width, steps, env_globals)
         self.agents, self._episode_state = actor, episode_state
 
     def iterator(self) -> Iterator[TensorDict]:

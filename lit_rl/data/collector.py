@@ -1,22 +1,20 @@
 """The default collector: a tight NumPy loop that builds one TensorDict a batch."""
 
+import zlib
 from typing import Any
 
 import numpy as np
 
 from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
-from lit_rl.envs.batch import Step, check_finite
+from lit_rl.envs.batch import Step, check_finite, is_finite
 from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.envs.spaces.observations import stack, stacked
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.trace import checksum
 
 
 class FastCollector(ResumableCollector):
     """For envs that give arrays."""
-
-    _checked: Arrays | None = None
 
     def _reset(self, seeds: list[int]) -> Arrays:
         return self.envs.reset(seeds)
@@ -26,35 +24,47 @@ class FastCollector(ResumableCollector):
         return step.observation, _checksum(step)
 
     def _roll_out(self, choose: Choose) -> tuple[Any, list[Taken], list[Any]]:
-        seen, actions, steps, states = [], [], [], []
-        if self._observation is not self._checked:  # as after a reset
-            self._check_finite(self._observation)
+        seen, actions, states, first = [], [], [], self._steps_taken
+        steps: list[Step] = []
+        observation, take_step = self._observation, self.envs.step
         with self._env_globals:
-            for _ in range(self.steps):
-                action, state = choose(self._observation, *self._policy_state)
-                step = self.envs.step(action)
-                if state is not None:
-                    states.append(state)
-                    self._policy_state = state, step.terminated | step.truncated
-                self._steps_taken += 1
-                self._check_finite({"reward": step.reward})
-                if step.final_info:
-                    self._check_finite(step.next_observation)
-                seen.append(self._observation)
-                actions.append(action)
-                steps.append(step)
-                self._observation = step.observation
-                self._check_finite(self._observation)
-        self._checked = self._observation
-        taken: list[Taken] = list(zip(actions, map(_checksum, steps), strict=True))
-        return _as_batch(seen, actions, steps), taken, states
+            try:
+                # Only the observation is checked at once, so that no env gets an action from NaN.
+                while is_finite(observation) and len(steps) < self.steps:
+                    action, state = choose(observation, *self._policy_state)
+                    steps.append(step := take_step(action))
+                    if state is not None:
+                        states.append(state)
+                        self._policy_state = state, step.terminated | step.truncated
+                    seen.append(observation)
+                    actions.append(action)
+                    observation = step.observation
+            except Exception:
+                _name_the_first_fault(steps, first)  # which may be what made the env fail
+                raise
+        self._observation, self._steps_taken = observation, first + len(steps)
+        if not is_finite(observation):
+            _name_the_first_fault(steps, first)
+            check_finite(observation, f"step {self._steps_taken} of the run")
+        batch = _as_batch(seen, actions, steps)
+        finals = (step.next_observation for step in steps if step.final_info)
+        if not (
+            is_finite({"reward": batch["next"]["reward"].numpy()}) and all(map(is_finite, finals))
+        ):
+            _name_the_first_fault(steps, first)
+        return batch, list(zip(actions, map(_checksum, steps), strict=True)), states
 
-    def _check_finite(self, arrays: Arrays) -> None:
-        check_finite(arrays, f"step {self._steps_taken} of the run")
+
+def _name_the_first_fault(steps: list[Step], steps_before: int) -> None:
+    for number, step in enumerate(steps, steps_before + 1):
+        check_finite({"reward": step.reward} | step.next_observation, f"step {number} of the run")
 
 
 def _checksum(step: Step) -> int:
-    return checksum(step.observation, step.reward.tobytes())
+    total = zlib.crc32(step.reward.tobytes())
+    for array in step.observation.values():
+        total = zlib.crc32(array.tobytes(), total)
+    return total
 
 
 def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> dict[str, Any]:

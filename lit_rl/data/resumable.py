@@ -36,7 +36,8 @@ class ResumableCollector(BaseCollector):
     If the policy has a state, `memory` holds it before each step, and after it under `next`.
 
     Args:
-        actor: Given a batch's first arguments for a `Choose`, returns the one for that batch.
+        actor: Given the learner's `TorchStream` and a batch's first arguments for a `Choose`,
+            returns the one for that batch.
         memory_width: The size of the policy's state.
     """
 
@@ -162,7 +163,7 @@ class ResumableCollector(BaseCollector):
             self.note_change()  # in case the envs fail to answer
             self._snapshot, self._taken_since = self.state_dict(), []
         self._before_batch, first = self._position(), self._policy_state
-        choose = self._env_globals.torch_stream.swapped_for(self.actor(self._observation, *first))
+        choose = self.actor(self._env_globals.torch_stream, self._observation, *first)
         batch, taken, states = self._roll_out(choose)
         self._taken_since += taken
         if states:

@@ -170,7 +170,7 @@ class _Encoded(gym.Env):
 
     def step(self, action: np.ndarray) -> tuple[Arrays, float, bool, bool, dict]:
         decoded = self._actions.decode(action.reshape(1, -1))[0]
-        reward, terminated, truncated, _ = self._env.step(decoded, action)
+        _, reward, terminated, truncated = self._env.step(decoded)
         return self._observation(), reward, bool(terminated), bool(truncated), {}
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import CannotRestore, InputError, RunError, first_line
 from lit_rl.utils.notices import log
 
-_MIN_SECONDS_PER_WORKER = 200e-6  # with less work in a step, a worker costs as much as it saves
+_MIN_SECONDS_PER_WORKER = 60e-6  # with less work in a step, a worker costs as much as it saves
 _MOST_WORKERS = 15
 _SECONDS_PER_CHECK = 0.05  # counts only the time spent in `step`
 _CHECKS_BEFORE_RETURN = 8  # consecutive timing checks at which the workers saved no time

@@ -80,10 +80,17 @@ class EnvBatch(ABC):
 _PUBLIC_NAMES = {STATUS: "reward", SHARED: "the input of data.agents.critic"}
 
 
+def is_finite(arrays: Arrays) -> bool:
+    for array in arrays.values():
+        if array.dtype.kind == "f" and 0 in np.isfinite(array).tobytes():  # quicker than `all`
+            return False
+    return True
+
+
 def check_finite(arrays: Arrays, when: str, rows_an_env: int = 1) -> None:
     """Like `refuse_non_finite`, but for a batch. The error names the faulty env."""
     for key, array in arrays.items():
-        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
+        if not is_finite({key: array}):
             index = np.argwhere(~np.isfinite(array))[0, 0] // rows_an_env
             raise InputError(
                 f"Env {index}, {when}: {_PUBLIC_NAMES.get(key, key)} is NaN or infinite"

@@ -1,5 +1,6 @@
 """The plain back end: any Gymnasium envs, stepped one after another."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -12,13 +13,15 @@ from lit_rl.envs import copies
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.goal_info import encode_info, has_goals
-from lit_rl.envs.info import with_sums
+from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.many_agents import ManyAgents
+from lit_rl.envs.outcomes import Observations, Outcomes, as_step
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.envs.single import SingleEnv, codecs_for, stacked_frames
+from lit_rl.envs.single import SingleEnv, codecs_for, form_of, stacked_frames
 from lit_rl.envs.spaces.nesting import without
 from lit_rl.envs.spaces.observations import stack
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.trace import Traces
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.utils.errors import first_line
 from lit_rl.utils.limits import check_memory
@@ -26,7 +29,8 @@ from lit_rl.utils.notices import log
 
 _SAMPLED_ENVS = 16  # the memory use of this many envs predicts that of the rest
 _DESCRIBED = (
-    "observation_space", "action_space", "stacked_frames", "unsaved_statistics", "time_limit"
+    "observation_space", "action_space", "stacked_frames", "unsaved_statistics", "time_limit",
+    "form",
 )  # fmt: skip
 
 
@@ -58,6 +62,10 @@ class InProcessEnvs(EnvBatch):
         self.time_limit = time_limit(self._made[0])
         numbered = enumerate(self._made, first_index)
         self._envs = [SingleEnv(env, index, observations, self._actions) for index, env in numbered]
+        self._traces = Traces(self._envs, observations, self._actions)
+        if (form := form_of(observations)) is not None:
+            self._bytes_of_boxes = num_envs * math.prod(form[1]) * form[2].itemsize
+        self.form = form
 
     @property
     def first(self) -> gym.Env:
@@ -68,43 +76,50 @@ class InProcessEnvs(EnvBatch):
         return {name: getattr(self, name) for name in _DESCRIBED}
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        for env, seed in zip(self._envs, seeds, strict=True):
-            env.reset(seed)
+        for index, seed in zip(range(self.num_envs), seeds, strict=True):
+            self._traces.reset(index, seed)
         return stack([env.observation for env in self._envs])
 
     def step(self, samples: np.ndarray) -> Step:
-        reached, outcomes, final_info, goal_info = [], [], {}, []
-        counts_lives = isinstance(self._envs[0].lives, Real)
-        life_lost = np.zeros(self.num_envs, dtype=bool) if counts_lives else None
-        turns = zip(self._envs, self._actions.decode(samples), samples, strict=True)
-        for index, (env, action, sample) in enumerate(turns):
-            lives = env.lives
-            _, terminated, truncated, numbers = outcome = env.step(action, sample)
-            reached.append(env.observation)
-            outcomes.append(outcome)
+        return as_step([self.advance(samples)], self.form)
+
+    def advance(self, samples: np.ndarray) -> Outcomes:
+        """`step`, short of making its arrays."""
+        envs, results, ends, finals, goal_info = (
+            self._envs,
+            self._traces.note_step(samples),
+            {},
+            {},
+            [],
+        )
+        lives = [env.lives for env in envs] if _is_number(envs[0].lives) else None
+        for env, action in zip(envs, self._actions.decode(samples), strict=True):
+            results.append(result := env.step(action))
             if self._has_goals:
                 goal_info.append(encode_info(env.info))
-            if terminated or truncated:
-                final_info[index] = with_sums(numbers, env.info_sums)
-                env.reset()
-            elif life_lost is not None and None not in (lives, env.lives):
-                life_lost[index] = env.lives < lives
-        following = stack(reached)
-        latest = stack([env.observation for env in self._envs]) if final_info else following
-        rewards, *flags, _ = zip(*outcomes, strict=True)
-        terminal, cut_short = np.array(flags)
-        flat = np.array(rewards), terminal, cut_short
-        return Step(latest, following, *flat, final_info, life_lost, goal_info=tuple(goal_info))
+            if result[2] or result[3]:
+                index = len(results) - 1
+                ends[index] = (*result[2:], with_sums(numbers_in(env.info), env.info_sums))
+                finals[index] = env.observation
+                self._traces.reset(index)
+        data, rewards, _, _ = zip(*results, strict=True)
+        reached = self._joined(data, finals)
+        latest = self._joined([env.data for env in envs], {}) if ends else None
+        lost = lives and [
+            index not in ends and None not in (before, env.lives) and env.lives < before
+            for index, (before, env) in enumerate(zip(lives, envs, strict=True))
+        ]
+        return Outcomes(reached, latest, rewards, ends, lost, goal_info)
 
     def command(self, command: Command) -> list[Any]:
-        return [env.command(command) for env in self._envs]
+        return [self._traces.command(index, command) for index in range(self.num_envs)]
 
     def state(self) -> dict[str, Any]:
-        return {"episodes": [env.state() for env in self._envs]}
+        return {"episodes": [self._traces.state(index) for index in range(self.num_envs)]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        for env, saved in zip(self._envs, state["episodes"], strict=True):
-            env.restore(saved)
+        for index, saved in zip(range(self.num_envs), state["episodes"], strict=True):
+            self._traces.restore(index, saved)
 
     def close(self) -> None:
         while self._made:
@@ -113,6 +128,12 @@ class InProcessEnvs(EnvBatch):
                 env.close()
             except Exception as error:  # a failure to close must not fail the run
                 log.warning(f"An env failed to close: {first_line(error)}")
+
+    def _joined(self, data: Sequence[bytes], finals: dict[int, Arrays]) -> Observations:
+        # A mask beside any Box would add to the length.
+        if self.form and sum(map(len, data)) == self._bytes_of_boxes:
+            return b"".join(data)
+        return stack([finals.get(i) or env.observation for i, env in enumerate(self._envs)])
 
     def _add(self, recipe: EnvRecipe) -> None:
         copies.claim(env := recipe.from_index(len(self._made)).make())
@@ -127,3 +148,7 @@ class InProcessEnvs(EnvBatch):
                 check_memory(
                     f"{self.num_envs:,} envs", each * self.num_envs, "Lower data.num_envs."
                 )
+
+
+def _is_number(value: Any) -> bool:
+    return value is not None and isinstance(value, Real)  # the second test is slow

@@ -1,7 +1,7 @@
 """One Gymnasium env, with its observations encoded and its outputs checked."""
 
+import math
 import traceback
-from collections import defaultdict
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -9,28 +9,21 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.utils.env_checker import data_equivalence
 
 from lit_rl.envs.atari import AtariGame
-from lit_rl.envs.commands import Command
 from lit_rl.envs.info import MAX_KEYS, numbers_in
+from lit_rl.envs.outcomes import Form
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agent_codec import AgentCodec
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.nesting import walk, without
 from lit_rl.envs.spaces.observations import CANDIDATES, MASK, ObservationCodec, check_ignorable
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.trace import (
-    ANOTHER_WAY,
-    BEFORE_RESET,
-    MAX_STEPS,
-    EpisodeTrace,
-    generator_state,
-    replaying,
-)
-from lit_rl.utils.errors import CannotRestore, InputError
+from lit_rl.utils.errors import InputError
 from lit_rl.utils.notices import log, warn_once
 
+Result = tuple[bytes, float, bool, bool]  # the observation's data, reward, terminated, truncated
+_REALS = float, int
 OLD_API = "The package shimmy converts an env with the old Gym API."
 _RESET = f"reset must return the tuple (observation, info), with a dict for info. {OLD_API}"
 _STEP = f"step must return the tuple (observation, reward, terminated, truncated, info). {OLD_API}"
@@ -53,6 +46,11 @@ def codecs_for(
     return ObservationCodec(without(observations, ignore_keys), actions), actions
 
 
+def form_of(observations: Any) -> Form | None:
+    box = getattr(observations, "only_box", None)
+    return (box.key, box.shape, box.dtype) if box and math.prod(box.shape) else None
+
+
 def stacked_frames(env: gym.Env) -> int:
     """The size of the env's frame stack if no outer wrapper can change it, or else 1."""
     while isinstance(env, _KEEP_OBSERVATIONS):
@@ -61,9 +59,16 @@ def stacked_frames(env: gym.Env) -> int:
 
 
 class SingleEnv:
-    """Checks what the env gives, finds its action mask, and keeps a trace of its episode."""
+    """Checks what the env gives, finds its action mask, and sums the numbers in its `info`.
 
-    observation: Arrays
+    Attributes:
+        form: That of the observation, if it is a lone Box.
+        data: The bytes of the latest observation's arrays.
+        arrays: The same as arrays, or None if `form` says all that there is to say of them.
+    """
+
+    data: bytes
+    arrays: Arrays | None
     info: Mapping  # the latest
 
     def __init__(
@@ -76,19 +81,21 @@ class SingleEnv:
         self._expects_info_mask = False
         self._sums_info = env.unwrapped.metadata.get("sums_info", True)
         self.lives: Any = None  # as the latest `info` gave them
-        self._settings: dict[str, Any] = {}  # the latest value of each, by name
-        self._trace = EpisodeTrace(None, None)
+        self.form = form_of(observations)
+        self._shape_and_dtype = self.form and self.form[1:]
+        self._is_plain = (
+            False  # whether the latest observation was a lone Box, with no mask or lives
+        )
 
-    def command(self, command: Command) -> Any:
-        result = command.apply(self.env)
-        if command.is_setting:
-            self._settings[command.name] = value = command.arguments[0]
-            self._trace.settings.append((self._trace.steps, command.name, value))
-        return result
+    @property
+    def observation(self) -> Arrays:
+        if self.arrays is not None or self.form is None:
+            return self.arrays or {}
+        key, shape, dtype = self.form
+        return {key: np.ndarray(shape, dtype, bytearray(self.data))}
 
     def reset(self, seed: int | None = None) -> None:
-        self._trace = EpisodeTrace.before_reset(self.env, seed)
-        self._trace.settings += [(BEFORE_RESET, *item) for item in self._settings.items()]
+        self._steps = 0
         self.info_sums: dict[str, float] = {}
         try:
             result = self.env.reset(seed=seed)
@@ -102,89 +109,49 @@ class SingleEnv:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise self._fault(_RESET)
         self._observe(*result)
-        self._trace.record_result(self.observation)
         if self._unchecked:
             self._unchecked = False
             self._warn_of_unread_mask(result[1])
 
-    def step(self, action: Any, sample: np.ndarray) -> tuple[float, bool, bool, dict]:
-        """`action` is the decoded `sample`. The last result is the numbers in its `info`."""
+    def step(self, action: Any) -> Result:
+        """This runs for each env in each step, so the usual cases are told apart first."""
         try:
             result = self.env.step(action)
         except (TypeError, ValueError) as error:
             if _is_wrapper_unpack_error(error):
                 raise self._fault(_STEP) from None
             raise
-        self._trace.record(sample)
+        self._steps += 1
         if not isinstance(result, tuple) or len(result) != 5:
             raise self._fault(_STEP)
         observation, reward, terminated, truncated, info = result
-        if not isinstance(info, (dict, Mapping)):
+        if type(info) is not dict and not isinstance(info, Mapping):
             raise self._fault(
                 f"info must be a dict, not {info!r:.60}. Return {{}} if there is none."
             )
-        if type(terminated) is not bool or type(truncated) is not bool:
+        if terminated is not False or truncated is not False:
             terminated = self._flag("terminated", terminated)
             truncated = self._flag("truncated", truncated)
         try:
-            reward = float(reward if isinstance(reward, float) else _only_item(reward))
-        except (TypeError, ValueError, RuntimeError):
+            reward = float(reward if isinstance(reward, _REALS) else _only_item(reward))
+        except (TypeError, ValueError, RuntimeError, OverflowError):
             cause = f"the reward must be one number, not {reward!r:.60}"
             raise self._fault(cause + _MANY_AGENTS * isinstance(reward, Sized)) from None
-        self._trace.total_reward += reward
-        self._observe(observation, info, terminated, truncated)
-        self._trace.record_result(self.observation, reward)
-        if not info:
-            return reward, terminated, truncated, {}
-        numbers, sums = numbers_in(info), self.info_sums
-        for key, number in numbers.items() if self._sums_info else ():
-            if key in sums or len(sums) <= MAX_KEYS:
-                sums[key] = sums.get(key, 0.0) + number
-        return reward, terminated, truncated, numbers
-
-    def state(self) -> dict[str, Any]:
-        """The episode's trace, with the observation and RNG state that a replay must reach."""
-        now = {"observation": self.observation, "np_random": generator_state(self.env)}
-        return self._trace.state() | now
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        if saved["steps"] > MAX_STEPS:
-            raise CannotRestore(f"an episode is longer than {MAX_STEPS:,} steps")
-        with replaying():
-            expected = saved["checksums"]
-            # Without a checksum for each step, the env must first repeat ever longer beginnings.
-            while len(expected) <= saved["steps"]:
-                self._replay(saved, expected, steps=2 * len(expected))
-                expected = self._trace.state()["checksums"]
-            self._replay(saved, expected, saved["steps"])
-        if not data_equivalence(self.state(), saved | {"checksums": expected}, exact=True):
-            raise CannotRestore(ANOTHER_WAY)
-
-    def _replay(self, saved: dict[str, Any], expected: np.ndarray, steps: int) -> None:
-        settings = defaultdict(list)
-        for step, *setting in saved["settings"]:
-            settings[step].append(Command.setting(*setting))
-
-        def check_and_set(step: int) -> None:
-            if 0 <= step < len(expected) and self._trace.checksums[step] != expected[step]:
-                raise CannotRestore(ANOTHER_WAY)
-            for command in settings[step]:
-                self.command(command)
-
-        self._settings = {}
-        check_and_set(BEFORE_RESET)
-        if saved["generator"] is not None:
-            self.reset(0)  # some envs set themselves up in their first, seeded reset
-            self.env.unwrapped.np_random.bit_generator.state = saved["generator"]
-        self.reset(saved["seed"])
-        check_and_set(0)
-        samples = saved["samples"].reshape(saved["steps"], self._actions.width)[:steps]
-        for sample, action in zip(samples, self._actions.decode(samples), strict=True):
-            if not self._observations.allows(self.observation, sample):
-                raise RuntimeError("an action has become illegal")
-            if any(self.step(action, sample)[1:3]):
-                raise RuntimeError("it ended early")
-            check_and_set(self._trace.steps)
+        if (
+            self._is_plain
+            and type(observation) is np.ndarray
+            and (observation.shape, observation.dtype) == self._shape_and_dtype
+            and not (info and (MASK in info or "lives" in info))
+        ):
+            self.data, self.info = observation.tobytes(), info
+        else:
+            self._observe(observation, info, terminated, truncated)
+        if info and self._sums_info:
+            sums = self.info_sums
+            for key, number in numbers_in(info).items():
+                if key in sums or len(sums) <= MAX_KEYS:
+                    sums[key] = sums.get(key, 0.0) + number
+        return self.data, reward, terminated, truncated
 
     def _observe(
         self, observation: Any, info: Mapping, terminated: bool = False, truncated: bool = False
@@ -209,11 +176,14 @@ class SingleEnv:
                 "There, every action counts as legal."
             )
         try:
-            self.observation = self._observations.encode(observation, mask)
+            arrays = self._observations.encode(observation, mask)
             if self._actions.choices and not ended:
-                self._observations.check_playable(self.observation)
+                self._observations.check_playable(arrays)
         except InputError as error:
             raise self._fault(str(error)) from None
+        self.data = b"".join([x.tobytes() for x in arrays.values()])
+        self.arrays = None if self.form and len(arrays) == 1 else arrays
+        self._is_plain = self.arrays is None and self.lives is None and not self._has_mask_method
 
     def _warn_of_unread_mask(self, info: Mapping) -> None:
         """Warn of a mask that we don't read: an env that allows illegal actions would hide that."""
@@ -234,6 +204,8 @@ class SingleEnv:
                 )
 
     def _flag(self, name: str, value: Any) -> bool:
+        if type(value) in (bool, np.bool_):
+            return bool(value)
         with suppress(TypeError, ValueError, RuntimeError):
             if (flag := _only_item(value)) in (0, 1):
                 return bool(flag)
@@ -241,7 +213,7 @@ class SingleEnv:
         raise self._fault(cause + _MANY_AGENTS * isinstance(value, list | tuple | dict))
 
     def _fault(self, cause: str) -> InputError:
-        return InputError(f"Env {self._index}, step {self._trace.steps} of its episode: {cause}")
+        return InputError(f"Env {self._index}, step {self._steps} of its episode: {cause}")
 
 
 def _only_item(value: Any) -> Any:

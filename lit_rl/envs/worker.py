@@ -1,4 +1,4 @@
-"""The share of the envs that one process holds, and how its steps cross the pipe."""
+"""The share of the envs that one process holds."""
 
 import random
 import sys
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.envs.batch import Step
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.spaces.parts import Arrays
@@ -37,9 +36,9 @@ class WorkersShare(Share):
         seed_globals(spawn_seed(seeds[0], Stream.RANK))
         return super().reset(seeds)
 
-    def packed_step(self, samples: Any) -> list[Any]:
-        latest, *rest = step = self.step(unpack(samples))
-        return [pack(latest) if step.final_info else None, *map(pack, rest)]
+    def advance_on(self, samples: bytes) -> tuple:
+        """Bytes and plain tuples are pickled several times as fast as arrays and named ones."""
+        return tuple(self.advance(np.frombuffer(samples, np.float32).reshape(self.num_envs, -1)))
 
     def state(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
@@ -55,24 +54,3 @@ class WorkersShare(Share):
         np.random.set_state(state["numpy"])
         if "torch" in state and (torch := sys.modules.get("torch")):
             torch.set_rng_state(torch.tensor(state["torch"]))
-
-
-def unpack_step(packed: list[Any]) -> Step:
-    latest, reached, *rest = map(unpack, packed)
-    return Step(latest or reached, reached, *rest)
-
-
-def pack(value: Any) -> Any:
-    """Turn each array into a list of built-in values, which pickles several times as fast."""
-    if isinstance(value, dict):
-        return {key: pack(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return [value.shape, value.dtype.str, value.tobytes()]
-    return value
-
-
-def unpack(value: Any) -> Any:
-    """Undo `pack`. The arrays are read-only."""
-    if isinstance(value, dict):
-        return {key: unpack(item) for key, item in value.items()}
-    return np.ndarray(*value) if isinstance(value, list) else value

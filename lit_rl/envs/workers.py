@@ -12,10 +12,11 @@ import psutil
 from lit_rl.envs.batch import EnvBatch, Step
 from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
+from lit_rl.envs.outcomes import Form, as_step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.observations import concatenate
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.worker import Share, WorkersShare, pack, unpack_step
+from lit_rl.envs.worker import Share, WorkersShare
 from lit_rl.utils.errors import CannotRestore
 from lit_rl.utils.processes.crowding import ENV_WORKERS
 from lit_rl.utils.processes.helper import SECONDS_TO_START, Helper, Reply, close_all
@@ -27,6 +28,8 @@ class WorkerEnvs(EnvBatch):
     With `is_split`, this process steps the first share while the workers step theirs. They then
     stay awake between steps, which suits fast envs.
     """
+
+    form: Form | None
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class WorkerEnvs(EnvBatch):
         return concatenate(_results(self._ask("reset", [[seeds[rows]] for rows in self.rows])))
 
     def step(self, samples: np.ndarray) -> Step:
-        return self._joined(_results(self._step_shares(samples)))
+        return as_step(_results(self._step_shares(samples)), self.form)
 
     def command(self, command: Command) -> list[Any]:
         return [x for results in _results(self._command_shares(command)) for x in results]
@@ -116,11 +119,11 @@ class WorkerEnvs(EnvBatch):
         return helper
 
     def _step_shares(self, samples: np.ndarray) -> list[Reply]:
+        samples = samples.astype(np.float32, copy=False)
         for worker, rows in zip(self._workers, self._rows_of_workers, strict=True):
-            worker.send("packed_step", pack(samples[rows]), has_code=False)
-        own = self._own_reply("step", samples[self.rows[0]])
-        others = self._replies(self._timeout, "in step")
-        return own + [(packed and unpack_step(packed), error) for packed, error in others]
+            worker.send("advance_on", samples[rows].tobytes(), has_code=False)
+        own = self._own_reply("advance", samples[self.rows[0]])
+        return own + self._replies(self._timeout, "in step")
 
     def _command_shares(self, command: Command) -> list[Reply]:
         seconds = SECONDS_TO_START + self._timeout  # a worker may have to import what it is sent
@@ -149,20 +152,6 @@ class WorkerEnvs(EnvBatch):
     def _replies(self, seconds: float, task: str) -> list[Reply]:
         """Wait for every worker, so that no stale reply is taken for that of a later call."""
         return [worker.receive(seconds, task) for worker in self._workers]
-
-    def _joined(self, steps: list[Step]) -> Step:
-        latest, reached, *outcome, infos, lost, _, goal_infos = zip(*steps, strict=True)
-        final_info = {
-            rows.start + index: info
-            for rows, by_index in zip(self.rows, infos, strict=True)
-            for index, info in by_index.items()
-        }
-        following = concatenate(reached)
-        observation = concatenate(latest) if final_info else following
-        reward, terminated, truncated = map(np.concatenate, outcome)
-        life_lost = None if any(x is None for x in lost) else np.concatenate(lost)
-        ends = terminated, truncated, final_info, life_lost
-        return Step(observation, following, reward, *ends, goal_info=sum(goal_infos, ()))
 
 
 def _results(replies: list[Reply]) -> list[Any]:

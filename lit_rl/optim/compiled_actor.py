@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.optim.compilation.compiler import CHANGED, Compiler
 from lit_rl.optim.compilation.cuda_graphs import CudaGraph
 from lit_rl.optim.compilation.graph import compile_graph
 from lit_rl.optim.compilation.recording import Recording
 from lit_rl.optim.compilation.varying_sizes import fixed_shape, never_empty
 from lit_rl.policy.policy import Policy
+from lit_rl.utils.process_state import TorchStream
 from lit_rl.utils.transfers import upload
 from lit_rl.utils.trees import tree_leaves
 
@@ -34,8 +36,11 @@ class Actor:
         self._should_compile = pays or compiler.uses_cuda_graphs
         self._compiled: _CompiledActor | None = None
 
-    def for_batch(self, *example: Any) -> Choose:
-        """The function that chooses one batch's actions, given the arguments of its first call."""
+    def for_batch(self, stream: TorchStream, *example: Any) -> Choose:
+        """The function that chooses one batch's actions, given the arguments of its first call.
+
+        It draws from `stream`.
+        """
         policy, compiler, method = self._policy, self._compiler, self._policy.step
         eager = policy.choose_tensors if _are_tensors(example) else policy.choose
         if self._should_compile:
@@ -45,10 +50,10 @@ class Actor:
                 lambda: _CompiledActor(method, example, policy.device, compiler),
             )
         if self._compiled is None or compiler.fallback_reason:
-            return eager
-        if (choose := self._compiled.for_batch(method, eager)) is None:
+            return stream.swapped_for(eager)
+        if (choose := self._compiled.for_batch(method, eager, stream)) is None:
             compiler.give_up(CHANGED)
-        return choose or eager
+        return choose or stream.swapped_for(eager)
 
 
 class _CompiledActor:
@@ -62,7 +67,7 @@ class _CompiledActor:
         pairs = list(zip(items, tensors, strict=True))
         varying = {x: self._padded[key] for (key, _), x in pairs if key in self._padded}
 
-        def arguments_of(tensors: list[Tensor]) -> list[Any]:
+        def arguments_of(tensors: list[Any]) -> list[Any]:
             found = {key: x for (key, _), x in zip(items, tensors, strict=True)}
             return [
                 {key: found[key] for key in x} if isinstance(x, dict) else found.get(position)
@@ -78,11 +83,15 @@ class _CompiledActor:
             self._recording = Recording(method, arguments_of(tensors))
             self._graph = compile_graph(trace, [self._recording.inputs, tensors], varying)
             self.digest = self._recording.confirm(method, self._form)
+        self._buffers = None  # the graph's own inputs, as tensors and as arguments of arrays
         if compiler.uses_cuda_graphs:
             self._recorded = CudaGraph(self._graph, [*self._recording.inputs, *tensors])
+        elif getattr(self._graph, "tape", None) and not _are_tensors(example):
+            own = [x.clone() for x in tensors]
+            self._buffers = own, arguments_of([x.numpy() for x in own])
 
     @torch.no_grad()
-    def for_batch(self, method: Choose, eager: Choose) -> Choose | None:
+    def for_batch(self, method: Choose, eager: Choose, stream: TorchStream) -> Choose | None:
         """A function that is valid until the normalisers change, or None if the graph is not."""
         if not self._recording.matches(method):
             return None
@@ -98,6 +107,28 @@ class _CompiledActor:
             if is_present is None:
                 return next(outputs)
             return tuple([next(outputs) if x else None for x in is_present])
+
+        general = stream.swapped_for(choose)
+        if self._buffers is None:
+            return general
+        return self._on_buffers(inputs, stream.generator, general)
+
+    def _on_buffers(self, inputs: list[Tensor], generator: Any, general: Choose) -> Choose:
+        """Bind the tape once. A call then only copies arrays in and out, and makes no tensor."""
+        graph: Any = self._graph
+        tensors, (seen, *others) = self._buffers  # type: ignore[misc]
+        play, outputs = graph.series([*inputs, *tensors], []), graph.tape.outputs
+        action, *state = (x.numpy() for x in outputs)
+
+        def choose(observation: Arrays, *rest: Any) -> Any:
+            if observation.keys() != seen.keys():
+                return general(observation, *rest)
+            for key, buffer in seen.items():
+                buffer[...] = observation[key]
+            if state:
+                others[0][...], others[1][...] = rest
+            play(0, generator)
+            return action.copy(), state[0].copy() if state else None
 
         return choose
 

@@ -8,6 +8,7 @@ import copy
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -35,7 +36,7 @@ def fingerprint(network: Any, observations: ObservationCodec) -> dict[str, Any]:
         outputs = next(parameters, None)
         outputs = (distribution.mode() if outputs is None else outputs).flatten()
     outputs = torch.where(outputs > ILLEGAL, outputs, 0)
-    size = sum(weight.detach().double().abs().sum().item() for weight in network.parameters())
+    size = sum(float(np.abs(x.detach().double().numpy()).sum()) for x in network.parameters())
     return {"outputs": outputs[:: math.ceil(len(outputs) / _MOST_NUMBERS)].clone(), "size": size}
 
 

@@ -165,7 +165,8 @@ class _Recorder(gym.Wrapper):
         while True:
             action = act("the agent", copy.deepcopy(self._observations[-1]), masks[-1], rng)
             actions.append(copy.deepcopy(action))
-            reward, terminated, truncated, _ = env.step(action, self.codec.actions.encode(action))
+            self.codec.actions.encode(action)  # refuses one that is not in the space
+            _, reward, terminated, truncated = env.step(action)
             refuse_non_finite(env.observation | {"The reward": np.array(reward)})
             masks.append(env.observation.get(MASK))
             rewards.append(reward)

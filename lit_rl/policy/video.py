@@ -52,7 +52,7 @@ def film(
         codecs = codecs_for(env.observation_space, env.action_space, recipe.ignore_keys)
         single = SingleEnv(env, 0, *codecs)
         for setting in settings:
-            single.command(setting)
+            setting.apply(env)
         content = encode(_frames(policy, single, seed, max_steps, stride, greedy), fps / stride)
     write_atomically(path, content)
 
@@ -76,7 +76,7 @@ def _frames(
             log.warning(f"The video ends at its limit of {MAX_FRAMES:,} frames.")
             return
         sample = policy.choose_one(env.observation, greedy)
-        ended = any(env.step(policy.actions.decode(sample[None])[0], sample)[1:3])
+        ended = any(env.step(policy.actions.decode(sample[None])[0])[2:])
         if ended or step % stride == 0:
             yield _picture(env.env)
         if ended:

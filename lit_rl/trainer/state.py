@@ -45,11 +45,11 @@ class RunState:
 
     def snapshot(self) -> dict[str, Any]:
         """A copy of the weights, with enough beside them to act, evaluate and fine-tune."""
-        state = {
-            name: item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
-            for name, item in self._module.state_dict().items()
-        }
-        return self._with_policy({"state_dict": state})
+        state = self._module.state_dict()
+        for name, item in state.items():
+            if torch.is_tensor(item) and not name.startswith("policy."):  # those are copied next
+                state[name] = item.to("cpu", copy=True)
+        return self._with_policy({"state_dict": dict(state)})
 
     def complete_checkpoint(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """All ranks call this together."""

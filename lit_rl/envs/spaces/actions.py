@@ -35,10 +35,15 @@ class BoxAction:
         low = np.where(has_low, self.low, np.where(has_high, self.high - 2, -1))
         high = np.where(has_high, self.high, low + 2)
         self.centre, self.radius = low / 2 + high / 2, high / 2 - low / 2
+        # NumPy is several times as fast on small arrays if they have one shape and dtype.
+        self._tiled = [x[None] for x in (self.centre, self.radius, self.low, self.high)]
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        scaled = self.centre + self.radius * samples
-        actions = np.minimum(np.maximum(scaled, self.low), self.high)
+        if len(samples) != len(self._tiled[0]):
+            rows = self.centre, self.radius, self.low, self.high
+            self._tiled = [np.tile(x, (len(samples), 1)) for x in rows]
+        centre, radius, low, high = self._tiled
+        actions = np.minimum(np.maximum(centre + radius * samples.astype(float), low), high)
         actions = actions.round() if self.whole else actions
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
@@ -104,14 +109,15 @@ class ActionCodec:
         self._mask_starts = [0, *accumulate(self.choices[:-1])]
         is_one_id = isinstance(space, spaces.Discrete) and space.dtype == np.int64
         self._first_id = vars(space)["start"] if is_one_id else None
+        self._only_part: Any = self.parts.get(()) if space.shape else None
 
     def decode(self, samples: np.ndarray) -> Sequence[Any]:
         """The action for each row of `samples` [envs, width]."""
         if self._first_id is not None:  # the usual case, which a turn-based game meets at each move
             return [self._first_id + int(row[0]) for row in samples.tolist()]
+        if self._only_part is not None:
+            return self._only_part.decode(samples)
         decoded: list[Any] = [x.decode(samples[:, self.columns[x]]) for x in self.parts.values()]
-        if () in self.parts and self.space.shape:
-            return decoded[0]
         # A Box of shape () must stay an array, whereas a Discrete is a scalar.
         for index, part in enumerate(self.parts.values()):
             if isinstance(part, BoxAction) and not part.space.shape:

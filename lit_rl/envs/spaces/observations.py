@@ -53,7 +53,7 @@ class ObservationCodec:
         self.all_parts = self.parts  # the actor's view has only some of these in `parts`
         self._for_actor: ObservationCodec | None = None
         self._list_arrays()
-        self._only_box = self.boxes[0] if isinstance(space, spaces.Box) else None
+        self.only_box = self.boxes[0] if isinstance(space, spaces.Box) else None
 
     def _list_arrays(self) -> None:
         self.leaves = [leaf for part in self.parts for leaf in part.leaves]
@@ -104,7 +104,7 @@ class ObservationCodec:
 
     def encode(self, observation: Any, mask: Any = None) -> Arrays:
         """`mask` is an action mask that came beside the observation."""
-        if mask is None and type(observation) is np.ndarray and (box := self._only_box):
+        if mask is None and type(observation) is np.ndarray and (box := self.only_box):
             return {box.key: box.array(observation, box.shape)}
         arrays: Arrays = {}
         key = "observation"

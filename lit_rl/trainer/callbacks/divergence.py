@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.utils import get_total_norm
 
 from lit_rl.trainer.callbacks.base import Row, RunCallback
 from lit_rl.utils.errors import RunError
@@ -45,5 +47,9 @@ class Divergence(RunCallback):
 
 
 def non_finite_weight(module: nn.Module) -> str | None:
-    is_finite = download({name: x.isfinite().all() for name, x in module.named_parameters()})
+    weights = dict(module.named_parameters())
+    with torch.no_grad():
+        if get_total_norm(weights.values()).isfinite():  # a few calls, however many weights
+            return None
+    is_finite = download({name: x.isfinite().all() for name, x in weights.items()})
     return next((name for name, flag in is_finite.items() if not flag), None)
