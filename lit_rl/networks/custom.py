@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
@@ -16,13 +15,13 @@ from lit_rl.envs.spaces.observations import (
     MEMORY,
     ObservationCodec,
 )
-from lit_rl.networks.foreign import call
+from lit_rl.networks.foreign import call, tensordict_bases
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import OutputHead
 from lit_rl.networks.readers import Tensors
-from lit_rl.utils.config_values import as_count, import_class
+from lit_rl.utils.config_values import as_count, import_class, import_name
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.notices import log
 
@@ -56,7 +55,8 @@ class CustomNetwork(nn.Module):
         outputs *= self._quantiles or 1
         spec = NetworkSpec(observations, actions, hidden_sizes, settings, normalized, outputs)
         example = {k: torch.from_numpy(x) for k, x in example_observations(observations).items()}
-        kind = import_class(settings.class_path, Network, TensorDictModuleBase)
+        import_name(settings.class_path)  # first, since its module may import tensordict
+        kind = import_class(settings.class_path, Network, *tensordict_bases())
         try:
             self.module: Any = _with_roles(kind(spec, **settings.init_args)).eval()
             self._check_roles()

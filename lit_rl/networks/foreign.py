@@ -1,11 +1,9 @@
 """Adapters for torch's distributions and TorchRL's modules."""
 
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import torch
-from tensordict import TensorDict
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase
 from torch import Tensor
 from torch import distributions as td
 
@@ -16,10 +14,19 @@ from lit_rl.utils.errors import InputError
 _OUT_KEYS = ("action_value", "logits", "action", "state_action_value", "state_value")
 
 
-def call(part: Callable[..., Any], observation: Tensors, action: Tensor | None = None) -> Any:
+def tensordict_bases() -> tuple[type, ...]:
+    """The base of TensorDictModules, if any can exist. Importing it would take a second."""
+    module = sys.modules.get("tensordict.nn")
+    return (module.TensorDictModuleBase,) if module else ()
+
+
+def call(part: Any, observation: Tensors, action: Tensor | None = None) -> Any:
     """The output of an actor or a critic, which may be a TensorDictModule."""
-    if not isinstance(part, TensorDictModuleBase):
+    if not isinstance(part, tensordict_bases()):
         return part(observation) if action is None else part(observation, action)
+    from tensordict import TensorDict
+    from tensordict.nn import ProbabilisticTensorDictSequential
+
     inputs = TensorDict(observation if action is None else observation | {"action": action})
     if isinstance(part, ProbabilisticTensorDictSequential):
         return part.get_dist(inputs)

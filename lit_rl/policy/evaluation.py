@@ -22,7 +22,6 @@ from lit_rl.policy.multi_agent_actor import MultiAgentActor, as_player
 from lit_rl.policy.playing import MAX_EPISODES, envs_to_play, play, step_cap, summarize
 from lit_rl.policy.policies import Policies
 from lit_rl.policy.run_folder import find_checkpoint
-from lit_rl.policy.video import film
 from lit_rl.utils.config_values import class_entry
 from lit_rl.utils.errors import InputError, check_range, suggestion
 from lit_rl.utils.files import output_path
@@ -101,6 +100,8 @@ def evaluate(
             max_steps = step_cap(max_steps, envs, saved_envs["longest_episode"])
             result = summarize(play(player, envs, seeds, max_steps, greedy=not is_duel))
         if video_file is not None:
+            from lit_rl.policy.video import film  # only a video needs Pillow
+
             seed_globals(spawn_seed(seed, Stream.SCORING))
             film(player, recipe, settings, seeds[0], max_steps, video_file, greedy=not is_duel)
     if isinstance(policy, Policies):

@@ -143,16 +143,20 @@ def class_entry(where: str, entry: Any) -> tuple[Any, dict[str, Any]]:
     return entry["class_path"], dict(entry.get("init_args") or {})
 
 
+def import_name(path: str) -> object:
+    module, _, name = path.strip("<>").replace(":", ".").rpartition(".")  # see `as_data`
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Can't import {path}: {first_line(error)}") from None
+
+
 def import_class(path: str, base: type[T], *other_bases: type) -> type[T]:
     """The class at `package.module.Name`.
 
     It must derive from `base`, so that a checkpoint can't name an arbitrary function to call.
     """
-    module, _, name = path.strip("<>").replace(":", ".").rpartition(".")  # see `as_data`
-    try:
-        found = getattr(import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Can't import {path}: {first_line(error)}") from None
+    found = import_name(path)
     if not (isinstance(found, type) and issubclass(found, (base, *other_bases))):
         raise InputError(f"{path} is not a subclass of {public_path(base)}")
     return cast(type[T], found)
