@@ -17,12 +17,13 @@ from lit_rl.policy.headless import offscreen_drawing
 from lit_rl.policy.run_folder import find_checkpoint
 from lit_rl.utils.config_files import parse_yaml
 from lit_rl.utils.errors import InputError
+from lit_rl.utils.garbage_collection import paused_gc
 
 
 def evaluate(run: str, json: bool = False, video: str | None = None, **keys: Any) -> None:
     drawing = offscreen_drawing() if video else nullcontext()  # before MuJoCo is imported
     with drawing, redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
-        result = lit_rl.evaluate(run, video=video, **keys)
+        result = _imported("evaluate")(run, video=video, **keys)
     if json:
         print(dumps(result))
         return
@@ -43,7 +44,7 @@ def evaluate(run: str, json: bool = False, video: str | None = None, **keys: Any
 
 
 def export(run: str, **keys: Any) -> None:
-    path = lit_rl.export(run, **keys)
+    path = _imported("export")(run, **keys)
     print(f"Wrote {path}")
     from lit_rl.policy.signature import signature
 
@@ -52,7 +53,7 @@ def export(run: str, **keys: Any) -> None:
 
 
 def record(player: str, **keys: Any) -> None:
-    dataset = lit_rl.record(player, **keys)
+    dataset = _imported("record")(player, **keys)
     mean = fmean(episode.rewards.sum() for episode in dataset)
     print(
         f"Wrote {dataset.total_episodes:,} episodes, of {dataset.total_steps:,} steps in all and "
@@ -67,7 +68,7 @@ def sweep(config: list[str], others: list[str], grid: Sequence[Any] = (), **keys
     if key := next((x for x in values if "=" in x), None):
         raise InputError(f"--grid {key}: put spaces between them, as in --grid model.lr 1e-3 3e-4")
     overrides = _overrides(others, "use --grid KEY A B")
-    lit_rl.sweep(_only(config), grid=values, overrides=overrides, **keys)
+    _imported("sweep")(_only(config), grid=values, overrides=overrides, **keys)
     print(f"All runs have ended. Compare them with `lit-rl report {shlex.quote(keys['run_dir'])}`.")
 
 
@@ -82,9 +83,9 @@ def tune(config: list[str], run_dir: str, others: list[str], **keys: Any) -> Non
 
 
 def report(runs: list[str], output: str = "report.html", watch: bool = False) -> None:
+    table = _imported("report")(runs, output, watch=watch)
     from lit_rl.experiments.groups import find, read_summary  # not sooner, to keep `--help` fast
 
-    table = lit_rl.report(runs, output, watch=watch)
     for study in map(read_summary, find(runs)[1]):
         print(f"Tuned for {study['objective']}. {study['verdict']}")
     if len(table):  # a study has no rows until its test begins
@@ -94,6 +95,12 @@ def report(runs: list[str], output: str = "report.html", watch: bool = False) ->
         if not table["enough_seeds"].all():
             print("There are too few seeds to conclude anything.")
     print(f"Wrote {output}")
+
+
+def _imported(name: str) -> Any:
+    """A public function. What its import makes is frozen, so that the exit need not scan it."""
+    with paused_gc(freeze=True):
+        return getattr(lit_rl, name)
 
 
 def _only(configs: list[str]) -> str:
