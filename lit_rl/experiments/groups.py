@@ -15,7 +15,6 @@ import yaml
 from lit_rl.envs.spaces.description import rebuild_space
 from lit_rl.experiments.comparing import differing, level_columns, scored_task
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
-from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.migration import with_new_keys
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.runs.changes import flat_settings
@@ -172,10 +171,16 @@ def _settings(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     settings["data.env"] = str(settings["data.env"])
     if settings["data.env"].startswith("<") and run.last_checkpoint.exists():
         # Functions of one name, such as lambdas, may make different envs.
-        description = read_checkpoint(run.last_checkpoint)["policy"]["description"]
+        description = _last_checkpoint(run)["policy"]["description"]
         for name in ("observation_space", "action_space"):
             settings["data.env"] += f", {rebuild_space(description[name])!s:.60}"
     return settings
+
+
+def _last_checkpoint(run: Run) -> dict[str, Any]:
+    from lit_rl.policy.checkpoint import read_checkpoint  # most reports need no torch
+
+    return read_checkpoint(run.last_checkpoint)
 
 
 def _label(rivals: list[Group]) -> None:
@@ -229,8 +234,5 @@ def read_summary(folder: Path) -> dict[str, Any]:
 def is_finished(run: Run, steps: float, total_steps: float) -> bool:
     """Whether a run with these steps has spent its budget, or EarlyStopping has ended it."""
     with suppress(InputError, KeyError):
-        return (
-            steps >= total_steps
-            or read_checkpoint(run.last_checkpoint)["training"]["stopped_early"]
-        )
+        return steps >= total_steps or _last_checkpoint(run)["training"]["stopped_early"]
     return False

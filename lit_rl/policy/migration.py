@@ -6,12 +6,10 @@ import re
 from typing import Any
 
 import numpy as np
-import torch
 
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.description import rebuild_space
 from lit_rl.envs.spaces.observations import ObservationCodec
-from lit_rl.utils.moments import no_moments
 
 # Keys added since format 1, with the values that match how an earlier run behaved.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
@@ -215,6 +213,10 @@ def _layouts_of_format_1(description: dict[str, Any]) -> dict[str, str]:
 
 def _weights(old: dict[str, Any], policy: dict[str, Any], prefix: str) -> dict[str, Any]:
     """A state dict that has the weights of this old policy under `prefix`."""
+    import torch  # not sooner, since a report migrates only configs
+
+    from lit_rl.utils.moments import no_moments
+
     if "members" in policy:
         for index, member in enumerate(policy["members"].values()):
             old = _weights(old, member, f"{prefix}members.{index}.")
