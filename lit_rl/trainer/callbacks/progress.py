@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -12,9 +13,10 @@ from tqdm import tqdm
 
 from lit_rl.trainer.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.trainer.runs.health import success_column
-from lit_rl.utils.notices import can_draw_bars, short_number
+from lit_rl.utils.notices import can_draw_bars, log, short_number
 
 _SECONDS_BETWEEN_LINES = 10
+_MOST_SILENT_SECONDS = 3  # of the first batch
 _SPEED_WINDOW_SECONDS = 60
 
 
@@ -37,11 +39,20 @@ class Progress(RunCallback):
     def __init__(self, scores: Sequence[LateScore]) -> None:
         self._scores = scores
         self._bar: tqdm | None = None
+        self._notice: threading.Timer | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluation = ""
         self._line_time = -math.inf
         self._speed = RecentSpeed()
+        # A thread says it, since a single env step may take long.
+        notice = "Collecting the first batch, which is slow. Progress is shown after it."
+        self._notice = threading.Timer(_MOST_SILENT_SECONDS, log.info, [notice])
+        self._notice.daemon = True
+        self._notice.start()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._cancel_notice()
 
     def after_hooks(self, row: Row) -> None:
         for score in self._scores:
@@ -65,9 +76,16 @@ class Progress(RunCallback):
         self.close()
 
     def close(self) -> None:
+        self._cancel_notice()
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    def _cancel_notice(self) -> None:
+        if self._notice is not None:
+            self._notice.cancel()
+            self._notice.join()
+            self._notice = None
 
     def _draw(self, text: str, steps: int) -> None:
         if self._bar is None:
