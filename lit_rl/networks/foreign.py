@@ -14,7 +14,7 @@ from lit_rl.utils.errors import InputError
 _OUT_KEYS = ("action_value", "logits", "action", "state_action_value", "state_value")
 
 
-def tensordict_bases() -> tuple[type, ...]:
+def tensordict_bases() -> tuple[Any, ...]:
     """The base of TensorDictModules, if any can exist. Importing it would take a second."""
     module = sys.modules.get("tensordict.nn")
     return (module.TensorDictModuleBase,) if module else ()
