@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import mujoco
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, Step
@@ -94,6 +93,8 @@ class MujocoEnvs(EnvBatch):
 
     def _reset(self, index: int) -> np.ndarray:
         """Let Gymnasium's own env draw the starting state, and copy it into the batch."""
+        import mujoco  # not sooner, since other envs don't need it
+
         env, task = self._env, self._task
         env.np_random = self._generators[index]
         observation, _ = env.reset()

@@ -8,7 +8,6 @@ import inspect
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-import mujoco
 import numpy as np
 
 
@@ -39,7 +38,7 @@ class Task(ABC):
     def outcome(self, action: np.ndarray) -> Outcome:
         """The result of the step that the batch has just simulated."""
 
-    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+    def position_in(self, data: Any) -> np.ndarray:
         return data.qpos[0]
 
     def velocity(self, position: np.ndarray) -> np.ndarray:
@@ -111,7 +110,7 @@ class Hopper(Walker2d):
 
 
 class Swimmer(Task):
-    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+    def position_in(self, data: Any) -> np.ndarray:
         return data.qpos[:2]
 
     def outcome(self, action: np.ndarray) -> Outcome:
@@ -126,15 +125,17 @@ class _WithContacts(Task):
     keeps_data = True
 
     def __init__(self, env: Any, num_envs: int, threads: int) -> None:
+        import mujoco  # not sooner, since other envs don't need it
+
         super().__init__(env, num_envs, threads)
-        self._scratch = mujoco.MjData(env.model)
+        self._scratch, self._derive_forces = mujoco.MjData(env.model), mujoco.mj_rnePostConstraint
 
     def contact_forces(self) -> np.ndarray:
         """The batch leaves these at zero, so derive them from a copy of each simulation."""
         forces = np.empty((len(self.qpos), *self._scratch.cfrc_ext.shape))
         for index in range(len(forces)):
             self.batch.get_data(index, self._scratch)
-            mujoco.mj_rnePostConstraint(self.env.model, self._scratch)
+            self._derive_forces(self.env.model, self._scratch)
             forces[index] = self._scratch.cfrc_ext
         return forces.reshape(len(forces), -1)
 
@@ -166,7 +167,7 @@ class Ant(_WithContacts):
         self._xpos = self.batch.bind("xpos")
         self._torso = env.model.body(self.options["main_body"]).id
 
-    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+    def position_in(self, data: Any) -> np.ndarray:
         return data.body(self.options["main_body"]).xpos[:2]
 
     def healthy(self) -> np.ndarray:
@@ -190,7 +191,7 @@ class Humanoid(_WithContacts):
         self._xipos = self.batch.bind("xipos")
         self._fields = {name: self.batch.bind(name) for name in ("cinert", "cvel", "qfrc_actuator")}
 
-    def position_in(self, data: mujoco.MjData) -> np.ndarray:
+    def position_in(self, data: Any) -> np.ndarray:
         return self._centre_of_mass(data.xipos)
 
     def outcome(self, action: np.ndarray) -> Outcome:

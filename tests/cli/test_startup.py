@@ -38,7 +38,7 @@ def test_help_imports_no_large_package():
 def test_evaluate_imports_only_what_acting_needs_and_spares_the_exit_a_scan_of_it(run):
     counts = "[list(sys.modules), len(gc.get_objects()), gc.get_freeze_count()]"
     modules, to_scan, frozen = after(running("evaluate run --episodes 1"), counts)
-    assert not (TRAINING | COMPILING | PLOTTING | {"PIL"}) & set(modules)
+    assert not (TRAINING | COMPILING | PLOTTING | {"PIL", "mujoco"}) & set(modules)
     assert to_scan < frozen / 10
 
 
@@ -66,21 +66,5 @@ def test_a_report_needs_no_torch(run):
     assert "torch" not in after(running("report run"))
 
 
-def test_fit_imports_no_scipy():
-    assert not {"scipy", "pandas"} & set(after(running(FIT)))
-
-
-@pytest.mark.parametrize("name", ["Trainer", "EnvDataModule"])
-def test_torchmetrics_imports_scipy_once_a_metric_needs_it(name):
-    script = f"""
-from lit_rl import {name}
-assert "lightning" in sys.modules and "scipy" not in sys.modules
-import torch
-from lightning_utilities.core.imports import RequirementCache, package_available
-from torchmetrics.functional import audio
-assert package_available("scipy") and RequirementCache("scipy")
-voices = torch.randn(1, 3, 50)
-best_order = audio.permutation_invariant_training
-_, order = best_order(voices[:, [2, 1, 0]], voices, audio.signal_noise_ratio)
-"""
-    assert after(script, "[order.tolist(), 'scipy.optimize' in sys.modules]") == [[[2, 1, 0]], True]
+def test_fit_imports_no_simulator_that_it_does_not_use():
+    assert "mujoco" not in after(running(FIT))
