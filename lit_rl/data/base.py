@@ -136,6 +136,9 @@ class BatchSource(LightningDataModule):
         self._episodes = EpisodeTracker(np.zeros(self.num_envs), np.zeros(self.num_envs, int))
         self.episode_state.clear()
 
+    def use_cores(self, free: int) -> None:
+        """Other programs leave this many cores for collecting."""
+
     def keep_batch(self) -> None:
         """The learner has begun to use the latest batch."""
         self._before_batch = None

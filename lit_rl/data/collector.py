@@ -1,16 +1,19 @@
-"""The default collector: a tight NumPy loop that builds one TensorDict a batch."""
+"""The default collector. Its loop only acts and steps, and the arrays are made once for a batch."""
 
 import zlib
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
-from lit_rl.envs.batch import Step, check_finite, is_finite
+from lit_rl.envs.batch import check_finite, is_finite
 from lit_rl.envs.goal_info import STEP_INFO
 from lit_rl.envs.spaces.observations import stack, stacked
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import Form, Step, as_arrays
 
 
 class FastCollector(ResumableCollector):
@@ -24,35 +27,47 @@ class FastCollector(ResumableCollector):
         return step.observation, _checksum(step)
 
     def _roll_out(self, choose: Choose) -> tuple[Any, list[Taken], list[Any]]:
-        seen, actions, states, first = [], [], [], self._steps_taken
+        first, steps_before = self._observation, self._steps_taken
         steps: list[Step] = []
-        observation, take_step = self._observation, self.envs.step
         with self._env_globals:
             try:
-                # Only the observation is checked at once, so that no env gets an action from NaN.
-                while is_finite(observation) and len(steps) < self.steps:
-                    action, state = choose(observation, *self._policy_state)
-                    steps.append(step := take_step(action))
-                    if state is not None:
-                        states.append(state)
-                        self._policy_state = state, step.terminated | step.truncated
-                    seen.append(observation)
-                    actions.append(action)
-                    observation = step.observation
+                actions, states = self._take_steps(choose, steps)
             except Exception:
-                _name_the_first_fault(steps, first)  # which may be what made the env fail
+                _name_the_first_fault(steps, steps_before)  # which may have made the env fail
                 raise
-        self._observation, self._steps_taken = observation, first + len(steps)
-        if not is_finite(observation):
-            _name_the_first_fault(steps, first)
-            check_finite(observation, f"step {self._steps_taken} of the run")
-        batch = _as_batch(seen, actions, steps)
-        finals = (step.next_observation for step in steps if step.final_info)
-        if not (
-            is_finite({"reward": batch["next"]["reward"].numpy()}) and all(map(is_finite, finals))
-        ):
-            _name_the_first_fault(steps, first)
+        self._observation = steps[-1].observation if steps else first
+        self._steps_taken += len(steps)
+        if not is_finite(self._observation):
+            _name_the_first_fault(steps, steps_before)
+            check_finite(self._observation, f"step {self._steps_taken} of the run")
+        current, following, info = _as_arrays(first, actions, steps)
+        if not is_finite(following):
+            _name_the_first_fault(steps, steps_before)
+        batch = tensors(current) | {"next": tensors(following) | {"info": tensors(info)}}
         return batch, list(zip(actions, map(_checksum, steps), strict=True)), states
+
+    def _take_steps(self, choose: Choose, steps: list[Step]) -> tuple[list[Any], list[Any]]:
+        """Fill `steps`, and return the actions and the policy's states."""
+        observation, take_step, actions, states = self._observation, self.envs.step, [], []
+        buffer: Any = None  # the bytes of a lone Box, which `of_buffer` views
+        for _ in range(self.steps):
+            # Only this is checked at once, so that no env gets an action that came from NaN.
+            if not is_finite(observation):
+                break
+            action, state = choose(observation, *self._policy_state)
+            steps.append(step := take_step(action))
+            actions.append(action)
+            if state is not None:
+                states.append(state)
+                self._policy_state = state, step.done
+            if isinstance(step.latest, dict):
+                observation = step.latest
+                continue
+            if buffer is None:
+                (box,) = (of_buffer := step.observation).values()
+                buffer = box.reshape(-1).view(np.uint8).data
+            buffer[:], observation = step.latest, of_buffer
+        return actions, states
 
 
 def _name_the_first_fault(steps: list[Step], steps_before: int) -> None:
@@ -61,31 +76,45 @@ def _name_the_first_fault(steps: list[Step], steps_before: int) -> None:
 
 
 def _checksum(step: Step) -> int:
-    total = zlib.crc32(step.reward.tobytes())
-    for array in step.observation.values():
-        total = zlib.crc32(array.tobytes(), total)
+    total, latest = zlib.crc32(array("d", step.rewards)), step.latest
+    for part in [x.tobytes() for x in latest.values()] if isinstance(latest, dict) else [latest]:
+        total = zlib.crc32(part, total)
     return total
 
 
-def _as_batch(seen: list[Arrays], actions: list[np.ndarray], steps: list[Step]) -> dict[str, Any]:
-    shape = (len(actions[0]), len(steps))
-    following = stack([step.next_observation for step in steps], axis=1)
-    for name in ("reward", "terminated", "truncated"):
-        following[name] = stacked([getattr(step, name) for step in steps], 1)[..., None]
-    following["done"] = following["terminated"] | following["truncated"]
-    for name in ("life_lost", "failed"):
-        if all(getattr(step, name) is not None for step in steps):
-            following[name] = stacked([getattr(step, name) for step in steps], 1)[..., None]
-    if any(any(step.goal_info) for step in steps):
-        texts = np.array([step.goal_info or [b""] * shape[0] for step in steps]).T.copy()
-        following[STEP_INFO] = texts.view(np.uint8).reshape(*shape, -1)
+def _as_arrays(
+    first: Arrays, actions: list[np.ndarray], steps: list[Step]
+) -> tuple[Arrays, Arrays, Arrays]:
+    """What a batch has at its top, under `next`, and under `info` there."""
+    reached, latest, rewards, ends, life_lost, goal_info, forms, failed = zip(*steps, strict=True)
+    shape, form = (len(actions[0]), len(steps)), forms[0]
+    start = first[form[0]].tobytes() if form and len(first) == 1 else first
+    current = _by_env([start, *latest[:-1]], form) | {"action": stacked(actions, 1)}
+    terminated, truncated = np.zeros((*shape, 1), bool), np.zeros((*shape, 1), bool)
     info: Arrays = {}
-    for time, step in enumerate(steps):
-        for index, numbers in step.final_info.items():
+    for time, by_index in enumerate(ends):
+        for index, end in by_index.items():
+            terminated[index, time], truncated[index, time], numbers = end
             for key, number in numbers.items():
                 if key not in info and len(info) < MOST_INFO_ARRAYS:
                     info[key] = np.full(shape, np.nan)
                 if key in info:
                     info[key][index, time] = number
-    current = stack(seen, axis=1) | {"action": stacked(actions, 1)}
-    return tensors(current) | {"next": tensors(following) | {"info": tensors(info)}}
+    following = _by_env(reached, form) | {"reward": stacked(rewards, 1)[..., None]}
+    following |= {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+    for name, flags in (("life_lost", life_lost), ("failed", failed)):
+        if all(x is not None for x in flags):
+            following[name] = stacked(flags, 1)[..., None]
+    if any(map(any, goal_info)):
+        texts = np.array([x or [b""] * shape[0] for x in goal_info]).T.copy()
+        following[STEP_INFO] = texts.view(np.uint8).reshape(*shape, -1)
+    return current, following, info
+
+
+def _by_env(steps: Sequence[Any], form: Form | None) -> Arrays:
+    """The `Observations` of each step as arrays [envs, steps, ...]."""
+    if form is None or dict in map(type, steps):
+        return stack([as_arrays(step, form) for step in steps], axis=1)
+    key, shape, dtype = form
+    by_step = np.frombuffer(b"".join(steps), dtype).reshape(len(steps), -1, *shape)
+    return {key: by_step.swapaxes(0, 1).copy()}

@@ -310,6 +310,10 @@ class EnvBatchSource(BatchSource):
     def batches(self) -> Iterator[TensorDictBase]:
         return iter(self.collector)
 
+    def use_cores(self, free: int) -> None:
+        if isinstance(self.collector, ResumableCollector):
+            self.envs.use_cores(free)
+
     def keep_batch(self) -> None:
         super().keep_batch()
         if isinstance(self.collector, AgentCollector):

@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import End, Step
 from lit_rl.utils.errors import CannotRestore, InputError, check_range, first_line, suggestion
 
 # These would hide the raw score of a whole game, or change what a step means.
@@ -89,10 +90,9 @@ class AtariEnvs(EnvBatch):
             reached = latest.copy()
             reached[done] = info["final_obs"][done]
         life_lost, self.lives = (info["lives"] < self.lives) & ~done, info["lives"]
-        observations = {"observation": latest}, {"observation": reached}
-        final_info: dict[int, Any] = {index: {} for index in done.nonzero()[0].tolist()}
-        outcome = reward.astype(float), terminated, truncated
-        return Step(*observations, *outcome, final_info, life_lost)
+        observations = {"observation": reached}, {"observation": latest}
+        ends = {x: End(terminated[x], truncated[x], {}) for x in done.nonzero()[0].tolist()}
+        return Step(*observations, reward.astype(float), ends, life_lost)
 
     def state(self) -> dict[str, Any]:
         return {}
@@ -138,8 +138,8 @@ class AtariGame(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         steps = [game.step(np.array([[action]])) for game in self._games]
         step, self._shown = steps[0], steps[-1].next_observation
-        self._latest, self._has_restarted = [x.observation for x in steps], bool(step.final_info)
-        info = {} if step.final_info else {"lives": int(self._games[0].lives[0])}
+        self._latest, self._has_restarted = [x.observation for x in steps], bool(step.ends)
+        info = {} if step.ends else {"lives": int(self._games[0].lives[0])}
         outcome = float(step.reward[0]), bool(step.terminated[0]), bool(step.truncated[0])
         return step.next_observation["observation"][0], *outcome, info
 

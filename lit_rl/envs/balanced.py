@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import Command
 from lit_rl.envs.in_process import InProcessEnvs
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.self_contained import is_self_contained
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import Step
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import CannotRestore, InputError, RunError, first_line
 from lit_rl.utils.notices import log
@@ -35,6 +36,7 @@ class BalancedEnvs(EnvBatch):
 
     def __init__(self, home: InProcessEnvs, recipe: EnvRecipe, cores: int, timeout: float) -> None:
         self._home, self._recipe, self._cores, self._timeout = home, recipe, cores, timeout
+        self._free_cores = cores
         self._spare: WorkerEnvs | None = None
         self._away: WorkerEnvs | None = None  # `_spare`, while it runs the episodes
         self._can_move = is_self_contained(recipe, home.first)
@@ -65,6 +67,9 @@ class BalancedEnvs(EnvBatch):
         self._next_check = math.inf
         return (self._away or self._home).command(command)
 
+    def use_cores(self, free: int) -> None:
+        self._free_cores = free
+
     def state(self) -> dict[str, Any]:
         if self._away is None:
             return self._home.state()
@@ -80,7 +85,7 @@ class BalancedEnvs(EnvBatch):
 
     def _look(self) -> None:
         shares = int(self._seconds / self._steps / _MIN_SECONDS_PER_WORKER)
-        workers = min(shares - 1, self._cores - 1, _MOST_WORKERS)
+        workers = min(shares - 1, self._cores - 1, self._free_cores - 1, _MOST_WORKERS)
         if (away := self._away) is not None:
             alone = away.own_seconds * self.num_envs / away.rows[0].stop  # had we stepped them all
             self._idle_checks = self._idle_checks + 1 if alone < self._seconds else 0
@@ -93,7 +98,7 @@ class BalancedEnvs(EnvBatch):
                     "The envs use only one core. If their copies share nothing with each other "
                     "or with your script, data.backend split is faster."
                 )
-        elif self._idle_checks >= _CHECKS_BEFORE_RETURN:
+        elif self._idle_checks >= _CHECKS_BEFORE_RETURN or (away and self._free_cores == 1):
             self._move_back()
             self._idle_checks = 0
             self._next_check, self._pause = self._pause, 2 * self._pause

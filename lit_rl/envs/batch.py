@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -10,21 +10,8 @@ from gymnasium import Space
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
 from lit_rl.envs.spaces.agents import SHARED, STATUS
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import Step
 from lit_rl.utils.errors import InputError
-
-
-class Step(NamedTuple):
-    """One step of every env. Each array is [envs, ...] and belongs to the caller."""
-
-    observation: Arrays  # to act on next; after an autoreset, the new episode's first
-    next_observation: Arrays  # the action's result; at an episode's end, the final observation
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    final_info: dict[int, dict[str, float]]  # by index, for exactly the envs whose episode ended
-    life_lost: np.ndarray | None = None  # if the env counts lives
-    failed: np.ndarray | None = None  # if envs that fail are restarted; they count as truncated
-    goal_info: tuple[bytes, ...] = ()  # for a goal env, each copy's encoded `info`
 
 
 class EnvBatch(ABC):
@@ -52,6 +39,9 @@ class EnvBatch(ABC):
             f"These envs are stepped natively, which can't change {command.name} once training has "
             "begun. Set data.backend to in_process."
         )
+
+    def use_cores(self, free: int) -> None:  # noqa: B027
+        """Other programs leave this many cores. Following that must change no result."""
 
     def check_statistics(self) -> None:
         """Refuse envs with running statistics that would not go with the policy."""

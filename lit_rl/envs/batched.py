@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched_ends import EndWatch
 from lit_rl.envs.info import MAX_KEYS, with_sums
 from lit_rl.envs.spaces.batches import BatchDecoder, BatchEncoder, Faults, Tensors, as_tensor
 from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import End, Step
 from lit_rl.utils.errors import CannotRestore, InputError
 from lit_rl.utils.transfers import CPU, download, moved, upload, widest_float
 
@@ -133,12 +134,12 @@ class BatchedEnvs(EnvBatch):
         reward, terminated, truncated = self._arrays(columns).values()
         ended = (terminated | truncated).nonzero()[0].tolist()
         info = self._arrays(progress.info) if ended else {}
-        final_info = {
-            index: {key: float(x[index]) for key, x in info.items() if np.isfinite(x[index])}
-            for index in ended
-        }
-        observations = self._arrays(step.observation), self._arrays(step.next_observation)
-        return Step(*observations, reward.astype(float), terminated, truncated, final_info)
+        ends = {}
+        for index in ended:
+            known = {key: float(x[index]) for key, x in info.items() if np.isfinite(x[index])}
+            ends[index] = End(terminated[index], truncated[index], known)
+        observations = self._arrays(step.next_observation), self._arrays(step.observation)
+        return Step(*observations, reward.astype(float), ends)
 
     def _arrays(self, tensors: Tensors) -> Arrays:
         self.faults.raise_first()

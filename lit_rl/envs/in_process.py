@@ -10,17 +10,17 @@ import numpy as np
 import psutil
 
 from lit_rl.envs import copies
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import Command
 from lit_rl.envs.goal_info import encode_info, has_goals
 from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.many_agents import ManyAgents
-from lit_rl.envs.outcomes import Observations, Outcomes, as_step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.single import SingleEnv, codecs_for, form_of, stacked_frames
 from lit_rl.envs.spaces.nesting import without
 from lit_rl.envs.spaces.observations import stack
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import End, Observations, Step
 from lit_rl.envs.trace import Traces
 from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.utils.errors import first_line
@@ -81,10 +81,6 @@ class InProcessEnvs(EnvBatch):
         return stack([env.observation for env in self._envs])
 
     def step(self, samples: np.ndarray) -> Step:
-        return as_step([self.advance(samples)], self.form)
-
-    def advance(self, samples: np.ndarray) -> Outcomes:
-        """`step`, short of making its arrays."""
         envs, results, ends, finals, goal_info = (
             self._envs,
             self._traces.note_step(samples),
@@ -99,17 +95,17 @@ class InProcessEnvs(EnvBatch):
                 goal_info.append(encode_info(env.info))
             if result[2] or result[3]:
                 index = len(results) - 1
-                ends[index] = (*result[2:], with_sums(numbers_in(env.info), env.info_sums))
+                ends[index] = End(*result[2:], with_sums(numbers_in(env.info), env.info_sums))
                 finals[index] = env.observation
                 self._traces.reset(index)
         data, rewards, _, _ = zip(*results, strict=True)
         reached = self._joined(data, finals)
-        latest = self._joined([env.data for env in envs], {}) if ends else None
+        latest = self._joined([env.data for env in envs], {}) if ends else reached
         lost = lives and [
             index not in ends and None not in (before, env.lives) and env.lives < before
             for index, (before, env) in enumerate(zip(lives, envs, strict=True))
         ]
-        return Outcomes(reached, latest, rewards, ends, lost, goal_info)
+        return Step(reached, latest, rewards, ends, lost, goal_info, self.form)
 
     def command(self, command: Command) -> list[Any]:
         return [self._traces.command(index, command) for index in range(self.num_envs)]

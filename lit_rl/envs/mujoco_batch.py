@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import NeedsPlainEnvs
 from lit_rl.envs.info import numbers_in, with_sums
 from lit_rl.envs.mujoco_tasks import TASKS
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.actions import BoxAction
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import End, Step
 from lit_rl.utils.errors import CannotRestore, InputError, first_line
 
 _MOST_INFO_KEYS = 16
@@ -42,6 +43,7 @@ class MujocoEnvs(EnvBatch):
         self.observation_space, self.action_space = made.observation_space, made.action_space
         self._env = made.unwrapped
         self._task = TASKS[made.spec.entry_point](self._env, num_envs, threads)
+        self._most_threads = threads
         self._actions = BoxAction(made.action_space)
         self.time_limit = made.spec.max_episode_steps or 0
         self._elapsed = np.zeros(num_envs, dtype=np.int64)
@@ -61,14 +63,19 @@ class MujocoEnvs(EnvBatch):
         if info:
             self._info_sums[: len(info)] += list(info.values())
         truncated = self._elapsed >= (self.time_limit or math.inf)
-        latest, final_info = reached.copy(), {}
+        latest, ends = reached.copy(), {}
         for index in (terminated | truncated).nonzero()[0].tolist():
             last = numbers_in({key: values[index] for key, values in info.items()})
             sums = numbers_in(dict(zip(info, self._info_sums[:, index], strict=False)))
-            final_info[index] = with_sums(last, sums)
+            ends[index] = End(terminated[index], truncated[index], with_sums(last, sums))
             latest[index] = self._reset(index)
-        observations = {"observation": latest}, {"observation": reached}
-        return Step(*observations, reward, terminated, truncated, final_info)
+        return Step({"observation": reached}, {"observation": latest}, reward, ends)
+
+    def use_cores(self, free: int) -> None:
+        if (threads := min(free, self._most_threads)) != self._task.batch.nthread:
+            state = self.state()
+            self._task = type(self._task)(self._env, self.num_envs, threads)
+            self.restore(state)
 
     def state(self) -> dict[str, Any]:
         arrays = {name: array.copy() for name, array in self._arrays().items()}

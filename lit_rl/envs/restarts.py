@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.envs.batch import Step, check_finite
+from lit_rl.envs.batch import check_finite
 from lit_rl.envs.commands import Command
 from lit_rl.envs.goal_info import has_goals
-from lit_rl.envs.outcomes import End, Outcomes, as_step
 from lit_rl.envs.spaces.observations import concatenate, stack
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import End, Step, joined
 from lit_rl.envs.worker import WorkersShare
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import CannotRestore, InputError, RunError
@@ -45,14 +45,13 @@ class RestartingWorkers(WorkerEnvs):
 
     def step(self, samples: np.ndarray) -> Step:
         self._steps += 1
-        shares, failed = [], np.zeros(self.num_envs, bool)
+        steps, failed = [], np.zeros(self.num_envs, bool)
         for index, (share, error) in enumerate(self._step_shares(samples)):
-            if error := error or _non_finite(step := as_step([share], self.form)):
-                share, failed[self.rows[index]] = self._cut_short(index, error), True
-                step = as_step([share], self.form)
-            shares.append(share)
-            self._latest[index] = step.observation
-        return as_step(shares, self.form)._replace(failed=failed)
+            if error := error or _non_finite(step := joined([share], self.form)):
+                step, failed[self.rows[index]] = self._cut_short(index, error), True
+            steps.append(step)
+        self._latest = [step.observation for step in steps]
+        return joined(steps, self.form)._replace(failed=failed)
 
     def command(self, command: Command) -> list[Any]:
         replies, results = self._command_shares(command), list[Any]()
@@ -83,13 +82,13 @@ class RestartingWorkers(WorkerEnvs):
             for worker in state["workers"]
         ]
 
-    def _cut_short(self, index: int, error: Exception) -> Outcomes:
+    def _cut_short(self, index: int, error: Exception) -> Step:
         """Restart the worker, and return a step with zero reward that truncates its episodes."""
         count, before = len(range(self.num_envs)[self.rows[index]]), self._latest[index]
         first = self._restart(index, error, _new_seeds(count))
-        ends: dict[int, End] = {row: (False, True, {}) for row in range(count)}
-        goal_info = [b""] * count if has_goals(self.observation_space) else []
-        return Outcomes(before, first, [0.0] * count, ends, [False] * count, goal_info)
+        ends = {row: End(False, True, {}) for row in range(count)}
+        goal_info = (b"",) * count if has_goals(self.observation_space) else ()
+        return Step(before, first, (0.0,) * count, ends, [False] * count, goal_info)
 
     def _restart(self, index: int, error: Exception | None, seeds: Sequence[int]) -> Arrays:
         """Replace the worker, and return the new one's first observations."""

@@ -12,13 +12,13 @@ from gymnasium import wrappers
 
 from lit_rl.envs.atari import AtariGame
 from lit_rl.envs.info import MAX_KEYS, numbers_in
-from lit_rl.envs.outcomes import Form
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agent_codec import AgentCodec
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.nesting import walk, without
 from lit_rl.envs.spaces.observations import CANDIDATES, MASK, ObservationCodec, check_ignorable
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import Form
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.notices import log, warn_once
 

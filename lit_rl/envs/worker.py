@@ -36,9 +36,9 @@ class WorkersShare(Share):
         seed_globals(spawn_seed(seeds[0], Stream.RANK))
         return super().reset(seeds)
 
-    def advance_on(self, samples: bytes) -> tuple:
-        """Bytes and plain tuples are pickled several times as fast as arrays and named ones."""
-        return tuple(self.advance(np.frombuffer(samples, np.float32).reshape(self.num_envs, -1)))
+    def step_on(self, samples: bytes) -> tuple:
+        """`step` with built-in values in and out, which are pickled several times as fast."""
+        return self.step(np.frombuffer(samples, np.float32).reshape(self.num_envs, -1))[:-2]
 
     def state(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 import psutil
 
-from lit_rl.envs.batch import EnvBatch, Step
+from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import Command
 from lit_rl.envs.copies import check_alike
-from lit_rl.envs.outcomes import Form, as_step
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.observations import concatenate
 from lit_rl.envs.spaces.parts import Arrays
+from lit_rl.envs.step import Form, Step, joined
 from lit_rl.envs.worker import Share, WorkersShare
 from lit_rl.utils.errors import CannotRestore
 from lit_rl.utils.processes.crowding import ENV_WORKERS
@@ -81,7 +81,7 @@ class WorkerEnvs(EnvBatch):
         return concatenate(_results(self._ask("reset", [[seeds[rows]] for rows in self.rows])))
 
     def step(self, samples: np.ndarray) -> Step:
-        return as_step(_results(self._step_shares(samples)), self.form)
+        return joined(_results(self._step_shares(samples)), self.form)
 
     def command(self, command: Command) -> list[Any]:
         return [x for results in _results(self._command_shares(command)) for x in results]
@@ -121,8 +121,8 @@ class WorkerEnvs(EnvBatch):
     def _step_shares(self, samples: np.ndarray) -> list[Reply]:
         samples = samples.astype(np.float32, copy=False)
         for worker, rows in zip(self._workers, self._rows_of_workers, strict=True):
-            worker.send("advance_on", samples[rows].tobytes(), has_code=False)
-        own = self._own_reply("advance", samples[self.rows[0]])
+            worker.send("step_on", samples[rows].tobytes(), has_code=False)
+        own = self._own_reply("step", samples[self.rows[0]])
         return own + self._replies(self._timeout, "in step")
 
     def _command_shares(self, command: Command) -> list[Reply]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,8 @@ class Actor:
     tuple of arrays and Nones.
     """
 
-    def __init__(self, policy: Policy, compiler: Compiler, num_envs: int) -> None:
-        self._policy, self._compiler = policy, compiler
+    def __init__(self, policy: Policy, compiler: Compiler, num_envs: int, steps: int) -> None:
+        self._policy, self._compiler, self._steps = policy, compiler, steps
         pays = policy.device.type == "cpu" and (num_envs <= _MAX_ENVS or bool(compiler.padded))
         self._should_compile = pays or compiler.uses_cuda_graphs
         self._compiled: _CompiledActor | None = None
@@ -39,7 +40,7 @@ class Actor:
     def for_batch(self, stream: TorchStream, *example: Any) -> Choose:
         """The function that chooses one batch's actions, given the arguments of its first call.
 
-        It draws from `stream`.
+        Call this outside the envs' globals. Within them, the function draws from `stream`.
         """
         policy, compiler, method = self._policy, self._compiler, self._policy.step
         eager = policy.choose_tensors if _are_tensors(example) else policy.choose
@@ -51,7 +52,7 @@ class Actor:
             )
         if self._compiled is None or compiler.fallback_reason:
             return stream.swapped_for(eager)
-        if (choose := self._compiled.for_batch(method, eager, stream)) is None:
+        if (choose := self._compiled.for_batch(method, eager, stream, self._steps)) is None:
             compiler.give_up(CHANGED)
         return choose or stream.swapped_for(eager)
 
@@ -81,9 +82,9 @@ class _CompiledActor:
 
         with torch.no_grad():
             self._recording = Recording(method, arguments_of(tensors))
-            self._graph = compile_graph(trace, [self._recording.inputs, tensors], varying)
+            self._graph: Any = compile_graph(trace, [self._recording.inputs, tensors], varying)
             self.digest = self._recording.confirm(method, self._form)
-        self._buffers = None  # the graph's own inputs, as tensors and as arguments of arrays
+        self._buffers: Any = None  # the graph's own inputs, as tensors and as arguments of arrays
         if compiler.uses_cuda_graphs:
             self._recorded = CudaGraph(self._graph, [*self._recording.inputs, *tensors])
         elif getattr(self._graph, "tape", None) and not _are_tensors(example):
@@ -91,7 +92,9 @@ class _CompiledActor:
             self._buffers = own, arguments_of([x.numpy() for x in own])
 
     @torch.no_grad()
-    def for_batch(self, method: Choose, eager: Choose, stream: TorchStream) -> Choose | None:
+    def for_batch(
+        self, method: Choose, eager: Choose, stream: TorchStream, steps: int
+    ) -> Choose | None:
         """A function that is valid until the normalisers change, or None if the graph is not."""
         if not self._recording.matches(method):
             return None
@@ -109,25 +112,24 @@ class _CompiledActor:
             return tuple([next(outputs) if x else None for x in is_present])
 
         general = stream.swapped_for(choose)
-        if self._buffers is None:
+        if self._buffers is None or not self._graph.draws_ahead(steps):
             return general
-        return self._on_buffers(inputs, stream.generator, general)
+        return self._on_buffers(inputs, steps, general)
 
-    def _on_buffers(self, inputs: list[Tensor], generator: Any, general: Choose) -> Choose:
+    def _on_buffers(self, inputs: list[Tensor], steps: int, general: Choose) -> Choose:
         """Bind the tape once. A call then only copies arrays in and out, and makes no tensor."""
-        graph: Any = self._graph
-        tensors, (seen, *others) = self._buffers  # type: ignore[misc]
-        play, outputs = graph.series([*inputs, *tensors], []), graph.tape.outputs
-        action, *state = (x.numpy() for x in outputs)
+        tensors, (seen, *others) = self._buffers
+        play = self._graph.series([*inputs, *tensors], [], steps)
+        (action, *state), indices = (x.numpy() for x in self._graph.tape.outputs), count()
 
         def choose(observation: Arrays, *rest: Any) -> Any:
-            if observation.keys() != seen.keys():
+            if len(observation) != len(seen):  # a mask has come or gone
                 return general(observation, *rest)
             for key, buffer in seen.items():
                 buffer[...] = observation[key]
             if state:
                 others[0][...], others[1][...] = rest
-            play(0, generator)
+            play(next(indices))
             return action.copy(), state[0].copy() if state else None
 
         return choose

@@ -144,7 +144,7 @@ class CompiledStep:
 
     def _series(self, first: list[Tensor], tables: list[Tensor]) -> Series:
         if isinstance(self._graph, Program) and not self._recorded:
-            return self._graph.series(first, tables)
+            return self._graph.series(first, tables, len(tables[0]))
         graph = self._recorded.bind(*first) if self._recorded else partial(self._graph, *first)
         rows = list(zip(*tables, strict=True))
         return lambda index: graph(*rows[index])
@@ -287,7 +287,7 @@ def _input_fields(value: Any) -> list[str]:
 def _gathered(leaf: Tensor, indices: Tensor) -> Tensor:
     """Gather rows. `as_strided` makes Inductor store them, instead of regathering per matmul."""
     rows = leaf[indices]
-    return rows.as_strided(rows.shape, rows.stride()) if rows.ndim > 1 else rows
+    return rows.as_strided(rows.shape, rows.stride())
 
 
 class _WithGradient(torch.autograd.Function):

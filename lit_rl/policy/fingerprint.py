@@ -8,7 +8,6 @@ import copy
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -36,7 +35,8 @@ def fingerprint(network: Any, observations: ObservationCodec) -> dict[str, Any]:
         outputs = next(parameters, None)
         outputs = (distribution.mode() if outputs is None else outputs).flatten()
     outputs = torch.where(outputs > ILLEGAL, outputs, 0)
-    size = sum(float(np.abs(x.detach().double().numpy()).sum()) for x in network.parameters())
+    weights = torch.cat([x.detach().flatten() for x in network.parameters()])
+    size = weights.abs().sum(dtype=torch.float64).item()
     return {"outputs": outputs[:: math.ceil(len(outputs) / _MOST_NUMBERS)].clone(), "size": size}
 
 

@@ -94,12 +94,12 @@ def _round(
         action, state = choose(observation, state, is_first)
         step = envs.step(action)
         check_finite({"reward": step.reward}, f"step {length} of an evaluation")
-        observation, is_first = step.observation, step.terminated | step.truncated
+        observation, is_first = step.observation, step.done
         totals += step.reward
-        for index, info in step.final_info.items():
+        for index, end in step.ends.items():
             if index in places:
                 failed = step.failed is not None and bool(step.failed[index])
-                ended.setdefault(index, (Episode(float(totals[index]), length, info), failed))
+                ended.setdefault(index, (Episode(float(totals[index]), length, end.info), failed))
         if len(ended) == len(seeds):
             break
     return [

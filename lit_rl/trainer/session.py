@@ -166,7 +166,7 @@ class Session(RunCallback):
         if (steps := self.batch_size // data.num_envs) >= _MIN_STEPS_TO_SWITCH_THREADS:
             threads = useful_threads(multiply_adds(module.policy) * data.num_envs, self.plan.cores)
         self.state.restore_envs()
-        actor = Actor(module.policy, module.compiler, data.num_envs)
+        actor = Actor(module.policy, module.compiler, data.num_envs, steps)
         data.connect(module.policy, actor.for_batch, steps, threads)
         data.open_demonstrations()
         past = self.state.past()

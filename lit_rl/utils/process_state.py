@@ -75,26 +75,20 @@ class TorchStream:
 
     def __init__(self, seed: int, device: torch.device = CPU) -> None:
         self._device = device
-        self.generator = torch.Generator().manual_seed(seed)  # holds the CPU's state
-        self._of_device: dict[str, torch.Tensor] = {}
+        self.states = {"cpu": torch.Generator().manual_seed(seed).get_state()}
         if device.type != "cpu":
             with globals_kept(device):
                 torch.manual_seed(seed)
-                self._of_device[device.type] = torch.get_device_module(device).get_rng_state(device)
-
-    @property
-    def states(self) -> dict[str, torch.Tensor]:
-        return {"cpu": self.generator.get_state(), **self._of_device}
+                self.states[device.type] = torch.get_device_module(device).get_rng_state(device)
 
     def swap(self) -> None:
         """Exchange the state that is held with the one in use."""
-        held, self._of_device = self.states, self.in_use()
-        self.generator.set_state(self._of_device.pop("cpu"))
+        held, self.states = self.states, self.in_use()
         self.use(held)
 
     def in_use(self) -> dict[str, torch.Tensor]:
         states, device = {"cpu": torch.default_generator.get_state()}, self._device
-        if self._of_device:
+        if len(self.states) > 1:
             states[device.type] = torch.get_device_module(device).get_rng_state(device)
         return states
 
@@ -146,7 +140,7 @@ class EnvGlobals:
         """From now on, only the CPU's generators are swapped."""
         states, self._device = self.torch_stream.states, CPU
         self.torch_stream = TorchStream(0)
-        self.torch_stream.generator.set_state(states["cpu"])
+        self.torch_stream.states["cpu"] = states["cpu"]
 
     def state_dict(self) -> dict[str, Any]:
         """In the form of `global_state`. Call it from outside the context."""

@@ -29,13 +29,14 @@ def test_the_native_path_equals_the_plain_one_and_rendering_changes_nothing():
         for _ in range(170):
             actions = rng.integers(4, size=(2, 1)).astype(np.float32)
             ours, theirs = native.step(actions), plain.step(actions)
-            assert data_equivalence(ours, theirs, exact=True)
+            for name in ("observation", "next_observation", "reward", "ends", "life_lost"):
+                np.testing.assert_equal(getattr(ours, name), getattr(theirs, name))
             assert (
                 ours.next_observation["observation"][:, :3] == latest["observation"][:, 1:]
             ).all()
             latest, ends, lives = (
                 ours.observation,
-                ends + len(ours.final_info),
+                ends + len(ours.ends),
                 lives + ours.life_lost.sum(),
             )
         assert ends >= 2

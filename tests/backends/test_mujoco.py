@@ -52,13 +52,17 @@ def test_native_envs_equal_gymnasiums_bit_for_bit(env, kwargs):
     assert (native.name, plain.name) == ("mujoco", "gymnasium")
     np.testing.assert_equal(native.reset([5, 6, 7]), plain.reset([5, 6, 7]))
     rng, episodes = np.random.default_rng(0), 0
-    for _ in range(125):
+    for step in range(125):
         samples = rng.normal(size=(3, *native.action_space.shape)).astype(np.float32)
         ours, theirs = native.step(samples), plain.step(samples)
+        for name in ("observation", "next_observation", "reward", "terminated", "truncated"):
+            np.testing.assert_equal(getattr(ours, name), getattr(theirs, name))
         # An info may hold a norm, whose last bit depends on the CPU's BLAS kernel.
-        np.testing.assert_equal(ours._replace(final_info={}), theirs._replace(final_info={}))
-        assert ours.final_info == {i: pytest.approx(x) for i, x in theirs.final_info.items()}
-        episodes += len(ours.final_info)
+        infos = {index: pytest.approx(end.info) for index, end in theirs.ends.items()}
+        assert {index: end.info for index, end in ours.ends.items()} == infos
+        episodes += len(ours.ends)
+        if step % 20 == 0:  # as when another program comes and goes
+            native.use_cores(1 if step % 40 else 2)
     assert episodes >= 6
     assert list(Path().iterdir()) == []  # no MUJOCO_LOG.TXT
 

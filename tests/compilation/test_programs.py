@@ -27,17 +27,19 @@ def operands():
     return [torch.randn(5, 9), torch.zeros(9), torch.randn(30, 5), torch.randint(30, (4, 7))]
 
 
-@pytest.mark.parametrize("is_taped", [True, False])
-def test_a_series_of_calls_equals_eager_ones_and_draws_the_same_numbers(is_taped, monkeypatch):
+@pytest.mark.parametrize(("is_taped", "is_ahead"), [(True, True), (True, False), (False, False)])
+def test_a_series_equals_eager_calls_and_draws_the_same_numbers(is_taped, is_ahead, monkeypatch):
+    if not is_ahead:
+        monkeypatch.setattr(program, "_MOST_BYTES_DRAWN_AHEAD", 0)
     if not is_taped:
         monkeypatch.setattr(program, "_taped", lambda *_: None)
     *first, rows = operands()
     graph = compile_graph(noisy, [*first, rows[0]])
-    assert (graph.tape is not None) == is_taped
+    assert (graph.tape is not None, graph.draws_ahead(4)) == (is_taped, is_ahead)
     for _ in range(2):  # the inputs may move between two series
         *first, rows = operands()
         own, state = copy.deepcopy(first), torch.get_rng_state()
-        series = graph.series(first, [rows])
+        series = graph.series(first, [rows], 4)
         found = [copy.deepcopy(series(index)) for index in range(4)]
         after = torch.get_rng_state()
         torch.set_rng_state(state)

@@ -6,11 +6,15 @@ from contextlib import closing
 
 import psutil
 import pytest
+import torch
 from lightning import Callback
 
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.optim.compilation import kernels
+from lit_rl.optim.compilation.graph import compile_graph
 from lit_rl.utils.processes import crowding
+from lit_rl.utils.transfers import CPU
 from tests.helpers import assert_same_weights, fit, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs libgomp")
@@ -43,6 +47,22 @@ def test_too_few_cores_change_the_waiting_but_no_result(monkeypatch):
     (crowded, with_spares), (alone, without) = train(1), train(2)
     assert_same_weights(crowded, alone)
     assert with_spares > without
+
+
+@pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
+def test_a_graph_rounds_alike_when_fewer_threads_do_its_work():
+    def layer(x, weight):
+        hidden = (x @ weight).sin()
+        return [hidden, hidden.sum(0), hidden.sum(1), hidden.sum(), hidden.T @ x]
+
+    def run(limit):
+        kernels.limit_threads(limit)
+        return graph(*inputs)
+
+    torch.set_num_threads(3)
+    inputs = [torch.randn(1001, 67), torch.randn(67, 130)]
+    graph = compile_graph(layer, inputs)
+    torch.testing.assert_close([run(1), run(2)], [run(None)] * 2, atol=0, rtol=0)
 
 
 def test_the_runs_own_env_workers_are_not_other_programs(monkeypatch):

@@ -23,7 +23,7 @@ class BoxAction:
     """Maps -1..1 onto the bounds, or onto the 2 units next to a single bound, and clips."""
 
     def __init__(self, space: spaces.Box) -> None:
-        self.space, self.width = space, space.low.size
+        self.space, self.width, self._shape = space, space.low.size, space.shape
         self.low, self.high = (bound.astype(float).ravel() for bound in (space.low, space.high))
         self.whole = space.dtype.kind != "f"
         # Gymnasium stores an infinite bound of an integer Box as the limit of its dtype.
@@ -35,17 +35,21 @@ class BoxAction:
         low = np.where(has_low, self.low, np.where(has_high, self.high - 2, -1))
         high = np.where(has_high, self.high, low + 2)
         self.centre, self.radius = low / 2 + high / 2, high / 2 - low / 2
-        # NumPy is several times as fast on small arrays if they have one shape and dtype.
-        self._tiled = [x[None] for x in (self.centre, self.radius, self.low, self.high)]
+        # Then float32 gives what float64 would round to, in fewer calls.
+        self._is_symmetric = space.dtype == np.float32 and not self.centre.any()
+        self._tiled: list[np.ndarray] = [np.zeros(0)]
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        if len(samples) != len(self._tiled[0]):
+        if len(samples) != len(self._tiled[0]) or not len(samples):
+            # NumPy is several times as fast on small arrays if they have one shape and dtype.
             rows = self.centre, self.radius, self.low, self.high
-            self._tiled = [np.tile(x, (len(samples), 1)) for x in rows]
+            dtype = np.float32 if self._is_symmetric else float
+            self._tiled = [np.tile(x, (len(samples), 1)).astype(dtype) for x in rows]
         centre, radius, low, high = self._tiled
-        actions = np.minimum(np.maximum(centre + radius * samples.astype(float), low), high)
+        scaled = radius * samples if self._is_symmetric else centre + radius * samples
+        actions = np.minimum(np.maximum(scaled, low), high)
         actions = actions.round() if self.whole else actions
-        return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
+        return actions.astype(self.space.dtype, copy=False).reshape(len(samples), *self._shape)
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
         """The inverse of `decode`, for [actions, width]. It allows a rounding error at a bound."""

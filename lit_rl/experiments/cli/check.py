@@ -182,7 +182,7 @@ def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Ite
         observation, totals = step.observation, totals + step.reward
         check_finite(step.next_observation | {"reward": step.reward}, f"step {steps}")
         keys |= observation.keys()
-        for index in step.final_info:
+        for index in step.ends:
             returns.append(totals[index])
             totals[index] = 0
     if isinstance(policy, Policy):

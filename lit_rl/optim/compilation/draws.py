@@ -61,6 +61,20 @@ def lift(module: fx.GraphModule) -> list[Lifted]:
     return lifted
 
 
+def tables_of(lifted: list[Lifted], count: int, rows: int) -> tuple[list[Tensor], list[Any]]:
+    """For each input, a table with a row for each of `count` calls. Only `rows` of them differ.
+
+    Also returns each fill with its row, in the order in which eager calls would draw.
+    """
+    tables = [
+        x.new_empty_strided((rows, *x.shape), (x.numel(), *x.stride())) if fill else x[None]
+        for x, fill in lifted
+    ]
+    drawn = [(x.fill, table) for x, table in zip(lifted, tables, strict=True) if x.fill]
+    fills = [(fill, table[row]) for row in range(rows) for fill, table in drawn]
+    return [x.expand(count, *x.shape[1:]) for x in tables], fills
+
+
 def _can_lift(node: fx.Node) -> bool:
     if node.target not in _FILLS or not all(type(x) is int for x in node.meta["val"].shape):
         return False

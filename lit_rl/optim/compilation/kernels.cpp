@@ -9,6 +9,11 @@
 #include <string>
 #include <vector>
 
+// Fewer threads may do the same shares of the work, which leaves every result as it is.
+extern "C" {
+int64_t most_threads = INT64_MAX;
+}
+
 namespace {
 
 // A tile of the result stays in registers: kRows rows of up to kVectors vectors.
@@ -19,6 +24,7 @@ constexpr int kLanes = 8, kVectors = 2;
 #endif
 constexpr int kRows = 6, kWidth = kLanes * kVectors;
 constexpr int64_t kDepth = 256;               // of a panel of b, which then stays in the cache
+constexpr int64_t kCached = 4096;             // rows of b that span more floats evict each other
 constexpr int64_t kWorkForThreads = 200'000;  // multiply-adds
 constexpr int64_t kTermsForThreads = 30'000;
 
@@ -57,14 +63,14 @@ struct Panel {
   Finish finish;
 };
 
-Vector load(const float* source, int64_t count) {
+inline Vector load(const float* source, int64_t count) {
   if (count >= kLanes) return *reinterpret_cast<const Vector*>(source);
   Vector part = {};
   std::memcpy(&part, source, count * sizeof(float));
   return part;
 }
 
-void store(float* target, Vector values, int64_t count) {
+inline void store(float* target, Vector values, int64_t count) {
   if (count >= kLanes)
     *reinterpret_cast<Vector*>(target) = values;
   else
@@ -98,9 +104,11 @@ void add_then_tanh(Matrix out, Matrix extra, int64_t rows, int64_t columns) {
   }
 }
 
-template <int rows, int vectors>
-void multiply_tile(const Panel& panel, int64_t first_row) {
+// With `is_whole`, the panel is kWidth wide, which spares each vector a test.
+template <int rows, int vectors, bool is_whole>
+inline void multiply_tile(const Panel& panel, int64_t first_row) {
   const Matrix a = panel.a.from(first_row, 0), b = panel.b;
+  const Matrix extra = panel.extra.from(first_row, 0), out = panel.out.from(first_row, 0);
   Vector sums[rows][vectors] = {};
   for (int64_t k = 0; k < panel.depth; ++k) {
     auto* b_row = reinterpret_cast<const Vector*>(&b.at(k, 0));
@@ -109,36 +117,40 @@ void multiply_tile(const Panel& panel, int64_t first_row) {
 #pragma GCC unroll 4
       for (int v = 0; v < vectors; ++v) sums[row][v] += a.at(row, k) * b_row[v];
   }
+  // Only the last vector can be partial.
+  const int64_t last = is_whole ? kLanes : panel.width - (vectors - 1) * kLanes;
+  const auto combine = [&](const Matrix& other, auto function) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int row = 0; row < rows; ++row)
+    for (int row = 0; row < rows; ++row)
 #pragma GCC unroll 4
-    for (int v = 0; v < vectors; ++v) {
-      // Only the last vector can be partial, and the compiler sees that.
-      const int64_t column = v * kLanes, count = v + 1 < vectors ? kLanes : panel.width - column;
-      float* target = &panel.out.at(first_row + row, 0) + column;
-      Vector sum = sums[row][v];
-      if (panel.adds) sum += load(target, count);
-      if (panel.finish != kNothing) {
-        const Vector extra = load(&panel.extra.at(first_row + row, 0) + column, count);
-        if (panel.finish == kAddThenRelu)
-          sum = sum + extra < 0 ? 0 : sum + extra;  // a NaN stays
-        else if (panel.finish == kKeepWherePositive)
-          sum = extra <= 0 ? 0 : sum;
-        else
-          sum *= 1 - extra * extra;
-      }
-      store(target, sum, count);
-    }
+      for (int v = 0; v < vectors; ++v)
+        function(sums[row][v], &other.at(row, 0) + v * kLanes, v + 1 < vectors ? kLanes : last);
+  };
+  const auto update = [&](const Matrix& other, auto function) __attribute__((always_inline)) {
+    combine(other, [=](Vector& sum, float* at, int64_t n) { sum = function(sum, load(at, n)); });
+  };
+  if (panel.adds) update(out, [](Vector sum, Vector x) { return sum + x; });
+  if (panel.finish == kAddThenRelu)  // a NaN stays
+    update(extra, [](Vector sum, Vector x) { return sum + x < 0 ? 0 : sum + x; });
+  else if (panel.finish == kKeepWherePositive)
+    update(extra, [](Vector sum, Vector x) { return x <= 0 ? 0 : sum; });
+  else if (panel.finish == kTimesTanhSlope)
+    update(extra, [](Vector sum, Vector x) { return sum * (1 - x * x); });
+  combine(out, [](Vector sum, float* at, int64_t count) { store(at, sum, count); });
 }
 
-template <int vectors>
-void multiply_panel(const Panel& panel, int64_t rows) {
+template <int vectors, bool is_whole>
+void multiply_panel(const Panel panel, int64_t rows) {
   if constexpr (vectors > 1)
-    if (panel.width <= (vectors - 1) * kLanes) return multiply_panel<vectors - 1>(panel, rows);
+    if (panel.width <= (vectors - 1) * kLanes)
+      return multiply_panel<vectors - 1, false>(panel, rows);
   int64_t row = 0;
-  for (; row + kRows <= rows; row += kRows) multiply_tile<kRows, vectors>(panel, row);
-  for (; row + 2 <= rows; row += 2) multiply_tile<2, vectors>(panel, row);
-  if (row < rows) multiply_tile<1, vectors>(panel, row);
+  for (; row + kRows <= rows; row += kRows) multiply_tile<kRows, vectors, is_whole>(panel, row);
+  if constexpr (is_whole) {
+    if (row + 4 <= rows) multiply_tile<4, vectors, true>(panel, row), row += 4;
+    if (row + 2 <= rows) multiply_tile<2, vectors, true>(panel, row), row += 2;
+  }
+  for (; row < rows; ++row) multiply_tile<1, vectors, is_whole>(panel, row);
 }
 
 void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64_t rows,
@@ -155,8 +167,15 @@ void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64
           for (int64_t i = 0; i < panel.width; ++i) packed[row][i] = panel.b.at(row, i);
         }
         panel.b = {packed[0], kWidth, 1};
+      } else if (panel.width == kWidth && panel.depth * b.row_stride > kCached && rows > 4 * kRows) {
+        for (int64_t row = 0; row < panel.depth; ++row)
+          std::memcpy(packed[row], &panel.b.at(row, 0), sizeof packed[row]);
+        panel.b = {packed[0], kWidth, 1};
       }
-      multiply_panel<kVectors>(panel, rows);
+      if (panel.width == kWidth)
+        multiply_panel<kVectors, true>(panel, rows);
+      else
+        multiply_panel<kVectors, false>(panel, rows);
     }
   if (finish == kAddThenTanh) add_then_tanh(out, extra, rows, columns);
 }
@@ -165,7 +184,7 @@ void multiply(Matrix a, Matrix b, Matrix extra, Matrix out, Finish finish, int64
 template <typename Work>
 void share_rows(int64_t rows, int64_t threads, const Work& work) {
   if (threads == 1) return work(0, rows);
-#pragma omp parallel for num_threads(threads) schedule(static)
+#pragma omp parallel for num_threads(std::min(threads, most_threads)) schedule(static)
   for (int64_t share = 0; share < threads; ++share)
     work(rows * share / threads, rows * (share + 1) / threads);
 }

@@ -26,6 +26,7 @@ _HEADER = """\
 #include <torch/csrc/inductor/cpp_prefix.h>
 union Word { int64_t whole; double real; };
 """
+_LIMITS: dict[Path, ctypes.c_int64] = {}  # each library's `most_threads`
 
 
 def suit(device: torch.device) -> bool:
@@ -57,11 +58,23 @@ def library() -> ctypes.CDLL:
     source = files(__package__).joinpath("kernels.cpp").read_text()
     path = path_for(source).with_suffix(".so")
     _build(path, source, ["-ffp-contract=fast", "-shared"])
-    loaded = ctypes.CDLL(str(path))
+    loaded = load(path)
     loaded.run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2
     loaded.run_one.argtypes = [ctypes.c_void_p] * 2
     loaded.run.restype = loaded.run_one.restype = ctypes.c_char_p
     return loaded
+
+
+def load(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    _LIMITS[path] = ctypes.c_int64.in_dll(loaded, "most_threads")
+    return loaded
+
+
+def limit_threads(count: int | None) -> None:
+    """Let at most this many threads do the work of the libraries. It changes no result."""
+    for limit in _LIMITS.values():
+        limit.value = count or sys.maxsize
 
 
 def address_of(library: ctypes.CDLL, name: str) -> int:

@@ -15,6 +15,8 @@ from lit_rl.optim.compilation import kernels
 from lit_rl.optim.compilation.cache import use_private_cache
 from lit_rl.optim.compilation.side_effects import Untraceable
 
+_MOST_THREADS = 'extern "C" { int64_t most_threads = INT64_MAX; }\n'
+
 
 class Lowered(NamedTuple):
     python: str  # a module whose function `call` takes the list of inputs
@@ -38,7 +40,7 @@ def lower(
                 module.body.remove(statement)
     python = re.sub(r"torch\.ops\.lit_rl\.(\w+)\.default", r"\1", ast.unparse(module))
     constants, written = dict(result.constants or {}), sorted(result.mutated_input_idxs)
-    return Lowered(python, formats, constants, written), "".join(sources)
+    return Lowered(python, formats, constants, written), "".join([_MOST_THREADS, *sources])
 
 
 def _run_inductor(graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> Any:
@@ -77,6 +79,9 @@ def _is_real(kind: str) -> bool:
 def _with_words(name: str, types: list[str], source: str) -> str:
     words = (f"({x}) words[{i}].{'real' if _is_real(x) else 'whole'}" for i, x in enumerate(types))
     loop = re.sub(r'#include .*|extern "C"', "", source)
+    # A sum that threads share, by their `tid`, would round differently with fewer of them.
+    if "[tid]" not in loop:
+        loop = re.sub(r"num_threads\((\d+)\)", r"num_threads(std::min(\1L, most_threads))", loop)
     return (
         f"namespace {name}_ {{{loop}}}\n"
         f'extern "C" void {name}(const Word* words) {{ {name}_::kernel({", ".join(words)}); }}\n'

@@ -7,7 +7,7 @@ import ast
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -20,7 +20,8 @@ from lit_rl.optim.compilation.cache import is_whole, publish
 from lit_rl.optim.compilation.lowering import Lowered, lower
 from lit_rl.optim.compilation.tape import Tape, TapeRecorder
 
-Series = Callable[..., list[Tensor]]
+Series = Callable[[int], list[Tensor]]
+_MOST_BYTES_DRAWN_AHEAD = 2**22
 _OPERATORS: dict[str, Any] = {"product": products.launch, "reduce_rows": scatters.launch}
 
 
@@ -30,43 +31,53 @@ class Program:
     def __init__(
         self, graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
     ) -> None:
-        lifted = draws.lift(graph)
-        self._lifted = [x.tensor for x in lifted]
-        self._fills = [partial(x.fill, x.tensor) for x in lifted if x.fill]
-        if mode := getattr(examples[0], "fake_mode", None):
-            examples = [*examples, *map(mode.from_tensor, self._lifted)]
-        else:
-            examples = [*examples, *self._lifted]
+        lifted = self._lifted = draws.lift(graph)
+        self._tables_of = lru_cache(2)(partial(draws.tables_of, lifted))
+        mode = getattr(examples[0], "fake_mode", None)
+        examples = [*examples, *(mode.from_tensor(x) if mode else x for x, _ in lifted)]
         lowered, library = _built(graph, examples, options)
         self._written = lowered.written
         addresses = {name: kernels.address_of(library, name) for name in lowered.formats}
         addresses |= {name: kernels.address_of(kernels.library(), name) for name in _OPERATORS}
         self.tape = _taped(lowered, addresses, examples)
-        self._call = None if self.tape else _interpreted(lowered, addresses)
+        self._call: Any = None if self.tape else _interpreted(lowered, addresses)
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        outputs = self.series(inputs, [])(0)
+        outputs = self.series(inputs, [], 1)(0)
         return [x.clone() for x in outputs] if self.tape else outputs
 
-    def series(self, first: Sequence[Tensor], tables: Sequence[Tensor]) -> Series:
-        """A function of `index`, which calls the graph on `first` and that row of each table.
+    def draws_ahead(self, count: int) -> bool:
+        """Whether a series of this length draws all its random numbers as it is made."""
+        drawn = sum(x.tensor.nbytes for x in self._lifted if x.fill)
+        return self.tape is not None and drawn * count <= _MOST_BYTES_DRAWN_AHEAD
 
-        A call may overwrite the outputs of the one before. If there is a tape, all random numbers
-        come from the keyword `generator`.
+    def series(self, first: Sequence[Tensor], tables: Sequence[Tensor], count: int) -> Series:
+        """A function of an index below `count`: the graph on `first` and that row of each table.
+
+        A call may overwrite the outputs of the one before. A new series ends the last.
         """
         # So that autograd still detects changes in place.
         increment_version([first[index] for index in self._written if index < len(first)])
-        fills, lifted, interpreted = self._fills, self._lifted, self._call
-        play = self.tape and self.tape.bind(first, tables, lifted)
+        is_ahead = self.draws_ahead(count)
+        lifted, fills = self._tables_of(count, count if is_ahead else 1)
+        tables = [*tables, *lifted]
 
-        def call(index: int, generator: torch.Generator | None = None) -> list[Tensor]:
-            for fill in fills:
-                fill(generator=generator)
-            if play:
-                return play(index)
-            return list(interpreted([*first, *(x[index] for x in tables), *lifted]))  # type: ignore[misc]
+        def interpret(index: int) -> list[Tensor]:
+            return list(self._call([*first, *(x[index] for x in tables)]))
 
-        return call
+        play = self.tape.bind(first, tables, count) if self.tape else interpret
+
+        def draw() -> None:
+            for fill, row in fills:
+                fill(row)
+
+        def draw_and_play(index: int) -> list[Tensor]:
+            draw()
+            return play(index)
+
+        if is_ahead:
+            draw()
+        return play if is_ahead else draw_and_play
 
 
 def _built(
@@ -84,7 +95,7 @@ def _built(
         lowered, source = lower(graph, examples, options)
         kernels.build_loops(library, source)
         publish(record, partial(torch.save, tuple(lowered)))
-    return Lowered(*torch.load(record, weights_only=True)), ctypes.CDLL(str(library))
+    return Lowered(*torch.load(record, weights_only=True)), kernels.load(library)
 
 
 @cache

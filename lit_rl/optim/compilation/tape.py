@@ -33,19 +33,16 @@ class Tape:
         self.outputs, self._memory = outputs, memory
 
     def bind(
-        self, first: Sequence[Tensor], tables: Sequence[Tensor], last: Sequence[Tensor]
+        self, first: Sequence[Tensor], tables: Sequence[Tensor], rows: int
     ) -> Callable[[int], list[Tensor]]:
-        """A function that plays the tape on `first`, one row of each table, and `last`."""
-        inputs = [*first, *tables, *last]
+        """A function that plays the tape on `first` and one row of each table."""
+        inputs = [*first, *tables]
         addresses = np.array([*(x.data_ptr() for x in inputs), 0])
         row_bytes = np.zeros_like(addresses)
-        row_bytes[len(first) : len(first) + len(tables)] = [
-            x.stride(0) * x.itemsize for x in tables
-        ]
+        row_bytes[len(first) : -1] = [x.stride(0) * x.itemsize for x in tables]
         bound = np.stack([self._words + addresses[self._sources], row_bytes[self._sources]])
         arguments = bound[0].ctypes.data, bound[1].ctypes.data, len(self._words)
         run, outputs = kernels.library().run, self.outputs
-        rows = min(map(len, tables), default=1)
 
         def play(index: int, _alive: Any = (self, bound, inputs)) -> list[Tensor]:
             if not 0 <= index < rows:

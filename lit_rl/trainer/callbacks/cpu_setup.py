@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lit_rl.optim.compilation import kernels
 from lit_rl.trainer.callbacks.base import Row, RunCallback
 from lit_rl.utils.processes import ranks
 from lit_rl.utils.processes.crowding import FreeCores
@@ -35,20 +36,24 @@ class CpuSetup(RunCallback):
             # A thread with this policy does not preempt others when it wakes.
             _place_threads(_cores_of_this_rank(), os.SCHED_BATCH)
         self._undo.callback(self._spin)
+        self._undo.callback(kernels.limit_threads, None)
         self._free_cores = FreeCores()
 
     def after_hooks(self, row: Row) -> None:
-        if (threads := torch.get_num_threads()) > 1 and (free := self._free_cores.look()):
-            if free >= threads:
-                self._spin()
-            elif self._spare_threads is None:
-                self._sleep(threads)
+        if (free := self._free_cores.look()) is None:
+            return
+        kernels.limit_threads(free)
+        self.trainer.datamodule.use_cores(free)
+        if free >= (threads := torch.get_num_threads()):
+            self._spin()
+        elif self._spare_threads is None:
+            self._sleep(threads)
 
     def close(self) -> None:
         self._undo.close()
 
     def _sleep(self, threads: int) -> None:
-        """Make OpenMP's threads sleep while they wait for each other.
+        """Make the threads of torch's own operators sleep while they wait for each other.
 
         If one is descheduled, the rest would spin for a whole time slice, at every operation.
         Fewer threads would change rounding, and GOMP_SPINCOUNT is read only at import. But libgomp
