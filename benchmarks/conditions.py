@@ -90,7 +90,7 @@ def one_core_busy() -> Iterator[None]:
 
 def busy(repeats: int) -> None:
     with one_core_busy():
-        for name in ("ppo-small", "ppo-humanoid", "sac"):
+        for name in ("ppo-small", "ppo-python", "sac"):
             work = WORKLOADS[name]
             variants = {"`threads: 1`": with_keys(work, {"threads": 1}), "default": work}
             compare(f"{name}, beside a busy process", variants, repeats)

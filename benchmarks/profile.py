@@ -107,8 +107,9 @@ def simulator_floor(trainer: Any) -> float:
         observation, deadline = envs.reset(range(count)), time.perf_counter() + 2
         while time.perf_counter() < deadline:
             action, started = policy.choose(observation)[0], time.perf_counter()
-            observation = envs.step(action).observation
+            step = envs.step(action)
             spent, steps = spent + time.perf_counter() - started, steps + count
+            observation = step.observation
     return spent / steps / min(count, own_cores())
 
 

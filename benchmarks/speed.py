@@ -16,6 +16,8 @@ from benchmarks.workloads import VARIANTS, WORKLOADS, Workload
 from lit_rl.policy.run_folder import Run
 from lit_rl.utils.processes.cores import own_cores
 
+_LIMIT = "the limit: our graphs in a thin loop"
+
 
 class Measurement(NamedTuple):
     speed: float
@@ -34,7 +36,7 @@ def measure_ours(work: Workload, folder: Path, root: Path = ROOT) -> Measurement
 
 
 def measure_peer(workload: str, library: str, threads: int, folder: Path) -> Measurement:
-    script = "rltools_peer" if library == "rltools" else "peer"
+    script = {"rltools": "rltools_peer", _LIMIT: "thin_loop"}.get(library, "peer")
     command = [sys.executable, "-m", f"benchmarks.{script}", workload, library, str(threads)]
     started = time.time()
     peak = finish(start(command, folder), folder)
@@ -57,6 +59,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--variants", action="store_true", help="also time other settings of ours")
     parser.add_argument("--against", type=Path, help="another checkout, to time as a peer")
+    parser.add_argument(
+        "--peers", nargs="*", help="their modules; by default all that are installed"
+    )
     options = parser.parse_args()
     if not find_spec("stable_baselines3"):
         sys.exit("The peers are an extra: pip install '.[bench]'")
@@ -68,7 +73,9 @@ def main() -> None:
         work, results = WORKLOADS[workload], defaultdict(list)
         on_torch = [n for n in counts if n in work.torch_threads] or counts
         tried = {"sbx": [cores], "rltools": counts}  # JAX chooses its own threads
-        peers = [(x, n) for x in filter(find_spec, work.peers) for n in tried.get(x, on_torch)]
+        wanted = [x for x in work.peers if options.peers is None or x in options.peers]
+        peers = [(x, n) for x in filter(find_spec, wanted) for n in tried.get(x, on_torch)]
+        peers += [(_LIMIT, 1)] * work.has_thin_loop
         for _ in range(options.repeats):
             with tempfile.TemporaryDirectory() as folder:
                 results["lit_rl"].append(measure_ours(work, Path(folder)))

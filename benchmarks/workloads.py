@@ -16,6 +16,7 @@ class Workload:
     peers: tuple[str, ...] = ("stable_baselines3", "sbx", "rltools")  # by their modules
     # The counts worth trying for a peer on torch, for which one is best with small networks.
     torch_threads: range = range(1, 1024)
+    has_thin_loop: bool = False
 
     def fit_arguments(self) -> list[str]:
         settings = {
@@ -87,6 +88,8 @@ _SAC = Workload(
     theirs={
         "batch_size": 256,
         "learning_starts": 1000,
+        "train_freq": 256,  # as our batches are; RLtools can only alternate steps and updates
+        "gradient_steps": 256,
         "policy_kwargs": {"net_arch": [256, 256]},
     },
     ours={"model": "lit_rl.SAC", "model.normalize.observations": "false", **_COMPILED},
@@ -95,14 +98,15 @@ _SAC = Workload(
 _SMALL_SAC = replace(
     _SAC,
     env="Pendulum-v1",
-    timed_steps=3000,
+    timed_steps=5120,
     theirs=_SAC.theirs | {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}},
     ours=_SAC.ours | {"model.batch_size": 100, "model.hidden_sizes": [64, 64]},
     torch_threads=_ONE,
+    has_thin_loop=True,
 )
 # An env in plain Python, as a user's own is. No library has a native copy of it.
-_PYTHON = Workload("PPO", "Pendulum-v1", 16, 4096, 40960, *_ppo(64, 256, [64, 64]))
-_PYTHON = replace(_PYTHON, torch_threads=_ONE)
+_PYTHON = Workload("PPO", "Pendulum-v1", 16, 30720, 61440, *_ppo(64, 256, [64, 64]))
+_PYTHON = replace(_PYTHON, torch_threads=_ONE, has_thin_loop=True)
 _SMALL = Workload("PPO", "HalfCheetah-v5", 16, 4096, 20480, *_ppo(128, 64, [64, 64]))
 _WIDE = Workload("PPO", "Hopper-v5", 8, 16384, 32768, *_ppo(2048, 512, [256, 256]))
 _MEMORY = replace(
@@ -113,6 +117,7 @@ _MEMORY = replace(
     theirs=_PYTHON.theirs | {"policy_kwargs": {"net_arch": [64, 64], "lstm_hidden_size": 64}},
     ours=_PYTHON.ours | {"model.network.memory": "lstm", "model.network.memory_size": 64},
     peers=("sb3_contrib",),
+    has_thin_loop=False,
 )
 _SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
 
@@ -132,9 +137,7 @@ WORKLOADS = {
 # Timed in the same turns as a workload, against the same peers.
 VARIANTS = {
     "dqn-atari": {"dueling, double and prioritised": _FULL_DQN},
-    "ppo-python": {
-        "one process": replace(_PYTHON, ours=_PYTHON.ours | {"data.backend": "in_process"})
-    },
+    "ppo-python": {"`threads: 1`": replace(_PYTHON, ours=_PYTHON.ours | {"threads": 1})},
     "sac-small": {
         "one step a batch": replace(_SMALL_SAC, ours=_SMALL_SAC.ours | {"model.rollout_steps": 1})
     },

@@ -25,7 +25,8 @@ def offscreen_drawing() -> Iterator[None]:
         # Not "dummy", which some envs take for a request to draw nothing.
         variables["SDL_VIDEODRIVER"] = "offscreen"
     if sys.platform == "linux":
-        found = [name for name in ("EGL", "OSMesa") if ctypes.util.find_library(name)]
-        variables |= {"MUJOCO_GL": found[0].lower()} if found else {}
+        # Only until one is found: the search for a missing library starts the C compiler.
+        found = next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None)
+        variables |= {"MUJOCO_GL": found.lower()} if found else {}
     with patch.dict(os.environ, variables | dict(os.environ)):
         yield
