@@ -81,13 +81,8 @@ class InProcessEnvs(EnvBatch):
         return stack([env.observation for env in self._envs])
 
     def step(self, samples: np.ndarray) -> Step:
-        envs, results, ends, finals, goal_info = (
-            self._envs,
-            self._traces.note_step(samples),
-            {},
-            {},
-            [],
-        )
+        envs, results = self._envs, self._traces.note_step(samples)
+        ends, finals, goal_info = {}, {}, []
         lives = [env.lives for env in envs] if _is_number(envs[0].lives) else None
         for env, action in zip(envs, self._actions.decode(samples), strict=True):
             results.append(result := env.step(action))

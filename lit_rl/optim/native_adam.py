@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from lit_rl.optim.compilation import kernels
-from lit_rl.optim.eager_step import Pairs
 from lit_rl.optim.fused_adam import AdamWeight
 
 _DECAYS = None, "L2", "decoupled"
@@ -23,7 +22,10 @@ def suits(tensors: Sequence[Tensor]) -> bool:
 
 
 def series(
-    weights: Sequence[AdamWeight], targets: Pairs, numbers: Tensor, table: Tensor
+    weights: Sequence[AdamWeight],
+    targets: Sequence[tuple[Tensor, Tensor]],
+    numbers: Tensor,
+    table: Tensor,
 ) -> Callable[[int, Tensor, Tensor], None]:
     """A function of an index, the terms of a loss, and the weights' gradients laid end to end.
 

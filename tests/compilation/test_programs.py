@@ -91,7 +91,8 @@ def test_a_cached_file_that_was_cut_short_is_built_again(suffix, monkeypatch):
     usual, x = kernels.path_for, torch.arange(3.0)
 
     def own_path(content):  # the shared header and kernels stay where they are
-        return usual(content) if isinstance(content, str) else Path(os.getcwd(), "graph")
+        is_the_graphs = isinstance(content, list) or "cpp_fused" in content
+        return Path(os.getcwd(), "graph") if is_the_graphs else usual(content)
 
     monkeypatch.setattr(kernels, "path_for", own_path)
     compile_graph(lambda x: [x * x], [x])

@@ -17,7 +17,6 @@ from filelock import FileLock
 
 from lit_rl.optim.compilation.cache import is_whole, private_folder, publish
 
-_TORCH = Path(torch.__file__).parent
 _FLAGS = ["-std=c++20", "-O3", "-march=native", "-fPIC", "-fopenmp", "-DNDEBUG", "-w"]
 _FLAGS += ["-fno-math-errno", "-fno-trapping-math"]
 # As Inductor builds its loops, which are vectorised already.
@@ -46,10 +45,17 @@ def compiler() -> str:
 def path_for(content: Any) -> Path:
     """Where to keep what is built from this. Machines that share a cache get different names."""
     features = Path("/proc/cpuinfo").read_text().split("\nflags")[1].splitlines()[0]
-    tools = torch.__version__, str(_TORCH), compiler(), instructions(), _FLAGS, _LOOP_FLAGS, _HEADER
-    return (
-        private_folder() / "lit_rl" / sha256(repr([content, features, tools]).encode()).hexdigest()
+    tools = (
+        torch.__version__,
+        torch.__file__,
+        compiler(),
+        instructions(),
+        _FLAGS,
+        _LOOP_FLAGS,
+        _HEADER,
     )
+    (folder := private_folder() / "lit_rl").mkdir(exist_ok=True)
+    return folder / sha256(repr([content, features, tools]).encode()).hexdigest()
 
 
 @cache
@@ -58,14 +64,14 @@ def library() -> ctypes.CDLL:
     source = files(__package__).joinpath("kernels.cpp").read_text()
     path = path_for(source).with_suffix(".so")
     _build(path, source, ["-ffp-contract=fast", "-shared"])
-    loaded = load(path)
+    loaded = _load(path)
     loaded.run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2
     loaded.run_one.argtypes = [ctypes.c_void_p] * 2
     loaded.run.restype = loaded.run_one.restype = ctypes.c_char_p
     return loaded
 
 
-def load(path: Path) -> ctypes.CDLL:
+def _load(path: Path) -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(path))
     _LIMITS[path] = ctypes.c_int64.in_dll(loaded, "most_threads")
     return loaded
@@ -84,15 +90,20 @@ def address_of(library: ctypes.CDLL, name: str) -> int:
 def start_header() -> None:
     """Precompile torch's headers on another core, while a graph is traced and lowered."""
     if not is_whole(path_for(_HEADER).with_suffix(".h.gch")):
+        _loop_flags()  # on this thread, since it imports
         pool = ThreadPoolExecutor(1)
-        pool.submit(_header)  # `build_loops` waits for its lock, and meets any error itself
+        pool.submit(_header)  # `loops` waits for its lock, and meets any error itself
         pool.shutdown(wait=False)
 
 
-def build_loops(path: Path, source: str) -> None:
-    library()
-    links = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
-    _build(path, source, [*_loop_flags(), "-include", str(_header()), "-shared", *links])
+def loops(source: str) -> ctypes.CDLL:
+    """A graph's loops, built if the cache does not have them."""
+    library()  # while the header is being precompiled
+    if not is_whole(path := path_for(source).with_suffix(".so")):
+        # In conda's build, the vector maths is in a library that only torch_cpu brings in.
+        links = ["-shared", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10"]
+        _build(path, source, [*_loop_flags(), "-include", str(_header()), *links])
+    return _load(path)
 
 
 def _header() -> Path:
@@ -102,8 +113,12 @@ def _header() -> Path:
     return path
 
 
+@cache
 def _loop_flags() -> list[str]:
-    return [*_LOOP_FLAGS, f"-DCPU_CAPABILITY_{instructions()}", f"-I{_TORCH / 'include'}"]
+    from torch.utils.cpp_extension import include_paths, library_paths  # slow, so only to build
+
+    places = [*(f"-I{x}" for x in include_paths()), *(f"-L{x}" for x in library_paths())]
+    return [*_LOOP_FLAGS, f"-DCPU_CAPABILITY_{instructions()}", *places]
 
 
 def _build(path: Path, source: str, arguments: list[str], source_path: Path | None = None) -> None:
@@ -113,11 +128,8 @@ def _build(path: Path, source: str, arguments: list[str], source_path: Path | No
         done = subprocess.run(command, text=True, capture_output=True)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
-            raise RuntimeError(
-                errors[0] if errors else f"{compiler()} ended with {done.returncode}"
-            )
+            raise RuntimeError([*errors, f"{compiler()} ended with {done.returncode}"][0])
 
-    path.parent.mkdir(exist_ok=True)
     with FileLock(f"{path}.lock"):  # so that ranks wait for one build
         if not is_whole(path):
             publish(path, write)

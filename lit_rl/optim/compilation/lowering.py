@@ -19,16 +19,14 @@ _MOST_THREADS = 'extern "C" { int64_t most_threads = INT64_MAX; }\n'
 
 
 class Lowered(NamedTuple):
+    source: str  # the loops, each of which takes its arguments as an array of 64-bit words
     python: str  # a module whose function `call` takes the list of inputs
     formats: dict[str, str]  # for each loop, the `struct` format of its arguments
     constants: dict[str, Tensor]
     written: list[int]  # the inputs that it changes
 
 
-def lower(
-    graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
-) -> tuple[Lowered, str]:
-    """Also return the loops' source. Each takes its arguments as an array of 64-bit words."""
+def lower(graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> Lowered:
     result = _run_inductor(graph, examples, options)
     module, formats, sources = ast.parse(result.source_code), {}, []
     for statement in module.body[:]:
@@ -40,7 +38,7 @@ def lower(
                 module.body.remove(statement)
     python = re.sub(r"torch\.ops\.lit_rl\.(\w+)\.default", r"\1", ast.unparse(module))
     constants, written = dict(result.constants or {}), sorted(result.mutated_input_idxs)
-    return Lowered(python, formats, constants, written), "".join([_MOST_THREADS, *sources])
+    return Lowered("".join([_MOST_THREADS, *sources]), python, formats, constants, written)
 
 
 def _run_inductor(graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> Any:

@@ -4,7 +4,6 @@ If that Python does nothing else, it is run only once, to make a `Tape`.
 """
 
 import ast
-import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
@@ -26,7 +25,7 @@ _OPERATORS: dict[str, Any] = {"product": products.launch, "reduce_rows": scatter
 
 
 class Program:
-    """A graph for x86 Linux, from the cache if it is there. Inductor is then not even imported."""
+    """A graph for x86 Linux."""
 
     def __init__(
         self, graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
@@ -35,7 +34,8 @@ class Program:
         self._tables_of = lru_cache(2)(partial(draws.tables_of, lifted))
         mode = getattr(examples[0], "fake_mode", None)
         examples = [*examples, *(mode.from_tensor(x) if mode else x for x, _ in lifted)]
-        lowered, library = _built(graph, examples, options)
+        lowered = _lowered(graph, examples, options)
+        library = kernels.loops(lowered.source)
         self._written = lowered.written
         addresses = {name: kernels.address_of(library, name) for name in lowered.formats}
         addresses |= {name: kernels.address_of(kernels.library(), name) for name in _OPERATORS}
@@ -80,22 +80,21 @@ class Program:
         return play if is_ahead else draw_and_play
 
 
-def _built(
-    graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
-) -> tuple[Lowered, ctypes.CDLL]:
+def _lowered(graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> Lowered:
+    """From the cache, if it is there. Inductor is then not even imported."""
     storages: dict[Any, int] = {}
     forms = [
         (x.shape, x.stride(), x.dtype, storages.setdefault(x.untyped_storage(), len(storages)))
         for x in examples
     ]
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
-    path = kernels.path_for([graph.code, forms, options, modes, _lowering_code()])
-    library, record = path.with_suffix(".so"), path.with_suffix(".pt")
-    if not (is_whole(library) and is_whole(record)):
-        lowered, source = lower(graph, examples, options)
-        kernels.build_loops(library, source)
-        publish(record, partial(torch.save, tuple(lowered)))
-    return Lowered(*torch.load(record, weights_only=True)), kernels.load(library)
+    key = [graph.code, forms, options, modes, _lowering_code()]
+    record = kernels.path_for(key).with_suffix(".pt")
+    if is_whole(record):
+        return Lowered(*torch.load(record, weights_only=True))
+    lowered = lower(graph, examples, options)
+    publish(record, partial(torch.save, tuple(lowered)))
+    return lowered
 
 
 @cache
