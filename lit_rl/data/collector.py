@@ -49,7 +49,6 @@ class FastCollector(ResumableCollector):
     def _take_steps(self, choose: Choose, steps: list[Step]) -> tuple[list[Any], list[Any]]:
         """Fill `steps`, and return the actions and the policy's states."""
         observation, take_step, actions, states = self._observation, self.envs.step, [], []
-        buffer: Any = None  # the bytes of a lone Box, which `of_buffer` views
         for _ in range(self.steps):
             # Only this is checked at once, so that no env gets an action that came from NaN.
             if not is_finite(observation):
@@ -60,13 +59,7 @@ class FastCollector(ResumableCollector):
             if state is not None:
                 states.append(state)
                 self._policy_state = state, step.done
-            if isinstance(step.latest, dict):
-                observation = step.latest
-                continue
-            if buffer is None:
-                (box,) = (of_buffer := step.observation).values()
-                buffer = box.reshape(-1).view(np.uint8).data
-            buffer[:], observation = step.latest, of_buffer
+            observation = step.observation
         return actions, states
 
 
@@ -115,6 +108,5 @@ def _by_env(steps: Sequence[Any], form: Form | None) -> Arrays:
     """The `Observations` of each step as arrays [envs, steps, ...]."""
     if form is None or dict in map(type, steps):
         return stack([as_arrays(step, form) for step in steps], axis=1)
-    key, shape, dtype = form
-    by_step = np.frombuffer(b"".join(steps), dtype).reshape(len(steps), -1, *shape)
-    return {key: by_step.swapaxes(0, 1).copy()}
+    ((key, rows),) = as_arrays(b"".join(steps), form).items()
+    return {key: rows.reshape(len(steps), -1, *rows.shape[1:]).swapaxes(0, 1).copy()}

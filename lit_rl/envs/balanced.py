@@ -85,7 +85,7 @@ class BalancedEnvs(EnvBatch):
 
     def _look(self) -> None:
         shares = int(self._seconds / self._steps / _MIN_SECONDS_PER_WORKER)
-        workers = min(shares - 1, self._cores - 1, self._free_cores - 1, _MOST_WORKERS)
+        workers = min(shares - 1, self._cores - 1, _MOST_WORKERS)
         if (away := self._away) is not None:
             alone = away.own_seconds * self.num_envs / away.rows[0].stop  # had we stepped them all
             self._idle_checks = self._idle_checks + 1 if alone < self._seconds else 0
@@ -102,7 +102,7 @@ class BalancedEnvs(EnvBatch):
             self._move_back()
             self._idle_checks = 0
             self._next_check, self._pause = self._pause, 2 * self._pause
-        elif self._away is None and workers > 0:
+        elif self._away is None and (workers := min(workers, self._free_cores - 1)) > 0:
             self._try_move_to_workers(workers)
 
     def _try_move_to_workers(self, workers: int) -> None:

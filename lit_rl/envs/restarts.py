@@ -51,7 +51,7 @@ class RestartingWorkers(WorkerEnvs):
                 step, failed[self.rows[index]] = self._cut_short(index, error), True
             steps.append(step)
         self._latest = [step.observation for step in steps]
-        return joined(steps, self.form)._replace(failed=failed)
+        return joined([x.for_a_pipe() for x in steps], self.form)._replace(failed=failed)
 
     def command(self, command: Command) -> list[Any]:
         replies, results = self._command_shares(command), list[Any]()

@@ -18,7 +18,7 @@ from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.nesting import walk, without
 from lit_rl.envs.spaces.observations import CANDIDATES, MASK, ObservationCodec, check_ignorable
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.envs.step import Form
+from lit_rl.envs.step import Form, as_arrays
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.notices import log, warn_once
 
@@ -83,16 +83,14 @@ class SingleEnv:
         self.lives: Any = None  # as the latest `info` gave them
         self.form = form_of(observations)
         self._shape_and_dtype = self.form and self.form[1:]
-        self._is_plain = (
-            False  # whether the latest observation was a lone Box, with no mask or lives
-        )
+        # Whether the latest observation was a lone Box, with no mask or lives.
+        self._is_plain = False
 
     @property
     def observation(self) -> Arrays:
         if self.arrays is not None or self.form is None:
             return self.arrays or {}
-        key, shape, dtype = self.form
-        return {key: np.ndarray(shape, dtype, bytearray(self.data))}
+        return {key: rows[0, ...] for key, rows in as_arrays(self.data, self.form).items()}
 
     def reset(self, seed: int | None = None) -> None:
         self._steps = 0

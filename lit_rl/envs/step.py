@@ -59,6 +59,10 @@ class Step(NamedTuple):
     def done(self) -> np.ndarray:
         return self._flags(list(self.ends))
 
+    def for_a_pipe(self) -> tuple:
+        """The fields that `joined` needs. A plain tuple is pickled several times as fast."""
+        return self.reached, self.latest, self.rewards, self.ends, self.life_lost, self.goal_info
+
     def _flags(self, indices: list[int]) -> np.ndarray:
         flags = np.zeros(len(self.rewards), bool)
         if indices:
@@ -74,9 +78,9 @@ def as_arrays(observations: Observations, form: Form | None) -> Arrays:
     return {key: np.frombuffer(bytearray(observations), dtype).reshape(-1, *shape)}
 
 
-def joined(shares: Sequence[Sequence[Any]], form: Form | None) -> Step:
-    """One step from those of consecutive shares of the envs, each up to its `form`."""
-    reached, latest, all_rewards, all_ends, lost, goal_info, *_ = zip(*shares, strict=False)
+def joined(shares: Sequence[tuple], form: Form | None) -> Step:
+    """One step from those of consecutive shares of the envs, each as `for_a_pipe` gives it."""
+    reached, latest, all_rewards, all_ends, lost, goal_info = zip(*shares, strict=True)
     rewards, ends = (), {}
     for more_rewards, more_ends in zip(all_rewards, all_ends, strict=True):
         for index, end in more_ends.items():

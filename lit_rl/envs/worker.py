@@ -24,6 +24,10 @@ class Share(InProcessEnvs):
                 "envs, of Gymnasium or PettingZoo"
             ) from None
 
+    def step_on(self, samples: bytes) -> tuple:
+        """`step` with built-in values in and out."""
+        return self.step(np.frombuffer(samples, np.float32).reshape(self.num_envs, -1)).for_a_pipe()
+
 
 class WorkersShare(Share):
     """Also seeds, saves and restores the worker's global RNGs, which some envs use."""
@@ -35,10 +39,6 @@ class WorkersShare(Share):
     def reset(self, seeds: Sequence[int]) -> Arrays:
         seed_globals(spawn_seed(seeds[0], Stream.RANK))
         return super().reset(seeds)
-
-    def step_on(self, samples: bytes) -> tuple:
-        """`step` with built-in values in and out, which are pickled several times as fast."""
-        return self.step(np.frombuffer(samples, np.float32).reshape(self.num_envs, -1))[:-2]
 
     def state(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}

@@ -122,7 +122,7 @@ class WorkerEnvs(EnvBatch):
         samples = samples.astype(np.float32, copy=False)
         for worker, rows in zip(self._workers, self._rows_of_workers, strict=True):
             worker.send("step_on", samples[rows].tobytes(), has_code=False)
-        own = self._own_reply("step", samples[self.rows[0]])
+        own = self._own_reply("step_on", samples[self.rows[0]].tobytes())
         return own + self._replies(self._timeout, "in step")
 
     def _command_shares(self, command: Command) -> list[Reply]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -114,22 +113,35 @@ class _CompiledActor:
         general = stream.swapped_for(choose)
         if self._buffers is None or not self._graph.draws_ahead(steps):
             return general
-        return self._on_buffers(inputs, steps, general)
+        return self._on_buffers(inputs, steps, general, stream)
 
-    def _on_buffers(self, inputs: list[Tensor], steps: int, general: Choose) -> Choose:
+    def _on_buffers(
+        self, inputs: list[Tensor], steps: int, general: Choose, stream: TorchStream
+    ) -> Choose:
         """Bind the tape once. A call then only copies arrays in and out, and makes no tensor."""
         tensors, (seen, *others) = self._buffers
-        play = self._graph.series([*inputs, *tensors], [], steps)
-        (action, *state), indices = (x.numpy() for x in self._graph.tape.outputs), count()
+        series = partial(self._graph.series, [*inputs, *tensors], [])
+        before_draws, play = torch.get_rng_state(), series(steps)
+        action, *state = (x.numpy() for x in self._graph.tape.outputs)
+        taken, has_left = 0, False
+
+        def undo_unused_draws() -> None:
+            torch.set_rng_state(before_draws)
+            series(taken)
 
         def choose(observation: Arrays, *rest: Any) -> Any:
-            if len(observation) != len(seen):  # a mask has come or gone
+            nonlocal taken, has_left
+            if has_left or len(observation) != len(seen):  # a mask has come or gone
+                if not has_left:
+                    has_left = True
+                    stream.swapped_for(undo_unused_draws)()
                 return general(observation, *rest)
             for key, buffer in seen.items():
                 buffer[...] = observation[key]
             if state:
                 others[0][...], others[1][...] = rest
-            play(next(indices))
+            play(taken)
+            taken += 1
             return action.copy(), state[0].copy() if state else None
 
         return choose

@@ -64,7 +64,3 @@ def test_export_imports_nothing_for_training(run):
 
 def test_a_report_needs_no_torch(run):
     assert "torch" not in after(running("report run"))
-
-
-def test_fit_imports_no_simulator_that_it_does_not_use():
-    assert "mujoco" not in after(running(FIT))

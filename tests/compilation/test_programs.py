@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not kernels.suit(CPU), reason="needs x86 Linux")
 def noisy(weight, total, table, rows):
     hidden = (table[rows] @ weight).tanh()
     total.add_(hidden.sum(0) * torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8, 9]))
-    noise = torch.randn_like(hidden.T) + torch.rand(9, 1)
+    noise = torch.randn_like(hidden.T) + torch.rand(9, 1) + torch.empty(7).normal_()
     return [torch.multinomial((hidden + noise.T).softmax(1), 1), noise, total, hidden[1:, ::2]]
 
 
@@ -66,11 +66,47 @@ def test_draws_keep_their_order_beside_one_that_stays_in_the_graph():
     def dropped(x):
         return [torch.rand(20), torch.bernoulli(x), torch.randn(20)]
 
+    def reshaped(x):
+        return [torch.rand(20), torch.randn(20).unsqueeze_(0) * x]
+
     x = torch.full((20,), 0.5)
-    graph, state = compile_graph(dropped, [x]), torch.get_rng_state()
-    found = graph(x)
-    torch.set_rng_state(state)
-    torch.testing.assert_close(found, dropped(x), atol=0, rtol=0)
+    for function in (dropped, reshaped):
+        graph, state = compile_graph(function, [x]), torch.get_rng_state()
+        found = graph(x)
+        torch.set_rng_state(state)
+        torch.testing.assert_close(found, function(x), atol=0, rtol=0)
+
+
+def test_weights_that_torch_would_not_draw_from_are_an_error():
+    graph = compile_graph(lambda x: [torch.multinomial(x, 1)], [torch.ones(2, 2)])
+    assert graph(torch.eye(2))[0].tolist() == [[0], [1]]
+    for row in ([0, 0], [torch.inf, 1], [-1, 2], [torch.nan, 1]):
+        with pytest.raises(RuntimeError, match="probability"):
+            graph(torch.tensor([[1.0, 1], row]))
+
+
+def test_a_product_is_not_moved_past_a_write_to_its_operand():
+    def overwritten(x, weight, bias):
+        product = (kept := x.sin()) @ weight
+        kept.copy_(x)
+        return [(product + bias).tanh(), kept]
+
+    inputs = [torch.randn(9, 8), torch.randn(8, 8), torch.randn(8)]
+    torch.testing.assert_close(compile_graph(overwritten, inputs)(*inputs), overwritten(*inputs))
+
+
+def test_a_users_operator_whose_result_changes_size_gets_a_new_graph():
+    x = torch.arange(32.0)
+    for size in (32, 8):
+
+        def first(x: torch.Tensor, size: int = size) -> torch.Tensor:
+            return x[:size].clone()
+
+        operator = torch.library.custom_op(
+            "users::first", mutates_args=(), schema="(Tensor x) -> Tensor"
+        )(first)
+        operator.register_fake(first)
+        assert compile_graph(lambda x, f=operator: [f(x).sum()], [x])(x)[0] == x[:size].sum()
 
 
 def test_graphs_that_differ_only_in_a_literal_or_a_layout_are_not_confused():

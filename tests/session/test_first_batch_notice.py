@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import fit
 
 SECONDS = "lit_rl.trainer.callbacks.progress._MOST_SILENT_SECONDS"
-NOTICE = "Collecting the first batch"
+NOTICE = "The first batch"
 
 
 def timers():

@@ -87,6 +87,8 @@ class Compiler:
         clock.traces = {name: ranks.gather(built.digest)} | clock.traces
         if built.digest not in clock.traces[name]:
             self.give_up(CHANGED)
+        else:
+            self._say("compiled")
         return built
 
     def give_up(self, reason: str) -> None:
@@ -111,7 +113,6 @@ class Compiler:
         """Return what was built, or a failure that may be the machine's and not the code's."""
         if missing := missing_toolchain(self._device):
             return None, missing
-        self._say("compiling, which takes up to a minute or two unless it is cached")
         try:
             return build(), None
         except Untraceable as error:

@@ -16,8 +16,11 @@ _FILLS: dict[Any, Callable[..., Any]] = {
     aten.rand_like.default: Tensor.uniform_,
     aten.randn.default: Tensor.normal_,
     aten.randn_like.default: Tensor.normal_,
+    aten.uniform_.default: Tensor.uniform_,
+    aten.normal_.default: Tensor.normal_,
     aten.exponential_.default: Tensor.exponential_,
 }
+_EMPTY = aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default
 
 
 class Lifted(NamedTuple):
@@ -31,7 +34,8 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, **others
     """torch's own way to draw one option, written so that its noise is a separate draw."""
     if count != 1 or any(others.values()):
         return NotImplemented
-    torch._assert_async((weights >= 0).all(), "a probability is NaN or negative")
+    is_valid = (weights >= 0).all() & (weights.sum(-1) > 0).all() & (weights < torch.inf).all()
+    torch._assert_async(is_valid, "a probability is NaN, infinite or negative, or all are 0")
     return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
 
 
@@ -78,9 +82,11 @@ def tables_of(lifted: list[Lifted], count: int, rows: int) -> tuple[list[Tensor]
 def _can_lift(node: fx.Node) -> bool:
     if node.target not in _FILLS or not all(type(x) is int for x in node.meta["val"].shape):
         return False
-    if node.target is not aten.exponential_.default:
+    if any(torch.Tag.inplace_view in getattr(x.target, "tags", ()) for x in node.users):
+        return False  # an input must keep its shape
+    if not node.target._schema.is_mutable:  # type: ignore[union-attr]
         return True
     # It fills a tensor in place. That must be a new one, which nothing else reads.
     filled: Any = node.args[0]
-    is_new = filled.target is aten.empty_like.default and len(filled.users) == 1
+    is_new = filled.target in _EMPTY and len(filled.users) == 1
     return is_new and len(node.args) == 1 and not node.kwargs

@@ -21,6 +21,7 @@ from lit_rl.optim.compilation.cache import only_whole_builds, use_private_cache
 from lit_rl.optim.compilation.program import Program
 from lit_rl.optim.compilation.side_effects import Untraceable
 from lit_rl.optim.compilation.varying_sizes import refuse_assumptions, stand_ins
+from lit_rl.utils.notices import log
 from lit_rl.utils.random_state import globals_kept
 from lit_rl.utils.trees import tree_flatten, tree_unflatten
 
@@ -80,6 +81,7 @@ def compile_graph(
 def _by_inductor(graph: Any, examples: Any, options: dict[str, Any]) -> Any:
     from torch._inductor import compile as inductor_compile
 
+    log.info("Compiling a graph, which takes up to a minute or two unless it is cached.")
     use_private_cache()
     with only_whole_builds():
         return inductor_compile(graph, examples, options | {"cpp_wrapper": examples[0].is_cpu})

@@ -95,6 +95,8 @@ def absorb_activations(module: fx.GraphModule) -> None:
         after = _only_user(product, aten.add.Tensor, *_SLOPES)
         if after is None or after.kwargs or not isinstance(after.args[1], fx.Node):
             continue
+        if _has_a_write_between(product, after):  # the fused product runs where `after` did
+            continue
         extra, shape = after.args[1], product.meta["val"].shape
         if after.target is aten.add.Tensor:
             last, finishes = _only_user(after, *_AFTER_A_BIAS), _AFTER_A_BIAS
@@ -114,6 +116,14 @@ def absorb_activations(module: fx.GraphModule) -> None:
         for node in dict.fromkeys([last, after, product]):
             graph.erase_node(node)
     module.recompile()
+
+
+def _has_a_write_between(first: fx.Node, last: fx.Node) -> bool:
+    node = first
+    while (node := node.next) is not last:
+        if (schema := getattr(node.target, "_schema", None)) and schema.is_mutable:
+            return True
+    return False
 
 
 def _only_user(node: fx.Node, *targets: Any) -> fx.Node | None:

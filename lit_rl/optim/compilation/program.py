@@ -18,6 +18,8 @@ from lit_rl.optim.compilation import draws, kernels, products, scatters
 from lit_rl.optim.compilation.cache import is_whole, publish
 from lit_rl.optim.compilation.lowering import Lowered, lower
 from lit_rl.optim.compilation.tape import Tape, TapeRecorder
+from lit_rl.utils.notices import log
+from lit_rl.utils.trees import tree_leaves
 
 Series = Callable[[int], list[Tensor]]
 _MOST_BYTES_DRAWN_AHEAD = 2**22
@@ -83,15 +85,19 @@ class Program:
 def _lowered(graph: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> Lowered:
     """From the cache, if it is there. Inductor is then not even imported."""
     storages: dict[Any, int] = {}
-    forms = [
+    forms: list[tuple] = [
         (x.shape, x.stride(), x.dtype, storages.setdefault(x.untyped_storage(), len(storages)))
         for x in examples
     ]
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    # The code of a user's own operator may change, and with it the shape of what it gives.
+    values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    forms += [(x.shape, x.stride(), x.dtype) for x in values if isinstance(x, Tensor)]
     key = [graph.code, forms, options, modes, _lowering_code()]
     record = kernels.path_for(key).with_suffix(".pt")
     if is_whole(record):
         return Lowered(*torch.load(record, weights_only=True))
+    log.info("Compiling a graph, which takes seconds to a minute. Later runs reuse it.")
     lowered = lower(graph, examples, options)
     publish(record, partial(torch.save, tuple(lowered)))
     return lowered

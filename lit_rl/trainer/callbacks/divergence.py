@@ -47,7 +47,9 @@ class Divergence(RunCallback):
 
 
 def non_finite_weight(module: nn.Module) -> str | None:
-    weights = dict(module.named_parameters())
+    weights = {
+        k: x for k, x in module.named_parameters() if x.is_floating_point() or x.is_complex()
+    }
     with torch.no_grad():
         if get_total_norm(weights.values()).isfinite():  # a few calls, however many weights
             return None

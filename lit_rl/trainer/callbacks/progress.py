@@ -46,7 +46,7 @@ class Progress(RunCallback):
         self._line_time = -math.inf
         self._speed = RecentSpeed()
         # A thread says it, since a single env step may take long.
-        notice = "Collecting the first batch, which is slow. Progress is shown after it."
+        notice = "The first batch is taking a while. Progress is shown after it."
         self._notice = threading.Timer(_MOST_SILENT_SECONDS, log.info, [notice])
         self._notice.daemon = True
         self._notice.start()

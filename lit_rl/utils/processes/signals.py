@@ -111,7 +111,7 @@ class StopSignals:
     def _watch_envs(self, reader: socket.socket) -> None:
         """After a stop signal, report where the envs are stuck. Exit if a second one fails too."""
         first = latest = 0.0
-        has_spoken, status = False, 143
+        has_spoken, has_answered, status = False, False, 143
         with reader:
             while True:
                 with suppress(TimeoutError):
@@ -121,9 +121,12 @@ class StopSignals:
                         first, latest = first or time.monotonic(), time.monotonic()
                         status = 130 if signal.SIGINT in numbers else 143
                         reader.settimeout(0.5)
-                if not (
-                    first and time.monotonic() > latest + _STUCK_SECONDS and self._is_in_envs()
-                ):
+                if not (first and time.monotonic() > latest + _STUCK_SECONDS):
+                    continue
+                if not self._is_in_envs():  # in a compile or a long update, say
+                    if status == 130 and not has_answered:
+                        has_answered = True
+                        log.info("Stopping after this batch. A second Ctrl-C stops at once.")
                     continue
                 if not has_spoken:
                     has_spoken = True
