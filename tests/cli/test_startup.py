@@ -11,7 +11,6 @@ from tests.helpers import ENVIRONMENT, fit
 TRAINING = {"lightning", "torchmetrics", "torchrl", "tensordict", "jsonargparse", "tensorboard"}
 COMPILING = {"torch._dynamo", "torch._inductor", "sympy"}
 PLOTTING = {"matplotlib", "pandas", "scipy"}
-FIT = "fit --config ppo_default --total_steps 64 --data.num_envs 1 --eval_every 0 --run_dir run"
 
 
 def after(script, expression="list(sys.modules)"):

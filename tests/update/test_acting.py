@@ -18,7 +18,12 @@ class MaskedNowAndThen(gym.Wrapper):
     def step(self, action):
         *outcome, _ = self.env.step(action)
         self.steps += 1
-        return *outcome, {"action_mask": np.array([1, 1])} if self.steps % 16 in (3, 4, 8, 13) else {}
+        return *outcome, {"action_mask": np.array([1, 1])} if self.steps % 16 in (
+            3,
+            4,
+            8,
+            13,
+        ) else {}
 
 
 def test_a_mask_that_comes_and_goes_leaves_the_draws_as_they_are_eagerly():
