@@ -15,7 +15,7 @@ import torch
 from lit_rl.optim.compilation import kernels
 from lit_rl.trainer.callbacks.base import Row, RunCallback
 from lit_rl.utils.processes import ranks
-from lit_rl.utils.processes.crowding import FreeCores
+from lit_rl.utils.processes.crowding import ENV_WORKERS, FreeCores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_SPARE_THREADS = 32  # libgomp exits the process if a limit stops it creating a thread
@@ -27,6 +27,7 @@ class CpuSetup(RunCallback):
     def __init__(self) -> None:
         self._undo = ExitStack()
         self._free_cores = FreeCores()
+        self._is_crowded = False
         self._spare_threads: ThreadPoolExecutor | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -37,16 +38,20 @@ class CpuSetup(RunCallback):
             _place_threads(_cores_of_this_rank(), os.SCHED_BATCH)
         self._undo.callback(self._spin)
         self._undo.callback(kernels.limit_threads, None)
-        self._free_cores = FreeCores()
+        self._free_cores, self._is_crowded = FreeCores(), False
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if not self._is_crowded:
+            self._spin()
 
     def after_hooks(self, row: Row) -> None:
-        if (free := self._free_cores.look()) is None:
-            return
-        kernels.limit_threads(free)
-        self.trainer.datamodule.use_cores(free)
-        if free >= (threads := torch.get_num_threads()):
-            self._spin()
-        elif self._spare_threads is None:
+        threads = torch.get_num_threads()
+        if (free := self._free_cores.look()) is not None:
+            kernels.limit_threads(free)
+            self.trainer.datamodule.use_cores(free)
+            self._is_crowded = free < threads
+        # A batch is collected next, and between two actions the envs' workers need the cores.
+        if threads > 1 and (self._is_crowded or ENV_WORKERS) and self._spare_threads is None:
             self._sleep(threads)
 
     def close(self) -> None:
