@@ -137,7 +137,7 @@ WORKLOADS = {
 # Timed in the same turns as a workload, against the same peers.
 VARIANTS = {
     "dqn-atari": {"dueling, double and prioritised": _FULL_DQN},
-    "ppo-python": {"`threads: 1`": replace(_PYTHON, ours=_PYTHON.ours | {"threads": 1})},
+    "ppo-python": {"one thread": replace(_PYTHON, ours=_PYTHON.ours | {"threads": 1})},
     "sac-small": {
         "one step a batch": replace(_SMALL_SAC, ours=_SMALL_SAC.ours | {"model.rollout_steps": 1})
     },

@@ -1,5 +1,6 @@
 """Scoring a policy by playing whole episodes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -131,4 +132,6 @@ def mean_info(infos: Iterable[dict[str, float]]) -> dict[str, float]:
 
 def envs_to_play(episodes: int, training_envs: int, is_batched: bool) -> int:
     """Use no more envs than training does, since an env may allow only so many copies."""
-    return max(1, min(episodes, training_envs, episodes if is_batched else _MAX_ENVS))
+    most = max(1, min(episodes, training_envs, episodes if is_batched else _MAX_ENVS))
+    # Rounds of one size, since each round steps every env whether or not it has an episode.
+    return most if is_batched or most == 1 else math.ceil(episodes / math.ceil(episodes / most))

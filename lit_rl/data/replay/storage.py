@@ -122,8 +122,13 @@ class RecordStorage:
 
     def _observations(self, stack: Any) -> dict[str, Any]:
         found = {
-            key: column[stack if is_stacked(key, self.frames) else stack[:, -1]]
+            key: _rows(column, stack if is_stacked(key, self.frames) else stack[:, -1])
             for key, column in self.columns.arrays.items()
             if is_observation_key(key)
         }
         return found | {key: found[key].padded() for key in self._padded}
+
+
+def _rows(column: Any, slots: Any) -> Any:
+    """For short rows, `take` is several times as fast as indexing."""
+    return column.take(slots, 0) if type(column) is np.ndarray else column[slots]

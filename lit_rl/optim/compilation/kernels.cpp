@@ -73,8 +73,12 @@ inline Vector load(const float* source, int64_t count) {
 inline void store(float* target, Vector values, int64_t count) {
   if (count >= kLanes)
     *reinterpret_cast<Vector*>(target) = values;
-  else
-    std::memcpy(target, &values, count * sizeof(float));
+  else  // a call of memcpy would take longer than a narrow tile's sums
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes - 1; ++lane) {
+      if (lane >= count) break;
+      target[lane] = values[lane];
+    }
 }
 
 // tanh(x) = m / (m + 2), where m = exp(2x) - 1 = 2^n (exp(r) - 1) + 2^n - 1 for a small r.
