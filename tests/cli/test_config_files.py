@@ -178,3 +178,11 @@ def test_the_arguments_of_another_class_replace_those_of_the_first():
     sgd = "--model.optimizer={init_args: {momentum: 0.5}, class_path: torch.optim.SGD}"
     adam = "--model.optimizer={init_args: {amsgrad: true}, class_path: torch.optim.AdamW}"
     assert built("ppo_default", sgd, adam)[1].optimizer.init_args == {"amsgrad": True}
+
+
+@pytest.mark.parametrize("name", ["trial: 3/run", "007", "[a]", "1e3", "no"])
+def test_a_run_folders_name_stays_text(name):
+    by_flag, by_key = built("ppo_default", f"--run_dir={name}"), built("ppo_default", run_dir=name)
+    assert [Path(x[0].place.folder).resolve() for x in (by_flag, by_key)] == [
+        Path(name).resolve()
+    ] * 2

@@ -94,7 +94,10 @@ def _parser(algorithm: str) -> LightningArgumentParser:
     parser = LightningArgumentParser(prog="fit", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="config")
     of_lightning = set(inspect.signature(lightning.Trainer).parameters)
-    parser.add_class_arguments(Trainer, skip=of_lightning, instantiate=False)
+    paths = "run_dir", "init_from"
+    parser.add_class_arguments(Trainer, skip=of_lightning | set(paths), instantiate=False)
+    for key in paths:  # as a PathLike, a name such as `a: b` would be read as YAML
+        parser.add_argument(f"--{key}", type=str | None, default=None)
     parser.add_subclass_arguments(Algorithm, "model", default={"class_path": algorithm})
     parser.add_class_arguments(EnvDataModule, "data", instantiate=False)
     unused = of_lightning - set(SUPPORTED) | {"precision"}  # which may also be `auto`
