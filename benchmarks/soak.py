@@ -118,7 +118,7 @@ def inflict(
 ) -> None:
     """Launch the run, and end it by this fault. `pause` is the mean time that it trains first."""
     if fault == "compiler":
-        for library in folder.glob("cache/*/*.main.*o"):
+        for library in folder.glob("cache/*/*.so"):
             library.unlink()
     job = Job(arguments, folder)
     if fault == "compiler":
