@@ -1,4 +1,4 @@
-# A first DQN config for an env with one Discrete action. See docs/off-policy.md.
+# A first DQN config for an env with discrete actions. See docs/off-policy.md.
 seed_everything: 1
 total_steps: 100000
 eval_every: 20000

@@ -109,7 +109,8 @@ ROWS = {
     "Observations: Dict": {"structured": probe(observations="structured")},
     "Actions: Discrete": {"discrete": probe(actions="discrete")},
     "Actions: Box": {x: probe(actions=x) for x in ("box", "boxes")},
-    "Actions: Multi": {x: probe(actions=x) for x in ("multi-discrete", "multi-binary", "mixed")},
+    "Actions: Multi": {x: probe(actions=x) for x in ("multi-discrete", "multi-binary")},
+    "Actions: Dict": {"mixed": probe(actions="mixed")},
     "Action masks": {"mask": legal("key"), "list": legal("list")},
     "Worker processes": {
         "workers": Kind(data={"backend": "workers", "num_workers": 1}),
@@ -132,7 +133,7 @@ ROWS = {
 EVERY_RUN = "Your own network", "DDP, mixed precision", "Exact resume"
 VARIANTS = "own-network", "bf16", "export"
 MEMORY = {"memory": "gru", "memory_size": 4, "sequence_length": 4}
-COLUMNS = [["PPO"], ["memory"], ["DQN"], ["SAC", "TD7"]]
+COLUMNS = ["PPO", "DQN", "SAC", "TD7", "memory", "DQN+memory", "SAC+memory"]
 
 
 class OwnTD7(lit_rl.TD7Network):
@@ -153,16 +154,20 @@ class Cell:
 
     @property
     def is_supported(self):
-        return self.entry != "no" and self.entry not in {"SAC", "TD7"} - {self.column}
+        return self.entry != "no"
+
+    @property
+    def has_memory(self):
+        return self.column.endswith("memory")
 
     def fit(self, run_dir, variants=(), devices=1, stop=False):
-        kind, name = self.kind, self.column.replace("memory", "PPO")
+        kind, name = self.kind, self.column.removesuffix("+memory").replace("memory", "PPO")
         algorithm = getattr(lit_rl, "BC" if self.entry == "as BC" else name)
         model = {"hidden_sizes": [8], "rollout_steps": 8, "compile": False}
         if algorithm.is_off_policy:
             model |= {"buffer_size": 200, "batch_size": 8, "learning_starts": 32}
             model |= {"updates_per_step": 0.125}
-        network = dict(MEMORY) if self.column == "memory" else {}
+        network = dict(MEMORY) if self.has_memory else {}
         env_kwargs = dict(kind.env_kwargs)
         if kind.env.startswith("tests.combinations"):
             env_kwargs.setdefault("actions", "box" if name in ("SAC", "TD7") else "discrete")
@@ -193,9 +198,13 @@ class Cell:
     def check(self, variants, devices=1, folder=Path()):
         """It is refused before it trains; or else it trains, resumes exactly and exports."""
         fit = partial(self.fit, variants=variants, devices=devices)
-        if not self.is_supported or (self.column == "memory" and "own-network" in variants):
+        if not self.is_supported or (self.has_memory and "own-network" in variants):
             # PPO has no argument `replay`.
-            with pytest.raises(TypeError if self.kind.model else lit_rl.InputError):
+            with pytest.raises(
+                TypeError
+                if self.kind.model and self.column in ("PPO", "memory")
+                else lit_rl.InputError
+            ):
                 fit(folder / "refused")
             assert not lit_rl.Run(folder / "refused").last_checkpoint.exists()
             return
@@ -234,10 +243,9 @@ def cells():
             continue
         (kinds,) = (kinds for start, kinds in ROWS.items() if title.startswith(start))
         for name, kind in kinds.items():
-            for columns, entry in zip(COLUMNS, entries, strict=True):
-                for column in columns:
-                    variant = VARIANTS[len(found) % len(VARIANTS)]
-                    found[f"{column}-{name}"] = Cell(kind, column, entry, variant)
+            for column, entry in zip(COLUMNS, entries, strict=True):
+                variant = VARIANTS[len(found) % len(VARIANTS)]
+                found[f"{column}-{name}"] = Cell(kind, column, entry, variant)
     return found
 
 

@@ -9,7 +9,7 @@ from tests.combinations import VARIANTS, cells
 from tests.jobs import launch
 
 CELLS = cells()
-ON_TWO_RANKS = ["DQN-flat", "memory-multi-discrete", "TD7-stock"]
+ON_TWO_RANKS = ["DQN-flat", "memory-multi-discrete", "TD7-stock", "SAC+memory-mixed"]
 
 
 def pytest_generate_tests(metafunc):
@@ -17,11 +17,11 @@ def pytest_generate_tests(metafunc):
         return
     cases = [(name, variant) for name in CELLS for variant in VARIANTS]
     if not metafunc.config.getoption("all"):
-        # A step of 7 meets each of the 5 algorithms, and each of the 3 variants, in turn.
+        # A step of 8 meets each of the 7 columns, and each of the 3 variants, in turn.
         cases = [
             (name, cell.variant)
             for index, (name, cell) in enumerate(CELLS.items())
-            if index % 7 == 0 or not cell.is_supported
+            if index % 8 == 0 or not cell.is_supported
         ]
     metafunc.parametrize(("name", "variant"), cases)
 

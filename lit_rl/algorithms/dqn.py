@@ -12,7 +12,6 @@ from lit_rl.algorithms.replay_settings import QObjective, SoftOptimizer, Target
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.data.replay.settings import Replay
 from lit_rl.networks.distributions import ILLEGAL
-from lit_rl.networks.q_network import ActionQuantiles
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import QSettings
 from lit_rl.optim.compilation.compiler import Compile
@@ -23,7 +22,7 @@ from lit_rl.utils.schedules import ramp
 
 
 class DQN(OffPolicy):
-    """Deep Q-learning for one Discrete action. Override `loss` to change what it minimises.
+    """Deep Q-learning for discrete actions. Override `loss` to change what it minimises.
 
     Args:
         lr: The learning rate, before its schedule.
@@ -112,7 +111,7 @@ class DQN(OffPolicy):
     def loss(self, minibatch: Transitions) -> Tensors:
         q, delta = self.policy.network(minibatch.observation), self.objective.huber_delta
         value, unit = q.of(minibatch.action), self.reward_unit
-        if not isinstance(q, ActionQuantiles):
+        if not self.network.quantiles:
             error = value - self.target_value(minibatch)
             losses = huber(error / unit, delta)
         else:

@@ -188,7 +188,9 @@ class OffPolicy(Algorithm):
 
     def unused_keys(self) -> dict[str, str]:
         unused = super().unused_keys()
-        if not self.replay.prioritized:
+        if self.replay.prioritized:
+            unused["replay.recency"] = "with model.replay.prioritized"
+        else:
             names = "alpha", "max_priority_every"
             unused |= {f"replay.{name}": "without model.replay.prioritized" for name in names}
         if self.is_offline:

@@ -67,14 +67,38 @@ class SoftObjective:
     """SAC's loss.
 
     Args:
-        target_entropy: The temperature is tuned toward this entropy, of actions scaled to -1..1;
-            null for minus the number of action dimensions.
+        target_entropy: The temperature is tuned toward this entropy of the Box actions, scaled to
+            -1..1; null for -0.5 for each of their dimensions.
+        choice_entropy: Likewise for discrete actions, as a fraction of the most that they can have.
+        actor_stride: The actor learns from one sample in this many, which saves time.
+        action_penalty: The first weight of the squared greedy Box action in the actor's loss, in
+            typical rewards. It halves every 2,500 updates.
     """
 
     target_entropy: float | None = None
+    choice_entropy: float = 0.25
+    actor_stride: int = 1
+    action_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         check_range("model.objective.target_entropy", self.target_entropy)
+        check_range("model.objective.choice_entropy", self.choice_entropy, above=0, at_most=0.99)
+        check_range("model.objective.actor_stride", self.actor_stride, at_least=1)
+        check_range("model.objective.action_penalty", self.action_penalty, at_least=0)
+
+
+@settings_group
+class HeldNoise:
+    """How SAC plays at random, before `learning_starts`.
+
+    Args:
+        max_hold: An action is repeated for a random number of steps, up to this.
+    """
+
+    max_hold: int = 1
+
+    def __post_init__(self) -> None:
+        check_range("model.exploration.max_hold", self.max_hold, at_least=1, at_most=100_000)
 
 
 @settings_group

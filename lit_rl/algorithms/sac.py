@@ -8,18 +8,22 @@ import torch
 from torch import Tensor
 
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
-from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, SoftTarget
+from lit_rl.algorithms.replay_settings import HeldNoise, SoftObjective, SoftOptimizer, SoftTarget
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.data.replay.settings import Replay
-from lit_rl.networks.distributions import action_std
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
+from lit_rl.networks.soft_actor_critic import TwinCritics
+from lit_rl.networks.soft_policy import SoftPolicy
 from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.utils.config_values import as_group
+from lit_rl.utils.trees import tree_map
+
+_PENALTY_HALF_LIFE = 2500  # updates
 
 
 class SAC(OffPolicy):
-    """Soft actor-critic for bounded Box actions. Override `loss` to change what it minimises.
+    """Soft actor-critic for any bounded action. Override `loss` to change what it minimises.
 
     Args:
         lr: The learning rate, before its schedule.
@@ -31,6 +35,7 @@ class SAC(OffPolicy):
         rollout_steps: Steps that each env takes for one batch; null for 256 steps of them all.
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
+        exploration: How it plays at random, before `learning_starts`.
         replay: How transitions are kept and drawn.
         target: How the target critics are updated.
         normalize: What is scaled by running statistics.
@@ -41,6 +46,7 @@ class SAC(OffPolicy):
 
     has_all_keys = True
     takes_datasets = False  # it would overestimate actions that the dataset lacks
+    action_penalty: Tensor
 
     def __init__(
         self,
@@ -54,6 +60,7 @@ class SAC(OffPolicy):
         rollout_steps: int | None = None,
         updates_per_step: float = 1.0,
         objective: SoftObjective = SoftObjective(),
+        exploration: HeldNoise = HeldNoise(),
         replay: Replay = Replay(),
         target: SoftTarget = SoftTarget(),
         normalize: NormalizeObservations = NormalizeObservations(),
@@ -78,55 +85,105 @@ class SAC(OffPolicy):
             compile=compile,
         )
         self.objective = as_group("objective", SoftObjective, objective)
+        self.exploration: Any = as_group("exploration", HeldNoise, exploration)
 
     def build_modules(self) -> None:
         self.target_network = self.make_target(self.policy.network.critics)
+        self.policy.max_hold = self.exploration.max_hold
+        self.register_buffer("action_penalty", torch.zeros(()), persistent=False)
 
     def loss(self, minibatch: Transitions) -> Tensors:
         """The sum of three losses. Each affects only its own weights, so they share a backward."""
         network, critics = self.policy.network, self.policy.network.critics
-        features = critics.encoder(minibatch.observation)
+        observation = network.with_memory(minibatch.observation)
+        features = critics.encoder(observation)
         value, unit = critics(features, minibatch.action), self.reward_unit
         error = value - self.target_value(minibatch) / unit
         critic_loss = (minibatch.weight * error.square().sum(0)).mean()
 
-        distribution = network.distribution(minibatch.observation)
-        action, log_prob = distribution.sample_with_log_prob()
-        action_value = reduce(torch.minimum, critics(features, action, frozen=True))
-        policy_loss = (self.temperature / unit * log_prob - action_value).mean()
+        # Detached, because only the critics train their encoder and the memory.
+        stride = self.objective.actor_stride
+        observation, features = tree_map(lambda x: x[::stride].detach(), (observation, features))
+        distribution = network.distribution(observation)
+        actions, weights, entropy = distribution.weighted_actions()
+        bonus = (self.temperature / unit * entropy).sum(1)
+        policy_loss = -((weights * self._judged(features, actions)).sum(0) + bonus).mean()
+        if self.objective.action_penalty and distribution.numbers is not None:
+            # The slopes of a new critic are mostly noise, which the actor would follow to a bound.
+            size = distribution.numbers.mode().square().sum(1).mean()
+            policy_loss = policy_loss + self.action_penalty * size
 
-        entropy = -log_prob.detach().mean()
-        temperature_loss = network.log_temperature * (entropy - self.target_entropy)
-        return {
+        entropy = entropy.detach().mean(0)
+        excess = entropy - self.target_entropy(distribution)
+        temperature_loss = (network.log_temperature * excess).sum()
+        terms = {
             "loss": critic_loss + policy_loss + temperature_loss,
             "value_loss": critic_loss,
             "policy_loss": policy_loss,
             "temperature_loss": temperature_loss,
-            "temperature": self.temperature,
-            "entropy": entropy,
             "q_mean": unit * value.mean(),
             "td_error": unit * error.abs().mean(),
             "priority": error.abs().mean(0),
-            **({} if (std := action_std(distribution)) is None else {"action_std": std}),
         }
+        for prefix, own, temperature in zip(
+            ("", "choice_"), entropy, self.temperature.view(-1), strict=False
+        ):
+            terms |= {f"{prefix}temperature": temperature, f"{prefix}entropy": own}
+        return terms | ({} if (std := distribution.mean_std()) is None else {"action_std": std})
 
     @torch.no_grad()
     def target_value(self, minibatch: Transitions) -> Tensor:
         """The soft TD target, from the lowest target critic and the policy's next action."""
-        following, critics = minibatch.next_observation, self.target_network
-        action, log_prob = self.policy.network.distribution(following).sample_with_log_prob()
+        network, critics = self.policy.network, self.target_network
+        following = network.with_memory(minibatch.next_observation)
+        distribution = network.distribution(following)
+        action, entropy = distribution.sample_with_entropy()
         value = self.reward_unit * critics(critics.encoder(following), action).amin(0)
-        return minibatch.reward + minibatch.discount * (value - self.temperature * log_prob)
+        value = value + (self.temperature * entropy).sum(1)
+        if distribution.choices is not None:  # nothing may be legal after a truncation
+            value = torch.where(distribution.legal_options().amin(1) > 0, value, 0)
+        return minibatch.reward + minibatch.discount * value
+
+    def _judged(self, features: Any, actions: Tensor) -> Tensor:
+        """The lowest critic's value [count, batch] of actions [count, batch, width]."""
+        critics, count = self.policy.network.critics, len(actions)
+        repeated = tree_map(lambda x: x.expand(count, *x.shape).flatten(0, 1), features)
+        with self.frozen(critics):
+            values = critics(repeated, actions.flatten(0, 1))
+        return reduce(torch.minimum, values).view(count, -1)
 
     @property
     def temperature(self) -> Tensor:
-        """The weight of the entropy, in the env's unit."""
+        """The weight of the entropy, in the env's unit. Box and discrete actions have one each."""
         return self.reward_unit * self.policy.network.log_temperature.detach().exp()
 
-    @property
-    def target_entropy(self) -> float:
-        chosen = self.objective.target_entropy
-        return -self.policy.actions.width if chosen is None else chosen
+    def target_entropy(self, distribution: SoftPolicy) -> Tensor:
+        """That of the Box actions and that of the choices, as far as the action has them."""
+        objective, targets = self.objective, []
+        if width := self.policy.actions.continuous:
+            wanted = -width / 2 if objective.target_entropy is None else objective.target_entropy
+            targets.append(self.reward_unit.new_full((), wanted))
+        if distribution.choices is not None:
+            most = distribution.legal_options().clamp(min=1).log().sum(1).mean()
+            targets.append(objective.choice_entropy * most)
+        return torch.stack(targets)
+
+    def learn(self, updates: int, at_once: int) -> None:
+        taken = self.run_clock.attempted_updates
+        fading = 0 if self.is_pretrained else 0.5 ** (taken / _PENALTY_HALF_LIFE)
+        self.action_penalty.fill_(self.objective.action_penalty * fading)
+        super().learn(updates, at_once)
+        critics = self.policy.network.critics
+        if self.network.unit_weights and isinstance(critics, TwinCritics):
+            critics.normalize_weights()
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = super().unused_keys()
+        if hasattr(self, "policy") and not self.policy.actions.continuous:
+            unused["objective.target_entropy"] = "without Box actions. Use choice_entropy"
+        if hasattr(self, "policy") and not self.policy.actions.choices:
+            unused["objective.choice_entropy"] = "without discrete actions"
+        return unused
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         network = self.policy.network

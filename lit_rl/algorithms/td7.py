@@ -22,7 +22,6 @@ from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import NetworkSettings
-from lit_rl.networks.soft_actor_critic import check_bounded
 from lit_rl.networks.td7 import TD7Network
 from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.policy.policy import Policy
@@ -96,7 +95,7 @@ class TD7(OffPolicy):
 
     def build_policy(self, observation_space: Space, action_space: Space) -> Policy:
         if not isinstance(action_space, Agents):  # the base class refuses multi-agent envs
-            check_bounded(ActionCodec(action_space), "TD7")
+            ActionCodec(action_space).check_only_bounded("TD7")
         policy = super().build_policy(observation_space, action_space)
         if not isinstance(policy.network.module, TD7Network):
             raise InputError(
@@ -104,7 +103,7 @@ class TD7(OffPolicy):
                 "To change how observations are read, set model.network.encoders."
             )
         if policy.memory_width:
-            raise InputError("TD7 takes no network with `next_memory`. Use PPO.")
+            raise InputError("TD7 takes no network with `next_memory`. Use SAC.")
         return policy
 
     def build_modules(self) -> None:

@@ -32,7 +32,8 @@ class AgentCollector(FastCollector):
         episode_state: dict[str, Any],
     ) -> None:
         choose = env_globals.torch_stream.swapped_for(actor.choose)
-        super().__init__(envs, lambda *_: choose, actor.memory_width, steps, env_globals)
+        widths = actor.memory_width, actor.memory_width
+        super().__init__(envs, lambda *_: choose, widths, steps, env_globals)
         self.agents, self._episode_state = actor, episode_state
 
     def iterator(self) -> Iterator[TensorDict]:

@@ -282,7 +282,8 @@ class EnvBatchSource(BatchSource):
             return
         if self.collector_kind == "fast":
             kind = TensorCollector if self.is_batched else FastCollector
-            self.collector = kind(self.envs, actor, policy.memory_width, steps, self.env_globals)
+            widths = policy.state_width, policy.memory_width
+            self.collector = kind(self.envs, actor, widths, steps, self.env_globals)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
         if policy.memory_width:

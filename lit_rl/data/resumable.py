@@ -33,12 +33,12 @@ class ResumableCollector(BaseCollector):
     A batch holds raw observations, the policy's unclipped `action`, and under `next` the
     observation that followed, `reward`, `terminated`, `truncated` and `done`. The numbers in an
     episode's last `info`, and their sums, are under `("next", "info")`, and NaN at other steps.
-    If the policy has a state, `memory` holds it before each step, and after it under `next`.
+    If the policy has a memory, `memory` holds it before each step, and after it under `next`.
 
     Args:
         actor: Given the learner's `TorchStream` and a batch's first arguments for a `Choose`,
             returns the one for that batch.
-        memory_width: The size of the policy's state.
+        widths: The sizes of the policy's state, and of the memory that it begins with.
     """
 
     steps_between_snapshots = 256  # with 0, each batch has its own, and no action is replayed
@@ -47,7 +47,7 @@ class ResumableCollector(BaseCollector):
         self,
         envs: EnvBatch,
         actor: Callable[..., Choose],
-        memory_width: int,
+        widths: tuple[int, int],
         steps: int,
         env_globals: EnvGlobals,
     ) -> None:
@@ -57,7 +57,7 @@ class ResumableCollector(BaseCollector):
         self.total_frames = -1
         self._steps_taken = 0
         self._observation: dict[str, Any] = {}
-        self._memory_width = memory_width
+        self._state_width, self._memory_width = widths
         self._policy_state: tuple[Any, Any] = None, None  # with its `is_first`
         # A failed env can't report its state, and saving it before each batch would be slow.
         # So keep a recent state and the actions taken since.
@@ -86,8 +86,8 @@ class ResumableCollector(BaseCollector):
         self.note_change()
         with self._env_globals:
             self._observation = self._reset(seeds)
-        if self._memory_width:
-            state = np.zeros((len(seeds), self._memory_width), np.float32)
+        if self._state_width:
+            state = np.zeros((len(seeds), self._state_width), np.float32)
             self._policy_state = self._placed(state), self._placed(np.ones(len(seeds), bool))
         return seeds[-1]
 
@@ -166,15 +166,15 @@ class ResumableCollector(BaseCollector):
         choose = self.actor(self._env_globals.torch_stream, self._observation, *first)
         batch, taken, states = self._roll_out(choose)
         self._taken_since += taken
-        if states:
-            _add_memory(batch, first, states)
+        if self._memory_width:
+            _add_memory(batch, first, states, self._memory_width)
         return batch
 
 
-def _add_memory(batch: Any, start: tuple[Any, Any], states: list[Any]) -> None:
+def _add_memory(batch: Any, start: tuple[Any, Any], states: list[Any], width: int) -> None:
     first, is_first = map(torch.as_tensor, start)
-    after = torch.stack(list(map(torch.as_tensor, states)), dim=1)
-    before = torch.cat([first[:, None], after[:, :-1]], dim=1)
+    after = torch.stack(list(map(torch.as_tensor, states)), dim=1)[..., :width]
+    before = torch.cat([first[:, None, :width], after[:, :-1]], dim=1)
     starts = torch.cat([is_first[:, None, None], batch["next"]["done"][:, :-1]], dim=1)
     batch[MEMORY], batch["next"][MEMORY] = before.masked_fill(starts, 0), after
 

@@ -1,33 +1,32 @@
 """Adapters that give a user's network the interface of each algorithm's built-in one."""
 
-import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
-from lit_rl.networks import layers
 from lit_rl.networks.custom import CustomNetwork, without_value
 from lit_rl.networks.foreign import call
 from lit_rl.networks.layers import linear
+from lit_rl.networks.memory import NEXT_MEMORY, reading_memory
 from lit_rl.networks.network import NetworkSpec
 from lit_rl.networks.outputs import Exploring
-from lit_rl.networks.q_network import QValues, action_values, check_one_choice, quantile_values
+from lit_rl.networks.q_network import QValues, action_values, as_one_choice, quantile_values
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.soft_actor_critic import TwinCritics, check_bounded
+from lit_rl.networks.soft_actor_critic import TwinCritics, add_soft_state
+from lit_rl.networks.soft_policy import SoftPolicy
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.trees import tree_leaves
 
 
 class CustomActorCritic(CustomNetwork):
     def value(self, observation: Tensors) -> Tensor:
-        return self._value(self._remembered(observation))
+        return self._value(self.with_memory(observation))
 
     def forward(self, observation: Tensors) -> tuple[Any, Tensor]:
-        observation = self._remembered(observation)
+        observation = self.with_memory(observation)
         if not self._shared:
             return self._distribution(observation), self._value(observation)
         output, value = self.actor_output(observation)
@@ -44,11 +43,10 @@ class CustomActorCritic(CustomNetwork):
         return _one_per_sample(call(critic, observation), observation)
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
-        for key in ("memory", "shared"):
-            if getattr(settings, key):
-                raise InputError(f"model.network.{key} applies only to the built-in network")
+        if settings.shared:
+            raise InputError("model.network.shared applies only to the built-in network")
         self._add_built_in_actor(spec)
-        self._shared = type(output := self.actor_output(self._remembered(example))) is tuple
+        self._shared = type(output := self.actor_output(self.with_memory(example))) is tuple
         self.output_head.adapt_to(without_value(output))
         if not self._shared and not hasattr(self.module, "critic"):
             if self.memory_width:
@@ -57,7 +55,7 @@ class CustomActorCritic(CustomNetwork):
             encoder = spec.encoder(for_critic=True)
             hidden, width = settings.critic_layers(encoder.width, spec.hidden_sizes)
             self.built_in_critic = nn.Sequential(encoder, hidden, linear(width, 1))
-            spec.keys_read.add("activation")
+            spec.keys_read |= {"activation", "layer_norm"}
         elif keys := settings.critic_keys:
             named = " and ".join(f"model.network.{key}" for key in keys)
             verb = "applies" if len(keys) == 1 else "apply"
@@ -79,14 +77,20 @@ class CustomQNetwork(CustomNetwork):
             raise InputError("it gives a pair, as for PPO, but DQN needs one tensor of Q-values")
         if not torch.is_tensor(values):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
+        if self.branches is None:
+            return self._q_values(values, observation)
+        return self.branches(self._q_values(values, {}), observation)
+
+    def _q_values(self, values: Tensor, observation: Tensors) -> QValues:
         if self._quantiles:
             quantiles = self.output_head.quantiles(values, observation, self._quantiles)
             return quantile_values(quantiles * self.reward_unit, observation, self.epsilon)
         q = action_values(self.output_head(values, observation), self.epsilon)
         return q.times(self.reward_unit)
 
-    def _check_actions(self, actions: ActionCodec) -> None:
-        check_one_choice(actions)
+    def _scored_actions(self, actions: ActionCodec) -> ActionCodec:
+        self.branches, scored = as_one_choice(actions)
+        return scored
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self.register_buffer("epsilon", torch.ones(()))
@@ -95,33 +99,35 @@ class CustomQNetwork(CustomNetwork):
 
 class CustomSoftActorCritic(CustomNetwork):
     outputs_per_number = 2
-    takes_memory = False
 
-    def _distribution(self, observation: Tensors) -> Any:
-        return self.output_head.squashed(self.actor_output(observation), self.is_uniform)
+    def _distribution(self, observation: Tensors) -> SoftPolicy:
+        return self.output_head.soft(self.actor_output(observation), observation, self.is_uniform)
 
-    def _check_actions(self, actions: ActionCodec) -> None:
-        check_bounded(actions, "SAC")
+    def _scored_actions(self, actions: ActionCodec) -> ActionCodec:
+        actions.check_bounded("SAC")
+        return actions
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self._add_built_in_actor(spec)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
-        self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
-        self.register_buffer("reward_unit", torch.ones(()))
-        if not hasattr(self.module, "critic"):
-            self.built_in_roles.append("critic")
-            encoder = spec.encoder(for_critic=True)
-            sizes = [encoder.width + spec.action_size, *spec.hidden_sizes]
-            self.critics = TwinCritics(encoder, sizes, settings)
-            spec.keys_read.add("activation")
-        elif settings.layer_norm:
-            raise InputError("model.network.layer_norm applies only to the built-in critics")
-        else:  # not a submodule, or the checkpoint would list its weights twice
+        add_soft_state(self, self._actions, settings)
+        if hasattr(self.module, "critic"):
+            # Not a submodule, or the checkpoint would list its weights twice.
             vars(self)["critics"] = _CustomCritics(self.module)
-        self.distribution(example).sample_with_log_prob()
+        else:
+            self.built_in_roles.append("critic")
+            encoder = reading_memory(spec.encoder(for_critic=True), self.memory_width)
+            self.critics = TwinCritics(encoder, self._actions, spec.hidden_sizes, settings)
+            spec.keys_read |= {"activation", "layer_norm", "unit_weights"}
+        action, _ = self.distribution(example).sample_with_entropy()
+        if self.memory_width:
+            try:
+                self.critics(self.critics.encoder(example), action)
+            except KeyError:
+                return
+            raise InputError(f'its critic must read "{NEXT_MEMORY}", since that is what trains it')
 
     def _values(self, observation: Tensors, action: Tensor) -> Tensor:
-        return self.critics(self.critics.encoder(observation), action)
+        return self.critics(self.critics.encoder(self.with_memory(observation)), action)
 
 
 class CustomActor(CustomNetwork):
@@ -137,9 +143,10 @@ class CustomActor(CustomNetwork):
             return action_values(head(output, observation), self.epsilon)
         return head(output, observation)
 
-    def _check_actions(self, actions: ActionCodec) -> None:
+    def _scored_actions(self, actions: ActionCodec) -> ActionCodec:
         if len(actions.choices) != 1 or actions.continuous:
-            check_bounded(actions, "Unless the action space is Discrete, an off-policy algorithm")
+            actions.check_only_bounded("Unless its action is one Discrete, an off-policy algorithm")
+        return actions
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         self.register_buffer("epsilon", torch.zeros(()))
@@ -162,12 +169,11 @@ class _CustomCritics(nn.Module):
         self.module: Any = network if self.is_method else critic
         self.encoder: Callable[[Tensors], Tensors] = dict
 
-    def forward(self, observation: Tensors, action: Tensor, frozen: bool = False) -> Tensor:
-        """Values [critics, batch]. If frozen, only `action` gets a gradient."""
+    def forward(self, observation: Tensors, action: Tensor) -> Tensor:
+        """Values [critics, batch]."""
         critic = self.module.critic if self.is_method else self.module
-        with layers.frozen(self.module) if frozen else nullcontext():
-            parts = critic if isinstance(critic, nn.ModuleList) else [critic]
-            outputs = tree_leaves([call(part, observation, action) for part in parts])
+        parts = critic if isinstance(critic, nn.ModuleList) else [critic]
+        outputs = tree_leaves([call(part, observation, action) for part in parts])
         columns = [x for output in outputs for x in _columns(output, action.shape[0])]
         return torch.stack([_one_per_sample(x, observation) for x in columns])
 

@@ -30,7 +30,7 @@ class CustomNetwork(nn.Module):
     """Holds the user's network as `module`, and passes on lookups of its attributes."""
 
     outputs_per_number = 1  # actor outputs for each dimension of a Box action
-    takes_critic = takes_memory = True
+    takes_critic = True
 
     def __init__(
         self,
@@ -43,14 +43,18 @@ class CustomNetwork(nn.Module):
         super().__init__()
         if settings.class_path is None:
             raise InputError("This algorithm has no built-in network. Set model.network.class_path")
-        self._check_actions(actions)
+        if getattr(settings, "memory", None):
+            raise InputError(
+                "model.network.memory applies only to the built-in network. "
+                "Give yours a `next_memory`."
+            )
+        scored = self._scored_actions(actions)
         self.class_path: str = settings.class_path
         self.built_in_roles: list[str] = []
         self._critic_keys = frozenset(observations.critic_keys)
-        self.output_head = OutputHead(
-            observations, actions, getattr(settings, "log_std_init", None)
-        )
-        outputs = self.outputs_per_number * actions.continuous + sum(actions.choices)
+        self._actions = actions
+        self.output_head = OutputHead(observations, scored, getattr(settings, "log_std_init", None))
+        outputs = self.outputs_per_number * scored.continuous + sum(scored.choices)
         self._quantiles: int | None = getattr(settings, "quantiles", None)
         outputs *= self._quantiles or 1
         spec = NetworkSpec(observations, actions, hidden_sizes, settings, normalized, outputs)
@@ -94,31 +98,29 @@ class CustomNetwork(nn.Module):
             return getattr(self.module, name)
 
     def distribution(self, observation: Tensors) -> Any:
-        return self._distribution(self._remembered(observation))
+        return self._distribution(self.with_memory(observation))
 
     def distribution_and_memory(self, observation: Tensors) -> tuple[Any, Tensor]:
-        observation = self._remembered(observation)
+        observation = self.with_memory(observation)
         return self._distribution(observation), observation[NEXT_MEMORY].float()
 
     def _distribution(self, observation: Tensors) -> Any:
         raise NotImplementedError
 
-    def _remembered(self, observation: Tensors) -> Tensors:
-        return self.module.with_memory(observation) if self.memory_width else observation
+    def with_memory(self, observation: Tensors) -> Tensors:
+        return self.module.with_memory(observation) if MEMORY in observation else observation
 
     def _add_memory(self, sequence_length: int, example: Tensors) -> None:
         """If the network has a memory, check it, and add one to the example."""
         self.memory_width = 0
         if type(self.module).next_memory is Network.next_memory:
             return
-        if not self.takes_memory:
-            raise InputError("it has `next_memory`, which SAC does not take. Use PPO.")
         if "actor" in self.built_in_roles:
             raise InputError("with `next_memory` it needs an `actor` that reads the memory")
         self.memory_width = as_count("its memory_size", getattr(self.module, "memory_size", None))
         self.module._sequence_length, self.module._critic_keys = sequence_length, self._critic_keys
         example[MEMORY] = torch.zeros(EXAMPLES, self.memory_width)
-        if getattr(self._remembered(example)[NEXT_MEMORY], "shape", None) != example[MEMORY].shape:
+        if getattr(self.with_memory(example)[NEXT_MEMORY], "shape", None) != example[MEMORY].shape:
             raise InputError(
                 "`next_memory` must give one tensor [batch, memory_size]. Concatenate any parts."
             )
@@ -138,10 +140,12 @@ class CustomNetwork(nn.Module):
 
     def _sizing_keys(self, settings: Any) -> list[str]:
         """The config keys that shape the built-in network."""
-        return ["hidden_sizes", "activation", *["dueling"] * getattr(settings, "dueling", False)]
+        switches = "dueling", "layer_norm", "unit_weights"
+        return ["hidden_sizes", "activation", *(x for x in switches if getattr(settings, x, False))]
 
-    def _check_actions(self, actions: ActionCodec) -> None:
-        """Refuse an action space that this kind of network can't act in."""
+    def _scored_actions(self, actions: ActionCodec) -> ActionCodec:
+        """The actions that the outputs are for. Refuse any that this kind can't act in."""
+        return actions
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
         """Add what the algorithm needs beside the user's parts."""
@@ -158,7 +162,7 @@ class CustomNetwork(nn.Module):
         actor = self.module if _has_forward(self.module) else self.module.actor
         if MASK in getattr(actor, "in_keys", ()) and MASK not in observation:
             first = next(iter(observation.values()))
-            shape = first.shape[0], sum(self.output_head.actions.choices)
+            shape = first.shape[0], sum(self._actions.choices)
             observation = observation | {MASK: first.new_ones(shape, dtype=torch.bool)}
         return call(actor, observation)
 
@@ -199,14 +203,14 @@ class CustomNetwork(nn.Module):
 
     def _trace_roles(self, example: Tensors, action: Tensor) -> None:
         """Run the actor and the critic, and find from the gradients which weights each one uses."""
-        self.output_head.check(self.distribution(example))
+        self.output_head.check(self.distribution(example), self._actions)
         if self.module.scores_listed_actions:  # the example lists only one action
             doubled = {key: example[key].repeat(1, 2) for key in (CANDIDATES, CANDIDATE_PRESENT)}
             self.distribution(example | doubled)
         values = self._values(example, action)
         if self._critic_keys and values is not None:
             self._check_critic_reads_its_parts(example, action, values)
-        output = without_value(self.actor_output(self._remembered(example)))
+        output = without_value(self.actor_output(self.with_memory(example)))
         acting = self._reached(self.output_head.tensors_of(output))
         valuing = self._reached([] if values is None else [values])
         self._critic_only = valuing - acting

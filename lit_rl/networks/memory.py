@@ -36,6 +36,21 @@ def unroll(
     return torch.stack(states, 1).flatten(0, 1)
 
 
+def reading_memory(encoder: Any, width: int) -> Any:
+    """The encoder, with this many of the memory's first numbers added to its features."""
+    return _ReadsMemory(encoder, width) if width else encoder
+
+
+class _ReadsMemory(nn.Module):
+    def __init__(self, encoder: Any, width: int) -> None:
+        super().__init__()
+        self.encoder, self.recalled, self.width = encoder, width, encoder.width + width
+
+    def forward(self, observation: dict[str, Tensor]) -> Tensor:
+        recalled = observation[NEXT_MEMORY][:, : self.recalled]
+        return torch.cat([self.encoder(observation), recalled], dim=1)
+
+
 class Memory(nn.Module):
     """Returns its input concatenated with the cell's output. The state is one flat vector."""
 

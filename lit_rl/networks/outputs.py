@@ -13,7 +13,7 @@ from lit_rl.networks.distributions import ILLEGAL, Candidates, Categorical
 from lit_rl.networks.foreign import TorchDistribution, unwrapped
 from lit_rl.networks.heads import ActionHead
 from lit_rl.networks.readers import Tensors
-from lit_rl.networks.soft_actor_critic import squashed_gaussian
+from lit_rl.networks.soft_policy import SoftPolicy, squashed_gaussian
 from lit_rl.utils.errors import InputError
 
 
@@ -29,6 +29,8 @@ class OutputHead(nn.Module):
         # Only a policy gradient method learns a standard deviation beside the actor's means.
         has_parameters = log_std_init is not None or not actions.continuous
         self.head = ActionHead(None, actions, log_std_init or 0) if has_parameters else None
+        if not has_parameters and actions.choices:  # SAC, which reads the numbers itself
+            self._choice_head = ActionHead(None, actions.only_choices(), 0)
 
     def expect_listed_scores(self) -> None:
         """The actor's columns follow the observation's `legal_actions`, and not the action ids."""
@@ -65,16 +67,26 @@ class OutputHead(nn.Module):
         flat = output.flatten(1) if output.shape[2:] == (count,) else output
         return self._by_option(flat, observation, count)
 
-    def squashed(self, output: Any, is_uniform: Tensor) -> Any:
+    def soft(self, output: Any, observation: Tensors, is_uniform: Tensor) -> SoftPolicy:
         """For SAC: a tensor or a Normal is squashed by tanh, and others must have bounds."""
-        if isinstance(output, td.Distribution) and isinstance(
-            normal := unwrapped(output), td.Normal
-        ):
+        numbers, options = 2 * self.actions.continuous, sum(self.actions.choices)
+        if not numbers:
+            choices = self(output, observation)
+            if not isinstance(choices, Categorical | Candidates):
+                raise InputError("for SAC's discrete actions, it must give logits or a Categorical")
+            return SoftPolicy(None, choices, is_uniform)
+        is_torchs = isinstance(output, td.Distribution)
+        if is_torchs and not options and isinstance(normal := unwrapped(output), td.Normal):
             output = torch.cat([normal.loc, normal.scale.log()], 1)
         if not torch.is_tensor(output):
-            return Exploring(self.bounded(output), is_uniform, torch.zeros_like(is_uniform))
-        _check_width(output, 2 * self.actions.width)
-        return squashed_gaussian(output.float(), is_uniform)
+            if options:
+                raise InputError(
+                    "for SAC's Box and discrete actions together, it must give a tensor"
+                )
+            return SoftPolicy(self.bounded(output), None, is_uniform)
+        _check_width(output, numbers + options)
+        choices = self._choice_head(output[:, numbers:], observation) if options else None
+        return SoftPolicy(squashed_gaussian(output[:, :numbers].float()), choices, is_uniform)
 
     def bounded(self, output: Any) -> Any:
         """A distribution on -1..1. A tensor is the action itself."""
@@ -90,9 +102,9 @@ class OutputHead(nn.Module):
             raise InputError(f"a {type(output).__name__} has no bounds. Squash it with tanh.")
         return distribution
 
-    def check(self, distribution: Any) -> None:
+    def check(self, distribution: Any, actions: ActionCodec) -> None:
         """Try a distribution made from the example observations."""
-        shape = [EXAMPLES, self.actions.width]
+        shape = [EXAMPLES, actions.width]
         action = distribution.sample()
         expected = {"sample": (action, shape), "mode": (distribution.mode(), shape)}
         if hasattr(distribution, "log_prob"):
@@ -108,9 +120,9 @@ class OutputHead(nn.Module):
             raise InputError(
                 "its greedy action is not finite. Give the distribution a finite mean."
             )
-        choices = action[:, self.actions.continuous :]
+        choices = action[:, actions.continuous :]
         if not choices.eq(choices.round()).all() or (choices < 0).any():
-            raise InputError(f"its distribution draws real numbers, not {self.actions.space}")
+            raise InputError(f"its distribution draws real numbers, not {actions.space}")
 
     def tensors_of(self, output: Any) -> list[Tensor]:
         """Tensors that together depend on every parameter of the actor's output distribution."""
@@ -176,9 +188,6 @@ class Exploring(NamedTuple):
 
     def mode(self) -> Tensor:
         return self.inner.mode()
-
-    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
-        return self.inner.sample_with_log_prob()
 
 
 def _check_width(output: Tensor, width: int, meaning: str = "spec.outputs") -> None:

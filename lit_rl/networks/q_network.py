@@ -5,13 +5,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from lit_rl.envs.spaces.actions import ActionCodec
-from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, ObservationCodec
+from lit_rl.envs.spaces.observations import (
+    CANDIDATE_PRESENT,
+    CANDIDATES,
+    MASK,
+    MEMORY,
+    ObservationCodec,
+)
+from lit_rl.networks.branches import Branches, BranchValues
 from lit_rl.networks.distributions import ILLEGAL, Candidates
 from lit_rl.networks.heads import CandidateHead, head_for
 from lit_rl.networks.layers import linear, mlp
+from lit_rl.networks.memory import CONTINUES, Memory
 from lit_rl.networks.observation_encoder import ObservationEncoder
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ACTIVATIONS, QSettings
@@ -51,6 +60,10 @@ class ActionQuantiles(NamedTuple):
     quantiles: Tensor  # [batch, options, quantiles]
 
     @property
+    def epsilon(self) -> Tensor:
+        return self.means.epsilon
+
+    @property
     def values(self) -> Tensor:
         return self.means.values
 
@@ -70,7 +83,7 @@ class ActionQuantiles(NamedTuple):
         return self.means.sample()
 
 
-QValues = ActionValues | ActionQuantiles
+QValues = ActionValues | ActionQuantiles | BranchValues
 
 
 def action_values(scores: Any, epsilon: Tensor) -> ActionValues:
@@ -121,13 +134,18 @@ class QuantileHead(nn.Module):
         return quantiles + (self.value_head(features) - mean)[:, None]
 
 
-def check_one_choice(actions: ActionCodec) -> None:
-    if actions.continuous or len(actions.choices) != 1:
-        raise InputError(f"DQN takes one Discrete action, not {actions.space}. Try ppo_default.")
+def as_one_choice(actions: ActionCodec) -> tuple[Branches | None, ActionCodec]:
+    """The Discrete action whose Q-values a network gives, and the `Branches` that combine them."""
+    if actions.continuous:
+        raise InputError(f"DQN takes discrete actions, not {actions.space}. Try sac_default.")
+    if len(actions.choices) == 1:
+        return None, actions
+    branches = Branches(actions.choices)
+    return branches, ActionCodec(Discrete(branches.outputs))
 
 
 class QNetwork(nn.Module):
-    """Encoder, hidden layers and head.
+    """Encoder, hidden layers, optional memory and head.
 
     If dueling, Q = V + A - mean(A) (Wang et al., 2016). The mean is over all actions, legal or
     not: V does not see the mask, so it could not make up for a mean that moves with it.
@@ -145,10 +163,16 @@ class QNetwork(nn.Module):
         normalized: bool,
     ) -> None:
         super().__init__()
-        check_one_choice(actions)
+        self.branches, actions = as_one_choice(actions)
         self.encoder = ObservationEncoder(observations, settings.encoders, normalized)
         sizes = [self.encoder.width, *hidden_sizes]
         self.hidden = mlp(sizes, ACTIVATIONS[settings.activation])
+        self.memory_width = 0
+        if settings.memory:
+            shape = sizes[-1], settings.memory_size, settings.sequence_length
+            self.memory = Memory(settings.memory, *shape)
+            self.memory_width = self.memory.state_width
+            sizes[-1] += settings.memory_size
         self.action_head: Any
         self.value_head = None
         if settings.quantiles:
@@ -160,13 +184,20 @@ class QNetwork(nn.Module):
         self.register_buffer("reward_unit", torch.ones(()))
 
     def forward(self, observation: Tensors) -> QValues:
-        features = self.hidden(self.encoder(observation)).float()
-        # Half precision would round away the small gaps between large values.
-        with torch.autocast(features.device.type, enabled=False):
-            return self._values(features, observation)
+        return self.distribution_and_memory(observation)[0]
 
     def distribution(self, observation: Tensors) -> QValues:
         return self(observation)
+
+    def distribution_and_memory(self, observation: Tensors) -> tuple[QValues, Tensor | None]:
+        features, state = self.hidden(self.encoder(observation)).float(), None
+        if self.memory_width:
+            features, state = self.memory(features, observation[MEMORY], observation.get(CONTINUES))
+        # Half precision would round away the small gaps between large values.
+        with torch.autocast(features.device.type, enabled=False):
+            if self.branches is None:
+                return self._values(features, observation), state
+            return self.branches(self._values(features, {}), observation), state
 
     def _values(self, features: Tensor, observation: Tensors) -> QValues:
         scores = self.action_head(features, observation)

@@ -53,29 +53,33 @@ class NetworkSettings:
 
 
 @settings_group
-class ChoosingSettings(NetworkSettings):
-    """The shape of a network that can choose among listed actions.
+class BuiltInSettings(NetworkSettings):
+    """What the built-in networks have in common.
 
     Args:
         candidate_width: With `legal_actions`, the length of each action's learnt vector.
+        memory: A recurrent layer, for an env that hides part of its state.
+        memory_size: Its width.
     """
 
     candidate_width: int = 32
+    memory: Literal["gru", "lstm"] | None = None
+    memory_size: int = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("model.network.candidate_width", self.candidate_width, at_least=1, at_most=1024)
+        check_choice("model.network.memory", self.memory, ("gru", "lstm", None))
+        check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)
 
 
 @settings_group
-class ActorCriticSettings(ChoosingSettings):
+class ActorCriticSettings(BuiltInSettings):
     """The shape of the actor and the critic.
 
     Args:
         log_std_init: Log of the first standard deviation of Box actions, whose bounds count as ±1.
         shared: Whether actor and critic share their encoders and hidden layers.
-        memory: A recurrent layer after the hidden ones, for an env that hides part of its state.
-        memory_size: Its width.
         critic_hidden_sizes: Widths of the critic's hidden layers; null for `hidden_sizes`.
         critic_activation: The function after each of them; null for `activation`.
         layer_norm: Normalise the critic's hidden layers.
@@ -85,8 +89,6 @@ class ActorCriticSettings(ChoosingSettings):
     activation: Activation = "tanh"
     log_std_init: float = -0.5
     shared: bool = False
-    memory: Literal["gru", "lstm"] | None = None
-    memory_size: int = 64
     critic_hidden_sizes: list[int] | None = None
     critic_activation: Activation | None = None
     layer_norm: bool = False
@@ -103,8 +105,6 @@ class ActorCriticSettings(ChoosingSettings):
         activations = (*ACTIVATIONS, None)
         check_choice("model.network.critic_activation", self.critic_activation, activations)
         check_range("model.network.log_std_init", self.log_std_init, at_least=-10, at_most=5)
-        check_choice("model.network.memory", self.memory, ("gru", "lstm", None))
-        check_range("model.network.memory_size", self.memory_size, at_least=1, at_most=4096)
 
     @property
     def critic_keys(self) -> list[str]:
@@ -121,7 +121,7 @@ class ActorCriticSettings(ChoosingSettings):
 
 
 @settings_group
-class QSettings(ChoosingSettings):
+class QSettings(BuiltInSettings):
     """The shape of the Q-network.
 
     Args:
@@ -139,18 +139,22 @@ class QSettings(ChoosingSettings):
 
 
 @settings_group
-class SoftSettings(NetworkSettings):
+class SoftSettings(BuiltInSettings):
     """The shape of SAC's actor and critics.
 
     Args:
-        layer_norm: Normalise the critics' hidden layers, which steadies many updates a step.
+        layer_norm: Normalise the critics' hidden layers.
+        unit_weights: With `layer_norm`, keep the weights of each of their units at length 1.
         temperature_init: The starting weight of the policy's entropy, in typical rewards.
     """
 
     kind = "soft actor-critic"
     layer_norm: bool = False
+    unit_weights: bool = False
     temperature_init: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("model.network.temperature_init", self.temperature_init, above=0)
+        if self.unit_weights and not self.layer_norm:
+            raise InputError("model.network.unit_weights needs layer_norm. Set both, or neither.")

@@ -1,94 +1,78 @@
-"""SAC's networks: a squashed Gaussian actor, twin critics and a temperature."""
+"""SAC's networks: an actor, twin critics, a temperature, and any memory that they share."""
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import MultiDiscrete
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lit_rl.envs.spaces.actions import ActionCodec, BoxAction
-from lit_rl.envs.spaces.observations import ObservationCodec
-from lit_rl.networks.distributions import Gaussian
+from lit_rl.envs.spaces.actions import ActionCodec
+from lit_rl.envs.spaces.observations import MEMORY, ObservationCodec
+from lit_rl.envs.spaces.parts import Leaf
+from lit_rl.networks.heads import head_for
+from lit_rl.networks.layers import linear, mlp
+from lit_rl.networks.memory import CONTINUES, NEXT_MEMORY, Memory, reading_memory
 from lit_rl.networks.observation_encoder import ObservationEncoder
-from lit_rl.networks.readers import Tensors
+from lit_rl.networks.readers import IdReader, Tensors
 from lit_rl.networks.settings import ACTIVATIONS, SoftSettings
-from lit_rl.utils.errors import InputError
-
-_LOG_STD_RANGE = (-20.0, 2.0)
-
-
-class SquashedGaussian(NamedTuple):
-    """tanh of a Gaussian. Actions and their densities are on -1..1, whatever the env's bounds."""
-
-    inner: Gaussian
-    is_uniform: Tensor  # 1 during the replay warm-up, when `sample` is uniformly random
-
-    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
-        """A reparameterised sample, and its log-density [batch]."""
-        noise = torch.randn_like(self.inner.mean)
-        drawn = self.inner.mean + noise * self.inner.log_std.exp()
-        # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
-        log_slope = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn))
-        return drawn.tanh(), self.inner.log_prob_of_noise(noise) - log_slope.sum(1)
-
-    def sample(self) -> Tensor:
-        uniform = 2 * torch.rand_like(self.inner.mean) - 1
-        return torch.where(self.is_uniform > 0.5, uniform, self.inner.sample().tanh())
-
-    def mode(self) -> Tensor:
-        return self.inner.mean.tanh()
-
-    def mean_std(self) -> Tensor:
-        return self.inner.mean_std()
-
-
-def squashed_gaussian(outputs: Tensor, is_uniform: Tensor) -> SquashedGaussian:
-    """From the means followed by the log standard deviations, [batch, 2 * width]."""
-    mean, log_std = outputs.chunk(2, 1)
-    return SquashedGaussian(Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE)), is_uniform)
-
-
-def check_bounded(actions: ActionCodec, algorithm: str) -> None:
-    if not all(isinstance(x, BoxAction) and x.is_bounded for x in actions.parts.values()):
-        bound = "Bound them with a wrapper or in single_action_space, or try ppo_default."
-        other = "dqn_default or " * isinstance(actions.space, Discrete) + "ppo_default"
-        remedy = f"Try {other}." if actions.choices else bound
-        raise InputError(
-            f"{algorithm} takes Box actions with finite bounds, not {actions.space}. {remedy}"
-        )
+from lit_rl.networks.soft_policy import SoftPolicy, squashed_gaussian
 
 
 class TwinCritics(nn.Module):
     """Two Q-networks over one encoder, with their layers stacked so that they run as one batch."""
 
     def __init__(
-        self, encoder: ObservationEncoder, sizes: Sequence[int], settings: SoftSettings
+        self, encoder: Any, actions: ActionCodec, hidden: Sequence[int], settings: SoftSettings
     ) -> None:
         super().__init__()
         self.encoder, self.layer_norm = encoder, settings.layer_norm
         self.activation = ACTIVATIONS[settings.activation]()
+        self.continuous, self.choices = actions.continuous, None
+        width = encoder.width + actions.continuous
+        if actions.choices:
+            leaf = Leaf("choices", (), MultiDiscrete(actions.choices))
+            self.choices = IdReader(leaf, np.array(actions.choices))
+            width += self.choices.width
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for inputs, outputs in pairwise([*sizes, 1]):
+        for inputs, outputs in pairwise([width, *hidden, 1]):
             bound = inputs**-0.5  # nn.Linear's default initialisation
             self.weights.append(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
             self.biases.append(torch.empty(2, 1, outputs).uniform_(-bound, bound))
+        if settings.unit_weights and hidden:
+            for twin in (twin for weight in self.weights[:-1] for twin in weight.detach()):
+                twin.copy_(functional.normalize(nn.init.orthogonal_(twin), dim=0))
+            # Beside small biases, the layer norm would hide how large the inputs are.
+            nn.init.uniform_(self.biases[0], -1, 1)
+            self.weights[-1].detach().mul_(0.2)
 
-    def forward(self, features: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
-        """Values [2, batch], from encoded features. If frozen, only `action` gets a gradient."""
-        x = torch.cat([features.detach() if frozen else features, action], 1).expand(2, -1, -1)
-        *hidden, (weight, bias) = (
-            (weight.detach(), bias.detach()) if frozen else (weight, bias)
-            for weight, bias in zip(self.weights, self.biases, strict=True)
-        )
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Values [2, batch], from encoded features."""
+        parts = [features, action[:, : self.continuous]]
+        if self.choices is not None:
+            parts.append(self.choices({"choices": action[:, self.continuous :].long()}))
+        x = torch.cat(parts, 1).expand(2, -1, -1)
+        *hidden, (weight, bias) = zip(self.weights, self.biases, strict=True)
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight)
             x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
         # Not a matmul, so that it stays in float32 under autocast.
         return (x.float() * weight.view(2, 1, -1)).sum(-1) + bias[..., 0]
+
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Scale each hidden unit's weights to length 1.
+
+        Under a layer norm they would only grow, and so shrink the effect of each update.
+        """
+        for weight, bias in list(zip(self.weights, self.biases, strict=True))[:-1]:
+            length = weight.norm(dim=1, keepdim=True).clamp(min=1e-8)
+            weight /= length
+            bias /= length
 
 
 class SoftActorCritic(nn.Module):
@@ -103,26 +87,64 @@ class SoftActorCritic(nn.Module):
         normalized: bool,
     ) -> None:
         super().__init__()
-        check_bounded(actions, "SAC")
-        self.encoder = ObservationEncoder(observations.for_actor, settings.encoders, normalized)
-        sizes, self.actor = [self.encoder.width, *hidden_sizes], nn.Sequential()
-        for inputs, outputs in pairwise(sizes):
-            self.actor.extend([nn.Linear(inputs, outputs), ACTIVATIONS[settings.activation]()])
-        self.action_head = nn.Linear(sizes[-1], 2 * actions.width)
-        encoder = ObservationEncoder(observations, settings.encoders, normalized)
-        self.critics = TwinCritics(
-            encoder, [encoder.width + actions.width, *hidden_sizes], settings
-        )
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature_init)))
-        self.register_buffer("reward_unit", torch.ones(()))
-        # A float, because weight averaging can't subtract booleans.
-        self.register_buffer("is_uniform", torch.zeros(()), persistent=False)
+        actions.check_bounded("SAC")
+        recalled = settings.memory_size if settings.memory else 0
 
-    def distribution(self, observation: Tensors) -> SquashedGaussian:
-        features = self.actor(self.encoder(observation)).float()
+        def encoder(codec: ObservationCodec) -> ObservationEncoder:
+            return ObservationEncoder(codec, settings.encoders, normalized)
+
+        self.encoder = reading_memory(encoder(observations.for_actor), recalled)
+        sizes = [self.encoder.width, *hidden_sizes]
+        self.actor = mlp(sizes, ACTIVATIONS[settings.activation])
+        self.action_head: Any = None
+        self.choice_head: Any = None
+        if actions.continuous:
+            self.action_head = linear(sizes[-1], 2 * actions.continuous, gain=0.1)
+        if actions.choices:
+            choices = actions.only_choices()
+            self.choice_head = head_for(sizes[-1], observations, choices, settings.candidate_width)
+        critic_encoder = reading_memory(encoder(observations), recalled)
+        self.critics = TwinCritics(critic_encoder, actions, hidden_sizes, settings)
+        self.memory_width = 0
+        if settings.memory:
+            self.memory_encoder = encoder(observations.for_actor)
+            shape = self.memory_encoder.width, settings.memory_size, settings.sequence_length
+            self.memory = Memory(settings.memory, *shape)
+            self.memory_width = self.memory.state_width
+        add_soft_state(self, actions, settings)
+
+    def with_memory(self, observation: Tensors) -> Tensors:
+        """An observation as the actor and the critics take it."""
+        if MEMORY not in observation:
+            return observation
+        features, continues = self.memory_encoder(observation), observation.get(CONTINUES)
+        _, state = self.memory(features, observation[MEMORY], continues)
+        rest = {key: x for key, x in observation.items() if key not in (MEMORY, CONTINUES)}
+        return rest | {NEXT_MEMORY: state}
+
+    def distribution(self, observation: Tensors) -> SoftPolicy:
+        features = self.actor(self.encoder(self.with_memory(observation))).float()
         # In half precision, the mean's rounding error could exceed the standard deviation.
         with torch.autocast(features.device.type, enabled=False):
-            return squashed_gaussian(self.action_head(features), self.is_uniform)
+            numbers = self.action_head and squashed_gaussian(self.action_head(features))
+            choices = self.choice_head and self.choice_head(features, observation)
+        return SoftPolicy(numbers, choices, self.is_uniform)
+
+    def distribution_and_memory(self, observation: Tensors) -> tuple[SoftPolicy, Tensor]:
+        observation = self.with_memory(observation)
+        return self.distribution(observation), observation[NEXT_MEMORY]
 
     def critic_weights(self) -> list[nn.Parameter]:
-        return list(self.critics.parameters())
+        """The parameters that the critics' loss trains."""
+        memory = [self.memory_encoder, self.memory] if self.memory_width else []
+        return list(nn.ModuleList([self.critics, *memory]).parameters())
+
+
+def add_soft_state(network: nn.Module, actions: ActionCodec, settings: SoftSettings) -> None:
+    """What any of SAC's networks has beside its layers."""
+    # The entropies of numbers and of choices don't compare, so each has a temperature.
+    shape = (2,) if actions.continuous and actions.choices else ()
+    network.log_temperature = nn.Parameter(torch.full(shape, math.log(settings.temperature_init)))
+    network.register_buffer("reward_unit", torch.ones(()))
+    # A float, because weight averaging can't subtract booleans.
+    network.register_buffer("is_uniform", torch.zeros(()), persistent=False)

@@ -37,12 +37,19 @@ _MODEL_KEYS: dict[str, dict[str, Any]] = {
     },
     "normalize": {"min_std": 0.0},
     "replay": {
+        "recency": 0.0,
         "on_device": None,
         "max_priority_every": None,
         "hindsight": False,
         "hindsight_share": 0.8,
         "demonstration_share": 0.25,
     },
+}
+_RECURRENT_KEYS = {"candidate_width": 32, "memory": None, "memory_size": 64}
+_SAC_KEYS: dict[str, dict[str, Any]] = {
+    "objective": {"choice_entropy": 0.25, "actor_stride": 1, "action_penalty": 0.0},
+    "exploration": {"max_hold": 1},
+    "network": {"unit_weights": False},
 }
 
 
@@ -55,6 +62,11 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
             arguments[group] = keys | arguments[group]
     if "log_std_init" in arguments.get("network", {}):
         arguments["network"].setdefault("layer_norm", False)
+    if arguments.get("network", {}).keys() & {"dueling", "temperature_init"}:  # DQN or SAC
+        arguments["network"] = _RECURRENT_KEYS | arguments["network"]
+    if "temperature_init" in arguments.get("network", {}):
+        for group, keys in _SAC_KEYS.items():
+            arguments[group] = keys | arguments.get(group, {})
     if isinstance(config.get("data"), dict) and not config["data"].get("recorded"):
         config["data"] = _DATA_KEYS | config["data"]
     return _RUN_KEYS | config

@@ -14,6 +14,7 @@ from lit_rl.envs.spaces.observations import MASK, MEMORY, ObservationCodec, refu
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.networks import adapters
 from lit_rl.networks.actor_critic import ActorCritic
+from lit_rl.networks.held_noise import held_noise
 from lit_rl.networks.modes import TrainingMode
 from lit_rl.networks.normalizer import ObservationNormalizers, RewardScale, Scale
 from lit_rl.networks.q_network import QNetwork
@@ -88,6 +89,7 @@ class Policy(nn.Module):
         # How `act` was called; recorded episodes must not all be greedy.
         self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
+        self.max_hold = 1  # above 1, random play holds an action for up to this many steps
         # The consecutive steps that stay together in a minibatch.
         self.sequence_length = network.sequence_length if self.memory_width else 1
         self.learning = TrainingMode(self.network)  # a context, for while a loss runs
@@ -110,6 +112,15 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.network.parameters()).device
+
+    @property
+    def state_width(self) -> int:
+        """In rollouts, the state is the memory and then any held noise."""
+        if self.max_hold == 1 or self.observations.has_candidates:
+            return self.memory_width
+        choices = self.actions.choices
+        options = len(choices) * max(choices, default=0)
+        return self.memory_width + 1 + self.actions.continuous + options
 
     @property
     def learners(self) -> list["Policy"]:
@@ -179,26 +190,31 @@ class Policy(nn.Module):
 
         Args:
             observation: Raw and encoded, for a batch of envs.
-            state: What the last call returned, or None to start afresh.
+            state: What the last call returned, or None to start afresh. Noise is held only if this
+                has room for it, as zeros of `state_width` do.
             is_first: [envs], true where an episode starts, and so the state starts afresh.
 
         Returns:
-            The action vectors [envs, width], and the state [envs, memory_width] or None if the
-            policy has none. Both are on the policy's device.
+            The action vectors [envs, width], and the next state or None if the policy has none.
+            Both are on the policy's device.
         """
-        if not self.memory_width:
+        if state is not None and is_first is not None:
+            state = state.masked_fill(is_first[:, None], 0)
+        if not (width := self.memory_width):
             if unread := self._critic_keys:
                 observation = {key: x for key, x in observation.items() if key not in unread}
-            distribution, state = self.network.distribution(self.prepare(observation)), None
+            distribution, memory = self.network.distribution(self.prepare(observation)), None
         else:
             if state is None:
                 count = next(iter(observation.values())).shape[0]
-                state = torch.zeros(count, self.memory_width, device=self.device)
-            elif is_first is not None:
-                state = state.masked_fill(is_first[:, None], 0)
-            prepared = self.prepare(observation | {MEMORY: state})
-            distribution, state = self.network.distribution_and_memory(prepared)
-        return distribution.mode() if greedy else distribution.sample(), state
+                state = torch.zeros(count, width, device=self.device)
+            prepared = self.prepare(observation | {MEMORY: state[:, :width]})
+            distribution, memory = self.network.distribution_and_memory(prepared)
+        if greedy or state is None or state.shape[1] == width:
+            return distribution.mode() if greedy else distribution.sample(), memory
+        held = held_noise(upload(state[:, width:], self.device), self.max_hold)
+        state = held if memory is None else torch.cat([memory, held], 1)
+        return distribution.sample(held[:, 1:]), state
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations as the network takes them: normalised, on its device."""

@@ -3,11 +3,13 @@
 import gymnasium as gym
 
 gym.register("BlindCartPole-v0", "lit_rl.tasks.memory:BlindCartPole", max_episode_steps=500)
+gym.register("BlindPendulum-v0", "lit_rl.tasks.memory:BlindPendulum", max_episode_steps=200)
 gym.register("Recall-v0", "lit_rl.tasks.memory:Recall")
 gym.register("CoverWorld-v0", "lit_rl.tasks.cover_world:CoverWorld")
 gym.register("LeafHop-v0", "lit_rl.tasks.leaf_hop:LeafHop")
 gym.register("OpenSpiel-v0", "lit_rl.tasks.open_spiel:OpenSpielGame")
 gym.register("Hover-v0", "lit_rl.tasks.hover:Hover")
+gym.register("Parking-v0", "lit_rl.tasks.parking:Parking", max_episode_steps=100)
 gym.register("BitFlip-v0", "lit_rl.tasks.bit_flip:BitFlip")
 
 

@@ -1,11 +1,11 @@
-"""Two small tasks that can't be solved without memory."""
+"""Small tasks that can't be solved without memory."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 
 
 class BlindCartPole(CartPoleEnv):
@@ -23,6 +23,17 @@ class BlindCartPole(CartPoleEnv):
     def step(self, action: Any) -> Any:
         observation, *outcome = super().step(action)
         return observation[::2], *outcome
+
+
+class BlindPendulum(PendulumEnv):
+    """Pendulum, showing its angle but not its velocity."""
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode=render_mode)
+        self.observation_space = spaces.Box(-1, 1, (2,))
+
+    def _get_obs(self) -> np.ndarray:
+        return super()._get_obs()[:2]
 
 
 class Recall(gym.Env):

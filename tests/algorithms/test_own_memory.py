@@ -123,7 +123,7 @@ class WrongSize(WithCritic):
         (lit_rl.PPO, network(WithCritic) | {"rollout_steps": 12}, "rollout_steps"),
         (lit_rl.DQN, network(Remembers) | {"batch_size": 12}, "batch_size"),
         (lit_rl.DQN, network(Remembers) | {"replay": {"prioritized": True}}, "prioritized"),
-        (lit_rl.SAC, network(Remembers), "next_memory"),
+        (lit_rl.SAC, {"network": {"class_path": Remembers, "memory": "gru"}}, "built-in"),
     ],
 )
 def test_what_a_memory_cannot_work_with_is_refused_before_a_run_is_made(algorithm, model, named):

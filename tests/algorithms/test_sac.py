@@ -75,7 +75,9 @@ def test_the_losses_and_their_gradients_agree_with_torchrl(layer_norm):
     actor = ProbabilisticActor(
         module, ["loc", "scale"], spec=Bounded(-1, 1, (2,)), distribution_class=TanhNormal
     )
-    oracle = SACLoss(actor, critics(network.critics), loss_function="l2", alpha_init=0.3)
+    oracle = SACLoss(
+        actor, critics(network.critics), loss_function="l2", alpha_init=0.3, target_entropy=-1
+    )
     oracle.make_value_estimator(gamma=0.9)
     lagging = torch.stack([TensorDict.from_module(x).data for x in critics(sac.target_network)])
     oracle.target_qvalue_network_params.data.update_(lagging)
@@ -119,7 +121,7 @@ def test_log_probabilities_with_uneven_bounds_are_torchrls_but_for_the_scale():
 
     def draw(mean):
         shown = {"observation": torch.cat([mean, log_std], 1)}
-        return policy.network.distribution(shown).sample_with_log_prob()
+        return policy.network.distribution(shown).numbers.sample_with_log_prob()
 
     def scaled(action):
         return low + (high - low) * (action + 1) / 2
@@ -175,10 +177,51 @@ def test_it_learns_and_tunes_its_entropy(precision):
     # The entropy trails its target until the size of the rewards in the buffer has settled.
     run, _ = fit("Aim-v0", 5000, algorithm=lit_rl.SAC, model=model, precision=precision)
     assert lit_rl.evaluate(run.last_checkpoint, episodes=50)["return_mean"] > -0.1
-    assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.15)
+    assert run.metrics()[-1]["entropy"] == pytest.approx(-0.5, abs=0.15)
 
 
-@pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(0, np.inf)], ids=str)
+@pytest.mark.parametrize(
+    "space", [spaces.Box(0, np.inf), spaces.Tuple([spaces.Discrete(2), spaces.Box(-np.inf, 0)])]
+)
 def test_actions_that_it_cannot_span_are_refused(space):
-    with pytest.raises(lit_rl.InputError, match=r"SAC.*Box"):
+    with pytest.raises(lit_rl.InputError, match=r"SAC.*bounds"):
         untrained(lit_rl.SAC, spaces.Discrete(2), space)
+
+
+def test_the_action_penalty_by_hand_on_every_other_sample():
+    both = spaces.Box(-99, 99, (4,)), spaces.Box(-1, 1, (2,))
+    objective = {"action_penalty": 0.7, "actor_stride": 2}
+    sac = untrained(lit_rl.SAC, *both, **RAW, network=AsShown, objective=objective)
+    means = torch.tensor([[0.5, 0.0], [0.9, 0.9], [-0.1, 0.3], [0.9, 0.9]]).atanh()
+    seen, zeros = torch.cat([means, torch.zeros(4, 2)], 1), torch.zeros(4)
+
+    def policy_loss(weight):
+        sac.action_penalty.fill_(weight)
+        torch.manual_seed(0)
+        return sac.loss(transitions(seen, means, zeros, zeros, seen))["policy_loss"].item()
+
+    assert policy_loss(0.7) - policy_loss(0) == pytest.approx(0.7 * (0.25 + 0.1) / 2, abs=1e-5)
+
+
+def test_the_action_penalty_fades_and_spares_a_policy_from_init_from(monkeypatch):
+    monkeypatch.setattr("lit_rl.algorithms.sac._PENALTY_HALF_LIFE", 16)
+    keys = {"algorithm": lit_rl.SAC, "model": {"objective": {"action_penalty": 2.0}}}
+    _, sac = fit("Aim-v0", 64 + 48, run_dir="first", **keys)
+    assert sac.action_penalty == 2 / 4  # its last batch came after 32 updates
+    assert fit("Aim-v0", 80, init_from="first", **keys)[1].action_penalty == 0
+
+
+def test_the_critics_units_keep_weights_of_length_one():
+    model = {
+        "lr": 0.1,
+        "hidden_sizes": [8, 8],
+        "network": {"layer_norm": True, "unit_weights": True},
+    }
+    *hidden, last = fit("Aim-v0", 96, algorithm=lit_rl.SAC, model=model)[
+        1
+    ].policy.network.critics.weights
+    for weight in hidden:
+        torch.testing.assert_close(weight.norm(dim=1), torch.ones(2, 8))
+    assert (last.norm(dim=1) - 1).abs().min() > 1e-3
+    with pytest.raises(lit_rl.InputError, match="needs layer_norm"):
+        lit_rl.SAC(network={"unit_weights": True})

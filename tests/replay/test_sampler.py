@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lit_rl.data.replay.sampler import PrioritizedSampler, importance_weights
+from lit_rl.data.replay.sampler import AgeSampler, PrioritizedSampler, importance_weights
 from lit_rl.data.replay.sum_tree import SumTree
 
 
@@ -36,6 +36,21 @@ def test_frequencies_and_weights_by_hand_in_a_part_filled_buffer():
     )
     weights = importance_weights(sampler.weights[slots][None], beta=1 / 3)[0]
     assert [weights[slots == slot][0] for slot in (0, 1, 2)] == pytest.approx([1, 1 / 2, 1 / 3])
+
+
+@pytest.mark.parametrize("recency", [0, 1])
+def test_frequencies_by_age_in_a_ring_that_has_wrapped(recency):
+    class Ring:
+        max_size, written = 4, 6  # so the slots from the newest are 1, 0, 3 and 2
+
+        def __len__(self):
+            return 4
+
+    sampler = AgeSampler(4, 0, recency)
+    sampler.admit(np.arange(4), np.ones(4, bool))
+    shares = np.bincount(sampler.sample(Ring(), 100_000))[[1, 0, 3, 2]] / 100_000
+    expected = np.diff(np.sqrt([0, 0.25, 0.5, 0.75, 1])) if recency else [0.25] * 4
+    assert shares == pytest.approx(expected, abs=0.006)
 
 
 def test_a_priority_of_zero_stays_in_reach_and_nan_is_ignored():

@@ -27,6 +27,13 @@ from tests.jobs import (
     write_config,
 )
 
+RECIPE = {
+    "objective": {"actor_stride": 2, "action_penalty": 1.0},
+    "exploration": {"max_hold": 32},
+    "replay": {"n_step": 3, "recency": 1.0},
+    "network": {"layer_norm": True, "unit_weights": True, "memory": "gru", "sequence_length": 4},
+}
+
 
 def replay_files(run, rank=0):
     return sorted(run.dir.glob(f"replay/rank-{rank}/*"))
@@ -41,6 +48,7 @@ def off_policy_config(name="job", **settings):
     [
         {},
         {"algorithm": "SAC", "env": "Hopper-v5"},
+        {"algorithm": "SAC", "env": "lit_rl.tasks:Parking-v0", "model": RECIPE},
         {"algorithm": "TD7", "env": "Pendulum-v1"},
         {"model": {"replay": {"folder": "mapped"}}},
         slow({"env": "tests.space_envs:Everything", "eval_episodes": 1}),

@@ -16,7 +16,7 @@ from lit_rl.data.replay.hindsight import Goals, Hindsight
 from lit_rl.data.replay.ragged import Ragged, Records, as_arrays, from_arrays
 from lit_rl.data.replay.records import NO_RECORD, as_device_records, as_records
 from lit_rl.data.replay.reward_sizes import RewardSizes
-from lit_rl.data.replay.sampler import PrioritizedSampler, UniformSampler, importance_weights
+from lit_rl.data.replay.sampler import AgeSampler, PrioritizedSampler, importance_weights
 from lit_rl.data.replay.sequences import Sequences
 from lit_rl.data.replay.settings import Replay
 from lit_rl.data.replay.sizes import frames_kept_once, record_bytes
@@ -65,7 +65,7 @@ class ReplayBuffer:
         self.sampler = (
             PrioritizedSampler(size, seed, settings.alpha)
             if settings.prioritized
-            else UniformSampler(size, seed)
+            else AgeSampler(size, seed, settings.recency)
         )
         self.record_bytes = record_bytes(observations, frames)
         self.reward_sizes = RewardSizes()
@@ -107,7 +107,7 @@ class ReplayBuffer:
             return
         if self.device.type != "cpu":
             raise InputError("data.demonstrations needs model.replay.on_device false")
-        uniform, gamma = replace(self._settings, prioritized=False), self.storage.gamma
+        uniform, gamma = replace(self._settings, prioritized=False, recency=0), self.storage.gamma
         kept = ReplayBuffer(uniform, records, gamma, self._observations, goals=self._goals)
         # Share the generator, because a checkpoint saves only the main buffer's.
         self._demonstrations, kept.sampler.generator = kept, self.sampler.generator

@@ -1,4 +1,4 @@
-"""Uniform and prioritised sampling, of those slots that hold a whole transition.
+"""Sampling by age or by priority, of those slots that hold a whole transition.
 
 TorchRL's prioritised sampler needs a C++ extension that loads beside only one build of torch.
 """
@@ -35,9 +35,15 @@ class SlotSampler(ABC):
             self.highest = float(self.weights.max() ** (1 / self.alpha))
 
 
-class UniformSampler(SlotSampler):
-    def __init__(self, capacity: int, seed: int) -> None:
+class AgeSampler(SlotSampler):
+    """Uniform, or with `recency` leaning toward new records.
+
+    A record's age, as a fraction of the oldest's, is a uniform draw to the power 1 + `recency`.
+    """
+
+    def __init__(self, capacity: int, seed: int, recency: float = 0.0) -> None:
         super().__init__(np.zeros(capacity), seed, alpha=0.0)
+        self._recency = recency
 
     def sample(self, storage: Any, count: int) -> np.ndarray:
         slots = self._any_slots(storage, count)
@@ -47,7 +53,8 @@ class UniformSampler(SlotSampler):
         return slots
 
     def _any_slots(self, storage: Any, count: int) -> np.ndarray:
-        return self.generator.integers(storage.oldest, storage.written, count) % storage.max_size
+        ages = len(storage) * self.generator.random(count) ** (1 + self._recency)
+        return (storage.written - 1 - ages.astype(int)) % storage.max_size
 
 
 class PrioritizedSampler(SlotSampler):

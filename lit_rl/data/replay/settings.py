@@ -10,6 +10,8 @@ class Replay:
 
     Args:
         n_step: Steps of real reward in a target, before it bootstraps.
+        recency: Sample new transitions more often. With 0 it is uniform, and with 1 the newest
+            quarter of the buffer gives half of the samples.
         prioritized: Sample transitions in proportion to a power of their last TD error.
         alpha: The exponent of the priorities; 0 is uniform.
         beta_start: The exponent of the importance weights at the first step. Below 1, values
@@ -27,6 +29,7 @@ class Replay:
     """
 
     n_step: int = 1
+    recency: float = 0.0
     prioritized: bool = False
     alpha: float = 0.6
     beta_start: float = 1.0
@@ -41,6 +44,7 @@ class Replay:
 
     def __post_init__(self) -> None:
         check_range("model.replay.n_step", self.n_step, at_least=1, at_most=1000)
+        check_range("model.replay.recency", self.recency, at_least=0, at_most=4)
         check_range("model.replay.max_priority_every", self.max_priority_every, at_least=1)
         check_range(
             "model.replay.demonstration_share", self.demonstration_share, above=0, at_most=1

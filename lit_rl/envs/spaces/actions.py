@@ -157,6 +157,22 @@ class ActionCodec:
             raise InputError(f"action_mask has {len(flags)} flags, but {options}")
         return flags
 
+    def only_choices(self) -> "ActionCodec":
+        """The codec of the last columns of the vector, which hold its choices."""
+        return ActionCodec(spaces.MultiDiscrete(self.choices))
+
+    def check_bounded(self, algorithm: str) -> None:
+        if not all(x.is_bounded for x in self.parts.values() if isinstance(x, BoxAction)):
+            raise InputError(
+                f"{algorithm} needs finite bounds on Box actions, not {self.space}. "
+                "Bound them with a wrapper or in single_action_space, or try ppo_default."
+            )
+
+    def check_only_bounded(self, algorithm: str) -> None:
+        if self.choices:
+            raise InputError(f"{algorithm} takes Box actions, not {self.space}. Try sac_default.")
+        self.check_bounded(algorithm)
+
     def allows_any(self, mask: np.ndarray) -> bool:
         return not self.choices or bool(np.logical_or.reduceat(mask, self._mask_starts).all())
 

@@ -21,6 +21,7 @@ _FIXED = (
     "model.hidden_sizes",
     "model.network",
     "model.normalize",
+    "model.exploration.max_hold",
     "model.optimizer.class_path",
 )
 
