@@ -29,7 +29,7 @@ def trivial_score(env_id: str, episodes: int) -> float:
     if isinstance(space, gym.spaces.Discrete):
         constants: list = [space.start + index for index in range(space.n)]
     else:
-        constants = [np.zeros_like(space.sample())]
+        constants = [np.zeros_like(space.sample())] * isinstance(space, gym.spaces.Box)
 
     def play(constant: object, seed: int) -> float:
         _, info = env.reset(seed=seed)

@@ -1,8 +1,8 @@
 # For any env whose steps are costly: set --data.env, and go. See docs/off-policy.md.
 seed_everything: 1
 total_steps: 100000
-eval_every: 10000
-eval_episodes: 10
+eval_every: 20000
+eval_episodes: 5 # their steps are costly too
 
 model:
   class_path: lit_rl.SAC

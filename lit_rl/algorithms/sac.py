@@ -19,7 +19,7 @@ from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.utils.config_values import as_group
 from lit_rl.utils.trees import tree_map
 
-_PENALTY_HALF_LIFE = 2500  # updates
+_PENALTY_HALF_LIFE = 5000  # updates
 
 
 class SAC(OffPolicy):
