@@ -17,6 +17,13 @@ import lit_rl
 _BATCHES = 12
 _PENDULUM = {"env": "Pendulum-v1"}
 _SAC = {"hidden_sizes": [64, 64], "batch_size": 100, "learning_starts": 256}
+# The algorithm of 2018, as in the comparisons with other libraries.
+_SAC |= {
+    "objective": {"actor_stride": 1, "action_penalty": 0.0},
+    "exploration": {"max_hold": 1},
+    "replay": {"n_step": 1, "recency": 0.0},
+    "network": {"layer_norm": False, "unit_weights": False},
+}
 # By name: a config, its model keys and its data keys.
 WORKLOADS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "sac-small": ("sac_mujoco", _SAC, _PENDULUM | {"num_envs": 1}),

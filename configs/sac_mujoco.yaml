@@ -1,4 +1,4 @@
-# SAC for Gymnasium's MuJoCo tasks, or any env with bounded Box actions. See docs/off-policy.md.
+# sac_default's settings, with a longer budget for Gymnasium's MuJoCo tasks. See docs/off-policy.md.
 seed_everything: 1
 total_steps: 200000
 eval_every: 20000
@@ -7,15 +7,19 @@ eval_episodes: 10
 model:
   class_path: lit_rl.SAC
   init_args:
-    lr: 1.0e-3 # usually 3e-4, which is slower over a budget this short
+    lr: 1.0e-3
     gamma: 0.99
-    hidden_sizes: [256, 256]
-    buffer_size: 1000000
-    batch_size: 256
+    hidden_sizes: [128, 128, 128]
+    batch_size: 128
     learning_starts: 5000
     updates_per_step: 1.0
-    target: {every_updates: 1, tau: 0.005}
-    network: {layer_norm: false}
+    objective: {actor_stride: 2, action_penalty: 1.0}
+    exploration: {max_hold: 32}
+    replay: {n_step: 3, recency: 1.0}
+    target: {tau: 0.01}
+    normalize: {min_std: 0.1}
+    optimizer: {final_lr_factor: 0.1}
+    network: {layer_norm: true, unit_weights: true, temperature_init: 0.05}
 
 data:
   env: HalfCheetah-v5
