@@ -46,7 +46,7 @@ class SAC(OffPolicy):
 
     has_all_keys = True
     takes_datasets = False  # it would overestimate actions that the dataset lacks
-    action_penalty: Tensor
+    _penalty_weight: Tensor
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class SAC(OffPolicy):
     def build_modules(self) -> None:
         self.target_network = self.make_target(self.policy.network.critics)
         self.policy.max_hold = self.exploration.max_hold
-        self.register_buffer("action_penalty", torch.zeros(()), persistent=False)
+        self.register_buffer("_penalty_weight", torch.zeros(()), persistent=False)
 
     def loss(self, minibatch: Transitions) -> Tensors:
         """The sum of three losses. Each affects only its own weights, so they share a backward."""
@@ -111,7 +111,7 @@ class SAC(OffPolicy):
         if self.objective.action_penalty and distribution.numbers is not None:
             # The slopes of a new critic are mostly noise, which the actor would follow to a bound.
             size = distribution.numbers.mode().square().sum(1).mean()
-            policy_loss = policy_loss + self.action_penalty * size
+            policy_loss = policy_loss + self._penalty_weight * size
 
         entropy = entropy.detach().mean(0)
         excess = entropy - self.target_entropy(distribution)
@@ -125,10 +125,10 @@ class SAC(OffPolicy):
             "td_error": unit * error.abs().mean(),
             "priority": error.abs().mean(0),
         }
-        for prefix, own, temperature in zip(
-            ("", "choice_"), entropy, self.temperature.view(-1), strict=False
-        ):
-            terms |= {f"{prefix}temperature": temperature, f"{prefix}entropy": own}
+        temperature = self.temperature.view(-1)
+        terms |= {"temperature": temperature[0], "entropy": entropy[0]}
+        if len(entropy) == 2:
+            terms |= {"choice_temperature": temperature[1], "choice_entropy": entropy[1]}
         return terms | ({} if (std := distribution.mean_std()) is None else {"action_std": std})
 
     @torch.no_grad()
@@ -171,7 +171,7 @@ class SAC(OffPolicy):
     def learn(self, updates: int, at_once: int) -> None:
         taken = self.run_clock.attempted_updates
         fading = 0 if self.is_pretrained else 0.5 ** (taken / _PENALTY_HALF_LIFE)
-        self.action_penalty.fill_(self.objective.action_penalty * fading)
+        self._penalty_weight.fill_(self.objective.action_penalty * fading)
         super().learn(updates, at_once)
         critics = self.policy.network.critics
         if self.network.unit_weights and isinstance(critics, TwinCritics):

@@ -77,9 +77,9 @@ class CustomQNetwork(CustomNetwork):
             raise InputError("it gives a pair, as for PPO, but DQN needs one tensor of Q-values")
         if not torch.is_tensor(values):
             raise InputError(f"Q-values must be a tensor, not a {type(values).__name__}")
-        if self.branches is None:
+        if self._branches is None:
             return self._q_values(values, observation)
-        return self.branches(self._q_values(values, {}), observation)
+        return self._branches(self._q_values(values, {}), observation)
 
     def _q_values(self, values: Tensor, observation: Tensors) -> QValues:
         if self._quantiles:
@@ -89,7 +89,7 @@ class CustomQNetwork(CustomNetwork):
         return q.times(self.reward_unit)
 
     def _scored_actions(self, actions: ActionCodec) -> ActionCodec:
-        self.branches, scored = as_one_choice(actions)
+        self._branches, scored = as_one_choice(actions)
         return scored
 
     def _complete(self, spec: NetworkSpec, settings: Any, example: Tensors) -> None:
@@ -98,7 +98,7 @@ class CustomQNetwork(CustomNetwork):
 
 
 class CustomSoftActorCritic(CustomNetwork):
-    outputs_per_number = 2
+    outputs_per_number, actor_trains_memory = 2, False
 
     def _distribution(self, observation: Tensors) -> SoftPolicy:
         return self.output_head.soft(self.actor_output(observation), observation, self.is_uniform)
@@ -122,7 +122,7 @@ class CustomSoftActorCritic(CustomNetwork):
         if self.memory_width:
             try:
                 self.critics(self.critics.encoder(example), action)
-            except KeyError:
+            except KeyError:  # any other missing key is raised again when the roles are traced
                 return
             raise InputError(f'its critic must read "{NEXT_MEMORY}", since that is what trains it')
 

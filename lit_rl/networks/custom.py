@@ -21,6 +21,7 @@ from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.networks.network import Network, NetworkSpec
 from lit_rl.networks.outputs import OutputHead
 from lit_rl.networks.readers import Tensors
+from lit_rl.networks.settings import SoftSettings
 from lit_rl.utils.config_values import as_count, import_class, import_name
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.notices import log
@@ -30,7 +31,7 @@ class CustomNetwork(nn.Module):
     """Holds the user's network as `module`, and passes on lookups of its attributes."""
 
     outputs_per_number = 1  # actor outputs for each dimension of a Box action
-    takes_critic = True
+    takes_critic = actor_trains_memory = True
 
     def __init__(
         self,
@@ -76,8 +77,8 @@ class CustomNetwork(nn.Module):
             raise InputError(
                 f"{self.class_path} fails: {first_line(error)}. It is made as (spec, **init_args) "
                 f"and called with a dict of the tensors {', '.join(example)}."
-                + f" Only the critic gets {', '.join(self._critic_keys)}."
-                * bool(self._critic_keys)
+                + " SAC's critic gets the action too." * isinstance(settings, SoftSettings)
+                + f" Only the critic gets {', '.join(self._critic_keys)}." * bool(self._critic_keys)
             ) from error
         self._unread_keys = [
             key for key in self._sizing_keys(settings) if key not in spec.keys_read
@@ -108,7 +109,8 @@ class CustomNetwork(nn.Module):
         raise NotImplementedError
 
     def with_memory(self, observation: Tensors) -> Tensors:
-        return self.module.with_memory(observation) if MEMORY in observation else observation
+        is_ready = not self.memory_width or NEXT_MEMORY in observation
+        return observation if is_ready else self.module.with_memory(observation)
 
     def _add_memory(self, sequence_length: int, example: Tensors) -> None:
         """If the network has a memory, check it, and add one to the example."""
@@ -210,7 +212,9 @@ class CustomNetwork(nn.Module):
         values = self._values(example, action)
         if self._critic_keys and values is not None:
             self._check_critic_reads_its_parts(example, action, values)
-        output = without_value(self.actor_output(self.with_memory(example)))
+        with torch.set_grad_enabled(self.actor_trains_memory):
+            remembered = self.with_memory(example)
+        output = without_value(self.actor_output(remembered))
         acting = self._reached(self.output_head.tensors_of(output))
         valuing = self._reached([] if values is None else [values])
         self._critic_only = valuing - acting

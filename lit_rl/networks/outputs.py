@@ -69,12 +69,15 @@ class OutputHead(nn.Module):
 
     def soft(self, output: Any, observation: Tensors, is_uniform: Tensor) -> SoftPolicy:
         """For SAC: a tensor or a Normal is squashed by tanh, and others must have bounds."""
+        if type(output) is tuple:
+            raise InputError("it gives a pair, as for PPO, but SAC needs the actor's output alone")
         numbers, options = 2 * self.actions.continuous, sum(self.actions.choices)
         if not numbers:
-            choices = self(output, observation)
-            if not isinstance(choices, Categorical | Candidates):
+            if isinstance(inner := unwrapped(output), td.Categorical | td.OneHotCategorical):
+                output = inner.logits.flatten(1)
+            if not torch.is_tensor(output):
                 raise InputError("for SAC's discrete actions, it must give logits or a Categorical")
-            return SoftPolicy(None, choices, is_uniform)
+            return SoftPolicy(None, self(_with_own_mask(output), observation), is_uniform)
         is_torchs = isinstance(output, td.Distribution)
         if is_torchs and not options and isinstance(normal := unwrapped(output), td.Normal):
             output = torch.cat([normal.loc, normal.scale.log()], 1)
@@ -85,7 +88,8 @@ class OutputHead(nn.Module):
                 )
             return SoftPolicy(self.bounded(output), None, is_uniform)
         _check_width(output, numbers + options)
-        choices = self._choice_head(output[:, numbers:], observation) if options else None
+        logits = _with_own_mask(output[:, numbers:])
+        choices = self._choice_head(logits, observation) if options else None
         return SoftPolicy(squashed_gaussian(output[:, :numbers].float()), choices, is_uniform)
 
     def bounded(self, output: Any) -> Any:
@@ -188,6 +192,11 @@ class Exploring(NamedTuple):
 
     def mode(self) -> Tensor:
         return self.inner.mode()
+
+
+def _with_own_mask(logits: Tensor) -> Tensor:
+    """An actor may rule options out itself. They must not count toward the target entropy."""
+    return torch.where(logits < -1e7, ILLEGAL, logits.float())
 
 
 def _check_width(output: Tensor, width: int, meaning: str = "spec.outputs") -> None:

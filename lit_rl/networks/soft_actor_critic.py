@@ -115,7 +115,7 @@ class SoftActorCritic(nn.Module):
 
     def with_memory(self, observation: Tensors) -> Tensors:
         """An observation as the actor and the critics take it."""
-        if MEMORY not in observation:
+        if not self.memory_width or NEXT_MEMORY in observation:
             return observation
         features, continues = self.memory_encoder(observation), observation.get(CONTINUES)
         _, state = self.memory(features, observation[MEMORY], continues)

@@ -60,8 +60,7 @@ class SoftPolicy(NamedTuple):
     def sample(self, noise: Tensor | None = None) -> Tensor:
         """An action for an env. During the warm-up it is uniform, and follows from any `noise`.
 
-        That is [batch, width] on 0..1: an entry for each number, and then one for each option of
-        each choice. The legal option with the highest entry is chosen.
+        That is [batch, width] on 0..1, with an entry for each number and for each choice.
         """
         parts, is_uniform = [], self.is_uniform > 0.5
         if self.numbers is not None:
@@ -69,11 +68,13 @@ class SoftPolicy(NamedTuple):
             uniform = torch.rand_like(own) if noise is None else noise[:, : own.shape[1]]
             parts.append(torch.where(is_uniform, 2 * uniform - 1, own))
         if self.choices is not None:
-            logits = self._places.logits
-            width = logits.shape[1] * logits.shape[2]
-            uniform = torch.rand_like(logits) if noise is None else noise[:, -width:]
-            best = torch.where(logits > ILLEGAL, uniform.view_as(logits), -1).argmax(-1)
-            parts.append(self._ids(torch.where(is_uniform, best, self._draws(1)))[0])
+            own, legal = self._draws(1), self.legal_options()
+            uniform = (
+                torch.rand_like(legal.float()) if noise is None else noise[:, -legal.shape[1] :]
+            )
+            passed = (uniform * legal).long().minimum(legal - 1)  # legal options before the chosen
+            place = ((self._places.logits > ILLEGAL).cumsum(-1) <= passed[..., None]).sum(-1)
+            parts.append(self._ids(torch.where(is_uniform, place, own))[0])
         return torch.cat(parts, 1)
 
     def sample_with_entropy(self) -> tuple[Tensor, Tensor]:
@@ -119,7 +120,8 @@ class SoftPolicy(NamedTuple):
     def _draws(self, count: int) -> Tensor:
         """Places among the options, [count, batch, choices]."""
         repeated = Categorical(self._places.logits.detach().repeat(count, 1, 1))
-        return repeated.sample().long().unflatten(0, (count, -1))
+        # Where nothing is legal, as at an episode's end, a draw could be of the padding.
+        return repeated.sample().long().unflatten(0, (count, -1)) * (self.legal_options() > 0)
 
     def _ids(self, places: Tensor) -> Tensor:
         if isinstance(self.choices, Candidates):

@@ -18,6 +18,7 @@ _NOT_IN_WEIGHTS = {
         name: f"network.{name}"
         for name in ("activation", "critic_activation", "layer_norm", "quantiles", "memory")
     },
+    "unit_weights": "network.unit_weights",
     "class_path": "network.class_path",
 }
 

@@ -205,6 +205,8 @@ def _policy(old: dict[str, Any]) -> dict[str, Any]:
         description["network"] = {"sequence_length": 16} | description["network"]
     if "log_std_init" in description["network"]:
         description["network"] = {"layer_norm": False} | description["network"]
+    if "temperature_init" in description["network"]:
+        description["network"] = _SAC_KEYS["network"] | description["network"]
     new = {"fingerprint": None, "sometimes_masked": False} | old
     # Format 1 centred dueling advantages on the legal actions: other values, but the same order.
     if description.pop("legacy", True) and description["kind"] == "Q":

@@ -116,11 +116,7 @@ class Policy(nn.Module):
     @property
     def state_width(self) -> int:
         """In rollouts, the state is the memory and then any held noise."""
-        if self.max_hold == 1 or self.observations.has_candidates:
-            return self.memory_width
-        choices = self.actions.choices
-        options = len(choices) * max(choices, default=0)
-        return self.memory_width + 1 + self.actions.continuous + options
+        return self.memory_width + (1 + self.actions.width) * (self.max_hold > 1)
 
     @property
     def learners(self) -> list["Policy"]:
@@ -212,6 +208,7 @@ class Policy(nn.Module):
             distribution, memory = self.network.distribution_and_memory(prepared)
         if greedy or state is None or state.shape[1] == width:
             return distribution.mode() if greedy else distribution.sample(), memory
+        # Only a collector gives a state that has room for held noise.
         held = held_noise(upload(state[:, width:], self.device), self.max_hold)
         state = held if memory is None else torch.cat([memory, held], 1)
         return distribution.sample(held[:, 1:]), state

@@ -67,7 +67,7 @@ class RunFolder(Plan):
         # OpenMP's threads do not survive a fork, and waiting for them would hang.
         self.cores = 1 if self.is_forked else config["threads"] or available
         clock.total_steps = config["total_steps"]
-        self.session.module.is_pretrained = bool(config["init_from"])
+        self.session.module.is_pretrained |= bool(config["init_from"])
         clock.eval_every = self.epoch_steps = config["eval_every"]
         internals.set_progress(self.trainer, clock.attempted_updates, clock.epochs)
 

@@ -297,7 +297,7 @@ def test_a_stack_that_a_later_wrapper_changes_is_stored_whole():
 @pytest.mark.parametrize(
     ("env", "model", "expected"),
     [
-        ("Pendulum-v1", {}, "DQN.*Discrete"),
+        ("Pendulum-v1", {}, "DQN.*discrete"),
         ("CartPole-v1", {"buffer_size": 10}, r"model\.buffer_size.* 40\b"),
         ("CartPole-v1", {"replay": {"folder": __file__}}, r"model\.replay\.folder"),
         ("ALE/Pong-v5", {"buffer_size": 10**9}, r"7,09\d\.\d GB"),

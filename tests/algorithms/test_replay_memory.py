@@ -52,7 +52,9 @@ def test_only_sacs_critics_train_its_memory(network):
                 reached[name] = found[0] is not None
             return terms
 
-    fit(steps=80, algorithm=Probed, model={"network": network}, **RECALL)
+    _, sac = fit(steps=80, algorithm=Probed, model={"network": network}, **RECALL)
+    (weight,) = (x for name, x in sac.policy.named_parameters() if "weight_hh" in name)
+    assert weight in set(sac.policy.network.critic_weights())
     assert reached == {"value_loss": True, "policy_loss": False}
 
 

@@ -196,7 +196,7 @@ def test_the_action_penalty_by_hand_on_every_other_sample():
     seen, zeros = torch.cat([means, torch.zeros(4, 2)], 1), torch.zeros(4)
 
     def policy_loss(weight):
-        sac.action_penalty.fill_(weight)
+        sac._penalty_weight.fill_(weight)
         torch.manual_seed(0)
         return sac.loss(transitions(seen, means, zeros, zeros, seen))["policy_loss"].item()
 
@@ -207,8 +207,10 @@ def test_the_action_penalty_fades_and_spares_a_policy_from_init_from(monkeypatch
     monkeypatch.setattr("lit_rl.algorithms.sac._PENALTY_HALF_LIFE", 16)
     keys = {"algorithm": lit_rl.SAC, "model": {"objective": {"action_penalty": 2.0}}}
     _, sac = fit("Aim-v0", 64 + 48, run_dir="first", **keys)
-    assert sac.action_penalty == 2 / 4  # its last batch came after 32 updates
-    assert fit("Aim-v0", 80, init_from="first", **keys)[1].action_penalty == 0
+    assert sac._penalty_weight == 2 / 4  # its last batch came after 32 updates
+    _, sac = fit("Aim-v0", 80, init_from="first", **keys)
+    assert sac._penalty_weight == 0
+    assert fit("Aim-v0", 96, model=sac)[1]._penalty_weight == 0
 
 
 def test_the_critics_units_keep_weights_of_length_one():

@@ -79,6 +79,24 @@ def test_the_target_has_the_entropy_and_no_value_where_nothing_is_legal():
     assert sac.target_value(batch).eq(1).all()
 
 
+def test_no_draw_is_of_the_padding_where_nothing_is_legal():
+    sac, zeros = (
+        untrained(lit_rl.SAC, spaces.Box(-1, 1), spaces.MultiDiscrete([5, 2])),
+        torch.zeros(99),
+    )
+    batch = transitions(zeros[:, None], torch.zeros(99, 2), zeros + 1, zeros + 1, zeros[:, None])
+    batch.next_observation["action_mask"] = torch.zeros(99, 7, dtype=torch.bool)
+    assert sac.target_value(batch).eq(1).all()
+
+
+@pytest.mark.parametrize("masked", [-1e8, -math.inf])
+def test_options_that_an_actor_rules_out_do_not_count_toward_the_target_entropy(masked):
+    logits, zero = torch.tensor([[0, 0, masked, masked]]), torch.zeros(1)
+    terms = shown(spaces.Discrete(4), 4).loss(transitions(logits, zero[None], zero, zero, logits))
+    assert terms["temperature_loss"].item() == pytest.approx(math.log(0.5) * 0.75 * math.log(2))
+    assert terms["loss"].isfinite()
+
+
 def test_each_part_of_a_hybrid_action_has_its_own_temperature_and_target():
     sac = shown(HYBRID, 4, objective={"target_entropy": -3.0, "choice_entropy": 0.5})
     network, rows = sac.policy.network, 20_000
@@ -123,11 +141,11 @@ def test_drawn_actions_give_the_expectation_and_its_gradient(sizes, is_listed):
 
 
 def test_rollouts_draw_legal_options_evenly_at_first_and_then_by_their_probabilities():
-    logits = torch.tensor([0.0, math.log(3), ILLEGAL]).expand(20_000, 1, -1)
+    logits = torch.tensor([ILLEGAL, 0, ILLEGAL, math.log(3), ILLEGAL]).expand(20_000, 1, -1)
     for is_uniform, share in ((1.0, 0.5), (0.0, 0.75)):
         drawn = SoftPolicy(None, Categorical(logits), torch.tensor(is_uniform)).sample()
-        assert drawn.max() == 1
-        assert drawn.mean().item() == pytest.approx(share, abs=0.015)
+        assert drawn.unique().tolist() == [1, 3]
+        assert drawn.eq(3).float().mean().item() == pytest.approx(share, abs=0.015)
 
 
 QUICK = {

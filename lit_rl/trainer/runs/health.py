@@ -103,9 +103,9 @@ class Health:
             name, has_collapsed = "entropy", is_choice and 0 <= self._typical("entropy") < 0.03
         if not has_collapsed or self._share_done > 0.5 or self._has_improved():
             return None
-        remedy = "Raise model.objective." + (
-            "target_entropy" if "temperature" in self._row else "entropy_coef"
-        )
+        target = "target_entropy" if name == "action_std" else "choice_entropy"
+        is_tuned = f"model.objective.{target}" in self._settings
+        remedy = f"Raise model.objective.{target if is_tuned else 'entropy_coef'}"
         if name == "action_std" and "model.network.log_std_init" in self._settings:
             remedy += " or model.network.log_std_init"
         return (
