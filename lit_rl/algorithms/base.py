@@ -78,6 +78,7 @@ class Algorithm(RLModule, KeepsArguments):
     takes_datasets = needs_dataset = False  # whether it can, or must, learn from `data.dataset`
     trains_critic = True  # if not, a run that starts from its weights first warms up a critic
     is_offline = False  # whether this fit learns from a dataset alone
+    is_pretrained = False  # set by `init_from`
     is_fitting = False  # from when a fit has read the settings, to its end
     is_off_policy = False
     needs_sequences = False  # whether it samples them from replay even without memory

@@ -98,7 +98,6 @@ class OffPolicy(Algorithm):
     log_interval = 1000
     minibatch_size: int
     replay_buffer: ReplayBuffer
-    is_pretrained = False  # set by `init_from`
 
     def __init__(
         self,
