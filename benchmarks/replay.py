@@ -40,7 +40,7 @@ def main() -> None:
     def at_random(*_: object) -> tuple[np.ndarray, None]:
         return np.random.randint(6, size=(_ENVS, 1)).astype(np.float32), None
 
-    collector = FastCollector(envs, lambda *_: at_random, 0, _STEPS, EnvGlobals())
+    collector = FastCollector(envs, lambda *_: at_random, (0, 0), _STEPS, EnvGlobals())
     collector.set_seed(0)
     batch, process = next(iter(collector)), psutil.Process()  # stored again and again
     buffers, rows = [], []
