@@ -89,10 +89,10 @@ class SoftObjective:
 
 @settings_group
 class HeldNoise:
-    """How SAC plays at random, before `learning_starts`.
+    """How SAC draws its noise in rollouts.
 
     Args:
-        max_hold: An action is repeated for a random number of steps, up to this.
+        max_hold: A draw is kept for up to this many steps; for Boxes, only in random play.
     """
 
     max_hold: int = 1

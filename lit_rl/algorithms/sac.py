@@ -35,7 +35,7 @@ class SAC(OffPolicy):
         rollout_steps: Steps that each env takes for one batch; null for 256 steps of them all.
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
-        exploration: How it plays at random, before `learning_starts`.
+        exploration: How the noise of its actions is drawn.
         replay: How transitions are kept and drawn.
         target: How the target critics are updated.
         normalize: What is scaled by running statistics.

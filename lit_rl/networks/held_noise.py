@@ -1,4 +1,4 @@
-"""Noise for random play that is held for some steps, so that its effects add up."""
+"""Exploration noise that is held for some steps, so that its effects add up."""
 
 import torch
 from torch import Tensor

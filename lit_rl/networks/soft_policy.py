@@ -58,9 +58,10 @@ class SoftPolicy(NamedTuple):
         return torch.cat([x.mode() for x in (self.numbers, self.choices) if x is not None], 1)
 
     def sample(self, noise: Tensor | None = None) -> Tensor:
-        """An action for an env. During the warm-up it is uniform, and follows from any `noise`.
+        """An action for an env, which is uniformly random during the warm-up.
 
-        That is [batch, width] on 0..1, with an entry for each number and for each choice.
+        `noise` [batch, width] is on 0..1, and the same noise gives the same choices in similar
+        states. The numbers follow it only during the warm-up: later, it slows their learning.
         """
         parts, is_uniform = [], self.is_uniform > 0.5
         if self.numbers is not None:
@@ -68,13 +69,13 @@ class SoftPolicy(NamedTuple):
             uniform = torch.rand_like(own) if noise is None else noise[:, : own.shape[1]]
             parts.append(torch.where(is_uniform, 2 * uniform - 1, own))
         if self.choices is not None:
-            own, legal = self._draws(1), self.legal_options()
-            uniform = (
-                torch.rand_like(legal.float()) if noise is None else noise[:, -legal.shape[1] :]
-            )
-            passed = (uniform * legal).long().minimum(legal - 1)  # legal options before the chosen
-            place = ((self._places.logits > ILLEGAL).cumsum(-1) <= passed[..., None]).sum(-1)
-            parts.append(self._ids(torch.where(is_uniform, place, own))[0])
+            logits = self._places.logits
+            uniform = torch.rand_like(logits[..., 0]) if noise is None else noise
+            is_legal = logits > ILLEGAL
+            totals = torch.where(is_uniform & is_legal, 0, logits).softmax(-1).cumsum(-1)
+            # Scaled so that rounding leaves an option above it.
+            level = uniform[:, -logits.shape[1] :, None] * totals[..., -1:] * (1 - 1e-6)
+            parts.append(self._ids((is_legal & (totals > level)).float().argmax(-1)[None])[0])
         return torch.cat(parts, 1)
 
     def sample_with_entropy(self) -> tuple[Tensor, Tensor]:

@@ -89,7 +89,7 @@ class Policy(nn.Module):
         # How `act` was called; recorded episodes must not all be greedy.
         self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
-        self.max_hold = 1  # above 1, random play holds an action for up to this many steps
+        self.max_hold = 1  # above 1, rollouts hold their noise for up to this many steps
         # The consecutive steps that stay together in a minibatch.
         self.sequence_length = network.sequence_length if self.memory_width else 1
         self.learning = TrainingMode(self.network)  # a context, for while a loss runs

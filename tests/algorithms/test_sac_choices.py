@@ -148,6 +148,13 @@ def test_rollouts_draw_legal_options_evenly_at_first_and_then_by_their_probabili
         assert drawn.eq(3).float().mean().item() == pytest.approx(share, abs=0.015)
 
 
+def test_the_same_noise_gives_the_same_choices_after_the_warm_up_too():
+    logits = torch.tensor([[0, ILLEGAL, math.log(3)], [0, 0, ILLEGAL]]).expand(4, -1, -1)
+    noise = torch.tensor([[0, 0], [0.24, 0.51], [0.26, 0.49], [1 - 2**-24, 1 - 2**-24]])
+    drawn = SoftPolicy(None, Categorical(logits), torch.zeros(())).sample(noise)
+    assert drawn.tolist() == [[0, 0], [0, 1], [2, 0], [2, 1]]
+
+
 QUICK = {
     "lr": 1e-2,
     "updates_per_step": 0.25,
