@@ -13,6 +13,7 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
+      - An env and a budget: auto.md
       - From Stable-Baselines3: from-sb3.md
   - Guides:
       - Your environment: environments.md

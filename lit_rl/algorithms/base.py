@@ -302,6 +302,9 @@ class Algorithm(RLModule, KeepsArguments):
             )
         return build_policies(observation_space, network, build)
 
+    def build_exploration(self) -> None:
+        """Apart from `build_modules`, which a subclass overrides without calling its base's."""
+
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """The (target, source) pairs of tensors for Polyak updates, in the order of updating."""
         return []
@@ -315,6 +318,8 @@ class Algorithm(RLModule, KeepsArguments):
         unused: dict[str, str] = {}
         if getattr(self.network, "memory", True) is None:
             unused["network.memory_size"] = "without model.network.memory"
+        if getattr(getattr(self, "exploration", None), "bonus", None) == 0:
+            unused["exploration.bonus_steps"] = "without model.exploration.bonus"
         if refusals.sequence_length(self) == 1:
             unused["network.sequence_length"] = "without a network that has memory"
         objective = getattr(self, "objective", None)

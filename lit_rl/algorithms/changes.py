@@ -15,7 +15,8 @@ _RESUME = "Stop the run, and resume it with the new value."
 _IN_OPTIMIZER = "Change it in trainer.optimizers[0].param_groups."
 # Settings that are read only as something is built, with the attribute that shows it has been.
 _READ_ONCE = [
-    ("policy", _NEW_RUN, ["hidden_sizes", "network", "normalize", "exploration.max_hold"]),
+    ("policy", _NEW_RUN, ["hidden_sizes", "network", "normalize"]),
+    ("policy", _NEW_RUN, ["exploration.max_hold", "exploration.bonus"]),
     ("is_fitting", _NEW_RUN, ["optimizer.class_path"]),
     ("is_fitting", _IN_OPTIMIZER, ["critic_lr", "optimizer.eps", "optimizer.init_args"]),
     ("is_fitting", _RESUME, ["rollout_steps", "compile", "optimizer.lr_scheduler"]),

@@ -12,12 +12,24 @@ from lit_rl.algorithms.agent_groups import actor_critic_groups, learn_by_group, 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.diagnostics import batch_statistics
 from lit_rl.algorithms.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
-from lit_rl.algorithms.ppo_schedules import critic_warmup, react_to_kl, scheduled_objective
-from lit_rl.algorithms.refusals import check_sequences
+from lit_rl.algorithms.novelty import NoveltyStream
+from lit_rl.algorithms.ppo_schedules import (
+    critic_warmup,
+    narrows_actions,
+    react_to_kl,
+    scheduled_objective,
+)
+from lit_rl.algorithms.refusals import check_exploration, check_sequences
 from lit_rl.algorithms.returns import generalized_advantages
 from lit_rl.algorithms.rewards import estimate_streams, rewards_scaled
 from lit_rl.algorithms.rollout import Rollout, select_valid
-from lit_rl.algorithms.settings import Advantages, Normalize, Objective, PPOOptimizer
+from lit_rl.algorithms.settings import (
+    Advantages,
+    Normalize,
+    Objective,
+    PolicyExploration,
+    PPOOptimizer,
+)
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
@@ -55,6 +67,7 @@ class PPO(Algorithm):
             batches if `init_from` is a run of `BC`, and otherwise none.
         objective: The terms of the loss.
         advantages: How advantages are estimated.
+        exploration: Held noise, and a bonus for unusual observations.
         normalize: What is scaled by running statistics.
         optimizer: The optimiser, and the schedule of its learning rate.
         network: The shape of the network, or your own class.
@@ -89,6 +102,7 @@ class PPO(Algorithm):
         critic_warmup_steps: int | None = None,
         objective: Objective = Objective(),
         advantages: Advantages = Advantages(),
+        exploration: PolicyExploration = PolicyExploration(),
         normalize: Normalize = Normalize(),
         optimizer: PPOOptimizer = PPOOptimizer(),
         network: ActorCriticSettings = ActorCriticSettings(),
@@ -114,6 +128,7 @@ class PPO(Algorithm):
         self.target_kl, self.critic_lr = target_kl, critic_lr
         self.objective = as_group("objective", Objective, objective)
         self.advantages = as_group("advantages", Advantages, advantages)
+        self.exploration = as_group("exploration", PolicyExploration, exploration)
         if critic_lr is not None and self.network.shared:
             raise InputError("model.critic_lr needs a separate critic: model.network.shared false")
         check_sequences(self)
@@ -139,7 +154,7 @@ class PPO(Algorithm):
             **ratio_diagnostics(log_ratio, objective.clip),
         }
         if objective.bounds_coef and (spans := self.policy.actions.bounded_columns):
-            mean = distribution.mode()
+            mean = self.policy.current.for_env(distribution.mode())
             terms["bounds_loss"] = bounds_loss(torch.cat([mean[:, x] for x in spans], dim=1))
             terms["loss"] = terms["loss"] + objective.bounds_coef * terms["bounds_loss"]
         for name, target in getattr(minibatch, "stream_targets", {}).items():
@@ -156,6 +171,8 @@ class PPO(Algorithm):
         return {"metrics": learn_by_group(self, batch, self._learn_from)}
 
     def _learn_from(self, batch: TensorDictBase) -> dict[str, float]:
+        if narrows_actions(self, batch):
+            return {}
         # Update the normalisers after the epochs, so that those start from the policy that acted.
         # The first batch needs statistics sooner, but a new policy barely depends on its input.
         if self.policy.normalizers.is_new:
@@ -222,6 +239,12 @@ class PPO(Algorithm):
     def value_unit(self) -> float:
         """The return that a critic output of 1 stands for."""
         return self.policy.value_scale.std.item()
+
+    def build_exploration(self) -> None:
+        check_exploration(self)
+        self.policy.max_hold = self.exploration.max_hold
+        if self.exploration.bonus:
+            self.novelty_bonus = NoveltyStream(self)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return actor_critic_groups(self.policy, self.critic_lr)

@@ -1,4 +1,4 @@
-"""What changes in the course of a PPO run: the objective, the critic's warm-up and the rate."""
+"""What changes in the course of a PPO run: the actions' range, the objective and the rate."""
 
 import copy
 import math
@@ -8,11 +8,39 @@ from typing import Any
 
 from lit_rl.algorithms.agent_groups import idle_parameter_groups
 from lit_rl.algorithms.diagnostics import mean_over_updates
+from lit_rl.algorithms.rollout import real_steps, select_valid
+from lit_rl.networks.action_range import size_dominates
 from lit_rl.networks.layers import frozen_weights
 from lit_rl.optim.layout import param_groups
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.limits import CRITIC_WARMUP_BATCHES
+from lit_rl.utils.notices import log
+from lit_rl.utils.processes import ranks
 from lit_rl.utils.schedules import kl_adapted
+
+
+def narrows_actions(model: Any, batch: Any) -> bool:
+    """Whether this batch only shows that the actions are far too large, and so is not learnt from.
+
+    All ranks call this together. The range stays as it is from the first update on.
+    """
+    scale = model.policy.current.action_range
+    if scale is None or scale.is_settled:
+        return False
+    action, reward = batch["action"].flatten(0, 1), batch["next", "reward"].flatten()
+    action = action[:, scale.is_wide.value.to(action.device)].clamp(-1, 1)
+    steps = (select_valid(real_steps(batch), x).cpu() for x in (action, reward))
+    if model.is_pretrained or not all(ranks.gather(size_dominates(*steps))):
+        scale.is_settled.fill_(1)
+        if scale.factor < 1:
+            share = f"1/{1 / float(scale.factor):.0f}"
+            log.info(
+                f"Large actions only lost reward, so the policy starts in {share} of their range."
+            )
+        return False
+    scale.is_settled.fill_(not scale.narrow())
+    model.normalized_at = model.env_steps  # or what those actions led to would set the statistics
+    return True
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Early errors for data and settings that an algorithm can't learn from."""
 
+import inspect
 from typing import Any
 
 from lit_rl.data.base import BatchSource
 from lit_rl.data.replay.settings import Replay
+from lit_rl.policy.fingerprint import example_distribution
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.notices import log
 
@@ -54,6 +56,17 @@ def check_sequences(module: Any) -> None:
         if (size := getattr(module, key)) and size % length:
             raise InputError(
                 f"model.{key} ({size}) must be a multiple of network.sequence_length, {length}"
+            )
+
+
+def check_exploration(module: Any) -> None:
+    if hasattr(module.policy, "groups") and module.exploration != type(module.exploration)():
+        raise InputError("model.exploration is for an env with one agent. Leave it out.")
+    if module.exploration.max_hold > 1:
+        distribution = example_distribution(module.policy.network, module.policy.observations)
+        if not inspect.signature(distribution.sample).parameters:
+            raise InputError(
+                "model.exploration.max_hold needs an actor that gives a tensor, not a distribution"
             )
 
 

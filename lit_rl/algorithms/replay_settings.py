@@ -88,20 +88,6 @@ class SoftObjective:
 
 
 @settings_group
-class HeldNoise:
-    """How SAC draws its noise in rollouts.
-
-    Args:
-        max_hold: A draw is kept for up to this many steps; for Boxes, only in random play.
-    """
-
-    max_hold: int = 1
-
-    def __post_init__(self) -> None:
-        check_range("model.exploration.max_hold", self.max_hold, at_least=1, at_most=100_000)
-
-
-@settings_group
 class SoftOptimizer(Optimizer):
     """The optimiser, and the schedule of its learning rate."""
 

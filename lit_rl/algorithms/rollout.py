@@ -68,6 +68,8 @@ class Rollout:
             ended = following.get("episode_ended", following["done"])  # a lost life is not an end
             self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
         self.action = upload(batch["action"].flatten(0, 1), device)
+        if policy.action_range is not None:
+            self.action = self.action / policy.action_range()
         self.reward = self.given_reward = upload(reward, device, torch.float32)
         self.terminated = upload(following["terminated"][..., 0], device)
         self.done = upload(following["done"][..., 0], device)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rl.algorithms.novelty import RandomFeatures, with_bonus
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
-from lit_rl.algorithms.replay_settings import HeldNoise, SoftObjective, SoftOptimizer, SoftTarget
-from lit_rl.algorithms.settings import NormalizeObservations
+from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, SoftTarget
+from lit_rl.algorithms.settings import NormalizeObservations, PolicyExploration
 from lit_rl.data.replay.settings import Replay
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import SoftSettings
@@ -35,7 +36,7 @@ class SAC(OffPolicy):
         rollout_steps: Steps that each env takes for one batch; null for 256 steps of them all.
         updates_per_step: Gradient steps for each env step of one rank.
         objective: The loss.
-        exploration: How the noise of its actions is drawn.
+        exploration: Held noise, and a bonus for unusual observations.
         replay: How transitions are kept and drawn.
         target: How the target critics are updated.
         normalize: What is scaled by running statistics.
@@ -60,7 +61,7 @@ class SAC(OffPolicy):
         rollout_steps: int | None = None,
         updates_per_step: float = 1.0,
         objective: SoftObjective = SoftObjective(),
-        exploration: HeldNoise = HeldNoise(),
+        exploration: PolicyExploration = PolicyExploration(),
         replay: Replay = Replay(),
         target: SoftTarget = SoftTarget(),
         normalize: NormalizeObservations = NormalizeObservations(),
@@ -85,12 +86,16 @@ class SAC(OffPolicy):
             compile=compile,
         )
         self.objective = as_group("objective", SoftObjective, objective)
-        self.exploration: Any = as_group("exploration", HeldNoise, exploration)
+        self.exploration: Any = as_group("exploration", PolicyExploration, exploration)
 
     def build_modules(self) -> None:
         self.target_network = self.make_target(self.policy.network.critics)
-        self.policy.max_hold = self.exploration.max_hold
         self.register_buffer("_penalty_weight", torch.zeros(()), persistent=False)
+
+    def build_exploration(self) -> None:
+        self.policy.max_hold = self.exploration.max_hold
+        if self.exploration.bonus:
+            self.bonus_features = RandomFeatures(self.make_encoder())
 
     def loss(self, minibatch: Transitions) -> Tensors:
         """The sum of three losses. Each affects only its own weights, so they share a backward."""
@@ -176,6 +181,10 @@ class SAC(OffPolicy):
         critics = self.policy.network.critics
         if self.network.unit_weights and isinstance(critics, TwinCritics):
             critics.normalize_weights()
+
+    def _prepared(self, drawn: dict[str, Any]) -> Transitions:
+        samples = super()._prepared(drawn)
+        return with_bonus(self, samples) if self.exploration.bonus else samples
 
     def unused_keys(self) -> dict[str, str]:
         unused = super().unused_keys()

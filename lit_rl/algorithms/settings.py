@@ -61,6 +61,27 @@ class Advantages:
 
 
 @settings_group
+class PolicyExploration:
+    """How a policy that draws its own actions is led to explore further.
+
+    Args:
+        max_hold: A draw of noise is kept for up to this many steps, so that its effects add up.
+            SAC holds that of Box actions only in its random play.
+        bonus: The first weight of a reward for unusual observations; 1 suits sparse rewards.
+        bonus_steps: It falls to 0 over these env steps; null for half of the budget.
+    """
+
+    max_hold: int = 1
+    bonus: float = 0.0
+    bonus_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("model.exploration.max_hold", self.max_hold, at_least=1, at_most=100_000)
+        check_range("model.exploration.bonus", self.bonus, at_least=0)
+        check_range("model.exploration.bonus_steps", self.bonus_steps, at_least=1)
+
+
+@settings_group
 class NormalizeObservations:
     """What is scaled by running statistics.
 

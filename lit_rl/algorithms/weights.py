@@ -40,6 +40,7 @@ def build(module: Any, envs: Any, seed: int) -> None:
         torch.manual_seed(spawn_seed(seed, Stream.WEIGHTS))
         module.policy = module.build_policy(envs.observation_space, envs.action_space).eval()
         module.build_modules()
+        module.build_exploration()
 
 
 def _rebuild_as(module: Any, saved: Mapping[str, Any]) -> None:

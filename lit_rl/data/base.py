@@ -47,6 +47,7 @@ class BatchSource(LightningDataModule):
     is_batched = False  # whether one env object is the whole batch
     has_reset_steps = False  # whether a batch may contain autoreset steps
     eval_on_training_envs = False
+    restore_episodes = True
     keep_replay: bool | None = None
     demonstration_set: Dataset | None = None  # known after `open_demonstrations`
     envs: EnvBatch  # if it has any

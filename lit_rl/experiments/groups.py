@@ -16,7 +16,7 @@ from lit_rl.envs.spaces.description import rebuild_space
 from lit_rl.experiments.comparing import differing, level_columns, scored_task
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
 from lit_rl.policy.migration import with_new_keys
-from lit_rl.policy.run_folder import Run
+from lit_rl.policy.run_folder import Run, planned_steps
 from lit_rl.trainer.runs.changes import flat_settings
 from lit_rl.trainer.runs.health import Finding, findings, success_column
 from lit_rl.utils.config_values import within
@@ -44,7 +44,7 @@ class Member(NamedTuple):
 
     run: Run
     seed: int
-    total_steps: int
+    total_steps: float
     evaluated: bool
     frame: Any  # its DataFrame of metrics
     config: dict[str, Any]
@@ -118,7 +118,7 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
             has_env = config["data"]["env"] is not None and not config["data"].get("recorded")
             evaluated = config.get("eval_every", 0) > 0 and has_env
             frame = run.dataframe().dropna(axis="columns", how="all")
-            seed, steps = config["seed_everything"], config["total_steps"]
+            seed, steps = config["seed_everything"], planned_steps(config)
             member = Member(run, seed, steps, evaluated, frame, config)
             settings = _settings(run, config) | member.levels()
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
@@ -234,5 +234,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
 def is_finished(run: Run, steps: float, total_steps: float) -> bool:
     """Whether a run with these steps has spent its budget, or EarlyStopping has ended it."""
     with suppress(InputError, KeyError):
-        return steps >= total_steps or _last_checkpoint(run)["training"]["stopped_early"]
+        if steps >= total_steps:
+            return True
+        training = _last_checkpoint(run)["training"]
+        return bool(training["stopped_early"] or training["clock"]["ended_by_seconds"])
     return False

@@ -184,7 +184,7 @@ def steps_so_far(run: Run) -> float:
 
 
 def as_flags(keys: Mapping[str, Any]) -> list[str]:
-    named = {key: _env_name(x) if key == "data.env" else x for key, x in keys.items()}
+    named = {key: _env_name(x) if key in ("env", "data.env") else x for key, x in keys.items()}
     return [f"--{key}={flag_value(value)}" for key, value in named.items()]
 
 

@@ -26,7 +26,7 @@ from lit_rl.experiments.pool import (
     say,
     steps_so_far,
 )
-from lit_rl.policy.run_folder import Run
+from lit_rl.policy.run_folder import Run, planned_steps
 from lit_rl.trainer.runs.lock import is_locked, lock_run
 from lit_rl.utils.config_files import as_yaml, find_config, read_config
 from lit_rl.utils.config_values import as_data
@@ -129,7 +129,7 @@ class _Planned(NamedTuple):
 
     def total_steps(self) -> float:
         with suppress(ValueError, OSError, LookupError):  # it has no config yet
-            return self.run.config()["total_steps"]
+            return planned_steps(self.run.config())
         return math.inf
 
 

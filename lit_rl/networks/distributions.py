@@ -1,7 +1,8 @@
 """Distributions over flat action vectors [batch, width], always in float32.
 
 These stand in for `torch.distributions`, whose constructors cost more than a small network's
-whole forward pass.
+whole forward pass. Their `sample` can take its noise, uniform on 0..1 and [batch, width], and then
+inverts the cumulative distribution. So the same noise gives similar actions in similar states.
 """
 
 import math
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_BELOW_ONE = 1 - 1e-6
 ILLEGAL = -1e30  # a logit with probability 0; unlike -inf, it keeps entropy and gradients finite
 
 
@@ -25,8 +27,12 @@ class Gaussian(NamedTuple):
     mean: Tensor  # [batch, width]
     log_std: Tensor  # [width] or [batch, width]
 
-    def sample(self) -> Tensor:
-        return torch.addcmul(self.mean, torch.randn_like(self.mean), self.log_std.exp())
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        if noise is None:
+            normal = torch.randn_like(self.mean)
+        else:
+            normal = math.sqrt(2) * (2 * noise - 1).clamp(-_BELOW_ONE, _BELOW_ONE).erfinv()
+        return torch.addcmul(self.mean, normal, self.log_std.exp())
 
     def mode(self) -> Tensor:
         return self.mean
@@ -49,7 +55,12 @@ class Categorical(NamedTuple):
 
     logits: Tensor  # [batch, choices, options]
 
-    def sample(self) -> Tensor:
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        if noise is not None:
+            totals = self.logits.softmax(-1).cumsum(-1)
+            # Scaled so that rounding leaves an option above it.
+            level = noise[..., None] * totals[..., -1:] * _BELOW_ONE
+            return ((self.logits > ILLEGAL) & (totals > level)).float().argmax(-1).float()
         if not self.logits.is_cpu:
             # The Gumbel-max trick. On MPS, `multinomial` can draw an option of probability 0.
             uniform = torch.rand_like(self.logits).clamp(1e-20, 1 - 2**-24)
@@ -74,8 +85,8 @@ class Candidates(NamedTuple):
     places: Categorical  # with one choice
     ids: Tensor  # [batch, options]
 
-    def sample(self) -> Tensor:
-        return self.ids.gather(1, self.places.sample().long()).float()
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        return self.ids.gather(1, self.places.sample(noise).long()).float()
 
     def mode(self) -> Tensor:
         return self.ids.gather(1, self.places.mode().long()).float()
@@ -94,8 +105,11 @@ class Hybrid(NamedTuple):
     numbers: Gaussian
     choices: Categorical
 
-    def sample(self) -> Tensor:
-        return torch.cat([self.numbers.sample(), self.choices.sample()], dim=1)
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        parts = (
+            (None, None) if noise is None else noise.tensor_split([self.numbers.mean.shape[1]], 1)
+        )
+        return torch.cat([self.numbers.sample(parts[0]), self.choices.sample(parts[1])], dim=1)
 
     def mode(self) -> Tensor:
         return torch.cat([self.numbers.mode(), self.choices.mode()], dim=1)

@@ -71,11 +71,8 @@ class SoftPolicy(NamedTuple):
         if self.choices is not None:
             logits = self._places.logits
             uniform = torch.rand_like(logits[..., 0]) if noise is None else noise
-            is_legal = logits > ILLEGAL
-            totals = torch.where(is_uniform & is_legal, 0, logits).softmax(-1).cumsum(-1)
-            # Scaled so that rounding leaves an option above it.
-            level = uniform[:, -logits.shape[1] :, None] * totals[..., -1:] * (1 - 1e-6)
-            parts.append(self._ids((is_legal & (totals > level)).float().argmax(-1)[None])[0])
+            choices = Categorical(torch.where(is_uniform & (logits > ILLEGAL), 0, logits))
+            parts.append(self._ids(choices.sample(uniform[:, -logits.shape[1] :])[None])[0])
         return torch.cat(parts, 1)
 
     def sample_with_entropy(self) -> tuple[Tensor, Tensor]:

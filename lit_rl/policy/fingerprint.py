@@ -20,16 +20,20 @@ _MOST_NUMBERS = 64
 _TOLERANCE = 2e-3  # far above the rounding differences between CPUs
 
 
+def example_distribution(network: Any, observations: ObservationCodec) -> Any:
+    example = {key: torch.from_numpy(x) for key, x in example_observations(observations).items()}
+    if width := vars(network).get("memory_width", 0):
+        example[MEMORY] = torch.zeros(EXAMPLES, width)
+    return network.distribution(example)
+
+
 def fingerprint(network: Any, observations: ObservationCodec) -> dict[str, Any]:
     """Some of the actor's outputs for a fixed input, on the CPU, and the weights' L1 norm."""
     if not all(weight.is_cpu for weight in network.parameters()):
         network = copy.deepcopy(network).cpu()
-    example = {key: torch.from_numpy(x) for key, x in example_observations(observations).items()}
-    if width := vars(network).get("memory_width", 0):
-        example[MEMORY] = torch.zeros(EXAMPLES, width)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
         torch.default_generator.manual_seed(0)
-        distribution = network.distribution(example)
+        distribution = example_distribution(network, observations)
         # Means, logits or Q-values, which say more than the greedy action does.
         parameters = (x for x in tree_leaves(distribution) if torch.is_tensor(x) and x.ndim > 1)
         outputs = next(parameters, None)

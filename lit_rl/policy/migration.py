@@ -12,7 +12,7 @@ from lit_rl.envs.spaces.description import rebuild_space
 from lit_rl.envs.spaces.observations import ObservationCodec
 
 # Keys added since format 1, with the values that match how an earlier run behaved.
-_RUN_KEYS = {"best_monitor": None, "best_mode": "max"}
+_RUN_KEYS = {"best_monitor": None, "best_mode": "max", "minutes": None, "probe_steps": 0}
 _DATA_KEYS: dict[str, Any] = {
     "restart_failed_envs": False,
     "eval_on_training_envs": False,
@@ -25,7 +25,10 @@ _DATA_KEYS: dict[str, Any] = {
 }
 # Evaluation was under these wrappers, so its scores don't compare with today's.
 _LEFT_OUT = "ClipReward|NormalizeReward|EpisodicLifeEnv|ActionBonus|PositionBonus"
-_CLOCK = {"has_new_critic": False, "longest_episode": 0, "traces": {}}
+_CLOCK = {"has_new_critic": False, "longest_episode": 0, "traces": {}} | dict.fromkeys(
+    ("seconds", "starting_seconds", "reserved_seconds", "ended_by_seconds"), 0.0
+)
+_EXPLORATION = {"max_hold": 1, "bonus": 0.0, "bonus_steps": None}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"decay": "linear", "class_path": None, "init_args": {}, "lr_scheduler": None},
     "network": {
@@ -48,7 +51,7 @@ _MODEL_KEYS: dict[str, dict[str, Any]] = {
 _RECURRENT_KEYS = {"candidate_width": 32, "memory": None, "memory_size": 64}
 _SAC_KEYS: dict[str, dict[str, Any]] = {
     "objective": {"choice_entropy": 0.25, "actor_stride": 1, "action_penalty": 0.0},
-    "exploration": {"max_hold": 1},
+    "exploration": _EXPLORATION,
     "network": {"unit_weights": False},
 }
 
@@ -62,6 +65,8 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
             arguments[group] = keys | arguments[group]
     if "log_std_init" in arguments.get("network", {}):
         arguments["network"].setdefault("layer_norm", False)
+    if "advantages" in arguments and "epochs" in arguments:  # PPO
+        arguments.setdefault("exploration", _EXPLORATION.copy())
     if arguments.get("network", {}).keys() & {"dueling", "temperature_init"}:  # DQN or SAC
         arguments["network"] = _RECURRENT_KEYS | arguments["network"]
     if "temperature_init" in arguments.get("network", {}):
@@ -229,6 +234,7 @@ def _weights(old: dict[str, Any], policy: dict[str, Any], prefix: str) -> dict[s
     """A state dict that has the weights of this old policy under `prefix`."""
     import torch  # not sooner, since a report migrates only configs
 
+    from lit_rl.networks.action_range import wide_radii
     from lit_rl.utils.moments import no_moments
 
     if "members" in policy:
@@ -243,6 +249,8 @@ def _weights(old: dict[str, Any], policy: dict[str, Any], prefix: str) -> dict[s
             new[name] = state | {"variance": variance}
             if description.get("observation_min_std"):
                 new[name]["extents"] = torch.ones(2, *variance.shape, dtype=torch.float64)
+    if wide_radii(ActionCodec(rebuild_space(description["action_space"]))).any():
+        new |= {f"{prefix}action_range.{key}": torch.ones(()) for key in ("factor", "is_settled")}
     is_off_policy = description["kind"] != "actor-critic"
     added = {"sizes": torch.zeros(1, dtype=torch.float64), "is_unit_fixed": is_off_policy}
     name = f"{prefix}reward_scale._extra_state"

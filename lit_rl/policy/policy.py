@@ -13,6 +13,7 @@ from lit_rl.envs.spaces.description import describe_space, rebuild_space
 from lit_rl.envs.spaces.observations import MASK, MEMORY, ObservationCodec, refuse_non_finite, stack
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.networks import adapters
+from lit_rl.networks.action_range import ActionRange, wide_radii
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.held_noise import held_noise
 from lit_rl.networks.modes import TrainingMode
@@ -83,6 +84,8 @@ class Policy(nn.Module):
         self.normalizers = ObservationNormalizers(leaves, observation_clip, observation_min_std)
         self.reward_scale = RewardScale()  # of discounted sums of past rewards
         self.value_scale = Scale()  # of the critic's targets
+        radii = wide_radii(self.actions)
+        self.action_range = ActionRange(radii) if radii.any() else None
         self.masked = False  # whether training has met a mask that forbade something
         # The same for a user's game loop, which may mask only some steps, so `act` needs none.
         self.sometimes_masked = False
@@ -207,11 +210,15 @@ class Policy(nn.Module):
             prepared = self.prepare(observation | {MEMORY: state[:, :width]})
             distribution, memory = self.network.distribution_and_memory(prepared)
         if greedy or state is None or state.shape[1] == width:
-            return distribution.mode() if greedy else distribution.sample(), memory
+            return self.for_env(distribution.mode() if greedy else distribution.sample()), memory
         # Only a collector gives a state that has room for held noise.
         held = held_noise(upload(state[:, width:], self.device), self.max_hold)
         state = held if memory is None else torch.cat([memory, held], 1)
-        return distribution.sample(held[:, 1:]), state
+        return self.for_env(distribution.sample(held[:, 1:])), state
+
+    def for_env(self, action: Tensor) -> Tensor:
+        """The network's action in the unit of the bounds. PPO may use only a part of a wide Box."""
+        return action if self.action_range is None else action * self.action_range()
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations as the network takes them: normalised, on its device."""

@@ -1,6 +1,7 @@
 """The layout of a run folder."""
 
 import itertools
+import math
 import os
 import platform
 import time
@@ -80,6 +81,11 @@ class Run:
         if not self.dir.is_dir():
             raise InputError(f"There is no run at {self.dir}")
         return read_metrics(self.metrics_file)
+
+
+def planned_steps(config: dict[str, Any]) -> float:
+    """The env steps that a config leaves for training. Only `minutes` may end it sooner."""
+    return (config["total_steps"] or math.inf) - config.get("probe_steps", 0)
 
 
 def new_run(name: str) -> Run:

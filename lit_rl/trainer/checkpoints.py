@@ -45,6 +45,7 @@ class Checkpoints(RunCallback, Checkpoint):
         self._chosen, self.monitor, self.mode = monitor, monitor, best_mode(monitor, mode)
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
+        self.best_steps = 0
         self.current_score: float | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -130,6 +131,7 @@ class Checkpoints(RunCallback, Checkpoint):
             chosen: dict[str, Any] = {"score": {self.monitor: score}, "score_mode": self.mode}
             chosen["selection"] = self._best.state_dict()
             self._unwritten_best = (snapshot or self._store.session.state.snapshot()) | chosen
+            self.best_steps = self._unwritten_best["env_steps"]
 
     def _write_best(self, run: Run) -> None:
         if self._unwritten_best is not None:
@@ -171,6 +173,6 @@ class Checkpoints(RunCallback, Checkpoint):
         if is_by_it and not task.change_of_task(task.changes_between(best, now), keys):
             self._best.load_state_dict(best["selection"])
             self.best_model_path = str(run.best_checkpoint)
-            self.best_model_score = best["score"][self.monitor]
+            self.best_model_score, self.best_steps = best["score"][self.monitor], best["env_steps"]
         else:
             self._other_best = best

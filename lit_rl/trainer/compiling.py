@@ -1,5 +1,6 @@
 """Deciding, at the start of a fit, whether to compile."""
 
+import math
 from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
@@ -18,6 +19,7 @@ _MAX_SECONDS_SAVED = 3e-3
 # A graph unrolls a recurrent layer, so compile time and gain both grow with the sequence length.
 _LONGEST_SEQUENCE = 32
 _SECONDS_WORTH_COMPILING = 5  # longer than loading cached graphs, shorter than building them
+_MINUTES_WORTH_COMPILING = 1  # and three times as many with memory
 
 
 def fallback_reason(
@@ -45,10 +47,13 @@ def fallback_reason(
             return f"the model has a {type(layer).__name__} (see model.compile)"
     if (span := module.policy.learners[0].sequence_length) > _LONGEST_SEQUENCE:
         return f"sequences of {span} steps would take long to compile (see model.compile)"
+    minutes = getattr(trainer, "minutes", None) or math.inf
     work = multiply_adds(module.policy) * minibatch_size
     saved = _SECONDS_SAVED_PER_UPDATE + _SECONDS_SAVED_PER_MULTIPLY_ADD * work
     if clock.env_steps == 0 and updates * min(saved, _MAX_SECONDS_SAVED) < _SECONDS_WORTH_COMPILING:
         return "the starting budget is too small to repay a compile (see model.compile)"
+    if clock.env_steps == 0 and minutes < _MINUTES_WORTH_COMPILING * (1 + 2 * (span > 1)):
+        return "the starting minutes are too few to repay a compile (see model.compile)"
     if clock.env_steps > 0 and clock.eager_because:
         return f"a resume keeps its first choice: {clock.eager_because}"
     return None

@@ -31,6 +31,9 @@ class Plan(RunCallback):
     def after_restoring(self) -> None:
         """Called once the clock has the checkpoint's counts."""
 
+    def after_update(self) -> None:
+        """Called once a batch has been learnt from, before `is_finished`."""
+
     def before_batch_ends(self, row: Row) -> None:
         """Called after every `on_train_batch_end`, when the epoch can still be ended."""
 

@@ -1,5 +1,6 @@
 """The plan of a fit with a run folder: a budget in env steps, exact resume and clean stops."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from lit_rl.algorithms import weights
 from lit_rl.data.replay.files import remove_all_but
 from lit_rl.policy.checkpoint import CorruptCheckpoint, opened, packed, read_checkpoint
-from lit_rl.policy.run_folder import Run, find_checkpoint, record_setup
+from lit_rl.policy.run_folder import Run, find_checkpoint, planned_steps, record_setup
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.trainer import task
 from lit_rl.trainer.auto_device import use_cpu_if_faster
@@ -28,6 +29,7 @@ from lit_rl.trainer.runs.claim import Claim
 from lit_rl.trainer.runs.lightning_callbacks import LightningCallbacks
 from lit_rl.trainer.runs.whereabouts import Inside, Whereabouts
 from lit_rl.trainer.state import SNAPSHOT_ENTRIES
+from lit_rl.trainer.time_budget import TimeBudget
 from lit_rl.utils import internals
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.limits import check_disk
@@ -44,8 +46,10 @@ class RunFolder(Plan):
 
     has_run_folder = True
 
-    def __init__(self, folder: str | os.PathLike | None, logger: RunLogger) -> None:
-        self.folder, self._logger = folder, logger
+    def __init__(
+        self, folder: str | os.PathLike | None, logger: RunLogger, time: TimeBudget
+    ) -> None:
+        self.folder, self._logger, self.time = folder, logger, time
         self.name = "run"  # the stem of a default folder
         self.run: Run | None = None
         self._claim, self._lightning = Claim(), LightningCallbacks()
@@ -66,7 +70,7 @@ class RunFolder(Plan):
         available = own_cores()  # on every rank, since this is a collective
         # OpenMP's threads do not survive a fork, and waiting for them would hang.
         self.cores = 1 if self.is_forked else config["threads"] or available
-        clock.total_steps = config["total_steps"]
+        self.time.begin(clock, planned_steps(config))
         self.session.module.is_pretrained |= bool(config["init_from"])
         clock.eval_every = self.epoch_steps = config["eval_every"]
         internals.set_progress(self.trainer, clock.attempted_updates, clock.epochs)
@@ -90,7 +94,10 @@ class RunFolder(Plan):
         run = self._chosen_run()
         assert run is not None
         changes = self.session.state.changes = self.session.state.changes_since(saved)
-        has_grown = self.clock.total_steps > saved["config"]["total_steps"]
+        has_grown = self.clock.total_steps > planned_steps(saved["config"])
+        has_grown |= (self.config["minutes"] or math.inf) > (saved["config"]["minutes"] or math.inf)
+        if self.time.is_spent(saved["training"]["clock"]):
+            self.clock.total_steps = saved["env_steps"]
         self.stopped_early = not has_grown and self._lightning.stays_stopped(saved)
         finished = self.stopped_early or saved["env_steps"] >= self.clock.total_steps
         check_resumable(run, task.without_trifles(changes), finished)
@@ -99,7 +106,8 @@ class RunFolder(Plan):
         if finished:
             how = "was stopped early" if self.stopped_early else "is done"
             steps = saved["env_steps"]
-            log.info(f"{run.dir} {how}, at {steps:,} steps. Raise total_steps to continue it.")
+            budget = "minutes" if self.config["minutes"] else "total_steps"
+            log.info(f"{run.dir} {how}, at {steps:,} steps. Raise {budget} to continue it.")
             if self.epoch_steps and ranks.on_first(lambda: _lacks_last_score(run, steps)):
                 self._unscored = saved
             return saved
@@ -209,7 +217,7 @@ class RunFolder(Plan):
         """Check disk space for a new run. A resumed one already occupies much of what it needs."""
         module, trainer = self.session.module, self.trainer
         if module.is_off_policy and module.replay.save:
-            records = min(module.buffer_size, self.clock.total_steps // trainer.world_size)
+            records = int(min(module.buffer_size, self.clock.total_steps / trainer.world_size))
             size = trainer.num_devices * records * module.replay_buffer.record_bytes
             remedy = "Lower model.buffer_size, or set model.replay.save to false."
             folder = Path(self.folder or ".").expanduser()
@@ -251,6 +259,9 @@ class RunFolder(Plan):
             remove_all_but(Path(folder), replay["files"])
 
     # Stopping.
+
+    def after_update(self) -> None:
+        self.time.follow()
 
     def is_finished(self) -> bool:
         return self.stopped_early or self.clock.env_steps >= self.clock.total_steps

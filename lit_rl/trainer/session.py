@@ -229,6 +229,7 @@ class Session(RunCallback):
             average_over_ranks(x for x in module.buffers() if x.is_floating_point())
         module.finish_batch(batch)
         self._row = outputs.setdefault("metrics", {})
+        self.plan.after_update()
         clock.finished = self.plan.is_finished()
         clock.ends_epoch = clock.finished or clock.crossed(epoch_steps) or trainer.is_last_batch
         is_due = clock.crossed(module.log_interval) or clock.crossed(clock.eval_every)

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import time
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Literal
@@ -24,6 +25,7 @@ from lit_rl.trainer.callbacks.health import HealthChecks
 from lit_rl.trainer.callbacks.logs import Logs
 from lit_rl.trainer.callbacks.progress import Progress
 from lit_rl.trainer.callbacks.run_logger import RunLogger
+from lit_rl.trainer.callbacks.summary import Summary
 from lit_rl.trainer.checkpoint_io import SafeCheckpointIO
 from lit_rl.trainer.checkpoints import Checkpoints
 from lit_rl.trainer.elastic import Attempt
@@ -32,6 +34,7 @@ from lit_rl.trainer.lightning_setup import lightning_arguments, quiet_lightning
 from lit_rl.trainer.refusals import PRECISIONS
 from lit_rl.trainer.run_folder import RunFolder
 from lit_rl.trainer.session import Session
+from lit_rl.trainer.time_budget import TimeBudget
 from lit_rl.utils import internals
 from lit_rl.utils.config_values import as_data, whole
 from lit_rl.utils.errors import InputError, RunError, check_choice, check_range, first_line
@@ -47,6 +50,7 @@ from lit_rl.utils.secrets import without_secrets
 # The run of each model whose fit was stopped, so that a new Trainer resumes it, as when a notebook
 # cell is run again.
 _UNFINISHED: WeakKeyDictionary[Algorithm, Run] = WeakKeyDictionary()
+DEFAULT_STEPS = 1_000_000
 _TORCH_FLAGS = "deterministic", "benchmark"
 
 
@@ -56,7 +60,11 @@ class Trainer(lightning.Trainer):
     Further keyword arguments are Lightning's own, such as `devices`, `logger` and `callbacks`.
 
     Args:
-        total_steps: The budget in env steps, summed over ranks. The last batch may pass it.
+        total_steps: The budget in env steps, summed over ranks. The last batch may pass it. By
+            default a million, or no limit with `minutes`.
+        minutes: A budget of wall time, from start-up to the last evaluation, over all launches.
+            Schedules end with it. With both budgets, the first to be spent ends the run.
+        probe_steps: Env steps that `auto` took to choose the config. They count as spent.
         seed_everything: The one seed, from which every random stream is spawned.
         run_dir: The run's folder; by default a new `runs/<config>-<time>`. A folder that holds a
             run is resumed.
@@ -80,8 +88,10 @@ class Trainer(lightning.Trainer):
 
     def __init__(
         self,
-        total_steps: int = 1_000_000,
+        total_steps: int | None = None,
         *,
+        minutes: float | None = None,
+        probe_steps: int = 0,
         seed_everything: int = 0,
         run_dir: str | os.PathLike | None = None,
         init_from: str | os.PathLike | None = None,
@@ -97,7 +107,11 @@ class Trainer(lightning.Trainer):
         best_mode: Literal["max", "min"] | None = None,
         **lightning_args: Any,
     ) -> None:
-        check_range("total_steps", total_steps, at_least=1)
+        check_range("minutes", minutes, above=0)
+        check_range("probe_steps", probe_steps, at_least=0)
+        check_range("total_steps", total_steps, at_least=1 + probe_steps)
+        if total_steps is None and minutes is None:
+            total_steps = DEFAULT_STEPS
         check_range("seed_everything", seed_everything, at_least=0)
         check_range("eval_every", eval_every, at_least=0)
         check_range("eval_episodes", eval_episodes, at_least=1, at_most=MAX_EPISODES)
@@ -109,12 +123,14 @@ class Trainer(lightning.Trainer):
         check_choice("best_mode", best_mode, ("max", "min", None))
         counts = total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every
         total_steps, eval_every, eval_max_steps, checkpoint_every, keep_every = map(whole, counts)
-        self.total_steps, self.seed = total_steps, seed_everything
+        self.total_steps, self.minutes, self.seed = total_steps, minutes, seed_everything
         self._names_its_run = run_dir is not None
         self.parsed: dict[str, Any] = {}  # config sections from a parser, which override ours
         self._settings = {
             "seed_everything": seed_everything,
             "total_steps": total_steps,
+            "minutes": minutes,
+            "probe_steps": probe_steps,
             "run_dir": None,
             "init_from": init_from,
             "eval_every": eval_every,
@@ -135,19 +151,22 @@ class Trainer(lightning.Trainer):
         scores = evaluation.scores if evaluation else []
         has_logger = lightning_args.get("logger") is not False
         logger = RunLogger(tensorboard=has_logger)
-        self.place = place = RunFolder(run_dir, logger)
+        self.place = place = RunFolder(run_dir, logger, TimeBudget(minutes, evaluation))
         self.session = session = Session(place, evaluation)
         self.signals = session.signals
         choices = (lightning_args.get(key, "auto") for key in ("accelerator", "strategy"))
         place.chooses_device = all(choice == "auto" for choice in choices)
         intervals = checkpoint_every, checkpoint_seconds, keep_every
+        checkpoints = Checkpoints(place, scores, intervals, best_monitor, best_mode)
+        shown = [Progress(scores), Summary(place, evaluation, checkpoints)]
         arguments["callbacks"] = [
             *session.around(arguments["callbacks"]),
             CpuSetup(),
             Logs(lambda: place.config, logger, scores),
             HealthChecks(lambda: place.config),
-            *([] if lightning_args.get("enable_progress_bar") is False else [Progress(scores)]),
-            Checkpoints(place, scores, intervals, best_monitor, best_mode),
+            *([] if lightning_args.get("enable_progress_bar") is False else shown),
+            place.time,
+            checkpoints,
         ]
         arguments["logger"] = has_logger and [*arguments["logger"], logger]
         try:
@@ -193,6 +212,7 @@ class Trainer(lightning.Trainer):
             raise InputError("Give the Trainer run_dir to resume a run, or init_from to fine-tune")
         if not self._names_its_run and self.lightning_module not in (None, model):
             raise InputError("This Trainer has trained another model. Make a new one for this.")
+        self.place.time.launched_at = self.place.time.launched_at or time.monotonic()
         gc.collect()  # a model and its Trainer form a cycle, which holds an earlier fit's buffers
         place = self.place
         place.config = self.config_for(model, datamodule)
@@ -206,6 +226,7 @@ class Trainer(lightning.Trainer):
                 else:
                     fit()
         finally:
+            place.time.launched_at = None
             _UNFINISHED.pop(model, None)
             if place.run is not None and not model.run_clock.finished:
                 _UNFINISHED[model] = place.run

@@ -1,6 +1,7 @@
 """A run's counters, and what is due at the current batch."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from lit_rl.utils.errors import InputError
 _SAVED = (
     "env_steps", "updates", "skipped_updates", "epochs", "filling_since", "eager_because",
     "has_new_critic", "longest_episode", "traces",
+    "seconds", "starting_seconds", "reserved_seconds", "ended_by_seconds",
 )  # fmt: skip
 
 
@@ -25,8 +27,14 @@ class Clock:
     traces: dict[str, list[str]] = field(default_factory=dict)  # each graph's digest on each rank
     has_new_critic: bool = False  # whether `init_from` gave a policy without a trained critic
     longest_episode: int = 0  # of those that have ended in training
+    seconds: float = 0.0  # of wall time, over all launches
+    starting_seconds: float = 0.0  # with a time limit: until the first batch had ended
+    reserved_seconds: float = 0.0  # and for the last evaluation
+    ended_by_seconds: float = 0.0  # the time limit, if that has ended the run
 
-    total_steps: float = math.inf
+    total_steps: float = math.inf  # with a time limit, an estimate that changes at each batch
+    has_time_limit: bool = False
+    deadline: float = math.inf  # on `time.monotonic`
     eval_every: int = 0
     steps_before_batch: int = 0
     is_log_due: bool = False
@@ -49,11 +57,11 @@ class Clock:
 
     def budget(self, remedy: str) -> int:
         """The env step at which training ends, for a schedule that needs to know it."""
-        if math.isinf(self.total_steps):
+        if math.isinf(self.total_steps) and not self.has_time_limit:
             raise InputError(
                 f"A schedule needs the run's length. Give max_steps or max_epochs, or {remedy}."
             )
-        return int(self.total_steps)
+        return int(min(self.total_steps, sys.maxsize))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SAVED}

@@ -38,11 +38,11 @@ def as_yaml(config: dict[str, Any]) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def find_config(name: str) -> Path:
+def find_config(name: str, only_shipped: bool = False) -> Path:
     """The YAML file at this path, or the shipped config of this name."""
     shipped = {path.stem: path for path in SHIPPED.glob("*.yaml")}
     path = Path(name).expanduser()
-    if path.is_file():
+    if path.is_file() and not only_shipped:
         return path
     if name not in shipped:
         hint = suggestion(path.stem, shipped) or f" The shipped ones: {', '.join(sorted(shipped))}"
@@ -77,8 +77,8 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def flag_key(key: str) -> str:
-    """A dotted key as a flag names it, without the `init_args` of the model."""
-    return key.replace("model.init_args.", "model.")
+    """A dotted key as a flag names it, without the `init_args` of the model. `env` is short."""
+    return "data.env" if key == "env" else key.replace("model.init_args.", "model.")
 
 
 def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

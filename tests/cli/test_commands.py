@@ -160,3 +160,13 @@ def test_an_env_from_a_function_trains_and_must_be_passed_again():
     assert lit_rl.evaluate(run, env=make)["return_mean"] == 5
     with pytest.raises(lit_rl.InputError, match="env"):
         lit_rl.evaluate(run)
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_print_config_shows_every_key_wherever_it_stands(place, capsys):
+    flags = ["--config=ppo_default", "--model.lr=0.5"]
+    flags.insert(place, "--print_config")
+    with pytest.raises(SystemExit):
+        main(["fit", *flags])
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["total_steps"], config["model"]["init_args"]["lr"]) == (300_000, 0.5)

@@ -11,7 +11,9 @@ from tests.onnx_checks import assert_same_actions, extreme, shaken
 ALWAYS_IN_FULL = ("ppo_connect_four", "ppo_mujoco")
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "config", sorted(ROOT.glob("configs/*_*.yaml")), ids=lambda path: path.stem
+)
 def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestconfig):
     model, data = {"compile": False, "rollout_steps": 16}, {"num_envs": 2, "backend": "auto"}
     if config.stem in ("bc_default", "td7_offline"):

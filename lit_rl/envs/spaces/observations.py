@@ -31,6 +31,14 @@ MEMORY = "memory"  # a recurrent policy's state
 CANDIDATE_PRESENT = f"{CANDIDATES}:present"
 
 
+class TextPart(InputError):
+    """An observation has a part that is text, which `auto` leaves out."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class ObservationCodec:
     """Turns members of an observation space into arrays.
 
@@ -246,7 +254,10 @@ def _part(key: str, path: Path, space: Space) -> Part:
             if path
             else "Convert"
         )
-        raise InputError(f"{error}. {leave_out} it with a wrapper.") from None
+        message = f"{error}. {leave_out} it with a wrapper."
+        if path and (isinstance(space, spaces.Text) or str(space.dtype).startswith("<U")):
+            raise TextPart(message, name_of(path)) from None
+        raise InputError(message) from None
 
 
 def _candidate_table(top: dict[str, Space], actions: ActionCodec) -> Table:

@@ -15,6 +15,8 @@ from lit_rl.utils.config_values import as_data, path_of, within
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.trees import tree_leaves
 
+AUTO = "auto"
+_BUDGETS = "total_steps", "minutes"
 ENV_ARGUMENTS = ("data.env_kwargs", "data.eval_env_kwargs")
 # The parser mistakes a group with only `class_path` and `init_args` for a subclass of the group's
 # dataclass. So it gets those two once, together with the key and default given here.
@@ -38,19 +40,40 @@ class Arguments:
         last: The overrides, and the final values of the keys that are merged here.
         files: The config files.
         algorithms: The names given for the model's class.
+        printing: `--print_config`, which must come last: the parser prints at the next config.
+        given: The latest value of each key that was given.
+        is_auto: Whether `auto` is to choose the other keys.
     """
 
-    def __init__(self, arguments: Sequence[str], overrides: Mapping[str, Any]) -> None:
-        self.flags: list[str] = []
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        overrides: Mapping[str, Any],
+        first: Mapping[str, Any] | None = None,
+        without_model: bool = False,
+    ) -> None:
+        """`first` is read before all else, as a config would be."""
+        self._without_model, self.is_auto = without_model, False
+        self.printing: list[str] = []
+        self.given: dict[str, Any] = {}
+        self._budgets: dict[str, Any] = {}  # the source of each that is set: a config, or None
+        self._replaced_budgets: set[str] = set()
         self.files: list[Path] = []
         self.algorithms: list[str] = []
         self.names_run_dir = "run_dir" in overrides  # other than in a file
         self._merged: dict[str, Any] = {}
         self._env: Any = None
         self._of_another_env: set[str] = set()  # a whole dict replaces these
+        self.flags = [config_flag(self._read(first, "first"))] if first else []
         for pair in _pairs(arguments):
-            self.flags += pair if len(pair) == 1 else self._read_flag(*pair)
+            if pair[0] == "--print_config":
+                self.printing = [] if without_model else ["=".join(pair)]
+            else:
+                self.flags += pair if len(pair) == 1 else self._read_flag(*pair)
         self.last = self._read(overrides) | self._merged_settings()
+        self.last |= dict.fromkeys(self._replaced_budgets)
+        self.is_auto |= not (self.files or self.algorithms or "model.help" in self.given)
+        self.is_auto |= first is not None
 
     def _read_flag(self, flag: str, text: str) -> list[str]:
         key = flag_key(flag.lstrip("-"))
@@ -62,16 +85,25 @@ class Arguments:
             key += ".class_path"
         if flag in ("--config", "-c"):
             self.files.append(find_config(text))
-            settings = self._read(read_config(self.files[-1]))
+            settings = self._read(read_config(self.files[-1]), len(self.files))
         elif is_null or is_dict or key in _GROUPS_WITH_A_CLASS or within(key, *_MERGED):
             settings = self._read({key: _value_of(text)})
         else:
+            flag = "--data.env" if flag == "--env" else flag
             return [f"{flag}={value}" for value in self._read({key: text}).values()]
         return [config_flag(settings)] if settings else []
 
-    def _read(self, config: Mapping[str, Any]) -> dict[str, Any]:
+    def _read(self, config: Mapping[str, Any], source: Any = None) -> dict[str, Any]:
         """Merge the keys that are merged here, and return the others by dotted keys."""
         entries, others = dict(_entries(config, "")), {}
+        if entries.get("model.class_path") == AUTO:
+            self.is_auto = bool(entries.pop("model.class_path"))
+        self.given |= entries
+        self._note_budgets(entries, source)
+        if isinstance(named := entries.get("model.class_path"), str):
+            self.algorithms.append(named)
+        if self._without_model:
+            entries = {key: x for key, x in entries.items() if not within(key, "model")}
         if entries.get("data.env", self._env) != self._env:
             self._env, self._of_another_env = entries["data.env"], set(ENV_ARGUMENTS)
         for group in _GROUPS_WITH_A_CLASS:
@@ -88,9 +120,22 @@ class Arguments:
                 )
             else:
                 others[key] = as_meant(key, value)
-                if key == "model.class_path" and isinstance(value, str):
-                    self.algorithms.append(value)
         return others
+
+    def _note_budgets(self, entries: Mapping[str, Any], source: Any) -> None:
+        """A budget of one kind replaces an earlier config's, if that has only the other kind."""
+        named = [key for key in _BUDGETS if key in entries]
+        self._replaced_budgets -= set(named)
+        for key in named:
+            other = _BUDGETS[key == _BUDGETS[0]]
+            if entries[key] in (None, "null"):
+                self._budgets.pop(key, None)
+                continue
+            is_alone = key not in self._budgets and other not in named
+            if is_alone and self._budgets.get(other, source) != source:
+                del self._budgets[other]
+                self._replaced_budgets.add(other)
+            self._budgets[key] = source
 
     def _name_class(self, group: str, named: Any) -> None:
         named = path_of(named) if isinstance(named, type) else named
@@ -131,7 +176,7 @@ def _pairs(arguments: Sequence[str]) -> list[list[str]]:
 def _entries(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """The keys of a config and of its groups, as flags name them, with their values."""
     for name, value in config.items():
-        key = flag_key(f"{prefix}{name}.").removesuffix(".")
+        key = flag_key(flag_key(f"{prefix}{name}.").removesuffix("."))
         is_a_name = isinstance(value, str) and re.fullmatch(r"(?!.*\.ya?ml$)[\w.]+", value)
         if isinstance(value, Mapping) and is_group(key):
             yield from _entries(value, f"{key}.")

@@ -22,12 +22,13 @@ from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.spaces.agents import Agents, describe_groups
 from lit_rl.envs.spaces.nesting import name_of, pick, walk
 from lit_rl.envs.spaces.observations import CANDIDATES, MASK
-from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.experiments.cli.fit import build
 from lit_rl.networks.observation_encoder import BUILT_IN, ObservationEncoder
 from lit_rl.networks.readers import ImageReader
-from lit_rl.policy.multi_agent_actor import MultiAgentActor, Player
+from lit_rl.policy.multi_agent_actor import as_player
+from lit_rl.policy.policies import AnyPolicy
 from lit_rl.policy.policy import Policy
+from lit_rl.policy.random_play import at_random
 from lit_rl.utils.process_state import EnvGlobals, standard_defaults
 from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
@@ -91,7 +92,7 @@ def _check_agents(model: Algorithm, envs: EnvBatch, seed: int, memory: int) -> N
         )
         print(f"Group {name}:", *spaces, *_describe(policy), sep="\n  ")
     print(f"Memory: about {memory / 1e6:,.0f} MB a rank for the data and the networks")
-    print(*_try_out(envs, MultiAgentActor(policies), seed, False), sep="\n")
+    print(*_try_out(envs, policies, seed, False), sep="\n")
 
 
 def _try_two_copies(recipe: EnvRecipe, policy: Policy, seed: int) -> list[str]:
@@ -168,15 +169,18 @@ def _describe(policy: Policy) -> Iterator[str]:
     yield f"{sum(weight.numel() for weight in network.parameters()):,} weights"
 
 
-def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Iterator[str]:
+def _try_out(envs: EnvBatch, policy: AnyPolicy, seed: int, is_batched: bool) -> Iterator[str]:
     """Play at random, within the legal actions, and report."""
     observation = envs.reset([seed] * envs.num_envs)
     keys, rng = set(observation), np.random.default_rng(spawn_seed(seed, Stream.RECORDING))
+    player = at_random(policy, rng)
     returns: list[float] = []
     totals, steps, stepping = np.zeros(envs.num_envs), 0, 0.0
     deadline = time.monotonic() + _SECONDS
     while len(returns) < _EPISODES and time.monotonic() < deadline:
-        samples, started = _random_samples(policy, observation, rng), time.perf_counter()
+        check_finite(observation, "after a reset")
+        as_player(policy).choose(observation)  # only to find the network's faults
+        samples, started = player.choose(observation)[0], time.perf_counter()
         step = envs.step(samples)
         stepping, steps = stepping + time.perf_counter() - started, steps + 1
         observation, totals = step.observation, totals + step.reward
@@ -190,22 +194,10 @@ def _try_out(envs: EnvBatch, policy: Player, seed: int, is_batched: bool) -> Ite
         yield f"Legal actions: {source}"
     if returns:
         score = f"{np.mean(returns):.4g} ± {np.std(returns):.4g}"
-        kind = "Random" if isinstance(policy, Policy) else "Untrained"
-        yield f"{kind} policy: return {score} over {len(returns)} episodes"
+        yield f"Random policy: return {score} over {len(returns)} episodes"
     else:
         yield f"Warning: no episode ended in {steps:,} steps. Does the env need a time limit?"
     slow = ". Try data.backend: split, or workers" * (
         stepping / steps > _SLOW_STEP_SECONDS and not is_batched
     )
     yield f"Speed: {steps / stepping:,.0f} steps a second for one env, checks included{slow}"
-
-
-def _random_samples(policy: Player, observation: Arrays, rng: np.random.Generator) -> np.ndarray:
-    """Run the network, to find its faults, and then replace a single agent's action at random."""
-    check_finite(observation, "after a reset")
-    samples = policy.choose(observation)[0].copy()
-    if isinstance(policy, Policy):
-        for index, sample in enumerate(samples):
-            own = {key: x[index] for key, x in observation.items()}
-            sample[:] = policy.observations.random_sample(own, rng)
-    return samples

@@ -61,7 +61,9 @@ def record(player: str, **keys: Any) -> None:
     )
 
 
-def sweep(config: list[str], others: list[str], grid: Sequence[Any] = (), **keys: Any) -> None:
+def sweep(
+    others: list[str], config: Sequence[str] = (), grid: Sequence[Any] = (), **keys: Any
+) -> None:
     values = {key: [_value(text) for text in texts] for key, *texts in grid}
     if len(values) < len(grid):
         raise InputError("--grid names a key twice")
@@ -72,7 +74,7 @@ def sweep(config: list[str], others: list[str], grid: Sequence[Any] = (), **keys
     print(f"All runs have ended. Compare them with `lit-rl report {shlex.quote(keys['run_dir'])}`.")
 
 
-def tune(config: list[str], run_dir: str, others: list[str], **keys: Any) -> None:
+def tune(run_dir: str, others: list[str], config: Sequence[str] = (), **keys: Any) -> None:
     overrides = _overrides(others, "give --space a file")
     result = lit_rl.tune(_only(config), run_dir, overrides=overrides, **keys)
     print(result["verdict"])
@@ -103,10 +105,10 @@ def _imported(name: str) -> Any:
         return getattr(lit_rl, name)
 
 
-def _only(configs: list[str]) -> str:
+def _only(configs: Sequence[str]) -> str:
     if len(configs) > 1:
         raise InputError("sweep and tune take one --config")
-    return configs[0]
+    return configs[0] if configs else "auto"
 
 
 def _overrides(others: list[str], for_several: str) -> dict[str, str]:
@@ -115,7 +117,7 @@ def _overrides(others: list[str], for_several: str) -> dict[str, str]:
         key, equals, value = word.partition("=")
         if not key.startswith("--"):
             raise InputError(f"{word} has no key. To try several values, {for_several}")
-        overrides[key[2:]] = value if equals else next(words, "")
+        overrides["data.env" if key == "--env" else key[2:]] = value if equals else next(words, "")
     return overrides
 
 

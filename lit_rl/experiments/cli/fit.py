@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.data.datamodule import EnvDataModule
-from lit_rl.experiments.cli.arguments import ENV_ARGUMENTS, Arguments, config_flag
+from lit_rl.experiments.auto.settings import auto_settings
+from lit_rl.experiments.cli.arguments import AUTO, ENV_ARGUMENTS, Arguments, config_flag
 from lit_rl.experiments.cli.keys import ALGORITHMS
 from lit_rl.experiments.cli.parse_errors import explain
 from lit_rl.policy.run_folder import Run
@@ -30,21 +32,23 @@ _interrupted: dict[str, Any] = {}
 
 
 @callers_generators_kept(torch.device("cpu"))
-def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
+def train(config: str | os.PathLike[str] | None = None, **overrides: Any) -> Run:
     """Train as `fit --config` does, and return the run.
 
     Args:
-        config: A YAML file, or a shipped config's name.
-        **overrides: Config keys, such as `total_steps=50_000` or `model={"lr": 1e-3}`.
+        config: A YAML file, or a shipped config's name; by default `auto`.
+        **overrides: Config keys, such as `env="CartPole-v1"`, `minutes=3` or `model={"lr": 1e-3}`.
     """
-    if not isinstance(config, str | os.PathLike):
+    launched_at = time.monotonic()
+    if not isinstance(config, str | os.PathLike | None):
         raise InputError("train takes a config's path or name. Give further keys as arguments.")
     if not isinstance(overrides.get("model", {}), str | Mapping):
         raise InputError("model must be a dict of keys. For an object, use Trainer(...).fit.")
     # A notebook cell that is stopped and run again goes on, even without a `run_dir`.
-    call = repr(as_data([os.path.abspath(config), overrides]))
-    trainer, model, datamodule = build(["--config", os.fspath(config)], overrides)
-    trainer.place.folder = trainer.place.folder or _interrupted.pop(call, None)
+    call = repr(as_data([os.path.abspath(config or ""), overrides]))
+    arguments = [] if config is None else ["--config", os.fspath(config)]
+    trainer, model, datamodule = build(arguments, overrides, _interrupted.pop(call, None))
+    trainer.place.time.launched_at = launched_at
     try:
         return trainer.fit(model, datamodule)
     except KeyboardInterrupt:
@@ -52,34 +56,59 @@ def train(config: str | os.PathLike[str], **overrides: Any) -> Run:
         raise
 
 
-def fit(arguments: Sequence[str]) -> None:
+def fit(arguments: Sequence[str], launched_at: float | None = None) -> None:
+    """`launched_at` is on `time.monotonic`, and is when a budget in minutes began."""
+    launched_at = launched_at or time.monotonic()
     trainer, model, datamodule = build(arguments, {})
+    trainer.place.time.launched_at = launched_at
     trainer.fit(model, datamodule)
 
 
 def build(
-    arguments: Sequence[str], overrides: Mapping[str, Any]
+    arguments: Sequence[str], overrides: Mapping[str, Any], folder: Any = None
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
+    """`folder` is the run's, unless the arguments name one."""
     given = Arguments(arguments, overrides)
+    if given.is_auto:
+        trainer, _, data = _parsed(
+            Arguments(arguments, overrides, without_model=True), overrides, "lit_rl.PPO"
+        )
+        trainer.place.folder = trainer.place.folder or folder
+        named = _class_of(given.algorithms[-1]) if given.algorithms else None
+        chosen = auto_settings(trainer, data, given.given, named)
+        if named is not None:
+            chosen["model.class_path"] = given.algorithms[-1]
+        given = Arguments(arguments, overrides, with_settings({}, chosen))
+    # Defaults come from the first algorithm, since another's groups of settings would clash.
+    trainer, model, data = _parsed(given, overrides, [*given.algorithms, "lit_rl.PPO"][0])
+    trainer.place.folder = trainer.place.folder or folder
+    return trainer, model, data
+
+
+def _class_of(name: str) -> type[Algorithm]:
+    ours = {x.__name__: x for x in ALGORITHMS}
+    return import_class(name, Algorithm) if "." in name else ours.get(name, Algorithm)
+
+
+def _parsed(
+    given: Arguments, overrides: Mapping[str, Any], algorithm: str
+) -> tuple[Trainer, Algorithm, EnvDataModule]:
     unparsed = {key: x for key, x in given.last.items() if _bypasses_parser(key, x)}
     own = with_settings({"data": {}, "trainer": {}}, unparsed)
-    # Defaults come from the first algorithm, since another's groups of settings would clash.
-    name, ours = [*given.algorithms, "lit_rl.PPO"][0], {x.__name__: x for x in ALGORITHMS}
-    kind = import_class(name, Algorithm) if "." in name else ours.get(name, Algorithm)
-    parser = _parser(name)
+    kind, parser = _class_of(algorithm), _parser(algorithm)
     try:
         if overrides:
             last = with_settings({}, {k: x for k, x in given.last.items() if k not in unparsed})
             config = parser.parse_args(given.flags, _skip_validation=True)
             config = parser.parse_object(last, config)
         else:  # --print_config shows only what is among the flags
-            config = parser.parse_args([*given.flags, config_flag(given.last)])
+            config = parser.parse_args([*given.flags, config_flag(given.last), *given.printing])
     except ArgumentError as error:
         raise InputError(explain(error, kind.is_off_policy)) from None
     trainer, model, datamodule = _instantiate(parser, config, own)
     if trainer.place.folder and not given.names_run_dir:
         _refuse_stale_run_dir(given.files, trainer.place.folder)
-    trainer.place.name = given.files[0].stem if given.files else "run"
+    trainer.place.name = given.files[0].stem if given.files else AUTO if given.is_auto else "run"
     # The parsed sections keep class paths, which objects lose.
     trainer.parsed = {
         "model": config.model.as_dict() | {"class_path": model.settings()["class_path"]},

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import time
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -44,7 +45,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "run": (_TEXT, "a checkpoint, or a run folder for its best one"),
     "runs": ({"nargs": "+"}, "run folders, or folders that hold them"),
     "player": (_TEXT, "a run or checkpoint; or, with --env, module:function or random"),
-    "--config": ({"required": True, "action": "append"}, "a YAML file, or a shipped one's name"),
+    "--config": ({"action": "append"}, "a YAML file, or a shipped one's name; default: auto"),
     "--episodes": (_COUNT, "default: 20"),
     "--seed": (_COUNT, "chooses the episodes"),
     "--max_steps": (_COUNT, "cap on an episode; default: the run's, or at least 30,000"),
@@ -84,13 +85,14 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
 }
 _FIT_HELP = """\
 common keys (each is also a key of the config file):
+  --env ID               a Gymnasium id, or module:Name; short for --data.env
+  --minutes M            budget in wall time, from launch to the last evaluation
   --total_steps N        budget in env steps, summed over ranks
   --seed_everything N    the one seed
   --run_dir DIR          default: a new runs/<config>-<time>; a run in DIR is resumed
   --init_from RUN        start a new run from these weights
   --eval_every N         evaluation interval in env steps; 0 turns it off
   --eval_episodes N      episodes in each evaluation
-  --data.env ID          a Gymnasium id, or module:Id
   --data.num_envs N      copies of the env on each rank
   --data.env_kwargs.KEY VALUE
   --model.lr X           also gamma, hidden_sizes, rollout_steps, minibatch_size, epochs;
@@ -122,12 +124,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(argv: list[str]) -> None:
     if argv[:1] in (["fit"], ["check"]) and argv[1:] and not {"-h", "--help"} & set(argv):
+        launched_at = time.monotonic()
         with paused_gc(freeze=True):
             module = import_module(f"lit_rl.experiments.cli.{argv[0]}")
-        getattr(module, argv[0])(argv[1:])
+        module.fit(argv[1:], launched_at) if argv[0] == "fit" else module.check(argv[1:])
         return
     options, others = _parser().parse_known_args(argv)
     name = vars(options).pop("command")
+    if name in ("fit", "check"):
+        raise InputError(f"Give an env or a config, as in: {name} --env CartPole-v1")
     if name in ("sweep", "tune"):
         options.others = others
     elif others:

@@ -14,6 +14,7 @@ from lit_rl.experiments.pool import Worker, log_of, steps_so_far
 from lit_rl.experiments.search.plan import Task
 from lit_rl.experiments.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome, Study
 from lit_rl.policy.metrics_file import read_metrics
+from lit_rl.policy.run_folder import planned_steps
 from lit_rl.trainer.runs.health import success_column
 from lit_rl.utils.errors import InputError, RunError, suggestion
 from lit_rl.utils.files import write_atomically
@@ -46,7 +47,7 @@ class Attempt:
     ) -> None:
         self.task, self.claim, self._worker = task, claim, worker
         self._config, self._objective = config, objective
-        self._total_steps = steps = config["total_steps"]
+        self._total_steps = steps = planned_steps(config)
         self._is_evaluated = objective.startswith("eval_")
         self._interval = config["eval_every"] if self._is_evaluated else steps / _CHECKS_PER_RUN
         self.is_pruned = False

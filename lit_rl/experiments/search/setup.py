@@ -118,6 +118,8 @@ def _entries_to_search(
 
 
 def _checked_objective(objective: str | None, start: Mapping[str, Any], prune: bool) -> str:
+    if start["total_steps"] is None:
+        raise InputError("Trials need a budget in steps. Give total_steps.")
     every = start["eval_every"] if start["data.env"] else 0
     if objective is None and start["data.dataset"] and not every:
         # The returns in training are the dataset's, whatever has been learnt.

@@ -15,8 +15,8 @@ DEFAULT_TRIALS, MAX_TRIALS = 50, 10_000
 
 
 def tune(
-    config: str | os.PathLike[str],
-    run_dir: str | os.PathLike[str],
+    config: str | os.PathLike[str] = "auto",
+    run_dir: str | os.PathLike[str] | None = None,
     trials: int | None = None,
     minutes: float | None = None,
     space: str | os.PathLike[str] | Mapping[str, Any] | None = None,
@@ -64,6 +64,8 @@ def tune(
     check_choice("sampler", sampler, ("tpe", "random"))
     if not isinstance(config, str | os.PathLike):
         raise InputError("tune takes a config's path or name. Give further keys in overrides.")
+    if run_dir is None:
+        raise InputError("tune needs a run_dir, for the study and its runs")
     with require_extra("tune"):  # not sooner, or `from lit_rl import *` would need Optuna
         import scipy  # noqa: F401  (used only at the end, but fail early if it is missing)
 

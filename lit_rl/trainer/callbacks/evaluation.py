@@ -1,9 +1,11 @@
 """Evaluation during training, on envs of its own, as Lightning's validation loop."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from lit_rl.envs.info import KnownKeys
@@ -11,6 +13,7 @@ from lit_rl.networks.cost import multiply_adds
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.playing import MAX_EPISODES, Episode, envs_to_play
 from lit_rl.policy.policies import Policies
+from lit_rl.policy.random_play import at_random
 from lit_rl.policy.scorer import Scorer, eval_columns, is_eval_column
 from lit_rl.trainer.callbacks.base import EPISODES, LateScore, Row, RunCallback, publish
 from lit_rl.utils import internals
@@ -23,8 +26,11 @@ from lit_rl.utils.processes.cores import torch_threads, useful_threads
 from lit_rl.utils.processes.failures import ENV_ERRORS, for_others
 from lit_rl.utils.processes.signals import StopSignals
 from lit_rl.utils.random_state import globals_kept
+from lit_rl.utils.seeding import Stream, spawn_seed
 
 _SECONDS_AFTER_SIGNAL = 10
+_SECONDS_OF_RANDOM_PLAY = 2
+_OVERTIME = 0.08  # of a budget in minutes, after which an evaluation is given up
 
 
 @contextmanager
@@ -67,6 +73,7 @@ class Evaluation(RunCallback):
         self.every, self.episodes, self.max_steps = whole(every), episodes, whole(max_steps)
         self.scores: list[LateScore] = []  # those that arrived during this batch; on rank 0 only
         self._scorer: Scorer | None = None
+        self.seconds = 0.0  # that the latest evaluation took
 
     @property
     def late_scores(self) -> list[LateScore]:
@@ -123,7 +130,9 @@ class Evaluation(RunCallback):
     ) -> None:
         """Evaluate inside the validation loop, to use the weights that WeightAveraging swaps in."""
         self._forget_scores()
+        started = time.monotonic()
         mine, columns = self._evaluate()
+        self.seconds = time.monotonic() - started
         batch["returns"] = torch.tensor([episode.total_reward for episode in mine])
         batch["lengths"] = torch.tensor([episode.length for episode in mine])
         if trainer.state.fn == "validate":  # `validate` returns what was logged
@@ -141,6 +150,18 @@ class Evaluation(RunCallback):
         if self.failure is not None:
             raise self.failure
         return self.scores[-1] if self.scores else LateScore(self.clock.env_steps, columns, {})
+
+    def play_at_random(self) -> list[Episode]:
+        """Episodes on this rank's seeds; none if they take long, or if the envs may be real."""
+        data, policy = self.trainer.datamodule, self.trainer.lightning_module.policy
+        if self._scorer is None or data.eval_on_training_envs or not data.restore_episodes:
+            return []
+        patience = max(_SECONDS_OF_RANDOM_PLAY, 3 * self.seconds)
+        end = min(time.monotonic() + patience, self.clock.deadline + _SECONDS_OF_RANDOM_PLAY / 4)
+        player = at_random(policy, np.random.default_rng(spawn_seed(data.seed, Stream.RECORDING)))
+        with suppress(Exception), data.env_globals, globals_kept(policy.device):  # the run is done
+            return self._scorer.play(player, lambda: time.monotonic() > end)
+        return []
 
     def close(self) -> None:
         if self._scorer is not None:
@@ -228,4 +249,10 @@ class Evaluation(RunCallback):
 
     def _should_give_up(self) -> bool:
         """After a signal, a slow evaluation must not use up the time that saving needs."""
-        return not self.clock.finished and self._signals.seconds_pending() > _SECONDS_AFTER_SIGNAL
+        clock = self.clock
+        if time.monotonic() > clock.deadline + max(
+            _OVERTIME * clock.seconds, _SECONDS_OF_RANDOM_PLAY
+        ):
+            log.warning("The minutes are spent before the evaluation's end. Run it again for that.")
+            return True
+        return not clock.finished and self._signals.seconds_pending() > _SECONDS_AFTER_SIGNAL

@@ -20,12 +20,12 @@ class HealthChecks(RunCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.clock.env_steps == 0 or self._history is None:
             self._history = History(is_complete=self.clock.env_steps == 0)
-        actual = {"total_steps": self.clock.total_steps}
-        self._settings, self._module = flat_settings(self._config()) | actual, pl_module
+        self._settings, self._module = flat_settings(self._config()), pl_module
         self._health = Health(self._settings, self._history)
 
     def after_hooks(self, row: Row) -> None:
         self._settings["model.gamma"] = self._module.gamma  # a callback may change it
+        self._settings["total_steps"] = self.clock.total_steps
         for finding in self._health.see(row) if self.clock.is_log_due else []:
             log.warning(f"Warning {finding}")
 

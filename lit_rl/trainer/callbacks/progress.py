@@ -42,7 +42,7 @@ class Progress(RunCallback):
         self._notice: threading.Timer | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluation = ""
+        self._evaluation, self._planned = "", self.clock.total_steps
         self._line_time = -math.inf
         self._speed = RecentSpeed()
         # A thread says it, since a single env step may take long.
@@ -59,15 +59,16 @@ class Progress(RunCallback):
             self._evaluation = f" | eval {_outcome(score.columns, 'eval_')}"
         if not (self.clock.is_log_due and self.trainer.is_global_zero):
             return
-        total, now = int(self.clock.total_steps), time.monotonic()
-        steps = int(row["env_steps"])
-        fields = [f"{steps:,}/{total:,} steps", f"return {_outcome(row)}{self._evaluation}"]
+        clock, steps, now = self.clock, int(row["env_steps"]), time.monotonic()
+        of_total = "" if clock.has_time_limit else f"/{int(clock.total_steps):,}"
+        fields = [f"{steps:,}{of_total} steps", f"return {_outcome(row)}{self._evaluation}"]
         if speed := self._speed.update(now, steps):
             fields.insert(1, f"{speed:,.0f}/s")
-            fields.append(f"{timedelta(seconds=round(max(0, total - steps) / speed))} left")
+            left = min((self._planned - steps) / speed, clock.deadline - now)
+            fields.append(f"{timedelta(seconds=round(max(0, left)))} left")
         text = " | ".join(fields)
         if can_draw_bars():
-            self._draw(text, min(steps, total))
+            self._draw(text, min(1, steps / clock.total_steps))
         elif now - self._line_time >= _SECONDS_BETWEEN_LINES or self.clock.finished:
             self._line_time = now
             print(text, file=sys.stderr, flush=True)
@@ -87,13 +88,12 @@ class Progress(RunCallback):
             self._notice.join()
             self._notice = None
 
-    def _draw(self, text: str, steps: int) -> None:
+    def _draw(self, text: str, share: float) -> None:
         if self._bar is None:
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            total = int(self.clock.total_steps)
-            self._bar = tqdm(desc=text, total=total, bar_format=layout, dynamic_ncols=True)
+            self._bar = tqdm(desc=text, total=1, bar_format=layout, dynamic_ncols=True)
         self._bar.set_description_str(text, refresh=False)
-        self._bar.update(steps - self._bar.n)
+        self._bar.update(share - self._bar.n)
 
 
 def _outcome(columns: Row, prefix: str = "") -> str:

@@ -22,6 +22,7 @@ _FIXED = (
     "model.network",
     "model.normalize",
     "model.exploration.max_hold",
+    "model.exploration.bonus",
     "model.optimizer.class_path",
 )
 
@@ -71,14 +72,15 @@ def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
         if finished and within(key, "model", "data"):
             raise InputError(
                 f"{run.dir} is finished, so the new {key} would do nothing. "
-                "Raise total_steps, or give a new run_dir."
+                "Raise total_steps or minutes, or give a new run_dir."
             )
 
 
 def check_ranks_agree(configs: list[dict[str, Any]]) -> None:
     """Ranks that differ in these keys would learn different weights, or wait for each other."""
     shared = (
-        *("model", "total_steps", "init_from", "data.num_envs", "trainer.precision"),
+        *("model", "init_from", "data.num_envs", "trainer.precision"),
+        *("total_steps", "minutes", "probe_steps"),
         *("eval_every", "eval_episodes", "eval_process", "best_monitor"),
         *("checkpoint_every", "keep_every"),
     )

@@ -287,7 +287,7 @@ class Health:
 
     @property
     def _share_done(self) -> float:
-        return self._steps / self._settings.get("total_steps", math.inf)
+        return self._steps / (self._settings.get("total_steps") or math.inf)
 
     @property
     def _has_waited(self) -> bool:
