@@ -8,7 +8,7 @@ import yaml
 from lightning import Callback
 
 import lit_rl
-from lit_rl.experiments.auto.history import _past
+from lit_rl.experiments.auto.history import _ahead, _past
 from lit_rl.experiments.cli.fit import build
 from lit_rl.trainer.runs.changes import flat_settings
 from tests.agent_envs import Nim, Signal
@@ -31,6 +31,9 @@ def learner(settings):
 def test_the_past_stays_within_an_episode():
     observation = torch.tensor([[1.0], [2], [4], [10], [20]])
     past = _past(observation, torch.tensor([True, False, False, True, False]))
+    assert _ahead(torch.tensor([True, False, False, True, False]))[1:4].tolist() == [
+        [1, 2, 2, 2], [2, 2, 2, 2], [3, 4, 4, 4],
+    ]  # fmt: skip
     assert past[2].tolist() == pytest.approx([2, 3, 3, 3, 3, 3, 1, 7 / 3])
     assert past[3].tolist() == [0] * 6 + [10, 10]
     assert past[4].tolist() == [10] * 6 + [10, 15]

@@ -23,7 +23,8 @@ _MOST_SAC_UPDATES = 100_000
 _SAC_UPDATE_SECONDS, _PPO_STEP_SECONDS = 3e-3, 6e-5
 _SLOW_STEP_SECONDS = 1e-3
 _RARE_NEWS = 0.01
-_TELLING_GAIN = 0.1
+# Envs that hide nothing stay below these. The second is for a probe of 3,000 steps.
+_REWARD_GAIN, _OBSERVATION_GAIN = 0.1, 0.015
 _SEQUENCE = 8
 
 
@@ -195,10 +196,11 @@ def _exploration(draft: Draft, found: Findings, algorithm: str) -> None:
 
 def _memory(draft: Draft, found: Findings, algorithm: str, steps: float) -> None:
     gains, key = found.gains, "model.network.memory"
+    noise = math.sqrt(3000 / max(1, found.steps))
     if gains is None:
         reason = "the probe could not tell. If the env hides state, set model.network.memory: gru"
         draft.say("No memory", reason, {key: None})
-    elif max(gains) < _TELLING_GAIN:
+    elif gains.reward < _REWARD_GAIN and gains.observation < _OBSERVATION_GAIN * noise:
         draft.say("No memory", "earlier observations predicted nothing more", {key: None})
     elif not draft.given.get("data.demonstrations"):
         what = "reward" if gains.reward > gains.observation else "observation's change"

@@ -9,6 +9,7 @@ from lit_rl.networks.layers import linear, mlp
 from lit_rl.utils.processes.cores import torch_threads
 
 _LAGS = 6
+_AHEAD = 4  # steps; over several, what is hidden stands out from the noise of a sensor
 _BLOCK = 25  # steps; every fourth block is held out
 _WIDTH = 64
 _UPDATES, _UPDATES_PER_SCORE, _MINIBATCH = 400, 50, 128
@@ -19,7 +20,7 @@ class Gains(NamedTuple):
     """The shares of the variance that only a model which sees the past explains."""
 
     reward: float
-    observation: float  # of its change, as a mean over the features that change
+    observation: float  # of its change over a few steps, as a mean over the features that change
 
 
 def gains_from_history(
@@ -30,9 +31,10 @@ def gains_from_history(
     Each argument has a row for each of one env's consecutive steps. The result is a difference of
     errors and not their ratio, because the past also corrects a model that is merely too small.
     """
-    present = _standardized(torch.cat([observation, action], 1))
+    ahead = _ahead(is_first)
+    present = _standardized(torch.cat([observation, action[ahead].flatten(1)], 1))
     past = _standardized(_past(observation, is_first))
-    change = following - observation
+    change = following[ahead[:, -1]] - observation
     targets = _standardized(torch.cat([reward[:, None], change[:, change.std(0) > 0]], 1))
     is_held_out = torch.arange(len(targets)) // _BLOCK % 4 == 3
     with torch.random.fork_rng(devices=[]), torch_threads(1), torch.enable_grad():
@@ -42,6 +44,13 @@ def gains_from_history(
         )
     gains = without - with_past
     return Gains(float(gains[0]), float(gains[1:].mean().nan_to_num()))
+
+
+def _ahead(is_first: Tensor) -> Tensor:
+    """The rows [steps, _AHEAD] of each step and those that follow it, up to its episode's last."""
+    episode = is_first.cumsum(0)
+    last = torch.searchsorted(episode, episode, right=True) - 1
+    return torch.minimum(torch.arange(len(episode))[:, None] + torch.arange(_AHEAD), last[:, None])
 
 
 def _past(observation: Tensor, is_first: Tensor) -> Tensor:
