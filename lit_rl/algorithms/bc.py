@@ -101,7 +101,8 @@ class BC(Algorithm):
             distribution = self.policy.network.distribution(
                 self.policy.prepare(_observation(chunk))
             )
-            found.append(distribution.log_prob(upload(chunk["action"], self.device)))
+            action = self.policy.from_env(upload(chunk["action"], self.device))
+            found.append(distribution.log_prob(action))
         return torch.cat(found)
 
     @torch.no_grad()

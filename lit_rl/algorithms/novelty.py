@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lit_rl.algorithms.rewards import RewardStream
 from lit_rl.algorithms.rollout import Rollout, select_valid
+from lit_rl.networks.action_range import ONLY_SIZE, size_correlation
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.readers import Tensors
 from lit_rl.utils.schedules import ramp
@@ -16,7 +17,9 @@ REFERENCES = 1024  # earlier observations, with which each new one is compared
 _NEIGHBOUR = 3
 _MOST_FEATURES = 32
 _CHUNK = 1024  # rows at a time, so that their distances stay in the processor's cache
-_REPLAY_WEIGHT = 0.1
+_STEPS_JUDGED = 4096
+_LEAST_SHARE = 0.1
+_REPLAY_WEIGHT = 0.1  # of a typical reward
 _SEEN = "seen_features"  # in the episode state, which each rank saves for itself
 
 
@@ -27,16 +30,26 @@ def novelty(features: Tensor, references: Tensor) -> Tensor:
     return torch.cat([x[:, -1] for x in nearest]).log1p()
 
 
-def bonus_weight(model: Any) -> float:
-    """`exploration.bonus`, which falls to 0 in the first part of the run."""
+def bonus_weight(model: Any, action: Tensor, reward: Tensor) -> float:
+    """`exploration.bonus`, as it fades, times the share of these steps whose reward is no guide.
+
+    Those are the steps with the commonest reward, or all of them if only effort is charged for.
+    So where rewards are dense, there is no bonus to distract from them.
+    """
     settings, clock = model.exploration, model.run_clock
     end = settings.bonus_steps or clock.budget("set model.exploration.bonus_steps") / 2
-    return ramp(settings.bonus, 0, clock.steps_before_batch, end)
+    if not (weight := ramp(settings.bonus, 0, clock.steps_before_batch, end)):
+        return 0.0
+    numbers = action[:_STEPS_JUDGED, : model.policy.actions.continuous].clamp(-1, 1).cpu()
+    if size_correlation(numbers, reward := reward[:_STEPS_JUDGED].cpu()) < ONLY_SIZE:
+        return weight
+    share = float((reward == reward.mode().values).float().mean())
+    return weight * share * (share >= _LEAST_SHARE)
 
 
 def with_bonus(model: Any, samples: Any) -> Any:
     """Transitions from replay with the bonus in their rewards. They are their own references."""
-    if not (weight := bonus_weight(model)):
+    if not (weight := bonus_weight(model, samples.action, samples.reward)):
         return samples
     features = model.bonus_features(samples.next_observation)
     chosen = torch.randperm(len(features), device=features.device)[:REFERENCES]
@@ -76,7 +89,13 @@ class NoveltyStream(RewardStream):
         self.features = RandomFeatures(model.make_encoder())
 
     def estimate(self, name: str, rollout: Rollout, model: Any) -> tuple[Tensor, Tensor, float]:
-        self.weight, clock = bonus_weight(model), model.run_clock
+        steps = (select_valid(rollout.real, x) for x in (rollout.action, rollout.reward.flatten()))
+        self.weight = bonus_weight(model, *steps)
+        self._latest = self._novelty(rollout, model) if self.weight else 0 * rollout.reward
+        return super().estimate(name, rollout, model)
+
+    def _novelty(self, rollout: Rollout, model: Any) -> Tensor:
+        clock = model.run_clock
         features = self.features(rollout.next_observation)
         real = select_valid(rollout.real, features)
         drawn = real[torch.randint(len(real), (REFERENCES,), device=real.device)]
@@ -87,8 +106,7 @@ class NoveltyStream(RewardStream):
         model.episode_state[_SEEN] = seen = torch.where(is_new, drawn, seen)
         bonus = novelty(features, seen)
         # Centred, so that it is no reason to avoid an episode's end, or to seek it.
-        self._latest = bonus - select_valid(rollout.real, bonus).mean()
-        return super().estimate(name, rollout, model)
+        return bonus - select_valid(rollout.real, bonus).mean()
 
     def _bonus(self, rollout: Rollout) -> Tensor:
         return self._latest

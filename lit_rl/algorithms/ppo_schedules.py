@@ -9,7 +9,7 @@ from typing import Any
 from lit_rl.algorithms.agent_groups import idle_parameter_groups
 from lit_rl.algorithms.diagnostics import mean_over_updates
 from lit_rl.algorithms.rollout import real_steps, select_valid
-from lit_rl.networks.action_range import size_dominates
+from lit_rl.networks.action_range import MOSTLY_SIZE, size_correlation
 from lit_rl.networks.layers import frozen_weights
 from lit_rl.optim.layout import param_groups
 from lit_rl.utils.errors import InputError
@@ -30,7 +30,7 @@ def narrows_actions(model: Any, batch: Any) -> bool:
     action, reward = batch["action"].flatten(0, 1), batch["next", "reward"].flatten()
     action = action[:, scale.is_wide.value.to(action.device)].clamp(-1, 1)
     steps = (select_valid(real_steps(batch), x).cpu() for x in (action, reward))
-    if model.is_pretrained or not all(ranks.gather(size_dominates(*steps))):
+    if model.is_pretrained or max(ranks.gather(size_correlation(*steps))) >= MOSTLY_SIZE:
         scale.is_settled.fill_(1)
         if scale.factor < 1:
             share = f"1/{1 / float(scale.factor):.0f}"

@@ -67,9 +67,7 @@ class Rollout:
             # `roll` makes each env's first flag wrong, but a sequence's first flag is never read.
             ended = following.get("episode_ended", following["done"])  # a lost life is not an end
             self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
-        self.action = upload(batch["action"].flatten(0, 1), device)
-        if policy.action_range is not None:
-            self.action = self.action / policy.action_range()
+        self.action = policy.from_env(upload(batch["action"].flatten(0, 1), device))
         self.reward = self.given_reward = upload(reward, device, torch.float32)
         self.terminated = upload(following["terminated"][..., 0], device)
         self.done = upload(following["done"][..., 0], device)

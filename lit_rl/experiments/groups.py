@@ -237,5 +237,5 @@ def is_finished(run: Run, steps: float, total_steps: float) -> bool:
         if steps >= total_steps:
             return True
         training = _last_checkpoint(run)["training"]
-        return bool(training["stopped_early"] or training["clock"]["ended_by_seconds"])
+        return bool(training["stopped_early"] or training["clock"]["spent_budget"])
     return False

@@ -85,12 +85,20 @@ def sweep(
     public = as_yaml(without_secrets(contents))
     shared = {} if contents.get("threads") else {"threads": max(1, own_cores() // at_once)}
     begun = {name: _begun(root, name) for name in map(_folder_name, settings)}
+    chosen = {}
+    if contents.get("model") == "auto":  # once, or seeds that go by the clock would differ
+        for setting in settings:
+            name, keys = _folder_name(setting), {**shared, **overrides, **setting}
+            if not (goes_on and begun[name]):
+                chosen[name] = _chosen_by_auto([contents, *as_flags(keys | {"run_dir": None})])
     planned = []
     for seed, setting in itertools.product(seeds, settings):  # seed by seed, for early comparisons
         run = Run(root.dir / (name := _folder_name(setting)) / f"seed-{seed}")
         keys = {**shared, **overrides, **setting, "seed_everything": seed, "run_dir": run.dir}
         earlier = run.config_file if run.config_file.is_file() else begun[name]
         configs = [read_config(earlier), contents] if goes_on and earlier else [contents]
+        if not run.config_file.is_file():
+            configs = [*chosen.get(name, []), *configs]
         shown = {key: _masked(key, x) for key, x in keys.items() if key != "threads"}
         request, gpus = public + "\n".join(as_flags(shown)), gpus_for_a_run(contents, keys)
         planned.append(_Planned(run, [*configs, *as_flags(keys)], request.encode(), gpus))
@@ -126,6 +134,12 @@ class _Planned(NamedTuple):
 
     def is_done(self) -> bool:
         return self.receipt.is_file() and self.receipt.read_bytes() == self.request
+
+    def is_scored(self) -> bool:
+        """A budget in minutes may have cut the last evaluation short."""
+        config = self.run.config()
+        is_due = config.get("minutes") and config["eval_every"] and config["data"]["env"]
+        return not is_due or "eval_return_mean" in self.run.metrics()[-1]
 
     def total_steps(self) -> float:
         with suppress(ValueError, OSError, LookupError):  # it has no config yet
@@ -163,7 +177,7 @@ class _Sweep(Pool[_Planned]):
         if reply.status:
             say(message := f"{job.name} failed: {reply.error[:300]} (see {log_of(job.run)})")
             self.failures.append((reply.status, message))
-        elif is_finished(job.run, steps_so_far(job.run), job.total_steps()):
+        elif is_finished(job.run, steps_so_far(job.run), job.total_steps()) and job.is_scored():
             write_atomically(job.receipt, job.request)
             say(f"{job.name} is done.")
         else:  # by `max_time` or a callback
@@ -177,6 +191,13 @@ class _Sweep(Pool[_Planned]):
         if self._waiting and not shares and is_locked(self._waiting[0].run):
             fields.append(f"another job is using {self._waiting[0].name}")
         return (ended + sum(shares)) / self._total, " | ".join(fields)
+
+
+def _chosen_by_auto(command: Command) -> list[dict[str, Any]]:
+    """The whole config, or none if the command is at fault. Its runs will then say why."""
+    with closing(Worker()) as worker, suppress(InputError, RunError):
+        return [worker.call("resolve", command)["config"]]
+    return []
 
 
 def _begun(root: Run, name: str) -> Path | None:

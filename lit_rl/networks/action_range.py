@@ -10,7 +10,8 @@ from lit_rl.networks.layers import Constant
 _LEAST_RADIUS = 10
 _NARROWEST = 0.01  # in the env's own unit
 _STEP = 4
-_DOMINATES = -0.9  # a rank correlation between the actions' size and the reward
+# Below these values of `size_correlation`, the actions' size is most of the reward, or all of it.
+MOSTLY_SIZE, ONLY_SIZE = -0.9, -0.99
 
 
 def wide_radii(actions: ActionCodec) -> np.ndarray:
@@ -22,14 +23,14 @@ def wide_radii(actions: ActionCodec) -> np.ndarray:
     return radii
 
 
-def size_dominates(actions: Tensor, rewards: Tensor) -> bool:
-    """Whether the rewards [steps] say little but that these actions [steps, width] are large."""
+def size_correlation(actions: Tensor, rewards: Tensor) -> float:
+    """The rank correlation of rewards [steps] with the size of actions [steps, width], or 0."""
     if len(rewards) < 32 or rewards.min() == rewards.max():
-        return False
+        return 0.0
     both = torch.stack([actions.float().norm(dim=1), rewards.float()])
     order = both.sort().values
     places = torch.searchsorted(order, both) + torch.searchsorted(order, both, right=True)
-    return bool(torch.corrcoef(places.float())[0, 1] < _DOMINATES)
+    return float(torch.corrcoef(places.float())[0, 1].nan_to_num())
 
 
 class ActionRange(nn.Module):

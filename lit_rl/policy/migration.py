@@ -26,7 +26,7 @@ _DATA_KEYS: dict[str, Any] = {
 # Evaluation was under these wrappers, so its scores don't compare with today's.
 _LEFT_OUT = "ClipReward|NormalizeReward|EpisodicLifeEnv|ActionBonus|PositionBonus"
 _CLOCK = {"has_new_critic": False, "longest_episode": 0, "traces": {}} | dict.fromkeys(
-    ("seconds", "starting_seconds", "reserved_seconds", "ended_by_seconds"), 0.0
+    ("seconds", "starting_seconds", "reserved_seconds", "spent_budget"), 0.0
 )
 _EXPLORATION = {"max_hold": 1, "bonus": 0.0, "bonus_steps": None}
 _MODEL_KEYS: dict[str, dict[str, Any]] = {

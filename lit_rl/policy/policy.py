@@ -220,6 +220,9 @@ class Policy(nn.Module):
         """The network's action in the unit of the bounds. PPO may use only a part of a wide Box."""
         return action if self.action_range is None else action * self.action_range()
 
+    def from_env(self, action: Tensor) -> Tensor:
+        return action if self.action_range is None else action / self.action_range()
+
     def prepare(self, observations: Tensors) -> Tensors:
         """Raw observations as the network takes them: normalised, on its device."""
         device = self.device

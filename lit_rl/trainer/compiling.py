@@ -53,7 +53,7 @@ def fallback_reason(
     if clock.env_steps == 0 and updates * min(saved, _MAX_SECONDS_SAVED) < _SECONDS_WORTH_COMPILING:
         return "the starting budget is too small to repay a compile (see model.compile)"
     if clock.env_steps == 0 and minutes < _MINUTES_WORTH_COMPILING * (1 + 2 * (span > 1)):
-        return "the starting minutes are too few to repay a compile (see model.compile)"
+        return "the run is too short to repay a compile (see model.compile)"
     if clock.env_steps > 0 and clock.eager_because:
         return f"a resume keeps its first choice: {clock.eager_because}"
     return None

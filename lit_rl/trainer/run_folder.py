@@ -106,8 +106,9 @@ class RunFolder(Plan):
         if finished:
             how = "was stopped early" if self.stopped_early else "is done"
             steps = saved["env_steps"]
-            budget = "minutes" if self.config["minutes"] else "total_steps"
-            log.info(f"{run.dir} {how}, at {steps:,} steps. Raise {budget} to continue it.")
+            used = f" and {saved['training']['clock']['seconds'] / 60:.1f} minutes"
+            used, budget = (used, "minutes") if self.config["minutes"] else ("", "total_steps")
+            log.info(f"{run.dir} {how}, at {steps:,} steps{used}. Raise {budget} to continue it.")
             if self.epoch_steps and ranks.on_first(lambda: _lacks_last_score(run, steps)):
                 self._unscored = saved
             return saved
@@ -203,6 +204,9 @@ class RunFolder(Plan):
         steps, source = self.clock.env_steps, self.config["init_from"]
         if self.is_finished():
             raise InputError(f"This model has already taken {steps:,} steps. Raise total_steps.")
+        self.clock.seconds = self.clock.starting_seconds = (
+            0.0  # a model may have been fitted before
+        )
         if source and steps:
             raise InputError(f"This model has taken {steps:,} steps. Give init_from a new one.")
         if source:

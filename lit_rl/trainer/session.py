@@ -345,9 +345,9 @@ class _AfterOthers(Callback):
         module = self._session.module
         module.set_exploration()  # WeightAveraging has averaged its buffers too
         clock = module.run_clock
-        if (
-            clock.finished
-            and clock.env_steps
-            and not (clock.attempted_updates or module.is_off_policy)
-        ):
+        if not (clock.finished and clock.env_steps) or clock.attempted_updates:
+            return
+        if clock.has_time_limit:
+            log.warning("Nothing was learnt: the minutes ended before the first update.")
+        elif not module.is_off_policy:
             log.warning("Nothing was learnt: training_step never called self.optimize.")

@@ -15,8 +15,8 @@ _MOST_RESERVED = 0.3  # of the budget, for the last evaluation
 class TimeBudget(RunCallback):
     """Keeps `env_steps / total_steps` at the share of the training time that has passed.
 
-    Every schedule reads that share, and so ends with the time. Training time runs from the end of
-    the first batch, which compiles, to when the last evaluation must begin.
+    Every schedule reads that share, and so ends with the time. Training time runs from the
+    first update, which compiles, to when the last evaluation must begin.
     """
 
     def __init__(self, minutes: float | None, evaluation: Any) -> None:
@@ -30,54 +30,62 @@ class TimeBudget(RunCallback):
 
     def is_spent(self, clock: dict[str, Any]) -> bool:
         """Whether the run of this saved clock has used up these minutes."""
-        return bool(clock["ended_by_seconds"]) and self._seconds <= clock["ended_by_seconds"]
+        return self._seconds <= max(clock["seconds"], clock["spent_budget"])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._zero = (self.launched_at or time.monotonic()) - self.clock.seconds
-        self._batch_began = self._collected = time.monotonic()
-        self._is_first = True
-        if self.clock.has_time_limit:
-            self.clock.deadline = self._zero + self._seconds
-            self._set_total(self.clock.seconds, self._seconds - self.clock.reserved_seconds)
+        clock = self.clock
+        self._zero = (self.launched_at or time.monotonic()) - clock.seconds
+        self._batch_began, self._first_updates = time.monotonic(), clock.attempted_updates
+        self._has_updated = False  # in this launch
+        self._collecting, self._collected_steps = 0.0, 0
+        if clock.has_time_limit:
+            clock.deadline = self._zero + self._seconds
+            self._set_total(self._seconds - clock.reserved_seconds)
 
     def on_train_batch_start(self, *_: Any) -> None:
-        self._collected = time.monotonic()
+        if self._has_updated:  # acting has been compiled
+            self._collecting += time.monotonic() - self._batch_began
+            self._collected_steps += self.clock.env_steps - self.clock.steps_before_batch
 
     def follow(self) -> None:
         """Call this once a batch has been learnt from. All ranks call it together."""
         clock, now = self.clock, time.monotonic()
-        clock.seconds, clock.ended_by_seconds = now - self._zero, 0
+        clock.seconds, clock.spent_budget = now - self._zero, 0
+        # Up to its first update, a launch compiles, which says nothing of the next batch.
+        batch = now - self._batch_began if self._has_updated else 0
+        self._has_updated = clock.attempted_updates > self._first_updates
+        if clock.has_time_limit:
+            own = clock.seconds, batch, self._evaluation_seconds()
+            clock.seconds, batch, evaluation = map(max, ranks.gather_numbers(*own))
+        if self._has_updated:
+            clock.starting_seconds = clock.starting_seconds or clock.seconds
         if not clock.has_time_limit:
             return
-        # The first batch of a launch compiles, and says nothing of the next.
-        batch = 0 if self._is_first else now - self._batch_began
-        own = clock.seconds, batch, self._evaluation_seconds()
-        clock.seconds, batch, evaluation = map(max, ranks.gather_numbers(*own))
-        clock.starting_seconds = clock.starting_seconds or clock.seconds
         # Random play, for the summary, takes about as long as an evaluation.
         reserve = min(2 * evaluation, _MOST_RESERVED * self._seconds) + _SECONDS_TO_EXIT
-        end, clock.reserved_seconds, self._is_first = self._seconds - reserve, reserve, False
+        end, clock.reserved_seconds = self._seconds - reserve, reserve
         if clock.seconds + batch / 2 + evaluation * clock.crossed(clock.eval_every) >= end:
-            clock.total_steps, clock.ended_by_seconds = clock.env_steps, self._seconds
+            clock.total_steps, clock.spent_budget = clock.env_steps, self._seconds
         else:
-            self._set_total(clock.seconds, end)
+            self._set_total(end)
 
     def after_hooks(self, row: Row) -> None:
         self._batch_began = time.monotonic()
 
-    def _set_total(self, now: float, end: float) -> None:
+    def _set_total(self, end: float) -> None:
         clock = self.clock
-        passed, span = now - clock.starting_seconds, end - clock.starting_seconds
-        total = clock.env_steps * span / passed if passed > 0 else math.inf
+        passed, span = clock.seconds - clock.starting_seconds, end - clock.starting_seconds
+        total = (
+            clock.env_steps * span / passed if passed > 0 and clock.starting_seconds else math.inf
+        )
         clock.total_steps = min(self._steps, max(total, clock.env_steps + 1))
 
     def _evaluation_seconds(self) -> float:
         """The latest one's, or what the longest episode so far would take, if that is more."""
         clock, evaluation = self.clock, self._evaluation
-        if evaluation is None or not self.trainer.datamodule.has_envs or self._is_first:
+        if evaluation is None or not self.trainer.datamodule.has_envs:
             return 0
-        steps = clock.env_steps - clock.steps_before_batch
-        a_step = (self._collected - self._batch_began) / max(1, steps)
+        a_step = self._collecting / max(1, self._collected_steps)
         length = clock.longest_episode or clock.env_steps / self.trainer.datamodule.num_envs
         length = min(length, evaluation.max_steps or math.inf)
         return max(evaluation.seconds, a_step * length * evaluation.episodes)

@@ -10,7 +10,7 @@ from lit_rl.utils.errors import InputError
 _SAVED = (
     "env_steps", "updates", "skipped_updates", "epochs", "filling_since", "eager_because",
     "has_new_critic", "longest_episode", "traces",
-    "seconds", "starting_seconds", "reserved_seconds", "ended_by_seconds",
+    "seconds", "starting_seconds", "reserved_seconds", "spent_budget",
 )  # fmt: skip
 
 
@@ -28,9 +28,9 @@ class Clock:
     has_new_critic: bool = False  # whether `init_from` gave a policy without a trained critic
     longest_episode: int = 0  # of those that have ended in training
     seconds: float = 0.0  # of wall time, over all launches
-    starting_seconds: float = 0.0  # with a time limit: until the first batch had ended
-    reserved_seconds: float = 0.0  # and for the last evaluation
-    ended_by_seconds: float = 0.0  # the time limit, if that has ended the run
+    starting_seconds: float = 0.0  # until the first update had been taken
+    reserved_seconds: float = 0.0  # of a time limit, for the last evaluation
+    spent_budget: float = 0.0  # the time limit in seconds, if that has ended the run
 
     total_steps: float = math.inf  # with a time limit, an estimate that changes at each batch
     has_time_limit: bool = False

@@ -13,7 +13,7 @@ from torch import nn
 
 import lit_rl
 from lit_rl.algorithms.novelty import novelty
-from lit_rl.networks.action_range import size_dominates
+from lit_rl.networks.action_range import size_correlation
 from lit_rl.networks.distributions import ILLEGAL, Categorical, Gaussian, Hybrid
 from tests.agent_envs import Signal
 from tests.auto.envs import Chain, Fuel, Target
@@ -62,6 +62,11 @@ def test_the_bonus_fades_by_half_of_the_budget():
     seen = []
     fit(Chain, 8 * 128, model={"exploration": {"bonus": 2.0}}, callbacks=[Weights()])
     assert seen == [2, 1.5, 1, 0.5, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("env", "weight"), [(Target, 0), (Fuel, 1), (Chain, 1)])
+def test_there_is_no_bonus_where_rewards_are_a_guide(env, weight):
+    assert fit(env, 128, model={"exploration": {"bonus": 1.0}})[1].novelty_bonus.weight == weight
 
 
 @pytest.mark.parametrize(("bonus", "score"), [(0.0, 0), (1.0, 1)])
@@ -120,11 +125,11 @@ def test_it_is_refused_where_it_would_do_nothing():
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.1, 0.3, 1.0])
-def test_size_dominates_by_spearmans_correlation(noise):
+def test_the_size_correlation_is_spearmans(noise):
     actions = torch.randn(500, 3)
     rewards = (-actions.norm(dim=1) + noise * torch.randn(500)).round(decimals=1)
-    expected = stats.spearmanr(actions.norm(dim=1), rewards).statistic < -0.9
-    assert size_dominates(actions, rewards) == expected
+    expected = stats.spearmanr(actions.norm(dim=1), rewards).statistic
+    assert size_correlation(actions, rewards) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("bound", "unit"), [(100, 1), (10_000, 1), (100, 100)])

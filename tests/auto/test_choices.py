@@ -10,7 +10,7 @@ from lightning import Callback
 import lit_rl
 from lit_rl.experiments.auto.history import _ahead, _past
 from lit_rl.experiments.cli.fit import build
-from lit_rl.trainer.runs.changes import flat_settings
+from lit_rl.trainer.runs.changes import changed_settings, flat_settings
 from tests.agent_envs import Nim, Signal
 from tests.auto.envs import Chain, Fuel, Late, Target, Told
 from tests.batched_envs import Walks, cart_poles
@@ -63,7 +63,12 @@ def test_the_learner_follows_the_budget_and_the_discount_the_episodes():
     few, many = (chosen(partial(Target, length=1000), total_steps=x) for x in (1e4, 1e7))
     assert (learner(few), few["model.learning_starts"], few["probe_steps"]) == ("SAC", 1000, 400)
     assert (learner(many), many["model.gamma"]) == ("PPO", 0.999)
-    assert chosen(Target, total_steps=1e4)["model.gamma"] == 0.95
+    assert chosen(Target, total_steps=1e4)["model.gamma"] == 0.975
+
+
+def test_an_env_that_never_ends_is_scored_over_a_fixed_span():
+    assert chosen(partial(Target, length=-1), total_steps=1e4)["eval_max_steps"] == 1000
+    assert chosen(Target, total_steps=1e4)["eval_max_steps"] is None
 
 
 def test_bounds_that_stand_for_none_go_to_ppo():
@@ -76,6 +81,7 @@ def test_slow_steps_count_only_with_minutes():
     timed = chosen(env, minutes=0.2, threads=2)
     assert (learner(timed), timed["data.backend"], timed["total_steps"]) == ("SAC", "split", None)
     assert 0 < timed["probe_steps"] <= 48
+    assert learner(chosen(Target, minutes=0.2)) == "PPO"
     by_steps = [chosen(x, total_steps=1000, threads=2) for x in (env, Target)]
     assert by_steps[0] | {"data.env": 0} == by_steps[1] | {"data.env": 0}
 
@@ -111,7 +117,10 @@ def test_it_trains_on_each_kind_of_env(env, expected, notices):
         (["--model.network.shared=true"], {"model.critic_lr": None}),
         (["--model.network.layer_norm=false"], {"model.network.unit_weights": False}),
         (["--model.epsilon_end=0.3"], {"model.class_path": "lit_rl.DQN"}),
-        (["--config=auto", "--model=PPO"], {"model.class_path": "lit_rl.PPO", "model.gamma": 0.98}),
+        (
+            ["--config=auto", "--model=PPO"],
+            {"model.class_path": "lit_rl.PPO", "model.gamma": 0.993},
+        ),
         (
             ["--model.network.memory=lstm", "--model.batch_size=12"],
             {"model.network.sequence_length": 4},
@@ -121,6 +130,23 @@ def test_it_trains_on_each_kind_of_env(env, expected, notices):
 )
 def test_the_users_keys_win(flags, expected):
     assert expected.items() <= chosen(Chain, *flags, total_steps=2000).items()
+
+
+@pytest.mark.parametrize("config", ["ppo_default", "dqn_default"])
+def test_a_fine_tune_keeps_the_algorithm_and_the_network(config):
+    source = lit_rl.train(config, total_steps=1, eval_every=0, **QUIET)
+    run = lit_rl.train(env="CartPole-v1", total_steps=300, init_from=source, eval_every=0, **QUIET)
+    assert lit_rl.load(run).description == lit_rl.load(source).description
+
+
+def test_a_batched_simulator_is_timed_as_a_batch():
+    assert chosen("lit_rl.tasks:Hover-v0", minutes=10)["data.num_envs"] >= 256
+
+
+def test_the_seeds_of_a_sweep_share_their_settings(warm_workers):
+    keys = {"env": "tests.auto.envs:Chain", "minutes": 0.05, "model.epochs": 1}
+    first, second = (x.config() for x in lit_rl.sweep("auto", "sweep", [1, 2], overrides=keys))
+    assert changed_settings(first, second).keys() == {"seed_everything"}
 
 
 def test_an_unknown_key_is_refused_before_any_step():

@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from gymnasium.spaces import Discrete
 from lightning import Callback
 from scipy import stats
 
@@ -57,6 +58,30 @@ def test_a_resume_gets_what_is_left_and_more_minutes_continue_a_finished_run(sec
     assert 86 < seconds() <= 90
 
 
+def test_a_late_first_update_that_compiles_does_not_end_the_run(seconds):
+    class Compiles(lit_rl.DQN):
+        def learn(self, *counts):
+            Target.steps_taken += 1000 * (self.updates == 0)
+            super().learn(*counts)
+
+    class Picks(Target):
+        def __init__(self):
+            super().__init__()
+            self.action_space = Discrete(2)
+
+        def pay(self, action):
+            return float(action)
+
+    fit(Picks, None, minutes=0.25, algorithm=Compiles, model={"updates_per_step": 0.1})
+    assert 13 < seconds() <= 15
+
+
+def test_minutes_that_a_run_in_steps_has_passed_are_spent(seconds, notices):
+    fit(Target, 1280, run_dir="run")
+    assert fit(Target, None, minutes=0.1, run_dir="run")[1].env_steps == 1280
+    assert "0.2 minutes. Raise minutes" in notices.text
+
+
 def test_the_first_budget_to_be_spent_ends_the_run(seconds):
     assert fit(Target, 256, minutes=1)[1].env_steps == 256
     assert 128 * 3 <= fit(Target, 10**9, minutes=0.1)[1].env_steps < 600
@@ -95,6 +120,13 @@ def test_the_summary_gives_the_score_beside_random_plays(notices):
     assert f"lit-rl evaluate {run.dir}" in notices.text
 
 
+def test_a_finished_run_gives_its_summary_again(notices):
+    run, _ = fit("CartPole-v1", 128, eval_every=128, run_dir="run")
+    notices.clear()
+    fit("CartPole-v1", 128, eval_every=128, run_dir="run")
+    assert f"Score: {run.metrics()[-1]['eval_return_mean']:.3g}." in notices.text
+
+
 def test_envs_that_may_be_real_are_not_played_at_random(notices):
     fit("CartPole-v1", 128, eval_every=128, data={"restore_episodes": False})
     assert "Score: " in notices.text
@@ -118,5 +150,13 @@ def test_the_interval_is_students(count):
     ],
 )
 def test_the_trend_allows_for_noise(curve, std, verdict):
-    rows = [{"return_mean": curve(x), "return_std": std, "episodes": 10 * x} for x in range(50)]
-    assert verdict in trend(rows)
+    rows = [{"return_mean": curve(x), "return_std": std, "episodes": 20 * x} for x in range(50)]
+    assert verdict in trend(rows, 100, 0)
+
+
+def test_with_few_episodes_the_trend_is_that_of_the_evaluations():
+    rows = [{"return_mean": x, "return_std": 1, "episodes": 3 * x} for x in range(50)]
+    assert "too few episodes" in trend(rows, 100, 10)
+    for row in rows[9::10]:
+        row |= {"eval_return_mean": min(row["return_mean"], 39), "eval_return_std": 1}
+    assert "from 29 to 39, so it was still improving" in trend(rows, 100, 10)

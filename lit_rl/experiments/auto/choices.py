@@ -13,7 +13,7 @@ from lit_rl.envs.spaces.nesting import part_names
 from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.experiments.auto.draft import Budget, Draft
 from lit_rl.experiments.auto.probe import Findings
-from lit_rl.networks.action_range import wide_radii
+from lit_rl.networks.action_range import MOSTLY_SIZE, ONLY_SIZE, wide_radii
 from lit_rl.networks.observation_encoder import default_encoder
 
 # The largest budgets in env steps for which SAC is worth its time.
@@ -21,11 +21,12 @@ _SAC_STEPS_FOR_BOXES, _SAC_STEPS_FOR_CHOICES = 500_000, 50_000
 _MOST_SAC_UPDATES = 100_000
 # Rough costs on one core, for a budget in minutes.
 _SAC_UPDATE_SECONDS, _PPO_STEP_SECONDS = 3e-3, 6e-5
-_SLOW_STEP_SECONDS = 1e-3
+_COSTLY_STEP_SECONDS, _SLOW_STEP_SECONDS = 5e-4, 1e-3
 _RARE_NEWS = 0.01
 # Envs that hide nothing stay below these. The second is for a probe of 3,000 steps.
 _REWARD_GAIN, _OBSERVATION_GAIN = 0.1, 0.015
 _SEQUENCE = 8
+_SCORED_STEPS = 1000  # of an episode that may never end
 
 
 def choose(
@@ -38,8 +39,9 @@ def choose(
         draft.say(f"Leaving out {parts}", "a network can't read text. A wrapper could encode it")
         draft.set({"data.ignore_keys": found.text_parts})
     workers = _workers(draft, found, budget)
-    steps = budget.steps_at(found.step_seconds / workers + _PPO_STEP_SECONDS)
-    algorithm, base, reason = _learner(found, steps, given, algorithms)
+    learning = _PPO_STEP_SECONDS / (4 if found.batch_size else 1)
+    steps = budget.steps_at(found.step_seconds / workers + learning)
+    algorithm, base, reason = _learner(found, steps, steps < budget.steps, given, algorithms)
     draft.start_from(base)
     draft.say(f"{algorithm}, from {base}", reason)
     if algorithm == "PPO":
@@ -48,14 +50,14 @@ def choose(
         steps = _off_policy(draft, found, budget, workers, base)
     if base in ("ppo_mujoco", "sac_default", "ppo_batched"):
         _discount(draft, found, algorithm)
-        _exploration(draft, found, algorithm)
-        _memory(draft, found, algorithm, steps)
+        _exploration(draft, found)
+        _memory(draft, found)
     _evaluation(draft, found, steps)
     return draft
 
 
 def _learner(
-    found: Findings, steps: float, given: Mapping[str, Any], allowed: list[str]
+    found: Findings, steps: float, is_timed: bool, given: Mapping[str, Any], allowed: list[str]
 ) -> tuple[str, str, str]:
     """The first algorithm that suits and is allowed, its shipped config, and the reason."""
     if isinstance(found.observation_space, Agents):
@@ -64,10 +66,15 @@ def _learner(
     is_discrete = isinstance(found.action_space, spaces.Discrete)
     is_bounded = sum(x.stop - x.start for x in actions.bounded_columns) == actions.continuous
     # Only PPO can find out that wide bounds stand for none.
-    suits_sac = is_bounded and not (found.pays_only_for_effort and wide_radii(actions).any())
+    suits_sac = is_bounded and not (
+        found.size_correlation < MOSTLY_SIZE and wide_radii(actions).any()
+    )
     most = _SAC_STEPS_FOR_BOXES if actions.continuous else _SAC_STEPS_FOR_CHOICES
     is_few = steps <= most and not (found.batch_size or _has_costly_encoder(found))
-    goals, few = "the env has goals, which replay can relabel", f"about {steps:,.0f} steps are few"
+    goals, few = "the env has goals, which replay can relabel", f"{steps:,.0f} steps are few"
+    if is_timed:  # then SAC's updates would take the place of steps
+        is_few &= found.step_seconds >= _COSTLY_STEP_SECONDS
+        few = f"steps of {1000 * found.step_seconds:.2g} ms are costly"
     candidates = [
         ("DQN", "dqn_atari_cpu", "the env is an Atari game", found.backend == AtariEnvs.name),
         ("DQN", "dqn_goals", goals, found.has_goals and is_discrete),
@@ -105,7 +112,7 @@ def _workers(draft: Draft, found: Findings, budget: Budget) -> int:
         return 1
     cost = f"a step takes {1000 * found.step_seconds:.2g} ms"
     draft.say(f"Envs in {budget.cores} processes", cost, {"data.backend": "split"})
-    return budget.cores
+    return budget.cores if draft.given.get("data.backend", "split") in ("split", "workers") else 1
 
 
 def _ppo(draft: Draft, found: Findings, steps: float, base: str) -> None:
@@ -170,20 +177,22 @@ def _off_policy(draft: Draft, found: Findings, budget: Budget, workers: int, bas
 
 
 def _discount(draft: Draft, found: Findings, algorithm: str) -> None:
-    if not (limit := found.time_limit):
-        draft.say("gamma 0.99", "the episodes have no known limit", {"model.gamma": 0.99})
-        return
-    ends_early = any(length < limit for length in found.lengths) or not found.steps
-    is_long = algorithm == "PPO" and not ends_early
-    most = 140 if algorithm == "PPO" else 100
-    horizon = max(20, min(limit, 1000) if is_long else min(limit / 2, most))
+    """A horizon well past a short episode's end, or the discount would change what is best."""
+    horizon, reason, limit = 100, "the probe met no time limit", found.time_limit
+    if limit:
+        ends_early = any(length < limit for length in found.lengths) or not found.steps
+        horizon = min(max(20, 4 * limit), 140 if algorithm == "PPO" else 100)
+        if algorithm == "PPO" and not ends_early:
+            horizon = max(horizon, min(limit, 1000))
+        reason = f"episodes last {'up to ' * ends_early}{limit:,} steps"
     gamma = round(1 - 1 / horizon, 3)
-    reason = f"episodes last {'up to ' * ends_early}{limit:,} steps"
-    draft.say(f"gamma {gamma}", reason, {"model.gamma": gamma})
+    draft.say(f"gamma {gamma}, to look {horizon:,} steps ahead", reason, {"model.gamma": gamma})
 
 
-def _exploration(draft: Draft, found: Findings, algorithm: str) -> None:
-    if found.pays_only_for_effort and not wide_radii(ActionCodec(found.action_space)).any():
+def _exploration(draft: Draft, found: Findings) -> None:
+    if draft.given.get("init_from") not in (None, "null"):
+        return  # random play says nothing of what that policy finds
+    if found.size_correlation < ONLY_SIZE and not wide_radii(ActionCodec(found.action_space)).any():
         reason = "random play was only charged for its effort"
     elif found.news < _RARE_NEWS:
         reason = f"only {found.news:.1%} of the random steps brought news of a reward"
@@ -194,14 +203,14 @@ def _exploration(draft: Draft, found: Findings, algorithm: str) -> None:
     )
 
 
-def _memory(draft: Draft, found: Findings, algorithm: str, steps: float) -> None:
+def _memory(draft: Draft, found: Findings) -> None:
     gains, key = found.gains, "model.network.memory"
     noise = math.sqrt(3000 / max(1, found.steps))
+    hint = f"If the env hides state, give --{key}=gru"
     if gains is None:
-        reason = "the probe could not tell. If the env hides state, set model.network.memory: gru"
-        draft.say("No memory", reason, {key: None})
+        draft.say("No memory", f"the probe could not tell. {hint}", {key: None})
     elif gains.reward < _REWARD_GAIN and gains.observation < _OBSERVATION_GAIN * noise:
-        draft.say("No memory", "earlier observations predicted nothing more", {key: None})
+        draft.say("No memory", f"earlier observations predicted nothing more. {hint}", {key: None})
     elif not draft.given.get("data.demonstrations"):
         what = "reward" if gains.reward > gains.observation else "observation's change"
         reason = f"earlier observations explain a further {min(1, max(gains)):.0%} of the {what}"
@@ -216,8 +225,11 @@ def _memory(draft: Draft, found: Findings, algorithm: str, steps: float) -> None
 
 def _evaluation(draft: Draft, found: Findings, steps: float) -> None:
     """Up to ten evaluations, which together take about a fifth as many steps as training."""
-    length = found.time_limit or max(found.lengths, default=1000)
-    episodes = int(min(30, max(5, steps / 50 / length)))
+    length = found.time_limit or max(found.lengths, default=_SCORED_STEPS)
+    if found.steps and not (found.time_limit or found.lengths):
+        reason = "no episode ended in the probe. If they should end, give the env a time limit"
+        draft.say(f"Scores over {length:,} steps", reason, {"eval_max_steps": length})
+    episodes = int(min(30, max(5, steps / 25 / length)))
     episodes = max(episodes, min(found.batch_size, 64))
     count = min(10, max(1, steps / 5 / (episodes * length))) if not found.batch_size else 5
     draft.set({"eval_episodes": episodes, "eval_every": max(1, _round(steps / count))})

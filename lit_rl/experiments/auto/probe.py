@@ -23,7 +23,7 @@ from lit_rl.envs.spaces.observations import ObservationCodec, TextPart
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.vector import VectorEnvs
 from lit_rl.experiments.auto.history import Gains, gains_from_history
-from lit_rl.networks.action_range import size_dominates, wide_radii
+from lit_rl.networks.action_range import size_correlation, wide_radii
 from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.policy.policy import Policy
 from lit_rl.policy.random_play import RandomPlayer, at_random
@@ -32,6 +32,7 @@ from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 
 # Not the run's seed, so that all the seeds of an experiment get the same settings.
 _SEED = spawn_seed(0, Stream.RECORDING)
+_TIMED_BATCH = 64
 _FEWEST_STEPS_TO_MODEL = 500
 _MOST_FEATURES_TO_MODEL = 256
 
@@ -47,13 +48,14 @@ class Findings:
     text_parts: list[str]
     batch_size: int = 0  # of a batched simulator; 1 if it takes any size. No other is played
     steps: int = 0
+    timed_steps: int = 0  # further ones, of a larger batch
     step_seconds: float = 0.0
     lengths: list[int] = field(default_factory=list)  # of the episodes that ended
     counts_lives: bool = False
     has_goals: bool = False  # and a `compute_reward` for them
     is_zero_sum: bool = False
     news: float = 1.0  # the share of steps that ended an episode early, or paid something unusual
-    pays_only_for_effort: bool = False  # whether the reward follows the action's size alone
+    size_correlation: float = 0.0  # of the reward with the size of the Box actions
     gains: Gains | None = None  # None where there is too little or too much to model
 
 
@@ -61,7 +63,8 @@ def probe(data: EnvDataModule, rank: int, steps: int, seconds: float) -> Finding
     """Play one copy of the env for these steps, or until the seconds have passed."""
     with EnvGlobals():
         seed_globals(_SEED)
-        envs, ignored = _opened(data, data.recipe.unwatched().from_index(rank * data.num_envs))
+        recipe = data.recipe.unwatched().from_index(rank * data.num_envs)
+        envs, ignored = _opened(data, recipe)
         with closing(envs):
             data.check_suits(envs.observation_space)
             spaces = envs.observation_space, envs.action_space
@@ -71,6 +74,8 @@ def probe(data: EnvDataModule, rank: int, steps: int, seconds: float) -> Finding
             is_batched = envs.name == VectorEnvs.name or envs.num_envs > 1
             found.batch_size = envs.num_envs * is_batched
             played = _play(envs, found, steps, seconds) if envs.num_envs == 1 else []
+        if found.batch_size == 1 and math.isfinite(seconds):
+            _time_a_batch(found, replace(recipe, ignore_keys=ignored))
     with standard_defaults():
         _analyse(found, played)
     return found
@@ -122,6 +127,18 @@ def _play(envs: EnvBatch, found: Findings, steps: int, seconds: float) -> list[t
     return played
 
 
+def _time_a_batch(found: Findings, recipe: EnvRecipe) -> None:
+    """Many copies in one batch may cost hardly more than one."""
+    with closing(Backend("auto").open(recipe, _TIMED_BATCH, 1)) as envs:
+        player, durations = _player(envs)[1], []
+        observation = envs.reset([_SEED] * envs.num_envs)
+        for _ in range(3):
+            action, started = player.choose(observation)[0], time.perf_counter()
+            observation = envs.step(action).observation
+            durations.append(time.perf_counter() - started)
+        found.step_seconds, found.timed_steps = min(durations) / envs.num_envs, 3 * envs.num_envs
+
+
 def _player(envs: EnvBatch) -> tuple[ObservationCodec | None, Any]:
     space, rng = envs.observation_space, np.random.default_rng(_SEED)
     if not isinstance(space, Agents):
@@ -148,7 +165,7 @@ def _analyse(found: Findings, played: list[tuple[Any, ...]]) -> None:
     if actions.continuous:
         wide = torch.tensor(wide_radii(actions) > 0)
         numbers = action[:, wide] if wide.any() else action[:, : actions.continuous]
-        found.pays_only_for_effort = size_dominates(numbers, reward)
+        found.size_correlation = size_correlation(numbers, reward)
     if seen[0] is not None and len(played) >= _FEWEST_STEPS_TO_MODEL:
         codec = ObservationCodec(found.observation_space, actions)
         before, after = (_features(codec, side) for side in zip(*seen, strict=True))

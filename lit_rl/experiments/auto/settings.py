@@ -11,23 +11,28 @@ from lit_rl.experiments.auto.choices import choose
 from lit_rl.experiments.auto.draft import Budget, Draft
 from lit_rl.experiments.auto.probe import probe
 from lit_rl.experiments.cli.keys import ALGORITHMS, keys_of
+from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.migration import with_new_keys
-from lit_rl.policy.run_folder import Run
+from lit_rl.policy.run_folder import Run, find_checkpoint
 from lit_rl.trainer.runs.changes import flat_settings
 from lit_rl.trainer.trainer import Trainer
 from lit_rl.utils.config_files import read_config
 from lit_rl.utils.config_values import within
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes.cores import own_cores
+from lit_rl.utils.untrusted import check_classes_in
 
 _ONLINE = [x for x in ALGORITHMS if not x.needs_dataset]
 _MOST_PROBE_STEPS = 3000
+_STEPS_A_MINUTE = 200  # of the budget, where the probe can't go by the clock
 _PROBE_SHARE = 0.04  # of the budget
+_IN_WEIGHTS = "model.hidden_sizes", "model.network", "model.normalize", "data.agents.ids"
 # All that `choose` may set, and the budget.
 _CHOSEN = (
     "model", "total_steps", "minutes", "probe_steps", "eval_every", "eval_episodes",
-    "checkpoint_every", "data.num_envs", "data.backend", "data.ignore_keys", "data.clip_rewards",
-    "data.life_loss_terminals", "data.held_out", "data.agents.ids", "data.agents.eval_against",
+    "eval_max_steps", "checkpoint_every", "data.num_envs", "data.backend", "data.ignore_keys",
+    "data.clip_rewards", "data.life_loss_terminals", "data.held_out", "data.agents.ids",
+    "data.agents.eval_against",
 )  # fmt: skip
 
 
@@ -42,6 +47,13 @@ def auto_settings(
     if "probe_steps" in given:  # a config that `auto` has written
         return {}
     algorithms = _allowed(given, named)
+    inherited: dict[str, Any] = {}
+    if (source := given.get("init_from")) not in (None, "null") and not data.is_offline:
+        name, inherited = _inherited(source)
+        algorithms = [name] if name in algorithms else algorithms
+        inherited = {
+            key: x for key, x in inherited.items() if algorithms == [name] and key not in given
+        }
     if data.is_offline and named is None:
         return _cloning(given)
     if data.is_offline or not algorithms:
@@ -50,14 +62,20 @@ def auto_settings(
     # Ranks choose apart, so they would disagree if they went by their clocks.
     is_timed = math.isfinite(minutes) and trainer.world_size == 1
     allowance = int(min(_MOST_PROBE_STEPS, _PROBE_SHARE * steps / trainer.world_size))
+    allowance = allowance if is_timed else int(min(allowance, _STEPS_A_MINUTE * minutes))
     seconds = _PROBE_SHARE * 60 * minutes if is_timed else math.inf
     log.info(f"auto is trying the env, for up to {allowance:,} random steps.")
     found = probe(data, trainer.global_rank, allowance, seconds)
     found.step_seconds *= is_timed
-    spent, cores = found.steps * trainer.world_size, int(given.get("threads") or own_cores())
-    draft = choose(found, Budget(steps, minutes, cores), given, algorithms)
-    log.info("\n  ".join(["auto has chosen:", *draft.reasons]))
-    return draft.finished() | {"probe_steps": spent}
+    spent, cores = (
+        (found.steps + found.timed_steps) * trainer.world_size,
+        int(given.get("threads") or own_cores()),
+    )
+    draft = choose(found, Budget(steps, minutes, cores), {**inherited, **given}, algorithms)
+    log.info(
+        "\n  ".join([f"auto has spent {spent:,} steps on that, and has chosen:", *draft.reasons])
+    )
+    return draft.finished() | inherited | {"probe_steps": spent}
 
 
 def _allowed(given: Mapping[str, Any], named: type | None) -> list[str]:
@@ -75,6 +93,16 @@ def _allowed(given: Mapping[str, Any], named: type | None) -> list[str]:
             any(within(key, x) or within(x, key) for x in keys_of(kind, "model.")) for key in keys
         )
     ]
+
+
+def _inherited(source: Any) -> tuple[str, dict[str, Any]]:
+    """The algorithm that can take a run's weights, and the settings that they need."""
+    saved = read_checkpoint(find_checkpoint(source))
+    check_classes_in(saved["config"]["model"]["init_args"].get("network"))
+    policy, config = saved["policy"], flat_settings(saved["config"])
+    kind = next(iter(policy.get("members", {"": policy}).values()))["description"]["kind"]
+    name = {"actor-critic": "PPO", "soft actor-critic": "SAC", "Q": "DQN"}.get(kind, "TD7")
+    return name, {key: x for key, x in config.items() if within(key, *_IN_WEIGHTS)}
 
 
 def _cloning(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def _test(plan: Plan, winner: int) -> dict[str, Any]:
 
 def _verdict(test: dict[str, Any] | None, best: int, has_scores: bool) -> str:
     if not has_scores:
-        return "No trial has a score yet."
+        return "No trial has a score yet. Give it more minutes, or the trials a lower total_steps."
     if test is None:
         return (
             f"Trial {best} is the best so far, but it has not been tested on new seeds, so its "

@@ -122,6 +122,9 @@ class BackgroundEvaluation(Evaluation):
                     row.update(columns)
             elif not wait:
                 return
+            elif self._is_overdue():
+                self._snapshots = []
+                self.close()
             elif self._signals.received:
                 if self.clock.finished:
                     log.warning("The last evaluation was cut short. Run it again for that score.")

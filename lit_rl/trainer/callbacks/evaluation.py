@@ -29,7 +29,7 @@ from lit_rl.utils.random_state import globals_kept
 from lit_rl.utils.seeding import Stream, spawn_seed
 
 _SECONDS_AFTER_SIGNAL = 10
-_SECONDS_OF_RANDOM_PLAY = 2
+_LEAST_SECONDS = 2  # that an evaluation or random play gets
 _OVERTIME = 0.08  # of a budget in minutes, after which an evaluation is given up
 
 
@@ -73,7 +73,7 @@ class Evaluation(RunCallback):
         self.every, self.episodes, self.max_steps = whole(every), episodes, whole(max_steps)
         self.scores: list[LateScore] = []  # those that arrived during this batch; on rank 0 only
         self._scorer: Scorer | None = None
-        self.seconds = 0.0  # that the latest evaluation took
+        self._began = self.seconds = 0.0  # of the latest evaluation
 
     @property
     def late_scores(self) -> list[LateScore]:
@@ -130,9 +130,9 @@ class Evaluation(RunCallback):
     ) -> None:
         """Evaluate inside the validation loop, to use the weights that WeightAveraging swaps in."""
         self._forget_scores()
-        started = time.monotonic()
+        self._began = time.monotonic()
         mine, columns = self._evaluate()
-        self.seconds = time.monotonic() - started
+        self.seconds = time.monotonic() - self._began
         batch["returns"] = torch.tensor([episode.total_reward for episode in mine])
         batch["lengths"] = torch.tensor([episode.length for episode in mine])
         if trainer.state.fn == "validate":  # `validate` returns what was logged
@@ -156,11 +156,12 @@ class Evaluation(RunCallback):
         data, policy = self.trainer.datamodule, self.trainer.lightning_module.policy
         if self._scorer is None or data.eval_on_training_envs or not data.restore_episodes:
             return []
-        patience = max(_SECONDS_OF_RANDOM_PLAY, 3 * self.seconds)
-        end = min(time.monotonic() + patience, self.clock.deadline + _SECONDS_OF_RANDOM_PLAY / 4)
+        patience = max(_LEAST_SECONDS, 3 * self.seconds)
+        end = min(time.monotonic() + patience, self.clock.deadline + _LEAST_SECONDS / 4)
         player = at_random(policy, np.random.default_rng(spawn_seed(data.seed, Stream.RECORDING)))
         with suppress(Exception), data.env_globals, globals_kept(policy.device):  # the run is done
-            return self._scorer.play(player, lambda: time.monotonic() > end)
+            episodes = self._scorer.play(player, lambda: time.monotonic() > end)
+            return episodes * (len(episodes) == len(self._scorer.episodes))
         return []
 
     def close(self) -> None:
@@ -249,10 +250,15 @@ class Evaluation(RunCallback):
 
     def _should_give_up(self) -> bool:
         """After a signal, a slow evaluation must not use up the time that saving needs."""
+        is_pressed = (
+            not self.clock.finished and self._signals.seconds_pending() > _SECONDS_AFTER_SIGNAL
+        )
+        return is_pressed or self._is_overdue()
+
+    def _is_overdue(self) -> bool:
+        """Whether a budget in minutes is far exceeded. The last evaluation gets a moment anyway."""
         clock = self.clock
-        if time.monotonic() > clock.deadline + max(
-            _OVERTIME * clock.seconds, _SECONDS_OF_RANDOM_PLAY
-        ):
+        end = max(clock.deadline + _OVERTIME * clock.seconds, self._began + _LEAST_SECONDS)
+        if (is_overdue := time.monotonic() > end) and clock.finished:
             log.warning("The minutes are spent before the evaluation's end. Run it again for that.")
-            return True
-        return not clock.finished and self._signals.seconds_pending() > _SECONDS_AFTER_SIGNAL
+        return is_overdue

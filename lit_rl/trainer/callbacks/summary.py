@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.callbacks.base import EPISODES, Row, RunCallback
 from lit_rl.trainer.callbacks.best import standard_error
+from lit_rl.trainer.callbacks.counters import Counters
 from lit_rl.utils.notices import log, short_number
 
 # Student's t at 97.5%, by the degrees of freedom. SciPy is only an extra.
 _T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05, 200: 1.97}
-_FEWEST_ROWS = 10
 _NOTABLE_GAIN = 0.03  # of all that the run has gained
 
 
@@ -22,14 +23,15 @@ class Summary(RunCallback):
     def __init__(self, place: Any, evaluation: Any, checkpoints: Any) -> None:
         self._place, self._evaluation, self._checkpoints = place, evaluation, checkpoints
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if not (self.clock.finished and trainer.is_global_zero):
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if not (self.clock.finished and self._place.run and trainer.is_global_zero):
             return
         run: Run = self._place.run
         rows, folder = run.metrics(), shlex.quote(str(run.dir))
         minutes = self.clock.seconds / 60
         lines = [f"Done: {self.clock.env_steps:,} steps in {minutes:.1f} minutes."]
-        lines += filter(None, [self._score(rows), trend(rows), self._best(run)])
+        course = trend(rows, Counters.of(trainer).window, getattr(self._evaluation, "episodes", 0))
+        lines += filter(None, [self._score(rows), course, self._best(run)])
         lines += [f"Next: lit-rl evaluate {folder}"] * trainer.datamodule.has_envs
         lines += [f"Next: lit-rl {name} {folder}" for name in ("report", "export")]
         log.info("\n  ".join(lines))
@@ -37,6 +39,8 @@ class Summary(RunCallback):
     def _score(self, rows: Sequence[Row]) -> str | None:
         scores = self._evaluation.scores if self._evaluation else []
         if not scores or scores[-1].env_steps != self.clock.env_steps:
+            if rows and "eval_return_mean" in rows[-1]:  # from an earlier launch
+                return f"Score: {short_number(rows[-1]['eval_return_mean'])}."
             known = [row["return_mean"] for row in rows if "return_mean" in row]
             return f"Return in training: {short_number(known[-1])}." if known else None
         returns = [episode.total_reward for episode in scores[-1].snapshot[EPISODES]]
@@ -64,21 +68,31 @@ def with_interval(returns: Sequence[float]) -> str:
     return f"{mean} ± {short_number(factor * standard_error(np.array(returns)))} (95%)"
 
 
-def trend(rows: Sequence[Row]) -> str | None:
-    """Compares the training episodes of the run's last fifth with those of the fifth before."""
-    rows = [row for row in rows if "return_mean" in row and "return_std" in row]
-    if len(rows) < _FEWEST_ROWS:
-        return None
-    before, latest = rows[len(rows) * 3 // 5 : len(rows) * 4 // 5], rows[len(rows) * 4 // 5 :]
-    means, variance = [], 0.0
-    for span in (before, latest):
-        means.append(float(np.mean([row["return_mean"] for row in span])))
-        episodes = max(1, span[-1]["episodes"] - span[0]["episodes"])
-        variance += np.mean([row["return_std"] ** 2 for row in span]) / episodes
-    gain, whole = means[1] - means[0], max(means) - min(row["return_mean"] for row in rows)
-    course = f"The training return went from {' to '.join(map(short_number, means))} near the end"
-    if abs(gain) <= max(2 * math.sqrt(variance), _NOTABLE_GAIN * whole):
-        return f"{course}, which is no clear gain. It may have levelled off."
-    if gain < 0:
+def trend(rows: Sequence[Row], window: int, eval_episodes: int) -> str:
+    """Whether the score rose in the run's last part, by more than its noise.
+
+    A training return is a mean over a `window` of episodes, so with few of them it lags far behind.
+    Then the evaluations are compared.
+    """
+    trained = [row for row in rows if "return_mean" in row and "return_std" in row]
+    spans = [trained[len(trained) * x // 5 : len(trained) * (x + 1) // 5] for x in (3, 4)]
+    counts = [span[-1]["episodes"] - span[0]["episodes"] if span else 0 for span in spans]
+    prefix, known, scored = "", trained, [row for row in rows if "eval_return_mean" in row]
+    if len(scored) >= 3 and len({row["eval_return_mean"] for row in scored[-3:]}) == 1:
+        return "The last three scores were the same, so it had stopped improving."
+    if min(counts) < window:
+        prefix, known = "eval_", scored
+        if len(known) < 3 or eval_episodes < 2:
+            return "There were too few episodes to tell whether it was still improving."
+        spans, counts = [[known[len(known) * 3 // 4 - 1]], known[-1:]], [eval_episodes - 1] * 2
+    before, now = (fmean(row[f"{prefix}return_mean"] for row in span) for span in spans)
+    variances = (fmean(row[f"{prefix}return_std"] ** 2 for row in span) for span in spans)
+    noise = math.sqrt(sum(x / count for x, count in zip(variances, counts, strict=True)))
+    whole = max(before, now) - min(row[f"{prefix}return_mean"] for row in known)
+    name = "score" if prefix else "training return"
+    course = f"Near the end, the {name} went from {short_number(before)} to {short_number(now)}"
+    if abs(now - before) <= max(2 * noise, _NOTABLE_GAIN * whole):
+        return f"{course}, which is no clear gain. It may have stopped improving."
+    if now < before:
         return f"{course}, so it was getting worse."
     return f"{course}, so it was still improving. A larger budget should score more."

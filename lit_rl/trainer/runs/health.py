@@ -302,6 +302,8 @@ CHECKS = (
 
 def findings(settings: Mapping[str, Any], rows: Iterable[Mapping[str, float]]) -> list[Finding]:
     rows = list(rows)
+    if rows and not settings.get("total_steps"):  # its budget was in minutes
+        settings = {**settings, "total_steps": rows[-1]["env_steps"]}
     health = Health(settings, History(all("return_std" in x for x in rows if "return_mean" in x)))
     return [finding for row in rows for finding in health.see(row)]
 
