@@ -22,6 +22,10 @@ nav:
       - Off-policy learning and Atari: off-policy.md
       - Many agents: many-agents.md
       - Demonstrations and goals: demonstrations.md
+      - From a rule and a log to a decision: decisions.md
+      - Logs: logs.md
+      - Constraints: constraints.md
+      - Comparing players: compare.md
       - Tuning: tuning.md
       - When learning fails: troubleshooting.md
       - Clusters: distributed.md

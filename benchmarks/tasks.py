@@ -19,8 +19,8 @@ from benchmarks import scripted
 from benchmarks.learning import draw
 from benchmarks.processes import FIT, finish, start
 from lit_rl.envs.recipe import EnvRecipe
-from lit_rl.policy.evaluation import recorded_recipe
 from lit_rl.policy.playing import Episode, summarize
+from lit_rl.policy.recorded_task import recorded_recipe
 from lit_rl.tasks.leaf_hop import ACTIONS
 from lit_rl.tasks.open_spiel import OpenSpielGame
 from lit_rl.utils.processes.cores import own_cores

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lit_rl.data.datasets.episodes import Episodes
     from lit_rl.data.recorded import RecordedEpisodes
     from lit_rl.experiments.cli.fit import train
+    from lit_rl.experiments.compare import compare
     from lit_rl.experiments.report import report
     from lit_rl.experiments.search.tune import tune
     from lit_rl.experiments.sweep import sweep
@@ -71,6 +72,7 @@ __all__ = [
     "TorchRLOffPolicy",
     "TorchRLOnPolicy",
     "Trainer",
+    "compare",
     "evaluate",
     "export",
     "load",
@@ -110,6 +112,7 @@ _HOMES = {
     "TorchRLOffPolicy": "algorithms.torchrl_loss",
     "TorchRLOnPolicy": "algorithms.torchrl_loss",
     "Trainer": "trainer.trainer",
+    "compare": "experiments.compare",
     "evaluate": "policy.evaluation",
     "export": "policy.export",
     "load": "policy.loading",

@@ -201,3 +201,38 @@ def in_frames(env):
     wide = spaces.Box(-np.inf, np.inf, (400,))
     env = gym.wrappers.TransformObservation(env, lambda x: x.repeat(100), wide)
     return gym.wrappers.FrameStackObservation(env, 4)
+
+
+@registered(max_episode_steps=10)
+class Throttle(gym.Env):
+    """A step pays its throttle, from 0 to 1, and costs its square.
+
+    With a limit L on the cost of the ten steps, the best return is sqrt(10 L).
+    """
+
+    observation_space = spaces.Box(0, 10, (1,))
+    action_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, gain=1.0, unit=1.0):
+        self.gain, self.unit = gain, unit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.bonus = 0, (options or {}).get("bonus", 0.0)
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.time += 1
+        throttle = float(action[0])
+        info = {"cost": self.unit * throttle**2, "time": self.time}
+        return np.float32([self.time]), self.gain * throttle + self.bonus, False, False, info
+
+
+def half_throttle(observation):
+    return 0.5
+
+
+def throttles(num_envs, mode):
+    return gym.make_vec(
+        "Throttle-v0", num_envs, vectorization_mode="sync", vector_kwargs={"autoreset_mode": mode}
+    )

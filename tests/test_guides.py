@@ -10,6 +10,7 @@ import gymnasium as gym
 import pytest
 
 import lit_rl
+from benchmarks import decision
 from benchmarks.guides import DOCS, EXAMPLES, largest_gaps, resumes_exactly, write_examples
 from lit_rl.experiments.cli.main import main
 from tests.helpers import assert_same_weights, curve, fit, slow
@@ -118,3 +119,13 @@ def test_the_tutorial_works_as_written(capsys):
     assert "Return over 3" in capsys.readouterr().out
     assert Path("report.html").exists()
     assert Path("policy.onnx").exists()
+
+
+@pytest.mark.slow
+def test_the_way_from_a_log_to_a_decision_works_as_written():
+    script = re.sub(r"--total_steps \d+", "--total_steps 4000", decision.commands(seed=1))
+    rule, clone, agent = decision.follow(script, Path("guide"))
+    assert len(agent["returns"]) == 50
+    assert rule["limits"]["overload"]["kept"]
+    assert clone["high"] < 0
+    assert Path("guide/figures/eval_return_mean.pdf").exists()

@@ -79,6 +79,7 @@ def test_the_other_notebooks_run():
     shown = kinds_shown(sorted({x.stem for x in ROOT.glob("notebooks/*.ipynb")} - set(QUICK)))
     assert "text/html" in shown["compare_runs"]
     assert "image/png" in shown["change_ppo"]
+    assert "text/html" in shown["from_a_log_to_a_decision"]
     assert shown["your_own_algorithm"].count("image/png") == 3
     written = {name: Path(name).read_text() for name in ("residual.py", "td3.py")}
     write_examples(Path())

@@ -16,8 +16,8 @@ import lit_rl.tasks
 from lit_rl.algorithms.off_policy import Transitions
 from lit_rl.algorithms.ppo import Samples
 from lit_rl.envs.spaces.layouts import LAYOUTS
-from lit_rl.experiments.cli.keys import keys_of
 from lit_rl.experiments.cli.main import main
+from lit_rl.experiments.keys import keys_of
 from lit_rl.networks.observation_encoder import BUILT_IN
 from lit_rl.networks.readers import Graphs, Sets
 from lit_rl.trainer.callbacks.base import LateScore
@@ -99,7 +99,8 @@ def test_the_commands_and_their_flags(capsys):
     assert re.findall(r"^    (\w+)  ", help_for(), re.M) == list(listed)
     for command, flags in listed.items():
         options = help_for(command).split("options:")[1].split("\n\n")[0]
-        assert re.findall(r"^  (--\w+)", options, re.M) == flags
+        keys = ["--env"] * (command in ("fit", "check"))  # their epilog has it
+        assert re.findall(r"^  (--\w+)", options, re.M) + keys == flags
 
 
 def test_the_config_keys():
@@ -131,7 +132,7 @@ def test_the_names():
         arguments = list(inspect.signature(import_class(path, base)).parameters)[1:]
         assert entry == f"{path}({', '.join(arguments)})"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}
+    assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev", "suite"}
 
 
 @pytest.mark.parametrize("kind", ALGORITHMS)

@@ -82,6 +82,7 @@ class Algorithm(RLModule, KeepsArguments):
     is_fitting = False  # from when a fit has read the settings, to its end
     is_off_policy = False
     needs_sequences = False  # whether it samples them from replay even without memory
+    info_keys: Sequence[str] = ()  # the numbers of `info` that it wants for each step
     log_interval = 1  # env steps between two rows of metrics
     minibatch_size: int | None = None  # for estimates of cost; None for a whole batch
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
@@ -145,6 +146,14 @@ class Algorithm(RLModule, KeepsArguments):
     @property
     def skipped_updates(self) -> int:
         return self.run_clock.skipped_updates
+
+    @property
+    def all_info_keys(self) -> list[str]:
+        """A subclass's `info_keys`, and those that the settings need."""
+        return sorted({*self.info_keys, *self._limited_keys()})
+
+    def _limited_keys(self) -> Collection[str]:
+        return ()
 
     # What a subclass writes.
 
@@ -302,7 +311,7 @@ class Algorithm(RLModule, KeepsArguments):
             )
         return build_policies(observation_space, network, build)
 
-    def build_exploration(self) -> None:
+    def build_extras(self) -> None:
         """Apart from `build_modules`, which a subclass overrides without calling its base's."""
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:

@@ -69,6 +69,7 @@ class Transitions(NamedTuple):
     discount: Tensor  # multiplies the value of `next_observation`; 0 after termination
     next_observation: Tensors
     weight: Tensor  # the importance-sampling weight of prioritised replay
+    info: Tensors  # by each of the algorithm's `info_keys`, that number, summed as `reward` is
 
 
 class OffPolicy(Algorithm):
@@ -338,4 +339,4 @@ class OffPolicy(Algorithm):
         device = self.device
         fields["action"] = upload(torch.as_tensor(drawn["action"]), device)
         fields |= upload_together(numbers, device)
-        return Transitions(**fields)
+        return Transitions(**fields, info=upload_together(drawn["info"], device))

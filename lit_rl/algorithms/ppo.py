@@ -1,27 +1,29 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_rl.algorithms.agent_groups import actor_critic_groups, learn_by_group, samples_by_group
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.constraints import CostStream, checked_limits, multipliers
 from lit_rl.algorithms.diagnostics import batch_statistics
 from lit_rl.algorithms.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
 from lit_rl.algorithms.novelty import NoveltyStream
 from lit_rl.algorithms.ppo_schedules import (
     critic_warmup,
+    is_warming_up,
     narrows_actions,
     react_to_kl,
     scheduled_objective,
 )
-from lit_rl.algorithms.refusals import check_exploration, check_sequences
+from lit_rl.algorithms.refusals import check_exploration, check_one_agent, check_sequences
 from lit_rl.algorithms.returns import generalized_advantages
-from lit_rl.algorithms.rewards import estimate_streams, rewards_scaled
+from lit_rl.algorithms.rewards import estimate_streams, follow_returns, rewards_scaled
 from lit_rl.algorithms.rollout import Rollout, select_valid
 from lit_rl.algorithms.settings import (
     Advantages,
@@ -65,6 +67,7 @@ class PPO(Algorithm):
         critic_lr: Makes the critic a parameter group, with this rate and its own clipping.
         critic_warmup_steps: Only the critic learns from these first env steps; null for twenty
             batches if `init_from` is a run of `BC`, and otherwise none.
+        constraints: By a key of `info`, a limit on its mean sum over an episode: `{cost: 25}`.
         objective: The terms of the loss.
         advantages: How advantages are estimated.
         exploration: Held noise, and a bonus for unusual observations.
@@ -100,6 +103,7 @@ class PPO(Algorithm):
         target_kl: float | None = None,
         critic_lr: float | None = None,
         critic_warmup_steps: int | None = None,
+        constraints: dict[str, float] | None = None,
         objective: Objective = Objective(),
         advantages: Advantages = Advantages(),
         exploration: PolicyExploration = PolicyExploration(),
@@ -126,6 +130,7 @@ class PPO(Algorithm):
         self.critic_warmup_steps = critic_warmup_steps
         self.minibatch_size, self.epochs = minibatch_size, epochs
         self.target_kl, self.critic_lr = target_kl, critic_lr
+        self.constraints = checked_limits(constraints)
         self.objective = as_group("objective", Objective, objective)
         self.advantages = as_group("advantages", Advantages, advantages)
         self.exploration = as_group("exploration", PolicyExploration, exploration)
@@ -178,10 +183,12 @@ class PPO(Algorithm):
         if self.policy.normalizers.is_new:
             self.update_normalizers(batch)
         rollout = Rollout(batch, self.policy)
+        for stream in self.cost_critics:
+            stream.constraint.follow(self, batch, is_learning=not is_warming_up(self))
         with scheduled_objective(self) as now, critic_warmup(self), rewards_scaled(self, rollout):
             metrics = self.improve(rollout)
         self.update_normalizers(batch)
-        return metrics | now
+        return metrics | now | multipliers(self)
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         """Estimate advantages, run the epochs of minibatch updates, and return their metrics."""
@@ -189,10 +196,9 @@ class PPO(Algorithm):
         value, advantage = self.estimate(rollout, output)
         stream_advantage, stream_targets, metrics = estimate_streams(self, rollout)
         metrics |= batch_statistics(rollout, value, advantage)
-        scale = self.policy.value_scale
-        old_value = output.flatten() if scale.is_unknown else value / self.value_unit
+        old_value = output.flatten()
         if self.normalize.value_targets:
-            scale.update(select_valid(rollout.real, value + advantage))
+            old_value = old_value * follow_returns(self.policy.current, rollout, value + advantage)
         unit = self.value_unit
         # Epochs are taken in one call, unless something is to be done between them.
         pauses = self.advantages.recompute or self.target_kl or self.optimizer.desired_kl
@@ -240,8 +246,13 @@ class PPO(Algorithm):
         """The return that a critic output of 1 stands for."""
         return self.policy.value_scale.std.item()
 
-    def build_exploration(self) -> None:
+    def _limited_keys(self) -> Collection[str]:
+        return self.constraints
+
+    def build_extras(self) -> None:
+        check_one_agent(self)
         check_exploration(self)
+        self.cost_critics: Any = nn.ModuleList(CostStream(self, x) for x in self.constraints)
         self.policy.max_hold = self.exploration.max_hold
         if self.exploration.bonus:
             self.novelty_bonus = NoveltyStream(self)
@@ -254,7 +265,7 @@ class PPO(Algorithm):
         return batches * self.epochs * sum(math.ceil(x / self.minibatch_size) for x in sizes)
 
     def _standardized(self, advantage: Tensor, real: Tensor | None) -> Tensor:
-        if not self.advantages.normalize:
-            return advantage
+        if not self.advantages.normalize:  # large multipliers must not enlarge the steps
+            return advantage / (1 + sum(multipliers(self).values()))
         moments = global_moments(select_valid(real, advantage))
         return (advantage - moments.mean.float()) / (moments.std + 1e-8 * self.value_unit).float()

@@ -67,7 +67,7 @@ def scheduled_objective(model: Any) -> Iterator[dict[str, float]]:
 
 def critic_warmup(model: Any) -> AbstractContextManager[None]:
     """Freeze the actor during critic warm-up, as noisy advantages would undo a good policy."""
-    if not _is_warming_up(model):
+    if not is_warming_up(model):
         model.run_clock.has_new_critic = False  # or a longer batch could restart the warm-up
         return nullcontext()
     network = model.policy.network
@@ -78,7 +78,7 @@ def critic_warmup(model: Any) -> AbstractContextManager[None]:
 def react_to_kl(model: Any, terms: Mapping[str, Any]) -> bool:
     """Adapt the learning rate to an epoch's KL, and return whether to skip the other epochs."""
     desired = model.optimizer.desired_kl
-    if not (desired or model.target_kl) or _is_warming_up(model):
+    if not (desired or model.target_kl) or is_warming_up(model):
         return False
     if "approx_kl" not in terms:
         raise InputError("target_kl and desired_kl need the loss to give a term approx_kl")
@@ -92,7 +92,7 @@ def react_to_kl(model: Any, terms: Mapping[str, Any]) -> bool:
     return kl > (model.target_kl or math.inf)
 
 
-def _is_warming_up(model: Any) -> bool:
+def is_warming_up(model: Any) -> bool:
     clock, steps = model.run_clock, model.critic_warmup_steps
     if steps is None:
         batch_size = clock.env_steps - clock.steps_before_batch

@@ -15,7 +15,7 @@ def check_source(module: Any, data: Any) -> None:
     name, is_offline = type(module).__name__, getattr(data, "dataset", None) is not None
     if module.needs_dataset and not is_offline:
         raise InputError(
-            f"{name} learns from data.dataset. Set that to the id of a Minari dataset."
+            f"{name} learns from data.dataset. Set that to a log's file, or a Minari id."
         )
     if is_offline and not module.takes_datasets:
         beside = ", or mix it into replay as data.demonstrations" * module.is_off_policy
@@ -27,6 +27,12 @@ def check_source(module: Any, data: Any) -> None:
         raise InputError(
             f"data.demonstrations go into replay, which {name} has none of. "
             "Clone them with bc_default, and go on from that run with init_from."
+        )
+    has_steps = getattr(data, "collector_kind", None) == "fast" and not is_offline
+    if module.all_info_keys and (has_demonstrations or not has_steps):
+        raise InputError(
+            f"{name} needs {module.all_info_keys[0]} from the info of each step. That takes an "
+            "env with data.collector fast, and no data.dataset or data.demonstrations."
         )
     replay = module.replay if module.is_off_policy else Replay()
     if replay.demonstration_share != Replay.demonstration_share and not has_demonstrations:
@@ -59,9 +65,17 @@ def check_sequences(module: Any) -> None:
             )
 
 
+def check_one_agent(module: Any) -> None:
+    for key, is_set in {
+        "model.exploration": module.exploration != type(module.exploration)(),
+        "model.constraints": module.constraints,
+        "info_keys": module.info_keys,
+    }.items():
+        if is_set and hasattr(module.policy, "groups"):
+            raise InputError(f"{key} is for an env with one agent. Leave it out.")
+
+
 def check_exploration(module: Any) -> None:
-    if hasattr(module.policy, "groups") and module.exploration != type(module.exploration)():
-        raise InputError("model.exploration is for an env with one agent. Leave it out.")
     if module.exploration.max_hold > 1:
         distribution = example_distribution(module.policy.network, module.policy.observations)
         if not inspect.signature(distribution.sample).parameters:

@@ -134,6 +134,7 @@ def rewards_scaled(model: Any, rollout: Rollout) -> Iterator[None]:
         for scale, back_to in zip(scales, moments, strict=True):
             scale.forget(back_to)
 
+    rollout.has_outlier = has_outlier or had_outlier
     if had_outlier:
         forget([None, None])
     before = [scale.moments for scale in scales]
@@ -143,6 +144,25 @@ def rewards_scaled(model: Any, rollout: Rollout) -> Iterator[None]:
     yield
     if has_outlier:
         forget(before)
+
+
+@torch.no_grad()
+def follow_returns(policy: Any, rollout: Rollout, returns: Tensor) -> float:
+    """Update the critic's unit, and rescale its last layer so that its values stay as they were.
+
+    Otherwise a larger unit would inflate the values, and those the next returns (van Hasselt et
+    al., 2016). Returns the factor on the critic's output.
+    """
+    scale = policy.value_scale
+    # An outlier's unit is soon forgotten, and the layer must then fit the usual one again.
+    keeps_values, before = not (scale.is_unknown or rollout.has_outlier), scale.std.item()
+    scale.update(select_valid(rollout.real, returns))
+    head = getattr(policy.network, "value_head", None)
+    if not (keeps_values and head is not None and head.weight.requires_grad):
+        return 1.0
+    for weight in head.parameters():
+        weight *= before / scale.std.item()
+    return before / scale.std.item()
 
 
 def _scaled_by_sums(

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl.algorithms.returns import generalized_advantages
+from lit_rl.envs.info import STEP_NUMBERS
 from lit_rl.envs.spaces.batches import IS_REAL
 from lit_rl.envs.spaces.observations import is_observation_key
 from lit_rl.envs.spaces.parts import GraphPart
@@ -57,6 +58,7 @@ class Rollout:
         reward = following["reward"][..., 0] if reward is None else reward
         self.batch, self.network, self._prepare = batch, policy.network, policy.prepare
         self.action_std: Tensor | None = None  # known after `log_probs_and_values`
+        self.has_outlier = False  # whether an outlying reward upsets the scales in this batch
         self._has_only_vectors = all(
             x.image is None and not x.present for x in policy.observations.leaves
         )
@@ -91,6 +93,12 @@ class Rollout:
     def next_observation(self) -> Tensors:
         """What each action led to. At an episode's end, that is its final observation."""
         return self._prepare(raw_observations(self.batch["next"]))
+
+    @cached_property
+    def info(self) -> Tensors:
+        """By each of the algorithm's `info_keys`, that number [envs, steps]; 0 where it lacks."""
+        numbers = self.batch["next"].get(STEP_NUMBERS, {})
+        return {key: upload(x, self.done.device).nan_to_num() for key, x in numbers.items()}
 
     def log_probs_and_values(self) -> tuple[Tensor, Tensor]:
         """The current policy's log-probabilities [samples] and `values`, in one forward pass."""

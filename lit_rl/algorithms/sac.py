@@ -1,12 +1,14 @@
 """Soft actor-critic, with a tuned temperature (Haarnoja et al., 2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
+from lit_rl.algorithms.constraints import CostCritics, checked_limits, log_noise_factor, multipliers
 from lit_rl.algorithms.novelty import RandomFeatures, with_bonus
 from lit_rl.algorithms.off_policy import OffPolicy, Transitions
 from lit_rl.algorithms.replay_settings import SoftObjective, SoftOptimizer, SoftTarget
@@ -18,6 +20,7 @@ from lit_rl.networks.soft_actor_critic import TwinCritics
 from lit_rl.networks.soft_policy import SoftPolicy
 from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.utils.config_values import as_group
+from lit_rl.utils.errors import InputError
 from lit_rl.utils.trees import tree_map
 
 _PENALTY_HALF_LIFE = 5000  # updates
@@ -35,6 +38,7 @@ class SAC(OffPolicy):
         learning_starts: Env steps of random play before the first update.
         rollout_steps: Steps that each env takes for one batch; null for 256 steps of them all.
         updates_per_step: Gradient steps for each env step of one rank.
+        constraints: By a key of `info`, a limit on its mean sum over an episode: `{cost: 25}`.
         objective: The loss.
         exploration: Held noise, and a bonus for unusual observations.
         replay: How transitions are kept and drawn.
@@ -60,6 +64,7 @@ class SAC(OffPolicy):
         learning_starts: int = 1000,
         rollout_steps: int | None = None,
         updates_per_step: float = 1.0,
+        constraints: dict[str, float] | None = None,
         objective: SoftObjective = SoftObjective(),
         exploration: PolicyExploration = PolicyExploration(),
         replay: Replay = Replay(),
@@ -85,6 +90,7 @@ class SAC(OffPolicy):
             network=as_group("network", SoftSettings, network),
             compile=compile,
         )
+        self.constraints = checked_limits(constraints)
         self.objective = as_group("objective", SoftObjective, objective)
         self.exploration: Any = as_group("exploration", PolicyExploration, exploration)
 
@@ -92,7 +98,11 @@ class SAC(OffPolicy):
         self.target_network = self.make_target(self.policy.network.critics)
         self.register_buffer("_penalty_weight", torch.zeros(()), persistent=False)
 
-    def build_exploration(self) -> None:
+    def _limited_keys(self) -> Collection[str]:
+        return self.constraints
+
+    def build_extras(self) -> None:
+        self.cost_critics: Any = nn.ModuleList(CostCritics(self, x) for x in self.constraints)
         self.policy.max_hold = self.exploration.max_hold
         if self.exploration.bonus:
             self.bonus_features = RandomFeatures(self.make_encoder())
@@ -106,13 +116,21 @@ class SAC(OffPolicy):
         error = value - self.target_value(minibatch) / unit
         critic_loss = (minibatch.weight * error.square().sum(0)).mean()
 
+        cost_losses = {
+            f"cost_value_loss/{x.key}": x.loss(minibatch, observation, network)
+            for x in self.cost_critics
+        }
+
         # Detached, because only the critics train their encoder and the memory.
         stride = self.objective.actor_stride
         observation, features = tree_map(lambda x: x[::stride].detach(), (observation, features))
         distribution = network.distribution(observation)
         actions, weights, entropy = distribution.weighted_actions()
         bonus = (self.temperature / unit * entropy).sum(1)
-        policy_loss = -((weights * self._judged(features, actions)).sum(0) + bonus).mean()
+        gain = self._judged(features, actions)
+        for critics_of_a_cost in self.cost_critics:
+            gain = gain - critics_of_a_cost.penalty(self, observation, actions)
+        policy_loss = -((weights * gain).sum(0) + bonus).mean()
         if self.objective.action_penalty and distribution.numbers is not None:
             # The slopes of a new critic are mostly noise, which the actor would follow to a bound.
             size = distribution.numbers.mode().square().sum(1).mean()
@@ -122,7 +140,8 @@ class SAC(OffPolicy):
         excess = entropy - self.target_entropy(distribution)
         temperature_loss = (network.log_temperature * excess).sum()
         terms = {
-            "loss": critic_loss + policy_loss + temperature_loss,
+            "loss": sum(cost_losses.values(), critic_loss + policy_loss + temperature_loss),
+            **cost_losses,
             "value_loss": critic_loss,
             "policy_loss": policy_loss,
             "temperature_loss": temperature_loss,
@@ -165,22 +184,35 @@ class SAC(OffPolicy):
     def target_entropy(self, distribution: SoftPolicy) -> Tensor:
         """That of the Box actions and that of the choices, as far as the action has them."""
         objective, targets = self.objective, []
+        less = log_noise_factor(self.cost_critics) if self.constraints else None
         if width := self.policy.actions.continuous:
             wanted = -width / 2 if objective.target_entropy is None else objective.target_entropy
-            targets.append(self.reward_unit.new_full((), wanted))
+            target = self.reward_unit.new_full((), wanted)
+            targets.append(target if less is None else target + width * less)
         if distribution.choices is not None:
             most = distribution.legal_options().clamp(min=1).log().sum(1).mean()
-            targets.append(objective.choice_entropy * most)
+            targets.append(objective.choice_entropy * (most if less is None else most * less.exp()))
         return torch.stack(targets)
+
+    def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
+        for constraint in self.cost_critics:
+            constraint.follow(self, batch, is_learning=self.updates > 0)
+        return super().training_step(batch, batch_idx)
+
+    def collect_metrics(self) -> dict[str, float]:
+        row = super().collect_metrics()
+        if "loss" in row and any(f"cost_value_loss/{x}" not in row for x in self.constraints):
+            raise InputError("With model.constraints, the loss must build on SAC's own")
+        return row | multipliers(self)
 
     def learn(self, updates: int, at_once: int) -> None:
         taken = self.run_clock.attempted_updates
         fading = 0 if self.is_pretrained else 0.5 ** (taken / _PENALTY_HALF_LIFE)
         self._penalty_weight.fill_(self.objective.action_penalty * fading)
         super().learn(updates, at_once)
-        critics = self.policy.network.critics
-        if self.network.unit_weights and isinstance(critics, TwinCritics):
-            critics.normalize_weights()
+        for critics in (self.policy.network.critics, *(x.critics for x in self.cost_critics)):
+            if self.network.unit_weights and isinstance(critics, TwinCritics):
+                critics.normalize_weights()
 
     def _prepared(self, drawn: dict[str, Any]) -> Transitions:
         samples = super()._prepared(drawn)
@@ -196,8 +228,9 @@ class SAC(OffPolicy):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         network = self.policy.network
+        of_costs = [weight for x in self.cost_critics for weight in x.critics.parameters()]
         return [
-            {"name": "critic", "params": network.critic_weights()},
+            {"name": "critic", "params": network.critic_weights() + of_costs},
             {"name": "temperature", "params": [network.log_temperature]},
         ]
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import os
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from lit_rl.envs.spaces.description import rebuild_space
+from lit_rl.networks.heads import ActionHead
 from lit_rl.policy.checkpoint import pack, read_checkpoint, unpack
 from lit_rl.policy.compatibility import check_spaces, check_weights_fit, saved_layouts
 from lit_rl.policy.fingerprint import module_types
@@ -26,6 +28,7 @@ from lit_rl.utils.trees import tree_leaves
 from lit_rl.utils.untrusted import check_class, check_classes_in
 
 BLUEPRINT = "_blueprint"  # its key in a state dict
+_LEAST_STD = 0.2  # after cloning, where the bounds are at -1 and 1
 _SPACES = ("observation_space", "action_space")
 _REMEDY = "Build it in a lit_rl.Network, and name that in model.network.class_path."
 
@@ -40,7 +43,7 @@ def build(module: Any, envs: Any, seed: int) -> None:
         torch.manual_seed(spawn_seed(seed, Stream.WEIGHTS))
         module.policy = module.build_policy(envs.observation_space, envs.action_space).eval()
         module.build_modules()
-        module.build_exploration()
+        module.build_extras()
 
 
 def _rebuild_as(module: Any, saved: Mapping[str, Any]) -> None:
@@ -155,6 +158,10 @@ def _with_critic_of(policy: Policy, saved: Mapping[str, Any]) -> Mapping[str, An
     theirs = Policy.from_checkpoint(saved)
     dropped, added = (_critic_of(each) for each in (theirs, policy))
     weights = {key: x for key, x in saved["weights"].items() if key not in dropped} | added
+    # A clone of a rule makes almost no errors, and with so little noise PPO would never leave it.
+    for name, head in theirs.named_modules():
+        if isinstance(head, ActionHead) and head.continuous and hasattr(head, "log_std"):
+            weights[f"{name}.log_std"] = head.log_std.detach().clamp(min=math.log(_LEAST_STD))
     return {**saved, "description": description | {"network": network}, "weights": weights}
 
 

@@ -1,6 +1,6 @@
 """What a session needs from a source of batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -47,6 +47,9 @@ class BatchSource(LightningDataModule):
     is_batched = False  # whether one env object is the whole batch
     has_reset_steps = False  # whether a batch may contain autoreset steps
     eval_on_training_envs = False
+    # What the algorithm needs, which is set before `open`.
+    info_keys: Sequence[str] = ()
+    needs_rewards = True
     restore_episodes = True
     keep_replay: bool | None = None
     demonstration_set: Dataset | None = None  # known after `open_demonstrations`

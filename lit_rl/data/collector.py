@@ -11,6 +11,7 @@ from lit_rl.data.layout import tensors
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batch import check_finite, is_finite
 from lit_rl.envs.goal_info import STEP_INFO
+from lit_rl.envs.info import STEP_NUMBERS
 from lit_rl.envs.spaces.observations import stack, stacked
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.step import Form, Step, as_arrays
@@ -44,6 +45,8 @@ class FastCollector(ResumableCollector):
         if not is_finite(following):
             _name_the_first_fault(steps, steps_before)
         batch = tensors(current) | {"next": tensors(following) | {"info": tensors(info)}}
+        if self._info_keys:
+            batch["next"][STEP_NUMBERS] = tensors({x: _numbers(steps, x) for x in self._info_keys})
         return batch, list(zip(actions, map(_checksum, steps), strict=True)), states
 
     def _take_steps(self, choose: Choose, steps: list[Step]) -> tuple[list[Any], list[Any]]:
@@ -68,6 +71,12 @@ def _name_the_first_fault(steps: list[Step], steps_before: int) -> None:
         check_finite({"reward": step.reward} | step.next_observation, f"step {number} of the run")
 
 
+def _numbers(steps: list[Step], key: str) -> np.ndarray:
+    unknown: list[Any] = [{}] * len(steps[0].rewards)
+    rows: list[Any] = [[x.get(key, np.nan) for x in step.info or unknown] for step in steps]
+    return stacked(rows, 1).astype(np.float32)
+
+
 def _checksum(step: Step) -> int:
     total, latest = zlib.crc32(array("d", step.rewards)), step.latest
     for part in [x.tobytes() for x in latest.values()] if isinstance(latest, dict) else [latest]:
@@ -79,7 +88,9 @@ def _as_arrays(
     first: Arrays, actions: list[np.ndarray], steps: list[Step]
 ) -> tuple[Arrays, Arrays, Arrays]:
     """What a batch has at its top, under `next`, and under `info` there."""
-    reached, latest, rewards, ends, life_lost, goal_info, forms, failed = zip(*steps, strict=True)
+    reached, latest, rewards, ends, life_lost, goal_info, _, forms, failed = zip(
+        *steps, strict=True
+    )
     shape, form = (len(actions[0]), len(steps)), forms[0]
     start = first[form[0]].tobytes() if form and len(first) == 1 else first
     current = _by_env([start, *latest[:-1]], form) | {"action": stacked(actions, 1)}

@@ -1,10 +1,11 @@
 """The `data` section of a config: its arguments, their checks, and how they are saved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 from lit_rl.data.dataset_collector import no_env
-from lit_rl.data.datasets.episodes import name_of_source
+from lit_rl.data.datasets.episodes import Reading, name_of_source
+from lit_rl.data.datasets.tables import CsvFormat
 from lit_rl.data.env_changes import EnvChanges
 from lit_rl.data.env_source import CollectorKind, EnvBatchSource
 from lit_rl.envs import arguments
@@ -50,9 +51,12 @@ class EnvDataModule(EnvBatchSource):
         keep_replay: When a resume changes the env, whether the steps in the replay buffer are still
             right. By default such a resume is refused.
         agents: For a PettingZoo env: its groups of agents, and what their policies read.
-        dataset: A Minari id, or episodes, to learn from alone. Any env is then only evaluated on.
+        dataset: A log, a Minari id or episodes, to learn from alone. Any env is only evaluated on.
         held_out: The share of its episodes that `BC` is scored on, and does not learn from.
-        demonstrations: A Minari id, or episodes, to mix into each minibatch from replay.
+        demonstrations: Any of those, to mix into each minibatch from replay.
+        columns: For a log, the columns of its `observation`, `action`, `reward`, `episode` and
+            so on, where they don't have those names.
+        csv: How a log's CSV file is written.
     """
 
     def __init__(
@@ -79,6 +83,8 @@ class EnvDataModule(EnvBatchSource):
         dataset: Any = None,
         held_out: float = 0.0,
         demonstrations: Any = None,
+        columns: dict[str, Any] | None = None,
+        csv: CsvFormat = CsvFormat(),
     ) -> None:
         super().__init__()
         check_range("data.num_envs", num_envs, at_least=1, at_most=MAX_ENVS)
@@ -105,6 +111,10 @@ class EnvDataModule(EnvBatchSource):
         self.has_envs, self.is_offline = env is not None, dataset is not None
         self.dataset, self.held_out, self.demonstrations = dataset, held_out, demonstrations
         ignored = [str(key) for key in ignore_keys or []]
+        self.columns, self.csv = columns or {}, as_group("csv", CsvFormat, csv, section="data")
+        if not isinstance(self.columns, Mapping):
+            raise InputError("data.columns must be like {observation: [a, b], action: c}")
+        self._reading = Reading(ignored, self.columns, self.csv)
         env_kwargs = arguments.restored(env_kwargs or {}, "data.env_kwargs", _PASS_IT)
         wrappers = arguments.restored_wrappers(wrappers or [], _PASS_IT)
         self.eval_wrappers = eval_wrappers and arguments.restored_wrappers(eval_wrappers, _PASS_IT)
@@ -162,5 +172,7 @@ class EnvDataModule(EnvBatchSource):
                 "dataset": name_of_source(self.dataset),
                 "held_out": self.held_out,
                 "demonstrations": name_of_source(self.demonstrations),
+                "columns": self.columns,
+                "csv": self.csv,
             }
         )

@@ -54,12 +54,13 @@ class DatasetCollector:
     def __init__(
         self, dataset: Dataset, streams: int, steps: int, held_out: float, ranks: tuple[int, int]
     ) -> None:
-        if held_out and len(dataset.lengths) == 1:
-            raise InputError("The dataset has only one episode, so set data.held_out to 0")
         self._ranks = ranks
         self._dataset, self._count, self._steps = dataset, streams, steps
         # A fixed seed, so that all runs hold out the same episodes.
         order = np.random.default_rng(0).permutation(len(dataset.lengths)).tolist()
+        if held_out and len(order) == 1:  # the end of one long trajectory is held out
+            dataset.cut_in_two(held_out)
+            order = [1, 0]
         kept_back = max(round(held_out * len(order)), held_out > 0)
         self._held_out, self._episodes = order[:kept_back], order[kept_back:]
         self.steps_in_a_pass = int(dataset.lengths[self._episodes].sum())

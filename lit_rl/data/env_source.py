@@ -13,7 +13,7 @@ from lit_rl.data.agent_collector import AgentCollector
 from lit_rl.data.base import BatchSource
 from lit_rl.data.collector import FastCollector
 from lit_rl.data.dataset_collector import DatasetCollector, NoEnvs
-from lit_rl.data.datasets.episodes import Dataset
+from lit_rl.data.datasets.episodes import Dataset, Reading
 from lit_rl.data.env_changes import EnvChanges, Which, as_saved
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import Choose, ResumableCollector
@@ -58,6 +58,7 @@ class EnvBatchSource(BatchSource):
     dataset: Any
     held_out: float
     demonstrations: Any
+    _reading: Reading
     _changes: EnvChanges
     _of_datasets: Fingerprints
 
@@ -74,7 +75,8 @@ class EnvBatchSource(BatchSource):
     def open(self, seed: int, rank: int, cores: int, device: torch.device) -> None:
         super().open(seed, rank, cores, device)
         self.files = arguments.relative_files([self.recipe.kwargs, self.eval_env_kwargs])
-        self._own_recipe = replace(self.recipe, device=str(device)).from_index(rank * self.num_envs)
+        recipe = replace(self.recipe, device=str(device), reports_info=bool(self.info_keys))
+        self._own_recipe = recipe.from_index(rank * self.num_envs)
         given = arguments.recorded(self.recipe.kwargs)
         self._of_datasets = {DEMONSTRATIONS: None}
         with self.env_globals:
@@ -83,6 +85,8 @@ class EnvBatchSource(BatchSource):
             if self.is_offline:
                 self._dataset = self.open_dataset()
                 self._of_datasets |= {"data.dataset's episodes": self._dataset.fingerprint}
+                if self.needs_rewards:
+                    self._dataset.check_rewards()
                 self.envs = NoEnvs(self._dataset, self.num_envs)
             elif self.collector_kind == "fast":
                 self.envs = self.backend.open(self._own_recipe, self.num_envs, cores)
@@ -134,11 +138,11 @@ class EnvBatchSource(BatchSource):
 
     def open_dataset(self) -> Dataset:
         if not self.has_envs:
-            return Dataset("data.dataset", self.dataset, None, self.recipe.ignore_keys)
+            return Dataset("data.dataset", self.dataset, None, self._reading)
         with closing(self.backend.for_scoring("fast").open(self.recipe.unwatched(), 1, 1)) as envs:
             envs.check_statistics()
             spaces = envs.observation_space, envs.action_space
-            dataset = Dataset("data.dataset", self.dataset, spaces, self.recipe.ignore_keys)
+            dataset = Dataset("data.dataset", self.dataset, spaces, self._reading)
             if dataset.lacks_masks:
                 dataset.check_unmasked(envs.reset([0]))
         return dataset
@@ -148,7 +152,8 @@ class EnvBatchSource(BatchSource):
         if self.demonstrations is None:
             return
         spaces = self.observation_space, self.action_space
-        shown = Dataset("data.demonstrations", self.demonstrations, spaces, self.recipe.ignore_keys)
+        shown = Dataset("data.demonstrations", self.demonstrations, spaces, self._reading)
+        shown.check_rewards()
         self._of_datasets[DEMONSTRATIONS] = shown.fingerprint
         is_steppable = isinstance(vars(self).get("collector"), FastCollector)
         if shown.lacks_masks and is_steppable:
@@ -283,7 +288,7 @@ class EnvBatchSource(BatchSource):
         if self.collector_kind == "fast":
             kind = TensorCollector if self.is_batched else FastCollector
             widths = policy.state_width, policy.memory_width
-            self.collector = kind(self.envs, actor, widths, steps, self.env_globals)
+            self.collector = kind(self.envs, actor, widths, steps, self.env_globals, self.info_keys)
             log.info(f"Envs: {self.num_envs} {self.envs.summary}.")
             return
         if policy.memory_width:

@@ -9,7 +9,7 @@ from gymnasium import Space
 from tensordict import TensorDictBase
 
 from lit_rl.data.base import BatchSource
-from lit_rl.data.datasets.episodes import EncodedEpisode, Step, encode_steps, mask_of, with_mask
+from lit_rl.data.datasets.encoding import EncodedEpisode, Step, encode_steps, mask_of, with_mask
 from lit_rl.data.datasets.streams import end_to_end
 from lit_rl.data.resumable import Choose
 from lit_rl.envs.spaces.observations import MASK

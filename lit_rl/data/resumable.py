@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ class ResumableCollector(BaseCollector):
         actor: Given the learner's `TorchStream` and a batch's first arguments for a `Choose`,
             returns the one for that batch.
         widths: The sizes of the policy's state, and of the memory that it begins with.
+        info_keys: These numbers of each step's `info` go under `("next", STEP_NUMBERS)`, as
+            [envs, steps]. They are NaN where a step has none.
     """
 
     steps_between_snapshots = 256  # with 0, each batch has its own, and no action is replayed
@@ -50,8 +52,10 @@ class ResumableCollector(BaseCollector):
         widths: tuple[int, int],
         steps: int,
         env_globals: EnvGlobals,
+        info_keys: Sequence[str] = (),
     ) -> None:
         super().__init__()
+        self._info_keys = info_keys
         self.envs, self.actor, self.steps, self._env_globals = envs, actor, steps, env_globals
         self.frames_per_batch = envs.num_envs * steps
         self.total_frames = -1

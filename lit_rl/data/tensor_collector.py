@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_rl.data.episodes import Summary
 from lit_rl.data.resumable import MOST_INFO_ARRAYS, Choose, ResumableCollector, Taken
 from lit_rl.envs.batched import BatchedEnvs, Progress, Transition
+from lit_rl.envs.info import STEP_NUMBERS
 from lit_rl.envs.spaces.batches import IS_REAL, Tensors, stack_tensors
 from lit_rl.envs.spaces.observations import MASK
 from lit_rl.utils.totals import LENGTH, RETURN, Totals
@@ -56,6 +57,10 @@ class TensorCollector(ResumableCollector):
         self._steps_taken += self.steps
         steps, progress = zip(*results, strict=True)
         batch = _as_batch(seen, actions, steps, progress)
+        for key in self._info_keys:
+            unknown = progress[0].total_reward + torch.nan
+            numbers = torch.stack([x.info.get(key, unknown) for x in progress], dim=1)
+            batch["next", STEP_NUMBERS, key] = numbers.float()
         self.summary = self._summarize(batch, progress)
         if self.summary.steps == 0:  # every step was an autoreset step
             return self._roll_out(choose)

@@ -19,6 +19,7 @@ from lit_rl.envs.mujoco_batch import MujocoEnvs
 from lit_rl.envs.mujoco_tasks import HONOURED_KWARGS, TASKS
 from lit_rl.envs.recipe import EnvRecipe, NotGymnasium
 from lit_rl.envs.restarts import RestartingWorkers
+from lit_rl.envs.spaces.observations import TextPart
 from lit_rl.envs.workers import WorkerEnvs
 from lit_rl.utils.errors import InputError, check_choice, check_range
 
@@ -71,12 +72,25 @@ class Backend:
         try:
             envs = InProcessEnvs(recipe, num_envs)
         except NotGymnasium as other:
-            return _as_one_batch(recipe, other.env)
+            envs = _as_one_batch(recipe, other.env)
+            envs.reports_info = recipe.reports_info
+            return envs
         may_move = self.name == "auto" and os.name == "posix" and not self.is_for_scoring
         if may_move and min(cores, num_envs) > 1:
             envs = BalancedEnvs(envs, recipe, cores, self.step_timeout)
         envs.summary += f", because {obstacle}"
         return envs
+
+    def open_without_text(self, recipe: EnvRecipe) -> tuple[EnvBatch, list[str]]:
+        """One copy, and the parts that it leaves out: the recipe's, or else any text."""
+        ignored = list(recipe.ignore_keys)
+        while True:
+            try:
+                return self.open(replace(recipe, ignore_keys=ignored), 1, 1), ignored
+            except TextPart as error:
+                if recipe.ignore_keys or error.name in ignored:
+                    raise
+                ignored.append(error.name)
 
 
 def _as_one_batch(recipe: EnvRecipe, env: Any) -> EnvBatch:
@@ -121,6 +135,8 @@ def native_obstacle(recipe: EnvRecipe) -> str | None:
         return f"{spec.id} has no native version"
     if recipe.wrappers or spec.additional_wrappers:
         return "the native path can't apply wrappers"
+    if recipe.scenarios:
+        return "the native path can't play scenarios"
     if recipe.ignore_keys:
         return "the native path can't ignore keys"
     return f"the native back end does not support {', '.join(sorted(refused))}" if refused else None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched_ends import EndWatch
-from lit_rl.envs.info import MAX_KEYS, with_sums
+from lit_rl.envs.info import MAX_KEYS, last_values, with_sums
 from lit_rl.envs.spaces.batches import BatchDecoder, BatchEncoder, Faults, Tensors, as_tensor
 from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.envs.spaces.parts import Arrays
@@ -43,6 +43,7 @@ class Progress(NamedTuple):
 class BatchedEnvs(EnvBatch):
     """Training uses `reset_tensors` and `step_tensors`. Evaluation uses the NumPy methods."""
 
+    reports_info = False  # as its recipe says
     has_reset_steps = False  # with next-step autoreset, some transitions are only resets
 
     def __init__(
@@ -133,13 +134,15 @@ class BatchedEnvs(EnvBatch):
         columns = {"reward": step.reward, "ended": step.terminated, "cut": step.truncated}
         reward, terminated, truncated = self._arrays(columns).values()
         ended = (terminated | truncated).nonzero()[0].tolist()
-        info = self._arrays(progress.info) if ended else {}
-        ends = {}
-        for index in ended:
-            known = {key: float(x[index]) for key, x in info.items() if np.isfinite(x[index])}
-            ends[index] = End(terminated[index], truncated[index], known)
+        info = self._arrays(progress.info) if ended or self.reports_info else {}
+
+        def known(index: int) -> dict[str, float]:
+            return {key: float(x[index]) for key, x in info.items() if np.isfinite(x[index])}
+
+        ends = {index: End(terminated[index], truncated[index], known(index)) for index in ended}
+        numbers = [last_values(known(index)) for index in range(self.num_envs * self.reports_info)]
         observations = self._arrays(step.next_observation), self._arrays(step.observation)
-        return Step(*observations, reward.astype(float), ends)
+        return Step(*observations, reward.astype(float), ends, info=numbers)
 
     def _arrays(self, tensors: Tensors) -> Arrays:
         self.faults.raise_first()

@@ -39,7 +39,7 @@ class InProcessEnvs(EnvBatch):
     summary = "stepped one by one through Gymnasium"
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, first_index: int = 0) -> None:
-        self.num_envs = num_envs
+        self.num_envs, self._reports_info = num_envs, recipe.reports_info
         self._made: list[gym.Env] = []
         recipe = recipe.from_index(first_index)
         try:
@@ -82,12 +82,14 @@ class InProcessEnvs(EnvBatch):
 
     def step(self, samples: np.ndarray) -> Step:
         envs, results = self._envs, self._traces.note_step(samples)
-        ends, finals, goal_info = {}, {}, []
+        ends, finals, goal_info, info = {}, {}, [], []
         lives = [env.lives for env in envs] if _is_number(envs[0].lives) else None
         for env, action in zip(envs, self._actions.decode(samples), strict=True):
             results.append(result := env.step(action))
             if self._has_goals:
                 goal_info.append(encode_info(env.info))
+            if self._reports_info:
+                info.append(numbers_in(env.info))
             if result[2] or result[3]:
                 index = len(results) - 1
                 ends[index] = End(*result[2:], with_sums(numbers_in(env.info), env.info_sums))
@@ -100,7 +102,7 @@ class InProcessEnvs(EnvBatch):
             index not in ends and None not in (before, env.lives) and env.lives < before
             for index, (before, env) in enumerate(zip(lives, envs, strict=True))
         ]
-        return Step(reached, latest, rewards, ends, lost, goal_info, self.form)
+        return Step(reached, latest, rewards, ends, lost, goal_info, info, self.form)
 
     def command(self, command: Command) -> list[Any]:
         return [self._traces.command(index, command) for index in range(self.num_envs)]

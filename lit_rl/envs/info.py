@@ -13,6 +13,7 @@ from lit_rl.utils.notices import log
 T = TypeVar("T")
 MAX_KEYS = 200
 _LONGEST_KEY = 200
+STEP_NUMBERS = "step_numbers"  # under a batch's `next`: the numbers that an algorithm asks for
 _SUM = "<sum>"  # the key prefix of an episode's sum
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 
@@ -49,6 +50,10 @@ def with_sums(last: Mapping[str, T], sums: Mapping[str, T]) -> dict[str, T]:
 
 def last_values(numbers: Mapping[str, float]) -> dict[str, float]:
     return {key: x for key, x in numbers.items() if not key.startswith(_SUM)}
+
+
+def sums(numbers: Mapping[str, float]) -> dict[str, float]:
+    return {key.removeprefix(_SUM): x for key, x in numbers.items() if key.startswith(_SUM)}
 
 
 def info_columns(numbers: Mapping[str, T], prefix: str = "") -> dict[str, T]:

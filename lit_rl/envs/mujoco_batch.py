@@ -38,7 +38,7 @@ class MujocoEnvs(EnvBatch):
             made.close()  # they may keep state that the batch does not reset or save
             raise NeedsPlainEnvs("the native path can't take a model with plugins or enabled flags")
         threads = min(threads, num_envs)
-        self.num_envs = num_envs
+        self.num_envs, self._reports_info = num_envs, recipe.reports_info
         self.summary = f"stepped natively on {threads} thread{'s' * (threads > 1)}"
         self.observation_space, self.action_space = made.observation_space, made.action_space
         self._env = made.unwrapped
@@ -69,7 +69,9 @@ class MujocoEnvs(EnvBatch):
             sums = numbers_in(dict(zip(info, self._info_sums[:, index], strict=False)))
             ends[index] = End(terminated[index], truncated[index], with_sums(last, sums))
             latest[index] = self._reset(index)
-        return Step({"observation": reached}, {"observation": latest}, reward, ends)
+        rows = range(self.num_envs * self._reports_info)
+        numbers = [{key: float(values[index]) for key, values in info.items()} for index in rows]
+        return Step({"observation": reached}, {"observation": latest}, reward, ends, info=numbers)
 
     def use_cores(self, free: int) -> None:
         if (threads := min(free, self._most_threads)) != self._task.batch.nthread:

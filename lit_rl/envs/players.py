@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -16,20 +17,28 @@ from lit_rl.utils.errors import InputError, first_line
 Script = Callable[[Any, Any, Any, np.random.Generator], Any]
 
 
-def script_for(player: Any, codec: ObservationCodec) -> Script:
+def script_for(
+    player: Any,
+    codec: ObservationCodec,
+    name: Any = None,
+    adapt: Callable[[Any], Any] | None = None,
+) -> Script:
+    """`name` is for messages, and `adapt` may mend each action before it is checked."""
     if player == RANDOM:
         return partial(_at_random, codec)
-    function = player if callable(player) else _imported(player)
+    function, name = player if callable(player) else imported_player(player), name or player
     parameters = inspect.signature(function).parameters
 
     def play(agent: Any, observation: Any, mask: Any, rng: np.random.Generator) -> Any:
         offered = {"agent": agent, MASK: mask, "rng": rng}
         action = function(observation, **{k: x for k, x in offered.items() if k in parameters})
         if action is None:
-            raise InputError(f"{player} gave no action for {agent}")
+            raise InputError(f"{name} gave no action for {agent}")
+        with suppress(LookupError, TypeError, ValueError):  # the check names the fault
+            action = adapt(action) if adapt else action
         if not _is_legal(codec, observation, mask, action):
             raise InputError(
-                f"{player} gave {action} for {agent}, "
+                f"{name} gave {action} for {agent}, "
                 f"which is not a legal action in {codec.actions.space}"
             )
         return action
@@ -46,7 +55,7 @@ def _is_legal(codec: ObservationCodec, observation: Any, mask: Any, action: Any)
         return False
 
 
-def _imported(path: str) -> Callable[..., Any]:
+def imported_player(path: str) -> Callable[..., Any]:
     if path.startswith("<"):
         raise InputError(
             f"The run had the function {path}, which a file can't hold. Pass it again."

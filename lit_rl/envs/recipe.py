@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -17,6 +17,7 @@ from lit_rl.envs.agent_settings import AgentSettings
 from lit_rl.envs.atari import is_preprocessed, preprocessed
 from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.many_agents import ManyAgents
+from lit_rl.envs.scenarios import Scenario, ScenarioEnv
 from lit_rl.envs.turns import has_agents
 from lit_rl.envs.wrappers import as_function, without_training_aids
 from lit_rl.utils.config_values import class_entry, path_of
@@ -52,6 +53,8 @@ class EnvRecipe:
     against: Any = None  # with many agents, what plays the sides that the policy does not
     for_evaluation: bool = False  # so that messages tell these envs from the training ones
     keeps_training_aids: bool = True  # of the wrappers that the env's own function applies
+    reports_info: bool = False  # whether each `Step` has the numbers in `info`
+    scenarios: Sequence[Scenario] = ()  # if any, the seed of a reset is the number of one
     found: EnvSpec | Callable[..., Any] | None = None  # what `env` names, once it is portable
 
     def __post_init__(self) -> None:
@@ -91,12 +94,22 @@ class EnvRecipe:
         return name not in self.kwargs and _free_parameter(self.maker(), name) is not None
 
     def make(self) -> gym.Env:
+        if self.scenarios:
+            return ScenarioEnv(self._make_for_a_scenario, self.scenarios)
         env = self.make_unwrapped()
         if has_agents(env):
             return ManyAgents(self.wrapped(env), self.agents, self.ignore_keys, self.against)
         if not isinstance(env, gym.Env) or is_batched(env):
             raise NotGymnasium(env)
         return self.wrapped(env)
+
+    def _make_for_a_scenario(self, kwargs: Mapping[str, Any]) -> gym.Env:
+        with suppress(NotGymnasium):
+            if not isinstance(
+                env := replace(self.overlaid(kwargs), scenarios=()).make(), ManyAgents
+            ):
+                return env
+        raise InputError("Scenarios are for a single Gymnasium env, with one agent")
 
     def wrapped(self, env: Any) -> Any:
         env = env if self.keeps_training_aids else without_training_aids(env)

@@ -88,7 +88,8 @@ class RestartingWorkers(WorkerEnvs):
         first = self._restart(index, error, _new_seeds(count))
         ends = {row: End(False, True, {}) for row in range(count)}
         goal_info = (b"",) * count if has_goals(self.observation_space) else ()
-        return Step(before, first, (0.0,) * count, ends, [False] * count, goal_info)
+        info: list[Any] = [{}] * count * self._recipe.reports_info
+        return Step(before, first, (0.0,) * count, ends, [False] * count, goal_info, info)
 
     def _restart(self, index: int, error: Exception | None, seeds: Sequence[int]) -> Arrays:
         """Replace the worker, and return the new one's first observations."""

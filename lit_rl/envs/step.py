@@ -32,6 +32,7 @@ class Step(NamedTuple):
     ends: dict[int, End]  # by index, for exactly the envs whose episode ended
     life_lost: Any = None  # a flag for each env, if it counts lives
     goal_info: Sequence[bytes] = ()  # for a goal env, each copy's encoded `info`
+    info: Sequence[dict[str, float]] = ()  # each env's numbers, if its recipe `reports_info`
     form: Form | None = None
     failed: np.ndarray | None = None  # if envs that fail are restarted; they count as truncated
 
@@ -61,7 +62,7 @@ class Step(NamedTuple):
 
     def for_a_pipe(self) -> tuple:
         """The fields that `joined` needs. A plain tuple is pickled several times as fast."""
-        return self.reached, self.latest, self.rewards, self.ends, self.life_lost, self.goal_info
+        return self[:-2]
 
     def _flags(self, indices: list[int]) -> np.ndarray:
         flags = np.zeros(len(self.rewards), bool)
@@ -80,7 +81,7 @@ def as_arrays(observations: Observations, form: Form | None) -> Arrays:
 
 def joined(shares: Sequence[tuple], form: Form | None) -> Step:
     """One step from those of consecutive shares of the envs, each as `for_a_pipe` gives it."""
-    reached, latest, all_rewards, all_ends, lost, goal_info = zip(*shares, strict=True)
+    reached, latest, all_rewards, all_ends, lost, goal_info, info = zip(*shares, strict=True)
     rewards, ends = (), {}
     for more_rewards, more_ends in zip(all_rewards, all_ends, strict=True):
         for index, end in more_ends.items():
@@ -94,6 +95,7 @@ def joined(shares: Sequence[tuple], form: Form | None) -> Step:
         ends,
         None if None in lost else [*chain(*lost)],
         [*chain(*goal_info)],
+        [*chain(*info)],
         form,
     )
 

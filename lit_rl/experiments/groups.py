@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 import yaml
 
 from lit_rl.envs.spaces.description import rebuild_space
-from lit_rl.experiments.comparing import differing, level_columns, scored_task
+from lit_rl.experiments.scored_task import differing, level_columns, scored_task
 from lit_rl.experiments.statistics import ENOUGH_SEEDS, bootstrap_interval, interquartile_mean
 from lit_rl.policy.migration import with_new_keys
 from lit_rl.policy.run_folder import Run, planned_steps
 from lit_rl.trainer.runs.changes import flat_settings
-from lit_rl.trainer.runs.health import Finding, findings, success_column
+from lit_rl.trainer.runs.health import Finding, broken_limits, findings, success_column
 from lit_rl.utils.config_values import within
+from lit_rl.utils.constraint_columns import limits_of
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.extras import import_extra
 from lit_rl.utils.notices import log
 from lit_rl.utils.secrets import masked
+from lit_rl.utils.totals import by_key
 
 SUMMARY, BEST, TEST_RUNS = "study.json", "best.yaml", "test"  # in a study's folder
 _DEEPEST = 4  # folders below the one given
@@ -61,7 +63,10 @@ class Member(NamedTuple):
         return is_scored and is_finished(self.run, self.steps, self.total_steps)
 
     def findings(self) -> list[Finding]:
-        return findings(flat_settings(self.config), self.frame.to_dict("records"))
+        found = findings(flat_settings(self.config), self.frame.to_dict("records"))
+        if (limits := limits_of(self.config)) and self.is_finished:
+            found += broken_limits(limits, self.run.metrics())
+        return found
 
     def success(self) -> float:
         """The latest share of successful episodes, in evaluation if that gives one."""
@@ -107,11 +112,15 @@ class Group:
         }
 
 
-def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Group]]:
+def groups_by_env(
+    places: Sequence[str | os.PathLike[str]], labels: Sequence[str] | None = None
+) -> dict[str, list[Group]]:
     """Scores on different tasks don't compare, so each task has its own list."""
     import_extra("pandas", "report")  # or each run would seem unreadable
     groups: dict[str, Group] = {}
     faults = []
+    labelled = zip(places, labels or (), strict=False)
+    label_of = {run.dir: str(label) for place, label in labelled for run in find([place])[0]}
     for run in find(places)[0]:
         try:
             config = masked(with_new_keys(run.config()))
@@ -126,7 +135,8 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
             log.warning(f"Leaving out {run.dir}, which can't be read: {faults[-1]}")
             continue
         key = repr(sorted((name, text(x)) for name, x in settings.items() if x is not None))
-        groups.setdefault(key, Group(settings, [])).members.append(member)
+        label = label_of.get(run.dir, "")
+        groups.setdefault(key + label, Group(settings, [], label)).members.append(member)
     if faults and not groups:
         raise InputError(f"None of the runs can be read: {faults[0]}")
     by_env = defaultdict(list)
@@ -143,7 +153,11 @@ def groups_by_env(places: Iterable[str | os.PathLike[str]]) -> dict[str, list[Gr
             group.task = ", ".join([env, *(f"{key}={text(task.get(key))}" for key in keys)])
             by_task[group.task].append(group)
     for rivals in by_task.values():
-        _label(rivals)
+        for label, alike in by_key({x.name: x} for x in rivals).items():
+            if not label or len(alike) > 1:
+                _label(alike)
+                for group in alike if label else ():
+                    group.name = f"{label}: {group.name}"
     return dict(by_task)
 
 

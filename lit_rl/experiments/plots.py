@@ -1,14 +1,16 @@
-"""A report's pictures, as SVG: curves over seeds, a search's course, and each key's effect."""
+"""The pictures of a report and of a comparison."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lit_rl.experiments.groups import Group, text
 from lit_rl.utils.extras import import_extra
+from lit_rl.utils.files import replacing
 
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #7a5195 #555555".split()  # noqa: SIM905
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
@@ -35,8 +37,14 @@ def curves_over_seeds(group: Group, metric: str, against: str) -> tuple[np.ndarr
     )
 
 
-def plot(groups: Sequence[Group], metric: str, against: str, size: tuple[float, float]) -> str:
-    """Each group's mean, in a band from its lowest run to its highest."""
+def plot(
+    groups: Sequence[Group],
+    metric: str,
+    against: str,
+    size: tuple[float, float],
+    levels: Mapping[str, float],
+) -> Any:
+    """Each group's mean, in a band from its lowest run to its highest, and the named levels."""
     axes, (label, unit) = _new_axes(size), _AXES[against]
     for index, group in enumerate(groups):
         places, values = curves_over_seeds(group, metric, against)
@@ -45,12 +53,56 @@ def plot(groups: Sequence[Group], metric: str, against: str, size: tuple[float, 
             band = np.nanmin(values, 0), np.nanmax(values, 0)
             axes.fill_between(places / unit, *band, color=colour, alpha=0.15, linewidth=0)
             marker = "." if len(places) < 30 else ""
-            axes.plot(places / unit, np.nanmean(values, 0), color=colour, ls=dashes, marker=marker)
+            looks = {"color": colour, "ls": dashes, "marker": marker, "label": group.name}
+            axes.plot(places / unit, np.nanmean(values, 0), **looks)
+    for name, level in levels.items():
+        axes.axhline(level, color="black", lw=1, ls="dashed")
+        place = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "bottom"}
+        axes.text(0.99, level, name, parse_math=False, **place)
     if against == "env_steps":
         ticker = import_extra("matplotlib.ticker", "report")
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.set_xlabel(label)
-    return _as_svg(axes)
+    return axes
+
+
+def save_for_a_paper(axes: Any, title: str, groups: Sequence[Group], stem: Path) -> None:
+    """As PDF and SVG, with the label and the legend that a page has in its own text."""
+    axes.set_ylabel(title, parse_math=False)
+    names = {group.name for group in groups}
+    lines = [line for line in axes.lines if line.get_label() in names]
+    legend = axes.legend(lines, [x.get_label() for x in lines], frameon=False, fontsize="small")
+    for entry in legend.get_texts():
+        entry.set_parse_math(False)
+    # Journals refuse the default kind of font.
+    with import_extra("matplotlib", "report").rc_context({"pdf.fonttype": 42}):
+        for kind in ("pdf", "svg"):
+            with replacing(stem.with_name(f"{stem.name}.{kind}")) as file:
+                axes.figure.savefig(file, format=kind, bbox_inches="tight")
+
+
+def differences(returns: np.ndarray) -> Any:
+    """From returns [players, cases]: each player's less the first's, from its worst case on."""
+    axes = _new_axes((11.2, 2.6))
+    axes.axhline(0, color=style(0)[0], lw=1)
+    for index, own in enumerate(returns[1:], 1):
+        gains = np.sort(own - returns[0])
+        gains = gains[np.linspace(0, len(gains) - 1, min(len(gains), _MOST_POINTS)).astype(int)]
+        axes.plot(np.linspace(1, len(own), len(gains)), gains, "o", ms=4, color=style(index)[0])
+    axes.locator_params(axis="x", integer=True)
+    axes.set_xlabel("cases, from each player's worst to its best")
+    return axes
+
+
+def course(columns: Sequence[Any]) -> Any:
+    """One number in each step of an episode, for each player that has it."""
+    axes = _new_axes((5.6, 2.0))
+    for index, values in enumerate(columns):
+        if values is not None:
+            colour, dashes = style(index)
+            axes.plot(values.astype(float), color=colour, ls=dashes, lw=1, drawstyle="steps-post")
+    axes.set_xlabel("step")
+    return axes
 
 
 def history(study: Mapping[str, Any]) -> str:
@@ -62,7 +114,7 @@ def history(study: Mapping[str, Any]) -> str:
     axes.step([trial["number"] for trial in complete], best, where="post", color="#555555")
     axes.set_xlabel("trial")
     axes.locator_params(axis="x", integer=True)
-    return _as_svg(axes)
+    return as_svg(axes)
 
 
 def effect(study: Mapping[str, Any], key: str) -> str:
@@ -86,7 +138,7 @@ def effect(study: Mapping[str, Any], key: str) -> str:
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif scale != "linear" and axes.dataLim.x1 > 0:
         _use_log_scale(axes, is_complement=scale == "complement")
-    return _as_svg(axes)
+    return as_svg(axes)
 
 
 def _use_log_scale(axes: Any, is_complement: bool) -> None:
@@ -129,7 +181,7 @@ def _new_axes(size: tuple[float, float]) -> Any:
     return axes
 
 
-def _as_svg(axes: Any) -> str:
+def as_svg(axes: Any) -> str:
     picture, metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
     with import_extra("matplotlib", "report").rc_context({"svg.fonttype": "none"}):
         axes.figure.savefig(picture, format="svg", metadata=metadata)

@@ -14,7 +14,7 @@ from typing import Any
 
 from lit_rl.algorithms.refusals import check_source
 from lit_rl.experiments.cli.fit import build, fit
-from lit_rl.experiments.cli.keys import ALGORITHMS
+from lit_rl.experiments.keys import ALGORITHMS
 from lit_rl.experiments.pool import Command, Reply
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.utils.config_files import as_yaml

@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-
-from lit_rl.utils.extras import import_extra
+from scipy import stats
 
 ENOUGH_SEEDS = 5
 _RESAMPLES = 20_000
@@ -13,7 +12,7 @@ _RESAMPLES = 20_000
 
 def interquartile_mean(scores: Sequence[float] | np.ndarray, axis: int = -1) -> np.ndarray:
     """The mean without the lowest and the highest quarter, each rounded down to whole scores."""
-    return import_extra("scipy.stats", "report").trim_mean(scores, 0.25, axis=axis)
+    return stats.trim_mean(scores, 0.25, axis=axis)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
@@ -29,7 +28,6 @@ def difference_interval(first: Sequence[float], second: Sequence[float]) -> tupl
     """Welch's 95% interval for the difference of the means. A bootstrap would be too narrow."""
     if np.ptp(first) == np.ptp(second) == 0:  # SciPy would give NaN
         return (first[0] - second[0],) * 2
-    stats = import_extra("scipy.stats", "tune")
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for equal scores
         low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
     return float(low), float(high)

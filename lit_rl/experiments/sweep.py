@@ -14,7 +14,6 @@ from urllib.parse import quote
 
 import yaml
 
-from lit_rl.experiments.comparing import check_one_task, own_keys
 from lit_rl.experiments.groups import is_finished, is_study
 from lit_rl.experiments.pool import (
     Command,
@@ -26,6 +25,7 @@ from lit_rl.experiments.pool import (
     say,
     steps_so_far,
 )
+from lit_rl.experiments.scored_task import check_one_task, own_keys
 from lit_rl.policy.run_folder import Run, planned_steps
 from lit_rl.trainer.runs.lock import is_locked, lock_run
 from lit_rl.utils.config_files import as_yaml, find_config, read_config

@@ -22,6 +22,11 @@ from lit_rl.utils.trees import tree_leaves
 
 
 class CustomActorCritic(CustomNetwork):
+    @property
+    def value_head(self) -> nn.Module | None:
+        """The critic's last layer, if that is ours."""
+        return self.built_in_critic[-1] if "critic" in self.built_in_roles else None
+
     def value(self, observation: Tensors) -> Tensor:
         return self._value(self.with_memory(observation))
 

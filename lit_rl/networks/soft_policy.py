@@ -123,7 +123,7 @@ class SoftPolicy(NamedTuple):
 
     def _ids(self, places: Tensor) -> Tensor:
         if isinstance(self.choices, Candidates):
-            places = self.choices.ids.gather(1, places[..., 0].T).T[..., None]
+            places = self.choices.ids.gather(1, places[..., 0].T.long()).T[..., None]
         return places.float()
 
     def _completed(self, places: Tensor | None) -> tuple[Tensor, Tensor]:

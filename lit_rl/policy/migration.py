@@ -13,6 +13,7 @@ from lit_rl.envs.spaces.observations import ObservationCodec
 
 # Keys added since format 1, with the values that match how an earlier run behaved.
 _RUN_KEYS = {"best_monitor": None, "best_mode": "max", "minutes": None, "probe_steps": 0}
+_RUN_KEYS |= {"eval_scenarios": None}
 _DATA_KEYS: dict[str, Any] = {
     "restart_failed_envs": False,
     "eval_on_training_envs": False,
@@ -21,6 +22,8 @@ _DATA_KEYS: dict[str, Any] = {
     "dataset": None,
     "held_out": 0.0,
     "demonstrations": None,
+    "columns": {},
+    "csv": {"sep": ",", "decimal": ".", "encoding": "utf-8", "skiprows": 0},
     "agents": {"groups": {}, "frozen": {}, "ids": False, "critic": "own", "eval_against": None},
 }
 # Evaluation was under these wrappers, so its scores don't compare with today's.
@@ -67,9 +70,11 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
         arguments["network"].setdefault("layer_norm", False)
     if "advantages" in arguments and "epochs" in arguments:  # PPO
         arguments.setdefault("exploration", _EXPLORATION.copy())
+        arguments.setdefault("constraints", {})
     if arguments.get("network", {}).keys() & {"dueling", "temperature_init"}:  # DQN or SAC
         arguments["network"] = _RECURRENT_KEYS | arguments["network"]
     if "temperature_init" in arguments.get("network", {}):
+        arguments.setdefault("constraints", {})
         for group, keys in _SAC_KEYS.items():
             arguments[group] = keys | arguments.get(group, {})
     if isinstance(config.get("data"), dict) and not config["data"].get("recorded"):

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, check_finite
-from lit_rl.envs.info import last_values
+from lit_rl.envs.info import last_values, sums
 from lit_rl.policy.multi_agent_actor import MultiAgentActor, as_player
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.utils.errors import RunError
 from lit_rl.utils.notices import log
-from lit_rl.utils.seeding import Stream, spawn_seed
+from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
 from lit_rl.utils.totals import by_key
 
 MAX_EPISODE_STEPS = 30_000
@@ -37,26 +37,39 @@ def play(
     seeds: Sequence[int],
     max_steps: int,
     interrupted: Callable[[], bool] = lambda: False,
+    *,
     greedy: bool = True,
+    keeps_seeds: bool = False,
+    seeds_globals: bool = False,
+    tracer: Any = None,
 ) -> list[Episode]:
     """One episode for each seed, or fewer if interrupted.
 
     Each round plays one episode per env, because counting the first ones to end would favour
     short episodes. An episode whose env failed and was restarted is played again.
+
+    Args:
+        keeps_seeds: Such an episode never gets another seed.
+        seeds_globals: Each round seeds the global generators, for an env that draws from them.
+        tracer: A `Tracer`, to note each step.
     """
     choose, waiting = partial(as_player(policy).choose, greedy=greedy), list(enumerate(seeds))
     episodes: dict[int, Episode] = {}
     attempts: Counter[int] = Counter()
     while waiting:
         wanted, waiting = waiting[: envs.num_envs], waiting[envs.num_envs :]
-        outcomes = _round(choose, envs, [seed for _, seed in wanted], max_steps, interrupted)
+        if seeds_globals:
+            seed_globals(spawn_seed(wanted[0][1], Stream.ENV_GLOBALS))
+        outcomes = _round(choose, envs, wanted, max_steps, interrupted, tracer)
         if outcomes is None:
             break
         for (position, seed), (episode, failed) in zip(wanted, outcomes, strict=True):
             attempts[position] += 1
+            if tracer is not None:
+                tracer.end(position)
             if failed and attempts[position] < _MOST_ATTEMPTS:
                 # The fault may lie with the seed, as when a solver diverges.
-                other = spawn_seed(seed, Stream.EVALUATION)
+                other = seed if keeps_seeds else spawn_seed(seed, Stream.EVALUATION)
                 waiting.append((position, seed if attempts[position] == 1 else other))
                 continue
             if failed:
@@ -75,15 +88,18 @@ def step_cap(given: int | None, envs: EnvBatch, longest_episode: int = 0) -> int
 def _round(
     choose: Callable[..., tuple[np.ndarray, Any]],
     envs: EnvBatch,
-    seeds: Sequence[int],
+    wanted: Sequence[tuple[int, int]],
     max_steps: int,
     interrupted: Callable[[], bool],
+    tracer: Any,
 ) -> list[tuple[Episode, bool]] | None:
-    """Each seed's episode, and whether the failure of its env ended it."""
+    """For each position and seed, the episode and whether the failure of its env ended it."""
+    seeds = [seed for _, seed in wanted]
     # A batch's copies may differ, as in their terrain, so each seed has one from its own share.
     shares = np.array_split(range(envs.num_envs), len(seeds))
     places = {
-        int(share[seed % len(share)]): None for share, seed in zip(shares, seeds, strict=True)
+        int(share[seed % len(share)]): position
+        for share, (position, seed) in zip(shares, wanted, strict=True)
     }
     observation = envs.reset([x for x, share in zip(seeds, shares, strict=True) for _ in share])
     totals, state, is_first = np.zeros(envs.num_envs), None, None
@@ -92,10 +108,13 @@ def _round(
         if interrupted():
             return None
         check_finite(observation, f"step {length - 1} of an evaluation")
-        action, state = choose(observation, state, is_first)
+        action, next_state = choose(observation, state, is_first)
         step = envs.step(action)
         check_finite({"reward": step.reward}, f"step {length} of an evaluation")
-        observation, is_first = step.observation, step.done
+        if tracer is not None:
+            going = {index: x for index, x in places.items() if index not in ended}
+            tracer.note(going, observation, state, action, step)
+        observation, state, is_first = step.observation, next_state, step.done
         totals += step.reward
         for index, end in step.ends.items():
             if index in places:
@@ -122,6 +141,10 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
         "returns": returns,
         "lengths": [episode.length for episode in episodes],
         "info": mean_info(last_values(episode.info) for episode in episodes),
+        "info_sum": {
+            key: math.fsum(totals) / len(episodes)
+            for key, totals in by_key(sums(episode.info) for episode in episodes).items()
+        },
     }
 
 

@@ -28,8 +28,8 @@ from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.dataset_writer import DatasetWriter
-from lit_rl.policy.evaluation import policy_and_task
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
+from lit_rl.policy.recorded_task import policy_and_task
 from lit_rl.policy.run_folder import find_checkpoint
 from lit_rl.utils.config_values import as_data
 from lit_rl.utils.errors import InputError, RunError, check_range

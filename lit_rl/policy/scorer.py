@@ -41,6 +41,8 @@ class Scorer:
             episodes = range(episodes.start, episodes.start + count * episodes.step, episodes.step)
         self.episodes = episodes
         seeds = [spawn_seed(seed, Stream.EVALUATION, episode) for episode in episodes]
+        self._scenarios = self._own[0].scenarios if self._own else ()
+        seeds = list(episodes) if self._scenarios else seeds
         self._seeds = rotating(seeds, episodes, self._envs.observation_space)
 
     def prepare(self, given: Mapping[str, Any], calls: Sequence[Command] = ()) -> None:
@@ -48,6 +50,10 @@ class Scorer:
         self._longest_episode = given["longest_episode"]
         if self._own is None:
             return
+        if (given["settings"] or calls) and any(x.env_kwargs for x in self._scenarios):
+            raise InputError(
+                "A scenario's env_kwargs make a new env, which a curriculum can't reach"
+            )
         for command in [*(Command.setting(*item) for item in given["settings"].items()), *calls]:
             try:
                 self._envs.command(command)
@@ -73,7 +79,8 @@ class Scorer:
         borrowed = self._envs.statistics() if self._own is None else {}
         self._envs.load_statistics(borrowed, frozen=True)
         try:
-            return play(policy, self._envs, self._seeds, self.step_cap, interrupted)
+            task = self._envs, self._seeds, self.step_cap
+            return play(policy, *task, interrupted, keeps_seeds=bool(self._scenarios))
         finally:
             self._envs.load_statistics(borrowed)
 

@@ -11,6 +11,7 @@ gym.register("OpenSpiel-v0", "lit_rl.tasks.open_spiel:OpenSpielGame")
 gym.register("Hover-v0", "lit_rl.tasks.hover:Hover")
 gym.register("Parking-v0", "lit_rl.tasks.parking:Parking", max_episode_steps=100)
 gym.register("BitFlip-v0", "lit_rl.tasks.bit_flip:BitFlip")
+gym.register("Battery-v0", "lit_rl.tasks.battery:Battery")
 
 
 def __getattr__(name: str) -> type:

@@ -18,6 +18,7 @@ from lit_rl.trainer.callbacks.base import EPISODES, LateScore, Row, RunCallback
 from lit_rl.trainer.callbacks.best import Best
 from lit_rl.trainer.callbacks.counters import Counters
 from lit_rl.trainer.run_folder import RunFolder
+from lit_rl.utils.constraint_columns import limits_of
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.files import FileInUse, writing
 from lit_rl.utils.notices import log
@@ -51,7 +52,8 @@ class Checkpoints(RunCallback, Checkpoint):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         evaluated = self.clock.eval_every and trainer.datamodule.has_envs
         self.monitor = self._chosen or ("eval_return_mean" if evaluated else "return_mean")
-        self._best = Best(self.monitor, self.mode, Counters.of(trainer))
+        limits = limits_of(self._store.config)
+        self._best = Best(self.monitor, self.mode, Counters.of(trainer), limits)
         self._other_best: dict[str, Any] | None = None  # one for another task or column
         self.best_model_score = None
         ranks.on_first(self._resume_best)

@@ -69,6 +69,7 @@ class LightningPlan(Plan):
                 "eval_every": self.clock.eval_every,
                 "eval_episodes": evaluation.episodes,
                 "eval_max_steps": evaluation.max_steps,
+                "eval_scenarios": evaluation.scenarios,
                 "model": self.session.module.settings(),
                 "data": self.session.data.settings(),
             }

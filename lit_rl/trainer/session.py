@@ -91,6 +91,7 @@ class Session(RunCallback):
         check_ranks_agree(ranks.gather(plan.config))
         undo.enter_context(callers_generators_kept(device))
         check_source(module, data)
+        data.info_keys, data.needs_rewards = module.all_info_keys, module.trains_critic
         data.open(plan.seed, trainer.global_rank, plan.cores, device)
         data.polls.questions["stop"] = self._stop_request
         self.state.begin()

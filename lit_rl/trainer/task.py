@@ -15,9 +15,9 @@ OF_THE_ENVS = ("data.env", "data.wrappers", "data.agents.frozen")
 OF_A_STEP = (*OF_THE_ENVS, "data.dataset", "data.clip_rewards", "data.life_loss_terminals")
 OF_AN_EVALUATION = (
     *OF_THE_ENVS, "data.eval_env_kwargs", "data.eval_wrappers", "data.eval_on_training_envs",
-    "data.agents.eval_against", "eval_max_steps",
+    "data.agents.eval_against", "eval_max_steps", "eval_scenarios", "model.constraints",
 )  # fmt: skip
-OF_A_COLUMN = (*OF_A_STEP, "data.held_out")  # any but an evaluation's
+OF_A_COLUMN = (*OF_A_STEP, "data.held_out", "model.constraints")  # any but an evaluation's
 
 
 def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:

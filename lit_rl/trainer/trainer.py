@@ -73,6 +73,8 @@ class Trainer(lightning.Trainer):
         eval_episodes: Episodes in each evaluation.
         eval_max_steps: An evaluation episode is cut short at this length, with a notice; by default
             only one that seems to have no end.
+        eval_scenarios: The cases that each evaluation plays, in place of `eval_episodes`: a list,
+            or a file with one.
         eval_process: Evaluate snapshots in a process of their own, while training goes on.
         checkpoint_every: Save `last.ckpt` at this interval in env steps; 0 to save by time only.
         checkpoint_seconds: Also save it when it is this old.
@@ -98,6 +100,7 @@ class Trainer(lightning.Trainer):
         eval_every: int = 100_000,
         eval_episodes: int = 10,
         eval_max_steps: int | None = None,
+        eval_scenarios: str | os.PathLike | list[Any] | None = None,
         eval_process: bool = False,
         checkpoint_every: int = 100_000,
         checkpoint_seconds: float = 60.0,
@@ -136,6 +139,7 @@ class Trainer(lightning.Trainer):
             "eval_every": eval_every,
             "eval_episodes": eval_episodes,
             "eval_max_steps": eval_max_steps,
+            "eval_scenarios": None,
             "eval_process": eval_process,
             "checkpoint_every": checkpoint_every,
             "checkpoint_seconds": checkpoint_seconds,
@@ -147,7 +151,9 @@ class Trainer(lightning.Trainer):
         }
         arguments = lightning_arguments(lightning_args, self._settings)
         kind = BackgroundEvaluation if eval_process else Evaluation
-        evaluation = kind(eval_every, eval_episodes, eval_max_steps) if eval_every else None
+        cases = eval_episodes, eval_max_steps, eval_scenarios
+        evaluation = kind(eval_every, *cases) if eval_every else None
+        self._settings["eval_scenarios"] = evaluation and evaluation.scenarios
         scores = evaluation.scores if evaluation else []
         has_logger = lightning_args.get("logger") is not False
         logger = RunLogger(tensorboard=has_logger)

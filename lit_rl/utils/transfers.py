@@ -30,7 +30,7 @@ def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = Non
 def upload_together(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
     """Arrays or CPU tensors of one dtype, in one transfer."""
     found = {key: torch.as_tensor(item) for key, item in tensors.items()}
-    if device.type == "cpu":
+    if device.type == "cpu" or not found:
         return found
     return _split(upload(torch.cat([x.flatten() for x in found.values()]), device), found)
 

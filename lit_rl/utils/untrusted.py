@@ -56,7 +56,10 @@ def registers_envs(module: str) -> bool:
         for node in _nodes(name := waiting.pop()):
             if "register" in getattr(node, "id", getattr(node, "attr", "")) and _knows_gym(name):
                 return True
-            for found in (x for _, *place in _imports(name, node) for x in _modules_at(*place)):
+            modules = [x for _, *place in _imports(name, node) for x in _modules_at(*place)]
+            if isinstance(node, ast.Import):  # `import a.b` binds only `a`, but runs both
+                modules += [alias.name for alias in node.names]
+            for found in modules:
                 if found not in seen and found.split(".")[0] == module.split(".")[0]:
                     seen.add(found)
                     waiting.append(found)

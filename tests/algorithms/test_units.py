@@ -276,3 +276,12 @@ def test_values_estimate_the_mean_of_a_gamble(algorithm, model):
     if algorithm is lit_rl.DQN:
         value = module.policy.network({"observation": torch.zeros(1).long()}).values[0, 1].item()
     assert value == pytest.approx(-2.05, abs=0.6)
+
+
+def test_values_do_not_run_away_while_their_unit_grows():
+    """Each step costs 1, so no value is below -200."""
+    model = {"gamma": 0.995, "lr": 5e-4, "epochs": 10, "minibatch_size": 256}
+    model |= {"advantages": {"recompute": True}, "normalize": {"value_targets": True}}
+    model |= {"network": {"critic_activation": "relu", "layer_norm": True}, "rollout_steps": 64}
+    run, _ = fit("MountainCar-v0", 6144, model=model, data={"num_envs": 8})
+    assert -220 < min(row["value_mean"] for row in run.metrics()) < -50

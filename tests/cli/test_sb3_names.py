@@ -5,7 +5,7 @@ import pytest
 import stable_baselines3 as sb3
 
 import lit_rl
-from lit_rl.experiments.cli.keys import keys_of, known_keys
+from lit_rl.experiments.keys import keys_of, known_keys
 from lit_rl.utils.sb3_names import sb3_hint
 from tests.cli.test_commands import refusal
 

@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 
 import lit_rl
-from lit_rl.policy.evaluation import recorded_recipe
+from lit_rl.policy.recorded_task import recorded_recipe
 from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 

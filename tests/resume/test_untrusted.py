@@ -42,6 +42,7 @@ def naming(checkpoint, monkeypatch):
     Path("theirs/ids.py").write_text(
         "import gymnasium\ngymnasium.register('Theirs-v0', 'theirs.envs:Mine')"
     )
+    Path("theirs/by_a_dotted_import.py").write_text("import theirs.ids")
     monkeypatch.syspath_prepend(Path.cwd())
     saved = torch.load(checkpoint)
 
@@ -98,7 +99,10 @@ def test_so_does_load_from_checkpoint(naming, entries):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("env", ["envs:Mine", "envs:Derived", "envs:Alias", "ids:Theirs-v0"])
+@pytest.mark.parametrize(
+    "env",
+    ["envs:Mine", "envs:Derived", "envs:Alias", "ids:Theirs-v0", "by_a_dotted_import:Theirs-v0"],
+)
 def test_classes_and_ids_need_no_flag(naming, env):
     path = naming(config__data__env=f"theirs.{env}", config__data__wrappers=["theirs.envs.Wrap"])
     assert lit_rl.evaluate(path, 1, max_steps=2)["lengths"] == [2]

@@ -184,7 +184,7 @@ def test_flags_name_an_optimiser_and_new_values_win_on_a_resume(capsys):
     def train(*flags):
         small = ["--model.rollout_steps=16", "--model.epochs=1", "--eval_every=0", "--run_dir=run"]
         scheduler = f"--model.optimizer.lr_scheduler={EXPONENTIAL}"
-        main(["fit", "--data.env=CartPole-v1", *small, scheduler, *flags])
+        main(["fit", "--model=lit_rl.PPO", "--data.env=CartPole-v1", *small, scheduler, *flags])
         (group,) = torch.load("run/checkpoints/last.ckpt")["optimizer_states"][0]["param_groups"]
         return group
 

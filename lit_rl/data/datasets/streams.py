@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lit_rl.data.datasets.episodes import Dataset, EncodedEpisode
+from lit_rl.data.datasets.encoding import EncodedEpisode
+from lit_rl.data.datasets.episodes import Dataset
 from lit_rl.envs.spaces.observations import concatenate, stack
 from lit_rl.envs.spaces.parts import Arrays
 

@@ -12,12 +12,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from lit_rl.envs.goal_info import STEP_INFO
+from lit_rl.envs.info import STEP_NUMBERS
 from lit_rl.envs.spaces.batches import IS_REAL, stack_tensors
 from lit_rl.envs.spaces.observations import MASK, MEMORY, concatenate, is_observation_key
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.utils.transfers import download, upload_together
 
 NO_RECORD = -1
+NUMBER = "info:"  # begins the name of a column with a number from `info`
 
 
 def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames: int) -> Arrays:
@@ -47,6 +49,8 @@ def as_records(batch: TensorDictBase, latest: np.ndarray, first_id: int, frames:
     }
     if STEP_INFO in following:
         outcomes[STEP_INFO] = _by_time(following[STEP_INFO])
+    for key, item in following.get(STEP_NUMBERS, {}).items():
+        outcomes[NUMBER + key] = np.nan_to_num(_by_time(item))
     records = steps | outcomes
     if len(opens) == 0:
         return records
@@ -71,6 +75,8 @@ def as_device_records(batch: TensorDictBase, latest: np.ndarray, first_id: int) 
     outcomes: dict[Any, Any] = {
         ("next", x): batch["next", x] for x in ("reward", "terminated", "done")
     }
+    for key, item in batch["next"].get(STEP_NUMBERS, {}).items():
+        outcomes["next", STEP_NUMBERS, key] = item
     if (is_real := batch.get(IS_REAL, None)) is not None:
         outcomes[IS_REAL] = is_real
     rows = torch.arange(batch.numel()).view(batch.shape)

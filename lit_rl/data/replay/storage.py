@@ -12,7 +12,7 @@ import torch
 
 from lit_rl.data.replay.columns import Columns
 from lit_rl.data.replay.ragged import Records, unpadded
-from lit_rl.data.replay.records import NO_RECORD, is_stacked
+from lit_rl.data.replay.records import NO_RECORD, NUMBER, is_stacked
 from lit_rl.envs.spaces.observations import ObservationCodec, is_observation_key
 from lit_rl.utils.transfers import CPU, upload_together
 
@@ -52,15 +52,18 @@ class RecordStorage:
         """The transitions whose first step is in these slots.
 
         Each spans `n_step` steps, or as many as its episode has so far. `reward` is their
-        discounted sum, and `discount` multiplies the value of `next_observation`.
+        discounted sum, as each number in `info` is. `discount` multiplies the value of
+        `next_observation`.
         """
         arrays, last = self.columns.arrays, slots
-        first, reward = last, arrays["reward"][last].astype(np.float64)
+        summed = ["reward", *(key for key in arrays if key.startswith(NUMBER))]
+        first, sums = last, {key: arrays[key][last].astype(np.float64) for key in summed}
         discount = np.full(len(last), float(self.gamma))
         for _ in range(self.n_step - 1):
             goes_on = self.following[last] != NO_RECORD
             last = np.where(goes_on, self.following[last], last)
-            reward += goes_on * discount * arrays["reward"][last]
+            for key, total in sums.items():
+                total += goes_on * discount * arrays[key][last]
             discount[goes_on] *= self.gamma
         places: Any = {
             "before": self._stack(self._before(first)),
@@ -72,7 +75,8 @@ class RecordStorage:
         return {
             "observation": self._observations(places["before"]),
             "action": arrays["action"][places["first"]],
-            "reward": reward.astype(np.float32),
+            "reward": sums.pop("reward").astype(np.float32),
+            "info": {key.removeprefix(NUMBER): x.astype(np.float32) for key, x in sums.items()},
             "discount": (discount * ~arrays["terminated"][last]).astype(np.float32),
             "next_observation": self._observations(places["last"]),
         }

@@ -51,12 +51,15 @@ class BoxAction:
         actions = actions.round() if self.whole else actions
         return actions.astype(self.space.dtype, copy=False).reshape(len(samples), *self._shape)
 
-    def encode(self, actions: np.ndarray) -> np.ndarray:
+    def encode(self, actions: np.ndarray, any_size: bool = False) -> np.ndarray:
         """The inverse of `decode`, for [actions, width]. It allows a rounding error at a bound."""
-        slack = 1e-6 * np.maximum(self.radius, np.abs(self.centre))
+        slack = np.inf if any_size else 1e-6 * np.maximum(self.radius, np.abs(self.centre))
         is_inside = (actions >= self.low - slack) & (actions <= self.high + slack)
         if not (is_inside & np.isfinite(actions)).all():
             raise ValueError
+        return self.scaled(actions)
+
+    def scaled(self, actions: np.ndarray) -> np.ndarray:
         return (actions - self.centre) / np.where(self.radius > 0, self.radius, 1)
 
 
@@ -80,7 +83,7 @@ class ChoiceAction:
         actions = samples.astype(np.int64) + self.start
         return actions.astype(self.space.dtype).reshape(len(samples), *self.space.shape)
 
-    def encode(self, actions: np.ndarray) -> np.ndarray:
+    def encode(self, actions: np.ndarray, any_size: bool = False) -> np.ndarray:
         """The inverse of `decode`, for [actions, width]."""
         indices = actions - self.start
         if not ((indices >= 0) & (indices < self.sizes) & (indices == indices.round())).all():
@@ -128,21 +131,21 @@ class ActionCodec:
                 decoded[index] = [np.asarray(value) for value in decoded[index]]
         return [assemble(self.space, iter(values)) for values in zip(*decoded, strict=True)]
 
-    def encode(self, action: Any) -> np.ndarray:
-        """The policy's vector for an env action. Clipping to a Box's bounds can't be undone."""
-        return self._encoded(lambda path: [pick(action, path)])[0]
+    def encode(self, action: Any, any_size: bool = False) -> np.ndarray:
+        """The policy's vector for an env action. With `any_size`, a Box's bounds don't apply."""
+        return self._encoded(lambda path: [pick(action, path)], any_size)[0]
 
-    def encode_batch(self, actions: Any, rows: slice) -> np.ndarray:
+    def encode_batch(self, actions: Any, rows: slice, any_size: bool = False) -> np.ndarray:
         """The vectors for `rows` of a batch of actions, whose parts have the batch axis first."""
-        return self._encoded(lambda path: pick(actions, path)[rows])
+        return self._encoded(lambda path: pick(actions, path)[rows], any_size)
 
-    def _encoded(self, values_at: Callable[[Any], Any]) -> np.ndarray:
+    def _encoded(self, values_at: Callable[[Any], Any], any_size: bool) -> np.ndarray:
         encoded = {}
         for path, part in self.parts.items():
             values = values_at(path)
             try:
                 encoded[part] = part.encode(
-                    np.array(values, float).reshape(len(values), part.width)
+                    np.array(values, float).reshape(len(values), part.width), any_size
                 )
             except (TypeError, ValueError):
                 shown = values[0] if len(values) == 1 else values

@@ -79,7 +79,7 @@ def _learner(
         ("DQN", "dqn_atari_cpu", "the env is an Atari game", found.backend == AtariEnvs.name),
         ("DQN", "dqn_goals", goals, found.has_goals and is_discrete),
         ("SAC", "sac_goals", goals, found.has_goals and suits_sac),
-        ("SAC", "sac_default", "there are demonstrations", given.get("data.demonstrations")),
+        ("SAC", "sac_default", "there are demonstrations", _has_demonstrations(given)),
         ("SAC", "sac_default", f"{few}, and replay gets most from each", is_few and suits_sac),
         ("PPO", "ppo_batched", "the env is a batched simulator", found.batch_size),
         ("PPO", "ppo_atari", "the observation has a large image", _has_pixels(found)),
@@ -91,6 +91,10 @@ def _learner(
     suitable = [x[:3] for x in candidates if x[3]]
     best = next(x for x in suitable if x[0] in allowed)
     return best if best == suitable[0] else (*best[:2], "your settings ask for it")
+
+
+def _has_demonstrations(given: Mapping[str, Any]) -> bool:
+    return given.get("data.demonstrations") is not None
 
 
 def _has_costly_encoder(found: Findings) -> bool:
@@ -211,7 +215,7 @@ def _memory(draft: Draft, found: Findings) -> None:
         draft.say("No memory", f"the probe could not tell. {hint}", {key: None})
     elif gains.reward < _REWARD_GAIN and gains.observation < _OBSERVATION_GAIN * noise:
         draft.say("No memory", f"earlier observations predicted nothing more. {hint}", {key: None})
-    elif not draft.given.get("data.demonstrations"):
+    elif not _has_demonstrations(draft.given):
         what = "reward" if gains.reward > gains.observation else "observation's change"
         reason = f"earlier observations explain a further {min(1, max(gains)):.0%} of the {what}"
         draft.say("Memory", reason, {key: "gru"})

@@ -19,7 +19,7 @@ from lit_rl.envs.goal_info import has_goals
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agents import STATUS, Agents, Status
-from lit_rl.envs.spaces.observations import ObservationCodec, TextPart
+from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.vector import VectorEnvs
 from lit_rl.experiments.auto.history import Gains, gains_from_history
@@ -64,7 +64,8 @@ def probe(data: EnvDataModule, rank: int, steps: int, seconds: float) -> Finding
     with EnvGlobals():
         seed_globals(_SEED)
         recipe = data.recipe.unwatched().from_index(rank * data.num_envs)
-        envs, ignored = _opened(data, recipe)
+        backend = data.backend if data.backend.restarts else Backend("auto")
+        envs, ignored = backend.open_without_text(recipe)
         with closing(envs):
             data.check_suits(envs.observation_space)
             spaces = envs.observation_space, envs.action_space
@@ -79,19 +80,6 @@ def probe(data: EnvDataModule, rank: int, steps: int, seconds: float) -> Finding
     with standard_defaults():
         _analyse(found, played)
     return found
-
-
-def _opened(data: EnvDataModule, recipe: EnvRecipe) -> tuple[EnvBatch, list[str]]:
-    """One copy, and the parts that it leaves out: the user's, or else any text."""
-    ignored = list(recipe.ignore_keys)
-    backend = data.backend if data.backend.restarts else Backend("auto")
-    while True:
-        try:
-            return backend.open(replace(recipe, ignore_keys=ignored), 1, 1), ignored
-        except TextPart as error:
-            if recipe.ignore_keys or error.name in ignored:
-                raise
-            ignored.append(error.name)
 
 
 def _computes_rewards(envs: Any) -> bool:

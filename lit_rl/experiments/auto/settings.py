@@ -10,7 +10,7 @@ from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.experiments.auto.choices import choose
 from lit_rl.experiments.auto.draft import Budget, Draft
 from lit_rl.experiments.auto.probe import probe
-from lit_rl.experiments.cli.keys import ALGORITHMS, keys_of
+from lit_rl.experiments.keys import ALGORITHMS, keys_of
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.migration import with_new_keys
 from lit_rl.policy.run_folder import Run, find_checkpoint

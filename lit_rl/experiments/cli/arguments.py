@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-from lit_rl.experiments.cli.keys import as_meant, is_group
+from lit_rl.experiments.keys import as_meant, is_group
 from lit_rl.utils.config_files import as_yaml, find_config, flag_key, read_config, with_settings
 from lit_rl.utils.config_values import as_data, path_of, within
 from lit_rl.utils.errors import InputError
@@ -29,6 +29,7 @@ _MERGED = (
     *ENV_ARGUMENTS, "data.agents.groups", "data.agents.frozen", "model.network.encoders",
     "model.network.layouts", "model.network.class_path", "model.network.init_args",
     "model.optimizer.lr_scheduler", "model.optimizer.class_path", "model.optimizer.init_args",
+    "model.constraints", "data.columns",
 )  # fmt: skip
 
 

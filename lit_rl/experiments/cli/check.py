@@ -44,7 +44,9 @@ def check(arguments: Sequence[str]) -> None:
         seed_globals(trainer.seed)
         check_source(model, data)
         if data.is_offline:
-            print(f"Dataset: {data.open_dataset().summary}")
+            print(f"Dataset: {(dataset := data.open_dataset()).summary}")
+            if model.trains_critic:
+                dataset.check_rewards()
         if data.has_envs:
             _check(model, data, trainer.seed)
         if data.eval_env_kwargs or data.eval_wrappers or data.agents.eval_against:

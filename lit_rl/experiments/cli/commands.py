@@ -18,12 +18,15 @@ from lit_rl.policy.run_folder import find_checkpoint
 from lit_rl.utils.config_files import parse_yaml
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.garbage_collection import paused_gc
+from lit_rl.utils.notices import short_number
 
 
-def evaluate(run: str, json: bool = False, video: str | None = None, **keys: Any) -> None:
+def evaluate(player: str, json: bool = False, video: str | None = None, **keys: Any) -> None:
+    from lit_rl.envs.agent_settings import is_run  # not sooner, to keep `--help` fast
+
     drawing = offscreen_drawing() if video else nullcontext()  # before MuJoCo is imported
     with drawing, redirect_stdout(sys.stderr):  # an env that prints must not spoil the JSON
-        result = _imported("evaluate")(run, video=video, **keys)
+        result = _imported("evaluate")(player, video=video, **keys)
     if json:
         print(dumps(result))
         return
@@ -36,11 +39,35 @@ def evaluate(run: str, json: bool = False, video: str | None = None, **keys: Any
     )
     for name, mean in result.get("groups", {}).items():
         print(f"Return of {name}: {mean:,.2f}")
-    for key, mean in result["info"].items():
-        print(f"Mean final {key}: {mean:.4g}")
-    print(f"Checkpoint: {find_checkpoint(run)}")
-    if video:
-        print(f"Wrote {video}")
+    for key in result["info_sum"] | result["info"]:
+        kinds = {"summed over an episode": result["info_sum"], "at its end": result["info"]}
+        print(f"Mean {key}:", ", ".join(f"{x[key]:.4g} {y}" for y, x in kinds.items() if key in x))
+    if is_run(player):
+        print(f"Checkpoint: {find_checkpoint(player)}")
+    for file in filter(None, (video, keys.get("trace"))):
+        print(f"Wrote {file}")
+
+
+def compare(players: list[str], json: bool = False, **keys: Any) -> None:
+    with redirect_stdout(sys.stderr):
+        found = _imported("compare")(players, **keys)
+    if json:
+        print(dumps(found))
+        return
+    from lit_rl.experiments.differences import as_rows
+
+    rows = as_rows(found)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print()
+    for result in found[1:]:
+        cases = (f"{x['scenario']} ({short_number(x['difference'])})" for x in result["worst"])
+        print(f"Worst cases of {result['player']}, by difference: {'; '.join(cases)}")
+    for verdict in filter(None, (x["verdict"] for x in found)):
+        print(verdict)
+    for file in filter(None, map(keys.get, ("output", "trace"))):
+        print(f"Wrote {file}")
 
 
 def export(run: str, **keys: Any) -> None:
@@ -84,8 +111,8 @@ def tune(run_dir: str, others: list[str], config: Sequence[str] = (), **keys: An
     print(f"Train with `lit-rl fit --config {best}`. `lit-rl report {folder}` shows the search.")
 
 
-def report(runs: list[str], output: str = "report.html", watch: bool = False) -> None:
-    table = _imported("report")(runs, output, watch=watch)
+def report(runs: list[str], output: str = "report.html", **keys: Any) -> None:
+    table = _imported("report")(runs, output, **keys)
     from lit_rl.experiments.groups import find, read_summary  # not sooner, to keep `--help` fast
 
     for study in map(read_summary, find(runs)[1]):
@@ -96,7 +123,8 @@ def report(runs: list[str], output: str = "report.html", watch: bool = False) ->
         print(shown.to_string(index=False, na_rep="-", float_format="{:.4g}".format))
         if not table["enough_seeds"].all():
             print("There are too few seeds to conclude anything.")
-    print(f"Wrote {output}")
+    for file in filter(None, (output, keys.get("figures"))):
+        print(f"Wrote {file}")
 
 
 def _imported(name: str) -> Any:
@@ -126,6 +154,13 @@ def mapping(text: str) -> dict[str, Any]:
         return dict(parse_yaml(text.encode()).items())
     except (yaml.YAMLError, AttributeError):
         raise argparse.ArgumentTypeError("give keys and values, such as '{width: 20}'") from None
+
+
+def baseline(text: str) -> Any:
+    try:
+        return parse_yaml(text.encode())
+    except yaml.YAMLError:
+        raise argparse.ArgumentTypeError("give a number, or '{rule: 12.5}'") from None
 
 
 def _value(text: str) -> Any:

@@ -16,8 +16,8 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.experiments.auto.settings import auto_settings
 from lit_rl.experiments.cli.arguments import AUTO, ENV_ARGUMENTS, Arguments, config_flag
-from lit_rl.experiments.cli.keys import ALGORITHMS
 from lit_rl.experiments.cli.parse_errors import explain
+from lit_rl.experiments.keys import ALGORITHMS
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.lightning_setup import SUPPORTED
 from lit_rl.trainer.trainer import Trainer
@@ -69,6 +69,8 @@ def build(
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     """`folder` is the run's, unless the arguments name one."""
     given = Arguments(arguments, overrides)
+    if given.given.get("total_steps", 0) is None and given.given.get("minutes") is None:
+        raise InputError("total_steps is empty. Give it a value, or give minutes.")
     if given.is_auto:
         trainer, _, data = _parsed(
             Arguments(arguments, overrides, without_model=True), overrides, "lit_rl.PPO"

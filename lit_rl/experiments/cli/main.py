@@ -19,8 +19,12 @@ _COMMANDS = {
     "fit": ("train a policy", "--config"),
     "check": ("try a config's env, without training", "--config"),
     "evaluate": (
-        "play episodes with a trained policy",
-        f"run {_PLAYING} --json --video --against --frozen",
+        "play episodes with a trained policy, or a function",
+        f"player {_PLAYING} --scenarios --json --video --trace --against --frozen",
+    ),
+    "compare": (
+        "set players against the first, on the same cases",
+        f"players {_PLAYING} --scenarios --limits --json --output --trace",
     ),
     "export": ("write a policy as one ONNX or torch.export file", "run --output --float32 --group"),
     "record": (
@@ -36,7 +40,10 @@ _COMMANDS = {
         "--config --run_dir --trials --minutes --space --objective --direction --sampler --prune "
         "--finalists --test_seeds --jobs --storage --vary_task",
     ),
-    "report": ("compare runs in one HTML file", "runs --output --watch"),
+    "report": (
+        "compare runs in one HTML file",
+        "runs --output --labels --baseline --figures --watch",
+    ),
 }
 _TEXT: dict[str, Any] = {}
 _COUNT, _MAPPING, _SWITCH = {"type": int}, {"type": commands.mapping}, {"action": "store_true"}
@@ -45,6 +52,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "run": (_TEXT, "a checkpoint, or a run folder for its best one"),
     "runs": ({"nargs": "+"}, "run folders, or folders that hold them"),
     "player": (_TEXT, "a run or checkpoint; or, with --env, module:function or random"),
+    "players": ({"nargs": "+"}, "runs, checkpoints, module:function or random"),
     "--config": ({"action": "append"}, "a YAML file, or a shipped one's name; default: auto"),
     "--episodes": (_COUNT, "default: 20"),
     "--seed": (_COUNT, "chooses the episodes"),
@@ -52,7 +60,11 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "--env": (_TEXT, "replaces a run's recorded env"),
     "--env_kwargs": (_MAPPING, "such as '{width: 20}'"),
     "--env_attrs": (_MAPPING, "replace a curriculum's: '{wind: 2}', or '{}'"),
-    "--json": (_SWITCH, "print one JSON object"),
+    "--scenarios": (_TEXT, "a YAML or JSON list of cases, to play once each"),
+    "--limits": (_MAPPING, "on sums of info, such as '{cost: 25}'; default: the runs' own"),
+    "compare --output": (_TEXT, "an .html file for the page"),
+    "--trace": (_TEXT, "a .csv or .parquet file for every step"),
+    "--json": (_SWITCH, "print the result as JSON"),
     "--video": (_TEXT, "an .mp4 or .gif file for the first episode"),
     "--against": (_TEXT, "with many agents: a run, random, or module:function"),
     "--frozen": (_MAPPING, "such as '{red: module:function}'"),
@@ -81,6 +93,9 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "--test_seeds": (_COUNT, "new seeds, to test the winner on; default: 5"),
     "--storage": (_TEXT, "a database's URL, for workers that share no folder"),
     "report --output": (_TEXT, "default: report.html"),
+    "--labels": ({"nargs": "+"}, "a name for each folder"),
+    "--baseline": ({"type": commands.baseline}, "a return to draw as a line, or '{rule: 12.5}'"),
+    "--figures": (_TEXT, "a folder for each plot as PDF and SVG"),
     "--watch": (_SWITCH, "keep it up to date, until Ctrl-C"),
 }
 _FIT_HELP = """\

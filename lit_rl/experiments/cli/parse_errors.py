@@ -2,7 +2,7 @@
 
 import re
 
-from lit_rl.experiments.cli.keys import ALGORITHMS, keys_of, known_keys
+from lit_rl.experiments.keys import ALGORITHMS, keys_of, known_keys
 from lit_rl.trainer.lightning_setup import REPLACED, SUPPORTED
 from lit_rl.utils.errors import suggestion
 from lit_rl.utils.sb3_names import sb3_hint

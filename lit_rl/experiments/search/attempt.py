@@ -16,6 +16,7 @@ from lit_rl.experiments.search.study import SECONDS_BETWEEN_HEARTBEATS, Outcome,
 from lit_rl.policy.metrics_file import read_metrics
 from lit_rl.policy.run_folder import planned_steps
 from lit_rl.trainer.runs.health import success_column
+from lit_rl.utils.constraint_columns import describe, excess, latest_costs, limits_of
 from lit_rl.utils.errors import InputError, RunError, suggestion
 from lit_rl.utils.files import write_atomically
 from lit_rl.utils.secrets import masked
@@ -91,6 +92,12 @@ class Attempt:
             return Outcome(None, error[:300], seconds)
         if not math.isfinite(score):
             return Outcome(None, f"It gave {self._objective} no finite value.", seconds)
+        limits = limits_of(self._config)
+        costs = latest_costs(read_metrics(self.task.run.metrics_file)[1], limits)
+        if excess(costs, limits) and not self.is_pruned:  # or breaking them would win
+            return Outcome(
+                None, f"It ended outside its limits: {describe(costs, limits)}.", seconds
+            )
         return Outcome(score, "", seconds)
 
     def _submit(self) -> None:
@@ -128,6 +135,8 @@ class Attempt:
         scores = {int(at // self._interval): x for at, x in reversed(self._scores().items())}
         warm_up = math.ceil(self._total_steps / 3 / self._interval)
         is_behind = study.should_prune(self.task.number, scores, warm_up)
+        # With limits, a trial may be behind only because the others break them.
+        may_prune &= not limits_of(self._config)
         if is_behind and may_prune and self.share_done() < 1:
             self.is_pruned = True
             self._worker.interrupt()

@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from lit_rl.experiments.comparing import check_one_task, own_keys
 from lit_rl.experiments.groups import BEST, SUMMARY
 from lit_rl.experiments.pool import Worker, as_flags
+from lit_rl.experiments.scored_task import check_one_task, own_keys
 from lit_rl.experiments.search.attempt import is_disk_fault
 from lit_rl.experiments.search.plan import Options, Plan
 from lit_rl.experiments.search.search import Search

@@ -80,7 +80,7 @@ class BackgroundEvaluation(Evaluation):
 
     def _start_process(self) -> Helper:
         data = self.trainer.datamodule
-        backend, recipe = data.eval_envs(self.trainer.world_size)
+        backend, recipe = self._own_envs()
         envs = (backend, recipe.portable())
         num_envs = envs_to_play(self.episodes, data.num_envs, data.is_batched)
         self._busy_with: Literal["start", "episodes"] | None = "start"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from lit_rl.policy.metrics_file import Mode
 from lit_rl.policy.playing import MAX_EPISODE_STEPS, Episode
 from lit_rl.policy.scorer import is_eval_column
 from lit_rl.trainer.callbacks.counters import Counters
+from lit_rl.utils.constraint_columns import costs_in, excess
 
 _STANDARD_ERRORS = 2  # a smaller difference counts as noise
 
@@ -24,8 +25,11 @@ class Score:
     value: float
     standard_error: float = 0.0
     episodes: np.ndarray | None = None  # the value in each, if they have the same seeds each time
+    excess: float = 0.0  # of the costs over their limits
 
     def is_clearly_above(self, other: "Score") -> bool:
+        if self.excess != other.excess:
+            return self.excess < other.excess
         noise = math.hypot(self.standard_error, other.standard_error)
         ours, theirs = self.episodes, other.episodes
         if ours is not None and theirs is not None and len(ours) == len(theirs):
@@ -34,9 +38,15 @@ class Score:
 
 
 class Best:
-    """The latest policy wins, unless the top score on the same task is clearly above its own."""
+    """The latest policy wins, unless the top score on the same task is clearly above its own.
 
-    def __init__(self, monitor: str, mode: Mode, counters: Counters) -> None:
+    With limits, a policy that keeps them is above any other, and then one that is nearer to them.
+    """
+
+    def __init__(
+        self, monitor: str, mode: Mode, counters: Counters, limits: Mapping[str, float]
+    ) -> None:
+        self._limits = limits
         self._monitor, self._sign, self._counters = monitor, 1 if mode == "max" else -1, counters
         self._top: Score | None = None
         self._task: dict[str, Any] | None = None
@@ -69,7 +79,9 @@ class Best:
             score = Score(value, totals.std / math.sqrt(totals.episodes))
         elif episodes and (values := _values_of(self._monitor, episodes)) is not None:
             score = Score(value, standard_error(values), self._sign * values)
-        if self._top is None or value >= self._top.value:
+        costs = costs_in(row, self._limits, "eval_" * is_eval_column(self._monitor))
+        score = replace(score, excess=excess(costs, self._limits))
+        if self._top is None or (-score.excess, value) >= (-self._top.excess, self._top.value):
             self._top = score
         return not self._top.is_clearly_above(score)
 

@@ -3,12 +3,16 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from lit_rl.envs.backends import Backend
 from lit_rl.envs.info import KnownKeys
+from lit_rl.envs.recipe import EnvRecipe
+from lit_rl.envs.scenarios import Scenarios, read_scenarios, seeded
 from lit_rl.networks.cost import multiply_adds
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.playing import MAX_EPISODES, Episode, envs_to_play
@@ -26,6 +30,7 @@ from lit_rl.utils.processes.cores import torch_threads, useful_threads
 from lit_rl.utils.processes.failures import ENV_ERRORS, for_others
 from lit_rl.utils.processes.signals import StopSignals
 from lit_rl.utils.random_state import globals_kept
+from lit_rl.utils.secrets import without_secrets
 from lit_rl.utils.seeding import Stream, spawn_seed
 
 _SECONDS_AFTER_SIGNAL = 10
@@ -62,15 +67,27 @@ class Evaluation(RunCallback):
         episodes: Episodes in each evaluation.
         max_steps: An episode is cut short at this length, with a notice; by default only one
             that seems to have no end.
+        scenarios: The cases to play in place of `episodes`: a list, or a file with one.
     """
 
     def __init__(
-        self, every: int = 100_000, episodes: int = 10, max_steps: int | None = None
+        self,
+        every: int = 100_000,
+        episodes: int = 10,
+        max_steps: int | None = None,
+        scenarios: Scenarios | None = None,
     ) -> None:
         check_range("Evaluation's every", every, at_least=1)
         check_range("Evaluation's episodes", episodes, at_least=1, at_most=MAX_EPISODES)
         check_range("Evaluation's max_steps", max_steps, at_least=1)
         self.every, self.episodes, self.max_steps = whole(every), episodes, whole(max_steps)
+        self._scenarios = [] if scenarios is None else read_scenarios(scenarios, "eval_scenarios")
+        self.scenarios = [x.as_entry() for x in self._scenarios] or None  # as a config has them
+        self.episodes = len(self._scenarios) or episodes
+        if without_secrets(self.scenarios) != self.scenarios:
+            raise InputError(
+                "eval_scenarios are saved with the run. Give secrets in data.env_kwargs."
+            )
         self.scores: list[LateScore] = []  # those that arrived during this batch; on rank 0 only
         self._scorer: Scorer | None = None
         self._began = self.seconds = 0.0  # of the latest evaluation
@@ -116,6 +133,8 @@ class Evaluation(RunCallback):
     def on_log(self, row: Row) -> None:
         clock = self.clock
         due = clock.finished or crossed(clock.eval_every, self._checked_at or 0, clock.env_steps)
+        # A clone is scored before it changes, so that `best.ckpt` is never clearly below it.
+        due |= clock.has_new_critic and not self._checked_at
         if not (due and self._is_on):
             self._checked_at = clock.env_steps
         elif not clock.finished and self._would_hide_the_ends():
@@ -187,16 +206,26 @@ class Evaluation(RunCallback):
         steps //= self.trainer.world_size
         return any(ranks.gather(data.summary.running >= steps and steps < self._scorer.step_cap))
 
+    def _own_envs(self) -> tuple[Backend, EnvRecipe]:
+        data = self.trainer.datamodule
+        backend, recipe = data.eval_envs(self.trainer.world_size)
+        return backend, replace(
+            recipe, scenarios=seeded(self._scenarios, data.seed, Stream.EVALUATION)
+        )
+
     def _open(self) -> None:
         trainer, data = self.trainer, self.trainer.datamodule
+        if self._scenarios and data.eval_on_training_envs:
+            raise InputError(
+                "eval_scenarios need envs of their own. Leave out data.eval_on_training_envs."
+            )
         mine = range(trainer.global_rank, self.episodes, trainer.world_size)
         policy = trainer.lightning_module.policy
         num_envs = envs_to_play(len(mine), data.num_envs, data.is_batched)
         self._threads = useful_threads(multiply_adds(policy) * num_envs, data.cores)
         with data.env_globals, globals_kept(policy.device):
             with beside_the_training_envs():
-                is_lent = data.eval_on_training_envs
-                envs = data.envs if is_lent else data.eval_envs(trainer.world_size)
+                envs = data.envs if data.eval_on_training_envs else self._own_envs()
                 self._scorer = Scorer(envs, num_envs, data.cores, data.seed, mine, self.max_steps)
             self._scorer.prepare(data.for_evaluation())
         check_spaces(policy, self._scorer.describe())

@@ -6,7 +6,8 @@ from typing import Any
 
 from lit_rl.trainer.callbacks.base import Row, RunCallback
 from lit_rl.trainer.runs.changes import flat_settings
-from lit_rl.trainer.runs.health import Health, History
+from lit_rl.trainer.runs.health import Health, History, broken_limits
+from lit_rl.utils.constraint_columns import limits_of
 from lit_rl.utils.notices import log
 
 
@@ -28,6 +29,12 @@ class HealthChecks(RunCallback):
         self._settings["total_steps"] = self.clock.total_steps
         for finding in self._health.see(row) if self.clock.is_log_due else []:
             log.warning(f"Warning {finding}")
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        limits = limits_of(self._config())
+        if limits and self.clock.finished and trainer.is_global_zero:
+            for finding in broken_limits(limits, trainer.run.metrics()):
+                log.warning(f"Warning {finding}")
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._history) if self._history else {}

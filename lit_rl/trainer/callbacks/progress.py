@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from lit_rl.trainer.callbacks.base import LateScore, Row, RunCallback
 from lit_rl.trainer.runs.health import success_column
+from lit_rl.utils.constraint_columns import costs_in, describe, limits_of
 from lit_rl.utils.notices import can_draw_bars, log, short_number
 
 _SECONDS_BETWEEN_LINES = 10
@@ -42,6 +43,7 @@ class Progress(RunCallback):
         self._notice: threading.Timer | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._limits = limits_of({"model": pl_module.settings()})
         self._evaluation, self._planned = "", self.clock.total_steps
         self._line_time = -math.inf
         self._speed = RecentSpeed()
@@ -56,12 +58,12 @@ class Progress(RunCallback):
 
     def after_hooks(self, row: Row) -> None:
         for score in self._scores:
-            self._evaluation = f" | eval {_outcome(score.columns, 'eval_')}"
+            self._evaluation = f" | eval {self._outcome(score.columns, 'eval_')}"
         if not (self.clock.is_log_due and self.trainer.is_global_zero):
             return
         clock, steps, now = self.clock, int(row["env_steps"]), time.monotonic()
         of_total = "" if clock.has_time_limit else f"/{int(clock.total_steps):,}"
-        fields = [f"{steps:,}{of_total} steps", f"return {_outcome(row)}{self._evaluation}"]
+        fields = [f"{steps:,}{of_total} steps", self._learning(row) + self._evaluation]
         if speed := self._speed.update(now, steps):
             fields.insert(1, f"{speed:,.0f}/s")
             left = min((self._planned - steps) / speed, clock.deadline - now)
@@ -95,7 +97,15 @@ class Progress(RunCallback):
         self._bar.set_description_str(text, refresh=False)
         self._bar.update(share - self._bar.n)
 
+    def _learning(self, row: Row) -> str:
+        if not self.trainer.datamodule.is_offline:
+            return f"return {self._outcome(row)}"
+        losses = {"loss": row.get("loss"), "held-out loss": row.get("held_out_loss")}
+        return ", ".join(f"{name} {short_number(x)}" for name, x in losses.items() if x is not None)
 
-def _outcome(columns: Row, prefix: str = "") -> str:
-    text, success = short_number(columns[f"{prefix}return_mean"]), success_column(columns, prefix)
-    return f"{text}, success {columns[success]:.0%}" if success else text
+    def _outcome(self, columns: Row, prefix: str = "") -> str:
+        parts = [short_number(columns[f"{prefix}return_mean"])]
+        if success := success_column(columns, prefix):
+            parts.append(f"success {columns[success]:.0%}")
+        parts.append(describe(costs_in(columns, self._limits, prefix), self._limits))
+        return ", ".join(filter(None, parts))

@@ -10,12 +10,11 @@ import numpy as np
 
 from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.callbacks.base import EPISODES, Row, RunCallback
-from lit_rl.trainer.callbacks.best import standard_error
 from lit_rl.trainer.callbacks.counters import Counters
+from lit_rl.utils.constraint_columns import describe, latest_costs, limits_of
+from lit_rl.utils.intervals import half_interval
 from lit_rl.utils.notices import log, short_number
 
-# Student's t at 97.5%, by the degrees of freedom. SciPy is only an extra.
-_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05, 200: 1.97}
 _NOTABLE_GAIN = 0.03  # of all that the run has gained
 
 
@@ -31,7 +30,10 @@ class Summary(RunCallback):
         minutes = self.clock.seconds / 60
         lines = [f"Done: {self.clock.env_steps:,} steps in {minutes:.1f} minutes."]
         course = trend(rows, Counters.of(trainer).window, getattr(self._evaluation, "episodes", 0))
-        lines += filter(None, [self._score(rows), course, self._best(run)])
+        limits = limits_of(self._place.config)
+        kept = describe(latest_costs(rows, limits), limits)
+        kept = kept and f"Costs in an episode, and their limits: {kept}."
+        lines += filter(None, [self._score(rows), kept, course, self._best(run)])
         lines += [f"Next: lit-rl evaluate {folder}"] * trainer.datamodule.has_envs
         lines += [f"Next: lit-rl {name} {folder}" for name in ("report", "export")]
         log.info("\n  ".join(lines))
@@ -64,8 +66,7 @@ def with_interval(returns: Sequence[float]) -> str:
     mean = short_number(float(np.mean(returns)))
     if len(returns) < 2:
         return mean
-    factor = np.interp(len(returns) - 1, list(_T), list(_T.values()))
-    return f"{mean} ± {short_number(factor * standard_error(np.array(returns)))} (95%)"
+    return f"{mean} ± {short_number(half_interval(returns))} (95%)"
 
 
 def trend(rows: Sequence[Row], window: int, eval_episodes: int) -> str:

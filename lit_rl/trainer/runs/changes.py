@@ -63,7 +63,8 @@ def _differ(key: str, old: Any, new: Any) -> bool:
 def check_resumable(run: Run, changes: Changes, finished: bool) -> None:
     """Refuse any change that could not take effect."""
     for key, (old, new) in changes.items():
-        if within(key, *_FIXED):
+        has_other_costs = key == "model.constraints" and {*(old or ())} != {*(new or ())}
+        if has_other_costs or within(key, *_FIXED):
             keep = ", with init_from to keep the weights" * (not within(key, "model"))
             raise InputError(
                 f"{run.dir} holds a run with {key} {old}, which can't change to {new}. "
@@ -81,7 +82,7 @@ def check_ranks_agree(configs: list[dict[str, Any]]) -> None:
     shared = (
         *("model", "init_from", "data.num_envs", "trainer.precision"),
         *("total_steps", "minutes", "probe_steps"),
-        *("eval_every", "eval_episodes", "eval_process", "best_monitor"),
+        *("eval_every", "eval_episodes", "eval_scenarios", "eval_process", "best_monitor"),
         *("checkpoint_every", "keep_every"),
     )
     for rank, theirs in enumerate(configs):
@@ -102,7 +103,15 @@ def check_same_units(changes: Changes) -> None:
 
 def flat_settings(
     config: Mapping[str, Any],
-    whole: tuple[str, ...] = ("kwargs", "encoders", "layouts", "groups", "frozen"),
+    whole: tuple[str, ...] = (
+        "kwargs",
+        "encoders",
+        "layouts",
+        "groups",
+        "frozen",
+        "constraints",
+        "columns",
+    ),
     prefix: str = "",
 ) -> dict[str, Any]:
     """Flatten to dotted keys. A group whose name ends in one of `whole` stays one value."""

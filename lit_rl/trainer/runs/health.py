@@ -5,11 +5,12 @@ missing stays silent. The callback is in another file, so that `report` need not
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 
+from lit_rl.utils.constraint_columns import describe, excess, latest_costs
 from lit_rl.utils.limits import CRITIC_WARMUP_BATCHES, RECENT_EPISODES
 from lit_rl.utils.notices import short_number
 
@@ -298,6 +299,20 @@ CHECKS = (
     "large_updates", "small_updates", "entropy_collapse", "useless_critic", "saturated_actions",
     "no_reward", "endless_episodes", "runaway_values", "fallen_return", "clipped_observations",
 )  # fmt: skip
+
+
+def broken_limits(
+    limits: Mapping[str, float], rows: Sequence[Mapping[str, float]]
+) -> list[Finding]:
+    """For a run that has ended. Being outside the limits is no fault while it learns."""
+    if not excess(costs := latest_costs(rows, limits), limits):
+        return []
+    message = (
+        f"the run has ended outside its limits ({describe(costs, limits)}). best.ckpt has the "
+        "best policy that kept them, or else the nearest. Train for longer, or check that they "
+        "can be kept."
+    )
+    return [Finding("broken_limits", int(rows[-1]["env_steps"]), message)]
 
 
 def findings(settings: Mapping[str, Any], rows: Iterable[Mapping[str, float]]) -> list[Finding]:

@@ -28,6 +28,7 @@ def scored_task(config: Mapping[str, Any], is_evaluated: bool) -> dict[str, Any]
     if is_evaluated:
         kwargs = kwargs | (data.get("eval_env_kwargs") or {})
         task["eval_max_steps"] = config.get("eval_max_steps") or 30_000  # the usual cap
+        task["eval_scenarios"] = config.get("eval_scenarios")
         task["data.agents.eval_against"] = agents.get("eval_against")
     else:
         task |= {f"data.{key}": data.get(key) for key in ("dataset", "held_out")}
