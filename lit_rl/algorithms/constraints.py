@@ -89,7 +89,7 @@ class Controller:
     def steer(self, estimate: float, limit: float) -> None:
         spread = math.sqrt(self.episode_variance)
         # A cost that settled at the limit itself would be above it half of the time.
-        margin = min(abs(limit) / 2, max(_MARGIN * spread, _TOLERANCE * abs(limit)))
+        margin = min(abs(limit) / 4, max(_MARGIN * spread, _TOLERANCE * abs(limit)))
         # Nothing is below a limit of 0, so the multiplier could then only grow.
         aim = limit - margin if limit else _TOLERANCE * self.unit
         error = math.tanh((estimate - aim) / max(spread, abs(aim) / 10))

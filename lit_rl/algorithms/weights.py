@@ -144,6 +144,7 @@ def start_from(module: Any, checkpoint: Mapping[str, Any]) -> None:
     module.load_state_dict(fitting, strict=False)
     sync_targets(module)
     learning = {name for name, weight in module.named_parameters() if weight.requires_grad}
+    learning -= {name for name in learning if name.startswith("cost_critics.")}  # as is expected
     if fresh := [name for name in missing if name in learning]:
         log.warning(f"init_from has no weights that fit {', '.join(fresh[:3])}: they start afresh.")
 

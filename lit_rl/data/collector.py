@@ -15,6 +15,7 @@ from lit_rl.envs.info import STEP_NUMBERS
 from lit_rl.envs.spaces.observations import stack, stacked
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.envs.step import Form, Step, as_arrays
+from lit_rl.utils.errors import InputError
 
 
 class FastCollector(ResumableCollector):
@@ -74,7 +75,9 @@ def _name_the_first_fault(steps: list[Step], steps_before: int) -> None:
 def _numbers(steps: list[Step], key: str) -> np.ndarray:
     unknown: list[Any] = [{}] * len(steps[0].rewards)
     rows: list[Any] = [[x.get(key, np.nan) for x in step.info or unknown] for step in steps]
-    return stacked(rows, 1).astype(np.float32)
+    if np.isinf(numbers := stacked(rows, 1)).any():  # or a diverged simulator would seem safe
+        raise InputError(f"info[{key!r}] is NaN or infinite")
+    return numbers.astype(np.float32)
 
 
 def _checksum(step: Step) -> int:

@@ -196,6 +196,7 @@ class EnvBatchSource(BatchSource):
 
     def eval_envs(self, world_size: int) -> tuple[Backend, EnvRecipe]:
         recipe = replace(self.eval_recipe, device=str(self.learner_device), for_evaluation=True)
+        recipe = replace(recipe, reports_info=True)  # for the sums of an episode that is cut short
         # Their indices follow those of every rank's training envs.
         first_index = (world_size + self.rank) * self.num_envs
         backend = self.backend.for_scoring(self.collector_kind)

@@ -60,6 +60,7 @@ class TensorCollector(ResumableCollector):
         for key in self._info_keys:
             unknown = progress[0].total_reward + torch.nan
             numbers = torch.stack([x.info.get(key, unknown) for x in progress], dim=1)
+            self.envs.faults.check(numbers.isinf().any(1), f"info[{key!r}] is infinite")
             batch["next", STEP_NUMBERS, key] = numbers.float()
         self.summary = self._summarize(batch, progress)
         if self.summary.steps == 0:  # every step was an autoreset step

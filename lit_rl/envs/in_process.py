@@ -39,7 +39,7 @@ class InProcessEnvs(EnvBatch):
     summary = "stepped one by one through Gymnasium"
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, first_index: int = 0) -> None:
-        self.num_envs, self._reports_info = num_envs, recipe.reports_info
+        self.num_envs = num_envs
         self._made: list[gym.Env] = []
         recipe = recipe.from_index(first_index)
         try:
@@ -56,6 +56,7 @@ class InProcessEnvs(EnvBatch):
             self.close()
             raise
         self.observation_space, self.action_space = observations.space, self._actions.space
+        self._reports_info = recipe.reports_info and not isinstance(first, ManyAgents)
         self._has_goals = has_goals(self.observation_space)
         self.stacked_frames = stacked_frames(self._made[0])
         self.unsaved_statistics = unsaved_statistics(self._made[0])
@@ -89,7 +90,7 @@ class InProcessEnvs(EnvBatch):
             if self._has_goals:
                 goal_info.append(encode_info(env.info))
             if self._reports_info:
-                info.append(numbers_in(env.info))
+                info.append(numbers_in(env.info, marks=True))
             if result[2] or result[3]:
                 index = len(results) - 1
                 ends[index] = End(*result[2:], with_sums(numbers_in(env.info), env.info_sums))

@@ -18,19 +18,24 @@ _SUM = "<sum>"  # the key prefix of an episode's sum
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 
 
-def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
-    """The finite scalars, flags and one-element arrays or tensors, by keys such as `a/b`."""
+def numbers_in(info: Mapping[Any, Any], prefix: str = "", marks: bool = False) -> dict[str, float]:
+    """The finite scalars, flags and one-element arrays or tensors, by keys such as `a/b`.
+
+    With `marks`, those that are not finite are given as infinity.
+    """
     numbers: dict[str, float] = {}
     for key, value in info.items():
         if not isinstance(value, _SCALARS):
             if isinstance(value, Mapping) and prefix.count("/") < MAX_DEPTH:
-                numbers |= numbers_in(value, f"{prefix}{key}/")
+                numbers |= numbers_in(value, f"{prefix}{key}/", marks)
             if not hasattr(value, "item") or math.prod(getattr(value, "shape", [0])) != 1:
                 continue
             if not isinstance(value := value.item(), _SCALARS):
                 continue
         if math.isfinite(value):
             numbers[key_name(prefix, key)] = float(value)
+        elif marks:
+            numbers[key_name(prefix, key)] = math.inf
     return numbers
 
 
@@ -52,7 +57,7 @@ def last_values(numbers: Mapping[str, float]) -> dict[str, float]:
     return {key: x for key, x in numbers.items() if not key.startswith(_SUM)}
 
 
-def sums(numbers: Mapping[str, float]) -> dict[str, float]:
+def sums(numbers: Mapping[str, T]) -> dict[str, T]:
     return {key.removeprefix(_SUM): x for key, x in numbers.items() if key.startswith(_SUM)}
 
 

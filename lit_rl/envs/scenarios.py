@@ -29,8 +29,8 @@ class Scenario:
     @property
     def label(self) -> str:
         settings = without_secrets({**self.env_kwargs, **self.options})
-        named = ", ".join(f"{key} {value!s:.40}" for key, value in settings.items())
-        return self.name or named or f"seed {self.seed}"
+        settings |= {} if self.seed is None else {"seed": self.seed}
+        return self.name or ", ".join(f"{key} {x!s:.40}" for key, x in settings.items())
 
     def as_entry(self) -> dict[str, Any]:
         return {key: x for key, x in vars(self).items() if x not in ("", None, {})}
@@ -55,7 +55,7 @@ def read_scenarios(source: Scenarios, where: str = "scenarios") -> list[Scenario
 def seeded(scenarios: Sequence[Scenario], seed: int, stream: Stream) -> tuple[Scenario, ...]:
     """Each with a seed, so that every player meets the same luck."""
     return tuple(
-        replace(x, seed=spawn_seed(seed, stream, number)) if x.seed is None else x
+        replace(x, name=x.label, seed=spawn_seed(seed, stream, number)) if x.seed is None else x
         for number, x in enumerate(scenarios)
     )
 

@@ -9,7 +9,7 @@ from lit_rl.algorithms.constraints import checked_limits
 from lit_rl.envs.agent_settings import check_player, is_run
 from lit_rl.envs.arguments import recorded_wrappers, same
 from lit_rl.envs.recipe import EnvSource, name_of
-from lit_rl.envs.scenarios import Scenarios
+from lit_rl.envs.scenarios import Scenarios, read_scenarios
 from lit_rl.experiments.differences import results
 from lit_rl.policy.contestant import Cases, Contestant, Overrides
 from lit_rl.policy.policies import Policies
@@ -63,6 +63,10 @@ def compare(
     if limits is None:
         limits = {key: x for each in reversed(contestants) for key, x in each.limits.items()}
     limits = checked_limits(limits, "limits")
+    listed = set() if scenarios is None else {repr(x.as_entry()) for x in read_scenarios(scenarios)}
+    for each in contestants:
+        if not listed.isdisjoint(map(repr, each.chosen_on)):
+            log.warning(f"{each.name} was chosen on some of these scenarios, so they flatter it.")
     has_agents = any(isinstance(x.policy, Policies) for x in contestants)
     tracers = [Tracer(x.name) for x in contestants if trace_file or (page and not has_agents)]
     played = {

@@ -1,6 +1,7 @@
 """Paired differences between players who have met the same cases, and a verdict on each."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ def results(
     last, summed = (_tables(played, *x) for x in ((last_values, np.nan), (sums, 0.0)))
     for key in limits.keys() - summed.keys():
         raise InputError(f"There is a limit on {key}, but no info had it.{suggestion(key, summed)}")
+    for name, key in product(played, limits):
+        if any(key in x.non_finite for x in played[name]):
+            raise InputError(
+                f"info[{key!r}] was NaN or infinite for {name}, so its limit can't be judged"
+            )
     returns = np.array([[x.total_reward for x in episodes] for episodes in played.values()])
     found: list[dict[str, Any]] = []
     for row, (name, episodes) in enumerate(played.items()):
@@ -51,7 +57,11 @@ def results(
             for x in worst
         ]
         sentences = [_on_return(result, found[0]["player"], gains)] if row else []
-        sentences += [_on_limit(name, key, x) for key, x in result["limits"].items()]
+        for key, x in result["limits"].items():
+            is_given = any(key in sums(episode.info) for episode in episodes)
+            sentences.append(
+                _on_limit(name, key, x) if is_given else f"{name} never had {key} in its info."
+            )
         found.append(result | {"verdict": " ".join(sentences)})
     return found
 

@@ -127,6 +127,9 @@ def _write_figures(folder: Path, by_env: dict[str, list[Group]], baselines: Leve
     taken: set[str] = set()
     for number, groups in enumerate(by_env.values(), 1):
         for metric, against in _plotted(groups):
+            values = {y for x in groups for run in x.members for y in run.frame.get(metric, ())}
+            if len(values) < 2 and metric not in _RETURNS and not is_info_column(metric):
+                continue  # such as `world_size`
             name = f"task-{number}-" * (len(by_env) > 1) + re.sub(r"[^\w-]", "-", metric)[:60]
             name += "-by-time" * (against == "elapsed_s")
             while name.lower() in taken:

@@ -13,7 +13,7 @@ from lit_rl.envs.agent_settings import RANDOM, AgentSettings, check_player, is_r
 from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.commands import Command
-from lit_rl.envs.recipe import EnvRecipe, EnvSource, name_of
+from lit_rl.envs.recipe import EnvRecipe, EnvSource
 from lit_rl.envs.scenarios import Scenario, Scenarios, read_scenarios, seeded
 from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agents import Agents, rotating
@@ -93,6 +93,7 @@ class Contestant:
     saved_envs: Mapping[str, Any] = field(default_factory=dict)  # as a checkpoint has them
     files: Mapping[str, str] = field(default_factory=dict)
     limits: Mapping[str, float] = field(default_factory=dict)
+    chosen_on: Sequence[Mapping[str, Any]] = ()  # the run's `eval_scenarios`
     has_critic: bool = False
     greedy: bool = True
 
@@ -115,10 +116,14 @@ class Contestant:
     def replaced_by(self, player: Any) -> "Contestant":
         """A function or random play, on this contestant's env."""
         check_player("A player", player)
-        name = name_of(player).strip("<>")
+        name = (
+            player
+            if isinstance(player, str)
+            else getattr(player, "__name__", type(player).__name__)
+        )
         if player != RANDOM:
             player = FunctionPlayer(player, name)
-        return replace(self, name=name, player=player, has_critic=False)
+        return replace(self, name=name, player=player, chosen_on=(), has_critic=False)
 
     def play(
         self, cases: Cases, tracer: Tracer | None = None, paired: bool = False
@@ -126,7 +131,7 @@ class Contestant:
         """With `paired`, an episode does not depend on those before it, or on the back end."""
         with EnvGlobals(), torch_threads(1), _explain_missing_files(self.files):
             seed_globals(spawn_seed(cases.seed, Stream.SCORING))
-            with closing(self._open(cases, tracer is not None, paired)) as envs:
+            with closing(self._open(cases, paired)) as envs:
                 if self.policy is not None:
                     check_spaces(self.policy, envs)
                 for setting in self.settings:
@@ -139,13 +144,17 @@ class Contestant:
                 if tracer is not None:
                     tracer.connect(envs, player, self.has_critic)
                 how: dict[str, Any] = {"greedy": self.greedy, "tracer": tracer}
-                how |= {"keeps_seeds": bool(cases.scenarios), "seeds_globals": paired}
+                how |= {
+                    "keeps_seeds": bool(cases.scenarios),
+                }
+                if paired:
+                    how["global_seeds"] = [x.seed for x in cases.scenarios] or self.seeds
                 return play(player, envs, self.seeds, self.step_cap, **how)
 
-    def _open(self, cases: Cases, is_traced: bool, paired: bool) -> EnvBatch:
+    def _open(self, cases: Cases, paired: bool) -> EnvBatch:
         if self.settings and any(x.env_kwargs for x in cases.scenarios):
             raise InputError("A scenario's env_kwargs make a new env, so set env_attrs to {}")
-        recipe = replace(self.recipe, scenarios=cases.scenarios, reports_info=is_traced)
+        recipe = replace(self.recipe, scenarios=cases.scenarios, reports_info=True)
         is_batched, backend = self.saved_envs.get("is_batched", False), self.backend
         num_envs = envs_to_play(cases.size, self.most_envs, is_batched)
         if isinstance(self.player, FunctionPlayer):
@@ -199,6 +208,7 @@ def _of_run(run: Any, given: Overrides, against: Any, frozen: Any) -> Contestant
         saved_envs=checkpoint["envs"],
         files=checkpoint["files"],
         limits=limits_of(config),
+        chosen_on=config.get("eval_scenarios") or (),
         has_critic=checkpoint["has_trained_critic"],
         greedy=not is_duel,
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_rl.envs.batch import EnvBatch, check_finite
-from lit_rl.envs.info import last_values, sums
+from lit_rl.envs.info import last_values, sums, with_sums
 from lit_rl.policy.multi_agent_actor import MultiAgentActor, as_player
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.utils.errors import RunError
@@ -29,6 +29,26 @@ class Episode(NamedTuple):
     length: int
     info: dict[str, float]  # the numbers in its last `info`, and their sums
     capped: bool = False
+    non_finite: frozenset[str] = frozenset()  # the keys of `info` that were so in some step
+
+
+class _InfoSoFar:
+    """A back end gives an episode's numbers only at its end, which a cap keeps it from reaching."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, float] = {}
+        self._sums: Counter[str] = Counter()
+        self.non_finite: frozenset[str] = frozenset()
+
+    def add(self, numbers: dict[str, float]) -> None:
+        self._last = {key: x for key, x in numbers.items() if math.isfinite(x)}
+        self._sums.update(self._last)
+        if len(self._last) < len(numbers):
+            self.non_finite |= numbers.keys() - self._last.keys()
+
+    def capped(self, total_reward: float, length: int) -> Episode:
+        numbers = with_sums(self._last, self._sums)
+        return Episode(total_reward, length, numbers, True, self.non_finite)
 
 
 def play(
@@ -40,7 +60,7 @@ def play(
     *,
     greedy: bool = True,
     keeps_seeds: bool = False,
-    seeds_globals: bool = False,
+    global_seeds: Sequence[int] = (),
     tracer: Any = None,
 ) -> list[Episode]:
     """One episode for each seed, or fewer if interrupted.
@@ -50,7 +70,7 @@ def play(
 
     Args:
         keeps_seeds: Such an episode never gets another seed.
-        seeds_globals: Each round seeds the global generators, for an env that draws from them.
+        global_seeds: For the global generators at each episode, since an env may draw from them.
         tracer: A `Tracer`, to note each step.
     """
     choose, waiting = partial(as_player(policy).choose, greedy=greedy), list(enumerate(seeds))
@@ -58,8 +78,8 @@ def play(
     attempts: Counter[int] = Counter()
     while waiting:
         wanted, waiting = waiting[: envs.num_envs], waiting[envs.num_envs :]
-        if seeds_globals:
-            seed_globals(spawn_seed(wanted[0][1], Stream.ENV_GLOBALS))
+        if global_seeds:
+            seed_globals(spawn_seed(global_seeds[wanted[0][0]], Stream.ENV_GLOBALS))
         outcomes = _round(choose, envs, wanted, max_steps, interrupted, tracer)
         if outcomes is None:
             break
@@ -104,6 +124,7 @@ def _round(
     observation = envs.reset([x for x, share in zip(seeds, shares, strict=True) for _ in share])
     totals, state, is_first = np.zeros(envs.num_envs), None, None
     ended: dict[int, tuple[Episode, bool]] = {}
+    so_far = {index: _InfoSoFar() for index in places}
     for length in range(1, max_steps + 1):
         if interrupted():
             return None
@@ -111,19 +132,24 @@ def _round(
         action, next_state = choose(observation, state, is_first)
         step = envs.step(action)
         check_finite({"reward": step.reward}, f"step {length} of an evaluation")
+        going = {index: x for index, x in places.items() if index not in ended}
+        for index in going if step.info else ():
+            so_far[index].add(step.info[index])
         if tracer is not None:
-            going = {index: x for index, x in places.items() if index not in ended}
             tracer.note(going, observation, state, action, step)
         observation, state, is_first = step.observation, next_state, step.done
         totals += step.reward
         for index, end in step.ends.items():
             if index in places:
                 failed = step.failed is not None and bool(step.failed[index])
-                ended.setdefault(index, (Episode(float(totals[index]), length, end.info), failed))
+                episode = Episode(
+                    float(totals[index]), length, end.info, False, so_far[index].non_finite
+                )
+                ended.setdefault(index, (episode, failed))
         if len(ended) == len(seeds):
             break
     return [
-        ended.get(index, (Episode(float(totals[index]), max_steps, {}, capped=True), False))
+        ended.get(index) or (so_far[index].capped(float(totals[index]), max_steps), False)
         for index in places
     ]
 

@@ -9,11 +9,11 @@ from lit_rl.envs.backends import Backend
 from lit_rl.envs.batch import EnvBatch
 from lit_rl.envs.batched import BatchedEnvs
 from lit_rl.envs.commands import Command, NeedsPlainEnvs
-from lit_rl.envs.info import KnownKeys, info_columns, is_info_column
+from lit_rl.envs.info import KnownKeys, info_columns, is_info_column, with_sums
 from lit_rl.envs.recipe import EnvRecipe
 from lit_rl.envs.spaces.agents import rotating
 from lit_rl.policy.loading import policy_from
-from lit_rl.policy.playing import Episode, mean_info, play, step_cap, summarize
+from lit_rl.policy.playing import Episode, play, step_cap, summarize
 from lit_rl.policy.policies import AnyPolicy
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.seeding import Stream, seed_globals, spawn_seed
@@ -109,10 +109,11 @@ def is_eval_column(name: str) -> bool:
 
 def eval_columns(episodes: list[Episode], keys: KnownKeys) -> dict[str, float]:
     result = summarize(episodes)
+    numbers = with_sums(result["info"], result["info_sum"])
     return {
         "eval_return_mean": result["return_mean"],
         "eval_return_std": result["return_std"],
         "eval_return_min": min(result["returns"]),
         "eval_return_max": max(result["returns"]),
         "eval_length_mean": fmean(result["lengths"]),
-    } | info_columns(keys.admitted(mean_info(episode.info for episode in episodes)), "eval_")
+    } | info_columns(keys.admitted(numbers), "eval_")

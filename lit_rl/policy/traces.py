@@ -74,7 +74,9 @@ class Tracer:
                 "truncated": bool(end and end.truncated),
             }
             numbers = self._keys.admitted(step.info[env] if step.info else {})
-            self._rows[number].append(row | {f"info/{key}": x for key, x in numbers.items()})
+            self._rows[number].append(
+                row | {f"info/{key}": x for key, x in numbers.items() if x < math.inf}
+            )
             if policy and policy.observations.fixed_size:
                 self._keep_by_chance({key: x[env].copy() for key, x in seen.items()})
 

@@ -53,10 +53,9 @@ def without_secrets(settings: Any) -> Any:
     if isinstance(settings, dict):
         kept = {key: x for key, x in settings.items() if public_part(key, x) is None}
         return {key: without_secrets(x) for key, x in kept.items()}
-    if isinstance(settings, list):
-        return [
-            without_secrets(x) for name, x in named_items(settings) if public_part(name, x) is None
-        ]
+    if type(settings) in (list, tuple):
+        items = (x for name, x in named_items(settings) if public_part(name, x) is None)
+        return type(settings)(map(without_secrets, items))
     return settings
 
 

@@ -28,6 +28,11 @@ class Totals(NamedTuple):
         shifts = ((x, x.mean - whole.mean) for x in parts)
         return whole._replace(squares=math.fsum(x.squares + x.episodes * d * d for x, d in shifts))
 
+    def with_zeros(self, episodes: int) -> "Totals":
+        """Over this many episodes, of which the others had 0."""
+        more = episodes - self.episodes
+        return Totals.merged([self, Totals(more)]) if more else self
+
     @property
     def mean(self) -> float:
         return self.total / self.episodes if self.episodes else math.nan

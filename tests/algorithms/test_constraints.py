@@ -4,6 +4,7 @@ import math
 from functools import partial
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -163,7 +164,7 @@ def test_a_limit_may_change_on_a_resume_but_not_its_key():
 
 
 def test_a_run_that_ends_outside_says_so(notices, capsys):
-    keys = ["--config=ppo_default", f"--env={ENV}", "--total_steps=1", "--run_dir=run"]
+    keys = [f"--env={ENV}", "--config=ppo_default", "--total_steps=1", "--run_dir=run"]
     cli("fit", *keys, "--model.constraints.time=54", "--model.constraints.cost=10")
     assert warnings_in(notices, "outside its limits", "time 55 > 54")
     assert "time 55 > 54 | eval" in capsys.readouterr().err
@@ -196,3 +197,43 @@ def test_the_best_keeps_the_limits_or_else_is_the_nearest():
 def test_what_is_refused(keys, message):
     with pytest.raises(lit_rl.InputError, match=message):
         fit(**{"env": ENV} | keys)
+
+
+class RareCost(gym.Wrapper):
+    """Only every fourth episode gives a cost, of this much in each step."""
+
+    def __init__(self, env, cost=1.0):
+        super().__init__(env)
+        self.cost, self.episodes = cost, -1
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        self.has_cost = (self.episodes if options is None else options["number"]) % 4 == 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": self.cost} if self.has_cost else {}
+
+
+def test_episodes_without_the_key_and_those_cut_short_count():
+    cases = [{"options": {"number": x}} for x in range(4)]
+    keys = {"eval_every": 1000, "eval_scenarios": cases, "eval_max_steps": 6}
+    model = LIMIT | {"rollout_steps": 40}
+    run, _ = fit(ENV, 160, model=model, data={"wrappers": [RareCost]}, **keys)
+    assert [run.metrics()[-1][f"{x}info_sum/cost"] for x in ("", "eval_")] == [10 / 4, 6 / 4]
+    assert lit_rl.compare(run, "random", scenarios=cases)[1]["limits"]["cost"]["mean"] == 6 / 4
+
+
+def test_a_cost_that_is_not_finite_is_not_taken_for_none():
+    with pytest.raises(lit_rl.InputError, match="NaN"):
+        fit(ENV, model=LIMIT, data={"wrappers": [partial(RareCost, cost=math.nan)]})
+    costs = iter([1.0, *[math.inf] * 99])
+
+    class Diverges(gym.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": next(costs)}
+
+    with pytest.raises(lit_rl.InputError, match="NaN or infinite"):
+        lit_rl.compare(
+            "random", "random", env=ENV, wrappers=[Diverges], episodes=1, limits={"cost": 9}
+        )

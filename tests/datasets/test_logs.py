@@ -10,7 +10,7 @@ from gymnasium import spaces
 import lit_rl
 from lit_rl.data.datasets.episodes import Dataset, Reading
 from lit_rl.data.datasets.tables import CsvFormat
-from tests.helpers import assert_same_weights, fit, weights
+from tests.helpers import assert_same_weights, fit, warnings_in, weights
 
 SPACES = spaces.Box(-99, 99, (1,)), spaces.Box(-2, 2, (1,))
 TEXT = "site,x,u,r,end\na,1,0.5,1,0\nb,11,1,2,0\na,2,-1,3,1\nb,12,2,4,0\nb,13,0,5,0\n"
@@ -185,3 +185,34 @@ def test_auto_takes_a_table_of_demonstrations():
     frame = pd.DataFrame({"observation": [0.0, 0.5], "action": 12.0, "reward": 0.0, "done": True})
     data = {"env": "tests.envs:Aim-v0", "demonstrations": frame}
     assert lit_rl.train(data=data, total_steps=100).config()["model"]["class_path"] == "lit_rl.SAC"
+
+
+def test_a_point_beside_a_decimal_comma_is_refused():
+    with pytest.raises(lit_rl.InputError, match=r"row 3.*thousands"):
+        read(saved("obs;action\n0,5;0\n1.234;0\n"), sep=";", decimal=",")
+
+
+def test_an_empty_row_changes_no_type():
+    dataset = read(
+        saved("obs,action_0,action_1,done\n1,0,2,False\n\n2,1,0,True\n,,,\n"), known=None
+    )
+    assert dataset.action_space == spaces.MultiDiscrete([2, 3])
+    assert dataset[0].terminated
+
+
+def test_done_ends_an_episode_beside_a_named_termination():
+    log = {"obs": [1, 2, 3], "action": [0, 0, 0], "fell": [0, 0, 1], "done": [1, 0, 1]}
+    assert [x[3] for x in episodes(read(log, {"terminated": "fell"}))] == [False, True]
+
+
+def test_keys_may_end_in_digits_or_be_numbers():
+    log = {"observation/t1": [1.0], "observation/t2": [2.0], "action": [12345.678]}
+    assert list(read(log, known=None).observation_space) == ["t1", "t2"]
+    lit_rl.evaluate("random", 3, env="Blackjack-v1", trace="trace.csv")
+    known = spaces.Tuple(map(spaces.Discrete, (32, 11, 2))), spaces.Discrete(2)
+    assert len(read("trace.csv", known=known).lengths) == 3
+
+
+def test_columns_that_leave_the_envs_bounds_are_named(notices):
+    read({"obs": [1, 500], "action": [0, 0]})
+    assert warnings_in(notices, "50% of the log's column obs")

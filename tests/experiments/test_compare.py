@@ -228,3 +228,18 @@ def test_the_report_draws_every_column_with_labels_a_baseline_and_figures():
     assert "the rule" in page
     assert Path("figures/return_mean.pdf").read_bytes().startswith(b"%PDF")
     assert "_one $x$" in Path("figures/info_sum-cost.svg").read_text()
+
+
+def test_a_scenarios_seed_decides_the_global_generators():
+    def make():
+        return gym.wrappers.TransformReward(gym.make(ENV), lambda _: np.random.rand())
+
+    first, second = (
+        lit_rl.compare("random", "random", env=make, scenarios=x)[0] for x in ([7, 8], [8, 9])
+    )
+    assert first["returns"][0] != first["returns"][1] == second["returns"][0]
+
+
+def test_scenarios_that_a_run_would_save_hold_no_secret():
+    with pytest.raises(lit_rl.InputError, match="secrets"):
+        lit_rl.Trainer(eval_scenarios=[{"options": {"feeds": ("https://u:pw@example.invalid",)}}])

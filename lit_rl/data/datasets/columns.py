@@ -49,7 +49,7 @@ class Columns:
 
     def done(self) -> str | None:
         names = (x for x in self._table.columns if re.fullmatch("dones?", x, re.I))
-        return None if "terminated" in self._given else next(names, None)
+        return next(names, None) if self._given.get("terminated", True) else None
 
     def parts(self, role: str, space: Space | None, is_needed: bool = True) -> Parts:
         """By the path in `space`, or without one by what the names suggest."""
@@ -83,6 +83,11 @@ class Columns:
             columns = [self._table.numbers(name) for name in names]
             flat = [x.reshape(len(x), -1) for x in columns]
             array = columns[0] if len(columns) == 1 else np.concatenate(flat, axis=1)
+            # A spreadsheet writes 1.0 as 1, and a blank row makes floats of whole numbers.
+            if space is None and all(x.ndim == 1 for x in columns) and role == "action":
+                array = (
+                    array if (array % 1).any() or abs(array).max() > 2**31 else array.astype(int)
+                )
             if (member := members.get(path)) is not None:
                 if member.shape is None or isinstance(member, spaces.Text):
                     raise InputError(
@@ -103,11 +108,19 @@ class Columns:
     def _by_usual_names(self, role: str, space: Space | None) -> Parts:
         """`action`, or `action_0` and `action_1`, or `observation/KEY`, or the space's own keys."""
         numbered: dict[Path, list[tuple[int, str]]] = {}
-        pattern = rf"(?i:{_USUAL[role]})(?:/(.*?\D.*?))??(?:[/_. \[]?(\d+)\]?)?"
+        keys = (
+            [re.escape(name_of(path)) for path, _ in walk(space) if path]
+            if space is not None
+            else []
+        )
+        key = "|".join(sorted(keys, key=len, reverse=True)) or r".*?\D.*?"
+        pattern = rf"(?i:{_USUAL[role]})(?:[/_. \[]?(?P<a>\d+)\]?|/(?P<key>{key})(?:/(?P<b>\d+))?)?"
+        if keys:  # a Tuple's keys are numbers too
+            pattern = rf"(?i:{_USUAL[role]})(?P<a>)/(?P<key>{key})(?:/(?P<b>\d+))?"
         for name in self._table.columns:
             if match := re.fullmatch(pattern, name):
-                path = tuple(match[1].split("/")) if match[1] else ()
-                numbered.setdefault(path, []).append((int(match[2] or -1), name))
+                path = tuple(match["key"].split("/")) if match["key"] else ()
+                numbered.setdefault(path, []).append((int(match["a"] or match["b"] or -1), name))
         if numbered or space is None or role not in ("observation", "action"):
             for columns in numbered.values():
                 if len(columns) > 1 and min(columns)[0] < 0:
@@ -149,11 +162,14 @@ def _observation_space(array: np.ndarray) -> Space:
 
 
 def _action_space(array: np.ndarray) -> Space:
-    """A few whole numbers are choices. A spreadsheet writes 1.0 as 1, so a dtype says little."""
+    """A few whole numbers are choices."""
     low, high = (np.asarray(x, float) for x in (array.min(0), array.max(0)))
-    is_whole = array.dtype.kind != "f" or (array.ndim == 1 and not (array % 1).any())
-    if not (is_whole and (high - low).max() < _MOST_OPTIONS):
-        return spaces.Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))
+    if array.dtype.kind == "f" or (high - low).max() >= _MOST_OPTIONS:
+        near = [np.array(x, np.float32, ndmin=1) for x in (low, high)]  # and then rounded outwards
+        return spaces.Box(
+            np.where(near[0] > low, np.nextafter(near[0], -np.inf), near[0]),
+            np.where(near[1] < high, np.nextafter(near[1], np.inf), near[1]),
+        )
     start = np.where(high < _MOST_OPTIONS, np.minimum(0, low), low).astype(int)
     counts = high.astype(int) - start + 1
     if array[0].size == 1:

@@ -166,7 +166,7 @@ class Dataset:
         self._clipping.count(log.actions)
         for array in log.arrays:
             self._digest.update(np.ascontiguousarray(array).data)
-        return float(log.rewards.sum())
+        return log.total_reward
 
     def _find_episodes(self) -> None:
         """Note the place of each: its number in the source, and its steps there."""

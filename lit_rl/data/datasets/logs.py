@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Box
 
 from lit_rl.data.datasets.columns import Columns, Parts, space_of
 from lit_rl.data.datasets.encoding import EncodedEpisode
@@ -15,6 +16,9 @@ from lit_rl.envs.spaces.observations import MASK, ObservationCodec
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.extras import import_extra
+from lit_rl.utils.notices import log
+
+_MOST_OUTSIDE = 0.05  # of an observation's values
 
 
 class Log:
@@ -58,6 +62,12 @@ class Log:
         return EncodedEpisode(observations, self.actions[rows], *outcomes)
 
     @property
+    def total_reward(self) -> float:
+        """Of the rows that are steps."""
+        sums = np.r_[0, self.rewards[self._order].cumsum()]
+        return float((sums[self._starts + self.lengths] - sums[self._starts]).sum())
+
+    @property
     def arrays(self) -> list[np.ndarray]:
         """All that the episodes are made from."""
         parts = *self.observations.values(), *self._following.values(), self.actions, self.rewards
@@ -89,6 +99,13 @@ class Log:
             if leaf.choices is not None:
                 ids = values - np.ravel(leaf.space.start)
                 self._refuse_ids(ids, np.ravel(leaf.choices), parts[leaf.path], leaf.space)
+            elif leaf.dtype.kind == "f":
+                is_huge = (np.abs(values) > np.finfo(leaf.dtype).max).any(1)
+                self._table.refuse(
+                    is_huge, ", ".join(parts[leaf.path]), f"does not fit {leaf.dtype}"
+                )
+            if role == "observation" and isinstance(leaf.space, Box):
+                _warn_of_bounds(values, parts[leaf.path], leaf.space)
             encoded[leaf.key] = leaf.array(arrays[leaf.path], (len(values), *leaf.shape))
         return encoded
 
@@ -154,4 +171,17 @@ class Log:
         lengths = ends + 1 - starts - is_short
         self._starts, self.lengths, self._terminated, self._ends_on_next_row = (
             x[lengths > 0] for x in (starts, lengths, terminated[ends], is_short)
+        )
+
+
+def _warn_of_bounds(values: np.ndarray, names: list[str], space: Box) -> None:
+    """An env's bounds may only be careless, so this is no refusal."""
+    low, high = space.low.ravel(), space.high.ravel()
+    numbers = values.astype(space.dtype, copy=False) if space.dtype.kind == "f" else values
+    outside = ((numbers < low) | (numbers > high)).mean(0)
+    if outside[worst := int(outside.argmax())] > _MOST_OUTSIDE:
+        log.warning(
+            f"{outside[worst]:.0%} of the log's column {names[min(worst, len(names) - 1)]} is "
+            f"outside the env's bounds for it, {low[worst]:g} to {high[worst]:g}. "
+            "Check the order of the columns, and their units."
         )

@@ -60,7 +60,7 @@ class Table:
             named = [x for x in source.index.names if x is not None and x not in source]
             frame = source.reset_index(named) if named else source
             self.rows = np.flatnonzero(frame.notna().any(axis=1))  # a spreadsheet adds empty ones
-            frame, self.rows = frame.iloc[self.rows], self.rows + first_row
+            frame, self.rows = frame.iloc[self.rows].infer_objects(), self.rows + first_row
             self.columns = {str(name).strip(): x.to_numpy() for name, x in frame.items()}
         if not len(self.rows):
             raise InputError("it has no rows")
@@ -93,12 +93,13 @@ class Table:
             cells = pandas.Series(values, dtype=object)
             self.refuse(cells.isna().to_numpy(), name, "is missing")
             if self._is_csv:  # one bad cell makes text of them all
-                cells = cells.astype(str).str.replace(self._decimal, ".")
+                # Beside another decimal mark, a point groups thousands, and must not parse.
+                cells = cells.astype(str).str.translate({ord("."): ",", ord(self._decimal): "."})
             values = pandas.to_numeric(cells, errors="coerce").to_numpy(float)
-            hint = " If that has a decimal comma, set data.csv.decimal to a comma." * self._is_csv
+            hint = " Check data.csv.decimal, and write no marks between thousands." * self._is_csv
             for row in np.flatnonzero(np.isnan(values))[:1]:
                 cell = f"{given[row]!r:.40}, which is not a number."
-                self.refuse(np.isnan(values), name, f"is {cell}{hint * (',' in str(given[row]))}")
+                self.refuse(np.isnan(values), name, f"is {cell}{hint}")
         elif values.dtype.kind not in "biuf":
             raise InputError(f"the column {name} holds {values.dtype}, and not numbers")
         if values.dtype.kind == "f":

@@ -34,7 +34,7 @@ _MERGED = (
 
 
 class Arguments:
-    """Reads configs and flags in their order, and then the overrides.
+    """Reads the configs in their order, then the flags, and then the overrides.
 
     Attributes:
         flags: For the parser, with each config inlined as YAML.
@@ -66,7 +66,8 @@ class Arguments:
         self._env: Any = None
         self._of_another_env: set[str] = set()  # a whole dict replaces these
         self.flags = [config_flag(self._read(first, "first"))] if first else []
-        for pair in _pairs(arguments):
+        # Or `--env X --config C` would silently train on the config's env.
+        for pair in sorted(_pairs(arguments), key=lambda x: x[0] not in ("--config", "-c")):
             if pair[0] == "--print_config":
                 self.printing = [] if without_model else ["=".join(pair)]
             else:

@@ -100,7 +100,8 @@ def _values_of(column: str, episodes: Sequence[Episode]) -> np.ndarray | None:
         | info_columns(x.info, "eval_")
         for x in episodes
     )
-    values = np.array([row.get(column, np.nan) for row in rows], float)
+    missing = 0.0 if column.startswith("eval_info_sum/") else np.nan
+    values = np.array([row.get(column, missing) for row in rows], float)
     return None if np.isnan(values).all() else values
 
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any, Self
 
-from lit_rl.envs.info import KnownKeys, info_columns
+from lit_rl.envs.info import KnownKeys, info_columns, sums, with_sums
 from lit_rl.trainer.callbacks.base import Row, RunCallback, publish
 from lit_rl.utils.errors import InputError
 from lit_rl.utils.limits import RECENT_EPISODES
@@ -101,7 +101,9 @@ class Counters(RunCallback):
         steps, self._steps = clock.env_steps - self._steps, clock.env_steps
         recent = merged(self._recent)
         returns, lengths = recent.pop(RETURN, Totals()), recent.pop(LENGTH, Totals())
-        info = info_columns(recent)
+        # An episode that never had a key has a sum of 0.
+        summed = {k: x.with_zeros(returns.episodes) for k, x in sums(recent).items()}
+        info = info_columns(recent | with_sums({}, summed))
         self.totals = {"return_mean": returns, "length_mean": lengths} | info
         counters = {
             "env_steps": clock.env_steps,

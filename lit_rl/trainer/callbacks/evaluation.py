@@ -32,6 +32,7 @@ from lit_rl.utils.processes.signals import StopSignals
 from lit_rl.utils.random_state import globals_kept
 from lit_rl.utils.secrets import without_secrets
 from lit_rl.utils.seeding import Stream, spawn_seed
+from lit_rl.utils.trees import tree_leaves
 
 _SECONDS_AFTER_SIGNAL = 10
 _LEAST_SECONDS = 2  # that an evaluation or random play gets
@@ -84,6 +85,9 @@ class Evaluation(RunCallback):
         self._scenarios = [] if scenarios is None else read_scenarios(scenarios, "eval_scenarios")
         self.scenarios = [x.as_entry() for x in self._scenarios] or None  # as a config has them
         self.episodes = len(self._scenarios) or episodes
+        leaves = tree_leaves(self.scenarios)
+        if not all(isinstance(x, str | int | float | None) for x in leaves):
+            raise InputError("eval_scenarios are saved with the run, so give only numbers and text")
         if without_secrets(self.scenarios) != self.scenarios:
             raise InputError(
                 "eval_scenarios are saved with the run. Give secrets in data.env_kwargs."

@@ -32,8 +32,9 @@ class Summary(RunCallback):
         course = trend(rows, Counters.of(trainer).window, getattr(self._evaluation, "episodes", 0))
         limits = limits_of(self._place.config)
         kept = describe(latest_costs(rows, limits), limits)
+        # Under a limit, a falling return may be progress, so the trend is left out.
         kept = kept and f"Costs in an episode, and their limits: {kept}."
-        lines += filter(None, [self._score(rows), kept, course, self._best(run)])
+        lines += filter(None, [self._score(rows), kept or course, self._best(run)])
         lines += [f"Next: lit-rl evaluate {folder}"] * trainer.datamodule.has_envs
         lines += [f"Next: lit-rl {name} {folder}" for name in ("report", "export")]
         log.info("\n  ".join(lines))

@@ -181,7 +181,8 @@ class Health:
 
     def fallen_return(self) -> str | None:
         is_moving_goal = any(x == "self_play_pool" or "curriculum/" in x for x in self._row)
-        if is_moving_goal or not self.history.best_return:
+        is_limited = self._settings.get("model.constraints")  # keeping a limit may cost return
+        if is_moving_goal or is_limited or not self.history.best_return:
             return None
         best, best_std, start = self.history.best_return
         now, std = self._typical("return_mean"), max(best_std, self._typical("return_std"))
