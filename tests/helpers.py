@@ -107,6 +107,13 @@ def weights(run):
     return lit_rl.load(run.last_checkpoint).state_dict()
 
 
+def in_the_rewards_unit(policy):
+    """PPO's weights. It rescales its critic's last layer as the unit of the values changes."""
+    head, unit = set(policy.network.value_head.parameters()), policy.value_scale.std.item()
+    named = policy.network.named_parameters()
+    return {name: x.detach() * (unit if x in head else 1) for name, x in named}
+
+
 def assert_same_weights(first, second, tolerance=0):
     torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
 

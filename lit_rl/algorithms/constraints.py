@@ -159,12 +159,12 @@ def multipliers(model: Any) -> dict[str, float]:
     return {f"multiplier/{x.key}": x.controller.multiplier for x in found}
 
 
-def log_noise_factor(cost_critics: Any) -> Any:
+def log_noise_factor(cost_critics: Any) -> Tensor:
     """SAC's noise has costs too, and at a fixed entropy no multiplier could lower those.
 
     So the larger the multipliers, the less noise it aims for.
     """
-    total = sum(x.multiplier for x in cost_critics)
+    total = torch.stack([x.multiplier for x in cost_critics]).sum()
     return -0.5 * torch.log1p(total / _MULTIPLIER_OF_HALF_VARIANCE)
 
 

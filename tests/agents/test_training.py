@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_same_weights,
     cli,
     fit,
+    in_the_rewards_unit,
     saved_steps,
     slow,
     warnings_in,
@@ -112,7 +113,7 @@ def test_a_frozen_run_plays_its_group_and_stays_in_the_checkpoint():
 def test_init_from_takes_each_group_by_its_name():
     first = train(SIGNAL, 128, run_dir="first")
     second = train(SIGNAL, 128, {"frozen": {"speaker": "random"}}, {"lr": 1e-12}, init_from=first)
-    networks = (lit_rl.load(x)["listener"].network.state_dict() for x in (first, second))
+    networks = (in_the_rewards_unit(lit_rl.load(x)["listener"]) for x in (first, second))
     assert_same_weights(*networks, tolerance=1e-6)
 
 

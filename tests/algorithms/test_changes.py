@@ -4,7 +4,7 @@ import pytest
 from lightning import Callback
 
 import lit_rl
-from tests.helpers import assert_same_run, assert_same_weights, fit
+from tests.helpers import assert_same_run, assert_same_weights, fit, in_the_rewards_unit
 
 
 class Sets(Callback):
@@ -94,9 +94,9 @@ def test_what_could_not_take_effect_is_refused(algorithm, change, remedy):
 
 def test_a_schedule_may_take_the_learning_rate_to_0():
     def weights(steps, *more):
-        return list(fit(steps=steps, callbacks=[Sets(lr=0.0), *more])[1].parameters())
+        return in_the_rewards_unit(fit(steps=steps, callbacks=[Sets(lr=0.0), *more])[1].policy)
 
-    assert_same_weights(weights(384, Sets(128, gamma=0.5, lr=-1e-9)), weights(128))
+    assert_same_weights(weights(384, Sets(128, gamma=0.5, lr=-1e-9)), weights(128), 1e-6)
 
 
 def test_a_field_of_a_group_says_how_to_change_it():

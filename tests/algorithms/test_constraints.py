@@ -142,6 +142,7 @@ def test_it_settles_near_the_limit_in_any_unit(kind, steps, unit, model):
 @BOTH
 def test_a_resume_is_exact(kind):
     model = LIMIT | {"network": {"memory": "gru", "memory_size": 4, "sequence_length": 4}}
+    model |= {"updates_per_step": 0.1} if kind is lit_rl.SAC else {}
     unbroken, _ = fit(ENV, 1024, algorithm=kind, model=model)
     fit(ENV, 512, algorithm=kind, model=model, run_dir="run")
     resumed, _ = fit(ENV, 1024, algorithm=kind, model=model, run_dir="run")

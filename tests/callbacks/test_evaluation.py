@@ -145,6 +145,6 @@ def test_a_last_evaluation_that_failed_is_played_by_the_next_launch(eval_process
     assert snapshot(fit(FailsWhenScored, **keys)[0]) == before
 
 
-def test_only_a_path_is_evaluated():
-    with pytest.raises(lit_rl.InputError, match="function"):
-        lit_rl.evaluate(lambda observation: 0, env="CartPole-v1")
+def test_a_loaded_policy_is_refused_with_what_to_give():
+    with pytest.raises(lit_rl.InputError, match="run's path"):
+        lit_rl.evaluate(fit()[1].policy, env="CartPole-v1")

@@ -37,7 +37,7 @@ def test_fit_then_evaluate(capsys):
     assert sorted(os.listdir(folder / "checkpoints")) == ["best.ckpt", "last.ckpt"]
     main(["evaluate", str(folder), "--episodes=2", "--seed=3", "--json"])
     result = json.loads(capsys.readouterr().out)
-    assert list(result) == ["return_mean", "return_std", "returns", "lengths", "info"]
+    assert list(result) == ["return_mean", "return_std", "returns", "lengths", "info", "info_sum"]
     assert result["lengths"] == [1000, 1000]
     assert result == lit_rl.evaluate(folder, 2, 3) != lit_rl.evaluate(folder, 2, 4)
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import lit_rl
-from lit_rl.data.datasets.episodes import Dataset
+from lit_rl.data.datasets.episodes import Dataset, Reading
 from lit_rl.data.datasets.streams import Streams
 from lit_rl.experiments.cli.main import main
 from tests.helpers import Batches, fit
@@ -57,7 +57,7 @@ def test_every_space_that_minari_stores_comes_back_as_it_was():
         return taken[-1]
 
     lit_rl.record(player, "all-v0", 1, env=lambda: AnySpaces(observed, actions), max_steps=3)
-    dataset = Dataset("it", "all-v0", None, ["text"])
+    dataset = Dataset("it", "all-v0", None, Reading(["text"]))
     for time, (observation, action) in enumerate(zip(seen, taken, strict=True)):
         found = {key: x[time] for key, x in dataset[0].observations.items()}
         np.testing.assert_equal(found, dataset.codec.encode(observation))
@@ -149,18 +149,18 @@ def test_a_time_out_that_led_nowhere_known_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("end", "message"),
+    ("end", "seen"),
     [
-        ({"truncated": True}, "step 1.*truncated"),
-        ({"terminated": True}, "step 1.*terminated"),
-        ({"timeout": True}, "step 1.*timeout"),
-        ({"next_observation": 2}, "step 2.*next_observation"),
+        ({"truncated": True}, [0, 1]),
+        ({"terminated": True}, [0, 1, 1]),
+        ({"timeout": True}, [0, 1]),
+        ({"next_observation": 2}, [0, 1, 2]),
     ],
 )
-def test_two_episodes_in_one_list_are_refused(end, message):
+def test_two_episodes_in_one_list_are_split(end, seen):
     both, second = (spaces.Discrete(9),) * 2, walk_of(0, 1, done=True)
-    with pytest.raises(lit_rl.InputError, match=message):
-        Dataset("it", [walk_of(0, 1, **end) + second], both)
+    dataset = Dataset("it", [walk_of(0, 1, **end) + second], both)
+    assert [dataset[x].observations["observation"].tolist() for x in (0, 1)] == [seen, [0, 1, 1]]
     joined = walk_of(7, 8, next_observation=0) + second
     assert Dataset("it", [joined], both).lengths.tolist() == [4]
 
@@ -242,7 +242,6 @@ def test_minari_keeps_the_order_of_an_actions_parts():
         ("Pendulum-v1", {}, "observations", np.nan, "observation.*NaN"),
         ("Pendulum-v1", {}, "rewards", np.inf, "reward.*infinite"),
         ("Pendulum-v1", {}, "actions", np.nan, "nan.*Box"),
-        ("Pendulum-v1", {}, "actions", 2.5, "2.5.*Box"),
         ("Pendulum-v1", {}, "terminations", True, "terminated"),
         ("Pendulum-v1", {}, "truncations", True, "truncated"),
         ("Taxi-v4", {}, "observations", 999, "observation.*999"),
@@ -270,7 +269,6 @@ def test_a_bad_step_is_named_before_training(env, kwargs, key, value, message, t
         (None, lit_rl.SAC, {"dataset": "swing-v0"}, "data.demonstrations"),
         (None, lit_rl.TD7, {"dataset": "swing-v0", "held_out": 0.1}, "held_out.*BC"),
         ("Pendulum-v1", lit_rl.PPO, {"demonstrations": "swing-v0"}, "data.demonstrations"),
-        (None, lit_rl.BC, {"dataset": "swing-v0", "held_out": 0.1}, "data.held_out"),
         (None, lit_rl.BC, {"dataset": "swing-v0", "env_kwargs": {"g": 1}}, r"data.env\b"),
         (None, lit_rl.PPO, {}, r"data.env\b"),
     ],

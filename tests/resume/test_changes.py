@@ -7,7 +7,15 @@ import pytest
 from lightning import Callback
 
 import lit_rl
-from tests.helpers import assert_same_weights, cli, fit, says_inexact, snapshot, weights
+from tests.helpers import (
+    assert_same_weights,
+    cli,
+    fit,
+    in_the_rewards_unit,
+    says_inexact,
+    snapshot,
+    weights,
+)
 
 
 def test_a_finished_run_says_so_and_changes_nothing(notices):
@@ -22,10 +30,10 @@ def test_a_finished_run_says_so_and_changes_nothing(notices):
 def test_the_command_line_wins():
     run, _ = fit(run_dir="run")
     changes = ["--total_steps=384", "--model.lr=0.01", "--model.optimizer.eps=1e9"]
-    before = {name: x for name, x in weights(run).items() if name.startswith("network")}
+    before = in_the_rewards_unit(lit_rl.load(run.last_checkpoint))
     cli("fit", "--config", run.config_file, *changes)
     assert [row["lr"] for row in run.metrics()] == [3e-4, 3e-4, 0.01]
-    assert_same_weights({name: weights(run)[name] for name in before}, before, tolerance=1e-9)
+    assert_same_weights(in_the_rewards_unit(lit_rl.load(run.last_checkpoint)), before, 1e-6)
     assert run.config()["model"]["init_args"]["lr"] == 0.01
     assert "lr: 0.0003" in (run.dir / "config-until-256.yaml").read_text()
 
@@ -93,7 +101,7 @@ def test_init_from_takes_the_weights_and_nothing_else():
     (row,) = run.metrics()
     assert (row["env_steps"], row["updates"], row["lr"]) == (128, 4, 1e-12)
     tuned, original = lit_rl.load(run), lit_rl.load(source)
-    assert_same_weights(tuned.network.state_dict(), original.network.state_dict(), 1e-9)
+    assert_same_weights(in_the_rewards_unit(tuned), in_the_rewards_unit(original), 1e-6)
     assert tuned.normalizers[0].moments.samples == 256 + 128
     assert snapshot(source) == before
 

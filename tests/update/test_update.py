@@ -112,6 +112,7 @@ def test_the_critics_own_optimiser_equals_a_second_adam():
                 adam.step()
 
     twin, model = TwoAdams(), {"lr": 1e-3, "critic_lr": 2e-2, "optimizer": {"max_grad_norm": 0.1}}
+    model["normalize"] = {"value_targets": False}  # which would rescale the critic's last layer
     _, ppo = fit(model=model, callbacks=[twin])
     assert_same_weights(dict(ppo.named_parameters()), twin.copies, tolerance=1e-5)
 

@@ -100,7 +100,7 @@ class Log:
                 ids = values - np.ravel(leaf.space.start)
                 self._refuse_ids(ids, np.ravel(leaf.choices), parts[leaf.path], leaf.space)
             elif leaf.dtype.kind == "f":
-                is_huge = (np.abs(values) > np.finfo(leaf.dtype).max).any(1)
+                is_huge = (np.abs(values) > np.finfo(leaf.dtype.name).max).any(1)
                 self._table.refuse(
                     is_huge, ", ".join(parts[leaf.path]), f"does not fit {leaf.dtype}"
                 )

@@ -25,6 +25,7 @@ _COSTLY_STEP_SECONDS, _SLOW_STEP_SECONDS = 5e-4, 1e-3
 _RARE_NEWS = 0.01
 # Envs that hide nothing stay below these. The second is for a probe of 3,000 steps.
 _REWARD_GAIN, _OBSERVATION_GAIN = 0.1, 0.015
+_LONG_HORIZON = 600
 _SEQUENCE = 8
 _SCORED_STEPS = 1000  # of an episode that may never end
 
@@ -131,9 +132,12 @@ def _ppo(draft: Draft, found: Findings, steps: float, base: str) -> None:
         draft.set({"model.minibatch_size": minibatch, "model.network.critic_only": critic_only})
     elif base == "ppo_mujoco":
         batch = _power_of_two(steps / 100, 256, 2048)
-        envs = draft.value("data.num_envs", batch // 64)
+        # Over a long horizon, a young critic's errors would hide what pays off late.
+        is_long = _horizon(found, "PPO")[0] >= _LONG_HORIZON
+        envs = draft.value("data.num_envs", max(4, batch // (256 if is_long else 64)))
         draft.set({"model.rollout_steps": _power_of_two(batch / envs, 16, 2048), "model.lr": 5e-4})
-        draft.set({"model.advantages.gae_lambda": 0.9, "model.network.log_std_init": -0.5})
+        draft.set({"model.advantages.gae_lambda": 0.98 if is_long else 0.9})
+        draft.set({"model.network.log_std_init": -0.5})
     elif base == "ppo_atari" and found.backend != AtariEnvs.name:
         draft.set({"model.normalize.value_targets": True, "model.hidden_sizes": [256]})
         draft.unset("model.network.encoders", "data.clip_rewards", "data.life_loss_terminals")
@@ -180,7 +184,7 @@ def _off_policy(draft: Draft, found: Findings, budget: Budget, workers: int, bas
     return steps
 
 
-def _discount(draft: Draft, found: Findings, algorithm: str) -> None:
+def _horizon(found: Findings, algorithm: str) -> tuple[int, str]:
     """A horizon well past a short episode's end, or the discount would change what is best."""
     horizon, reason, limit = 100, "the probe met no time limit", found.time_limit
     if limit:
@@ -189,6 +193,11 @@ def _discount(draft: Draft, found: Findings, algorithm: str) -> None:
         if algorithm == "PPO" and not ends_early:
             horizon = max(horizon, min(limit, 1000))
         reason = f"episodes last {'up to ' * ends_early}{limit:,} steps"
+    return horizon, reason
+
+
+def _discount(draft: Draft, found: Findings, algorithm: str) -> None:
+    horizon, reason = _horizon(found, algorithm)
     gamma = round(1 - 1 / horizon, 3)
     draft.say(f"gamma {gamma}, to look {horizon:,} steps ahead", reason, {"model.gamma": gamma})
 
