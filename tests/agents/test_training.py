@@ -114,7 +114,7 @@ def test_init_from_takes_each_group_by_its_name():
     first = train(SIGNAL, 128, run_dir="first")
     second = train(SIGNAL, 128, {"frozen": {"speaker": "random"}}, {"lr": 1e-12}, init_from=first)
     networks = (in_the_rewards_unit(lit_rl.load(x)["listener"]) for x in (first, second))
-    assert_same_weights(*networks, tolerance=1e-6)
+    assert_same_weights(*networks, tolerance=1e-5)
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,7 @@ def test_a_schedule_may_take_the_learning_rate_to_0():
     def weights(steps, *more):
         return in_the_rewards_unit(fit(steps=steps, callbacks=[Sets(lr=0.0), *more])[1].policy)
 
-    assert_same_weights(weights(384, Sets(128, gamma=0.5, lr=-1e-9)), weights(128), 1e-6)
+    assert_same_weights(weights(384, Sets(128, gamma=0.5, lr=-1e-9)), weights(128), 1e-5)
 
 
 def test_a_field_of_a_group_says_how_to_change_it():

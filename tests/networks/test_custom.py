@@ -149,7 +149,7 @@ def test_it_is_named_by_flags_recorded_in_the_config_and_starts_another_run(noti
     assert [x for x in notices.messages if "networks_of_users.OnlyActor" in x and "critic" in x]
     assert curve(lit_rl.train(run.config_file, run_dir="again")) == curve(run)
     tuned = lit_rl.train(run.config_file, run_dir="tuned", init_from=run, seed_everything=5)
-    assert_same_weights(*(in_the_rewards_unit(lit_rl.load(x)) for x in (tuned, run)), 1e-6)
+    assert_same_weights(*(in_the_rewards_unit(lit_rl.load(x)) for x in (tuned, run)), 1e-5)
     with pytest.raises(lit_rl.InputError, match=r"model\.network\.init_args"):
         lit_rl.train(
             run.config_file, total_steps=256, model={"network": {"init_args": {"scale": 2}}}

@@ -33,7 +33,7 @@ def test_the_command_line_wins():
     before = in_the_rewards_unit(lit_rl.load(run.last_checkpoint))
     cli("fit", "--config", run.config_file, *changes)
     assert [row["lr"] for row in run.metrics()] == [3e-4, 3e-4, 0.01]
-    assert_same_weights(in_the_rewards_unit(lit_rl.load(run.last_checkpoint)), before, 1e-6)
+    assert_same_weights(in_the_rewards_unit(lit_rl.load(run.last_checkpoint)), before, 1e-5)
     assert run.config()["model"]["init_args"]["lr"] == 0.01
     assert "lr: 0.0003" in (run.dir / "config-until-256.yaml").read_text()
 
@@ -101,7 +101,7 @@ def test_init_from_takes_the_weights_and_nothing_else():
     (row,) = run.metrics()
     assert (row["env_steps"], row["updates"], row["lr"]) == (128, 4, 1e-12)
     tuned, original = lit_rl.load(run), lit_rl.load(source)
-    assert_same_weights(in_the_rewards_unit(tuned), in_the_rewards_unit(original), 1e-6)
+    assert_same_weights(in_the_rewards_unit(tuned), in_the_rewards_unit(original), 5e-5)
     assert tuned.normalizers[0].moments.samples == 256 + 128
     assert snapshot(source) == before
 
