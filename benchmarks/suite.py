@@ -64,7 +64,7 @@ def train(task: Task, seed: int, folder: Path, minutes: float | None, extra: lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[22, 23, 24])
     parser.add_argument("--minutes", type=float, help="for each run, in place of its steps")
     parser.add_argument("--folder", type=Path, default=Path("runs/suite"))
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")

@@ -11,7 +11,7 @@ def main() -> None:
     parser.add_argument("algorithm", choices=["PPO", "SAC"])
     parser.add_argument("env")
     parser.add_argument("--minutes", type=float, default=3)
-    parser.add_argument("--seed", type=int, default=21)
+    parser.add_argument("--seed", type=int, default=22)
     options = parser.parse_args()
 
     import stable_baselines3  # only now, so that the time of its import counts
