@@ -31,6 +31,8 @@ nav:
       - Clusters: distributed.md
       - Batched simulators: batched.md
       - GPUs: gpu.md
+      - Distillation: distillation.md
+      - Mirror symmetry: symmetry.md
       - Deployment: deployment.md
       - Sweeps, reports and notebooks: results.md
       - Lightning: lightning.md

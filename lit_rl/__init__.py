@@ -12,6 +12,7 @@ from lit_rl.utils.garbage_collection import paused_gc
 if TYPE_CHECKING:
     from lit_rl.algorithms.base import Algorithm
     from lit_rl.algorithms.bc import BC
+    from lit_rl.algorithms.distill import Distill
     from lit_rl.algorithms.dqn import DQN
     from lit_rl.algorithms.off_policy import OffPolicy
     from lit_rl.algorithms.ppo import PPO
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from lit_rl.networks.network import Network, NetworkSpec
     from lit_rl.networks.td7 import TD7Network
     from lit_rl.policy.evaluation import evaluate
-    from lit_rl.policy.export import export
+    from lit_rl.policy.exporting.export import export
     from lit_rl.policy.loading import load
     from lit_rl.policy.policies import Policies
     from lit_rl.policy.policy import Policy
@@ -52,6 +53,7 @@ __all__ = [
     "TD7",
     "Algorithm",
     "Curriculum",
+    "Distill",
     "EnvDataModule",
     "Episodes",
     "Evaluation",
@@ -92,6 +94,7 @@ _HOMES = {
     "TD7": "algorithms.td7",
     "Algorithm": "algorithms.base",
     "Curriculum": "trainer.callbacks.curriculum",
+    "Distill": "algorithms.distill",
     "EnvDataModule": "data.datamodule",
     "Episodes": "data.datasets.episodes",
     "Evaluation": "trainer.callbacks.evaluation",
@@ -114,7 +117,7 @@ _HOMES = {
     "Trainer": "trainer.trainer",
     "compare": "experiments.compare",
     "evaluate": "policy.evaluation",
-    "export": "policy.export",
+    "export": "policy.exporting.export",
     "load": "policy.loading",
     "record": "policy.recording",
     "report": "experiments.report",

@@ -25,6 +25,7 @@ def documented_defaults(kind):
         lit_rl.SAC,
         lit_rl.TD7,
         lit_rl.BC,
+        lit_rl.Distill,
         lit_rl.EnvDataModule,
     ],
 )

@@ -108,7 +108,7 @@ def test_the_config_keys():
     assert listed["The top level"] == list(keys_of(lit_rl.Trainer))
     assert listed["data"] == list(keys_of(lit_rl.EnvDataModule))
     assert listed["trainer"] == list(SUPPORTED)
-    for kind in [*ALGORITHMS, lit_rl.BC, lit_rl.OffPolicy]:
+    for kind in [*ALGORITHMS, lit_rl.BC, lit_rl.Distill, lit_rl.OffPolicy]:
         rows = [keys for title, keys in listed.items() if kind.__name__ in title]
         assert set(listed["model"]).union(*rows) == keys_of(kind).keys()
 

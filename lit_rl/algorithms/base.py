@@ -227,12 +227,12 @@ class Algorithm(RLModule, KeepsArguments):
             is_first = self.policy.normalizers.is_new
             if not (self.is_off_policy or is_first):
                 self._step_statistics = self._measure(batch)
-            if normalizers := self.policy.normalizers:
-                real = real_steps(batch)
-                seen = {
-                    key: select_valid(real, item) for key, item in raw_observations(batch).items()
-                }
-                normalizers.update(seen, self.episode_state, self._shares_statistics())
+            policy, real = self.policy.current, real_steps(batch)
+            seen = {key: select_valid(real, x) for key, x in raw_observations(batch).items()}
+            if policy.normalizers:
+                policy.normalizers.update(seen, self.episode_state, self._shares_statistics())
+            if self.run_clock.has_doubled or not policy.examples:
+                policy.keep_examples(seen)
             if is_first and not self.is_off_policy:
                 self._step_statistics = self._measure(batch)
 
@@ -250,6 +250,7 @@ class Algorithm(RLModule, KeepsArguments):
     def build(self, data: BatchSource, seed: int, copies: int = 1) -> None:
         """Refuse what can't work on these open envs, and make the networks for their spaces."""
         self.is_offline, self.episode_state = data.is_offline, data.episode_state
+        self.open_inputs(data)
         check_fits(self, data, data.num_envs, copies)
         weights.build(self, data, seed)
         refusals.check_built(self, data)
@@ -290,13 +291,20 @@ class Algorithm(RLModule, KeepsArguments):
 
     # The rest is for the package's own algorithms.
 
-    def build_policy(self, observation_space: Space, action_space: Space) -> Any:
-        network, normalize = self.network, self.normalize
-        scaling = normalize.observations, normalize.clip, normalize.min_std
-        if not isinstance(network, NetworkSettings):
+    def open_inputs(self, envs: Any) -> None:
+        """Open the files and functions that the settings name. Loading a checkpoint never does."""
+
+    def _resolved_network(self) -> Any:
+        """The group `network`, with what it leaves to the algorithm filled in."""
+        if not isinstance(network := self.network, NetworkSettings):
             raise InputError("self.network holds settings. Keep a layer under another name.")
         if network.class_path is None and self.default_network is not None:
-            network = replace(network, class_path=self.default_network)
+            return replace(network, class_path=self.default_network)
+        return network
+
+    def build_policy(self, observation_space: Space, action_space: Space) -> Any:
+        network, normalize = self._resolved_network(), self.normalize
+        scaling = normalize.observations, normalize.clip, normalize.min_std
 
         def build(observed: Space, actions: Space, settings: NetworkSettings) -> Policy:
             layouts = saved_layouts(self.built_from, observed)

@@ -9,14 +9,16 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.following import follow
 from lit_rl.algorithms.refusals import check_sequences
-from lit_rl.algorithms.rollout import Rollout
+from lit_rl.algorithms.rollout import Rollout, observations_of
 from lit_rl.algorithms.settings import NormalizeObservations
-from lit_rl.envs.spaces.observations import MEMORY, is_observation_key
+from lit_rl.envs.spaces.observations import MEMORY
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.optim.settings import Optimizer
+from lit_rl.policy.policy import Policy
 from lit_rl.utils.config_values import as_count
 from lit_rl.utils.transfers import upload
 
@@ -26,6 +28,13 @@ class Demonstrated(NamedTuple):
 
     observation: Tensors  # normalised
     action: Tensor
+
+
+def cloning_loss(policy: Policy, minibatch: Demonstrated) -> Tensors:
+    """-mean(log pi(a | s)). For a Box, that is the squared error over a learnt variance."""
+    distribution = policy.network.distribution(minibatch.observation)
+    log_prob = distribution.log_prob(minibatch.action)
+    return {"loss": -log_prob.mean(), "entropy": distribution.entropy().mean()}
 
 
 class BC(Algorithm):
@@ -73,9 +82,7 @@ class BC(Algorithm):
         check_sequences(self)
 
     def loss(self, minibatch: Demonstrated) -> Tensors:
-        distribution = self.policy.network.distribution(minibatch.observation)
-        log_prob = distribution.log_prob(minibatch.action)
-        return {"loss": -log_prob.mean(), "entropy": distribution.entropy().mean()}
+        return cloning_loss(self.policy, minibatch)
 
     def training_step(self, batch: TensorDictBase, batch_idx: int) -> dict[str, Any]:
         self.update_normalizers(batch)
@@ -99,27 +106,14 @@ class BC(Algorithm):
         found = []
         for chunk in batch.reshape(-1).split(self.minibatch_size):
             distribution = self.policy.network.distribution(
-                self.policy.prepare(_observation(chunk))
+                self.policy.prepare(observations_of(chunk))
             )
             action = self.policy.from_env(upload(chunk["action"], self.device))
             found.append(distribution.log_prob(action))
         return torch.cat(found)
 
-    @torch.no_grad()
     def _with_memory(self, batch: TensorDictBase, carried: dict[str, Any]) -> TensorDictBase:
         """The batch, with the recurrent state that the current policy has at each step."""
-        if not (width := self.policy.memory_width):
-            return batch
-        memory = carried.get(MEMORY, torch.zeros(len(batch), width))
-        before, after = [], []
-        for step in batch.unbind(1):
-            before.append(memory)
-            after.append(self.policy.step(_observation(step), memory, greedy=True)[1].cpu())
-            memory = after[-1] * ~step["next", "done"]
-        carried[MEMORY] = memory
-        stored = {MEMORY: torch.stack(before, 1), "next": {MEMORY: torch.stack(after, 1)}}
-        return batch.clone(recurse=False).update(stored)
-
-
-def _observation(steps: Any) -> Tensors:
-    return {key: x for key, x in steps.items() if is_observation_key(key)}
+        return (
+            follow(self.policy, batch, carried, MEMORY).batch if self.policy.memory_width else batch
+        )

@@ -18,6 +18,7 @@ _READ_ONCE = [
     ("policy", _NEW_RUN, ["hidden_sizes", "network", "normalize"]),
     ("policy", _NEW_RUN, ["exploration.max_hold", "exploration.bonus"]),
     ("policy", _RESUME, ["constraints"]),
+    ("is_fitting", _RESUME, ["teacher", "mirror"]),
     ("is_fitting", _NEW_RUN, ["optimizer.class_path"]),
     ("is_fitting", _IN_OPTIMIZER, ["critic_lr", "optimizer.eps", "optimizer.init_args"]),
     ("is_fitting", _RESUME, ["rollout_steps", "compile", "optimizer.lr_scheduler"]),

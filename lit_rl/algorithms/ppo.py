@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from lit_rl.algorithms.agent_groups import actor_critic_groups, learn_by_group, samples_by_group
-from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.base import Algorithm, Past
 from lit_rl.algorithms.constraints import CostStream, checked_limits, multipliers
 from lit_rl.algorithms.diagnostics import batch_statistics
 from lit_rl.algorithms.losses import bounds_loss, clipped_policy_loss, ratio_diagnostics, value_loss
@@ -32,6 +33,8 @@ from lit_rl.algorithms.settings import (
     PolicyExploration,
     PPOOptimizer,
 )
+from lit_rl.algorithms.symmetry import Mirror
+from lit_rl.data.base import BatchSource
 from lit_rl.networks.normalizer import global_moments
 from lit_rl.networks.readers import Tensors
 from lit_rl.networks.settings import ActorCriticSettings
@@ -68,6 +71,7 @@ class PPO(Algorithm):
         critic_warmup_steps: Only the critic learns from these first env steps; null for twenty
             batches if `init_from` is a run of `BC`, and otherwise none.
         constraints: By a key of `info`, a limit on its mean sum over an episode: `{cost: 25}`.
+        mirror: A function that mirrors a batch's observations and actions, or its module:name.
         objective: The terms of the loss.
         advantages: How advantages are estimated.
         exploration: Held noise, and a bonus for unusual observations.
@@ -82,6 +86,7 @@ class PPO(Algorithm):
     needs_next_observation = False  # set it, for `next_observation` in each minibatch
     skips_reset_steps = True
     supports_multi_agent = True
+    _mirror: Mirror | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -104,6 +109,7 @@ class PPO(Algorithm):
         critic_lr: float | None = None,
         critic_warmup_steps: int | None = None,
         constraints: dict[str, float] | None = None,
+        mirror: Any = None,
         objective: Objective = Objective(),
         advantages: Advantages = Advantages(),
         exploration: PolicyExploration = PolicyExploration(),
@@ -130,7 +136,7 @@ class PPO(Algorithm):
         self.critic_warmup_steps = critic_warmup_steps
         self.minibatch_size, self.epochs = minibatch_size, epochs
         self.target_kl, self.critic_lr = target_kl, critic_lr
-        self.constraints = checked_limits(constraints)
+        self.constraints, self.mirror = checked_limits(constraints), mirror
         self.objective = as_group("objective", Objective, objective)
         self.advantages = as_group("advantages", Advantages, advantages)
         self.exploration = as_group("exploration", PolicyExploration, exploration)
@@ -156,7 +162,8 @@ class PPO(Algorithm):
             "policy_loss": actor,
             "value_loss": critic,
             "entropy": entropy,
-            **ratio_diagnostics(log_ratio, objective.clip),
+            # Mirror images come last, and their ratio also shows how lopsided the policy is.
+            **ratio_diagnostics(log_ratio.chunk(2 if self.mirror else 1)[0], objective.clip),
         }
         if objective.bounds_coef and (spans := self.policy.actions.bounded_columns):
             mean = self.policy.current.for_env(distribution.mode())
@@ -185,7 +192,12 @@ class PPO(Algorithm):
         rollout = Rollout(batch, self.policy)
         for stream in self.cost_critics:
             stream.constraint.follow(self, batch, is_learning=not is_warming_up(self))
-        with scheduled_objective(self) as now, critic_warmup(self), rewards_scaled(self, rollout):
+        with (
+            scheduled_objective(self) as now,
+            critic_warmup(self),
+            rewards_scaled(self, rollout),
+            self._mirror.reflecting(batch) if self._mirror else nullcontext(),
+        ):
             metrics = self.improve(rollout)
         self.update_normalizers(batch)
         return metrics | now | multipliers(self)
@@ -217,7 +229,8 @@ class PPO(Algorithm):
                 stream_targets=stream_targets,
             )
             minibatches = [rollout.minibatches(self.minibatch_size) for _ in range(at_once)]
-            terms = self.optimize(samples, torch.cat(minibatches))
+            given = samples, torch.cat(minibatches)
+            terms = self.optimize(*self._mirror.added_to(*given) if self._mirror else given)
             if react_to_kl(self, terms):
                 break
         if untrained := [name for name in stream_targets if f"{name}_value_loss" not in terms]:
@@ -256,6 +269,10 @@ class PPO(Algorithm):
         self.policy.max_hold = self.exploration.max_hold
         if self.exploration.bonus:
             self.novelty_bonus = NoveltyStream(self)
+
+    def start(self, data: BatchSource, seed: int, past: Past) -> None:
+        super().start(data, seed, past)
+        self._mirror = None if self.mirror is None else Mirror(self, data)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return actor_critic_groups(self.policy, self.critic_lr)

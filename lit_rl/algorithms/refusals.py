@@ -69,6 +69,7 @@ def check_one_agent(module: Any) -> None:
     for key, is_set in {
         "model.exploration": module.exploration != type(module.exploration)(),
         "model.constraints": module.constraints,
+        "model.mirror": getattr(module, "mirror", None),
         "info_keys": module.info_keys,
     }.items():
         if is_set and hasattr(module.policy, "groups"):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -29,8 +30,17 @@ _VALUES_PER_CPU_CHUNK = 2**18  # observation values; more would overflow the CPU
 _GRAPH_CHUNK_DIVISOR = 4  # each edge carries a whole vector of activations
 
 
+def observations_of(steps: Any) -> Tensors:
+    return {key: item for key, item in steps.items() if is_observation_key(key)}
+
+
 def raw_observations(batch: TensorDictBase) -> Tensors:
-    return {key: item.flatten(0, 1) for key, item in batch.items() if is_observation_key(key)}
+    return {key: item.flatten(0, 1) for key, item in observations_of(batch).items()}
+
+
+def episode_ends(batch: TensorDictBase) -> Tensor:
+    """[envs, steps, 1]. A lost life may count as `done`, but a memory goes on through it."""
+    return batch["next"].get("episode_ended", batch["next", "done"])
 
 
 def real_steps(batch: TensorDictBase) -> Tensor | None:
@@ -67,8 +77,7 @@ class Rollout:
         self.observation = policy.prepare(raw_observations(batch))
         if policy.memory_width:
             # `roll` makes each env's first flag wrong, but a sequence's first flag is never read.
-            ended = following.get("episode_ended", following["done"])  # a lost life is not an end
-            self.observation[CONTINUES] = upload(~ended.roll(1, 1).flatten(), device)
+            self.observation[CONTINUES] = upload(~episode_ends(batch).roll(1, 1).flatten(), device)
         self.action = policy.from_env(upload(batch["action"].flatten(0, 1), device))
         self.reward = self.given_reward = upload(reward, device, torch.float32)
         self.terminated = upload(following["terminated"][..., 0], device)

@@ -13,7 +13,12 @@ import torch
 from lit_rl.envs.spaces.description import rebuild_space
 from lit_rl.networks.heads import ActionHead
 from lit_rl.policy.checkpoint import pack, read_checkpoint, unpack
-from lit_rl.policy.compatibility import check_spaces, check_weights_fit, saved_layouts
+from lit_rl.policy.compatibility import (
+    check_spaces,
+    check_weights_fit,
+    critic_reads_other_parts,
+    saved_layouts,
+)
 from lit_rl.policy.fingerprint import module_types
 from lit_rl.policy.loading import policy_from
 from lit_rl.policy.policy import Policy
@@ -136,7 +141,8 @@ def restore(module: Any, checkpoint: Mapping[str, Any]) -> None:
 def start_from(module: Any, checkpoint: Mapping[str, Any]) -> None:
     """For `init_from`, load the policy, and the module's other layers whose shapes match."""
     _rebuild_as(module, saved := checkpoint["policy"])
-    if not checkpoint.get("has_trained_critic", True):
+    has_critic = checkpoint.get("has_trained_critic", True)
+    if not has_critic or critic_reads_other_parts(module.policy.description, saved["description"]):
         module.run_clock.has_new_critic = True
         saved = _with_critic_of(module.policy.learners[0], saved)
     module.policy.load_weights(saved, same_spaces=False)
@@ -150,15 +156,25 @@ def start_from(module: Any, checkpoint: Mapping[str, Any]) -> None:
 
 
 def _with_critic_of(policy: Policy, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Swap in the new run's critic, of any shape, since behaviour cloning trains no critic."""
-    description = saved["description"]
-    if description["kind"] != policy.description["kind"]:
+    """Swap in the new run's critic, which may have any shape and read any parts."""
+    description, ours = saved["description"], policy.description
+    if description["kind"] != ours["kind"]:
         return saved
-    keys = "critic_hidden_sizes", "critic_activation", "layer_norm"
-    network = description["network"] | {key: policy.description["network"][key] for key in keys}
+    keys = ["critic_hidden_sizes", "critic_activation", "layer_norm"]
     theirs = Policy.from_checkpoint(saved)
     dropped, added = (_critic_of(each) for each in (theirs, policy))
     weights = {key: x for key, x in saved["weights"].items() if key not in dropped} | added
+    if critic_reads_other_parts(ours, description):
+        pairs = zip(*(x.observations.for_actor.leaves for x in (policy, theirs)), strict=True)
+        names = {own.key: other.key for own, other in pairs}
+        policy.normalizers.copy_from(theirs.normalizers, names)
+        weights = {k: x for k, x in weights.items() if not k.startswith("normalizers.")}
+        weights |= policy.normalizers.state_dict(prefix="normalizers.")
+        layouts = {k: description["layouts"][names[k]] for k in ours["layouts"] if k in names}
+        description = description | {"observation_space": ours["observation_space"]}
+        description |= {"layouts": layouts}
+        keys.append("critic_only")
+    network = description["network"] | {key: ours["network"][key] for key in keys}
     # A clone of a rule makes almost no errors, and with so little noise PPO would never leave it.
     for name, head in theirs.named_modules():
         if isinstance(head, ActionHead) and head.continuous and hasattr(head, "log_std"):

@@ -24,6 +24,7 @@ class EnvBatch(ABC):
     summary: str  # how they are stepped, and why not in a faster way
     unsaved_statistics: Sequence[str] = ()  # a refusal for each wrapper that has some
     time_limit = 0  # the most steps of an episode, if the env declares that
+    gives_tensors = False  # whether the user's env does, in place of NumPy arrays
     stacked_frames = 1  # if above 1, the first axis of an observation is a frame stack
 
     @abstractmethod

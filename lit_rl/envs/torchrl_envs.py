@@ -38,7 +38,7 @@ def batched(recipe: EnvRecipe, first: EnvBase, num_envs: int) -> EnvBase:
 
 
 class TorchRLEnvs(BatchedEnvs):
-    name = "torchrl"
+    name, gives_tensors = "torchrl", True
 
     def __init__(self, recipe: EnvRecipe, first: Any, num_envs: int) -> None:
         _check_usable(recipe, first)

@@ -51,6 +51,7 @@ class VectorEnvs(BatchedEnvs):
         _check_usable(self._layers, codec)
         first = first_part(codec, _parts(env.reset(seed=0), "reset", 2)[0])
         self._env_device = first.device if torch.is_tensor(first) else None  # None for NumPy
+        self.gives_tensors = self._env_device is not None
         super().__init__(codec, int(inner.num_envs), self._env_device or CPU, recipe.device)
         self.has_reset_steps = self._mode == AutoresetMode.NEXT_STEP
         # Isaac Lab and mjlab set this flag when the time limit is a true termination.

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, get_args
 
 from lit_rl.algorithms.bc import BC
+from lit_rl.algorithms.distill import Distill
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
@@ -17,7 +18,7 @@ from lit_rl.trainer.trainer import Trainer
 from lit_rl.utils.config_values import whole
 from lit_rl.utils.errors import InputError
 
-ALGORITHMS = PPO, DQN, SAC, TD7, BC
+ALGORITHMS = PPO, DQN, SAC, TD7, BC, Distill
 _OWNERS = [(Trainer, ""), (EnvDataModule, "data."), *((x, "model.") for x in ALGORITHMS)]
 
 

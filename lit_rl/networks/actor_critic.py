@@ -84,6 +84,12 @@ class ActorCritic(nn.Module):
         body = [] if self.shared else [self.critic_encoder, self.critic, self.memories[1:]]
         return list(nn.ModuleList([*body, self.value_head]).parameters())
 
+    def drop_critic(self) -> None:
+        """For an export, which then neither runs the critic's memory nor carries its state."""
+        del self.memories[1:]
+        self.memory_width = sum(x.state_width for x in self.memories)  # type: ignore[misc]
+        self.shared, self._critic_keys = True, frozenset()
+
     def _body(self, role: int, observation: Tensors) -> tuple[Tensor, list[Tensor]]:
         """The features for a head, and the new state of the memory if there is one."""
         if role == _ACTOR:

@@ -1,7 +1,7 @@
 """Running statistics that travel with the weights."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -150,6 +150,17 @@ class ObservationNormalizers(nn.ModuleList):
     @property
     def is_new(self) -> bool:
         return all(normalizer.moments.samples == 0 for _, normalizer in self._pairs())
+
+    def by_key(self) -> dict[str, Any]:
+        return {leaf.key: normalizer for leaf, normalizer in self._pairs()}
+
+    def copy_from(self, other: "ObservationNormalizers", names: Mapping[str, str]) -> None:
+        """Take the statistics of the parts that `names` maps to keys of the other's."""
+        theirs = other.by_key()
+        for leaf, own in self._pairs():
+            found = theirs.get(names.get(leaf.key, ""))
+            if found and (found.mean.shape, found.min_std) == (own.mean.shape, own.min_std):
+                own.load_state_dict(found.state_dict())
 
     def keep_on(self, device: torch.device) -> None:
         for _, normalizer in self._pairs():

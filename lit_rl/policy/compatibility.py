@@ -6,6 +6,7 @@ from typing import Any
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.description import describe_space, rebuild_space, without_bounds
 from lit_rl.envs.spaces.nesting import name_of, walk
+from lit_rl.networks.settings import ActorCriticSettings
 from lit_rl.utils.errors import InputError
 
 # Settings that change what the weights mean but not their shapes, with their config keys.
@@ -47,13 +48,29 @@ def saved_layouts(descriptions: Sequence[Mapping[str, Any]], space: Any) -> dict
     return next((x["layouts"] for x in fitting), {})
 
 
-def _actor_parts(space: Any, network: Mapping[str, Any]) -> list[Any]:
-    hidden = set(map(str, network["critic_only"]))
-    return [
-        {name_of(path): describe_space(part)}
+def _actor_parts(space: Any, network: Mapping[str, Any]) -> dict[str, Any]:
+    hidden = set(map(str, network.get("critic_only", ())))
+    return {
+        name_of(path): describe_space(part)
         for path, part in walk(space)
         if hidden.isdisjoint(name_of(path[: end + 1]) for end in range(len(path)))
-    ]
+    }
+
+
+def _read_by_actor(description: Mapping[str, Any]) -> dict[str, Any]:
+    space = rebuild_space(description["observation_space"])
+    return {k: without_bounds(x) for k, x in _actor_parts(space, description["network"]).items()}
+
+
+def critic_reads_other_parts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether the observation spaces of two of PPO's policies differ only in `critic_only`."""
+    if not ours["kind"] == theirs["kind"] == ActorCriticSettings.kind:
+        return False
+    own, other = map(_read_by_actor, (ours, theirs))
+    if "" in own or "" in other:  # a space without parts has no name to compare
+        own, other = (dict(enumerate(x.values())) for x in (own, other))  # type: ignore[arg-type]
+    whole = without_bounds([x["observation_space"] for x in (ours, theirs)])
+    return list(own.items()) == list(other.items()) and whole[0] != whole[1]
 
 
 def check_checkpoint_fits(
@@ -62,6 +79,14 @@ def check_checkpoint_fits(
     saved: Mapping[str, Any],
     same_spaces: bool,
 ) -> None:
+    own, other = map(_read_by_actor, (description, saved["description"]))
+    if other.keys() < own.keys():
+        hidden = [*description["network"]["critic_only"], *(x for x in own if x not in other)]
+        key = "data.ignore_keys" if description["kind"] == "Q" else "model.network.critic_only"
+        raise InputError(
+            f"The checkpoint's policy reads only {', '.join(other)}. "
+            f"Set {key} to [{', '.join(map(str, hidden))}]."
+        )
     for name in ("observation_space", "action_space"):
         theirs, ours = saved["description"][name], description[name]
         if name == "observation_space":

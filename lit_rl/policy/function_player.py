@@ -5,15 +5,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 
 from lit_rl.envs.batched_spaces import is_batched
 from lit_rl.envs.players import imported_player, script_for
-from lit_rl.envs.spaces.nesting import assemble, pick, walk
 from lit_rl.envs.spaces.observations import MASK, ObservationCodec
 from lit_rl.envs.spaces.parts import Arrays
 from lit_rl.utils.errors import InputError
-from lit_rl.utils.notices import warn_once
 from lit_rl.utils.seeding import Stream, spawn_seed
 
 
@@ -41,7 +38,7 @@ class FunctionPlayer:
 
     def connect(self, codec: ObservationCodec) -> None:
         self._actions = codec.actions
-        self._script = script_for(self._function, codec, self._name, self._within_bounds)
+        self._script = script_for(self._function, codec, self._name, clips=True)
 
     def choose(self, observation: Arrays, state: Any, *_: Any, **__: Any) -> tuple[np.ndarray, Any]:
         if state is None:  # an episode begins
@@ -50,20 +47,6 @@ class FunctionPlayer:
         mask = observation[MASK][0] if MASK in observation else None
         self.action = self._script("the agent", copy.deepcopy(self.observation), mask, self._rng)
         return self._actions.encode(self.action)[None], np.zeros((1, 0), np.float32)
-
-    def _within_bounds(self, action: Any) -> Any:
-        """In the space's own form, and clipped as a policy's action is."""
-        parts = []
-        for path, space in walk(self._actions.space):
-            part = pick(action, path)
-            if isinstance(space, spaces.Box):
-                given = np.asarray(part, float).reshape(space.shape)
-                part = np.asarray(given.clip(space.low, space.high))
-                if not np.allclose(part, given, equal_nan=True):
-                    warn_once(f"{self._name} gives actions outside {space}, which are clipped.")
-                part = (part if space.dtype.kind == "f" else part.round()).astype(space.dtype)
-            parts.append(part)
-        return assemble(self._actions.space, iter(parts))
 
 
 class _Tap(gym.Wrapper):

@@ -70,6 +70,7 @@ def with_new_keys(config: dict[str, Any]) -> dict[str, Any]:
         arguments["network"].setdefault("layer_norm", False)
     if "advantages" in arguments and "epochs" in arguments:  # PPO
         arguments.setdefault("exploration", _EXPLORATION.copy())
+        arguments.setdefault("mirror", None)
         arguments.setdefault("constraints", {})
     if arguments.get("network", {}).keys() & {"dueling", "temperature_init"}:  # DQN or SAC
         arguments["network"] = _RECURRENT_KEYS | arguments["network"]
@@ -217,7 +218,7 @@ def _policy(old: dict[str, Any]) -> dict[str, Any]:
         description["network"] = {"layer_norm": False} | description["network"]
     if "temperature_init" in description["network"]:
         description["network"] = _SAC_KEYS["network"] | description["network"]
-    new = {"fingerprint": None, "sometimes_masked": False} | old
+    new = {"fingerprint": None, "sometimes_masked": False, "examples": {}} | old
     # Format 1 centred dueling advantages on the legal actions: other values, but the same order.
     if description.pop("legacy", True) and description["kind"] == "Q":
         new["fingerprint"] = None

@@ -29,7 +29,7 @@ from lit_rl.utils.config_values import as_data
 from lit_rl.utils.errors import InputError, first_line
 from lit_rl.utils.notices import log
 from lit_rl.utils.process_state import standard_defaults
-from lit_rl.utils.transfers import upload
+from lit_rl.utils.transfers import download, upload
 
 # For each settings class: the built-in network, and the adapter for a `class_path` network.
 _KINDS: dict[Any, tuple[Any, Any]] = {
@@ -38,6 +38,7 @@ _KINDS: dict[Any, tuple[Any, Any]] = {
     SoftSettings: (SoftActorCritic, adapters.CustomSoftActorCritic),
     NetworkSettings: (adapters.CustomActor, adapters.CustomActor),
 }
+_MOST_EXAMPLES, _EXAMPLE_BYTES = 32, 2**16
 
 
 class Policy(nn.Module):
@@ -89,6 +90,7 @@ class Policy(nn.Module):
         self.masked = False  # whether training has met a mask that forbade something
         # The same for a user's game loop, which may mask only some steps, so `act` needs none.
         self.sometimes_masked = False
+        self.examples: Tensors = {}  # encoded observations from training, to try exports on
         # How `act` was called; recorded episodes must not all be greedy.
         self.act_modes_used: set[str] = set()
         self.memory_width: int = vars(self.network).get("memory_width", 0)
@@ -231,6 +233,14 @@ class Policy(nn.Module):
             for key, item in self.normalizers(observations).items()
         }
 
+    def keep_examples(self, observations: Tensors) -> None:
+        """Keep a few of these raw observations, evenly spread, in the parts that acting needs."""
+        own = {k: x for k, x in observations.items() if k not in (MEMORY, *self._critic_keys)}
+        count, size = len(next(iter(own.values()))), sum(x.nbytes for x in own.values())
+        kept = min(count, _MOST_EXAMPLES, max(3, _EXAMPLE_BYTES * count // max(1, size)))
+        stride = max(1, (count - 1) // max(1, kept - 1))
+        self.examples = {key: x[::stride][:kept].clone() for key, x in own.items()}
+
     def train(self, mode: bool = True) -> "Policy":
         """Stay in eval mode: dropout would make the update's policy differ from the rollout's."""
         return super().train(False)
@@ -242,7 +252,7 @@ class Policy(nn.Module):
             for name, item in self.state_dict().items()
         }
         saved = {"description": self.description, "weights": weights, "masked": self.masked}
-        saved["sometimes_masked"] = self.sometimes_masked
+        saved |= {"sometimes_masked": self.sometimes_masked, "examples": download(self.examples)}
         return saved | {"fingerprint": fingerprint(self.network, self.observations)}
 
     @standard_defaults()
@@ -263,6 +273,7 @@ class Policy(nn.Module):
         self.load_state_dict(saved["weights"])
         self.masked = same_spaces and saved["masked"]
         self.sometimes_masked = same_spaces and saved["sometimes_masked"]
+        self.examples = saved["examples"] if same_spaces else {}
         if same_spaces and not self.acts_as(saved):
             log.warning("The network's code has changed, so the saved weights now act differently.")
 
@@ -286,7 +297,7 @@ class Policy(nn.Module):
             check_weights_fit(policy.state_dict(), saved["weights"])
             policy.load_state_dict(saved["weights"])
             policy.masked = saved["masked"]
-            policy.sometimes_masked = saved["sometimes_masked"]
+            policy.sometimes_masked, policy.examples = saved["sometimes_masked"], saved["examples"]
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The checkpoint's policy is damaged: {first_line(error)}") from None
         if not policy.acts_as(saved):

@@ -12,6 +12,7 @@ gym.register("Hover-v0", "lit_rl.tasks.hover:Hover")
 gym.register("Parking-v0", "lit_rl.tasks.parking:Parking", max_episode_steps=100)
 gym.register("BitFlip-v0", "lit_rl.tasks.bit_flip:BitFlip")
 gym.register("Battery-v0", "lit_rl.tasks.battery:Battery")
+gym.register("SensorHopper-v0", "lit_rl.tasks.sensor_hopper:SensorHopper", max_episode_steps=1000)
 
 
 def __getattr__(name: str) -> type:

@@ -47,6 +47,11 @@ class Clock:
     def attempted_updates(self) -> int:
         return self.updates + self.skipped_updates
 
+    @property
+    def has_doubled(self) -> bool:
+        """Whether the present batch reaches a power of two, as ever fewer do."""
+        return self.env_steps.bit_length() > self.steps_before_batch.bit_length()
+
     def crossed(self, every: int) -> bool:
         """Whether the present batch reaches a multiple of `every` env steps."""
         return crossed(every, self.steps_before_batch, self.env_steps)

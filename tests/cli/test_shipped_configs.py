@@ -4,6 +4,7 @@ import pytest
 
 import lit_rl
 from lit_rl.policy.recorded_task import recorded_recipe
+from tests.header_checks import assert_header_acts_alike
 from tests.helpers import ROOT, assert_same_weights, curve, weights
 from tests.onnx_checks import assert_same_actions, extreme, shaken
 
@@ -19,7 +20,9 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
     if config.stem in ("bc_default", "td7_offline"):
         lit_rl.record("random", "random-v0", 2, env="Pendulum-v1")
         data |= {"dataset": "random-v0", "env": "Pendulum-v1"}
-    if not config.stem.startswith(("ppo", "bc")):
+    if config.stem == "distill_default":
+        data["env"], model["teacher"] = "tests.envs:Throttle", "tests.envs:half_throttle"
+    if not config.stem.startswith(("ppo", "bc", "distill")):
         model |= {"learning_starts": 56, "buffer_size": 1000}
     if config.stem == "dqn_atari_cpu":  # it updates once in 32 steps
         model["learning_starts"] = 24
@@ -43,6 +46,9 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
     if isinstance(policy, lit_rl.Policies):
         session = onnxruntime.InferenceSession(lit_rl.export(first))
         assert session.get_outputs()[0].name == "action"
+        space = policy.current.observation_space
+        space.seed(0)
+        assert_header_acts_alike(first, [[space.sample() for _ in range(30)]], sanitized=True)
         return
     if config.stem == "ppo_batched":
         seen = [policy.observation_space.sample() for _ in range(30)]
@@ -55,6 +61,8 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
                 observation = env.reset()[0] if any(ends) else observation
     pushed = [extreme(policy.observation_space, observation, rng) for observation in seen]
     assert_same_actions(shaken(first), [seen, seen[:1], pushed])
+    if policy.observations.fixed_size:
+        assert_header_acts_alike(shaken(first), [seen, pushed], sanitized=True)
 
 
 def test_a_key_that_clashes_with_a_shipped_config_is_refused_and_changes_no_other():

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 import lit_rl
-from lit_rl.policy.acting import inputs_of
+from lit_rl.policy.exporting.acting import inputs_of
 from tests.helpers import Watched
 from tests.space_envs import Legal
 

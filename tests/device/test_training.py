@@ -62,6 +62,14 @@ def counted(env, algorithm, model):
     return count.steps[-1] - count.steps[-steps], count.batches[-1] - count.batches[-2]
 
 
+def mirrored(observation, action):
+    return observation | {"policy": -observation["policy"]}, action.flip(1)
+
+
+def steady(observation):
+    return observation["critic"][:, :2]
+
+
 @pytest.mark.parametrize(
     ("env", "algorithm", "few", "many"),
     [
@@ -69,8 +77,10 @@ def counted(env, algorithm, model):
         slow(walks, "PPO", PPO | {"epochs": 1, "advantages": {"recompute": True}}, {"epochs": 3}),
         (HOVER, "SAC", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 3 / 16}),
         (walks, "DQN", REPLAY | {"updates_per_step": 1 / 16}, {"updates_per_step": 3 / 16}),
+        (HOVER, "Distill", PPO | {"epochs": 1, "teacher": steady}, {"epochs": 2}),
+        slow(HOVER, "PPO", PPO | {"epochs": 1, "mirror": mirrored}, {"epochs": 2}),
     ],
-    ids=["PPO", "PPO, discrete", "SAC", "DQN"],
+    ids=["PPO", "PPO, discrete", "SAC", "DQN", "Distill", "mirror"],
 )
 @on_the_device
 def test_nothing_waits_within_a_rollout_or_a_round_of_updates(env, algorithm, few, many):
@@ -105,6 +115,23 @@ def test_a_resume_is_exact(env, algorithm, model):
     with pytest.raises(KeyboardInterrupt):
         train("job", SendSignal("SIGINT", 32 if algorithm == "PPO" else 48))
     assert_same_run(train("job"), train("unbroken"))
+
+
+@on_the_device
+def test_a_run_teaches_on_the_device():
+    model = PPO | {"epochs": 1, "network": {"memory": "gru", "sequence_length": 4}}
+    teacher, _ = fit(HOVER, 32, model=model, data={"ignore_keys": ["policy"]})
+    in_rollout, in_batch = counted(HOVER, "Distill", model | {"teacher": teacher})
+    assert in_rollout == Counter(), in_rollout
+    assert 0 < in_batch.total() <= MOST_A_BATCH, in_batch
+
+
+@pytest.mark.slow
+@on_the_device
+def test_constraints_run_on_the_device():
+    model = PPO | {"epochs": 1, "constraints": {"cost/steps": 1}}
+    run, _ = fit(walks, 128, model=model, **target.trainer_keys())
+    assert run.metrics()[-1]["multiplier/cost/steps"] > 0
 
 
 class SameChoices(Batches):

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 import lit_rl
-from tests.helpers import fit
+from tests.helpers import Batches, fit
 from tests.networks_of_users import OnlyActor
 from tests.onnx_checks import assert_same_actions, shaken
 from tests.space_envs import AnySpaces
@@ -89,6 +89,35 @@ def test_a_file_that_would_not_load_is_not_written():
     with pytest.raises(lit_rl.InputError, match="MixesDtypes"):
         lit_rl.export(run, "policy.onnx")
     assert not Path("policy.onnx").exists()
+
+
+def test_a_checkpoint_keeps_late_observations_that_an_export_is_tried_on(notices):
+    run, _ = fit("tests.envs:Throttle-v0", 512, callbacks=[seen := Batches()])
+    (kept,) = lit_rl.load(run.last_checkpoint).examples.values()
+    late = seen.seen[-1]["observation"].flatten(0, 1)
+    assert torch.equal(kept, late[::4])
+    lit_rl.export(run.last_checkpoint, "policy.pt2")
+    assert "32 observations from training" in notices.text
+
+
+class OtherwiseInExport(Branching):
+    def forward(self, x):
+        return x.flip(1) if torch.compiler.is_exporting() else x
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2", "policy.h"])
+def test_a_file_that_acts_otherwise_is_not_written(name):
+    network = {"encoders": {"observation": f"{__name__}.OtherwiseInExport"}}
+    run, _ = fit("Pendulum-v1", 1, model={"network": network})
+    with pytest.raises(lit_rl.InputError, match="not written"):
+        lit_rl.export(run, name)
+    assert not Path(name).exists()
+
+
+def test_float32_is_refused_for_a_feature_that_it_would_lose():
+    run, _ = fit(lambda: AnySpaces(ODD["far"], ACTIONS["move"]), 1)
+    with pytest.raises(lit_rl.InputError, match="centre any feature"):
+        lit_rl.export(run, "policy.h")
 
 
 def test_an_output_cannot_replace_a_checkpoint():

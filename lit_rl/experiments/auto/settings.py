@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lit_rl.algorithms.distill import Distill
 from lit_rl.data.datamodule import EnvDataModule
 from lit_rl.experiments.auto.choices import choose
 from lit_rl.experiments.auto.draft import Budget, Draft
@@ -22,7 +23,7 @@ from lit_rl.utils.notices import log
 from lit_rl.utils.processes.cores import own_cores
 from lit_rl.utils.untrusted import check_classes_in
 
-_ONLINE = [x for x in ALGORITHMS if not x.needs_dataset]
+_ONLINE = [x for x in ALGORITHMS if x.trains_critic]
 _MOST_PROBE_STEPS = 3000
 _STEPS_A_MINUTE = 200  # of the budget, where the probe can't go by the clock
 _PROBE_SHARE = 0.04  # of the budget
@@ -46,6 +47,8 @@ def auto_settings(
         return {key: x for key, x in config.items() if within(key, *_CHOSEN) and key not in given}
     if "probe_steps" in given:  # a config that `auto` has written
         return {}
+    if "model.teacher" in given and named in (None, Distill):
+        return _as_shipped(given, "distill_default", "there is a teacher")
     algorithms = _allowed(given, named)
     inherited: dict[str, Any] = {}
     if (source := given.get("init_from")) not in (None, "null") and not data.is_offline:
@@ -55,7 +58,7 @@ def auto_settings(
             key: x for key, x in inherited.items() if algorithms == [name] and key not in given
         }
     if data.is_offline and named is None:
-        return _cloning(given)
+        return _as_shipped(given, "bc_default", "there is a dataset, and no env to learn in")
     if data.is_offline or not algorithms:
         return {}  # a class of the user's own, or an unknown key, which the parser names
     steps, minutes = trainer.total_steps or math.inf, trainer.minutes or math.inf
@@ -101,12 +104,15 @@ def _inherited(source: Any) -> tuple[str, dict[str, Any]]:
     check_classes_in(saved["config"]["model"]["init_args"].get("network"))
     policy, config = saved["policy"], flat_settings(saved["config"])
     kind = next(iter(policy.get("members", {"": policy}).values()))["description"]["kind"]
+    if hidden := policy["description"]["network"].get("critic_only"):  # a teacher may have set it
+        config["model.network.critic_only"] = hidden
     name = {"actor-critic": "PPO", "soft actor-critic": "SAC", "Q": "DQN"}.get(kind, "TD7")
     return name, {key: x for key, x in config.items() if within(key, *_IN_WEIGHTS)}
 
 
-def _cloning(given: Mapping[str, Any]) -> dict[str, Any]:
+def _as_shipped(given: Mapping[str, Any], config: str, reason: str) -> dict[str, Any]:
     draft = Draft(given)
-    draft.start_from("bc_default")
-    log.info("auto has chosen BC, from bc_default: there is a dataset, and no env to learn in.")
+    draft.start_from(config)
+    name = draft.settings["model.class_path"].removeprefix("lit_rl.")
+    log.info(f"auto has chosen {name}, from {config}: {reason}.")
     return draft.finished()

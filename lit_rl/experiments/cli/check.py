@@ -59,6 +59,7 @@ def _check(model: Algorithm, data: EnvDataModule, seed: int) -> None:
     with closing(Backend("in_process").open(data.recipe, 1, 1)) as envs:
         data.check_suits(envs.observation_space)
         envs.check_statistics()
+        model.open_inputs(envs)
         memory = check_fits(model, envs, data.num_envs)
         if isinstance(envs.observation_space, Agents):
             _check_agents(model, envs, seed, memory)

@@ -73,7 +73,7 @@ def compare(players: list[str], json: bool = False, **keys: Any) -> None:
 def export(run: str, **keys: Any) -> None:
     path = _imported("export")(run, **keys)
     print(f"Wrote {path}")
-    from lit_rl.policy.signature import signature
+    from lit_rl.policy.exporting.signature import signature
 
     for side, name, dtype, shape in signature(path):
         print(f"  {side:3} {name}: {dtype} [{', '.join(shape)}]")

@@ -26,7 +26,10 @@ _COMMANDS = {
         "set players against the first, on the same cases",
         f"players {_PLAYING} --scenarios --limits --json --output --trace",
     ),
-    "export": ("write a policy as one ONNX or torch.export file", "run --output --float32 --group"),
+    "export": (
+        "write a policy as one ONNX, torch.export or C file",
+        "run --output --float32 --group",
+    ),
     "record": (
         "write played episodes as a Minari dataset",
         f"player --dataset {_PLAYING} --sample",

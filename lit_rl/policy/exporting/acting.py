@@ -1,6 +1,7 @@
 """All that `Policy.act` does, as tensor operations on a batch, so that it can be exported."""
 
-from typing import NamedTuple
+import copy
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from lit_rl.envs.spaces.batches import BatchDecoder
 from lit_rl.envs.spaces.nesting import name_of
 from lit_rl.envs.spaces.observations import CANDIDATE_PRESENT, CANDIDATES, MASK, MEMORY
 from lit_rl.envs.spaces.parts import GraphPart
-from lit_rl.networks.normalizer import Normalizer
+from lit_rl.networks.actor_critic import ActorCritic
+from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.policy.policy import Policy
 
 
@@ -42,18 +44,21 @@ def inputs_of(policy: Policy) -> dict[str, Input]:
 
 class Acting(nn.Module):
     def __init__(self, policy: Policy, float32: bool = False) -> None:
-        """With `float32`, this rounds the policy's normalisers to float32 in place."""
         super().__init__()
-        self.policy, self.inputs = policy, inputs_of(policy)
+        policy = copy.deepcopy(policy)
+        if isinstance(policy.network, ActorCritic):
+            policy.network.drop_critic()
+            policy.memory_width = policy.network.memory_width
+        self.policy, self.inputs, self.float32 = policy, inputs_of(policy), float32
         self._decoder = BatchDecoder(policy.actions, dtype=torch.float32 if float32 else None)
         if float32:
             wide = [key for key, x in self.inputs.items() if x.dtype == np.float64]
             self.inputs |= {x: self.inputs[x]._replace(dtype=np.dtype(np.float32)) for x in wide}
-            for layer in policy.modules():
-                if isinstance(layer, Normalizer):
-                    layer.mean, layer.std = layer.mean.float(), layer.std.float()
+            for layer in policy.normalizers:
+                _to_float32(layer)
         self.outputs = [name_of(("action", *path)) for path in policy.actions.parts]
-        self.outputs += ["next_memory"] if policy.memory_width else []
+        self.outputs += [NEXT_MEMORY] if policy.memory_width else []
+        self.eval()
 
     def forward(self, arrays: list[Tensor]) -> list[Tensor]:
         observation = dict(zip(self.inputs, arrays, strict=True))
@@ -68,6 +73,13 @@ class Acting(nn.Module):
         action, state = self.policy.step(observation, state, greedy=True)
         actions = self._decoder.parts(action)
         return actions if state is None else [*actions, state]
+
+
+def _to_float32(normalizer: Any) -> None:
+    """The mean is taken off in two parts, since rounding a large one would shift the feature."""
+    rounded = normalizer.mean.float()
+    normalizer.mean, normalizer.std = (normalizer.mean - rounded).float(), normalizer.std.float()
+    normalizer.register_forward_pre_hook(lambda _, inputs: inputs[0].float() - rounded)
 
 
 class ByName(nn.Module):

@@ -1,5 +1,6 @@
 """The inputs and outputs of an exported policy, as read from its file."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,14 +9,21 @@ import torch
 
 
 class Port(NamedTuple):
-    side: str  # "in" or "out"
+    side: str  # "in", "out", or in C also "in and out"
     name: str
     dtype: str
     shape: list[str]
 
 
 def signature(path: Path) -> Iterator[Port]:
-    return _onnx_ports(path) if path.suffix.lower() == ".onnx" else _torch_ports(path)
+    return {".onnx": _onnx_ports, ".pt2": _torch_ports, ".h": _c_ports}[path.suffix.lower()](path)
+
+
+def _c_ports(path: Path) -> Iterator[Port]:
+    comment = path.read_text().partition("*/")[0]
+    for name, size, side in re.findall(r"^ \* +(\w+)\[(\d+)\], ([a-z ]+):", comment, re.MULTILINE):
+        (kind,) = re.findall(rf"(float|int|unsigned char) \*{name}\b", comment)[:1]
+        yield Port(side, name, kind, [size])
 
 
 def _onnx_ports(path: Path) -> Iterator[Port]:
