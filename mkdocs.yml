@@ -26,6 +26,7 @@ nav:
       - Logs: logs.md
       - Constraints: constraints.md
       - Comparing players: compare.md
+      - Curricula: curricula.md
       - Tuning: tuning.md
       - When learning fails: troubleshooting.md
       - Clusters: distributed.md
