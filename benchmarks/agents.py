@@ -14,7 +14,7 @@ import lit_rl
 from benchmarks.processes import FIT, finish, start
 from lit_rl.utils.processes.cores import own_cores
 
-_TALKING = ["--data.env=mpe2.simple_speaker_listener_v4:parallel_env", "--total_steps=400000"]
+_TALKING = ["--data.env=mpe2:mpe/simple_speaker_listener-v4", "--total_steps=400000"]
 CASES = {
     "spread": ["--config=ppo_multi_agent"],
     "spread-central": ["--config=ppo_multi_agent", "--data.agents.critic=state"],

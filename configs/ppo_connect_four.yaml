@@ -19,7 +19,7 @@ model:
     network: {class_path: lit_rl.tasks.connect_four.Columns, layouts: {observation: vector}}
 
 data:
-  env: pettingzoo.classic.connect_four_v3:raw_env # masks already keep the moves legal
+  env: pettingzoo.classic.connect_four.connect_four:raw_env # its id adds checks that masks make needless
   num_envs: 128
   agents: {eval_against: random}
 

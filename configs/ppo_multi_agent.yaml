@@ -19,7 +19,7 @@ model:
     network: {activation: relu}
 
 data:
-  env: mpe2.simple_spread_v4:parallel_env
+  env: mpe2:mpe/simple_spread-v4
   num_envs: 32
   agents: {ids: true}
 

@@ -1,6 +1,7 @@
 """How to make one environment: its id or factory, its arguments and its wrappers."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -158,7 +159,7 @@ def check_trusted(env: str) -> None:
         return
     if may_run(module):
         maker = _find(env)
-        if isinstance(maker, EnvSpec) or _is_pettingzoo_factory(maker):
+        if isinstance(maker, EnvSpec) or _in_pettingzoo(name) or _is_pettingzoo_factory(maker):
             return
     elif not name.isidentifier() and registers_envs(module):
         return
@@ -210,15 +211,25 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
         return gym.registry[env_id]
     if module is not None and callable(maker := getattr(module, env_id, None)):
         return maker
+    if maker := _in_pettingzoo(env_id):
+        return maker
     versions = [spec for spec in gym.registry.values() if spec.name == env_id.split("-v")[0]]
     hint = f" Did you mean {versions[-1].id}?" if versions else suggestion(env_id, gym.registry)
     if not hint and "." in env_id:
         hint = f" Did you mean {':'.join(env_id.rsplit('.', 1))}?"
-    if env_id.startswith(("pettingzoo.", "mpe2.")) and not env_id.endswith("env"):
-        hint = f" Did you mean {env_id}:parallel_env, or {env_id}:env?"
+    if env_id.startswith(("pettingzoo.", "mpe2.")) or path in ("pettingzoo", "mpe2"):
+        hint = " Give its id, as in pettingzoo:classic/tictactoe-v3 or mpe2:mpe/simple_spread-v4."
     if not path:
         hint += f" If a package or module registers it, name that too: MODULE:{env_id}"
     raise InputError(f"Unknown env {name}.{hint}")
+
+
+def _in_pettingzoo(env_id: str) -> Callable[..., Any] | None:
+    """An env in PettingZoo's registries. If both have it, its agents act at once."""
+    for kind in ("parallel", "aec"):
+        if env_id in getattr(zoo := sys.modules.get("pettingzoo"), f"{kind}_registry", ()):
+            return partial(vars(zoo)["make"], kind, env_id)
+    return None
 
 
 def _register_family(env_id: str) -> None:

@@ -97,7 +97,7 @@ class OwnStep(lit_rl.PPO):
         (Signal, {"model": {"network": {"encoders": {"absent": "mlp"}}}}, "absent"),
         ("CartPole-v1", {"data": {"agents": {"ids": True}}}, "data.agents"),
         ("tests.agent_envs:Nim", {"data": {"agents": {"critic": "state"}}}, r"state\(\)"),
-        ("mpe2.simple_spread_v4", {}, "mpe2.simple_spread_v4:parallel_env"),
+        ("mpe2.simple_spread_v4", {}, "mpe2:mpe/simple_spread-v4"),
         (lambda env=Signal(): env, {}, "object"),  # noqa: B008
     ],
 )

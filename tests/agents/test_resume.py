@@ -15,13 +15,13 @@ from tests.jobs import (
 
 SELF_PLAY = {"class_path": "lit_rl.SelfPlay", "init_args": {"every": 200, "pool_size": 2}}
 GAME = {
-    "env": "pettingzoo.classic.tictactoe_v3:env",
+    "env": "pettingzoo:classic/tictactoe-v3",
     "model": {"network": {"memory": "lstm", "memory_size": 4, "sequence_length": 4}},
     "data": {"agents": {"eval_against": "random", "ids": True}},
     "trainer": {"callbacks": [SELF_PLAY]},
 }
 TEAMS = {
-    "env": "mpe2.simple_adversary_v3:parallel_env",
+    "env": "mpe2:mpe/simple_adversary-v3",
     "data": {"agents": {"critic": "state", "frozen": {"adversary": "random"}}, "num_workers": 2},
     "total_steps": 512,
     "eval_episodes": 1,

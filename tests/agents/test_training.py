@@ -191,7 +191,7 @@ def test_each_group_is_exported_filmed_and_checked(capsys):
     [
         ("mpe2.simple_tag_v4:parallel_env", {"env_kwargs": {"continuous_actions": True}}),
         ("mpe2.simple_speaker_listener_v4:env", {"agents": {"critic": "state"}}),
-        ("pettingzoo.classic.tictactoe_v3:env", {"agents": {"critic": "observations"}}),
+        ("pettingzoo:classic/tictactoe-v3", {"agents": {"critic": "observations"}}),
         ("lit_rl.tasks:OpenSpielAgents", {"env_kwargs": {"game": "leduc_poker"}}),
     ],
 )
