@@ -59,7 +59,7 @@ def assert_header_acts_alike(checkpoint, episodes, masks=None, sanitized=False):
         policy.reset()
         for step, observation in enumerate(episode):
             mask = masks and masks[number][step]
-            values = [pick(observation, leaf.path) for leaf in codec.leaves]
+            values = [pick(observation, leaf.path) for leaf in codec.leaves if all(leaf.shape)]
             values += [observation["action_mask"] if codec.has_mask else mask]
             inputs.append(step == 0)
             for port, value in zip((x for x in ports if x.side == "in"), values, strict=False):

@@ -20,7 +20,7 @@ from lit_rl.networks.settings import NetworkSettings
 from lit_rl.policy.loading import load
 from lit_rl.policy.policies import Policies, seat_in
 from lit_rl.policy.policy import Policy
-from lit_rl.utils.errors import InputError
+from lit_rl.utils.errors import InputError, blamed_on
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes import ranks
 
@@ -37,11 +37,9 @@ def build_policies(
             members[name] = build(space.input_space(name), group.action_space, settings)
             ids |= {agent: number for number, agent in enumerate(group.agents)}
         elif group.frozen != BY_FUNCTION:
-            try:
+            with blamed_on(f"data.agents.frozen.{name}"):
                 earlier = load(group.frozen)
                 seats = {agent: seat_in(earlier, agent, space) for agent in group.agents}
-            except InputError as error:
-                raise InputError(f"data.agents.frozen.{name}: {error}") from None
             members[name], *others = dict.fromkeys(policy for policy, _ in seats.values())
             if others:
                 raise InputError(

@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any
 
 from lit_rl.algorithms.arguments import keys_of
-from lit_rl.utils.config_values import within
-from lit_rl.utils.errors import InputError, suggestion
+from lit_rl.utils.config_values import as_group, within
+from lit_rl.utils.errors import InputError
 from lit_rl.utils.sb3_names import sb3_hint
 
 _NEW_RUN = "Start a new run with that setting."
@@ -38,9 +38,7 @@ def assign(model: Any, name: str, value: Any) -> None:
     old = settings[name]
     if dataclasses.is_dataclass(old):
         if isinstance(value, Mapping):
-            for key in value.keys() - vars(old).keys():
-                raise InputError(f"Unknown key model.{name}.{key}.{suggestion(key, vars(old))}")
-            value = dataclasses.replace(old, **value)  # type: ignore[type-var]
+            value = as_group(name, type(old), vars(old) | dict(value))
         elif not dataclasses.is_dataclass(value):
             raise InputError(f"self.{name} holds settings. Keep anything else under another name.")
     before, after = _by_key(name, old), _by_key(name, value)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lit_rl.algorithms.returns import episode_sums
 from lit_rl.algorithms.rewards import RewardStream
-from lit_rl.algorithms.rollout import Rollout
+from lit_rl.algorithms.rollout import Rollout, episode_ends
 from lit_rl.envs.info import STEP_NUMBERS, last_values
 from lit_rl.envs.spaces.batches import IS_REAL
 from lit_rl.envs.spaces.observations import MEMORY
@@ -107,9 +107,7 @@ class Constraint(nn.Module):
     def follow(self, model: Any, batch: TensorDictBase, is_learning: bool = True) -> None:
         """Update the multiplier from a batch. All ranks call this together."""
         controller, given = self.controller, batch["next", STEP_NUMBERS, self.key].to(CPU)
-        done = batch["next", "done"].to(CPU)[..., 0]
-        if (ended := batch.get(("next", "episode_ended"), None)) is not None:
-            done = ended.to(CPU)[..., 0]  # a lost life is not an end
+        done = episode_ends(batch).to(CPU)[..., 0]
         is_real = batch.get(IS_REAL, torch.ones_like(done)).to(CPU).double()
         cost = given.double().nan_to_num() * is_real
         sums, lengths = (

@@ -33,7 +33,7 @@ class Distill(Algorithm):
 
     Args:
         teacher: A run, a checkpoint, or a function from an observation to an action. The student
-            does not read `network.critic_only`: by default a run's parts, if that leaves others.
+            does not read `network.critic_only`: by default a run's parts, if that leaves any.
         lr: The learning rate, before its schedule.
         hidden_sizes: Widths of the hidden layers.
         rollout_steps: Steps that each env takes for one batch.
@@ -99,8 +99,7 @@ class Distill(Algorithm):
             raise InputError("Distill is for an env with one agent")
         codec = ObservationCodec(envs.observation_space, ActionCodec(envs.action_space))
         self._teacher = open_teacher(self.teacher, codec, self.network.critic_only)
-        leaves_some = len(self._teacher.reads) < len(codec.parts)
-        self._teacher_only = self._teacher.reads if leaves_some else ()
+        self._teacher_only = self._teacher.privileged
 
     def _resolved_network(self) -> Any:
         settings = super()._resolved_network()

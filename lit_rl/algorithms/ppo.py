@@ -69,7 +69,7 @@ class PPO(Algorithm):
         target_kl: Skip a batch's other epochs once one's mean approximate KL exceeds this, if set.
         critic_lr: Makes the critic a parameter group, with this rate and its own clipping.
         critic_warmup_steps: Only the critic learns from these first env steps; null for twenty
-            batches if `init_from` is a run of `BC`, and otherwise none.
+            batches if `init_from` brings no critic that fits, as after `BC`, and otherwise none.
         constraints: By a key of `info`, a limit on its mean sum over an episode: `{cost: 25}`.
         mirror: A function that mirrors a batch's observations and actions, or its module:name.
         objective: The terms of the loss.
@@ -185,10 +185,11 @@ class PPO(Algorithm):
     def _learn_from(self, batch: TensorDictBase) -> dict[str, float]:
         if narrows_actions(self, batch):
             return {}
+        seen = self._mirror.beside_its_images(batch) if self._mirror else batch
         # Update the normalisers after the epochs, so that those start from the policy that acted.
         # The first batch needs statistics sooner, but a new policy barely depends on its input.
         if self.policy.normalizers.is_new:
-            self.update_normalizers(batch)
+            self.update_normalizers(seen)
         rollout = Rollout(batch, self.policy)
         for stream in self.cost_critics:
             stream.constraint.follow(self, batch, is_learning=not is_warming_up(self))
@@ -196,10 +197,10 @@ class PPO(Algorithm):
             scheduled_objective(self) as now,
             critic_warmup(self),
             rewards_scaled(self, rollout),
-            self._mirror.reflecting(batch) if self._mirror else nullcontext(),
+            self._mirror.reflecting() if self._mirror else nullcontext(),
         ):
             metrics = self.improve(rollout)
-        self.update_normalizers(batch)
+        self.update_normalizers(seen)
         return metrics | now | multipliers(self)
 
     def improve(self, rollout: Rollout) -> dict[str, float]:

@@ -12,7 +12,7 @@ from lit_rl.utils.notices import log
 
 def check_source(module: Any, data: Any) -> None:
     """Refuse data that the algorithm can't learn from."""
-    name, is_offline = type(module).__name__, getattr(data, "dataset", None) is not None
+    name, is_offline = type(module).__name__, data.is_offline
     if module.needs_dataset and not is_offline:
         raise InputError(
             f"{name} learns from data.dataset. Set that to a log's file, or a Minari id."
@@ -69,7 +69,7 @@ def check_one_agent(module: Any) -> None:
     for key, is_set in {
         "model.exploration": module.exploration != type(module.exploration)(),
         "model.constraints": module.constraints,
-        "model.mirror": getattr(module, "mirror", None),
+        "model.mirror": module.mirror,
         "info_keys": module.info_keys,
     }.items():
         if is_set and hasattr(module.policy, "groups"):

@@ -123,7 +123,7 @@ class TD7Objective:
 class LossAdjustedReplay(Replay):
     """How transitions are kept and drawn.
 
-    With both betas 0, TD7 takes the Huber loss in place of importance weights (Fujimoto et al.,
+    With `beta_end` 0, TD7 takes the Huber loss in place of importance weights (Fujimoto et al.,
     2020), so rare outcomes count for less.
     """
 

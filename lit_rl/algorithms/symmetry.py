@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from lit_rl.algorithms.following import follow
-from lit_rl.algorithms.rollout import Rollout, raw_observations, real_steps, select_valid
+from lit_rl.algorithms.rollout import Rollout, raw_observations
 from lit_rl.data.base import BatchSource
 from lit_rl.envs.spaces.batches import IS_REAL
 from lit_rl.envs.spaces.observations import MASK, MEMORY
@@ -38,20 +38,24 @@ class Mirror:
         as_tensors = data.is_batched and data.envs.gives_tensors
         self._raw = RawBatches(self._policy.observations, data.device, as_tensors)
         self._is_checked = self._is_used = False
-        self._images: Rollout | None = None
+
+    def beside_its_images(self, batch: TensorDictBase) -> TensorDictBase:
+        """The batch with twice the envs, for the normalisers. One side's would clip the other."""
+        self._reflection = self._reflected(batch)
+        return torch.cat([batch, self._reflection])  # type: ignore[list-item, return-value]
 
     @contextmanager
-    def reflecting(self, batch: TensorDictBase) -> Iterator[None]:
-        """Within this context, `added_to` has the batch's images."""
-        images = self._reflected(batch)
+    def reflecting(self) -> Iterator[None]:
+        """Within this context, `added_to` has the images of the latest batch."""
+        images = self._reflection
+        if self._policy.memory_width:
+            images = follow(
+                self._policy, images.exclude(MEMORY), self._episode_state, _MEMORY
+            ).batch
         self._images, self._is_used = Rollout(images, self._policy), False
         yield
-        self._images = None
         if not self._is_used:
             raise InputError("model.mirror needs PPO's own `improve`. Call it, or leave that out.")
-        real = real_steps(batch)  # statistics of one side alone would clip the other
-        seen = {key: select_valid(real, x) for key, x in raw_observations(images).items()}
-        self._policy.normalizers.update(seen)
 
     def _reflected(self, batch: TensorDictBase) -> TensorDictBase:
         images, action = batch.clone(recurse=False), batch["action"].flatten(0, 1)
@@ -68,15 +72,11 @@ class Mirror:
             self._raw.faults.raise_first()
         for side, tensors in ((images, seen | {"action": mirrored}), (images["next"], following)):
             side.update({key: x.unflatten(0, batch.shape) for key, x in tensors.items()})
-        if self._policy.memory_width:
-            images = follow(
-                self._policy, images.exclude(MEMORY), self._episode_state, _MEMORY
-            ).batch
         return images
 
     def added_to(self, samples: Any, minibatches: Tensor) -> tuple[Any, Tensor]:
         """Each minibatch is followed by its own images, so it is twice as large."""
-        images: Any = self._images
+        images = self._images
         mirrored = samples._replace(
             observation=images.observation,
             action=images.action,
@@ -112,7 +112,9 @@ class Mirror:
         first = raw_observations(batch) | {"action": batch["action"].flatten(0, 1)}
         for key, again in (seen | {"action": action}).items():
             original = first[key].float()
-            differs = (again.float() - original).abs() > 1e-4 * original.abs().max()
+            differs = (again.float() - original).abs() > 1e-4 * (
+                original.abs().amax(0) + (key == "action")
+            )
             if differs.any():
                 place = differs.reshape(len(differs), -1).any(0).nonzero()[0].item()
                 raise InputError(

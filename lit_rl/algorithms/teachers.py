@@ -38,7 +38,9 @@ def check_teacher(teacher: Any) -> None:
     check_player("model.teacher", teacher)
 
 
-def open_teacher(teacher: Any, codec: ObservationCodec, hidden: Sequence[Any]) -> "Teacher":
+def open_teacher(
+    teacher: Any, codec: ObservationCodec, hidden: Sequence[Any]
+) -> "RunTeacher | FunctionTeacher":
     """`hidden` are the parts of the observation that the student is known not to read."""
     with blamed_on("model.teacher"):
         return RunTeacher(teacher, codec, hidden) if is_run(teacher) else FunctionTeacher(teacher)
@@ -57,7 +59,9 @@ class RunTeacher:
         if own.has_candidates != codec.has_candidates:
             raise InputError(f"it and the env must both have {CANDIDATES}, or neither")
         parts = [_counterpart(part, codec, hidden) for part in own.parts]
-        self.reads = list(map(part_name, parts))
+        if len(set(parts)) < len(parts):
+            raise InputError(f"it reads {own.space}, but the env gives {codec.space}")
+        self.privileged = [] if hidden else _privileged(self._policy.observations, parts, codec)
         self._keys = {
             ours: theirs
             for pair in zip(parts, own.parts, strict=True)
@@ -89,10 +93,10 @@ class FunctionTeacher:
     """Is called for each observation, or for a batched env once for each step of all its copies."""
 
     checksum = 0
-    reads: Sequence[str] = ()  # unknown
+    privileged: Sequence[str] = ()  # unknown
 
     def __init__(self, function: Any) -> None:
-        self._function = function if callable(function) else imported_player(function)
+        self._function = imported_player(function)
         if hasattr(self._function, "reset"):
             raise InputError(
                 "it has a reset, but it labels the steps of all envs in turn, and so can't keep "
@@ -133,9 +137,6 @@ class FunctionTeacher:
         return raw.encode_actions(actions, len(step), mask)
 
 
-Teacher = RunTeacher | FunctionTeacher
-
-
 def _check_same_actions(theirs: Space, ours: Space) -> None:
     if describe_space(theirs) != describe_space(ours):
         raise InputError(f"its action space is {theirs}, but the env's is {ours}")
@@ -157,6 +158,23 @@ def _counterpart(part: Part, codec: ObservationCodec, hidden: Sequence[Any]) -> 
             "a part from the student, use model.network.critic_only and not data.ignore_keys."
         )
     return found[0]
+
+
+def _privileged(teachers: ObservationCodec, read: list[Part], codec: ObservationCodec) -> list[str]:
+    """The parts that a student is taken not to have: the teacher's, if that leaves any.
+
+    Otherwise it gets the view of the teacher's actor.
+    """
+    names, of_actor = list(map(part_name, codec.parts)), list(map(part_name, read))
+    known = {*of_actor, *map(part_name, teachers.parts)}
+    if known >= set(names):
+        return [name for name in names if name not in of_actor]
+    if len(of_actor) > 1:  # the student may share some, as it does a robot's joint angles
+        raise InputError(
+            f"it reads {', '.join(of_actor)}. Say what the student must not read, as in "
+            f"--model.network.critic_only=[{of_actor[-1]}]"
+        )
+    return [name for name in names if name in known]
 
 
 def _array_keys(part: Part) -> list[str]:

@@ -141,10 +141,10 @@ def restore(module: Any, checkpoint: Mapping[str, Any]) -> None:
 def start_from(module: Any, checkpoint: Mapping[str, Any]) -> None:
     """For `init_from`, load the policy, and the module's other layers whose shapes match."""
     _rebuild_as(module, saved := checkpoint["policy"])
-    has_critic = checkpoint.get("has_trained_critic", True)
+    has_critic = checkpoint["has_trained_critic"]
     if not has_critic or critic_reads_other_parts(module.policy.description, saved["description"]):
         module.run_clock.has_new_critic = True
-        saved = _with_critic_of(module.policy.learners[0], saved)
+        saved = _with_critic_of(module.policy.learners[0], saved, is_clone=not has_critic)
     module.policy.load_weights(saved, same_spaces=False)
     fitting, missing = _fitting(module, checkpoint["state_dict"])
     module.load_state_dict(fitting, strict=False)
@@ -155,13 +155,13 @@ def start_from(module: Any, checkpoint: Mapping[str, Any]) -> None:
         log.warning(f"init_from has no weights that fit {', '.join(fresh[:3])}: they start afresh.")
 
 
-def _with_critic_of(policy: Policy, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_critic_of(policy: Policy, saved: Mapping[str, Any], is_clone: bool) -> Mapping[str, Any]:
     """Swap in the new run's critic, which may have any shape and read any parts."""
     description, ours = saved["description"], policy.description
     if description["kind"] != ours["kind"]:
         return saved
     keys = ["critic_hidden_sizes", "critic_activation", "layer_norm"]
-    theirs = Policy.from_checkpoint(saved)
+    theirs = policy_from(saved)
     dropped, added = (_critic_of(each) for each in (theirs, policy))
     weights = {key: x for key, x in saved["weights"].items() if key not in dropped} | added
     if critic_reads_other_parts(ours, description):
@@ -176,7 +176,7 @@ def _with_critic_of(policy: Policy, saved: Mapping[str, Any]) -> Mapping[str, An
         keys.append("critic_only")
     network = description["network"] | {key: ours["network"][key] for key in keys}
     # A clone of a rule makes almost no errors, and with so little noise PPO would never leave it.
-    for name, head in theirs.named_modules():
+    for name, head in theirs.named_modules() if is_clone else ():
         if isinstance(head, ActionHead) and head.continuous and hasattr(head, "log_std"):
             weights[f"{name}.log_std"] = head.log_std.detach().clamp(min=math.log(_LEAST_STD))
     return {**saved, "description": description | {"network": network}, "weights": weights}

@@ -187,6 +187,11 @@ class EnvBatchSource(BatchSource):
             raise InputError("data.life_loss_terminals is for an env with one agent")
 
     @property
+    def evaluates_on_other_envs(self) -> bool:
+        against = self.agents.eval_against
+        return bool(self.eval_env_kwargs or against) or self.eval_wrappers is not None
+
+    @property
     def eval_recipe(self) -> EnvRecipe:
         recipe = self.recipe.unwatched().overlaid(self.eval_env_kwargs)
         wrappers = for_evaluation(recipe.wrappers, self.eval_wrappers)

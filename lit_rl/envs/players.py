@@ -26,7 +26,7 @@ def script_for(
     """`name` is for messages. With `clips`, a Box's action is clipped as a policy's is."""
     if player == RANDOM:
         return partial(_at_random, codec)
-    function, name = player if callable(player) else imported_player(player), name or player
+    function, name = imported_player(player), name or player
     call = offering(function)
 
     def play(agent: Any, observation: Any, mask: Any, rng: np.random.Generator) -> Any:
@@ -75,7 +75,10 @@ def _is_legal(codec: ObservationCodec, observation: Any, mask: Any, action: Any)
         return False
 
 
-def imported_player(path: str) -> Callable[..., Any]:
+def imported_player(path: Any) -> Callable[..., Any]:
+    """The function itself, or the one that a `module:name` leads to."""
+    if callable(path):
+        return path
     if path.startswith("<"):
         raise InputError(
             f"The run had the function {path}, which a file can't hold. Pass it again."

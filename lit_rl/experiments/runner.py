@@ -131,9 +131,10 @@ def _spaces(data: Any) -> list[Any]:
 
     if data.is_offline:
         return [of(data.open_dataset())]
-    are_others = data.eval_env_kwargs or data.agents.eval_against or data.eval_wrappers is not None
     found = []
-    for recipe in [data.recipe, data.eval_recipe] if are_others else [data.recipe]:
+    for recipe in (
+        [data.recipe, data.eval_recipe] if data.evaluates_on_other_envs else [data.recipe]
+    ):
         with closing(data.backend.open(recipe, 1, 1)) as envs:
             found.append(of(envs))
     return found

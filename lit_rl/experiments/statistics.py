@@ -10,9 +10,9 @@ ENOUGH_SEEDS = 5
 _RESAMPLES = 20_000
 
 
-def interquartile_mean(scores: Sequence[float] | np.ndarray, axis: int = -1) -> np.ndarray:
+def interquartile_mean(scores: Sequence[float] | np.ndarray) -> np.ndarray:
     """The mean without the lowest and the highest quarter, each rounded down to whole scores."""
-    return stats.trim_mean(scores, 0.25, axis=axis)
+    return stats.trim_mean(scores, 0.25, axis=-1)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:

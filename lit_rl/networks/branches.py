@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.envs.spaces.observations import MASK
-from lit_rl.networks.distributions import ILLEGAL
+from lit_rl.networks.distributions import ILLEGAL, explored
 from lit_rl.networks.layers import Constant
 from lit_rl.networks.readers import Tensors
 
@@ -88,9 +88,7 @@ class BranchValues(NamedTuple):
 
     def sample(self) -> Tensor:
         """Each branch is random with the chance epsilon."""
-        explores = torch.rand_like(self.values[..., :1]) < self.outputs.epsilon
-        random_values = torch.where(self.values > ILLEGAL, torch.rand_like(self.values), ILLEGAL)
-        return self._replace(values=torch.where(explores, random_values, self.values)).mode()
+        return self._replace(values=explored(self.values, self.outputs.epsilon)).mode()
 
     def _places(self, action: Tensor) -> Tensor:
         return ((action.long() * self.strides)[:, None] * self.belongs).sum(2)

@@ -125,6 +125,13 @@ class Hybrid(NamedTuple):
         return self.numbers.mean_std()
 
 
+def explored(values: Tensor, epsilon: Tensor) -> Tensor:
+    """Epsilon-greedy: with that chance, the legal values along the last axis become random."""
+    explores = torch.rand_like(values[..., :1]) < epsilon
+    random_values = torch.where(values > ILLEGAL, torch.rand_like(values), ILLEGAL)
+    return torch.where(explores, random_values, values)
+
+
 def action_std(distribution: Any) -> Tensor | None:
     """The mean standard deviation, before any tanh. None for discrete actions, or if unknown."""
     return distribution.mean_std() if hasattr(distribution, "mean_std") else None

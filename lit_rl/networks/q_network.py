@@ -17,7 +17,7 @@ from lit_rl.envs.spaces.observations import (
     ObservationCodec,
 )
 from lit_rl.networks.branches import Branches, BranchValues
-from lit_rl.networks.distributions import ILLEGAL, Candidates
+from lit_rl.networks.distributions import ILLEGAL, Candidates, explored
 from lit_rl.networks.heads import CandidateHead, head_for
 from lit_rl.networks.layers import linear, mlp
 from lit_rl.networks.memory import CONTINUES, Memory
@@ -48,9 +48,7 @@ class ActionValues(NamedTuple):
         return self.ids.gather(1, self.values.argmax(1, keepdim=True)).float()
 
     def sample(self) -> Tensor:
-        explores = torch.rand_like(self.values[:, :1]) < self.epsilon
-        random_values = torch.where(self.values > ILLEGAL, torch.rand_like(self.values), ILLEGAL)
-        return self._replace(values=torch.where(explores, random_values, self.values)).mode()
+        return self._replace(values=explored(self.values, self.epsilon)).mode()
 
 
 class ActionQuantiles(NamedTuple):

@@ -115,7 +115,6 @@ class Contestant:
 
     def replaced_by(self, player: Any) -> "Contestant":
         """A function or random play, on this contestant's env."""
-        check_player("A player", player)
         name = (
             player
             if isinstance(player, str)
@@ -138,15 +137,13 @@ class Contestant:
                     envs.command(setting)
                 envs.load_statistics(self.saved_envs.get("statistics", {}), frozen=True)
                 longest = self.saved_envs.get("longest_episode", 0)
-                self.step_cap = step_cap(self.max_steps, envs, longest)
+                self.step_cap = step_cap(self.max_steps, envs.time_limit, longest)
                 self.seeds = rotating(cases.seeds, range(cases.size), envs.observation_space)
                 player = self._connected(envs, cases.seed)
                 if tracer is not None:
                     tracer.connect(envs, player, self.has_critic)
                 how: dict[str, Any] = {"greedy": self.greedy, "tracer": tracer}
-                how |= {
-                    "keeps_seeds": bool(cases.scenarios),
-                }
+                how["keeps_seeds"] = bool(cases.scenarios)
                 if paired:
                     how["global_seeds"] = [x.seed for x in cases.scenarios] or self.seeds
                 return play(player, envs, self.seeds, self.step_cap, **how)

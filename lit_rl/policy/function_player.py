@@ -22,7 +22,7 @@ class FunctionPlayer:
     """
 
     def __init__(self, function: Any, name: str) -> None:
-        self._function = function if callable(function) else imported_player(function)
+        self._function = imported_player(function)
         self._name = name
         self.observation: Any = None
         self.action: Any = None

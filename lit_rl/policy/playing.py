@@ -100,9 +100,9 @@ def play(
     return [episodes[position] for position in sorted(episodes)]
 
 
-def step_cap(given: int | None, envs: EnvBatch, longest_episode: int = 0) -> int:
+def step_cap(given: int | None, time_limit: int, longest_episode: int = 0) -> int:
     """By default, only an episode that is longer than any known to end is cut short."""
-    return given or max(MAX_EPISODE_STEPS, envs.time_limit, 2 * longest_episode)
+    return given or max(MAX_EPISODE_STEPS, time_limit, 2 * longest_episode)
 
 
 def _round(

@@ -28,7 +28,7 @@ from lit_rl.envs.wrappers import time_limit, unsaved_statistics
 from lit_rl.policy.checkpoint import read_checkpoint
 from lit_rl.policy.compatibility import check_spaces
 from lit_rl.policy.dataset_writer import DatasetWriter
-from lit_rl.policy.playing import MAX_EPISODE_STEPS, MAX_EPISODES
+from lit_rl.policy.playing import MAX_EPISODES, step_cap
 from lit_rl.policy.recorded_task import policy_and_task
 from lit_rl.policy.run_folder import find_checkpoint
 from lit_rl.utils.config_values import as_data
@@ -104,7 +104,7 @@ def record(
             for refusal in unsaved_statistics(made):
                 raise InputError(refusal)
             act = lambda _, seen, mask, __: policy.act(seen, mask, greedy=not sample)  # noqa: E731
-        max_steps = max_steps or max(MAX_EPISODE_STEPS, time_limit(made))
+        max_steps = step_cap(max_steps, time_limit(made))
         request = _hashes(player, policy, recipe, made)
         attributes = without_secrets({x.name: as_data(x.arguments[0]) for x in settings})
         request |= {"seed": seed, "max_steps": max_steps, "sample": sample, "env_attrs": attributes}

@@ -65,7 +65,7 @@ class Scorer:
 
     @property
     def step_cap(self) -> int:
-        return step_cap(self._max_steps, self._envs, self._longest_episode)
+        return step_cap(self._max_steps, self._envs.time_limit, self._longest_episode)
 
     def describe(self) -> Any:
         """The envs' spaces, in a form that a helper process can send."""

@@ -126,10 +126,11 @@ def test_the_labels_are_what_the_teacher_would_do_along_the_students_episodes(
     env, data = partial(AnySpaces, space, actions), {"ignore_keys": ["a"]}
     run, _ = fit(env, 256, algorithm=algorithm, model=model | {"lr": 0.02}, data=data)
     keys = {"callbacks": [seen := Batches()]}
-    _, student = distil(env, run, 96, Labelled, trainer=keys, rollout_steps=8)
+    with pytest.raises(lit_rl.InputError, match="Say what the student must not read"):
+        distil(env, run)
+    model = {"rollout_steps": 8, "network": {"critic_only": ["b"]}}
+    _, student = distil(env, run, 96, Labelled, trainer=keys, **model)
     teacher, codec = lit_rl.load(run), student.policy.observations
-    hidden = ["b", "d"] if algorithm is lit_rl.PPO else ["b", "c", "d"]
-    assert student.policy.description["network"]["critic_only"] == hidden
     for row in range(4):
         teacher.reset()
         for batch, labels in zip(seen.seen, student.labels, strict=True):
@@ -203,7 +204,13 @@ def test_a_run_must_find_its_parts_and_its_actions():
     plain, _ = fit(partial(AnySpaces, BOX, Cue.action_space), 1)
     with pytest.raises(lit_rl.InputError, match="could read sensor or state"):
         distil(Cue, plain)
-    assert distil(Cue, plain, network={"critic_only": ["state"]})[1]._teacher.reads == ["state"]
+    distil(Cue, plain, network={"critic_only": ["state"]})
+
+
+@pytest.mark.parametrize("hidden", [[], ["state"]])
+def test_a_student_of_a_teacher_that_had_every_part_reads_what_its_actor_did(hidden):
+    teacher, _ = fit(Cue, 1, model={"network": {"critic_only": hidden}})
+    assert distil(Cue, teacher)[1].policy.description["network"]["critic_only"] == hidden
 
 
 def test_a_student_takes_the_teachers_share_of_a_wide_box():
@@ -267,7 +274,9 @@ def test_ppo_goes_on_with_a_critic_that_reads_more(source):
     if source == "student":
         first, _ = distil(Cue, knows_the_cue, network=MEMORY | {"critic_only": ["state"]})
     elif source == "fewer keys":
-        first, _ = fit(Cue, model={"network": MEMORY}, data={"ignore_keys": ["state"]})
+        first, _ = fit(
+            Cue, model={"network": MEMORY | {"log_std_init": -3}}, data={"ignore_keys": ["state"]}
+        )
     else:
         first, _ = fit(partial(AnySpaces, BOX, Cue.action_space), model={"network": MEMORY})
     before = lit_rl.load(first.last_checkpoint)
@@ -281,5 +290,6 @@ def test_ppo_goes_on_with_a_critic_that_reads_more(source):
         assert_same_weights(
             *(x.network.get_submodule(name).state_dict() for x in (before, after.policy))
         )
+    assert torch.equal(*(x.network.action_head.log_std for x in (before, after.policy)))
     counts = [x.moments.samples for x in (before.normalizers[0], *after.policy.normalizers)]
     assert counts[1:] == [counts[0] + 256, counts[0] * (source == "student") + 256]

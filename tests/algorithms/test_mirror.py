@@ -74,7 +74,10 @@ def test_an_image_keeps_all_of_its_original_but_the_observations_and_the_action(
 
 
 def test_the_normalizers_meet_both_sides():
-    _, ppo = fit(OneSided, 256, model={"mirror": left_for_right})
+    def far_off():
+        return gym.wrappers.TransformObservation(OneSided(), lambda x: 1 + x / 100, None)
+
+    _, ppo = fit(far_off, 128, model={"mirror": left_for_right})
     assert ppo.policy.normalizers[0].mean.item() == pytest.approx(0, abs=1e-6)
 
 
@@ -126,6 +129,7 @@ class OwnImprove(lit_rl.PPO):
         ({}, lambda x, a: x, r"must return \(observation, action\)"),
         ({}, lambda x, a: (x[:, :3], a), "observation has shape"),
         ({}, lambda x, a: (x, -a), "not a legal one"),
+        ({}, lambda x, a: (x * [1, 1, 1.01, 1], a), "twice.*observation at index 2"),
         ({}, lambda x, a: (x * np.nan, a), "NaN"),
         ({}, lambda x, a: (x[:, [0, 2, 3, 1]], a), "twice.*observation at index 1"),
         ({"env": partial(Legal, "info")}, pole, r"take \(observation, action, action_mask\)"),
@@ -150,4 +154,6 @@ def test_a_resume_from_the_command_line_is_exact():
 
 @pytest.mark.usefixtures("inductor_only_with_all")
 def test_it_compiles(notices):
-    assert_compiled_equals_eager(notices, "CartPole-v1", 256, model={"mirror": pole})
+    # Symmetry cancels the biases' gradients, and a small eps would magnify their rounding.
+    model = {"mirror": pole, "optimizer": {"eps": 1e-3}}
+    assert_compiled_equals_eager(notices, "CartPole-v1", 256, model=model)

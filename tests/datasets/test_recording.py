@@ -220,5 +220,5 @@ def test_a_run_plays_at_its_curriculums_level():
 
 
 def test_an_episode_lasts_as_long_as_its_env_allows(monkeypatch):
-    monkeypatch.setattr("lit_rl.policy.recording.MAX_EPISODE_STEPS", 50)
+    monkeypatch.setattr("lit_rl.policy.playing.MAX_EPISODE_STEPS", 50)
     assert lit_rl.record("random", "swing-v0", 1, env="Pendulum-v1").total_steps == 200

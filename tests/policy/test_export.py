@@ -8,6 +8,8 @@ from gymnasium import spaces
 from torch import nn
 
 import lit_rl
+from lit_rl.policy.exporting.acting import Acting
+from lit_rl.policy.exporting.checking import cases_for
 from tests.helpers import Batches, fit
 from tests.networks_of_users import OnlyActor
 from tests.onnx_checks import assert_same_actions, shaken
@@ -112,6 +114,15 @@ def test_a_file_that_acts_otherwise_is_not_written(name):
     with pytest.raises(lit_rl.InputError, match="not written"):
         lit_rl.export(run, name)
     assert not Path(name).exists()
+
+
+def test_the_check_is_as_fine_as_the_range_that_the_policy_uses():
+    run, _ = fit(lambda: AnySpaces(ODD["flags"], spaces.Box(-1000, 1000, (1,), np.float16)), 1)
+    policy = lit_rl.load(run.last_checkpoint)
+    policy.action_range.factor.fill_(1 / 1024)
+    cases = cases_for(policy, Acting(policy, False))
+    assert cases.mismatch(cases.outputs) is None
+    assert cases.mismatch({"action": cases.outputs["action"] + 0.01})
 
 
 def test_float32_is_refused_for_a_feature_that_it_would_lose():

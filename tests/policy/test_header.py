@@ -26,6 +26,7 @@ PARTS = spaces.Dict(
     ids=spaces.MultiDiscrete([3, 700], start=[-1, 4]),
     far=spaces.Box(1e6, 1e6 + 2, (2,)),
     flags=spaces.MultiBinary(3),
+    empty=spaces.Box(0, 1, (0,)),
     pair=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-9, 9, (), np.int16)]),
     picture=spaces.Box(0, 255, (20, 24, 3), np.uint8),
     grid=spaces.Box(0, 3, (5, 5, 2), np.uint8),
@@ -116,6 +117,8 @@ def ids(x):
 def written_in_place(x):
     x = x.clone()
     x[:, 1], x[:, 2:, ::2] = 3, x[:, :2, 1::2] * 2
+    x[:, [0, 2]] = -x[:, [2, 0]]
+    x[x < -1] = 0.5
     return x
 
 
@@ -172,6 +175,11 @@ LAYERS = {
                 + torch.atan2(x[:, 0], x[:, 1])
             ),
             lambda x: x.masked_fill(x < -1, -torch.inf).exp().clamp(max=3) @ torch.ones(6),
+            lambda x: (
+                x.round() % 0.1 + x.detach().round() // 0.1 + x.round() % -3 + x.hypot(x.exp2())
+            ),
+            lambda x: (ids(x).to(torch.uint8) - 3) / 100,
+            lambda x: torch.cat([x.exp()[:, :0], x], 1),
             written_in_place,
         ],
     ),

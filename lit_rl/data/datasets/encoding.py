@@ -140,7 +140,7 @@ def encode_minari(codec: ObservationCodec, episode: Any) -> EncodedEpisode:
             x.key: x.array(pick(episode.observations, x.path), (length + 1, *x.shape))
             for x in codec.leaves
         }
-        actions = codec.actions.encode_batch(episode.actions, slice(None), any_size=True)
+        actions = codec.actions.encode_batch(episode.actions)
     except InputError:
         for time in range(length + 1):
             with _at_step(time):

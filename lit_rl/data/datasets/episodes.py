@@ -26,7 +26,7 @@ from lit_rl.envs.spaces.images import layout_of
 from lit_rl.envs.spaces.nesting import name_of, part_names, walk, without
 from lit_rl.envs.spaces.observations import MASK, ObservationCodec
 from lit_rl.envs.spaces.parts import Arrays
-from lit_rl.utils.errors import InputError, first_line, suggestion
+from lit_rl.utils.errors import InputError, blamed_on, first_line, suggestion
 from lit_rl.utils.extras import import_extra, require_extra
 from lit_rl.utils.notices import log
 
@@ -239,10 +239,8 @@ def _opened(where: str, source: Any, env_spaces: Any, reading: Reading) -> Any:
         source, env_spaces = source.episodes, (seen, source.action_space)
     if is_table(source):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else where
-        try:
+        with blamed_on(name):
             return Log(Table(source, reading.csv), reading.columns, env_spaces, reading.ignore_keys)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
     if reading.columns:
         raise InputError(f"data.columns is for a table or for arrays, and {where} is neither")
     if isinstance(source, list | tuple):

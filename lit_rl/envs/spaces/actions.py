@@ -135,9 +135,9 @@ class ActionCodec:
         """The policy's vector for an env action. With `any_size`, a Box's bounds don't apply."""
         return self._encoded(lambda path: [pick(action, path)], any_size)[0]
 
-    def encode_batch(self, actions: Any, rows: slice, any_size: bool = False) -> np.ndarray:
-        """The vectors for `rows` of a batch of actions, whose parts have the batch axis first."""
-        return self._encoded(lambda path: pick(actions, path)[rows], any_size)
+    def encode_batch(self, actions: Any) -> np.ndarray:
+        """The vectors for a batch, whose parts have its axis first. A Box's bounds don't apply."""
+        return self._encoded(lambda path: pick(actions, path)[:], any_size=True)
 
     def _encoded(self, values_at: Callable[[Any], Any], any_size: bool) -> np.ndarray:
         encoded = {}

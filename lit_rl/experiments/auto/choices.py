@@ -1,4 +1,4 @@
-"""From what a probe found and the budget, to settings. docs/auto.md has the evidence for each."""
+"""From what a probe found and the budget, to settings. docs/auto.md lists the rules."""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +7,8 @@ from typing import Any
 from gymnasium import spaces
 
 from lit_rl.envs.atari import AtariEnvs
-from lit_rl.envs.spaces.actions import ActionCodec
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.envs.spaces.nesting import part_names
-from lit_rl.envs.spaces.observations import ObservationCodec
 from lit_rl.experiments.auto.draft import Budget, Draft
 from lit_rl.experiments.auto.probe import Findings
 from lit_rl.networks.action_range import MOSTLY_SIZE, ONLY_SIZE, wide_radii
@@ -63,7 +61,7 @@ def _learner(
     """The first algorithm that suits and is allowed, its shipped config, and the reason."""
     if isinstance(found.observation_space, Agents):
         return "PPO", "ppo_multi_agent", "the env has many agents"
-    actions = ActionCodec(found.action_space)
+    actions = found.codec.actions
     is_discrete = isinstance(found.action_space, spaces.Discrete)
     is_bounded = sum(x.stop - x.start for x in actions.bounded_columns) == actions.continuous
     # Only PPO can find out that wide bounds stand for none.
@@ -100,15 +98,11 @@ def _has_demonstrations(given: Mapping[str, Any]) -> bool:
 
 def _has_costly_encoder(found: Findings) -> bool:
     """Replay would run it on each step hundreds of times."""
-    return any(default_encoder(part) != "flatten" for part in _codec(found).parts)
+    return any(default_encoder(part) != "flatten" for part in found.codec.parts)
 
 
 def _has_pixels(found: Findings) -> bool:
-    return any(x.image and math.prod(x.shape) >= 32 * 32 for x in _codec(found).leaves)
-
-
-def _codec(found: Findings) -> ObservationCodec:
-    return ObservationCodec(found.observation_space, ActionCodec(found.action_space))
+    return any(x.image and math.prod(x.shape) >= 32 * 32 for x in found.codec.leaves)
 
 
 def _workers(draft: Draft, found: Findings, budget: Budget) -> int:
@@ -146,7 +140,7 @@ def _ppo(draft: Draft, found: Findings, steps: float, base: str) -> None:
         draft.say("Scored against random play", reason, {"data.agents.eval_against": "random"})
     if isinstance(found.observation_space, Agents):
         return
-    actions = ActionCodec(found.action_space)
+    actions = found.codec.actions
     if actions.choices:
         draft.set({"model.objective.entropy_coef": 0.01})
     if not actions.continuous:
@@ -205,7 +199,7 @@ def _discount(draft: Draft, found: Findings, algorithm: str) -> None:
 def _exploration(draft: Draft, found: Findings) -> None:
     if draft.given.get("init_from") not in (None, "null"):
         return  # random play says nothing of what that policy finds
-    if found.size_correlation < ONLY_SIZE and not wide_radii(ActionCodec(found.action_space)).any():
+    if found.size_correlation < ONLY_SIZE and not wide_radii(found.codec.actions).any():
         reason = "random play was only charged for its effort"
     elif found.news < _RARE_NEWS:
         reason = f"only {found.news:.1%} of the random steps brought news of a reward"

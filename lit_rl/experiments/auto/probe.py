@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,11 @@ class Findings:
     news: float = 1.0  # the share of steps that ended an episode early, or paid something unusual
     size_correlation: float = 0.0  # of the reward with the size of the Box actions
     gains: Gains | None = None  # None where there is too little or too much to model
+
+    @cached_property
+    def codec(self) -> ObservationCodec:
+        """For an env with one agent."""
+        return ObservationCodec(self.observation_space, ActionCodec(self.action_space))
 
 
 def probe(data: EnvDataModule, rank: int, steps: int, seconds: float) -> Findings:
@@ -149,13 +155,13 @@ def _analyse(found: Findings, played: list[tuple[Any, ...]]) -> None:
     found.time_limit = found.time_limit or is_on_time * max(found.lengths, default=0)
     is_news = (reward != reward.mode().values) | (terminated & (not is_on_time))
     found.news = float(is_news.float().mean())
-    actions = ActionCodec(found.action_space)
+    actions = found.codec.actions
     if actions.continuous:
         wide = torch.tensor(wide_radii(actions) > 0)
         numbers = action[:, wide] if wide.any() else action[:, : actions.continuous]
         found.size_correlation = size_correlation(numbers, reward)
     if seen[0] is not None and len(played) >= _FEWEST_STEPS_TO_MODEL:
-        codec = ObservationCodec(found.observation_space, actions)
+        codec = found.codec
         before, after = (_features(codec, side) for side in zip(*seen, strict=True))
         choices = zip(action[:, actions.continuous :].long().T, actions.choices, strict=True)
         flags = [functional.one_hot(x, n) for x, n in choices if n <= _MOST_FEATURES_TO_MODEL]

@@ -49,7 +49,7 @@ def check(arguments: Sequence[str]) -> None:
                 dataset.check_rewards()
         if data.has_envs:
             _check(model, data, trainer.seed)
-        if data.eval_env_kwargs or data.eval_wrappers or data.agents.eval_against:
+        if data.evaluates_on_other_envs:
             with closing(Backend("in_process").open(data.eval_recipe, 1, 1)) as envs:
                 envs.reset([1])  # with this seed, the opponent plays first
 

@@ -71,7 +71,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "--video": (_TEXT, "an .mp4 or .gif file for the first episode"),
     "--against": (_TEXT, "with many agents: a run, random, or module:function"),
     "--frozen": (_MAPPING, "such as '{red: module:function}'"),
-    "export --output": (_TEXT, ".onnx or .pt2; default: policy.onnx"),
+    "export --output": (_TEXT, ".onnx, .pt2 or .h; default: policy.onnx"),
     "--float32": (_SWITCH, "use no float64 in the file"),
     "--group": (_TEXT, "with many agents, whose policy to write"),
     "--dataset": ({"required": True}, "an id, such as robot/expert-v0"),

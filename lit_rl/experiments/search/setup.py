@@ -21,7 +21,7 @@ from lit_rl.policy.run_folder import Run
 from lit_rl.trainer.runs.changes import changed_settings, flat_settings
 from lit_rl.utils.config_files import find_config, flag_key, read_config, with_settings
 from lit_rl.utils.config_values import within
-from lit_rl.utils.errors import InputError, RunError
+from lit_rl.utils.errors import InputError, RunError, blamed_on
 from lit_rl.utils.files import writing
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes.cores import own_cores
@@ -145,10 +145,8 @@ def _try_extremes(checker: Worker, config: Mapping[str, Any], space: Space) -> l
         for key, values in extremes.items()
         for value in values
     ]
-    try:
+    with blamed_on("In the space"):
         return checker.call("check", groups)
-    except InputError as error:
-        raise InputError(f"In the space: {error}") from None
 
 
 @contextmanager

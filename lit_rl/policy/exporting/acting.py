@@ -43,7 +43,7 @@ def inputs_of(policy: Policy) -> dict[str, Input]:
 
 
 class Acting(nn.Module):
-    def __init__(self, policy: Policy, float32: bool = False) -> None:
+    def __init__(self, policy: Policy, float32: bool) -> None:
         super().__init__()
         policy = copy.deepcopy(policy)
         if isinstance(policy.network, ActorCritic):

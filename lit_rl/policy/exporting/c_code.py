@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 FLOAT, INTEGER = "float", "long long"
+_NARROW = {torch.uint8: "unsigned char", torch.int8: "signed char", torch.int16: "short"}
 _BYTES = {FLOAT: 4, INTEGER: 8}
 
 
@@ -52,6 +53,18 @@ def viewed(value: Value, change: Any) -> Value:
     return Array(value.buffer, change(value.view)) if isinstance(value, Array) else change(value)
 
 
+def converted(expression: str, target: Array) -> str:
+    """C for the value as `target` holds it. Narrow integers wrap around, as torch's do."""
+    if target.dtype == torch.bool:
+        return f"({expression}) != 0"
+    narrow = target.buffer.kind != FLOAT and _NARROW.get(target.dtype)
+    return (
+        f"({narrow})({INTEGER})({expression})"
+        if narrow
+        else f"({target.buffer.kind})({expression})"
+    )
+
+
 def literals(values: Any) -> list[str]:
     """Each reads back as exactly the same float32 or integer."""
     values = np.ravel(values)
@@ -84,7 +97,8 @@ class Code:
 
     def text(self) -> str:
         buffers = [f"{kind} {name}[{size}];" for (kind, name), size in self._sizes.items()]
-        return "\n".join([*self._declarations, *buffers, "", *self._statements])
+        uses = " ".join(f"(void){name};" for _, name in self._sizes)  # one may never be read
+        return "\n".join([*self._declarations, *buffers, "", *self._statements, uses])
 
     def new(self, shape: Any, dtype: torch.dtype, value: Value = None) -> Array:
         """An array, filled with any `value`. It reuses a buffer that no other array refers to."""
@@ -111,10 +125,7 @@ class Code:
         return Array(self._constants[key], meta(value.shape, value.dtype))
 
     def assign(self, target: Array, value: Value) -> None:
-        is_flag = target.dtype == torch.bool
-        self.loop(
-            "{0} = {1} != 0;" if is_flag else f"{{0}} = ({target.buffer.kind}){{1}};", target, value
-        )
+        self.loop(f"{{0}} = {converted('{1}', target)};", target, value)
 
     def loop(self, statement: str, *operands: Value) -> None:
         """Run a statement, in which `{n}` is an element of operand n, over their broadcast shape.

@@ -139,7 +139,8 @@ return fclose(in) || fclose(out);
         table = torch.export.default_decompositions()
         table.update(REWRITES)
         graph = traced.run_decompositions(table).module(check_guards=False)
-        buffers = {x.key: Buffer(x.name, x.kind) for x in self.ports}
+        buffers = dict.fromkeys([*acting.inputs, *acting.outputs], Buffer("", ""))  # if empty
+        buffers |= {x.key: Buffer(x.name, x.kind) for x in self.ports}
         pairs = zip(acting.inputs, examples, strict=True)
         inputs = [Array(buffers[key], meta(x.shape, x.dtype)) for key, x in pairs]
         with torch.no_grad():

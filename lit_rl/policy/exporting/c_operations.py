@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lit_rl.policy.exporting.c_code import FLOAT, Array, Code, Value, kind_of, viewed
+from lit_rl.policy.exporting.c_code import FLOAT, Array, Code, Value, converted, kind_of, viewed
 from lit_rl.utils.trees import tree_leaves, tree_map
 
 _SAME_NAME_IN_C = (
-    "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 sin "
-    "sinh sqrt tan trunc"
+    "acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor log log10 log1p log2 "
+    "sin sinh sqrt tan trunc"
 )
+_SAME_NAME_OF_TWO = "atan2 copysign fmax fmin fmod hypot"
 _OPERATORS = {
     "mul": "*", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
     "logical_and": "&&", "logical_or": "||", "bitwise_and": "&", "bitwise_or": "|",
@@ -27,11 +28,10 @@ _OPERATORS = {
 # `{n}` is the operation's argument n.
 _ELEMENTWISE = {
     **{name: f"{name}f({{0}})" for name in _SAME_NAME_IN_C.split()},
+    **{name: f"{name}f({{0}}, {{1}})" for name in _SAME_NAME_OF_TWO.split()},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()},
     "abs": "{0} < 0 ? -{0} : {0}",
-    "atan2": "atan2f({0}, {1})",
     "elu": "{2} * ({0} > 0 ? {0} : {1} * expm1f({3} * {0}))",
-    "fmod": "fmodf({0}, {1})",
     "isinf": "fabsf({0}) == INFINITY",
     "isnan": "!({0} <= INFINITY)",
     "leaky_relu": "{0} > 0 ? {0} : {1} * {0}",
@@ -109,9 +109,9 @@ class Translator(fx.Interpreter):
 
     def _map(self, expression: str, *operands: Value) -> Array:
         result, kind = self._new(), self._kind(*operands)
-        cast = expression.format(*(f"({kind}){{{x + 1}}}" for x in range(len(operands))))
-        cast = f"({cast}) != 0" if result.dtype == torch.bool else cast
-        self.code.loop(f"{{0}} = {cast};", result, *operands)
+        casts = (f"({kind})" * (_own_kind(x) != kind) for x in operands)
+        value = expression.format(*(f"{cast}{{{place}}}" for place, cast in enumerate(casts, 1)))
+        self.code.loop(f"{{0}} = {converted(value, result)};", result, *operands)
         return result
 
     def op_add(self, x: Value, y: Value, alpha: float, sign: str = "+") -> Array:
@@ -121,17 +121,22 @@ class Translator(fx.Interpreter):
         return self.op_add(x, y, alpha, "-")
 
     def op_div(self, x: Value, y: Value, rounding: str | None = None) -> Array:
+        if self._kind(x, y) == FLOAT and rounding == "floor":
+            return self._map("nearbyintf(({0} - {2}) / {1})", x, y, self.op_remainder(x, y))
         if self._kind(x, y) == FLOAT:
             return self._map(f"{rounding}f({{0}} / {{1}})" if rounding else "{0} / {1}", x, y)
         return self._map("{0} / {1}" + f" - {_IS_BELOW}" * (rounding == "floor"), x, y)
 
     def op_remainder(self, x: Value, y: Value) -> Array:
         if self._kind(x, y) == FLOAT:
-            return self._map("{0} - {1} * floorf({0} / {1})", x, y)
+            rest = self._map(_ELEMENTWISE["fmod"], x, y)
+            return self._map("{0} != 0 && ({0} < 0) != ({1} < 0) ? {0} + {1} : {0}", rest, y)
         return self._map(f"{{0}} % {{1}} + {{1}} * {_IS_BELOW}", x, y)
 
     def op_pow(self, x: Value, y: Value) -> Array:
         is_square = isinstance(y, int | float) and y == 2
+        if not is_square and self._kind(x, y) != FLOAT:
+            raise Unsupported("a power of integers")
         return self._map("{0} * {0}" if is_square else "powf({0}, {1})", x, y)
 
     def op_clamp(self, x: Value, low: Value, high: Value) -> Array:
@@ -201,7 +206,9 @@ class Translator(fx.Interpreter):
     def op_scatter(
         self, x: Value, dim: int, index: Value, source: Value, reduce: Any = None
     ) -> Array:
-        return self._scatter(self._new(x), dim, index, source, "{0} = {1};", reduce)
+        if reduce is not None:
+            raise Unsupported("scatter with reduce")
+        return self._scatter(self._new(x), dim, index, source, "{0} = {1};")
 
     def op_scatter_add(self, x: Value, dim: int, index: Value, source: Value) -> Array:
         return self.op_scatter_reduce(x, dim, index, source, "sum", True)
@@ -216,21 +223,11 @@ class Translator(fx.Interpreter):
             self._scatter(result, dim, index, _first_value(name, result.dtype), "{0} = {1};")
         return self._scatter(result, dim, index, source, _REDUCTIONS[name][0])
 
-    def _scatter(
-        self,
-        result: Array,
-        dim: int,
-        index: Value,
-        source: Value,
-        statement: str,
-        reduce: Any = None,
-    ) -> Array:
-        if reduce is not None:
-            raise Unsupported("scatter with reduce")
+    def _scatter(self, result: Array, dim: int, index: Value, source: Value, text: str) -> Array:
         if hasattr(source, "shape"):
             source = viewed(source, lambda x: x[tuple(map(slice, index.shape))])
         first, element = _at(result, dim, index)
-        self.code.loop(statement.format(element, "{2}"), first, index, source)
+        self.code.loop(text.format(element, "{2}"), first, index, source)
         return result
 
     # Reductions.
@@ -371,6 +368,11 @@ class Translator(fx.Interpreter):
         return viewed(
             result, lambda y: y.view([1 if i in reduced else n for i, n in enumerate(x.shape)])
         )
+
+
+def _own_kind(value: Value) -> str | None:
+    """An array's type in C. A literal's is left to a cast."""
+    return value.buffer.kind if isinstance(value, Array) else None
 
 
 def _narrowed(x: Array, dim: int, start: int, length: int) -> Array:

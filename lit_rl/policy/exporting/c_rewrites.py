@@ -77,16 +77,37 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return rows.gather(-1, index.long().expand(*rows.shape[:-1], -1)).movedim(-1, dim)
 
 
-def _index(x: Tensor, indices: list[Any]) -> Any:
-    """For neighbouring axes. An index of flags would give a shape that varies."""
+def _as_one_index(x: Tensor, indices: list[Any]) -> tuple[int, int, Tensor] | None:
+    """The first and last of neighbouring axes, and the indices into them once they are flat."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     if axes[-1] - axes[0] >= len(axes) or any(indices[x].dtype == torch.bool for x in axes):
-        return NotImplemented
+        return None
     flat: Any = 0
     for axis in axes:
         flat = flat * x.shape[axis] + indices[axis] % x.shape[axis]
-    taken = _index_select(x.flatten(axes[0], axes[-1]), axes[0], flat.flatten())
-    return taken.reshape(*x.shape[: axes[0]], *flat.shape, *x.shape[axes[-1] + 1 :])
+    return axes[0], axes[-1], flat
+
+
+def _index(x: Tensor, indices: list[Any]) -> Any:
+    if (found := _as_one_index(x, indices)) is None:
+        return NotImplemented
+    first, last, flat = found
+    taken = _index_select(x.flatten(first, last), first, flat.flatten())
+    return taken.reshape(*x.shape[:first], *flat.shape, *x.shape[last + 1 :])
+
+
+def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:
+    is_mask = len(indices) == 1 and (indices[0].dtype, indices[0].shape) == (torch.bool, x.shape)
+    if is_mask and values.ndim == 0 and not accumulate:
+        return torch.where(indices[0], values, x)
+    if (found := _as_one_index(x, indices)) is None:
+        return NotImplemented
+    first, last, flat = found
+    values = values.expand(*x.shape[:first], *flat.shape, *x.shape[last + 1 :])
+    values = values.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
+    places = flat.reshape(-1, *[1] * (x.ndim - last - 1)).expand(values.shape)
+    put = torch.scatter_add if accumulate else torch.scatter
+    return put(x.flatten(first, last), first, places, values).reshape(x.shape)
 
 
 def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -128,6 +149,7 @@ REWRITES = {
     aten.min.default: lambda x: x.amin(),
     aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
     aten.embedding.default: lambda table, ids, *_: _index(table, [ids]),
     aten.flip.default: _flip,
     aten.repeat.default: _repeat,

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.policy.exporting.acting import Acting
 from lit_rl.policy.policy import Policy
 
-TOLERANCE = 1e-4  # of half a Box's range, and for a memory of 1
+TOLERANCE = 1e-4  # of half the range that a policy uses, and for a memory of 1
 _ROUNDING = 1e-5  # relative, and above what another order of summing makes
 _SHAKES = 8
 
@@ -33,7 +34,7 @@ class Cases:
 
     def mismatch(self, found: Arrays) -> str | None:
         for key, wanted in self.outputs.items():
-            got = found[key].reshape(wanted.shape)
+            got = found[key].reshape(wanted.shape) if wanted.size else wanted
             for place in np.argwhere(~(np.abs(got - wanted.astype(float)) <= self.slack[key])):
                 return f"{key} is {got[*place]:.6g} where the policy's is {wanted[*place]:.6g}"
         return None
@@ -49,12 +50,9 @@ def cases_for(policy: Policy, acting: Acting) -> Cases:
             step = {key: x[row : row + 1] for key, x in seen.items()}
             memory[row + 1] = policy.choose(step, memory[row : row + 1], greedy=True)[1][0]
     action, following = policy.choose(seen, memory, greedy=True)
-    outputs, slack = _decoded(policy, action), {}
-    for (key, x), part in zip(outputs.items(), policy.actions.parts.values(), strict=True):
-        is_real = isinstance(part, BoxAction) and not part.whole
-        slack[key] = (
-            TOLERANCE * part.radius + _ROUNDING * np.abs(x) if is_real else np.zeros(x.shape)
-        )  # type: ignore[union-attr]
+    outputs = _decoded(policy, action)
+    pairs = zip(outputs.items(), policy.actions.parts.values(), strict=True)
+    slack = {key: _slack(policy, part, x) for (key, x), part in pairs}
     if memory is not None:
         width = acting.policy.memory_width
         outputs[NEXT_MEMORY] = following[:, :width]
@@ -76,6 +74,14 @@ def _decoded(policy: Policy, action: np.ndarray) -> Arrays:
         name_of(("action", *path)): x.decode(action[:, codec.columns[x]]).reshape(len(action), -1)
         for path, x in codec.parts.items()
     }
+
+
+def _slack(policy: Policy, part: Any, actions: np.ndarray) -> np.ndarray:
+    if not isinstance(part, BoxAction) or part.whole:
+        return np.zeros(actions.shape)
+    used = policy.for_env(torch.ones(policy.actions.width))[policy.actions.columns[part]].numpy()
+    rounding = max(_ROUNDING, np.finfo(actions.dtype).eps)
+    return TOLERANCE * part.radius * used + rounding * np.abs(actions, dtype=float)
 
 
 def _clear_cut(

@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from lit_rl.envs.spaces.parts import Arrays
@@ -64,7 +65,8 @@ def export(
         cause = _cause(error)
         raise InputError(f"{_FORMATS[suffix]} can't express {_suspect(policy)}: {cause}") from None
     if mismatch := cases.mismatch(outputs):
-        remedy = acting.float32 * (
+        is_rounded = any(x.dtype == np.float64 for x in policy.observations.for_actor.leaves)
+        remedy = (acting.float32 and is_rounded) * (
             " It computes in float32, so centre any feature whose mean dwarfs its variation."
         )
         raise InputError(f"The export was not written, because its {mismatch}.{remedy}")

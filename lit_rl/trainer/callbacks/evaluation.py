@@ -81,7 +81,7 @@ class Evaluation(RunCallback):
         check_range("Evaluation's every", every, at_least=1)
         check_range("Evaluation's episodes", episodes, at_least=1, at_most=MAX_EPISODES)
         check_range("Evaluation's max_steps", max_steps, at_least=1)
-        self.every, self.episodes, self.max_steps = whole(every), episodes, whole(max_steps)
+        self.every, self.max_steps = whole(every), whole(max_steps)
         self._scenarios = [] if scenarios is None else read_scenarios(scenarios, "eval_scenarios")
         self.scenarios = [x.as_entry() for x in self._scenarios] or None  # as a config has them
         self.episodes = len(self._scenarios) or episodes
