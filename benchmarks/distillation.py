@@ -32,7 +32,8 @@ class Trials:
         return self._train("joints", "distill_default", **keys)
 
     def improved(self) -> lit_rl.Run:
-        return self._train("improved", "auto", init_from=self.student().dir, total_steps=500_000)
+        keys = {"init_from": self.student().dir, "model": {"lr": 1e-4}}
+        return self._train("improved", "auto", total_steps=750_000, **keys)
 
     def clone(self) -> lit_rl.Run:
         teacher, dataset = lit_rl.load(self.teacher()), f"hopper-{self.seed}-v0"
