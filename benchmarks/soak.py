@@ -39,11 +39,25 @@ _SAC = (
     "--config=sac_mujoco --data.env_kwargs.id=Hopper-v5 --model.hidden_sizes=[64,64] "
     "--model.batch_size=64 --model.learning_starts=500 --model.rollout_steps=2"
 )
+_CARTPOLE = "--data.env_kwargs.id=CartPole-v1 --model.network.memory=gru"
+_DISTILL = f"--config=distill_default {_CARTPOLE} --model.teacher=benchmarks.soak:lean"
+_SAC_MEMORY = (
+    f"--config=sac_default {_CARTPOLE} --model.hidden_sizes=[64,64] --model.batch_size=64 "
+    "--model.learning_starts=500 --model.rollout_steps=8 --model.network.sequence_length=4"
+)
+_PPO_EXTRAS = (
+    "--config=ppo_mujoco --data.env_kwargs.id=Walker2d-v5 --model.constraints.x_velocity=20 "
+    "--model.mirror=benchmarks.symmetry:swap_legs --model.exploration.bonus=1 "
+    "--model.exploration.max_hold=8"
+)
 _RANKS = "--trainer.devices=2"
 SETUPS = {
     "ppo": f"{_PPO} --total_steps=150000 --eval_every=20000",
     "dqn": f"{_DQN} --total_steps=80000 --eval_every=10000",
     "sac": f"{_SAC} --total_steps=24000 --eval_every=4000",
+    "distill": f"{_DISTILL} --total_steps=100000 --eval_every=20000",
+    "sac-memory": f"{_SAC_MEMORY} --total_steps=16000 --eval_every=4000",
+    "ppo-extras": f"{_PPO_EXTRAS} --total_steps=80000 --eval_every=20000",
     "ppo-workers": f"{_PPO} --total_steps=60000 --eval_every=20000 --data.backend=workers",
     "ppo-ranks": f"{_PPO} {_RANKS} --total_steps=80000 --eval_every=20000",
     "dqn-ranks": f"{_DQN} {_RANKS} --total_steps=20000 --eval_every=5000",
@@ -51,6 +65,11 @@ SETUPS = {
 }
 # Each with its share of the faults. One in a compiler costs a compilation, and so is rarer.
 FAULTS = {"SIGKILL": 3, "SIGTERM": 2, "SIGHUP": 2, "pipe": 2, "crash": 4, "start": 1, "compiler": 1}
+
+
+def lean(observation: Any) -> int:
+    """CartPole's teacher."""
+    return int(observation[2] + 0.5 * observation[3] > 0)
 
 
 class Heartbeat(Callback):
