@@ -117,8 +117,12 @@ class Distill(Algorithm):
         self._teacher.start(self.policy, data, (past.saved or {}).get("teacher"))
         if isinstance(self._teacher, RunTeacher) and not (self.env_steps or self.is_pretrained):
             self._teacher.share_action_range(self.policy)
-        names = ", ".join(map(part_name, self.policy.observations.for_actor.parts))
-        log.info(f"The student reads {names}. model.network.critic_only names what it does not.")
+        codec = self.policy.observations
+        names = ", ".join(map(part_name, codec.for_actor.parts))
+        hint = " That is every key. To hide one, give --model.network.critic_only=[KEY]."
+        log.info(
+            f"The student reads {names}.{hint * (len(codec.parts) > 1 and not codec.critic_keys)}"
+        )
 
     def rank_state(self) -> dict[str, Any]:
         return super().rank_state() | {"teacher": self._teacher.checksum}

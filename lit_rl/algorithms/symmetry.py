@@ -21,7 +21,8 @@ from lit_rl.envs.spaces.observations import MASK, MEMORY
 from lit_rl.envs.spaces.raw import RawBatches
 from lit_rl.networks.readers import Tensors
 from lit_rl.utils.config_values import import_name
-from lit_rl.utils.errors import InputError, blamed_on
+from lit_rl.utils.errors import InputError, blamed_on, first_line
+from lit_rl.utils.notices import log
 
 _MEMORY = "mirrored memory"  # in the episodes' state
 
@@ -98,7 +99,13 @@ class Mirror:
             inspect.signature(self._function).bind(*given)
         except TypeError:
             raise InputError(f"it must take ({names})") from None
-        result = self._function(*given)
+        try:
+            result = self._function(*given)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"it fails with {type(error).__name__}: {first_line(error)}. It gets a batch, "
+                "without the keys in data.ignore_keys."
+            ) from error
         if not isinstance(result, tuple) or len(result) != len(given):
             raise InputError(f"it must return ({names})")
         seen, mask = raw.encode_observations(result[0], size, *result[2:]), None
@@ -108,6 +115,8 @@ class Mirror:
 
     def _check_it_undoes_itself(self, batch: TensorDictBase, seen: Tensors, action: Tensor) -> None:
         """A slip in an index or a sign would otherwise only make the policy worse."""
+        if torch.allclose(action, batch["action"].flatten(0, 1), atol=1e-5):
+            log.warning("model.mirror leaves the actions as they are. Check that it should.")
         seen, action = self._mirrored(seen, action)
         first = raw_observations(batch) | {"action": batch["action"].flatten(0, 1)}
         for key, again in (seen | {"action": action}).items():

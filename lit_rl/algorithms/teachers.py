@@ -29,6 +29,7 @@ from lit_rl.utils.errors import InputError, blamed_on
 from lit_rl.utils.notices import log
 from lit_rl.utils.processes import ranks
 
+_TO_HIDE = "To hide a key from the student, use model.network.critic_only and not data.ignore_keys."
 _MEMORY = "teacher's memory"  # in the episodes' state
 
 
@@ -50,8 +51,8 @@ class RunTeacher:
     """Reads its own parts of the observation, with its own normalisers and memory."""
 
     def __init__(self, source: Any, codec: ObservationCodec, hidden: Sequence[Any]) -> None:
-        saved = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))["policy"]
-        if "members" in saved:
+        checkpoint = ranks.on_first(lambda: read_checkpoint(find_checkpoint(source)))
+        if "members" in (saved := checkpoint["policy"]):
             raise InputError("it is a run with many agents")
         self._policy: Policy = policy_from(saved)
         _check_same_actions(self._policy.action_space, codec.actions.space)
@@ -67,6 +68,8 @@ class RunTeacher:
             for pair in zip(parts, own.parts, strict=True)
             for ours, theirs in zip(*map(_array_keys, pair), strict=True)
         }
+        names, steps = ", ".join(map(part_name, parts)), checkpoint["env_steps"]
+        log.info(f"The teacher was saved at {steps:,} steps, and reads {names}.")
         self.checksum = zlib.crc32(parameters_to_vector(self._policy.parameters()).detach().numpy())
 
     def start(self, student: Policy, data: BatchSource, earlier: int | None) -> None:
@@ -109,11 +112,14 @@ class FunctionTeacher:
             self._raw = RawBatches(self._codec, data.device, data.envs.gives_tensors)
 
     def label(self, batch: TensorDictBase, episode_state: dict[str, Any]) -> Tensor:
-        if self._raw is None:
-            return self._one_by_one(batch)
-        with blamed_on("model.teacher"):
-            labels = [self._all_at_once(self._raw, step) for step in batch.unbind(1)]
-            self._raw.faults.raise_first()
+        try:
+            if self._raw is None:
+                return self._one_by_one(batch)
+            with blamed_on("model.teacher"):
+                labels = [self._all_at_once(self._raw, step) for step in batch.unbind(1)]
+                self._raw.faults.raise_first()
+        except KeyError as error:
+            raise InputError(f"model.teacher finds no key {error}. {_TO_HIDE}") from error
         return torch.stack(labels, 1)
 
     def _one_by_one(self, batch: TensorDictBase) -> Tensor:
@@ -154,8 +160,7 @@ def _counterpart(part: Part, codec: ObservationCodec, hidden: Sequence[Any]) -> 
         raise InputError(f"it could read {names}. Name its part in model.network.critic_only.")
     if not found:
         raise InputError(
-            f"it reads {part_name(part)}, a {part.space}, which the observation lacks. To hide "
-            "a part from the student, use model.network.critic_only and not data.ignore_keys."
+            f"it reads {part_name(part)}, a {part.space}, which the observation lacks. {_TO_HIDE}"
         )
     return found[0]
 

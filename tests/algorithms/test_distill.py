@@ -180,6 +180,7 @@ class Stateful:
         (Cue, None, "needs model.teacher"),
         (Cue, "nowhere", "model.teacher: .*nowhere"),
         (Cue, "tests.envs:nothing", "model.teacher: Can't import"),
+        (Cue, lambda x: x["truth"], "no key 'truth'.*critic_only"),
         (Cue, Stateful(), "can't keep a state"),
         (Cue, lambda x: [np.nan], "model.teacher gave .*not a legal action"),
         (partial(Legal, "info"), lambda x: 1, "not a legal action"),
@@ -267,6 +268,7 @@ def test_the_command_line_needs_only_the_teacher_and_then_only_the_student(capsy
     assert "The student reads sensor." in capsys.readouterr().err
     cli("fit", *common, "--init_from=student", "--run_dir=better")
     assert lit_rl.load("better").description["network"]["critic_only"] == ["state"]
+    assert lit_rl.Run("better").config()["model"]["init_args"]["advantages"]["gae_lambda"] == 0.98
 
 
 @pytest.mark.parametrize("source", ["student", "fewer keys", "plain space"])

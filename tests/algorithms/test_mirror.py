@@ -10,7 +10,14 @@ from gymnasium import spaces
 
 import lit_rl
 from tests.batched_envs import Walks
-from tests.helpers import assert_compiled_equals_eager, assert_same_weights, cli, fit, weights
+from tests.helpers import (
+    assert_compiled_equals_eager,
+    assert_same_weights,
+    cli,
+    fit,
+    warnings_in,
+    weights,
+)
 from tests.space_envs import Legal
 
 MEMORY = {"memory": "gru", "memory_size": 4, "sequence_length": 4}
@@ -81,6 +88,11 @@ def test_the_normalizers_meet_both_sides():
     assert ppo.policy.normalizers[0].mean.item() == pytest.approx(0, abs=1e-6)
 
 
+def test_a_forgotten_action_is_pointed_out(notices):
+    fit(steps=1, model={"mirror": lambda x, a: (-x, a)})
+    assert warnings_in(notices, "model.mirror", "actions")
+
+
 def test_an_image_has_the_memory_that_its_own_episode_would_give():
     model = {"mirror": lambda x, a: (x, a), "network": MEMORY, "normalize": {"observations": False}}
     _, ppo = fit("CartPole-v1", 384, algorithm=Keeps, model=model)
@@ -128,6 +140,7 @@ class OwnImprove(lit_rl.PPO):
         ({}, lambda x: x, r"must take \(observation, action\)"),
         ({}, lambda x, a: x, r"must return \(observation, action\)"),
         ({}, lambda x, a: (x[:, :3], a), "observation has shape"),
+        ({}, lambda x, a: (x["a"], a), "IndexError.*gets a batch"),
         ({}, lambda x, a: (x, -a), "not a legal one"),
         ({}, lambda x, a: (x * [1, 1, 1.01, 1], a), "twice.*observation at index 2"),
         ({}, lambda x, a: (x * np.nan, a), "NaN"),

@@ -96,6 +96,10 @@ def _has_demonstrations(given: Mapping[str, Any]) -> bool:
     return given.get("data.demonstrations") is not None
 
 
+def _starts_from_a_run(draft: Draft) -> bool:
+    return draft.given.get("init_from") not in (None, "null")
+
+
 def _has_costly_encoder(found: Findings) -> bool:
     """Replay would run it on each step hundreds of times."""
     return any(default_encoder(part) != "flatten" for part in found.codec.parts)
@@ -130,7 +134,9 @@ def _ppo(draft: Draft, found: Findings, steps: float, base: str) -> None:
         is_long = _horizon(found, "PPO")[0] >= _LONG_HORIZON
         envs = draft.value("data.num_envs", max(4, batch // (256 if is_long else 64)))
         draft.set({"model.rollout_steps": _power_of_two(batch / envs, 16, 2048), "model.lr": 5e-4})
-        draft.set({"model.advantages.gae_lambda": 0.98 if is_long else 0.9})
+        # In a short run the critic stays young, and its errors would also spoil a good policy.
+        is_brief_tuning = batch < 2048 and _starts_from_a_run(draft)
+        draft.set({"model.advantages.gae_lambda": 0.98 if is_long or is_brief_tuning else 0.9})
         draft.set({"model.network.log_std_init": -0.5})
     elif base == "ppo_atari" and found.backend != AtariEnvs.name:
         draft.set({"model.normalize.value_targets": True, "model.hidden_sizes": [256]})
@@ -197,7 +203,7 @@ def _discount(draft: Draft, found: Findings, algorithm: str) -> None:
 
 
 def _exploration(draft: Draft, found: Findings) -> None:
-    if draft.given.get("init_from") not in (None, "null"):
+    if _starts_from_a_run(draft):
         return  # random play says nothing of what that policy finds
     if found.size_correlation < ONLY_SIZE and not wide_radii(found.codec.actions).any():
         reason = "random play was only charged for its effort"
