@@ -34,7 +34,8 @@ def evaluate(player: str, json: bool = False, video: str | None = None, **keys: 
     plural = "s" * (len(returns) > 1)
     print(
         f"Return over {len(returns)} episode{plural}: {result['return_mean']:,.2f} "
-        f"(standard deviation {result['return_std']:,.2f}, from {min(returns):,.2f} to {max(returns):,.2f})\n"
+        f"(standard deviation {result['return_std']:,.2f}, "
+        f"from {min(returns):,.2f} to {max(returns):,.2f})\n"
         f"Mean length: {sum(lengths) / len(lengths):,.1f}"
     )
     for name, mean in result.get("groups", {}).items():
