@@ -43,7 +43,7 @@ class Mirror:
     def beside_its_images(self, batch: TensorDictBase) -> TensorDictBase:
         """The batch with twice the envs, for the normalisers. One side's would clip the other."""
         self._reflection = self._reflected(batch)
-        return torch.cat([batch, self._reflection])  # type: ignore[list-item, return-value]
+        return torch.cat([batch, self._reflection])  # type: ignore[return-value]
 
     @contextmanager
     def reflecting(self) -> Iterator[None]:

@@ -70,7 +70,9 @@ class RunTeacher:
         }
         names, steps = ", ".join(map(part_name, parts)), checkpoint["env_steps"]
         log.info(f"The teacher was saved at {steps:,} steps, and reads {names}.")
-        self.checksum = zlib.crc32(parameters_to_vector(self._policy.parameters()).detach().numpy())
+        self.checksum = zlib.crc32(
+            parameters_to_vector(self._policy.parameters()).detach().numpy().data
+        )
 
     def start(self, student: Policy, data: BatchSource, earlier: int | None) -> None:
         """`earlier` is the checksum of the teacher in the launch that this one resumes."""

@@ -67,10 +67,10 @@ def critic_reads_other_parts(ours: Mapping[str, Any], theirs: Mapping[str, Any])
     if not ours["kind"] == theirs["kind"] == ActorCriticSettings.kind:
         return False
     own, other = map(_read_by_actor, (ours, theirs))
-    if "" in own or "" in other:  # a space without parts has no name to compare
-        own, other = (dict(enumerate(x.values())) for x in (own, other))  # type: ignore[arg-type]
+    is_unnamed = "" in own or "" in other  # a space without parts has no name to compare
+    reads_alike = list(own.values()) == list(other.values()) and (is_unnamed or [*own] == [*other])
     whole = without_bounds([x["observation_space"] for x in (ours, theirs)])
-    return list(own.items()) == list(other.items()) and whole[0] != whole[1]
+    return reads_alike and whole[0] != whole[1]
 
 
 def check_checkpoint_fits(
@@ -82,10 +82,10 @@ def check_checkpoint_fits(
     own, other = map(_read_by_actor, (description, saved["description"]))
     if other.keys() < own.keys():
         hidden = [*description["network"]["critic_only"], *(x for x in own if x not in other)]
-        key = "data.ignore_keys" if description["kind"] == "Q" else "model.network.critic_only"
+        setting = "data.ignore_keys" if description["kind"] == "Q" else "model.network.critic_only"
         raise InputError(
             f"The checkpoint's policy reads only {', '.join(other)}. "
-            f"Set {key} to [{', '.join(map(str, hidden))}]."
+            f"Set {setting} to [{', '.join(map(str, hidden))}]."
         )
     for name in ("observation_space", "action_space"):
         theirs, ours = saved["description"][name], description[name]

@@ -218,7 +218,7 @@ def _policy(old: dict[str, Any]) -> dict[str, Any]:
         description["network"] = {"layer_norm": False} | description["network"]
     if "temperature_init" in description["network"]:
         description["network"] = _SAC_KEYS["network"] | description["network"]
-    new = {"fingerprint": None, "sometimes_masked": False, "examples": {}} | old
+    new: dict[str, Any] = {"fingerprint": None, "sometimes_masked": False, "examples": {}, **old}
     # Format 1 centred dueling advantages on the legal actions: other values, but the same order.
     if description.pop("legacy", True) and description["kind"] == "Q":
         new["fingerprint"] = None

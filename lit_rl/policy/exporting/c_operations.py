@@ -75,7 +75,7 @@ class Translator(fx.Interpreter):
         self.code, self.extra_traceback = code, False
 
     def run_node(self, node: fx.Node) -> Any:
-        self._result = node.meta.get("val")  # it has the result's shape and dtype
+        self._result: Any = node.meta.get("val")  # it has the result's shape and dtype
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
