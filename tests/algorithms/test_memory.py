@@ -111,7 +111,7 @@ def test_act_evaluate_and_onnx_carry_the_state_alike(kind):
     session, returns = onnxruntime.InferenceSession(lit_rl.export(checkpoint, "a.onnx")), []
     for episode in range(5):
         observation, _ = env.reset(seed=spawn_seed(0, Stream.SCORING, episode))
-        memory, ends = np.zeros((1, policy.memory_width), np.float32), [False]
+        memory, ends = np.zeros((1, policy.memory_width // 2), np.float32), [False]  # the actor's
         policy.reset()
         returns.append(0)
         while not any(ends):
