@@ -12,6 +12,20 @@ from tests.onnx_checks import assert_same_actions, extreme, shaken
 ALWAYS_IN_FULL = ("ppo_connect_four", "ppo_mujoco")
 
 
+def sampled(policy):
+    policy.observation_space.seed(0)
+    return [policy.observation_space.sample() for _ in range(30)]
+
+
+def played(policy, env, seed):
+    """The observations of a whole episode."""
+    (observation, _), ends = env.reset(seed=seed), [False]
+    policy.reset()
+    while not any(ends):
+        yield observation
+        observation, _, *ends, _ = env.step(policy.act(observation, greedy=False))
+
+
 @pytest.mark.parametrize(
     "config", sorted(ROOT.glob("configs/*_*.yaml")), ids=lambda path: path.stem
 )
@@ -42,27 +56,24 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
     assert curve(second) == curve(first)
     assert_same_weights(weights(second), weights(first))
 
-    policy, rng, seen = lit_rl.load(first), np.random.default_rng(0), []
+    policy, rng = lit_rl.load(first), np.random.default_rng(0)
     if isinstance(policy, lit_rl.Policies):
         session = onnxruntime.InferenceSession(lit_rl.export(first))
         assert session.get_outputs()[0].name == "action"
-        space = policy.current.observation_space
-        space.seed(0)
-        assert_header_acts_alike(first, [[space.sample() for _ in range(30)]], sanitized=True)
+        if policy.current.observations.fixed_size:
+            assert_header_acts_alike(first, [sampled(policy.current)], sanitized=True)
         return
     if config.stem == "ppo_batched":
-        seen = [policy.observation_space.sample() for _ in range(30)]
+        episodes = [sampled(policy)]
     else:
+        seeds = [0] if "atari" in config.stem else [0, 1]  # a game takes minutes under sanitizers
         with recorded_recipe(first.config()["data"]).make() as env:
-            observation, _ = env.reset(seed=0)
-            for _ in range(30):
-                seen.append(observation)
-                observation, _, *ends, _ = env.step(policy.act(observation, greedy=False))
-                observation = env.reset()[0] if any(ends) else observation
+            episodes = [list(played(policy, env, seed)) for seed in seeds]
+    seen = [x for episode in episodes for x in episode][:30]
     pushed = [extreme(policy.observation_space, observation, rng) for observation in seen]
     assert_same_actions(shaken(first), [seen, seen[:1], pushed])
     if policy.observations.fixed_size:
-        assert_header_acts_alike(shaken(first), [seen, pushed], sanitized=True)
+        assert_header_acts_alike(shaken(first), [*episodes, pushed], sanitized=True)
 
 
 def test_a_key_that_clashes_with_a_shipped_config_is_refused_and_changes_no_other():
