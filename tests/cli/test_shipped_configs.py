@@ -35,7 +35,7 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
         lit_rl.record("random", "random-v0", 2, env="Pendulum-v1")
         data |= {"dataset": "random-v0", "env": "Pendulum-v1"}
     if config.stem == "distill_default":
-        data["env"], model["teacher"] = "tests.envs:Throttle", "tests.envs:half_throttle"
+        data["env"], model["teacher"] = "tests.envs:Throttle-v0", "tests.envs:half_throttle"
     if not config.stem.startswith(("ppo", "bc", "distill")):
         model |= {"learning_starts": 56, "buffer_size": 1000}
     if config.stem == "dqn_atari_cpu":  # it updates once in 32 steps
