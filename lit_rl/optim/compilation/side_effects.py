@@ -167,7 +167,8 @@ class SideEffects:
             self._variables[id(value), slot] = partial(getattr, value, slot, None)
             self._reach(getattr(value, slot, None), slot, names)
         is_librarys = isinstance(value, ModuleType) and _is_library(value.__name__)
-        if type(value).__dictoffset__ and not is_librarys:
+        # From Python 3.12, a TypeVar has room for a dict that it does not show.
+        if type(value).__dictoffset__ and not is_librarys and hasattr(value, "__dict__"):
             for key in names:  # in place of its class's value, the object may later get its own
                 if not isinstance(getattr(type(value), key, type), _CODE):
                     self._variables[id(vars(value)), key] = partial(vars(value).get, key)
