@@ -227,11 +227,14 @@ class Algorithm(RLModule, KeepsArguments):
             is_first = self.policy.normalizers.is_new
             if not (self.is_off_policy or is_first):
                 self._step_statistics = self._measure(batch)
-            policy, real = self.policy.current, real_steps(batch)
-            seen = {key: select_valid(real, x) for key, x in raw_observations(batch).items()}
+            policy = self.policy.current
+            wants_examples = self.run_clock.has_doubled or not policy.examples
+            if policy.normalizers or wants_examples:
+                real = real_steps(batch)
+                seen = {key: select_valid(real, x) for key, x in raw_observations(batch).items()}
             if policy.normalizers:
                 policy.normalizers.update(seen, self.episode_state, self._shares_statistics())
-            if self.run_clock.has_doubled or not policy.examples:
+            if wants_examples:
                 policy.keep_examples(seen)
             if is_first and not self.is_off_policy:
                 self._step_statistics = self._measure(batch)

@@ -31,7 +31,8 @@ def check_spaces(policy: Any, envs: Any) -> None:
         described: list[Any] = [describe_space(expected), describe_space(found)]
         if name == "observation_space" and policy.description["network"].get("critic_only"):
             # A deployment env does not need the critic-only parts.
-            described = [_actor_parts(x, policy.description["network"]) for x in (expected, found)]
+            parts = (_actor_parts(x, policy.description["network"]) for x in (expected, found))
+            described = [[{name: part} for name, part in x.items()] for x in parts]  # in order
         if name == "action_space" and isinstance(expected, Agents):
             groups = (x.groups.values() for x in (expected, found))
             described = [[describe_space(x.action_space) for x in each] for each in groups]
