@@ -103,6 +103,13 @@ def found_in(run):
     return {x.check: x for x in findings(flat_settings(run.config()), run.metrics())}
 
 
+@pytest.mark.parametrize("bounds_coef", [None, 0.01])
+def test_saturated_actions_suggest_a_penalty_only_if_there_is_none(bounds_coef):
+    model = {"network": {"log_std_init": 4}, "objective": {"bounds_coef": bounds_coef}}
+    finding = found_in(wide("Pendulum-v1", 512, model)[0])["saturated_actions"]
+    assert ("bounds_coef" in finding.message) == (bounds_coef is None)
+
+
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_broken_run_says_so_once_with_a_key_to_change(check, notices):
     run, _ = BROKEN[check]()

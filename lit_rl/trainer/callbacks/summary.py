@@ -56,8 +56,8 @@ class Summary(RunCallback):
         saver = self._checkpoints
         if saver.best_model_score is None:
             return f"Checkpoint: {run.last_checkpoint}"
-        is_last = saver.best_steps == self.clock.env_steps
-        when = "the final policy" if is_last else f"from {saver.best_steps:,} steps"
+        ends = {0: "the policy that the run began with", self.clock.env_steps: "the final policy"}
+        when = ends.get(saver.best_steps, f"from {saver.best_steps:,} steps")
         score = f"{saver.monitor} {short_number(saver.best_model_score)}"
         return f"Best: {run.best_checkpoint}, {when}, with {score}."
 

@@ -133,6 +133,8 @@ class Health:
             remedy = "Lower model.network.log_std_init, model.objective.entropy_coef or model.lr"
         else:
             remedy = "Lower model.lr"
+        if self._settings.get("model.objective.bounds_coef", "not a key") is None:
+            remedy += ", set model.objective.bounds_coef"
         return (
             f"{share:.0%} of the actions are saturated at their bounds. {remedy}, "
             "or widen the action space if the task needs that."
