@@ -37,20 +37,22 @@ class EpisodeTracker:
         return EpisodeTracker(self.returns.copy(), self.lengths.copy())
 
     def ended_in(self, outcomes: TensorDictBase) -> list[Episode]:
-        """The episodes that end in a batch's `next`."""
+        """The episodes that end in a batch's `next`, but for those that a failure cut short."""
         reward, done = outcomes["reward"].numpy()[..., 0], outcomes["done"].numpy()[..., 0]
         if not np.count_nonzero(done):
             self.returns += reward.sum(1, dtype=float)
             self.lengths += done.shape[1]
             return []
         info = {k: x.numpy() for k, x in outcomes.get("info", {}).items()}
+        failed = outcomes["failed"].numpy()[..., 0] if "failed" in outcomes else np.zeros_like(done)
         ended, starts = [], np.zeros(len(done), int)
         for env, step in zip(*(axis.tolist() for axis in done.nonzero()), strict=True):
             rewards = reward[env, starts[env] : step + 1]
             total = float(self.returns[env] + rewards.sum(dtype=float))
             numbers = {k: float(x[env, step]) for k, x in info.items()}
             known = {key: x for key, x in numbers.items() if not math.isnan(x)}
-            ended.append(Episode(total, int(self.lengths[env]) + len(rewards), known))
+            if not failed[env, step]:  # with negative rewards, a crash would look like progress
+                ended.append(Episode(total, int(self.lengths[env]) + len(rewards), known))
             self.returns[env], self.lengths[env], starts[env] = 0, 0, step + 1
         goes_on = np.arange(done.shape[1]) >= starts[:, None]
         self.returns += reward.sum(1, dtype=float, where=goes_on)

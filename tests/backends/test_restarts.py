@@ -72,6 +72,7 @@ def test_failures_are_counted_and_an_evaluation_plays_its_episode_again(notices)
     rows = quick_fit(env, 32, **keys)[0].metrics()
     assert Path("failed-2").exists()
     assert [(x["env_failures"], x["eval_return_min"]) for x in rows] == [(2, 5), (2, 5)]
+    assert {(x["return_mean"], x["length_mean"]) for x in rows} == {(5, 5)}  # only whole episodes
     assert sorted("evaluation" in x for x in warnings_in(notices)[:3]) == [False, False, True]
 
 
