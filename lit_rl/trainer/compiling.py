@@ -12,7 +12,7 @@ from lit_rl.optim.compilation import kernels
 from lit_rl.utils import internals
 from lit_rl.utils.transfers import CPU
 
-# Rough estimates, never measured in a run: the choice must not depend on timing or on a cache.
+# Rough estimates: under a budget in steps, the choice must not depend on timing or on a cache.
 _SECONDS_SAVED_PER_UPDATE = 6e-4
 _SECONDS_SAVED_PER_MULTIPLY_ADD = 4e-11  # of a minibatch's forward pass
 _MAX_SECONDS_SAVED = 3e-3
@@ -20,6 +20,8 @@ _MAX_SECONDS_SAVED = 3e-3
 _LONGEST_SEQUENCE = 32
 _SECONDS_WORTH_COMPILING = 5  # longer than loading cached graphs, shorter than building them
 _MINUTES_WORTH_COMPILING = 1  # and three times as many with memory
+# A first compile takes two or three times as long as the start-up, on a slow machine too.
+_MOST_START_UP = 0.25  # of the minutes
 
 
 def fallback_reason(
@@ -54,6 +56,9 @@ def fallback_reason(
         return "the starting budget is too small to repay a compile (see model.compile)"
     if clock.env_steps == 0 and minutes < _MINUTES_WORTH_COMPILING * (1 + 2 * (span > 1)):
         return "the run is too short to repay a compile (see model.compile)"
+    has_time_limit = math.isfinite(minutes)
+    if clock.env_steps == 0 and has_time_limit and trainer.place.time.spent() > _MOST_START_UP:
+        return "starting took too much of the minutes to add a compile (see model.compile)"
     if clock.env_steps > 0 and clock.eager_because:
         return f"a resume keeps its first choice: {clock.eager_because}"
     return None

@@ -32,6 +32,11 @@ class TimeBudget(RunCallback):
         """Whether the run of this saved clock has used up these minutes."""
         return self._seconds <= max(clock["seconds"], clock["spent_budget"])
 
+    def spent(self) -> float:
+        """The share of the minutes that this launch has taken so far."""
+        now = time.monotonic()
+        return (now - (self.launched_at or now)) / self._seconds
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         clock = self.clock
         self._zero = (self.launched_at or time.monotonic()) - clock.seconds

@@ -58,6 +58,17 @@ def test_a_resume_gets_what_is_left_and_more_minutes_continue_a_finished_run(sec
     assert 86 < seconds() <= 90
 
 
+def test_a_slow_start_leaves_the_minutes_to_training_and_the_summary_says_so(seconds, notices):
+    class SlowToStart(Target):
+        def __init__(self):
+            super().__init__()
+            Target.steps_taken = max(Target.steps_taken, 3500)
+
+    fit(SlowToStart, None, minutes=1, model={"compile": "auto"}, enable_progress_bar=True)
+    assert "eager, because starting took" in notices.text
+    assert "Raise minutes" in notices.text
+
+
 def test_a_late_first_update_that_compiles_does_not_end_the_run(seconds):
     class Compiles(lit_rl.DQN):
         def learn(self, *counts):

@@ -58,7 +58,7 @@ def auto_settings(
             key: x for key, x in inherited.items() if algorithms == [name] and key not in given
         }
     if data.is_offline and named is None:
-        return _as_shipped(given, "bc_default", "there is a dataset, and no env to learn in")
+        return _as_shipped(given, "bc_default", "there is a dataset to learn from")
     if data.is_offline or not algorithms:
         return {}  # a class of the user's own, or an unknown key, which the parser names
     steps, minutes = trainer.total_steps or math.inf, trainer.minutes or math.inf

@@ -97,7 +97,7 @@ def _verdict(test: dict[str, Any] | None, best: int, has_scores: bool) -> str:
     note = f" Failed runs count as the worst score: {' and '.join(counts)}." if counts else ""
     if winner == 0:
         return (
-            "No gain: no trial beat the starting config once the best ones had further seeds. "
+            "No gain: no trial beat the starting config on the search's seeds. "
             f"It scores {theirs} on {seeds}.{note}"
         )
     figures = (

@@ -29,6 +29,8 @@ class Summary(RunCallback):
         rows, folder = run.metrics(), shlex.quote(str(run.dir))
         minutes = self.clock.seconds / 60
         lines = [f"Done: {self.clock.env_steps:,} steps in {minutes:.1f} minutes."]
+        if self.clock.has_time_limit and self.clock.starting_seconds > self.clock.seconds / 2:
+            lines += ["Over half of the time went by before the first update. Raise minutes."]
         course = trend(rows, Counters.of(trainer).window, getattr(self._evaluation, "episodes", 0))
         limits = limits_of(self._place.config)
         kept = describe(latest_costs(rows, limits), limits)
@@ -47,7 +49,8 @@ class Summary(RunCallback):
             known = [row["return_mean"] for row in rows if "return_mean" in row]
             return f"Return in training: {short_number(known[-1])}." if known else None
         returns = [episode.total_reward for episode in scores[-1].snapshot[EPISODES]]
-        line = f"Score: {with_interval(returns)} over {len(returns)} episodes."
+        count = f"{len(returns)} episode{'s' * (len(returns) > 1)}"
+        line = f"Score: {with_interval(returns)} over {count}."
         if random := [episode.total_reward for episode in self._evaluation.play_at_random()]:
             line += f" Random play: {with_interval(random)}."
         return line
