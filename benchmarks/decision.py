@@ -17,8 +17,8 @@ from lit_rl.data.datasets.episodes import Dataset
 
 def commands(seed: int) -> str:
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/decisions.md").read_text(), re.S)
-    script = "".join(blocks).replace("train.py fit", f"train.py fit --seed_everything {seed}")
-    script = script.replace("python train.py", f"{sys.executable} {ROOT / 'train.py'}")
+    script = "".join(blocks).replace("lit-rl fit", f"lit-rl fit --seed_everything {seed}")
+    script = script.replace("lit-rl", f"{sys.executable} {ROOT / 'train.py'}")
     return script.replace(" lit_rl/", f" {ROOT}/lit_rl/").replace(
         "steps.csv", "steps.csv --json >result.json"
     )
