@@ -164,6 +164,18 @@ class WithLayer(lit_rl.PPO):
         return super().loss(minibatch) | {"bias": self.layer.bias}
 
 
+@pytest.mark.parametrize("base", [lit_rl.PPO, lit_rl.DQN])
+def test_a_subclass_may_keep_its_own_things_under_everyday_names(base):
+    class Own(base):
+        def __init__(self, **keys):
+            super().__init__(**keys)
+            self.start = self.stop = self.build = self.steps_per_env = 0.5
+            if not self.is_off_policy:
+                self.replay_buffer = [1]
+
+    assert fit(algorithm=Own)[1].updates > 0
+
+
 def test_the_seed_covers_a_subclasss_own_layers():
     model = {"class_path": "tests.test_public.WithLayer", "init_args": {"rollout_steps": 1}}
     runs = [

@@ -22,7 +22,6 @@ from lit_rl.algorithms.module import RLModule
 from lit_rl.algorithms.rollout import raw_observations, real_steps, select_valid
 from lit_rl.algorithms.settings import NormalizeObservations
 from lit_rl.data.base import BatchSource
-from lit_rl.data.replay.buffer import ReplayBuffer
 from lit_rl.envs.spaces.agents import Agents
 from lit_rl.networks.memory import NEXT_MEMORY
 from lit_rl.networks.observation_encoder import ObservationEncoder
@@ -88,7 +87,6 @@ class Algorithm(RLModule, KeepsArguments):
     used_optimizer_keys = False  # whether our `configure_optimizers` has run
     policy: Any  # a `Policy` or, with many agents, `Policies`
     built_from: Sequence[Mapping[str, Any]] = ()  # descriptions of the policies that it loads
-    replay_buffer: ReplayBuffer | None = None
     update: Update
     compiler: Compiler
     updating: frozenset[str]  # the parameter groups that the current update steps
@@ -246,11 +244,11 @@ class Algorithm(RLModule, KeepsArguments):
 
     # What the session calls, in this order. It also calls `planned_updates` and `settings`.
 
-    def steps_per_env(self, num_envs: int) -> int:
+    def batch_length(self, num_envs: int) -> int:
         """The length of a batch."""
         return self.rollout_steps
 
-    def build(self, data: BatchSource, seed: int, copies: int = 1) -> None:
+    def build_for_fit(self, data: BatchSource, seed: int, copies: int = 1) -> None:
         """Refuse what can't work on these open envs, and make the networks for their spaces."""
         self.is_offline, self.episode_state = data.is_offline, data.episode_state
         self.open_inputs(data)
@@ -258,7 +256,7 @@ class Algorithm(RLModule, KeepsArguments):
         weights.build(self, data, seed)
         refusals.check_built(self, data)
 
-    def start(self, data: BatchSource, seed: int, past: Past) -> None:
+    def begin_fit(self, data: BatchSource, seed: int, past: Past) -> None:
         """Get ready for the first batch of a fit. All ranks call this together."""
         declared = keys_of(type(self))[0]  # type: ignore[arg-type]
         self.update.is_interleaved |= any(
@@ -280,17 +278,14 @@ class Algorithm(RLModule, KeepsArguments):
         return self.take_step_statistics() | self.mean_metrics.take()
 
     def rank_state(self) -> dict[str, Any]:
-        """What differs between ranks, and so is not in `state_dict`. `start` gets it back."""
-        buffer = self.replay_buffer
-        return {"tally": self.mean_metrics.state_dict(), "replay": buffer and buffer.state_dict()}
+        """What differs between ranks, and so is not in `state_dict`. `begin_fit` gets it."""
+        return {"tally": self.mean_metrics.state_dict(), "replay": None}
 
-    def stop(self) -> None:
+    def end_fit(self) -> None:
         """Called however the fit ends."""
         self.is_fitting = False
         if hasattr(self, "policy"):  # Lightning moves the rest of the module back
             self._keep_normalizers_on(CPU)
-        if self.replay_buffer is not None:
-            self.replay_buffer.save_to(None)
 
     # The rest is for the package's own algorithms.
 

@@ -112,8 +112,8 @@ class Distill(Algorithm):
             arguments["network"] = network | {"critic_only": self._resolved_network().critic_only}
         return arguments
 
-    def start(self, data: BatchSource, seed: int, past: Past) -> None:
-        super().start(data, seed, past)
+    def begin_fit(self, data: BatchSource, seed: int, past: Past) -> None:
+        super().begin_fit(data, seed, past)
         self._teacher.start(self.policy, data, (past.saved or {}).get("teacher"))
         if isinstance(self._teacher, RunTeacher) and not (self.env_steps or self.is_pretrained):
             self._teacher.share_action_range(self.policy)

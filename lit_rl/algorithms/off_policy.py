@@ -98,7 +98,7 @@ class OffPolicy(Algorithm):
     skips_reset_steps = True
     log_interval = 1000
     minibatch_size: int
-    replay_buffer: ReplayBuffer
+    replay_buffer: ReplayBuffer = None  # type: ignore[assignment]  # until the first fit
 
     def __init__(
         self,
@@ -206,7 +206,7 @@ class OffPolicy(Algorithm):
         before, now = clock.steps_before_batch, clock.env_steps
         due = self._updates_due(now, world_size) - self._updates_due(before, world_size)
         # Each sample has one size, so that the update compiles only once.
-        usual = math.ceil(len(batch) * self.steps_per_env(len(batch)) * self.updates_per_step)
+        usual = math.ceil(len(batch) * self.batch_length(len(batch)) * self.updates_per_step)
         calls = math.ceil(usual / self.replay_buffer.most_minibatches(self.batch_size))
         for taken in range(0, due, at_once := math.ceil(usual / calls)):
             self.learn(min(at_once, due - taken), at_once)
@@ -238,14 +238,14 @@ class OffPolicy(Algorithm):
             if every and (first - 1) % every + updates >= every:
                 buffer.sampler.measure_highest()
 
-    def steps_per_env(self, num_envs: int) -> int:
+    def batch_length(self, num_envs: int) -> int:
         if self.rollout_steps is not None:
             return self.rollout_steps
         steps = min(self._usual_batch_steps, self.buffer_size // _LEAST_BATCHES_IN_BUFFER)
         return max(1, round(steps / num_envs))
 
-    def start(self, data: BatchSource, seed: int, past: Past) -> None:
-        super().start(data, seed, past)
+    def begin_fit(self, data: BatchSource, seed: int, past: Past) -> None:
+        super().begin_fit(data, seed, past)
         clock, device = self.run_clock, device_of_replay(self.replay, data.device, self.device)
         if device.type != "cpu":
             self._keep_normalizers_on(self.device)
@@ -265,6 +265,15 @@ class OffPolicy(Algorithm):
         row = self._measure_latest() | super().collect_metrics() | self.set_exploration()
         row["buffer_size"] = sum(ranks.gather_numbers(self.replay_buffer.transitions)[0])
         return row | {"beta": self._beta()} if self.replay.prioritized else row
+
+    def rank_state(self) -> dict[str, Any]:
+        buffer = self.replay_buffer
+        return super().rank_state() | {"replay": buffer and buffer.state_dict()}
+
+    def end_fit(self) -> None:
+        super().end_fit()
+        if self.replay_buffer is not None:
+            self.replay_buffer.save_to(None)
 
     def target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         def tensors(module: nn.Module) -> list[Tensor]:

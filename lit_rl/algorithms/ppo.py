@@ -271,8 +271,8 @@ class PPO(Algorithm):
         if self.exploration.bonus:
             self.novelty_bonus = NoveltyStream(self)
 
-    def start(self, data: BatchSource, seed: int, past: Past) -> None:
-        super().start(data, seed, past)
+    def begin_fit(self, data: BatchSource, seed: int, past: Past) -> None:
+        super().begin_fit(data, seed, past)
         self._mirror = None if self.mirror is None else Mirror(self, data)
 
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -131,8 +131,8 @@ class RunFolder(Plan):
         assert run is not None
         self.folder = self.config["run_dir"] = str(run.dir)
         self._lightning.point_at(run)
-        if self.session.module.replay_buffer is not None:
-            self.session.module.replay_buffer.save_to(self.replay_folder())
+        if (module := self.session.module).is_off_policy and module.replay_buffer is not None:
+            module.replay_buffer.save_to(self.replay_folder())
         if trainer.is_global_zero:
             self._watched(run)
         if is_new:  # save first, because last.ckpt is what makes the folder resumable

@@ -83,10 +83,10 @@ class Session(RunCallback):
 
         module, data, plan, device = self.module, self.data, self.plan, trainer.strategy.root_device
         self._undo = undo = ExitStack()
-        undo.callback(module.stop)
+        undo.callback(module.end_fit)
         undo.callback(data.close)
         undo.callback(set_threads, torch.get_num_threads())
-        self.batch_size = data.num_envs * module.steps_per_env(data.num_envs)  # of one rank
+        self.batch_size = data.num_envs * module.batch_length(data.num_envs)  # of one rank
         plan.begin()
         check_ranks_agree(ranks.gather(plan.config))
         undo.enter_context(callers_generators_kept(device))
@@ -99,7 +99,7 @@ class Session(RunCallback):
             module.float()  # for layers that its constructor made
         # The envs keep the global defaults that the user's script set.
         undo.enter_context(standard_defaults())
-        module.build(data, plan.seed, trainer.num_devices)
+        module.build_for_fit(data, plan.seed, trainer.num_devices)
         module.is_fitting = True
         self.monitors = Monitors(trainer, self.clock)
         if isinstance(network := module.policy.learners[0].network, CustomNetwork):
@@ -173,7 +173,7 @@ class Session(RunCallback):
         past = self.state.past()
         self.is_collecting = True
         self.state.start_episodes()
-        module.start(data, self.plan.seed, past)
+        module.begin_fit(data, self.plan.seed, past)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         weights.check_loadable(self.module.policy)

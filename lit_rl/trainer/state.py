@@ -176,7 +176,8 @@ class RunState:
             )
             _EARLIER_FITS[module] = self.origin()
         if self.resumed is None:
-            return Past(keeps_steps=keeps and module.replay_buffer is not None)
+            has_buffer = module.is_off_policy and module.replay_buffer is not None
+            return Past(keeps_steps=keeps and has_buffer)
         mine = self._ranks[data.rank] if data.rank < len(self._ranks) else {}
         return Past(mine, keeps, self._session.plan.replay_folder() if keeps else None)
 

@@ -23,8 +23,9 @@ def check_class(path: str, bases: set[str], remedy: str = "") -> None:
     """Refuse a path unless it leads to a subclass of a class with one of these names."""
     module, _, name = path.strip("<>").replace(":", ".").rpartition(".")
     if not may_run(module) and is_installed(module) and not bases & ancestors(module, name):
+        kinds = " or ".join(sorted(bases))
         raise InputError(
-            f"The checkpoint names {path}, which does not read as a subclass of {min(bases)}, so "
+            f"The checkpoint names {path}, which does not read as a subclass of {kinds}, so "
             f"its module was not run. If you trust it, import {module} first{remedy}."
         )
 

@@ -228,6 +228,7 @@ def test_it_says_when_the_time_limit_ends_the_trials(monkeypatch, capfd):
         ),
         ({"overrides": {"trainer.callbacks": [LEVELS]}}, "curriculum.*vary_task"),
         ({"overrides": {"trainer.max_time": "00:00:01:00"}}, "trainer.max_time"),
+        ({"overrides": {"trainer.max_time": {"minutes": 1}}}, "trainer.max_time"),
         (
             {"space": {"data.env_kwargs.note": {"choices": ["db://me:pw@x.invalid"]}}},
             "note.*secret",

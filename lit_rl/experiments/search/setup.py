@@ -127,7 +127,8 @@ def _checked_objective(objective: str | None, start: Mapping[str, Any], prune: b
         if objective is None:
             raise InputError("Nothing scores these runs. Evaluate on a data.env, or set held_out.")
     objective = objective or ("eval_return_mean" if every else "return_mean")
-    if objective.startswith("eval_") and start.get("trainer.max_time"):
+    has_max_time = any(x for key, x in start.items() if within(key, "trainer.max_time"))
+    if objective.startswith("eval_") and has_max_time:
         raise InputError("trainer.max_time would stop trials before their score. Use minutes.")
     if objective.startswith("eval_") and not every:
         raise InputError(f"The objective is {objective}, but eval_every is 0, or there is no env")
