@@ -1,5 +1,6 @@
 """docs/public.md is a promise. A change that takes from it needs an upgrade step."""
 
+import copy
 import inspect
 import re
 import tomllib
@@ -169,11 +170,13 @@ def test_a_subclass_may_keep_its_own_things_under_everyday_names(base):
     class Own(base):
         def __init__(self, **keys):
             super().__init__(**keys)
-            self.start = self.stop = self.build = self.steps_per_env = 0.5
+            self.start = self.stop = self.build = self.steps_per_env = self.batch_length = 0.5
             if not self.is_off_policy:
                 self.replay_buffer = [1]
 
-    assert fit(algorithm=Own)[1].updates > 0
+    model = fit(algorithm=Own)[1]
+    assert model.updates > 0
+    assert copy.deepcopy(model).replay_buffer == (None if model.is_off_policy else [1])
 
 
 def test_the_seed_covers_a_subclasss_own_layers():

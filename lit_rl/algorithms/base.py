@@ -244,7 +244,7 @@ class Algorithm(RLModule, KeepsArguments):
 
     # What the session calls, in this order. It also calls `planned_updates` and `settings`.
 
-    def batch_length(self, num_envs: int) -> int:
+    def steps_per_env_in_batch(self, num_envs: int) -> int:
         """The length of a batch."""
         return self.rollout_steps
 

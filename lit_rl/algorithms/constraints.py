@@ -115,7 +115,9 @@ class Constraint(nn.Module):
             for name, x in (("cost", cost), ("length", is_real))
         )
         of_steps = is_real, cost, cost != 0, cost.square(), given.isfinite(), lengths[:, -1]
-        of_episodes = done, lengths[done], sums[done], sums[done].square()
+        # An episode that a failure cut short would make the others seem cheaper.
+        whole = done & ~batch["next"].get("failed", torch.zeros(1, dtype=torch.bool))[..., 0]
+        of_episodes = whole, lengths[whole], sums[whole], sums[whole].square()
         totals = ranks.gather_numbers(*(float(x.sum()) for x in (*of_steps, *of_episodes)))
         steps, total, costly, squares, seen, running, *episodes = map(sum, totals)
         controller.has_seen_key |= seen > 0

@@ -22,7 +22,7 @@ _BYTES_PER_WEIGHT = 16  # the weight, its gradient and Adam's two moments
 
 def check_fits(module: Any, envs: Any, num_envs: int, copies: int = 1) -> int:
     """Refuse settings that can't fit on this machine, or else return the bytes a rank needs."""
-    steps = module.batch_length(num_envs)
+    steps = module.steps_per_env_in_batch(num_envs)
     space, batch_size = envs.observation_space, num_envs * steps
     if isinstance(space, Agents):
         needed = sum(

@@ -12,11 +12,11 @@ from torch import Tensor
 from lit_rl.algorithms import weights
 from lit_rl.optim.compilation.graph import is_being_traced
 
-_FIT_ONLY_ATTRIBUTES = ("update", "compiler", "replay_buffer")
-
 
 class RLModule(LightningModule):
     """A LightningModule whose layers depend on an env, and whose logs count env steps."""
+
+    _fit_only: tuple[str, ...] = ("update", "compiler")
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,4 +81,4 @@ class RLModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies, such as WeightAveraging's, leave out compiled graphs and the replay buffer."""
-        return {k: x for k, x in super().__getstate__().items() if k not in _FIT_ONLY_ATTRIBUTES}
+        return {k: x for k, x in super().__getstate__().items() if k not in self._fit_only}

@@ -99,6 +99,7 @@ class OffPolicy(Algorithm):
     log_interval = 1000
     minibatch_size: int
     replay_buffer: ReplayBuffer = None  # type: ignore[assignment]  # until the first fit
+    _fit_only = (*Algorithm._fit_only, "replay_buffer")
 
     def __init__(
         self,
@@ -206,7 +207,9 @@ class OffPolicy(Algorithm):
         before, now = clock.steps_before_batch, clock.env_steps
         due = self._updates_due(now, world_size) - self._updates_due(before, world_size)
         # Each sample has one size, so that the update compiles only once.
-        usual = math.ceil(len(batch) * self.batch_length(len(batch)) * self.updates_per_step)
+        usual = math.ceil(
+            len(batch) * self.steps_per_env_in_batch(len(batch)) * self.updates_per_step
+        )
         calls = math.ceil(usual / self.replay_buffer.most_minibatches(self.batch_size))
         for taken in range(0, due, at_once := math.ceil(usual / calls)):
             self.learn(min(at_once, due - taken), at_once)
@@ -238,7 +241,7 @@ class OffPolicy(Algorithm):
             if every and (first - 1) % every + updates >= every:
                 buffer.sampler.measure_highest()
 
-    def batch_length(self, num_envs: int) -> int:
+    def steps_per_env_in_batch(self, num_envs: int) -> int:
         if self.rollout_steps is not None:
             return self.rollout_steps
         steps = min(self._usual_batch_steps, self.buffer_size // _LEAST_BATCHES_IN_BUFFER)

@@ -21,7 +21,8 @@ _LONGEST_SEQUENCE = 32
 _SECONDS_WORTH_COMPILING = 5  # longer than loading cached graphs, shorter than building them
 _MINUTES_WORTH_COMPILING = 1  # and three times as many with memory
 # A first compile takes two or three times as long as the start-up, on a slow machine too.
-_MOST_START_UP = 0.25  # of the minutes
+_MOST_START_UP = 1 / 6  # of the minutes
+_MINUTES_FOR_ANY_COMPILE = 5  # beyond this, a long start-up is more likely the simulator's
 
 
 def fallback_reason(
@@ -56,8 +57,8 @@ def fallback_reason(
         return "the starting budget is too small to repay a compile (see model.compile)"
     if clock.env_steps == 0 and minutes < _MINUTES_WORTH_COMPILING * (1 + 2 * (span > 1)):
         return "the run is too short to repay a compile (see model.compile)"
-    has_time_limit = math.isfinite(minutes)
-    if clock.env_steps == 0 and has_time_limit and trainer.place.time.spent() > _MOST_START_UP:
+    is_short = minutes < _MINUTES_FOR_ANY_COMPILE
+    if clock.env_steps == 0 and is_short and trainer.place.time.spent() > _MOST_START_UP:
         return "starting took too much of the minutes to add a compile (see model.compile)"
     if clock.env_steps > 0 and clock.eager_because:
         return f"a resume keeps its first choice: {clock.eager_because}"

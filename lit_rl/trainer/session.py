@@ -86,7 +86,9 @@ class Session(RunCallback):
         undo.callback(module.end_fit)
         undo.callback(data.close)
         undo.callback(set_threads, torch.get_num_threads())
-        self.batch_size = data.num_envs * module.batch_length(data.num_envs)  # of one rank
+        self.batch_size = data.num_envs * module.steps_per_env_in_batch(
+            data.num_envs
+        )  # of one rank
         plan.begin()
         check_ranks_agree(ranks.gather(plan.config))
         undo.enter_context(callers_generators_kept(device))

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -97,6 +98,24 @@ def test_the_multiplier_falls_while_a_limit_of_zero_is_kept():
         controller.see_episodes(4, 40, 0, 0)
         controller.steer(controller.see_steps(40, 0, 4, 10), limit=0)
     assert controller.multiplier < 0.01
+
+
+def test_an_episode_that_a_crash_cut_short_does_not_count_as_a_cheap_one():
+    class Crashes(gym.Wrapper):
+        def __init__(self):
+            super().__init__(gym.wrappers.TimeLimit(gym.make("Pendulum-v1"), 10))
+
+        def step(self, action):
+            if not Path("crashed").exists():
+                Path("crashed").touch()
+                raise OSError("lost")
+            return *super().step(action)[:4], {"cost": 1.0}
+
+    data = {"restart_failed_envs": True, "num_envs": 1}
+    run, ppo = fit(Crashes, 32, model=LIMIT, data=data)
+    (controller,) = (x.controller for x in ppo.modules() if hasattr(x, "controller"))
+    assert run.metrics()[-1]["env_failures"] == 1
+    assert controller.length == controller.episode_cost == 10
 
 
 def test_sacs_cost_loss_by_hand():

@@ -29,7 +29,7 @@ class Summary(RunCallback):
         rows, folder = run.metrics(), shlex.quote(str(run.dir))
         minutes = self.clock.seconds / 60
         lines = [f"Done: {self.clock.env_steps:,} steps in {minutes:.1f} minutes."]
-        if self.clock.has_time_limit and self.clock.starting_seconds > self.clock.seconds / 2:
+        if self.clock.spent_budget and self.clock.starting_seconds > self.clock.seconds / 2:
             lines += ["Over half of the time went by before the first update. Raise minutes."]
         course = trend(rows, Counters.of(trainer).window, getattr(self._evaluation, "episodes", 0))
         limits = limits_of(self._place.config)
