@@ -135,7 +135,8 @@ def _interpreted(lowered: Lowered, addresses: dict[str, int]) -> Callable[..., A
 
     scope: dict[str, Any] = {"__name__": "graph"}
     exec(lowered.python, scope)
-    scope |= lowered.constants | _launchers(launch, scope["empty_strided_cpu"], addresses)
+    empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+    scope |= lowered.constants | _launchers(launch, empty, addresses)
     return scope["call"]
 
 
