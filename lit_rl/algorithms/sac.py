@@ -24,6 +24,7 @@ from lit_rl.utils.errors import InputError
 from lit_rl.utils.trees import tree_map
 
 _PENALTY_HALF_LIFE = 5000  # updates
+_LEAST_PENALTY_HALVINGS = 8  # in a run, or a short one would end with its actions shrunk
 
 
 class SAC(OffPolicy):
@@ -206,8 +207,12 @@ class SAC(OffPolicy):
         return row | multipliers(self)
 
     def learn(self, updates: int, at_once: int) -> None:
-        taken = self.run_clock.attempted_updates
-        fading = 0 if self.is_pretrained else 0.5 ** (taken / _PENALTY_HALF_LIFE)
+        clock, start = self.run_clock, self.learning_starts
+        progress = (clock.steps_before_batch - start) / max(1, clock.total_steps - start)
+        halvings = max(
+            clock.attempted_updates / _PENALTY_HALF_LIFE, _LEAST_PENALTY_HALVINGS * progress
+        )
+        fading = 0 if self.is_pretrained else 0.5**halvings
         self._penalty_weight.fill_(self.objective.action_penalty * fading)
         super().learn(updates, at_once)
         for critics in (self.policy.network.critics, *(x.critics for x in self.cost_critics)):

@@ -204,10 +204,12 @@ def test_the_action_penalty_by_hand_on_every_other_sample():
 
 
 def test_the_action_penalty_fades_and_spares_a_policy_from_init_from(monkeypatch):
-    monkeypatch.setattr("lit_rl.algorithms.sac._PENALTY_HALF_LIFE", 16)
     keys = {"algorithm": lit_rl.SAC, "model": {"objective": {"action_penalty": 2.0}}}
+    _, sac = fit("Aim-v0", 64 + 64, **keys)
+    assert sac._penalty_weight == 2 / 2**6  # its last batch began three quarters of the way
+    monkeypatch.setattr("lit_rl.algorithms.sac._PENALTY_HALF_LIFE", 4)
     _, sac = fit("Aim-v0", 64 + 48, run_dir="first", **keys)
-    assert sac._penalty_weight == 2 / 4  # its last batch came after 32 updates
+    assert sac._penalty_weight == 2 / 2**8  # its last batch came after 32 updates
     _, sac = fit("Aim-v0", 80, init_from="first", **keys)
     assert sac._penalty_weight == 0
     assert fit("Aim-v0", 96, model=sac)[1]._penalty_weight == 0
