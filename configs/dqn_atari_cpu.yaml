@@ -7,21 +7,18 @@ eval_episodes: 10
 model:
   class_path: lit_rl.DQN
   init_args:
-    lr: 3.0e-4
+    lr: 4.0e-4
     gamma: 0.99
     hidden_sizes: [] # the encoder ends in a layer of 256
     buffer_size: 500000
-    batch_size: 64
+    batch_size: 128
     learning_starts: 20000
-    updates_per_step: 0.0625 # each step is replayed four times, where eight is usual
+    updates_per_step: 0.03125 # each step is replayed four times, where eight is usual
     epsilon_start: 1.0
     epsilon_end: 0.01
     epsilon_steps: 250000
     # The reference's Huber loss and clipping make rare outcomes count for less than their mean.
-    objective:
-      huber_delta: 1.0
-      double: false # it costs another forward pass
-      action_gap: 0.9 # one action of four frames matters little, beside the network's errors
+    objective: {double: false, huber_delta: 1.0} # double Q-learning costs another forward pass
     replay: {n_step: 5, prioritized: false}
     target: {every_updates: 500, tau: 1.0}
     optimizer: {max_grad_norm: 10.0, eps: 1.0e-4, final_lr_factor: 0.05}

@@ -111,14 +111,11 @@ class DQN(OffPolicy):
     def loss(self, minibatch: Transitions) -> Tensors:
         q, delta = self.policy.network(minibatch.observation), self.objective.huber_delta
         value, unit = q.of(minibatch.action), self.reward_unit
-        penalty = torch.zeros_like(value)
-        if share := self.objective.action_gap:
-            penalty = share * (q.of(q.mode()) - value).detach().clamp(max=unit)
         if not self.network.quantiles:
-            error = value - (self.target_value(minibatch) - penalty)
+            error = value - self.target_value(minibatch)
             losses = huber(error / unit, delta)
         else:
-            target = self.target_quantiles(minibatch) - penalty[:, None]
+            target = self.target_quantiles(minibatch)
             error = value - target.mean(1)
             pair = q.quantiles_of(minibatch.action) / unit, target / unit
             losses = quantile_loss(*pair, delta) if delta else quantile_loss_about_mean(*pair)

@@ -140,14 +140,10 @@ class QObjective:
         double: The online network picks the next action, and the target network evaluates it.
         huber_delta: The loss grows linearly for errors beyond this many typical rewards, so rare
             outcomes count for less. With null, Q-values estimate the mean.
-        action_gap: Advantage learning (Bellemare et al., 2016): an action's target is lowered by
-            this share of its distance from the best one, counted up to a typical reward.
     """
 
     double: bool = True
     huber_delta: float | None = None
-    action_gap: float = 0.0
 
     def __post_init__(self) -> None:
         check_range("model.objective.huber_delta", self.huber_delta, above=0)
-        check_range("model.objective.action_gap", self.action_gap, at_least=0, at_most=0.99)

@@ -120,29 +120,6 @@ def test_targets_equal_brute_force_and_ignore_illegal_actions(double):
         )
 
 
-@pytest.mark.parametrize("quantiles", [None, 3])
-def test_an_action_gap_is_a_lower_reward_for_all_but_the_best_legal_action(quantiles):
-    network = {"quantiles": quantiles}
-    dqn = random_dqn(objective={"action_gap": 0.5}, network=network)
-    plain, batch = random_dqn(network=network), random_transitions()
-    dqn.reward_unit.fill_(2.0)
-    plain.load_state_dict(dqn.state_dict())
-    values, taken = dqn.policy.network(batch.observation).values.detach(), batch.action[:, 0].long()
-    mask = batch.observation["action_mask"] = (torch.rand(64, 4) < 0.5) | torch.eye(4)[taken].bool()
-    gaps = torch.stack(
-        [max(q[legal]) - q[a] for q, legal, a in zip(values, mask, taken, strict=True)]
-    )
-    assert gaps.min() == 0 < 2 < gaps.max()
-    found = dqn.loss(batch)["loss"]
-    batch.reward = batch.reward - 0.5 * gaps.clamp(max=2)
-    expected = plain.loss(batch)["loss"]
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        torch.autograd.grad(found, list(dqn.policy.parameters())),
-        torch.autograd.grad(expected, list(plain.policy.parameters())),
-    )
-
-
 @pytest.mark.parametrize("listed", [False, True])
 def test_dueling_values_average_to_the_states_whichever_actions_are_legal(listed):
     network = network_for_offers(listed)

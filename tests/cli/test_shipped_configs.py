@@ -38,7 +38,7 @@ def test_it_trains_repeats_from_its_resolved_config_and_exports(config, pytestco
         data["env"], model["teacher"] = "tests.envs:Throttle-v0", "tests.envs:half_throttle"
     if not config.stem.startswith(("ppo", "bc", "distill")):
         model |= {"learning_starts": 56, "buffer_size": 1000}
-    if config.stem == "dqn_atari_cpu":  # it updates once in 16 steps
+    if config.stem == "dqn_atari_cpu":  # it updates once in 32 steps
         model["learning_starts"] = 24
     first = lit_rl.train(
         config.stem,
