@@ -43,6 +43,7 @@ def _task(config: str, env: str, num_envs: int, warm_steps: int, timed_steps: in
 def _ppo(steps: int, minibatch: int, hidden: list[int], epochs: int = 10) -> tuple[dict, dict]:
     theirs = {"n_steps": steps, "batch_size": minibatch, "n_epochs": epochs}
     return theirs | {"policy_kwargs": {"net_arch": hidden}}, {
+        "model": "lit_rl.PPO",  # or `auto` would choose another network than the peers'
         "model.rollout_steps": steps,
         "model.minibatch_size": minibatch,
         "model.epochs": epochs,
