@@ -70,7 +70,7 @@ def own_code(repeats: int) -> None:
     usual = replace(usual, timed_steps=_STEPS_THAT_REPAY_COMPILING)
     variants = {
         "built in": usual,
-        "own loss": replace(usual, ours=usual.ours | {"model": f"{_HERE}.OwnLoss"}),
+        "own loss": with_keys(usual, {"model": f"{_HERE}.OwnLoss"}),
         "own encoder": with_keys(
             usual, {"model.network.encoders.observation": f"{_HERE}.OwnEncoder"}
         ),

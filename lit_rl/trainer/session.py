@@ -86,9 +86,8 @@ class Session(RunCallback):
         undo.callback(module.end_fit)
         undo.callback(data.close)
         undo.callback(set_threads, torch.get_num_threads())
-        self.batch_size = data.num_envs * module.steps_per_env_in_batch(
-            data.num_envs
-        )  # of one rank
+        steps = module.steps_per_env_in_batch(data.num_envs)
+        self.batch_size = data.num_envs * steps  # of one rank
         plan.begin()
         check_ranks_agree(ranks.gather(plan.config))
         undo.enter_context(callers_generators_kept(device))
