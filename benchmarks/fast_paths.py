@@ -19,7 +19,7 @@ _PENDULUM = {"env": "Pendulum-v1"}
 _SAC = {"hidden_sizes": [64, 64], "batch_size": 100, "learning_starts": 256}
 # The algorithm of 2018, as in the comparisons with other libraries.
 _SAC |= {
-    "objective": {"actor_stride": 1, "action_penalty": 0.0},
+    "objective": {"actor_stride": 1, "action_penalty": 0.0, "slow_start": 0},
     "exploration": {"max_hold": 1},
     "replay": {"n_step": 1, "recency": 0.0},
     "network": {"layer_norm": False, "unit_weights": False},

@@ -13,7 +13,7 @@ model:
     batch_size: 128
     learning_starts: 5000
     updates_per_step: 1.0
-    objective: {actor_stride: 2, action_penalty: 1.0}
+    objective: {actor_stride: 2, action_penalty: 1.0, slow_start: 3000}
     exploration: {max_hold: 32}
     replay: {n_step: 3, recency: 1.0}
     target: {tau: 0.01}

@@ -218,7 +218,7 @@ class OffPolicy(Algorithm):
     def learn(self, updates: int, at_once: int) -> None:
         """Sample `at_once` minibatches, and take an update on each of the first `updates`."""
         buffer = self.replay_buffer
-        buffer.set_gamma(self.gamma)
+        buffer.set_returns(self.gamma, self._n_step())
         drawn, slots = buffer.sample(self.batch_size, at_once, self._beta())
         self._follow_rewards(drawn["reward"], updates)
         drawn["reward"] = buffer.reward_sizes.tamed(drawn["reward"])
@@ -324,6 +324,9 @@ class OffPolicy(Algorithm):
         if self.trainer.world_size == 1 or self.policy.normalizers.is_new:
             return True
         return self.env_steps < self.log_interval or self.run_clock.crossed(self.log_interval)
+
+    def _n_step(self) -> int:
+        return self.replay.n_step
 
     def _taus(self, updates: int) -> list[float]:
         every, first = self.target.every_updates, self.run_clock.attempted_updates + 1

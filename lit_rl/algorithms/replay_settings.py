@@ -73,18 +73,21 @@ class SoftObjective:
         actor_stride: The actor learns from one sample in this many, which saves time.
         action_penalty: The first weight of the squared greedy Box action in the actor's loss, in
             typical rewards. It halves every 5,000 updates.
+        slow_start: For this many updates, targets are one-step, and `target.tau` rises from 0.
     """
 
     target_entropy: float | None = None
     choice_entropy: float = 0.25
     actor_stride: int = 1
     action_penalty: float = 0.0
+    slow_start: int = 0
 
     def __post_init__(self) -> None:
         check_range("model.objective.target_entropy", self.target_entropy)
         check_range("model.objective.choice_entropy", self.choice_entropy, above=0, at_most=0.99)
         check_range("model.objective.actor_stride", self.actor_stride, at_least=1)
         check_range("model.objective.action_penalty", self.action_penalty, at_least=0)
+        check_range("model.objective.slow_start", self.slow_start, at_least=0)
 
 
 @settings_group

@@ -219,6 +219,15 @@ class SAC(OffPolicy):
             if self.network.unit_weights and isinstance(critics, TwinCritics):
                 critics.normalize_weights()
 
+    def _n_step(self) -> int:
+        # The further ahead that targets look, the more samples it takes to average out their noise.
+        is_early = self.run_clock.attempted_updates < self.objective.slow_start
+        return 1 if is_early else super()._n_step()
+
+    def _taus(self, updates: int) -> list[float]:
+        taus = enumerate(super()._taus(updates), self.run_clock.attempted_updates + 1)
+        return [tau * min(1, count / max(1, self.objective.slow_start)) for count, tau in taus]
+
     def _prepared(self, drawn: dict[str, Any]) -> Transitions:
         samples = super()._prepared(drawn)
         return with_bonus(self, samples) if self.exploration.bonus else samples

@@ -53,7 +53,12 @@ _MODEL_KEYS: dict[str, dict[str, Any]] = {
 }
 _RECURRENT_KEYS = {"candidate_width": 32, "memory": None, "memory_size": 64}
 _SAC_KEYS: dict[str, dict[str, Any]] = {
-    "objective": {"choice_entropy": 0.25, "actor_stride": 1, "action_penalty": 0.0},
+    "objective": {
+        "choice_entropy": 0.25,
+        "actor_stride": 1,
+        "action_penalty": 0.0,
+        "slow_start": 0,
+    },
     "exploration": _EXPLORATION,
     "network": {"unit_weights": False},
 }

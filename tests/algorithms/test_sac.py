@@ -215,6 +215,26 @@ def test_the_action_penalty_fades_and_spares_a_policy_from_init_from(monkeypatch
     assert fit("Aim-v0", 96, model=sac)[1]._penalty_weight == 0
 
 
+@pytest.mark.parametrize(("slow_start", "steps", "tau"), [(128, 1, 0.05), (16, 3, 0.2)])
+def test_a_slow_start_has_one_step_targets_and_a_rising_tau(slow_start, steps, tau):
+    class Watched(lit_rl.SAC):
+        def learn(self, updates, at_once):
+            self.discounts = []
+            super().learn(updates, at_once)
+
+        def loss(self, minibatch):
+            self.discounts += minibatch.discount.tolist()
+            self.before = [target.clone() for target, _ in self.target_pairs()]
+            return super().loss(minibatch)
+
+    model = {"gamma": 0.5, "replay": {"n_step": 3}, "target": {"tau": 0.2}, "lr": 0.1}
+    model["objective"] = {"slow_start": slow_start}
+    _, sac = fit("Pendulum-v1", 64 + 32, algorithm=Watched, model=model)  # twice 16 updates
+    assert min(sac.discounts) == 0.5**steps
+    for before, (target, online) in zip(sac.before, sac.target_pairs(), strict=True):
+        torch.testing.assert_close(target, before + tau * (online - before))
+
+
 def test_the_critics_units_keep_weights_of_length_one():
     model = {
         "lr": 0.1,

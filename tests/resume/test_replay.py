@@ -28,7 +28,7 @@ from tests.jobs import (
 )
 
 RECIPE = {
-    "objective": {"actor_stride": 2, "action_penalty": 1.0},
+    "objective": {"actor_stride": 2, "action_penalty": 1.0, "slow_start": 40},
     "exploration": {"max_hold": 32},
     "replay": {"n_step": 3, "recency": 1.0},
     "network": {"layer_norm": True, "unit_weights": True, "memory": "gru", "sequence_length": 4},

@@ -114,10 +114,10 @@ class ReplayBuffer:
         for episode in episodes:
             kept.store(episode, np.array([NO_RECORD]))
 
-    def set_gamma(self, gamma: float) -> None:
-        self.storage.gamma = gamma
+    def set_returns(self, gamma: float, n_step: int) -> None:
+        self.storage.gamma, self.storage.n_step = gamma, n_step
         if self._demonstrations is not None:
-            self._demonstrations.set_gamma(gamma)
+            self._demonstrations.set_returns(gamma, n_step)
 
     def sample(
         self, size: int, minibatches: int = 1, beta: float = 1.0
