@@ -120,6 +120,7 @@ _MEMORY = replace(
     peers=("sb3_contrib",),
     has_thin_loop=False,
 )
+_GRAPH = _task("ppo_coverworld", "CoverWorld-v0", 64, 4096, 6144)
 _SWITCHES = ("model.network.dueling", "model.objective.double", "model.replay.prioritized")
 
 WORKLOADS = {
@@ -131,7 +132,7 @@ WORKLOADS = {
     "sac-small": _SMALL_SAC,
     "sac": _SAC,
     "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
-    "graph": _task("ppo_coverworld", "CoverWorld-v0", 64, 4096, 6144),
+    "graph": replace(_GRAPH, ours=_GRAPH.ours | {"model.minibatch_size": 64}),
     "cards": _task("ppo_cards", "OpenSpiel-v0", 128, 16384, 32768),
     "platformer": _task("ppo_platformer", "LeafHop-v0", 64, 4096, 16384),
 }

@@ -1,9 +1,9 @@
 # A graph policy that covers a region. See docs/tasks/coverworld.md.
 seed_everything: 1
-total_steps: 150000
-eval_every: 10240 # 5 batches
+total_steps: 1200000
+eval_every: 102400 # 50 batches
 eval_episodes: 32
-keep_every: 20480
+keep_every: 204800
 
 model:
   class_path: lit_rl.PPO
@@ -12,7 +12,7 @@ model:
     gamma: 0.9 # the robot sees only a few steps ahead
     hidden_sizes: [64]
     rollout_steps: 32
-    minibatch_size: 64
+    minibatch_size: 128
     epochs: 2
     objective: {value_coef: 0.5, entropy_coef: 0.0} # usually 0.01; noise in a heading causes collisions
     advantages: {gae_lambda: 0.7}
