@@ -1,6 +1,6 @@
-# Quantile DQN on Atari, sized for a few hours on one CPU core. See docs/off-policy.md.
+# Quantile DQN on Atari, sized for about two hours on one CPU core. See docs/off-policy.md.
 seed_everything: 1
-total_steps: 3000000
+total_steps: 3600000
 eval_every: 500000
 eval_episodes: 10
 
@@ -26,15 +26,15 @@ model:
       dueling: true
       quantiles: 32
       encoders:
-        observation: # the first DQN's network (Mnih et al., 2013), a third of the cost of Nature's
+        observation: # the first DQN's network (Mnih et al., 2013), with twice its first channels
           class_path: cnn
-          init_args: {convolutions: [[16, 8, 4, 0], [32, 4, 2, 0]], width: 256}
+          init_args: {convolutions: [[32, 8, 4, 0], [32, 4, 2, 0]], width: 256}
 
 data:
   env: ALE/SpaceInvaders-v5
   num_envs: 32
   env_kwargs: {repeat_action_probability: 0.25} # sticky actions
-  clip_rewards: true
+  clip_rewards: false # usually true, which hides what scores most
   life_loss_terminals: true
 
 trainer:
