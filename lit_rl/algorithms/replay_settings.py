@@ -72,7 +72,7 @@ class SoftObjective:
         choice_entropy: Likewise for discrete actions, as a fraction of the most that they can have.
         actor_stride: The actor learns from one sample in this many, which saves time.
         action_penalty: The first weight of the squared greedy Box action in the actor's loss, in
-            typical rewards. It halves every 5,000 updates.
+            typical rewards. It halves every 5,000 updates, or sooner in a short run.
         slow_start: For this many updates, targets are one-step, and `target.tau` rises from 0.
     """
 
