@@ -47,10 +47,6 @@ class OwnNetwork(lit_rl.Network):
         return nn.Sequential(encoder, *hidden, nn.Linear(second, outputs))
 
 
-def with_keys(work: Workload, keys: dict[str, Any]) -> Workload:
-    return replace(work, ours=work.ours | keys)
-
-
 def compare(title: str, variants: dict[str, Workload], repeats: int) -> None:
     """Against the first of them."""
     speeds = defaultdict(list)
@@ -66,15 +62,15 @@ def compare(title: str, variants: dict[str, Workload], repeats: int) -> None:
 
 
 def own_code(repeats: int) -> None:
-    usual = with_keys(WORKLOADS["ppo-small"], {"model.compile": "auto"})
+    usual = WORKLOADS["ppo-small"].with_keys({"model.compile": "auto"})
     usual = replace(usual, timed_steps=_STEPS_THAT_REPAY_COMPILING)
     variants = {
         "built in": usual,
-        "own loss": with_keys(usual, {"model": f"{_HERE}.OwnLoss"}),
-        "own encoder": with_keys(
-            usual, {"model.network.encoders.observation": f"{_HERE}.OwnEncoder"}
+        "own loss": usual.with_keys({"model": f"{_HERE}.OwnLoss"}),
+        "own encoder": usual.with_keys(
+            {"model.network.encoders.observation": f"{_HERE}.OwnEncoder"}
         ),
-        "own network": with_keys(usual, {"model.network.class_path": f"{_HERE}.OwnNetwork"}),
+        "own network": usual.with_keys({"model.network.class_path": f"{_HERE}.OwnNetwork"}),
     }
     compare("ppo-small", variants, repeats)
 
@@ -92,7 +88,7 @@ def busy(repeats: int) -> None:
     with one_core_busy():
         for name in ("ppo-small", "ppo-python", "sac"):
             work = WORKLOADS[name]
-            variants = {"`threads: 1`": with_keys(work, {"threads": 1}), "default": work}
+            variants = {"`threads: 1`": work.with_keys({"threads": 1}), "default": work}
             compare(f"{name}, beside a busy process", variants, repeats)
 
 

@@ -18,6 +18,9 @@ class Workload:
     torch_threads: range = range(1, 1024)
     has_thin_loop: bool = False
 
+    def with_keys(self, keys: dict[str, Any]) -> "Workload":
+        return replace(self, ours=self.ours | keys)
+
     def fit_arguments(self) -> list[str]:
         settings = {
             "total_steps": self.warm_steps + self.timed_steps,
@@ -131,16 +134,14 @@ WORKLOADS = {
     "ppo-memory": _MEMORY,
     "sac-small": _SMALL_SAC,
     "sac": _SAC,
-    "dqn-atari": replace(_FULL_DQN, ours=_FULL_DQN.ours | dict.fromkeys(_SWITCHES, "false")),
-    "graph": replace(_GRAPH, ours=_GRAPH.ours | {"model.minibatch_size": 64}),
+    "dqn-atari": _FULL_DQN.with_keys(dict.fromkeys(_SWITCHES, "false")),
+    "graph": _GRAPH.with_keys({"model.minibatch_size": 64}),
     "cards": _task("ppo_cards", "OpenSpiel-v0", 128, 16384, 32768),
     "platformer": _task("ppo_platformer", "LeafHop-v0", 64, 4096, 16384),
 }
 # Timed in the same turns as a workload, against the same peers.
 VARIANTS = {
     "dqn-atari": {"dueling, double and prioritised": _FULL_DQN},
-    "ppo-python": {"one thread": replace(_PYTHON, ours=_PYTHON.ours | {"threads": 1})},
-    "sac-small": {
-        "one step a batch": replace(_SMALL_SAC, ours=_SMALL_SAC.ours | {"model.rollout_steps": 1})
-    },
+    "ppo-python": {"one thread": _PYTHON.with_keys({"threads": 1})},
+    "sac-small": {"one step a batch": _SMALL_SAC.with_keys({"model.rollout_steps": 1})},
 }

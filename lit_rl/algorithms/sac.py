@@ -21,6 +21,7 @@ from lit_rl.networks.soft_policy import SoftPolicy
 from lit_rl.optim.compilation.compiler import Compile
 from lit_rl.utils.config_values import as_group
 from lit_rl.utils.errors import InputError
+from lit_rl.utils.schedules import ramp
 from lit_rl.utils.trees import tree_map
 
 _PENALTY_HALF_LIFE = 5000  # updates
@@ -226,7 +227,7 @@ class SAC(OffPolicy):
 
     def _taus(self, updates: int) -> list[float]:
         taus = enumerate(super()._taus(updates), self.run_clock.attempted_updates + 1)
-        return [tau * min(1, count / max(1, self.objective.slow_start)) for count, tau in taus]
+        return [tau * ramp(0, 1, count, max(1, self.objective.slow_start)) for count, tau in taus]
 
     def _prepared(self, drawn: dict[str, Any]) -> Transitions:
         samples = super()._prepared(drawn)
