@@ -3,10 +3,12 @@ import logging
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 pytest.register_assert_rewrite("tests.helpers")
 import tests.envs  # noqa: E402, F401  (registers them)
@@ -17,6 +19,8 @@ from tests.warm import for_runs  # noqa: E402
 # Or pytest would give it a handler, for which torch would print every graph that it compiles.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").handlers.clear()
+# Each Trainer would search every installed package for plugins again.
+registry.entry_points = cache(registry.entry_points)
 
 
 def pytest_addoption(parser):

@@ -110,7 +110,7 @@ def test_a_run_may_stand_for_a_path_and_a_class_beside_the_models_keys():
 
 def test_the_tutorial_works_as_written(capsys):
     page = (DOCS / "tutorial.md").read_text()
-    shorter = {"--total_steps=100000": "--total_steps=1", "100": "3"}
+    shorter = {"1": "0.1", "100": "3"}  # the minutes, and the episodes
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
         if language == "python" and not code.startswith("# "):  # files are written already
             exec(code, {})

@@ -13,7 +13,8 @@ import lit_rl
 from lit_rl.experiments.cli.fit import build
 from lit_rl.trainer.callbacks.summary import trend, with_interval
 from tests.auto.envs import Target
-from tests.helpers import ROOT, command, fit
+from tests.helpers import ROOT, fit
+from tests.jobs import job
 
 
 @pytest.fixture
@@ -115,12 +116,12 @@ def test_a_budget_replaces_a_configs_of_the_other_kind(file, flags, expected, tm
 
 
 def test_two_ranks_end_together():
-    flags = "--env=CartPole-v1", "--minutes=0.4", "--trainer.devices=2", "--run_dir=run"
+    flags = "--env=CartPole-v1", "--minutes=0.15", "--trainer.devices=2", "--run_dir=run"
     started = time.monotonic()
-    done = command("fit", f"--config={ROOT / 'configs/ppo_default.yaml'}", *flags)
-    assert done.returncode == 0, done.stderr
-    assert "Done:" in done.stderr
-    assert time.monotonic() - started > 18
+    with job(ROOT / "configs/ppo_default.yaml", *flags, ranks=2) as running:
+        assert running.finish() == 0, running.output
+    assert "Done:" in running.output
+    assert time.monotonic() - started > 0.7 * 9 - 1  # the rest may be kept for the last evaluation
 
 
 def test_the_summary_gives_the_score_beside_random_plays(notices):

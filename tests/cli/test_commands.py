@@ -12,6 +12,7 @@ import torch
 import yaml
 
 import lit_rl
+from lit_rl.experiments.cli.fit import build
 from lit_rl.experiments.cli.main import main
 from tests.helpers import ENVIRONMENT, ROOT, command, curve, fit
 
@@ -170,3 +171,23 @@ def test_print_config_shows_every_key_wherever_it_stands(place, capsys):
         main(["fit", *flags])
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["total_steps"], config["model"]["init_args"]["lr"]) == (300_000, 0.5)
+
+
+def test_a_call_keeps_nothing_of_the_one_before_though_its_class_is_defined_again(monkeypatch):
+    def built(default, *flags):
+        class Own(lit_rl.PPO):
+            def __init__(self, weight: float = default, **keys):
+                super().__init__(**keys)
+                self.weight = weight
+
+        Own.__qualname__ = "Own"
+        monkeypatch.setitem(globals(), "Own", Own)  # as when a notebook's cell runs again
+        _, model, data = build([f"--model={__name__}.Own", "--env=CartPole-v1", *flags], {})
+        assert type(model) is Own
+        return model.weight, model.objective.clip, data.settings()["env_kwargs"]
+
+    plain = built(1.0)
+    assert built(1.0, "--model.objective.clip=0.7", "--data.env_kwargs.x=1") == (1, 0.7, {"x": 1})
+    with pytest.raises(lit_rl.InputError):
+        built(1.0, "--print_config", "--model.weight=heavy")
+    assert built(2.0) == (2, *plain[1:])

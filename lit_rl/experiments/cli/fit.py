@@ -4,6 +4,7 @@ import inspect
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,9 @@ def _parsed(
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     unparsed = {key: x for key, x in given.last.items() if _bypasses_parser(key, x)}
     own = with_settings({"data": {}, "trainer": {}}, unparsed)
-    kind, parser = _class_of(algorithm), _parser(algorithm)
+    kind, parser = _class_of(algorithm), _parser(algorithm, bool(given.printing))
+    # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
+    set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
         if overrides:
             last = with_settings({}, {k: x for k, x in given.last.items() if k not in unparsed})
@@ -119,9 +122,9 @@ def _parsed(
     return trainer, model, datamodule
 
 
-def _parser(algorithm: str) -> LightningArgumentParser:
-    # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
-    set_parsing_settings(instantiate_subclass_spec_in_any=False)
+@cache
+def _parser(algorithm: str, is_for_printing: bool) -> LightningArgumentParser:
+    """After an error, a parser remembers `--print_config`, so printing has one of its own."""
     parser = LightningArgumentParser(prog="fit", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="config")
     of_lightning = set(inspect.signature(lightning.Trainer).parameters)
