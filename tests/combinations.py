@@ -6,7 +6,6 @@
 import math
 import re
 import sys
-from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,43 +20,7 @@ from torchrl.envs import GymEnv
 import lit_rl
 from tests.helpers import ROOT, assert_same_weights, saved_steps, weights
 from tests.onnx_checks import assert_same_actions, shaken
-from tests.space_envs import CLUES, AnySpaces
-
-BOX, CHOICE = spaces.Box(-2, 2, (2,)), spaces.Discrete(3)
-ACTIONS = {
-    "discrete": CHOICE,
-    "box": BOX,
-    "boxes": spaces.Dict(a=BOX, b=spaces.Tuple([BOX])),
-    "multi-discrete": spaces.MultiDiscrete([2, 3]),
-    "multi-binary": spaces.MultiBinary(2),
-    "mixed": spaces.Dict(move=BOX, fire=CHOICE),
-}
-FLAT = ("offset", "channels first", "discrete", "multi-discrete", "multi-binary")
-OBSERVATIONS = {
-    "box": BOX,
-    "flat": spaces.Dict({name: CLUES[name][0] for name in FLAT}),
-    "structured": spaces.Tuple([CLUES[name][0] for name in ("nested", "set", "graph edges")]),
-    "goals": spaces.Dict(achieved_goal=BOX, desired_goal=BOX),
-}
-
-
-class Probe(AnySpaces):
-    """Any of the spaces above, with the methods that hindsight replay and self-play call."""
-
-    def __init__(self, actions, observations="box"):
-        super().__init__(deepcopy(OBSERVATIONS[observations]), deepcopy(ACTIONS[actions]))
-
-    def step(self, action):
-        observation, reward, *rest = super().step(action)
-        if self.observation_space == OBSERVATIONS["goals"]:
-            reward = self.compute_reward(**observation, info={})
-        return observation, reward, *rest
-
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return -np.abs(achieved_goal).sum(-1)
-
-    def set_opponents(self, opponents):
-        self.opponents = opponents
+from tests.probe_env import ACTIONS, BOX, Probe
 
 
 def as_torchrl(actions):
@@ -87,7 +50,7 @@ def episodes(policy=None, *, actions, observations="box"):
 class Kind:
     """What one entry of the table's first column asks of a run."""
 
-    env: str = "tests.combinations:Probe"
+    env: str = "tests.probe_env:Probe"
     env_kwargs: dict = field(default_factory=dict)
     data: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
@@ -169,7 +132,7 @@ class Cell:
             model |= {"updates_per_step": 0.125}
         network = dict(MEMORY) if self.has_memory else {}
         env_kwargs = dict(kind.env_kwargs)
-        if kind.env.startswith("tests.combinations"):
+        if kind.env.startswith(("tests.combinations", "tests.probe_env")):
             env_kwargs.setdefault("actions", "box" if name in ("SAC", "TD7") else "discrete")
         if "own-network" in variants:
             network["class_path"] = (

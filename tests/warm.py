@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import weakref
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
@@ -130,6 +131,8 @@ def _run_and_exit(receive):
 
 def _start(command, environment, folder, log, connection, ranks):
     gc.freeze()
+    for inherited in list(weakref.finalize._registry):  # torch's would unregister each operator
+        inherited.atexit = False
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     os.chdir(folder)
