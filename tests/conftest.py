@@ -21,6 +21,8 @@ logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").handlers.clear()
 # Each Trainer would search every installed package for plugins again.
 registry.entry_points = cache(registry.entry_points)
+# Tracing and parsing make many objects that live on, and each test starts with a collection.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

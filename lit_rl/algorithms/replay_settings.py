@@ -73,7 +73,8 @@ class SoftObjective:
         actor_stride: The actor learns from one sample in this many, which saves time.
         action_penalty: The first weight of the squared greedy Box action in the actor's loss, in
             typical rewards. It halves every 5,000 updates, or sooner in a short run.
-        slow_start: For this many updates, targets are one-step, and `target.tau` rises from 0.
+        slow_start: For this many updates `target.tau` rises from 0, and targets are one-step to the
+            end of that batch.
     """
 
     target_entropy: float | None = None

@@ -188,6 +188,25 @@ def test_a_call_keeps_nothing_of_the_one_before_though_its_class_is_defined_agai
 
     plain = built(1.0)
     assert built(1.0, "--model.objective.clip=0.7", "--data.env_kwargs.x=1") == (1, 0.7, {"x": 1})
-    with pytest.raises(lit_rl.InputError):
-        built(1.0, "--print_config", "--model.weight=heavy")
     assert built(2.0) == (2, *plain[1:])
+
+
+def test_a_refused_print_config_does_not_spoil_the_next(capsys):
+    command = ["fit", "--config=sac_default", "--total_steps=777", "--print_config"]
+    refusal(capsys, *command, "--nope=1")
+    with pytest.raises(SystemExit):
+        main(command)
+    assert yaml.safe_load(capsys.readouterr().out)["total_steps"] == 777
+
+
+@pytest.mark.parametrize("after", [[], ["--env=Pendulum-v1"], ["--config=auto", "--minutes=1"]])
+def test_model_help_explains_an_algorithms_keys(after, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["fit", "--model.help", "lit_rl.SAC", *after])
+    assert stop.value.code == 0
+    assert "slow_start" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("config", [[], ["--config=ppo_default"]])
+def test_a_misspelt_algorithm_is_refused(config, capsys):
+    assert "Sac" in refusal(capsys, "fit", *config, "--model=Sac", "--env=Pendulum-v1")

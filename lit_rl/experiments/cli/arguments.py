@@ -41,7 +41,8 @@ class Arguments:
         last: The overrides, and the final values of the keys that are merged here.
         files: The config files.
         algorithms: The names given for the model's class.
-        printing: `--print_config`, which must come last: the parser prints at the next config.
+        printing: `--print_config` or `--model.help`, which must come last: the first would print
+            at the next config, and the second takes what follows as its own.
         given: The latest value of each key that was given.
         is_auto: Whether `auto` is to choose the other keys.
     """
@@ -68,13 +69,14 @@ class Arguments:
         self.flags = [config_flag(self._read(first, "first"))] if first else []
         # Or `--env X --config C` would silently train on the config's env.
         for pair in sorted(_pairs(arguments), key=lambda x: x[0] not in ("--config", "-c")):
-            if pair[0] == "--print_config":
+            if pair[0] in ("--print_config", "--model.help"):
                 self.printing = [] if without_model else ["=".join(pair)]
             else:
                 self.flags += pair if len(pair) == 1 else self._read_flag(*pair)
         self.last = self._read(overrides) | self._merged_settings()
         self.last |= dict.fromkeys(self._replaced_budgets)
-        self.is_auto |= not (self.files or self.algorithms or "model.help" in self.given)
+        wants_help = any(x.startswith("--model.help") for x in arguments)
+        self.is_auto = not wants_help and (self.is_auto or not (self.files or self.algorithms))
         self.is_auto |= first is not None
 
     def _read_flag(self, flag: str, text: str) -> list[str]:

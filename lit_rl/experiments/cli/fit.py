@@ -98,7 +98,9 @@ def _parsed(
 ) -> tuple[Trainer, Algorithm, EnvDataModule]:
     unparsed = {key: x for key, x in given.last.items() if _bypasses_parser(key, x)}
     own = with_settings({"data": {}, "trainer": {}}, unparsed)
-    kind, parser = _class_of(algorithm), _parser(algorithm, bool(given.printing))
+    kind = _class_of(algorithm)
+    # After an error, a parser would remember that it was asked to print.
+    parser = (_parser.__wrapped__ if given.printing else _parser)(algorithm)
     # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     try:
@@ -123,8 +125,7 @@ def _parsed(
 
 
 @cache
-def _parser(algorithm: str, is_for_printing: bool) -> LightningArgumentParser:
-    """After an error, a parser remembers `--print_config`, so printing has one of its own."""
+def _parser(algorithm: str) -> LightningArgumentParser:
     parser = LightningArgumentParser(prog="fit", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="config")
     of_lightning = set(inspect.signature(lightning.Trainer).parameters)
@@ -132,7 +133,13 @@ def _parser(algorithm: str, is_for_printing: bool) -> LightningArgumentParser:
     parser.add_class_arguments(Trainer, skip=of_lightning | set(paths), instantiate=False)
     for key in paths:  # as a PathLike, a name such as `a: b` would be read as YAML
         parser.add_argument(f"--{key}", type=str | None, default=None)
-    parser.add_subclass_arguments(Algorithm, "model", default={"class_path": algorithm})
+    try:
+        parser.add_subclass_arguments(Algorithm, "model", default={"class_path": algorithm})
+    except ValueError:
+        names = ", ".join(x.__name__ for x in ALGORITHMS)
+        raise InputError(
+            f"Unknown algorithm {algorithm}. Give one of {names}, or your own as module.Name."
+        ) from None
     parser.add_class_arguments(EnvDataModule, "data", instantiate=False)
     unused = of_lightning - set(SUPPORTED) | {"precision"}  # which may also be `auto`
     parser.add_class_arguments(lightning.Trainer, "trainer", skip=unused, instantiate=False)
