@@ -227,8 +227,9 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
 def _in_pettingzoo(env_id: str) -> Callable[..., Any] | None:
     """An env in PettingZoo's registries. If both have it, its agents act at once."""
     for kind in ("parallel", "aec"):
-        if env_id in getattr(zoo := sys.modules.get("pettingzoo"), f"{kind}_registry", ()):
-            return partial(vars(zoo)["make"], kind, env_id)
+        registry = getattr(zoo := sys.modules.get("pettingzoo"), f"{kind}_registry", {})
+        if env_id in registry:  # by its spec, since a worker's registry lacks the id
+            return partial(vars(zoo)["make"], kind, registry[env_id])
     return None
 
 

@@ -28,7 +28,8 @@ class Turn(NamedTuple):
 
 
 def has_agents(env: Any) -> bool:
-    kinds = {base.__name__ for base in type(env).__mro__}
+    # TorchRL has a ParallelEnv too, which is a batch of envs.
+    kinds = {x.__name__ for x in type(env).__mro__ if not x.__module__.startswith("torchrl.")}
     return not kinds.isdisjoint({"AECEnv", "ParallelEnv"})
 
 

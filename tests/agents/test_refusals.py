@@ -2,8 +2,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torchrl.envs import ParallelEnv, PendulumEnv
 
 import lit_rl
+from lit_rl.envs.turns import has_agents
 from tests.agent_envs import Race, Signal
 from tests.helpers import cli, fit, warnings_in
 
@@ -135,3 +137,7 @@ def test_check_tries_the_opponent_and_act_takes_infos(capsys):
     policies = lit_rl.load(fit("tests.agent_envs:Nim", 128)[0])
     infos = {"player_0": {"action_mask": [0, 0, 1], "other": 1}}
     assert policies.act({"player_0": 7}, infos) == {"player_0": 3}
+
+
+def test_torchrls_parallel_env_is_not_taken_for_pettingzoos():
+    assert not has_agents(ParallelEnv(2, PendulumEnv))

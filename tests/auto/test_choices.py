@@ -98,7 +98,7 @@ def test_slow_steps_count_only_with_minutes():
         ("lit_rl.tasks:CoverWorld-v0", {"model.network.shared": True}),
         slow("lit_rl.tasks:LeafHop-v0", {}),
         slow("lit_rl.tasks:Parking-v0", {"model.class_path": "lit_rl.SAC"}),
-        slow("ALE/Pong-v5", {"model.class_path": "lit_rl.DQN", "data.clip_rewards": True}),
+        slow("ALE/Pong-v5", {"model.class_path": "lit_rl.DQN", "data.clip_rewards": False}),
     ],
 )
 def test_it_trains_on_each_kind_of_env(env, expected, notices):

@@ -79,7 +79,7 @@ def test_an_old_driver_means_the_cpu(place, accelerator):
     command = [sys.executable, "-c", OLD_DRIVER, place, accelerator]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    assert ("driver" in done.stderr) == (accelerator != "cpu")
+    assert ("GPU's driver" in done.stderr) == (accelerator != "cpu")
 
 
 def test_a_sweep_shares_the_gpus_out(monkeypatch, warm_workers):

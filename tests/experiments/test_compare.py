@@ -11,6 +11,7 @@ from gymnasium import spaces
 from scipy import stats
 
 import lit_rl
+from lit_rl.experiments.cli.fit import build
 from lit_rl.experiments.differences import paired
 from lit_rl.tasks.battery import LOG, Battery, rule
 from tests.envs import GlobalNoise, Throttle, half_throttle, throttles
@@ -135,6 +136,22 @@ def test_training_evaluates_on_scenarios(keys):
     expected = lit_rl.evaluate(run.last_checkpoint, scenarios=CASES)
     assert run.metrics()[-1]["eval_return_mean"] == pytest.approx(expected["return_mean"])
     assert run.config()["eval_scenarios"][2] == {"seed": 7}
+
+
+def test_a_list_of_scenarios_is_the_same_from_python_a_flag_a_file_and_a_resolved_config():
+    def scenarios(*flags, **keys):
+        trainer, model, data = build(["--config=ppo_default", *flags], keys)
+        return trainer.config_for(model, data)["eval_scenarios"]
+
+    cases = [*CASES, {"name": "0700", "options": {"ticker": "0700", "open": "no"}}]
+    run, _ = fit(ENV, 64, eval_every=64, eval_scenarios=cases, data={"num_envs": 2})
+    expected = run.config()["eval_scenarios"]
+    assert expected[-1] == cases[-1]
+    Path("cases.json").write_text(json.dumps(cases))
+    assert scenarios(eval_scenarios=cases) == expected
+    assert scenarios(f"--eval_scenarios={json.dumps(cases)}") == expected
+    assert scenarios("--eval_scenarios=cases.json") == expected
+    assert lit_rl.train(run.config_file, total_steps=128).config()["eval_scenarios"] == expected
 
 
 @pytest.mark.parametrize("kind", [lit_rl.PPO, lit_rl.DQN, lit_rl.SAC, lit_rl.TD7])

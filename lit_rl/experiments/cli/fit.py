@@ -129,10 +129,11 @@ def _parser(algorithm: str) -> LightningArgumentParser:
     parser = LightningArgumentParser(prog="fit", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="config")
     of_lightning = set(inspect.signature(lightning.Trainer).parameters)
-    paths = "run_dir", "init_from"
+    # As a PathLike, a name such as `a: b` would be read as YAML, and a list would become text.
+    paths = {"run_dir": str, "init_from": str, "eval_scenarios": str | list[Any]}
     parser.add_class_arguments(Trainer, skip=of_lightning | set(paths), instantiate=False)
-    for key in paths:  # as a PathLike, a name such as `a: b` would be read as YAML
-        parser.add_argument(f"--{key}", type=str | None, default=None)
+    for key, kind in paths.items():
+        parser.add_argument(f"--{key}", type=kind | None, default=None)
     try:
         parser.add_subclass_arguments(Algorithm, "model", default={"class_path": algorithm})
     except ValueError:
