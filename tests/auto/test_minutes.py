@@ -116,12 +116,12 @@ def test_a_budget_replaces_a_configs_of_the_other_kind(file, flags, expected, tm
 
 
 def test_two_ranks_end_together():
-    flags = "--env=CartPole-v1", "--minutes=0.15", "--trainer.devices=2", "--run_dir=run"
+    flags = "--env=CartPole-v1", "--minutes=0.25", "--trainer.devices=2", "--run_dir=run"
     started = time.monotonic()
     with job(ROOT / "configs/ppo_default.yaml", *flags, ranks=2) as running:
         assert running.finish() == 0, running.output
     assert "Done:" in running.output
-    assert time.monotonic() - started > 0.7 * 9 - 1  # the rest may be kept for the last evaluation
+    assert time.monotonic() - started > 0.75 * 15
 
 
 def test_the_summary_gives_the_score_beside_random_plays(notices):

@@ -99,10 +99,10 @@ def _parsed(
     unparsed = {key: x for key, x in given.last.items() if _bypasses_parser(key, x)}
     own = with_settings({"data": {}, "trainer": {}}, unparsed)
     kind = _class_of(algorithm)
-    # After an error, a parser would remember that it was asked to print.
-    parser = (_parser.__wrapped__ if given.printing else _parser)(algorithm)
     # Wrappers and encoders are class_path entries too, but we instantiate them ourselves.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
+    # After an error, a parser would remember that it was asked to print.
+    parser = (_parser.__wrapped__ if given.printing else _parser)(algorithm)
     try:
         if overrides:
             last = with_settings({}, {k: x for k, x in given.last.items() if k not in unparsed})
